@@ -1,0 +1,160 @@
+// The contract between a GEMM family and the host's one launcher. Host and device both include it.
+//
+// A family's source is compiled after a `struct Config` that holds `kind` (a GemmKind), `compute` (the GPU's
+// capability, such as 90) and one int for each knob. It defines, all extern "C":
+//
+//   __device__ const GemmLaunch tilehound_launch;                      how to launch it
+//   __global__ void tilehound_kernel(GemmParams [, GemmMaps]);         the maps only if it declares boxes
+//   __global__ void tilehound_finish(GemmParams);                      only if it declares finish_threads
+//
+// Stored cubins depend on the layout of these structs: any change needs a new kGemmLaunchVersion.
+#pragma once
+
+namespace tilehound {
+
+using u16 = unsigned short;
+using u32 = unsigned int;
+using u64 = unsigned long long;
+using i64 = long long;
+
+enum class Dtype : int { kF16, kBf16, kF32 };
+
+constexpr int size_of(Dtype type) { return type == Dtype::kF32 ? 4 : 2; }
+
+template <class T>
+constexpr T ceil_div(T value, T divisor) {
+  return (value + divisor - 1) / divisor;
+}
+
+// All that a kernel knows of its problem at compile time. D = alpha * A @ B + beta * C + bias.
+struct GemmKind {
+  Dtype in = Dtype::kF16;   // A and B.
+  Dtype out = Dtype::kF16;  // C, D and the bias.
+  bool a_k_major = true;    // A[m, k] is at m * lda + k; otherwise at k * lda + m.
+  bool b_k_major = true;    // B[k, n] is at n * ldb + k; otherwise at k * ldb + n.
+  bool bias = false;        // One value for each column.
+  bool reads_c = false;     // Beta is not 0.
+
+  bool operator==(const GemmKind&) const = default;
+};
+
+// A TMA box, in elements. The swizzle is as wide as the inner side. All zero where a matrix needs no map.
+struct Box {
+  int inner = 0;
+  int outer = 0;
+};
+
+constexpr int kGemmLaunchVersion = 1;
+
+struct GemmLaunch {
+  int version = kGemmLaunchVersion;
+  GemmKind kind;
+
+  int threads = 0;
+  int shared_bytes = 0;
+
+  // A block computes a tile of D, tile_k of K at a step. A cluster is cluster_m x cluster_n tiles, each
+  // computed by cluster_k blocks that share its steps.
+  int tile_m = 0;
+  int tile_n = 0;
+  int tile_k = 0;
+  int cluster_m = 1;
+  int cluster_n = 1;
+  int cluster_k = 1;
+
+  int band = 1;              // Cluster tiles are ordered in bands this many high; see GemmSchedule.
+  int blocks_per_sm = 0;     // Persistent blocks to start for each SM. 0 starts a cluster for every job.
+  int dependent_launch = 0;  // Every block executes griddepcontrol.wait before it touches an operand.
+
+  // If max_parts > 1, the tiles of a last wave that would leave most SMs idle are cut along K into at most
+  // that many jobs. Each block of such a job gets tile_m * tile_n floats of scratch. tilehound_finish then
+  // runs, with finish_blocks blocks for each block tile that was cut.
+  int max_parts = 1;
+  int finish_threads = 0;
+  int finish_blocks = 0;
+
+  Box a_box;
+  Box b_box;
+  Box d_box;
+
+  // What the kernel requires of a call. An alignment is in bytes, of the pointer and of both strides.
+  int a_alignment = 2;
+  int b_alignment = 2;
+  int d_alignment = 2;
+  int n_multiple = 1;
+  int min_k = 0;
+};
+
+// Division by a run-time constant, for dividends below 2^31, as a multiplication and a shift.
+struct Divisor {
+  u32 value = 1;
+  u32 multiplier = 1U << 31;
+  u32 shift = 31;
+
+  constexpr Divisor() = default;
+  constexpr explicit Divisor(u32 divisor) : value(divisor) {
+    while ((1ULL << (shift - 31)) < divisor) ++shift;
+    multiplier = static_cast<u32>(ceil_div<u64>(1ULL << shift, divisor));
+  }
+  constexpr u32 quotient(u32 dividend) const { return static_cast<u32>(u64{dividend} * multiplier >> shift); }
+};
+
+// The work, as a list of jobs that clusters take in turn. A job is a cluster tile, or a part of one's steps.
+// Tiles are ordered batch by batch, band by band, and within a band column by column, so that the tiles in
+// flight share their operands in L2.
+struct GemmSchedule {
+  u32 jobs = 0;
+  u32 clusters = 0;    // In the grid.
+  u32 whole_jobs = 0;  // The first jobs are whole tiles; each later tile is `parts` jobs.
+  u32 columns = 0;     // Of cluster tiles.
+  u32 full_bands = 0;
+  u32 steps = 0;        // Of a whole tile.
+  u32 slice_steps = 0;  // Of a part, or of one of cluster_k blocks...
+  u32 long_slices = 0;  // ...except that this many have one step more.
+  Divisor batch_tiles;
+  Divisor band_tiles;
+  Divisor last_band_height;
+  Divisor parts;
+};
+
+// Strides are in elements. C and D are row-major, and may be the same matrix. If K is 0, A and B may be null.
+struct GemmParams {
+  GemmSchedule schedule;
+  int m = 0;
+  int n = 0;
+  int k = 0;
+  int batch = 1;
+  float alpha = 1;
+  float beta = 0;
+  const void* a = nullptr;
+  const void* b = nullptr;
+  const void* c = nullptr;
+  const void* bias = nullptr;
+  void* d = nullptr;
+  float* scratch = nullptr;  // Arbitrary bytes on entry.
+  i64 lda = 0;
+  i64 ldb = 0;
+  i64 ldc = 0;
+  i64 ldd = 0;
+  i64 stride_a = 0;  // From one matrix of a batch to the next. All but D's may be 0.
+  i64 stride_b = 0;
+  i64 stride_c = 0;
+  i64 stride_d = 0;
+};
+
+struct alignas(64) TensorMap {
+  u64 opaque[16];
+};
+
+// Coordinates are (inner, outer, batch); a matrix whose batch stride is 0 has only batch 0. A box that hangs
+// over an edge is slow, so a K-major operand has a second map, whose box has just the rows that are left over
+// after its last whole box.
+struct GemmMaps {
+  TensorMap a;
+  TensorMap b;
+  TensorMap d;
+  TensorMap a_edge;
+  TensorMap b_edge;
+};
+
+}  // namespace tilehound

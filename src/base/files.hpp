@@ -1,0 +1,18 @@
+// Whole-file reads and writes. Failures throw Error with the path and the system's reason.
+#pragma once
+
+#include <filesystem>
+#include <string>
+#include <string_view>
+
+namespace tilehound {
+
+std::string read_file(const std::filesystem::path& path);
+
+// Readers see the old content or the new, never a part. Creates missing folders.
+void write_file_atomically(const std::filesystem::path& path, std::string_view bytes);
+
+// tilehound's folder under the XDG cache folder. It may not exist yet.
+std::filesystem::path cache_folder();
+
+}  // namespace tilehound

@@ -1,0 +1,82 @@
+// One SQLite file with every measurement, winner and cubin. A pack is the same format with one objective.
+#pragma once
+
+#include <filesystem>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "jit/program.hpp"
+#include "ops/result.hpp"
+
+namespace tilehound::db {
+
+struct Key {
+  std::string problem;    // Problem::text()
+  std::string gpu;        // Device::name
+  std::string objective;  // to_string(Objective)
+};
+
+// How a result came about.
+struct Provenance {
+  Versions versions;
+  std::string command;
+};
+
+struct Measurement {
+  std::string config;
+  std::string source_hash;  // Of the config's family.
+  Verdict verdict;
+};
+
+struct Winner {
+  Key key;
+  std::string config;
+  std::string source_hash;
+  std::string cubin_hash;
+  Comparison comparison;
+  Provenance provenance;
+  int candidates = 0;  // How many the search that chose it was allowed to try.
+};
+
+// For a pack: a kernel that takes any call of `key.problem`'s kind, so that serving never needs a compiler.
+struct GeneralKernel {
+  Key key;
+  std::string config;
+  jit::CubinPtr cubin;
+};
+
+// Thread-safe, and safe to share between processes. Each write is one transaction. Throws Cause::kStorage.
+class Database {
+ public:
+  enum class Access { kRead, kWrite };  // Only kWrite creates a missing file.
+
+  Database(const std::filesystem::path& path, Access access);
+  ~Database();
+
+  void add_measurements(const Key& key, const Provenance& provenance, const std::vector<Measurement>& batch);
+  // The latest for each config and source hash, among those taken with `versions`.
+  std::vector<Measurement> measurements(const Key& key, const Versions& versions) const;
+
+  // Replaces the key's winner.
+  void set_winner(const Winner& winner, const jit::Cubin& cubin);
+  std::optional<Winner> winner(const Key& key) const;
+  std::vector<Winner> winners() const;
+
+  // Throws if it is missing, or does not match its hash.
+  jit::CubinPtr cubin(const std::string& hash) const;
+
+  // Writes a new pack, atomically. The winners are of this database, and share one objective.
+  void export_pack(const std::filesystem::path& path, const std::vector<Winner>& winners,
+                   const std::vector<GeneralKernel>& general) const;
+
+ private:
+  struct State;
+  std::unique_ptr<State> state_;
+};
+
+// TILEHOUND_DB, or else a file in the cache folder.
+std::filesystem::path default_path();
+
+}  // namespace tilehound::db

@@ -1,0 +1,55 @@
+// What the host knows about a built-in family: which configs are feasible, and how fast they should be.
+#pragma once
+
+#include <array>
+#include <bit>
+#include <functional>
+
+#include "ops/gemm/space.hpp"
+
+namespace tilehound::gemm {
+
+class Model {
+ public:
+  virtual ~Model() = default;
+
+  virtual const Family& family() const = 0;
+
+  // Null if the config compiles without spills for the query's kind and device, and accepts its call.
+  virtual const char* objection(const Query& query, const Config& config) const = 0;
+
+  // Only for configs without objection.
+  virtual double predict_us(const Query& query, const Config& config) const = 0;
+
+  // The best `count` feasible configs, in any order, or more. Knobs that the model cannot judge get a sound
+  // default, and are left to neighbours().
+  virtual std::vector<Candidate> propose(const Query& query, size_t count) const = 0;
+
+  // Configs worth trying if `config` is fast, the most promising first. Infeasible ones are dropped later.
+  virtual std::vector<Config> neighbours(const Query& query, const Config& config) const = 0;
+};
+
+const Model& hopper_model();
+const Model& portable_model();
+
+// Its loads and stores work at any alignment.
+Config portable_general_config(const GemmKind& kind, const gpu::Device& device);
+
+// The build turns each family.json into a struct with an int for each knob, in "knobs/<family>.hpp".
+template <class Knobs>
+using KnobValues = std::array<int, sizeof(Knobs) / sizeof(int)>;
+
+template <class Knobs>
+Knobs knobs_of(const Config& config) {
+  KnobValues<Knobs> values{};
+  for (size_t i = 0; i < values.size(); ++i) values[i] = config.values[i];
+  return std::bit_cast<Knobs>(values);
+}
+
+template <class Knobs>
+Config config_of(const Family& family, const Knobs& knobs) {
+  const auto values = std::bit_cast<KnobValues<Knobs>>(knobs);
+  return {&family, {values.begin(), values.end()}};
+}
+
+}  // namespace tilehound::gemm

@@ -1,0 +1,33 @@
+// Which configs can run a GEMM, and which the cost models expect to be fast.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "ops/gemm/shape.hpp"
+#include "ops/problem.hpp"
+
+namespace tilehound::gemm {
+
+struct Query {
+  Shape shape;  // K may be 0.
+  Alignment alignment;
+  const gpu::Device& device;
+  Mode mode = Mode::kMixed;
+  bool scratch = true;  // Whether configs that need scratch memory may be offered.
+};
+
+// Best first. Never empty on sm_80 or later; throws Cause::kUnavailable before that.
+std::vector<Candidate> rank(const Query& query, size_t count);
+std::vector<Candidate> neighbours(const Query& query, const Config& config);
+
+// Why `config` cannot run the query; empty if it can. A family without a model is taken at its word, and its
+// launch description decides.
+std::string objection(const Query& query, const Config& config);
+
+// Runs every valid call of this kind, with no scratch.
+Config general_config(const GemmKind& kind, const gpu::Device& device);
+
+jit::Program program(const GemmKind& kind, const Config& config, const gpu::Device& device);
+
+}  // namespace tilehound::gemm

@@ -1,0 +1,48 @@
+// Turns what users have (typed shapes, suites, files) into problems.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "ops/problem.hpp"
+
+namespace tilehound::sources {
+
+// Fills in what a source leaves open.
+struct Options {
+  std::string dtype;             // Empty: the source's own, or else f16.
+  std::string out_dtype;         // Empty: as the inputs.
+  std::string layout;            // Empty: the source's own, or else tn.
+  std::string epilogue;
+  std::vector<int64_t> tokens;   // For sources without an M, such as a model.
+  int tensor_parallel = 1;
+  bool training = false;         // Adds both gradients.
+  bool separate_layers = false;  // A model's Q, K, V, gate and up, instead of the fused layers.
+};
+
+// "1,16,512" or "serving".
+std::vector<int64_t> parse_tokens(const std::string& text);
+
+struct Entry {
+  ProblemPtr problem;
+  int64_t calls = 1;
+};
+
+// Something that was understood, but that tilehound cannot run.
+struct Unsupported {
+  std::vector<Problem::Field> fields;  // As far as they are known.
+  int64_t calls = 1;
+  std::string reason;
+};
+
+struct Workload {
+  std::vector<Entry> entries;  // Distinct, in order of first appearance.
+  std::vector<Unsupported> unsupported;
+  std::vector<std::string> errors;  // Malformed sources and rows, with their place. The rest is still read.
+  std::vector<std::string> warnings;
+};
+
+Workload read(const std::vector<std::string>& sources, const Options& options);
+
+}  // namespace tilehound::sources
