@@ -9,7 +9,18 @@ set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/bin")
 set(CMAKE_LIBRARY_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/lib")
-add_compile_options(-Wall -Wextra -Wno-missing-field-initializers)
+add_compile_options(-Wall -Wextra -Wno-missing-field-initializers -ffunction-sections -fdata-sections)
+add_link_options(LINKER:--gc-sections)
+include(GNUInstallDirs)
+
+option(TILEHOUND_SANITIZE "Build with AddressSanitizer and UndefinedBehaviorSanitizer" OFF)
+if(TILEHOUND_SANITIZE)
+  add_compile_options(-fsanitize=address,undefined -fno-sanitize-recover=all -fno-omit-frame-pointer)
+  add_link_options(-fsanitize=address,undefined)
+else()
+  # What is installed then needs only glibc. The sanitizers need the shared C++ runtime.
+  set(static_cxx_runtime -static-libstdc++ -static-libgcc)
+endif()
 
 find_package(Threads REQUIRED)
 find_path(TILEHOUND_CUDA_INCLUDE cuda.h HINTS /usr/local/cuda/include REQUIRED)
@@ -29,6 +40,7 @@ add_custom_command(
 # A layer is every source under src/<name>, and links what follows its name.
 function(add_layer name)
   file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/${name}/*.cpp)
+  list(FILTER sources EXCLUDE REGEX "/src/runtime/api/")
   add_library(th_${name} STATIC ${sources} src/base/error.hpp)
   set_target_properties(th_${name} PROPERTIES LINKER_LANGUAGE CXX)
   target_link_libraries(th_${name} PUBLIC ${ARGN})
@@ -48,8 +60,22 @@ add_layer(sources th_ops "${TILEHOUND_ZLIB}")
 add_layer(referee th_ops)
 add_layer(search th_referee th_db)
 
-foreach(part IN ITEMS cli tests)
-  if(EXISTS "${PROJECT_SOURCE_DIR}/${part}/CMakeLists.txt")
+# The C library. Hiding the archives' symbols is also what lets Debian's libsqlite3.a, which is compiled for
+# programs, link into a shared library.
+file(GLOB api_sources CONFIGURE_DEPENDS src/runtime/api/*.cpp)
+add_library(tilehound SHARED ${api_sources} src/base/error.hpp)
+add_library(tilehound::tilehound ALIAS tilehound)
+target_link_libraries(tilehound PRIVATE th_runtime)
+target_include_directories(tilehound PUBLIC "$<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>")
+target_link_options(tilehound PRIVATE ${static_cxx_runtime} LINKER:--exclude-libs,ALL LINKER:--no-undefined
+                    "LINKER:--version-script=${PROJECT_SOURCE_DIR}/cmake/exports.map")
+set_target_properties(tilehound PROPERTIES LINKER_LANGUAGE CXX VERSION ${PROJECT_VERSION} SOVERSION 0
+                      LINK_DEPENDS "${PROJECT_SOURCE_DIR}/cmake/exports.map")
+
+enable_testing()
+foreach(part IN ITEMS cli examples benchmarks tests)
+  file(GLOB present CONFIGURE_DEPENDS "${part}/CMakeLists.txt")
+  if(present)
     add_subdirectory(${part})
   endif()
 endforeach()

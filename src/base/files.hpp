@@ -15,4 +15,10 @@ void write_file_atomically(const std::filesystem::path& path, std::string_view b
 // tilehound's folder under the XDG cache folder. It may not exist yet.
 std::filesystem::path cache_folder();
 
+// The running program's file. Empty if the system does not say.
+std::filesystem::path executable_path();
+
+// An environment variable's value. Empty if it is not set.
+std::string environment(const char* name);
+
 }  // namespace tilehound

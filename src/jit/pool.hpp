@@ -8,6 +8,9 @@
 
 namespace tilehound::jit {
 
+// NVRTC's internal locks keep threads from scaling, so the pool compiles in child processes. A child is this
+// program, started with kCompileWorkerCommand as its first argument; main() must then return
+// run_compile_worker(). Code that does not own main(), such as the C library, calls compile() instead.
 class CompilePool {
  public:
   explicit CompilePool(int jobs);
@@ -21,5 +24,8 @@ class CompilePool {
   struct State;
   std::unique_ptr<State> state_;
 };
+
+constexpr const char* kCompileWorkerCommand = "compile-worker";
+int run_compile_worker();
 
 }  // namespace tilehound::jit
