@@ -7,11 +7,13 @@
 #include <optional>
 #include <string>
 #include <string_view>
+#include <thread>
 #include <vector>
 
 namespace tilehound {
 
-// This program again, started with `arguments`. The child dies with its parent and ignores Ctrl-C.
+// This program again, started with `arguments`. The child dies with its parent and ignores Ctrl-C. What it
+// prints goes to standard error, so that it cannot get into the parent's results.
 class Subprocess {
  public:
   explicit Subprocess(const std::vector<std::string>& arguments);
@@ -26,11 +28,17 @@ class Subprocess {
     enum class Status { kReceived, kTimedOut, kDied } status = Status::kDied;
     std::string text;  // The message, or how the child ended.
   };
+  // After a timeout, the next call carries on with the same message.
   Reply receive(std::chrono::milliseconds limit);
 
  private:
-  pid_t pid_ = -1;
+  void end_child();
+
+  pid_t pid_ = -1;  // -1 once the child has been reaped.
   int socket_ = -1;
+  std::thread keeper_;  // Starts the child, and lives as long as it does.
+  std::string inbox_;   // The part of a message that has arrived.
+  std::string ending_;  // How the child ended.
 };
 
 // The child's side. Nothing once the parent has closed the channel.

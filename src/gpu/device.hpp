@@ -29,9 +29,11 @@ struct Device {
 
 // By short name ("h100", "a100") in any letter case, or by the driver's. Throws Cause::kBadInput.
 Device named_device(std::string_view name);
+const Device* find_named_device(std::string_view name);  // Null instead of the error.
 std::vector<std::string> device_names();
 
 // Asks the driver. Throws Cause::kUnavailable, with the reason, if there is no such GPU.
+// The first call for a GPU needs its primary context, so it is quicker while a Context exists.
 Device query_device(int ordinal);
 
 // NVRTC's name for its instruction set: "sm_90a", "sm_80".

@@ -24,6 +24,9 @@ using Module = std::unique_ptr<CUmod_st, Release>;
 using Graph = std::unique_ptr<CUgraphExec_st, Release>;
 using Memory = std::unique_ptr<std::byte, Release>;
 
+// Throws Cause::kUnavailable if there is no such GPU.
+CUdevice device_handle(int ordinal);
+
 // Holds a GPU's primary context, the one that the CUDA runtime and PyTorch use.
 class Context {
  public:
@@ -46,7 +49,9 @@ CUfunction function(const Module& module, const char* name);
 // The work that `enqueue` puts on `stream`, ready to launch. The capture ends even if `enqueue` throws.
 Graph capture(CUstream stream, const std::function<void()>& enqueue);
 
-inline CUdeviceptr address(const void* device_pointer) { return reinterpret_cast<CUdeviceptr>(device_pointer); }
+inline CUdeviceptr address(const void* device_pointer) {
+  return reinterpret_cast<CUdeviceptr>(device_pointer);
+}
 
 // An ordinary launch on a one-dimensional grid. The arguments' types must be exactly the kernel's.
 template <class... Args>

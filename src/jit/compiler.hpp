@@ -12,6 +12,13 @@ std::string compiler_version();
 
 // Thread-safe. Throws Cause::kCompile, with the log, for a program that does not compile, that spills
 // registers, or whose wgmma the compiler serialised. A cache that cannot be written only costs time.
+// With TILEHOUND_DEADLINES=1 in the environment, programs are compiled with that macro defined.
 CubinPtr compile(const Program& program);
+
+// The NVRTC library that is in use. Throws as compiler_version() does.
+std::string compiler_path();
+
+// Why a compiled kernel could not be cached, for a front end to show. Empty if that has not happened.
+std::string cache_warning();
 
 }  // namespace tilehound::jit

@@ -1,0 +1,131 @@
+// Describes the GPU that is present.
+#include <map>
+#include <mutex>
+
+#include "gpu/device.hpp"
+#include "gpu/handles.hpp"
+
+namespace tilehound::gpu {
+namespace {
+
+int device_attribute(CUdevice handle, CUdevice_attribute which) {
+  int value = 0;
+  check(driver().cuDeviceGetAttribute(&value, which, handle), "asking for the GPU's attributes");
+  return value;
+}
+
+// Dense 16-bit FLOP for each SM and cycle. Unknown generations get a figure that errs upwards.
+double flops_per_sm_cycle(int compute) {
+  if (compute == 86 || compute == 89 || compute / 10 == 12 || compute < 80) return 1024;
+  if (compute < 90) return 2048;
+  if (compute == 90) return 4096;
+  return compute <= 110 ? 8192 : 32768;
+}
+
+// The referee refuses times that beat a peak, so these must be upper bounds; and some boards run above the
+// clocks that they report.
+void estimate_rates(CUdevice handle, Device& device) {
+  constexpr double kClockHeadroom = 1.3;
+  const double sm_hertz = 1e3 * device_attribute(handle, CU_DEVICE_ATTRIBUTE_CLOCK_RATE);
+  const double memory_hertz = 1e3 * device_attribute(handle, CU_DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE);
+  const double bus_bytes = device_attribute(handle, CU_DEVICE_ATTRIBUTE_GLOBAL_MEMORY_BUS_WIDTH) / 8.0;
+
+  const double flops = flops_per_sm_cycle(device.compute) * device.sms * sm_hertz;
+  double bandwidth = 2 * memory_hertz * bus_bytes;  // Two transfers a cycle.
+  // Some integrated GPUs report no memory clock. An SM can take in 64 bytes a cycle.
+  if (bandwidth == 0) bandwidth = 64.0 * device.sms * sm_hertz;
+  device.peak_flops = kClockHeadroom * flops;
+  device.peak_bandwidth = kClockHeadroom * bandwidth;
+  device.sustained_flops = 0.75 * flops;
+  device.sustained_bandwidth = 0.9 * bandwidth;
+}
+
+// Makes a context current until the end of the scope.
+class PushedContext {
+ public:
+  explicit PushedContext(const Context& context) {
+    check(driver().cuCtxPushCurrent(context.get()), "entering the GPU's context");
+  }
+  PushedContext(const PushedContext&) = delete;
+  PushedContext& operator=(const PushedContext&) = delete;
+  ~PushedContext() {
+    CUcontext popped = nullptr;
+    driver().cuCtxPopCurrent(&popped);
+  }
+};
+
+int resident_clusters(CUfunction kernel, const Device& device, unsigned size) {
+  CUlaunchAttribute cluster{.id = CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION};
+  cluster.value.clusterDim = {size, 1, 1};
+  const CUlaunchConfig config{.gridDimX = size * device.sms,
+                              .gridDimY = 1,
+                              .gridDimZ = 1,
+                              .blockDimX = 128,
+                              .blockDimY = 1,
+                              .blockDimZ = 1,
+                              .sharedMemBytes = static_cast<unsigned>(device.shared_per_block),
+                              .attrs = &cluster,
+                              .numAttrs = 1};
+  int count = 0;
+  return driver().cuOccupancyMaxActiveClusters(&count, kernel, &config) == CUDA_SUCCESS ? count : 0;
+}
+
+// A cluster must fit in one group of SMs, and the groups' sizes differ from chip to chip, so only the driver
+// knows. It needs a kernel to answer for: PTX, so that NVRTC need not be installed.
+void count_clusters(int ordinal, Device& device) {
+  constexpr std::string_view kEmptyKernel =
+      ".version 7.8\n.target sm_90\n.address_size 64\n.visible .entry empty() { ret; }\n";
+  const Context context(ordinal);
+  const PushedContext pushed(context);
+  Module module = load_module(kEmptyKernel);
+  CUfunction kernel = function(module, "empty");
+  check(driver().cuFuncSetAttribute(kernel, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
+                                    device.shared_per_block),
+        "reserving shared memory");
+  for (unsigned size = 2; size < device.clusters.size(); ++size) {
+    device.clusters[size] = resident_clusters(kernel, device, size);
+  }
+  // Unloading would wait for the caller's running kernels. The module goes with the context.
+  static_cast<void>(module.release());
+}
+
+Device ask_driver(int ordinal) {
+  const CUdevice handle = device_handle(ordinal);
+  std::array<char, 256> name{};
+  check(driver().cuDeviceGetName(name.data(), name.size() - 1, handle), "asking for the GPU's name");
+  size_t memory_bytes = 0;
+  check(driver().cuDeviceTotalMem(&memory_bytes, handle), "asking for the GPU's memory");
+
+  Device device{
+      .name = name.data(),
+      .compute = 10 * device_attribute(handle, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR) +
+                 device_attribute(handle, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR),
+      .sms = device_attribute(handle, CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT),
+      .shared_per_block = device_attribute(handle, CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN),
+      .shared_per_sm = device_attribute(handle, CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_MULTIPROCESSOR),
+      .l2_bytes = device_attribute(handle, CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE),
+      .memory_bytes = static_cast<int64_t>(memory_bytes)};
+  if (const Device* known = find_named_device(device.name)) {
+    device.peak_flops = known->peak_flops;
+    device.peak_bandwidth = known->peak_bandwidth;
+    device.sustained_flops = known->sustained_flops;
+    device.sustained_bandwidth = known->sustained_bandwidth;
+  } else {
+    estimate_rates(handle, device);
+  }
+  device.clusters[1] = device.sms;
+  if (device_attribute(handle, CU_DEVICE_ATTRIBUTE_CLUSTER_LAUNCH) != 0) count_clusters(ordinal, device);
+  return device;
+}
+
+}  // namespace
+
+Device query_device(int ordinal) {
+  static std::mutex mutex;
+  static std::map<int, Device> known;
+  const std::lock_guard lock(mutex);
+  if (!known.contains(ordinal)) known.emplace(ordinal, ask_driver(ordinal));
+  return known.at(ordinal);
+}
+
+}  // namespace tilehound::gpu

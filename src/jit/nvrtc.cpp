@@ -1,0 +1,147 @@
+#include "jit/nvrtc.hpp"
+
+#include <nvrtc.h>
+
+#include <filesystem>
+
+#include "base/error.hpp"
+#include "base/files.hpp"
+#include "base/hash.hpp"
+#include "base/library.hpp"
+#include "jit/compiler.hpp"
+
+// clang-format off
+#define TILEHOUND_NVRTC_ENTRIES(X) \
+  X(nvrtcVersion) X(nvrtcGetErrorString) X(nvrtcCreateProgram) X(nvrtcDestroyProgram) X(nvrtcCompileProgram) \
+  X(nvrtcGetProgramLogSize) X(nvrtcGetProgramLog) X(nvrtcGetCUBINSize) X(nvrtcGetCUBIN)
+// clang-format on
+
+namespace tilehound::jit {
+namespace {
+
+struct Nvrtc {
+  TILEHOUND_NVRTC_ENTRIES(TILEHOUND_DECLARE_ENTRY)
+  int major = 0;
+  int minor = 0;
+  std::string path;
+  uintmax_t file_bytes = 0;  // Tells patch releases apart, which report the same version.
+};
+
+Nvrtc load_nvrtc() {
+  const SharedLibrary library(
+      {"libnvrtc.so.13", "libnvrtc.so.12"},
+      "compiling kernels needs NVRTC: run `pip install nvidia-cuda-nvrtc`, or name its "
+      "folder in TILEHOUND_CUDA_LIBS");
+  Nvrtc table;
+  TILEHOUND_NVRTC_ENTRIES(TILEHOUND_LOAD_ENTRY)
+  table.nvrtcVersion(&table.major, &table.minor);
+  table.path = library.path();
+  std::error_code ignored;
+  table.file_bytes = std::filesystem::file_size(table.path, ignored);
+  return table;
+}
+
+const Nvrtc& nvrtc() {
+  static const Nvrtc table = load_nvrtc();
+  return table;
+}
+
+struct DestroyProgram {
+  void operator()(nvrtcProgram program) const { nvrtc().nvrtcDestroyProgram(&program); }
+};
+
+std::string program_log(nvrtcProgram program) {
+  size_t size = 0;
+  if (nvrtc().nvrtcGetProgramLogSize(program, &size) != NVRTC_SUCCESS) return "";
+  std::string log(size, '\0');
+  nvrtc().nvrtcGetProgramLog(program, log.data());
+  log.erase(log.find_last_not_of(std::string_view("\0\n ", 3)) + 1);
+  return log;
+}
+
+// Why ptxas's report condemns the code, or nothing. Its C75xx messages say that it serialised wgmma or
+// ignored setmaxnreg, and some of them come only as "info".
+std::string objection_in(std::string_view log) {
+  for (const std::string_view line : split(log, '\n')) {
+    if (line.starts_with("ptxas") && line.find("(C75") != std::string_view::npos) {
+      return "the compiler weakened the kernel";
+    }
+    if (line.find(" bytes spill stores, ") != std::string_view::npos &&
+        line.find(" 0 bytes spill stores, 0 bytes spill loads") == std::string_view::npos) {
+      return "the kernel spills registers";
+    }
+  }
+  return "";
+}
+
+}  // namespace
+
+std::string compiler_version() { return formatted("NVRTC {}.{}", nvrtc().major, nvrtc().minor); }
+std::string compiler_path() { return nvrtc().path; }
+
+Job make_job(const Program& program) {
+  // Without --no-source-include, a file in the current folder could stand in for a missing header.
+  Job job{program.source,
+          program.headers ? program.headers : std::make_shared<const Headers>(),
+          {"-arch=" + program.architecture, "-std=c++20", "-default-device", "--no-source-include",
+           "--ptxas-options=-v"}};
+  // From 12.9 NVRTC has a cache of its own, which starts the driver and leaves out ptxas's report on a hit.
+  if (std::pair(nvrtc().major, nvrtc().minor) >= std::pair(12, 9)) job.options.emplace_back("--no-cache");
+  if (environment("TILEHOUND_DEADLINES") == "1") job.options.emplace_back("-DTILEHOUND_DEADLINES");
+  return job;
+}
+
+std::string job_key(const Job& job) {
+  return content_hash(formatted("{} {}\n{}\n{}\n{}", compiler_version(), nvrtc().file_bytes,
+                                join(job.options, " "), job.headers->hash, job.source));
+}
+
+Compiled run_nvrtc(const Job& job) {
+  std::vector<const char*> names;
+  std::vector<const char*> texts;
+  std::vector<const char*> options;
+  for (const auto& [name, text] : job.headers->files) {
+    names.push_back(name.c_str());
+    texts.push_back(text.c_str());
+  }
+  options.reserve(job.options.size());
+  for (const std::string& option : job.options) options.push_back(option.c_str());
+
+  nvrtcProgram program = nullptr;
+  nvrtcResult result = nvrtc().nvrtcCreateProgram(&program, job.source.c_str(), "kernel.cu",
+                                                  static_cast<int>(names.size()), texts.data(), names.data());
+  const std::unique_ptr<std::remove_pointer_t<nvrtcProgram>, DestroyProgram> owner(program);
+  if (result == NVRTC_SUCCESS) {
+    result = nvrtc().nvrtcCompileProgram(program, static_cast<int>(options.size()), options.data());
+  }
+  const std::string log = program_log(program);
+  if (result != NVRTC_SUCCESS) {
+    return {Compiled::Kind::kFailed,
+            formatted("the kernel did not compile ({}):\n{}", nvrtc().nvrtcGetErrorString(result), log)};
+  }
+  if (const std::string objection = objection_in(log); !objection.empty()) {
+    return {Compiled::Kind::kRefused, formatted("{}:\n{}", objection, log)};
+  }
+
+  size_t size = 0;
+  nvrtc().nvrtcGetCUBINSize(program, &size);
+  std::string image(size, '\0');
+  if (size == 0 || nvrtc().nvrtcGetCUBIN(program, image.data()) != NVRTC_SUCCESS) {
+    return {Compiled::Kind::kFailed, "NVRTC produced no cubin; the architecture must begin with sm_"};
+  }
+  return {Compiled::Kind::kCubin, std::move(image)};
+}
+
+CubinPtr cubin_of(Compiled compiled) {
+  if (compiled.kind != Compiled::Kind::kCubin) throw Error(Cause::kCompile, compiled.bytes);
+  return make_cubin(std::move(compiled.bytes));
+}
+
+std::string encode(const Compiled& compiled) { return static_cast<char>(compiled.kind) + compiled.bytes; }
+
+Compiled decode_compiled(std::string_view bytes) {
+  if (bytes.empty()) return {Compiled::Kind::kFailed, "the compiler gave an empty answer"};
+  return {static_cast<Compiled::Kind>(bytes[0]), std::string(bytes.substr(1))};
+}
+
+}  // namespace tilehound::jit
