@@ -9,19 +9,19 @@
 
 namespace tilehound::sources {
 
-// Fills in what a source leaves open.
+// Fills in what a source leaves open. Only a model's dtype can be overridden: it says how weights are stored.
 struct Options {
-  std::string dtype;             // Empty: the source's own, or else f16.
-  std::string out_dtype;         // Empty: as the inputs.
-  std::string layout;            // Empty: the source's own, or else tn.
+  std::string dtype;      // Empty: the source's own, or else f16.
+  std::string out_dtype;  // Empty: as the inputs.
+  std::string layout;     // Empty: the source's own, or else tn.
   std::string epilogue;
-  std::vector<int64_t> tokens;   // For sources without an M, such as a model.
+  std::vector<int64_t> tokens;  // For sources without an M, such as a model.
   int tensor_parallel = 1;
   bool training = false;         // Adds both gradients.
   bool separate_layers = false;  // A model's Q, K, V, gate and up, instead of the fused layers.
 };
 
-// "1,16,512" or "serving".
+// "1,16,512" or "serving". Throws Cause::kBadInput.
 std::vector<int64_t> parse_tokens(const std::string& text);
 
 struct Entry {
@@ -43,6 +43,7 @@ struct Workload {
   std::vector<std::string> warnings;
 };
 
+// Throws Cause::kBadInput only for malformed options.
 Workload read(const std::vector<std::string>& sources, const Options& options);
 
 }  // namespace tilehound::sources

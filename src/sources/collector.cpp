@@ -1,0 +1,206 @@
+#include "sources/collector.hpp"
+
+#include <algorithm>
+#include <array>
+#include <utility>
+
+#include "ops/gemm/problem.hpp"
+#include "sources/text.hpp"
+
+namespace tilehound::sources {
+namespace {
+
+constexpr size_t kMaxShapes = 200'000;
+constexpr int kMaxErrors = 100;       // For one source.
+constexpr size_t kMaxWarnings = 100;  // For one source.
+
+// One token, a decoding batch, a large one, and a prefill chunk.
+const std::vector<int64_t> kDefaultTokens = {1, 16, 128, 2048};
+
+std::string canonical_dtype(const std::string& spelling) {
+  if (spelling.empty()) return "";
+  if (std::optional<std::string> known = known_dtype(spelling)) return *std::move(known);
+  return std::string(gemm::to_string(gemm::parse_dtype(spelling)));
+}
+
+std::string canonical_layout(const std::string& spelling) {
+  if (spelling.empty()) return "";
+  GemmKind kind;
+  gemm::set_layout(kind, spelling);
+  return std::string(gemm::layout_name(kind));
+}
+
+std::string canonical_epilogue(const std::string& spelling) {
+  if (spelling.empty()) return "";
+  GemmKind kind;
+  gemm::set_epilogue(kind, spelling);
+  return epilogue_of(kind.reads_c, kind.bias);
+}
+
+// The gradients of A and of B. Each is stored as its operand is, and that of D is row-major.
+std::array<Product, 2> gradients_of(const Product& forward) {
+  GemmKind kind;
+  gemm::set_layout(kind, forward.layout);
+  const int64_t m = *forward.m;
+  std::array<Product, 2> gradients = {
+      product_of(m, forward.k, forward.n,
+                 {.a_k_major = true, .b_k_major = !kind.b_k_major, .d_row_major = kind.a_k_major}),
+      product_of(forward.k, forward.n, m,
+                 {.a_k_major = !kind.a_k_major, .b_k_major = false, .d_row_major = !kind.b_k_major})};
+  for (Product& gradient : gradients) {
+    gradient.batch = forward.batch;
+    gradient.dtype = gradient.out_dtype = forward.dtype;
+    gradient.epilogue = "none";
+    gradient.calls = forward.calls;
+    gradient.obstacle = forward.obstacle;
+  }
+  return gradients;
+}
+
+// Why `product` cannot run, as far as that shows without a GemmKind; empty if nothing does.
+std::string obstacle_of(const Product& product) {
+  if (!product.obstacle.empty()) return product.obstacle;
+  if (product.m == 0 || product.n == 0 || product.k == 0 || product.batch == 0) {
+    return "a size is 0, so there is nothing to tune";
+  }
+  const auto has_kind = [](const std::string& dtype) { return is_one_of(dtype, {"f16", "bf16", "f32"}); };
+  if (!has_kind(product.dtype)) return formatted("{} inputs are not supported", product.dtype);
+  if (!has_kind(product.out_dtype)) return formatted("{} output is not supported", product.out_dtype);
+  return "";
+}
+
+void add_calls(int64_t& total, int64_t calls) { total = std::min(total + calls, kMaxCalls); }
+
+}  // namespace
+
+Collector::Collector(const Options& options) : options_(options) {
+  options_.dtype = canonical_dtype(options.dtype);
+  options_.out_dtype = canonical_dtype(options.out_dtype);
+  options_.layout = canonical_layout(options.layout);
+  options_.epilogue = canonical_epilogue(options.epilogue);
+  if (options.tensor_parallel < 1) {
+    fail(Cause::kBadInput, "--tp is {}; expected 1 or more", options.tensor_parallel);
+  }
+}
+
+void Collector::begin_source(std::string name) {
+  source_ = std::move(name);
+  source_warnings_.clear();
+  source_errors_ = 0;
+  found_anything_ = false;
+}
+
+Product Collector::filled_in(Product product) {
+  const auto choose = [&](const char* flag, const std::string& stated, const std::string& option,
+                          const std::string& otherwise) {
+    if (stated.empty()) return option.empty() ? otherwise : option;
+    if (!option.empty() && option != stated && product.obstacle.empty()) {
+      warn(formatted("{} {} is not applied where the source states its own", flag, option));
+    }
+    return stated;
+  };
+  // What has an obstacle may have a type or an epilogue that only its importer knows.
+  if (product.obstacle.empty()) {
+    product.dtype = canonical_dtype(product.dtype);
+    product.out_dtype = canonical_dtype(product.out_dtype);
+    product.epilogue = canonical_epilogue(product.epilogue);
+  }
+  product.dtype = choose("--dtype", product.dtype, options_.dtype, "f16");
+  product.out_dtype = choose("--out-dtype", product.out_dtype, options_.out_dtype, product.dtype);
+  product.layout = choose("--layout", canonical_layout(product.layout), options_.layout, "tn");
+  product.epilogue = choose("--epilogue", product.epilogue, options_.epilogue, "none");
+  return product;
+}
+
+void Collector::add(const Product& stated) {
+  Product product = filled_in(stated);
+  found_anything_ = true;
+  const auto merge_with_gradients = [&] {
+    merge(product);
+    if (!options_.training) return;
+    for (const Product& gradient : gradients_of(product)) merge(gradient);
+  };
+  if (product.m) return merge_with_gradients();
+
+  used_tokens_ = true;
+  if (options_.tokens.empty()) warn("no --tokens given, so M is 1, 16, 128 and 2048");
+  for (const int64_t tokens : options_.tokens.empty() ? kDefaultTokens : options_.tokens) {
+    product.m = tokens;
+    merge_with_gradients();
+    check_limits();
+  }
+}
+
+void Collector::merge(const Product& product) {
+  if (const std::string reason = obstacle_of(product); !reason.empty())
+    return merge_unsupported(product, reason);
+
+  gemm::Shape shape{.m = *product.m, .n = product.n, .k = product.k, .batch = product.batch};
+  shape.kind.in = gemm::parse_dtype(product.dtype);
+  shape.kind.out = gemm::parse_dtype(product.out_dtype);
+  gemm::set_layout(shape.kind, product.layout);
+  gemm::set_epilogue(shape.kind, product.epilogue);
+  if (const std::string reason = gemm::unsupported(shape.kind); !reason.empty()) {
+    return merge_unsupported(product, reason);
+  }
+
+  ProblemPtr problem = gemm::make_problem(shape);
+  const auto [place, is_new] = entry_index_.try_emplace(problem->text(), workload_.entries.size());
+  if (is_new) workload_.entries.push_back({std::move(problem), 0});
+  add_calls(workload_.entries[place->second].calls, product.calls);
+}
+
+void Collector::merge_unsupported(const Product& product, const std::string& reason) {
+  const std::string key =
+      formatted("{} {} {} {} {} {} {} {} {}", *product.m, product.n, product.k, product.batch, product.dtype,
+                product.out_dtype, product.layout, product.epilogue, reason);
+  const auto [place, is_new] = unsupported_index_.try_emplace(key, workload_.unsupported.size());
+  if (is_new) {
+    std::vector<Problem::Field> fields = {{"op", "gemm"},
+                                          {"m", *product.m},
+                                          {"n", product.n},
+                                          {"k", product.k},
+                                          {"batch", product.batch},
+                                          {"dtype", product.dtype},
+                                          {"out_dtype", product.out_dtype},
+                                          {"layout", product.layout},
+                                          {"epilogue", product.epilogue == "none" ? "" : product.epilogue}};
+    workload_.unsupported.push_back({std::move(fields), 0, reason});
+  }
+  add_calls(workload_.unsupported[place->second].calls, product.calls);
+}
+
+void Collector::check_limits() const {
+  if (workload_.entries.size() + workload_.unsupported.size() > kMaxShapes) {
+    fail(Cause::kBadInput, "more than {} distinct shapes, so the rest was not read; split the workload",
+         kMaxShapes);
+  }
+  if (source_errors_ >= kMaxErrors) fail(Cause::kBadInput, "{} errors, so the rest was not read", kMaxErrors);
+}
+
+void Collector::error(int64_t line, std::string_view message) {
+  workload_.errors.push_back(line > 0 ? formatted("{}:{}: {}", source_, line, message)
+                                      : formatted("{}: {}", source_, message));
+  ++source_errors_;
+  found_anything_ = true;
+}
+
+void Collector::warn(std::string_view message) {
+  if (source_warnings_.size() < kMaxWarnings && source_warnings_.emplace(message).second) {
+    workload_.warnings.push_back(formatted("{}: {}", source_, message));
+  }
+}
+
+Workload Collector::finish() {
+  if (workload_.errors.empty()) {
+    if (!options_.tokens.empty() && !used_tokens_) {
+      workload_.warnings.emplace_back("--tokens is not applied, since every shape states its M");
+    }
+    if ((options_.tensor_parallel > 1 || options_.separate_layers) && !saw_model_) {
+      workload_.warnings.emplace_back("--tp and separate layers apply only to a model's config.json");
+    }
+  }
+  return std::move(workload_);
+}
+
+}  // namespace tilehound::sources

@@ -1,0 +1,71 @@
+// A matrix product as a source states it, before it is known whether tilehound can run it.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace tilehound::sources {
+
+// Exact as a double, and the sum of two does not overflow.
+constexpr int64_t kMaxCalls = 1'000'000'000'000'000;
+
+// Row-major. What the source leaves open is empty.
+struct Product {
+  std::optional<int64_t> m;
+  int64_t n = 0;
+  int64_t k = 0;
+  int64_t batch = 1;
+  std::string dtype;
+  std::string out_dtype;
+  std::string layout;
+  std::string epilogue;  // "none" where the source says that there is none.
+  int64_t calls = 1;
+  std::string obstacle;  // Why it cannot run, where only the importer can tell.
+};
+
+// How the matrices of D[m, n] = A[m, k] @ B[k, n] lie in memory.
+struct Storage {
+  bool a_k_major = true;
+  bool b_k_major = true;
+  bool d_row_major = true;
+};
+
+// A column-major D is the row-major product of the same operands, exchanged.
+Product product_of(int64_t m, int64_t n, int64_t k, Storage storage);
+
+// From the arguments of a BLAS call, which is column-major.
+Product blas_product(int64_t m, int64_t n, int64_t k, bool transpose_a, bool transpose_b);
+
+std::string epilogue_of(bool reads_c, bool bias);
+
+// tilehound's name for a type as cuBLAS, PyTorch or CUTLASS spell it, also for those that it cannot run, such
+// as "e4m3". Nothing for any other word.
+std::optional<std::string> known_dtype(std::string_view spelling);
+
+// The types as a library's record names them. One that is unknown, or a mixed pair, becomes the obstacle.
+void set_recorded_types(Product& product, std::string_view a, std::string_view b, std::string_view out);
+
+// The properties that a user can state, as columns of a table or as name=value.
+enum class Property { kOp, kShape, kM, kN, kK, kBatch, kDtype, kOutDtype, kLayout, kEpilogue, kCalls };
+
+// Ignores case, spaces and punctuation, and knows other usual names, such as "Batch count".
+std::optional<Property> property_named(std::string_view name);
+
+struct Statement {
+  Property property;
+  std::string value;  // Empty leaves it open.
+};
+
+// Throws Cause::kBadInput.
+Product stated_product(const std::vector<Statement>& statements);
+
+// "16x4096x4096", "16 4096 4096 bf16 nn" or "gemm:m=16,n=4096,k=4096". Throws Cause::kBadInput.
+Product typed_product(std::string_view text);
+
+// Meant for typed_product, whether or not it is well formed.
+bool looks_typed(std::string_view text);
+
+}  // namespace tilehound::sources

@@ -1,0 +1,114 @@
+#include "sources/sources.hpp"
+
+#include <algorithm>
+#include <filesystem>
+
+#include "ops/gemm/shape.hpp"
+#include "sources/importers.hpp"
+#include "sources/text.hpp"
+
+namespace tilehound::sources {
+namespace {
+
+constexpr size_t kMaxTokenCounts = 20'000;
+
+// The batch sizes for which vLLM captures CUDA graphs by default, then usual sizes of a prefill chunk.
+std::vector<int64_t> serving_tokens() {
+  std::vector<int64_t> tokens = {1, 2, 4};
+  for (int64_t count = 8; count <= 512; count += count < 256 ? 8 : 16) tokens.push_back(count);
+  tokens.insert(tokens.end(), {1024, 2048, 4096, 8192});
+  return tokens;
+}
+
+void refuse_binary(std::string_view head) {
+  if (head.starts_with("PK\x03\x04") || head.starts_with("\xd0\xcf\x11\xe0")) {
+    fail(Cause::kBadInput,
+         "this is a workbook or a zip archive; save the sheet as CSV, or unpack the archive");
+  }
+  if (head.substr(0, 1024).find('\0') != kNowhere) {
+    fail(Cause::kBadInput, "this is not text in UTF-8 or UTF-16, plain or gzip; convert or unpack it");
+  }
+}
+
+void read_by_content(Input& input, Collector& collector) {
+  refuse_binary(input.peek());
+  if (is_table(input.peek())) read_table(input, collector);
+}
+
+void read_stream(const std::string& path, Collector& collector) {
+  Input input(path);
+  read_by_content(input, collector);
+  if (input.cut_short())
+    collector.error(0, "the gzip data ends early, so shapes may be missing; copy it again");
+  if (!collector.found_anything()) {
+    fail(
+        Cause::kBadInput,
+        "no shapes found; expected lines of MxNxK, a table with columns m, n and k, a model's config.json, a "
+        "cuBLAS or cuBLASLt log, a TunableOp file, a PyTorch trace or a CUTLASS problem list");
+  }
+}
+
+void read_source(const std::string& source, Collector& collector) {
+  namespace fs = std::filesystem;
+  if (source == "-") return read_stream(source, collector);
+  if (const std::string name = lowercase(source); name.starts_with("suite:")) {
+    return read_suite(name.substr(6), collector);
+  }
+  std::error_code failure;
+  const fs::file_status status = fs::status(source, failure);
+  if (fs::is_directory(status)) {
+    const fs::path config = fs::path(source) / "config.json";
+    if (!fs::exists(config, failure))
+      fail(Cause::kBadInput, "the folder has no config.json; name a file in it");
+    collector.begin_source(config);
+    return read_stream(config, collector);
+  }
+  if (fs::exists(status) || failure == std::errc::permission_denied) return read_stream(source, collector);
+
+  const std::string extension = fs::path(source).extension();
+  const bool names_file = contains(source, "/") || (extension.size() > 1 && !is_digit(extension[1]));
+  if (names_file ||
+      !(looks_typed(source) || starts_with_digit(source) || lowercase(source).starts_with("gemm:"))) {
+    fail(Cause::kBadInput, "no such file; a source is MxNxK, suite:NAME, a file, a model's folder or -");
+  }
+  collector.add(typed_product(source));
+}
+
+}  // namespace
+
+std::vector<int64_t> parse_tokens(const std::string& text) {
+  std::vector<int64_t> tokens;
+  const auto add = [&](int64_t count) {
+    if (std::ranges::find(tokens, count) == tokens.end()) tokens.push_back(count);
+  };
+  for (const std::string_view word : words(text, ",; \t\n")) {
+    if (lowercase(word) == "serving") {
+      std::ranges::for_each(serving_tokens(), add);
+    } else if (plain_number(word) && !word.starts_with('0')) {  // "1,024" is not 1 and 24.
+      add(parse_count("a count in --tokens", word, gemm::kMaxExtent));
+    } else {
+      fail(Cause::kBadInput, "--tokens has {}; expected counts such as 1,16,512, or serving",
+           in_quotes(word));
+    }
+    if (tokens.size() > kMaxTokenCounts)
+      fail(Cause::kBadInput, "--tokens has over {} counts", kMaxTokenCounts);
+  }
+  if (tokens.empty())
+    fail(Cause::kBadInput, "--tokens is empty; expected counts such as 1,16,512, or serving");
+  return tokens;
+}
+
+Workload read(const std::vector<std::string>& sources, const Options& options) {
+  Collector collector(options);
+  for (const std::string& source : sources) {
+    collector.begin_source(source == "-" ? "standard input" : source);
+    try {
+      read_source(source, collector);
+    } catch (const Error& failure) {
+      collector.error(0, failure.what());
+    }
+  }
+  return collector.finish();
+}
+
+}  // namespace tilehound::sources

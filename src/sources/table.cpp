@@ -1,0 +1,176 @@
+// Tables and lists of shapes, as people type them and spreadsheets save them.
+#include <algorithm>
+#include <utility>
+
+#include "sources/importers.hpp"
+#include "sources/text.hpp"
+
+namespace tilehound::sources {
+namespace {
+
+constexpr int kMaxLinesInRow = 100;
+
+struct Cells {
+  std::vector<std::string> values;
+  bool open_quote = false;  // The last cell goes on in the next line.
+};
+
+// A separator of ' ' stands for any run of blanks.
+Cells split_cells(std::string_view row, char separator) {
+  Cells cells;
+  std::string cell;
+  bool was_quoted = false;
+  const auto end_cell = [&] {
+    // Spreadsheets keep a number as text behind an apostrophe, or as ="4096".
+    const std::string_view value = trimmed(cell);
+    if (separator != ' ' || was_quoted || !value.empty()) {
+      const size_t first = std::min(value.find_first_not_of("'="), value.size());
+      cells.values.emplace_back(value.substr(first, value.find_last_not_of('\'') + 1 - first));
+    }
+    cell.clear();
+    was_quoted = false;
+  };
+  for (const char c : row) {
+    if (c == '"' && (was_quoted || is_one_of(trimmed(cell), {"", "="}))) {
+      cells.open_quote = !cells.open_quote;
+      was_quoted = true;
+    } else if (!cells.open_quote && (c == separator || (separator == ' ' && c == '\t'))) {
+      end_cell();
+    } else if (!cell.empty() || c != ' ') {
+      cell += c;
+    }
+  }
+  end_cell();
+  return cells;
+}
+
+struct Header {
+  char separator = ',';
+  std::vector<std::string> names;
+  std::vector<std::optional<Property>> columns;
+
+  bool has(Property property) const { return std::ranges::count(columns, property) > 0; }
+};
+
+std::optional<Header> as_header(std::string_view line) {
+  if (line.find_first_of("kKsSpP") == kNowhere) return {};  // Most rows end here.
+  for (const char separator : {',', ';', '\t', '|', ' '}) {
+    Header header{separator, split_cells(line, separator).values};
+    for (const std::string& name : header.names) header.columns.push_back(property_named(name));
+    const bool has_sizes = header.has(Property::kN) && header.has(Property::kK);
+    if (has_sizes) std::ranges::replace(header.columns, Property::kShape, std::optional<Property>());
+    // Between spaces, the words of a title such as "sizes as M N K" must not pass for columns.
+    const auto unknown = static_cast<size_t>(std::ranges::count(header.columns, std::optional<Property>()));
+    if (separator == ' ' && (!has_sizes || (!header.columns.front() && unknown > 1))) continue;
+    const bool splits_better = header.names.size() == 1 && line.find_first_of(";\t|") != kNowhere;
+    if (has_sizes || (header.has(Property::kShape) && !splits_better)) return header;
+  }
+  return {};
+}
+
+// Blank, a comment, a rule, a row of empty cells, or Excel's "sep=;".
+bool is_filler(std::string_view line) {
+  line = trimmed(line);
+  return line.find_first_not_of(" \t,;|\"-=:+") == kNowhere || line.starts_with('#') ||
+         line.starts_with("//") || line.starts_with("\"#") || line.starts_with("sep=");
+}
+
+// Columns that tilehound's own commands print beside a problem.
+bool is_result_column(std::string_view name) {
+  return name.ends_with("_us") || is_one_of(name, {"rank", "config", "speedup"});
+}
+
+class TableReader {
+ public:
+  TableReader(Input& input, Collector& collector) : input_(input), collector_(collector) {}
+
+  void read() {
+    for (int64_t number = input_.line(); const auto raw = input_.next_line(); number = input_.line()) {
+      const std::string line = plain_punctuation(*raw);
+      // NumPy writes a header as a comment.
+      const bool commented = line.starts_with('#');
+      if (std::optional<Header> header = as_header(line); header && (!commented || names_only(*header))) {
+        begin_table(*std::move(header), number);
+      } else if (!is_filler(line)) {
+        collector_.attempt(number, [&] { header_ ? read_row(line, number) : read_typed(line, number); });
+      }
+    }
+  }
+
+ private:
+  bool names_only(const Header& header) const {
+    return !header_ && header.has(Property::kM) && header.columns.front().has_value();
+  }
+
+  void begin_table(Header header, int64_t number) {
+    std::vector<std::string> ignored;
+    for (size_t at = 0; at < header.names.size(); ++at) {
+      const std::string& name = header.names[at];
+      if (header.columns[at] && std::ranges::count(header.columns, header.columns[at]) > 1) {
+        fail(Cause::kBadInput, "line {} has two columns for {}; keep one", number, in_quotes(name));
+      }
+      if (!header.columns[at] && !name.empty() && !is_result_column(name)) ignored.push_back(in_quotes(name));
+    }
+    if (!ignored.empty()) collector_.warn(formatted("ignored columns: {}", join(ignored, ", ")));
+    header_ = std::move(header);
+  }
+
+  void read_typed(std::string_view line, int64_t number) {
+    if (!collector_.found_anything() && !looks_typed(line)) return skip_note(line, number);
+    collector_.add(typed_product(trimmed(line.substr(0, line.find('#')))));
+  }
+
+  std::vector<std::string> whole_row(std::string row) {
+    for (int lines = 1;; ++lines) {
+      Cells cells = split_cells(row, header_->separator);
+      if (!cells.open_quote) return std::move(cells.values);
+      const auto more =
+          lines < kMaxLinesInRow && row.size() < Input::kWindow ? input_.next_line() : std::nullopt;
+      if (!more) fail(Cause::kBadInput, "a quote opens here and is not closed; close or remove it");
+      row += '\n' + plain_punctuation(*more);
+    }
+  }
+
+  void read_row(const std::string& line, int64_t number) {
+    std::vector<std::string> cells = whole_row(line);
+    while (!cells.empty() && cells.back().empty()) cells.pop_back();
+    if (cells.size() > header_->columns.size()) {
+      fail(Cause::kBadInput, "the row has {} cells and the header {}; quote a cell that holds a {}",
+           cells.size(), header_->columns.size(), in_quotes({&header_->separator, 1}));
+    }
+    if (is_note(cells)) return skip_note(line, number);
+    std::vector<Statement> statements;
+    for (size_t at = 0; at < cells.size(); ++at) {
+      if (header_->columns[at]) statements.push_back({*header_->columns[at], std::move(cells[at])});
+    }
+    collector_.add(stated_product(statements));
+  }
+
+  // A total, or a heading or remark alone in the first cell.
+  static bool is_note(const std::vector<std::string>& cells) {
+    if (cells.empty() || is_one_of(lowercase(cells.front()), {"total", "total:", "totals", "sum"}))
+      return true;
+    return cells.size() == 1 && !looks_typed(cells.front());
+  }
+
+  void skip_note(std::string_view line, int64_t number) {
+    collector_.warn(
+        formatted("line {} is not a shape, and is skipped: {}", number, in_quotes(trimmed(line))));
+  }
+
+  Input& input_;
+  Collector& collector_;
+  std::optional<Header> header_;
+};
+
+}  // namespace
+
+bool is_table(std::string_view head) {
+  return std::ranges::any_of(words(head, "\n"), [](std::string_view line) {
+    return looks_typed(line) || as_header(plain_punctuation(line));
+  });
+}
+
+void read_table(Input& input, Collector& collector) { TableReader(input, collector).read(); }
+
+}  // namespace tilehound::sources

@@ -1,0 +1,42 @@
+// Words and numbers as people and spreadsheets write them.
+#pragma once
+
+#include <cstdint>
+#include <initializer_list>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace tilehound::sources {
+
+constexpr size_t kNowhere = std::string_view::npos;
+
+inline bool is_digit(char c) { return c >= '0' && c <= '9'; }
+inline bool starts_with_digit(std::string_view text) { return !text.empty() && is_digit(text.front()); }
+inline bool contains(std::string_view text, std::string_view part) { return text.find(part) != kNowhere; }
+bool is_one_of(std::string_view word, std::initializer_list<std::string_view> choices);
+
+std::string_view trimmed(std::string_view text);
+std::string lowercase(std::string_view text);
+
+// The pieces between any of `separators`, without the empty ones.
+std::vector<std::string_view> words(std::string_view text, std::string_view separators);
+
+// What lies between the first `opening` and the next `closing`. Nothing unless both are there.
+std::optional<std::string_view> between(std::string_view text, std::string_view opening, char closing);
+
+// Typographic spaces, quotes and multiplication signs, in UTF-8 or Windows-1252, as their ASCII look-alikes.
+std::string plain_punctuation(std::string_view text);
+
+// In double quotes and shortened, with every byte that is not printable ASCII escaped.
+std::string in_quotes(std::string_view text);
+
+// Digits and nothing else, as programs write them.
+std::optional<int64_t> plain_number(std::string_view text);
+
+// A whole number from 1 to `largest`: 4096, 4096.0, 4.096e3, or with its thousands set apart. Throws
+// Cause::kBadInput, with `name` in the message.
+int64_t parse_count(std::string_view name, std::string_view text, int64_t largest);
+
+}  // namespace tilehound::sources
