@@ -2,6 +2,7 @@
 #pragma once
 
 #include <filesystem>
+#include <map>
 #include <memory>
 #include <optional>
 #include <string>
@@ -47,6 +48,14 @@ struct GeneralKernel {
   jit::CubinPtr cubin;
 };
 
+// All that serving one GPU model needs, as it was at one moment.
+struct Snapshot {
+  std::vector<Winner> winners;
+  std::vector<GeneralKernel> general;
+  std::map<std::string, jit::CubinPtr> cubins;  // By hash.
+  std::vector<std::string> other_gpus;          // Those that have winners too.
+};
+
 // Thread-safe, and safe to share between processes. Each write is one transaction. Throws Cause::kStorage.
 class Database {
  public:
@@ -54,6 +63,8 @@ class Database {
 
   Database(const std::filesystem::path& path, Access access);
   ~Database();
+
+  bool is_pack() const;
 
   void add_measurements(const Key& key, const Provenance& provenance, const std::vector<Measurement>& batch);
   // The latest for each config and source hash, among those taken with `versions`.
@@ -67,7 +78,10 @@ class Database {
   // Throws if it is missing, or does not match its hash.
   jit::CubinPtr cubin(const std::string& hash) const;
 
-  // Writes a new pack, atomically. The winners are of this database, and share one objective.
+  Snapshot snapshot(const std::string& gpu) const;
+
+  // Writes a new pack, atomically. The winners are of this database, and share one objective. It replaces no
+  // file but another pack. Throws Cause::kBadInput for such a path, or for several objectives.
   void export_pack(const std::filesystem::path& path, const std::vector<Winner>& winners,
                    const std::vector<GeneralKernel>& general) const;
 
@@ -75,6 +89,9 @@ class Database {
   struct State;
   std::unique_ptr<State> state_;
 };
+
+// TILEHOUND_DB, if it is set.
+std::optional<std::filesystem::path> environment_path();
 
 // TILEHOUND_DB, or else a file in the cache folder.
 std::filesystem::path default_path();
