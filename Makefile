@@ -1,0 +1,35 @@
+# Each target first installs what it lacks, and says so. docs/building.md has the details.
+.PHONY: all tune test sanitize lint bundle configure
+.NOTPARALLEL:
+
+all: configure
+	cmake --build --preset release --target tilehound_cli tilehound
+
+tune: configure
+	cmake --build --preset release --target tilehound_cli
+	build/bin/tilehound tune examples/transformer-layer.csv
+
+test: configure
+	cmake --build --preset release
+	@scripts/run-tests.sh --build build
+
+# Host code only: the CUDA driver cannot map its memory under AddressSanitizer.
+sanitize:
+	@scripts/setup.sh
+	cmake --preset sanitize
+	cmake --build --preset sanitize
+	@CUDA_VISIBLE_DEVICES= TILEHOUND_CUDA_LIBS="$$TILEHOUND_CUDA_LIBS:$(CURDIR)/build/wheels/nvidia/cu13/lib" \
+	  scripts/run-tests.sh --build build/sanitize --filter '-Gpu*:*/Gpu*'
+
+lint: configure
+	@scripts/setup.sh --lint
+	cmake --build --preset release --target th_jit
+	@scripts/lint.sh
+
+bundle: configure
+	cmake --build --preset release
+	@scripts/bundle.sh build
+
+configure:
+	@scripts/setup.sh
+	cmake --preset release

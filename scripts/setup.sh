@@ -1,0 +1,74 @@
+#!/usr/bin/env bash
+# Says what the build lacks, then installs it: Debian's packages and, where there is no CUDA toolkit, NVIDIA's
+# wheels under build/wheels. With --lint, the linters instead.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+
+# CUDA's headers, and the two libraries that tilehound opens at run time.
+cuda_wheels=(nvidia-cuda-runtime==13.0.96 nvidia-cuda-crt==13.0.88 nvidia-cuda-cccl==13.0.85
+  nvidia-cuda-nvrtc==13.0.88 nvidia-cublas==13.1.0.3)
+lint_wheels=(ruff==0.17.8 mypy==2.5.0)
+
+packages=()
+need_command() { command -v "$1" >/dev/null || packages+=("$2"); }
+need_header() {
+  printf '#if !__has_include(<%s>)\n#error\n#endif\n' "$1" | "${CXX:-g++}" -E -x c++ - &>/dev/null ||
+    packages+=("$2")
+}
+
+install_packages() {
+  ((${#packages[@]})) || return 0
+  echo "Missing, and about to be installed with apt-get: ${packages[*]}" >&2
+  if ! command -v apt-get >/dev/null; then
+    echo "There is no apt-get here. Install your system's equivalents, then run this again." >&2
+    exit 1
+  fi
+  local as_root=(env DEBIAN_FRONTEND=noninteractive)
+  ((EUID == 0)) || as_root=(sudo "${as_root[@]}")
+  "${as_root[@]}" apt-get update -qq >&2 || echo "Going on with the package lists that are here." >&2
+  "${as_root[@]}" apt-get install -qq --no-install-recommends "${packages[@]}" >&2
+  packages=()
+}
+
+# install_wheels FOLDER WHEEL...: the list is written last, so an interrupted download is started again.
+install_wheels() {
+  local folder=$1
+  shift
+  [[ -f $folder/installed && $(<"$folder/installed") == "$*" ]] && return
+  python3 -m pip --version &>/dev/null || packages+=(python3-pip)
+  install_packages
+  echo "Missing, and about to be installed from PyPI into $folder: $*" >&2
+  rm -rf "$folder"
+  python3 -m pip install --quiet --only-binary :all: --target "$folder" "$@" >&2
+  echo "$*" >"$folder/installed"
+}
+
+has_toolkit() {
+  local toolkit=${CUDA_HOME:-${CUDA_PATH:-/usr/local/cuda}} file
+  for file in include/{cuda,nvrtc,cublasLt}.h 'lib*/lib'{nvrtc,cublas}'.so.1[23]'; do
+    compgen -G "$toolkit/$file" >/dev/null || return 1
+  done
+  grep -Eq '^#define CUDA_VERSION 1[23]' "$toolkit/include/cuda.h"
+}
+
+if [[ ${1:-} == --lint ]]; then
+  # Other versions format and warn differently.
+  need_command clang-format-14 clang-format-14
+  need_command clang-tidy-14 clang-tidy-14
+  need_command git git
+  install_packages
+  install_wheels build/linters "${lint_wheels[@]}"
+else
+  need_command "${CXX:-g++}" g++
+  need_command cmake cmake
+  need_command ninja ninja-build
+  need_header CLI/CLI.hpp libcli11-dev
+  need_header fmt/core.h libfmt-dev
+  need_header gtest/gtest.h libgtest-dev
+  need_header nlohmann/json.hpp nlohmann-json3-dev
+  need_header sqlite3.h libsqlite3-dev
+  need_header xxhash.h libxxhash-dev
+  need_header zlib.h zlib1g-dev
+  install_packages
+  has_toolkit || install_wheels build/wheels "${cuda_wheels[@]}"
+fi
