@@ -29,6 +29,9 @@ if ((${#names[@]} == 0)); then
   for program in "$build"/bin/*_tests; do names+=("$(basename "$program" _tests)"); done
 fi
 
+# A bundle is meant for a GPU host, where a skipped GPU test would hide a fault.
+[[ -f $build/run-tests ]] && export TILEHOUND_REQUIRE_GPU=${TILEHOUND_REQUIRE_GPU:-1}
+
 scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT
 logs=${logs:-$scratch}
@@ -52,7 +55,7 @@ run_program() {
     elif ((failed > 0)); then
       grep -avE '^\[(       OK |-+)\]|^$' "$log" || true
     fi
-    printf '%-10s %4d ok %4d bad %4d not run here %5d s, exit status %d\n' \
+    printf '%-10s pass %-4d fail %-4d skip %-4d %4d s, exit status %d\n' \
       "$name" "$passed" "$failed" "$skipped" $((SECONDS - start)) "$status"
   } 9>"$scratch/output.lock"
 }

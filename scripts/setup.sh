@@ -39,7 +39,7 @@ install_wheels() {
   install_packages
   echo "Missing, and about to be installed from PyPI into $folder: $*" >&2
   rm -rf "$folder"
-  python3 -m pip install --quiet --only-binary :all: --target "$folder" "$@" >&2
+  PIP_ROOT_USER_ACTION=ignore python3 -m pip install --quiet --only-binary :all: --target "$folder" "$@" >&2
   echo "$*" >"$folder/installed"
 }
 
@@ -62,6 +62,7 @@ else
   need_command "${CXX:-g++}" g++
   need_command cmake cmake
   need_command ninja ninja-build
+  need_command python3 python3
   need_header CLI/CLI.hpp libcli11-dev
   need_header fmt/core.h libfmt-dev
   need_header gtest/gtest.h libgtest-dev

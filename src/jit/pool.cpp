@@ -1,6 +1,5 @@
 #include "jit/pool.hpp"
 
-#include <malloc.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -166,9 +165,6 @@ int run_compile_worker() {
   // The thread that times kernels must get a core as soon as it wants one.
   constexpr int kNiceness = 5;
   [[maybe_unused]] const int niceness = nice(kNiceness);
-  // NVRTC frees all its memory after each program. Keeping it saves faulting the same pages in again.
-  mallopt(M_TRIM_THRESHOLD, 512 << 20);
-  mallopt(M_MMAP_THRESHOLD, 32 << 20);
 
   while (const std::optional<std::string> request = receive_from_parent()) {
     Compiled compiled;
