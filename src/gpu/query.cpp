@@ -2,11 +2,14 @@
 #include <map>
 #include <mutex>
 
+#include "base/error.hpp"
 #include "gpu/device.hpp"
 #include "gpu/handles.hpp"
 
 namespace tilehound::gpu {
 namespace {
+
+constexpr int kLargestCluster = std::tuple_size_v<decltype(Device::clusters)> - 1;
 
 int device_attribute(CUdevice handle, CUdevice_attribute which) {
   int value = 0;
@@ -77,12 +80,21 @@ void count_clusters(int ordinal, Device& device) {
       ".version 7.8\n.target sm_90\n.address_size 64\n.visible .entry empty() { ret; }\n";
   const Context context(ordinal);
   const PushedContext pushed(context);
-  Module module = load_module(kEmptyKernel);
+  Module module;
+  try {
+    module = load_module(kEmptyKernel);
+  } catch (const Error& error) {
+    if (error.cause() != Cause::kGpu) throw;
+    // The driver's PTX compiler is missing or switched off. The counts only guide ranking, so guesses do.
+    for (int size = 2; size <= kLargestCluster; ++size) device.clusters[size] = device.sms * 7 / 8 / size;
+    device.clusters[2] = device.sms / 2;
+    return;
+  }
   CUfunction kernel = function(module, "empty");
   check(driver().cuFuncSetAttribute(kernel, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
                                     device.shared_per_block),
         "reserving shared memory");
-  for (unsigned size = 2; size < device.clusters.size(); ++size) {
+  for (int size = 2; size <= kLargestCluster; ++size) {
     device.clusters[size] = resident_clusters(kernel, device, size);
   }
   // Unloading would wait for the caller's running kernels. The module goes with the context.
