@@ -1,0 +1,277 @@
+// The portable GEMM, for sm_80 and later: cp.async into a ring of stages, ldmatrix, and mma.sync.
+//
+// A block does one job. All its warps both load and multiply, and meet at one barrier a step. With loads of
+// 2 bytes and stores of one element it asks nothing of a call's sizes, strides or pointers.
+#pragma once
+
+#include "gemm/epilogue.cuh"
+#include "gemm/portable/operand.cuh"
+#include "gemm/portable/plan.h"
+#include "gemm/schedule.cuh"
+#include "ptx/grid.cuh"
+
+namespace tilehound::portable {
+
+constexpr Plan kPlan = make_plan(Config{}, Config::kind);
+constexpr GemmLaunch kLaunch = make_launch(Config{}, Config::kind);
+static_assert(kPlan.warps_fit(), "each warp needs 16 to 64 rows and columns: change `warps` or the tile");
+static_assert(!Config::pdl || Config::compute >= 90, "`pdl` needs sm_90 or later");
+
+using Tiles = Scheduler<kLaunch>;
+using LoaderA = Loader<kPlan.a, kPlan.threads>;
+using LoaderB = Loader<kPlan.b, kPlan.threads>;
+using ReaderA = Reader<kPlan.a, Role::kA, kPlan.warp_m>;
+using ReaderB = Reader<kPlan.b, Role::kB, kPlan.warp_n>;
+
+constexpr int kWarpM = kPlan.warp_m;
+constexpr int kWarpN = kPlan.warp_n;
+constexpr int kSlices = Config::tile_k / kFragment;
+constexpr int kTileFloats = Config::tile_m * Config::tile_n;
+
+// A warp's part of the tile, as the 16x8 results of mma.
+using Sums = float[kWarpM / 16][kWarpN / 8][4];
+
+// Where that part begins.
+__device__ inline int warp_row() { return threadIdx.x / kWarpSize / (Config::tile_n / kWarpN) * kWarpM; }
+__device__ inline int warp_column() { return threadIdx.x / kWarpSize % (Config::tile_n / kWarpN) * kWarpN; }
+
+__device__ __forceinline__ void follow_previous_kernel() {
+  if constexpr (Config::pdl) {
+    ptx::wait_for_previous_kernel();
+    ptx::let_next_kernel_start();
+  }
+}
+
+// Keeps both rings full. Every step is one group of copies, so that a constant number of them is in flight.
+struct Pipeline {
+  LoaderA a;
+  LoaderB b;
+
+  __device__ __forceinline__ void start() {
+#pragma unroll
+    for (int step = 0; step < Config::stages - 1; ++step) {
+      if (step < kPlan.a.stages - 1) a.fetch();
+      if (step < kPlan.b.stages - 1) b.fetch();
+      ptx::commit_copies();
+    }
+  }
+
+  // Afterwards the next step is in shared memory, and every warp has read the last of the step before.
+  __device__ __forceinline__ void await_step() {
+    a.deposit();
+    b.deposit();
+    ptx::wait_for_copies<Config::stages - 2>();
+    __syncthreads();
+  }
+
+  // Once after each await_step().
+  __device__ __forceinline__ void refill() {
+    a.fetch();
+    b.fetch();
+    ptx::commit_copies();
+  }
+
+  // Afterwards shared memory is free for other uses.
+  __device__ __forceinline__ void drain() {
+    ptx::wait_for_copies<0>();
+    __syncthreads();
+  }
+};
+
+__device__ __forceinline__ Pipeline make_pipeline(const GemmParams& params, const Job& job, u32 rings) {
+  const int k_begin = job.first_step * Config::tile_k;
+  const int k_end = min(params.k, k_begin + job.steps * Config::tile_k);
+  const u16* a = static_cast<const u16*>(params.a) + job.batch * params.stride_a;
+  const u16* b = static_cast<const u16*>(params.b) + job.batch * params.stride_b;
+  return {LoaderA({a, params.lda, job.m, params.m, k_begin, k_end}, rings),
+          LoaderB({b, params.ldb, job.n, params.n, k_begin, k_end}, rings + kPlan.a.bytes())};
+}
+
+__device__ __forceinline__ void multiply_slice(Sums& sums, const ReaderA::Fragments& a,
+                                               const ReaderB::Fragments& b) {
+#pragma unroll
+  for (int i = 0; i < ReaderA::kCount; ++i) {
+#pragma unroll
+    for (int j = 0; j < ReaderB::kCount; ++j) {
+      ptx::mma<Config::kind.in>(sums[i][2 * j], a[i], b[j][0], b[j][1]);
+      ptx::mma<Config::kind.in>(sums[i][2 * j + 1], a[i], b[j][2], b[j][3]);
+    }
+  }
+}
+
+// Fragments are read one slice ahead of their products, across steps too. The barrier therefore comes before
+// a step's last slice, whose products hide the next step's first reads.
+__device__ __forceinline__ void multiply(Sums& sums, Pipeline& pipeline, int steps, u32 rings) {
+  ReaderA reader_a(rings, warp_row());
+  ReaderB reader_b(rings + kPlan.a.bytes(), warp_column());
+  ReaderA::Fragments a[2];
+  ReaderB::Fragments b[2];
+
+  pipeline.start();
+  pipeline.await_step();
+  reader_a.read(a[0], 0);
+  reader_b.read(b[0], 0);
+  pipeline.refill();
+#pragma unroll 1
+  for (int step = 0; step < steps; ++step) {
+#pragma unroll
+    for (int slice = 0; slice < kSlices; ++slice) {
+      const int next = (slice + 1) % kSlices;
+      if (next == 0) {
+        pipeline.await_step();
+        reader_a.next_stage();
+        reader_b.next_stage();
+      }
+      reader_a.read(a[next % 2], next);
+      reader_b.read(b[next % 2], next);
+      if (next == 0) pipeline.refill();
+      multiply_slice(sums, a[slice % 2], b[slice % 2]);
+    }
+  }
+  pipeline.drain();
+}
+
+// Finishes and stores kCount runs of Config::store sums, which are kDown rows and kRight columns apart.
+template <int kCount, int kDown, int kRight>
+__device__ __forceinline__ void store_runs(const Epilogue& epilogue, float (&runs)[kCount][Config::store],
+                                           int row, int column) {
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) {
+#pragma unroll
+    for (int j = 0; j < Config::store; ++j) {
+      runs[i][j] = epilogue.finish(runs[i][j], row + i * kDown, column + i * kRight + j);
+    }
+  }
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) {
+    if constexpr (Config::store == 2) {
+      epilogue.store_pair(runs[i][0], runs[i][Config::store - 1], row + i * kDown, column + i * kRight);
+    } else {
+      epilogue.store(runs[i][0], row + i * kDown, column + i * kRight);
+    }
+  }
+}
+
+constexpr int kStripStride = kPlan.strip_stride();
+
+__device__ __forceinline__ void write_strip(float* strip, const float (&sums)[kWarpN / 8][4]) {
+  const int lane = threadIdx.x % kWarpSize;
+  float* own = strip + lane / 4 * kStripStride + lane % 4 * 2;
+#pragma unroll
+  for (int j = 0; j < kWarpN / 8; ++j) {
+    *reinterpret_cast<float2*>(own + 8 * j) = make_float2(sums[j][0], sums[j][1]);
+    *reinterpret_cast<float2*>(own + 8 * j + 8 * kStripStride) = make_float2(sums[j][2], sums[j][3]);
+  }
+}
+
+// To D, where the strip begins at (row, column).
+__device__ __forceinline__ void store_strip(const Epilogue& epilogue, const float* strip, int row,
+                                            int column) {
+  constexpr int kWidth = kWarpN < kWarpSize * Config::store ? kWarpN : kWarpSize * Config::store;
+  constexpr int kLanesInRow = kWidth / Config::store;
+  constexpr int kRowsInPass = kWarpSize / kLanesInRow;
+  constexpr int kPasses = kFragment / kRowsInPass;
+  const int down = threadIdx.x % kWarpSize / kLanesInRow;
+#pragma unroll 1
+  for (int left = 0; left < kWarpN; left += kWidth) {
+    const int right = left + threadIdx.x % kLanesInRow * Config::store;
+    float runs[kPasses][Config::store];
+#pragma unroll
+    for (int pass = 0; pass < kPasses; ++pass) {
+#pragma unroll
+      for (int j = 0; j < Config::store; ++j) {
+        runs[pass][j] = strip[(down + pass * kRowsInPass) * kStripStride + right + j];
+      }
+    }
+    store_runs<kPasses, kRowsInPass, 0>(epilogue, runs, row + down, column + right);
+  }
+}
+
+// To a row-major tile of scratch, where the strip begins at `target`. Only the first `rows` are inside D.
+__device__ __forceinline__ void save_strip(float* target, const float* strip, int rows) {
+  constexpr int kLanesInRow = kWarpN / 4;
+  const int right = threadIdx.x % kLanesInRow * 4;
+#pragma unroll
+  for (int top = 0; top < kFragment; top += kWarpSize / kLanesInRow) {
+    const int down = top + threadIdx.x % kWarpSize / kLanesInRow;
+    const float4 sums = *reinterpret_cast<const float4*>(strip + down * kStripStride + right);
+    if (down < rows) *reinterpret_cast<float4*>(target + down * Config::tile_n + right) = sums;
+  }
+}
+
+// mma leaves a warp only 8 neighbours in a row, which is less than a sector of memory. Sums therefore pass
+// through shared memory, and leave it row by row.
+__device__ __forceinline__ void store(const Sums& sums, const GemmParams& params, const Job& job,
+                                      char* shared) {
+  float* strip = reinterpret_cast<float*>(shared) + threadIdx.x / kWarpSize * kPlan.strip_floats();
+#pragma unroll 1
+  for (int top = 0; top < kWarpM; top += kFragment) {
+    const int row = warp_row() + top;
+    if (job.m + row >= params.m) break;
+#pragma unroll
+    for (int i = 0; i < kWarpM / kFragment; ++i) {
+      if (i * kFragment == top) write_strip(strip, sums[i]);  // Registers take only constant indices.
+    }
+    __syncwarp();
+    if (Tiles::kCutsTiles && job.slot >= 0) {
+      float* tile = params.scratch + i64{job.slot} * kTileFloats;
+      save_strip(tile + row * Config::tile_n + warp_column(), strip, params.m - job.m - row);
+    } else {
+      store_strip({params, job.batch}, strip, job.m + row, job.n + warp_column());
+    }
+    __syncwarp();
+  }
+}
+
+__device__ __forceinline__ void gemm(const GemmParams& params, char* shared) {
+  const Job job = Tiles::job(params.schedule, Tiles::first_index());
+  const u32 rings = __cvta_generic_to_shared(shared);
+  Pipeline pipeline = make_pipeline(params, job, rings);
+  Sums sums = {};
+
+  follow_previous_kernel();  // Nothing above this line touches global memory.
+  if (params.k > 0) multiply(sums, pipeline, job.steps, rings);
+  store(sums, params, job, shared);
+}
+
+// Adds up the parts of the tiles that were cut, always in the same order.
+__device__ __forceinline__ void finish(const GemmParams& params) {
+  constexpr u32 kBlocksInTile = kTileFloats / (kFinishThreads * kFinishElements);
+  const GemmSchedule& schedule = params.schedule;
+  const u32 cut_tile = blockIdx.x / kBlocksInTile;
+  const u32 element = (blockIdx.x % kBlocksInTile * kFinishThreads + threadIdx.x) * kFinishElements;
+  const Job tile = Tiles::whole_tile(schedule, schedule.whole_jobs + cut_tile, {});
+  const int row = tile.m + element / Config::tile_n;
+  const int column = tile.n + element % Config::tile_n;
+  const Epilogue epilogue{params, tile.batch};
+
+  follow_previous_kernel();
+  if (!epilogue.inside(row, column)) return;
+
+  constexpr int kRuns = kFinishElements / Config::store;
+  float runs[kRuns][Config::store] = {};
+  const float* source = params.scratch + i64{cut_tile} * schedule.parts.value * kTileFloats + element;
+#pragma unroll 8
+  for (u32 part = 0; part < schedule.parts.value; ++part, source += kTileFloats) {
+    const float4 loaded = *reinterpret_cast<const float4*>(source);
+    const float sums[kFinishElements] = {loaded.x, loaded.y, loaded.z, loaded.w};
+#pragma unroll
+    for (int i = 0; i < kFinishElements; ++i) runs[i / Config::store][i % Config::store] += sums[i];
+  }
+  store_runs<kRuns, 0, Config::store>(epilogue, runs, row, column);
+}
+
+extern "C" __device__ const GemmLaunch tilehound_launch = kLaunch;
+
+extern "C" __global__ void __launch_bounds__(kPlan.threads, 1)
+    tilehound_kernel(const __grid_constant__ GemmParams params) {
+  extern __shared__ __align__(128) char shared[];
+  gemm(params, shared);
+}
+
+extern "C" __global__ void __launch_bounds__(kFinishThreads)
+    tilehound_finish(const __grid_constant__ GemmParams params) {
+  if constexpr (Tiles::kCutsTiles) finish(params);
+}
+
+}  // namespace tilehound::portable
