@@ -15,4 +15,18 @@ void read_suite(std::string_view name, Collector& collector);
 bool is_table(std::string_view head);
 void read_table(Input& input, Collector& collector);
 
+bool is_cublas_lt_log(std::string_view head);
+bool has_cublas_lt_calls(std::string_view head);
+void read_cublas_lt_log(Input& input, Collector& collector);
+
+bool is_cublas_log(std::string_view head);
+void read_cublas_log(Input& input, Collector& collector);
+
+bool is_tunable_op(std::string_view head);
+void read_tunable_op(Input& input, Collector& collector);
+
+// A profiler trace, a model's config, or a list of problems.
+bool is_json(std::string_view head);
+void read_json(Input& input, Collector& collector);
+
 }  // namespace tilehound::sources

@@ -90,6 +90,9 @@ std::string tidy_typed(std::string_view text) {
     while (c == '=' && result.ends_with(' ')) result.pop_back();
     result += c;
   }
+  // A problem's label reads "... bf16->f32 tn batch 8".
+  if (const size_t at = result.find("->"); at != kNowhere) result.replace(at, 2, " out=");
+  if (const size_t at = result.find(" batch "); at != kNowhere) result[at + 6] = '=';
   result = std::string(trimmed(result));
   return result.starts_with("gemm:") ? result.substr(5) : result;
 }
