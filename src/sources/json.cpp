@@ -102,7 +102,9 @@ Product listed_product(const Json& entry) {
       statements.push_back({*property, std::string(trimmed(scalar_text(value)))});
     }
   }
-  return stated_product(statements);
+  Product product = stated_product(statements);
+  product.obstacle = scalar_text(member(entry, "unsupported"));
+  return product;
 }
 
 void read_object(std::string_view text, int64_t line, Collector& collector) {

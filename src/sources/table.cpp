@@ -77,7 +77,8 @@ bool is_filler(std::string_view line) {
 
 // Columns that tilehound's own commands print beside a problem.
 bool is_result_column(std::string_view name) {
-  return name.ends_with("_us") || is_one_of(name, {"rank", "config", "speedup"});
+  return name.ends_with("_us") ||
+         is_one_of(name, {"rank", "config", "speedup", "noise", "mode", "gpu", "kernel", "status", "reason"});
 }
 
 class TableReader {

@@ -1,0 +1,109 @@
+// Models, from configs with sizes small enough to work out by hand.
+#include "reading.hpp"
+
+namespace tilehound::sources {
+namespace {
+
+// Queries are 8 * 48 = 384 wide, keys and values 2 * 48 = 96 each.
+const std::string kDense =
+    R"({"model_type": "llama", "torch_dtype": "bfloat16", "hidden_size": 256, "head_dim": 48,
+    "num_attention_heads": 8, "num_key_value_heads": 2, "intermediate_size": 704, "num_hidden_layers": 3,
+    "vocab_size": 1000})";
+
+const Lines kDenseLayers = {"7 576 256 1 bf16 bf16 tn *3", "7 256 384 1 bf16 bf16 tn *3",
+                            "7 1408 256 1 bf16 bf16 tn *3", "7 256 704 1 bf16 bf16 tn *3",
+                            "7 1000 256 1 bf16 bf16 tn *1"};
+
+std::string dense_with(const std::string& members) { return replaced(kDense, "{", "{" + members + ", "); }
+
+Lines layers_of(const std::string& config, Options options = {}) {
+  options.tokens = {7};
+  return lines_of(read_bytes(config, options));
+}
+
+TEST(Model, GivesFusedLayersWithACallForEachBlock) { EXPECT_EQ(layers_of(kDense), kDenseLayers); }
+
+TEST(Model, GivesSeparateLayersOnRequest) {
+  EXPECT_EQ(
+      layers_of(kDense, {.separate_layers = true}),
+      (Lines{"7 384 256 1 bf16 bf16 tn *3", "7 96 256 1 bf16 bf16 tn *6", "7 256 384 1 bf16 bf16 tn *3",
+             "7 704 256 1 bf16 bf16 tn *6", "7 256 704 1 bf16 bf16 tn *3", "7 1000 256 1 bf16 bf16 tn *1"}));
+}
+
+TEST(Model, TensorParallelismSplitsLayersAndCopiesKeyHeads) {
+  EXPECT_EQ(layers_of(kDense, {.tensor_parallel = 4}),
+            (Lines{"7 192 256 1 bf16 bf16 tn *3", "7 256 96 1 bf16 bf16 tn *3", "7 352 256 1 bf16 bf16 tn *3",
+                   "7 256 176 1 bf16 bf16 tn *3", "7 250 256 1 bf16 bf16 tn *1"}));
+  EXPECT_TRUE(
+      mentions(layers_of(kDense, {.tensor_parallel = 3}), "--tp 3 does not divide the attention heads (8)"));
+}
+
+TEST(Model, AFolderStandsForItsConfigAndTokensHaveADefault) {
+  const TempFolder folder;
+  EXPECT_TRUE(mentions(read({folder.path().string()}, {}).errors, "no config.json"));
+  folder.write("config.json", kDense);
+  const Workload workload = read({folder.path().string()}, {});
+  EXPECT_EQ(workload.entries.size(), 4 * kDenseLayers.size());
+  EXPECT_TRUE(mentions(workload.warnings, "M is 1, 16, 128 and 2048"));
+}
+
+TEST(Model, TheLanguageModelIsReadAndTheVisionTowerNamed) {
+  const std::string config = R"({"vision_config": {"hidden_size": 64}, "text_config": )" +
+                             replaced(kDense, "torch_dtype", "dtype") + "}";
+  EXPECT_EQ(layers_of(config), kDenseLayers);
+  EXPECT_TRUE(mentions(read_bytes(config).warnings, "vision_config are not understood"));
+}
+
+TEST(Model, Gpt2HasBiasesNoGateAndTransposedWeights) {
+  EXPECT_EQ(
+      layers_of(
+          R"({"model_type": "gpt2", "n_embd": 64, "n_head": 4, "n_layer": 2, "n_inner": null, "vocab_size": 99})"),
+      (Lines{"7 192 64 1 f16 f16 nn bias *2", "7 64 64 1 f16 f16 nn bias *2", "7 256 64 1 f16 f16 nn bias *2",
+             "7 64 256 1 f16 f16 nn bias *2", "7 99 64 1 f16 f16 tn *1"}));
+}
+
+TEST(Model, LatentAttentionRouterAndSharedExpertsRunButRoutedExpertsDoNot) {
+  EXPECT_EQ(
+      layers_of(fixture("config.json")),
+      (Lines{"7 176 256 1 bf16 bf16 tn *5", "7 192 96 1 bf16 bf16 tn *5", "7 224 64 1 bf16 bf16 tn *5",
+             "7 256 96 1 bf16 bf16 tn *5", "7 1408 256 1 bf16 bf16 tn *2", "7 256 704 1 bf16 bf16 tn *2",
+             "7 16 256 1 bf16 bf16 tn *3", "7 320 256 1 bf16 bf16 tn *3", "7 256 160 1 bf16 bf16 tn *3",
+             "7 1000 256 1 bf16 bf16 tn *1", "!7 160 256 1 bf16 bf16 tn *3", "!7 256 80 1 bf16 bf16 tn *3"}));
+}
+
+TEST(Model, QuantisedLayersAreUnsupportedUnlessADtypeIsGiven) {
+  const std::string fp8 = dense_with(R"("quantization_config": {"quant_method": "fp8"})");
+  EXPECT_EQ(layers_of(fp8),
+            (Lines{kDenseLayers[4], "!7 576 256 1 e4m3 bf16 tn *3", "!7 256 384 1 e4m3 bf16 tn *3",
+                   "!7 1408 256 1 e4m3 bf16 tn *3", "!7 256 704 1 e4m3 bf16 tn *3"}));
+  EXPECT_EQ(layers_of(fp8, {.dtype = "bf16"}), kDenseLayers);
+  const std::string spared =
+      replaced(fp8, "\"fp8\"", R"("mxfp4", "modules_to_not_convert": ["layers.*.self_attn"])");
+  EXPECT_EQ(read_bytes(spared, {.tokens = {7}}).entries.size(), 3);
+  EXPECT_EQ(layers_of(replaced(kDense, "bfloat16", "float32"))[0], "!7 576 256 1 f32 f32 tn *3");
+}
+
+TEST(Model, LayersThatAreNotUnderstoodAreNamed) {
+  const std::string hybrid = replaced(
+      dense_with(R"("hybrid_override_pattern": "M-M*-", "limit": [-Infinity, NaN])"), "llama", "nemotron_h");
+  EXPECT_EQ(layers_of(hybrid),
+            (Lines{"7 576 256 1 bf16 bf16 tn *1", "7 256 384 1 bf16 bf16 tn *1",
+                   "7 704 256 1 bf16 bf16 tn *2", "7 256 704 1 bf16 bf16 tn *2", kDenseLayers[4]}));
+  EXPECT_TRUE(mentions(read_bytes(hybrid).warnings, "2 layers of kind \"Mamba\""));
+  EXPECT_TRUE(
+      mentions(read_bytes(dense_with(R"("layer_types": ["conv", "full_attention", "conv"])")).warnings,
+               "2 layers of kind \"conv\""));
+  EXPECT_TRUE(mentions(read_bytes(replaced(kDense, "llama", "novel")).warnings, "\"novel\" is not known"));
+}
+
+TEST(Model, ABadConfigGivesTheKeyAtFaultAndNoLayers) {
+  for (const char* size : {"null", "-256", "256.5", "[256]", "1e18"}) {
+    const Workload workload = read_bytes(replaced(kDense, "256", size));
+    EXPECT_TRUE(mentions(workload.errors, "hidden_size"));
+    EXPECT_TRUE(workload.entries.empty());
+  }
+  EXPECT_TRUE(mentions(read_bytes(kDense.substr(0, 60)).errors, "ends early"));
+}
+
+}  // namespace
+}  // namespace tilehound::sources

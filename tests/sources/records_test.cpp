@@ -1,0 +1,236 @@
+// Logs, traces and problem lists, and the encodings in which files arrive.
+#include <zlib.h>
+
+#include <random>
+
+#include "reading.hpp"
+
+namespace tilehound::sources {
+namespace {
+
+// The logs, the trace and the tables in data/ all describe this run.
+const Lines kRun = {"24 96 64 1 bf16 bf16 tn bias *2", "40 32 48 4 f16 f16 nn *1",
+                    "96 64 24 1 bf16 bf16 nt *1", "!30 13 7 1 f32 f32 nn *1"};
+
+const Lines kFixtures = {"shapes.csv",    "shapes.txt", "cublaslt.log", "cublas.log",
+                         "tunableop.csv", "trace.json", "cutlass.json", "config.json"};
+
+std::string gzipped(const std::string& bytes) {
+  const TempFolder folder;
+  gzFile file = gzopen((folder / "out").c_str(), "wb1");
+  gzwrite(file, bytes.data(), static_cast<unsigned>(bytes.size()));
+  gzclose(file);
+  return read_file(folder / "out");
+}
+
+std::string as_utf16(const std::string& ascii, bool big_endian) {
+  std::string bytes;
+  for (const char c : ascii) bytes += big_endian ? std::string{'\0', c} : std::string{c, '\0'};
+  return bytes;
+}
+
+// One operator of a trace, with its inputs' types, sizes, strides and values.
+Workload read_event(const char* name, const char* types, const char* sizes, const char* strides,
+                    const char* values) {
+  return read_bytes(
+      formatted(R"([{{"ph": "X", "cat": "cpu_op", "name": "aten::{}", "args": {{"Input type": [{}],
+      "Input Dims": [{}], "Input Strides": [{}], "Concrete Inputs": [{}]}}}}])",
+                name, types, sizes, strides, values));
+}
+
+TEST(Records, EachFormatGivesTheRunAsFarAsItRecordsIt) {
+  for (const char* name : {"shapes.csv", "shapes.txt", "cublaslt.log", "trace.json"}) {
+    EXPECT_EQ(lines_of(read_bytes(fixture(name))), kRun) << name;
+  }
+  const Workload cublas = read_bytes(fixture("cublas.log"));
+  EXPECT_EQ(lines_of(cublas), Lines(kRun.begin() + 1, kRun.end()));
+  EXPECT_TRUE(mentions(cublas.warnings, "fused bias"));
+
+  const Workload tunable = read_bytes(fixture("tunableop.csv"));
+  EXPECT_EQ(join(lines_of(tunable), "\n"), replaced(join(kRun, "\n"), "*2", "*1"));
+  EXPECT_TRUE(mentions(tunable.warnings, "no call counts"));
+}
+
+TEST(Records, EveryEncodingReadsTheSame) {
+  for (const std::string& name : kFixtures) {
+    const std::string text = fixture(name);
+    const std::string windows = replaced(text, "\n", "\r\n");
+    const Lines variants = {"\xef\xbb\xbf" + windows,
+                            replaced(text, "\n", "\r"),
+                            "\xff\xfe" + as_utf16(windows, false),
+                            "\xfe\xff" + as_utf16(text, true),
+                            as_utf16(text, false),
+                            gzipped(text),
+                            gzipped(text.substr(0, 50)) + gzipped(text.substr(50)),
+                            gzipped(as_utf16(text, true))};
+    for (size_t at = 0; at < variants.size(); ++at) {
+      EXPECT_EQ(lines_of(read_bytes(variants[at])), lines_of(read_bytes(text))) << name << ", variant " << at;
+    }
+  }
+}
+
+TEST(Records, DamagedAndBinaryFilesAreNamedAsSuch) {
+  const std::string packed = gzipped(fixture("cublaslt.log"));
+  EXPECT_TRUE(mentions(read_bytes(packed.substr(0, packed.size() - 20)).errors, "gzip data ends early"));
+  EXPECT_TRUE(mentions(read_bytes(packed.substr(0, 10) + std::string(99, '\xff')).errors, "damaged"));
+  EXPECT_TRUE(mentions(read_bytes("PK\x03\x04 sheet").errors, "save the sheet as CSV"));
+  EXPECT_TRUE(mentions(read_bytes(std::string(64, '\0')).errors, "not text"));
+}
+
+TEST(Records, NoCallIsLostBetweenBlocksOfALongFile) {
+  const std::string trace = fixture("trace.json");
+  const size_t first = trace.find("{\"ph\"");
+  const std::string events = trace.substr(first, trace.rfind("\n]") - first);
+  const std::string log = replaced(fixture("cublaslt.log"), "\n", "\r\n");
+  std::string long_trace =
+      R"({"deviceProperties": [], "note": ")" + std::string(3 << 20, 'a') + R"(", "traceEvents": [)";
+  std::string long_log = std::string(3 << 20, '.');
+  for (int copy = 0; copy < 1000; ++copy) {
+    long_trace += events + ",";
+    long_log += log;
+  }
+  const std::string expected = replaced(replaced(join(kRun, "\n"), "*1", "*1000"), "*2", "*2000");
+  EXPECT_EQ(join(lines_of(read_bytes(long_trace + "{}]}")), "\n"), expected);
+  EXPECT_EQ(join(lines_of(read_bytes(long_log)), "\n"), expected);
+}
+
+TEST(Records, AFileCutAnywhereGivesOnlyWholeCalls) {
+  for (const char* name : {"cublaslt.log", "cublas.log", "trace.json"}) {
+    const std::string text = fixture(name);
+    for (size_t size = text.size() * 2 / 3; size < text.size(); size += 7) {
+      const Workload workload = read_bytes(text.substr(0, size));
+      // A trace that stops between an autocast wrapper and its call leaves the wrapper's f32 product.
+      for (const Entry& entry : workload.entries) {
+        ASSERT_TRUE(mentions(kRun, line_of(entry.problem->fields(), entry.calls))) << name << " at " << size;
+      }
+      ASSERT_EQ(workload.errors, Lines{}) << name << " at " << size;
+    }
+    const Lines warnings = read_bytes(text.substr(0, text.size() - 100)).warnings;
+    EXPECT_TRUE(
+        mentions(warnings, name == std::string("trace.json") ? "ends early" : "incomplete calls skipped: 1"));
+  }
+}
+
+TEST(CublasLtLog, BetaOrderAndEpilogueAreRead) {
+  const auto first = [](std::string_view from, std::string_view to) {
+    return lines_of(read_bytes(replaced(fixture("cublaslt.log"), from, to)));
+  };
+  EXPECT_EQ(first("beta=0", "beta=0.5")[0], "24 96 64 1 bf16 bf16 tn beta+bias *2");
+  EXPECT_TRUE(
+      mentions(first("EPILOGUE_BIAS", "EPILOGUE_GELU_BIAS"), "!24 96 64 1 bf16 bf16 tn gelu_bias *2"));
+  // Row-major throughout, the batched call is D[32, 40] = A[32, 48] @ B[48, 40].
+  EXPECT_EQ(first(" ld=", " order=ORDER_ROW ld=")[0], "32 40 48 4 f16 f16 nn *1");
+  EXPECT_TRUE(mentions(first("[Trace]", "[Api]"), "CUBLASLT_LOG_LEVEL=2"));
+}
+
+TEST(CublasLtLog, CallsAreNotCountedAgainFromACublasLogInTheSameFile) {
+  EXPECT_EQ(lines_of(read_bytes(fixture("cublas.log") + fixture("cublaslt.log"))), kRun);
+}
+
+TEST(CublasLog, ArraysOfPointersAreUnsupported) {
+  const Workload workload = read_bytes(replaced(fixture("cublas.log"), "StridedBatched", "Batched"));
+  EXPECT_TRUE(mentions(lines_of(workload), "!40 32 48 4 f16"));
+}
+
+TEST(TunableOp, ScaledProductsAreUnsupportedAndBadRowsAreNamed) {
+  const Workload workload = read_bytes(
+      "ScaledGemmTunableOp_Float8_e4m3fn_Float8_e4m3fn_BFloat16_TN;tn_64_32_16_ld_16_16_64_rw_1_bias_None\n"
+      "GemmTunableOp_Half_TN;tn_64_32\n");
+  EXPECT_EQ(lines_of(workload)[0], "!32 64 16 1 e4m3 bf16 tn *1");
+  EXPECT_TRUE(mentions(workload.errors, "input:2: the parameters are \"tn_64_32\""));
+}
+
+TEST(Trace, CTellsABiasFromBeta) {
+  const auto addmm = [](const std::string& c, const std::string& beta) {
+    return lines_of(read_event("addmm", R"("c10::Half", "c10::Half", "c10::Half", "Scalar", "Scalar")",
+                               (c + ", [2, 5], [5, 3], [], []").c_str(), "[], [5, 1], [3, 1], [], []",
+                               (R"("", "", "", ")" + beta + R"(", "1")").c_str()));
+  };
+  EXPECT_EQ(addmm("[3]", "1"), Lines{"2 3 5 1 f16 f16 nn bias *1"});
+  EXPECT_EQ(addmm("[2, 3]", "1"), Lines{"2 3 5 1 f16 f16 nn beta *1"});
+  EXPECT_EQ(addmm("[3]", "0.5"), Lines{"2 3 5 1 f16 f16 nn beta *1"});
+  EXPECT_EQ(addmm("[2, 3]", "0"), Lines{"2 3 5 1 f16 f16 nn *1"});
+}
+
+TEST(Trace, ASingleRowIsRowMajorWhateverItsStride) {
+  EXPECT_EQ(lines_of(read_event("mm", R"("c10::Half", "c10::Half", "Scalar")", "[1, 5], [5, 3], []",
+                                "[1, 1], [1, 5], []", R"("", "", "6")")),
+            Lines{"1 3 5 1 f16 f32 tn *1"});
+}
+
+TEST(Trace, SaysWhatItLacks) {
+  EXPECT_TRUE(
+      mentions(read_bytes(replaced(fixture("trace.json"), "Input Dims", "x")).errors, "record_shapes=True"));
+  EXPECT_TRUE(
+      mentions(read_bytes(replaced(fixture("trace.json"), "Input Strides", "x")).warnings, "no strides"));
+}
+
+TEST(Cutlass, AColumnMajorOutputExchangesTheOperands) {
+  EXPECT_EQ(
+      lines_of(read_bytes(fixture("cutlass.json"))),
+      (Lines{"24 96 64 1 bf16 f32 tn *1", "40 32 48 4 f16 f16 nn beta *1", "!64 32 16 1 e4m3 bf16 tn *1"}));
+}
+
+TEST(Cutlass, ABadEntryIsNamedAndTheRestIsRead) {
+  for (const char* layout : {R"("layout": "tn",)", "", R"("layout" "tnn",)"}) {
+    const Workload workload = read_bytes(replaced(fixture("cutlass.json"), R"("layout": "tnn",)", layout));
+    EXPECT_TRUE(mentions(workload.errors, "input:2: "));
+    EXPECT_TRUE(mentions(workload.errors, "layout"));
+    EXPECT_EQ(workload.entries.size(), 1);
+  }
+}
+
+void mutate(std::string& text, std::mt19937& random) {
+  static const Lines kPieces = {"\"",
+                                "{",
+                                "}",
+                                "[",
+                                "]",
+                                ",",
+                                "\n",
+                                "0",
+                                "-1",
+                                "x",
+                                "=",
+                                "_",
+                                " ",
+                                "\xff",
+                                "null",
+                                "1e999",
+                                "9223372036854775807"};
+  const size_t at = random() % (text.size() + 1);
+  const size_t length = random() % 12;
+  switch (random() % 4) {
+    case 0:
+      text.erase(at, length);
+      break;
+    case 1:
+      text.insert(at, kPieces[random() % kPieces.size()]);
+      break;
+    case 2:
+      text.replace(at, 1, 1, static_cast<char>(random()));
+      break;
+    default:
+      text.insert(at, text.substr(random() % (text.size() + 1), 10 * length));
+  }
+}
+
+TEST(Mutation, AnyDamageGivesValidProblemsOrAMessage) {
+  std::mt19937 random(7);
+  for (const std::string& name : kFixtures) {
+    const std::string original = fixture(name);
+    for (int round = 0; round < 200; ++round) {
+      std::string text = original;
+      for (int count = 0; count <= round % 4; ++count) mutate(text, random);
+      const Workload workload = read_bytes(text, {.tokens = {8}, .training = round % 2 == 0});
+      ASSERT_FALSE(lines_of(workload).empty()) << text;
+      for (const Entry& entry : workload.entries) {
+        ASSERT_GT(entry.calls, 0) << text;
+        ASSERT_EQ(parse_problem(entry.problem->text())->text(), entry.problem->text()) << text;
+      }
+    }
+  }
+}
+
+}  // namespace
+}  // namespace tilehound::sources

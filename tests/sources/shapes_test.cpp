@@ -1,0 +1,175 @@
+// Typed shapes, suites, tables and the options that complete them.
+#include <map>
+#include <random>
+#include <set>
+
+#include "base/error.hpp"
+#include "ops/gemm/problem.hpp"
+#include "reading.hpp"
+
+namespace tilehound::sources {
+namespace {
+
+TEST(Typed, EverySpellingOfAShapeReadsTheSame) {
+  for (const char* text : {"16x4096x128", "16X4096X128", " 16 x 4096 x 128 ", "16\u00d74096\u00d7128",
+                           "16*4096*128", "16 4096 128", "16,4096,128", "(16, 4096, 128)", "16 x 4,096 x 128",
+                           "16x4096x128 half", "M = 16, N = 4096, K = 128", "gemm:k=128,m=16,n=4096"}) {
+    EXPECT_EQ(lines_of(read({text}, {})), Lines{"16 4096 128 1 f16 f16 tn *1"}) << text;
+  }
+}
+
+TEST(Typed, AProblemsTextAndLabelReadBack) {
+  std::mt19937 random(1);
+  const auto size = [&] { return 1 + static_cast<int64_t>(random() % gemm::kMaxExtent >> random() % 31); };
+  const auto coin = [&] { return random() % 2 == 0; };
+  for (int round = 0; round < 200; ++round) {
+    const Dtype in = coin() ? Dtype::kF16 : Dtype::kBf16;
+    const GemmKind kind{in, coin() ? in : Dtype::kF32, coin(), coin(), coin(), coin()};
+    const gemm::Shape shape{size() % 100'000 + 1, size() % 100'000 + 1, size() % 100'000 + 1, size() % 9 + 1,
+                            kind};
+    const ProblemPtr problem = gemm::make_problem(shape);
+    EXPECT_EQ(lines_of(read({problem->text(), problem->label()}, {})), Lines{line_of(problem->fields(), 2)});
+  }
+}
+
+TEST(Typed, AMalformedSourceIsNamedAndTheOthersAreRead) {
+  const std::map<std::string, std::string> messages = {{"16x4096", "expected MxNxK"},
+                                                       {"1x2x3x4", "expected MxNxK"},
+                                                       {"16xx8", "expected MxNxK"},
+                                                       {"0x8x8", "m is \"0\""},
+                                                       {"8x8x4k", "k is \"4k\""},
+                                                       {"8x8.5x8", "n is \"8.5\""},
+                                                       {"8x8x99999999999999999999", "from 1 to"},
+                                                       {"8x8x8 fast", "\"fast\" follows"},
+                                                       {"m=1,m=2,n=3,k=4", "states again"},
+                                                       {"m=1,n=2,k=3,layout=xy", "expected tn"},
+                                                       {"suite:none", "expected grid"},
+                                                       {"8x8x8.csv", "no such file"}};
+  for (const auto& [text, message] : messages) {
+    const Workload workload = read({text, "8x8x8"}, {});
+    EXPECT_EQ(workload.entries.size(), 1) << text;
+    EXPECT_TRUE(mentions(workload.errors, text + ": "));
+    EXPECT_TRUE(mentions(workload.errors, message));
+  }
+}
+
+TEST(Options, FillInOnlyWhatIsOpen) {
+  const Workload workload =
+      read({"1x2x3", "4x5x6 f16 nt none"}, {.dtype = "BFloat16", .layout = "NN", .epilogue = "bias"});
+  EXPECT_EQ(lines_of(workload), (Lines{"1 2 3 1 bf16 bf16 nn bias *1", "4 5 6 1 f16 f16 nt *1"}));
+  EXPECT_TRUE(mentions(workload.warnings, "--dtype bf16 is not applied"));
+  EXPECT_TRUE(mentions(read({"1x2x3"}, {.tokens = {8}}).warnings, "--tokens is not applied"));
+  EXPECT_THROW(read({"1x2x3"}, {.dtype = "f17"}), Error);
+  EXPECT_THROW(read({"1x2x3"}, {.tensor_parallel = 0}), Error);
+}
+
+TEST(Options, TrainingAddsEachGradientInItsOperandsLayout) {
+  const auto with_gradients = [](const char* shape) { return lines_of(read({shape}, {.training = true})); };
+  // y = x @ w.T + b; dx = g @ w; dw = g.T @ x
+  EXPECT_EQ(with_gradients("2x3x5 tn bias"),
+            (Lines{"2 3 5 1 f16 f16 tn bias *1", "2 5 3 1 f16 f16 nn *1", "3 5 2 1 f16 f16 nt *1"}));
+  // y = x @ w; dx = g @ w.T; dw = x.T @ g
+  EXPECT_EQ(with_gradients("2x3x5 nn"),
+            (Lines{"2 3 5 1 f16 f16 nn *1", "2 5 3 1 f16 f16 tn *1", "5 3 2 1 f16 f16 nt *1"}));
+  // y = x.T @ w; dx = w @ g.T; dw = x @ g
+  EXPECT_EQ(with_gradients("2x3x5 nt"),
+            (Lines{"2 3 5 1 f16 f16 nt *1", "5 2 3 1 f16 f16 tn *1", "5 3 2 1 f16 f16 nn *1"}));
+}
+
+TEST(Tokens, AreCountsOrTheServingSet) {
+  EXPECT_EQ(parse_tokens("1, 16,512,16"), (std::vector<int64_t>{1, 16, 512}));
+  const std::vector<int64_t> serving = parse_tokens("serving");
+  const std::set<int64_t> counts(serving.begin(), serving.end());
+  for (const int count : {1, 2, 4, 8, 24, 248, 256, 272, 512, 8192})
+    EXPECT_TRUE(counts.contains(count)) << count;
+  EXPECT_FALSE(counts.contains(264));
+  for (const char* text : {"", "0", "-1", "1,024", "1.5", "many", "99999999999"}) {
+    EXPECT_THROW(parse_tokens(text), Error) << text;
+  }
+}
+
+TEST(Suites, HaveTheirPublishedSizes) {
+  const std::map<std::string, size_t> sizes = {
+      {"grid", 1000}, {"grid-sample", 100}, {"llm", 120}, {"training", 12}, {"ragged", 100}};
+  for (const auto& [name, size] : sizes) EXPECT_EQ(read({"suite:" + name}, {}).entries.size(), size) << name;
+  EXPECT_EQ(lines_of(read({"suite:training"}, {.training = true})), lines_of(read({"suite:training"}, {})));
+}
+
+TEST(Suites, TheGridSampleHasEveryPairOfSizesOnce) {
+  std::set<std::pair<int64_t, int64_t>> mn;
+  std::set<std::pair<int64_t, int64_t>> mk;
+  std::set<std::pair<int64_t, int64_t>> nk;
+  for (const Entry& entry : read({"suite:grid-sample"}, {}).entries) {
+    const gemm::Shape& shape = *gemm::shape_of(*entry.problem);
+    mn.emplace(shape.m, shape.n);
+    mk.emplace(shape.m, shape.k);
+    nk.emplace(shape.n, shape.k);
+  }
+  EXPECT_EQ(mn.size(), 100);
+  EXPECT_EQ(mk, mn);
+  EXPECT_EQ(nk, mn);
+  EXPECT_EQ(read({"suite:grid", "suite:grid-sample"}, {}).entries.size(), 1000);
+}
+
+TEST(Table, ReadsAsPeopleTypeAndSaveIt) {
+  for (
+      const char* text : {
+          "m,n,k,dtype\n16,4096,128,bf16\n8,64,32,f16",
+          "K;M;N;DType\r\n128;16;4.096;bfloat16\r\n;;;\r\n32;8;64,0;half\r\n",
+          "Shapes for 2025\n\n\tm\tn\tk\tdtype\n0\t16.0\t4 096\t1.28e2\tBF16\n1\t8\t64\t32\t\n",
+          "sep=,\n\"m\",\"n\",\"k\",\"note\",\"dtype\"\n16,\"4,096\",'128,\"a "
+          "\"\"b\"\",\nc\",bf16\n=\"8\",64,32\nTotal,2\n",
+          "| M (tokens) | N | K | Data type |\n|---|---|---|---|\n| 16 | 4096 | 128 | bf16 |\n| 8 | 64 | 32 "
+          "| f16 |\n",
+          "# m  n    k   dtype\n 16 4096 128 bf16\n  8   64  32 f16\n",
+          "layer,shape,dtype\nup,16x4096x128,bf16\ndown,8x64x32,\n",
+          "m,n,k,dtype\n16,4096,128,bf16\nk,n,m\n32,64,8\n",
+          "2025 shapes as M x N x K\n16 \xd7 4096 \xd7 128 bf16  # up\n[8, 64, 32]\n",
+          "op,m,n,k,batch,dtype,out_dtype,layout,epilogue,calls,config,tilehound_us\n"
+          "gemm,16,4096,128,1,bf16,bf16,tn,,1,\"a=1,b=2\",3.5\ngemm,8,64,32,1,f16,f16,tn,,1,,\n",
+          R"([{"op": "gemm", "m": 16, "n": 4096, "k": 128, "dtype": "bf16", "epilogue": ""}, {"m": 8, "n": 64, "k": 32}])",
+      }) {
+    EXPECT_EQ(lines_of(read_bytes(text)), (Lines{"16 4096 128 1 bf16 bf16 tn *1", "8 64 32 1 f16 f16 tn *1"}))
+        << text;
+  }
+}
+
+TEST(Table, RowsWithoutMTakeTheTokensAndEqualRowsAddTheirCalls) {
+  EXPECT_EQ(lines_of(read_bytes("m,n,k,calls\n,64,32,3\n8,64,32,4\n", {.tokens = {1, 8}})),
+            (Lines{"1 64 32 1 f16 f16 tn *3", "8 64 32 1 f16 f16 tn *7"}));
+}
+
+TEST(Table, ABadRowIsNamedByItsLineAndTheRestIsRead) {
+  const std::map<std::string, std::string> messages = {
+      {"1,2,40 96", "k is \"40 96\"; expected a whole number"},
+      {"1,2", "k is missing"},
+      {"-1,2,3", "m is \"-1\""},
+      {"16.000,2,3", "m is \"16.000\", which may or may not"},
+      {"1,4,096,3", "the row has 4 cells"},
+      {"a,b,c", "m is \"a\""}};
+  for (const auto& [row, message] : messages) {
+    const Workload workload = read_bytes("m,n,k\n\n" + row + "\n8,8,8\n");
+    EXPECT_TRUE(mentions(workload.errors, "input:3: " + message));
+    EXPECT_EQ(workload.entries.size(), 1) << row;
+  }
+}
+
+TEST(Table, WhatIsSkippedOrAmbiguousIsSaid) {
+  EXPECT_TRUE(mentions(read_bytes("m,n,k,dtpye\n1,2,3,bf16\n").warnings, "ignored columns: \"dtpye\""));
+  EXPECT_TRUE(mentions(read_bytes("m,n,k,N\n1,2,3,4\n").errors, "two columns"));
+  EXPECT_TRUE(mentions(read_bytes("m,n,k\n1,\"2,3\n4,5,6\n").errors, "input:2: a quote opens here"));
+  for (const char* text : {"", "m,n,k\n", "Nothing to see\n"}) {
+    EXPECT_TRUE(mentions(read_bytes(text).errors, "no shapes found")) << text;
+  }
+}
+
+TEST(Table, StopsAfterAHundredErrors) {
+  std::string text = "m,n,k\n";
+  for (int row = 0; row < 1000; ++row) text += "1,2,x\n";
+  const Workload workload = read_bytes(text);
+  EXPECT_EQ(workload.errors.size(), 101);
+  EXPECT_TRUE(mentions(workload.errors, "the rest was not read"));
+}
+
+}  // namespace
+}  // namespace tilehound::sources
