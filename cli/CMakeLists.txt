@@ -1,0 +1,10 @@
+# Everything but main(), so that the tests can reach the printers.
+add_library(th_cli STATIC arguments.cpp console.cpp db_commands.cpp doctor_command.cpp gpu_commands.cpp
+            inputs.cpp listings.cpp output.cpp plan_commands.cpp)
+target_include_directories(th_cli PUBLIC .)
+target_link_libraries(th_cli PUBLIC th_search th_sources)
+target_compile_definitions(th_cli PRIVATE TILEHOUND_VERSION="${PROJECT_VERSION}")
+
+add_executable(tilehound_cli main.cpp)
+target_link_libraries(tilehound_cli PRIVATE th_cli)
+set_target_properties(tilehound_cli PROPERTIES OUTPUT_NAME tilehound)

@@ -1,0 +1,44 @@
+// The command line, parsed and checked.
+#pragma once
+
+#include <filesystem>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "output.hpp"
+#include "search/tune.hpp"
+#include "sources/sources.hpp"
+
+namespace tilehound::cli {
+
+enum class Exit { kDone = 0, kFailed = 1, kBadInput = 2 };
+
+struct Arguments {
+  Exit (*command)(const Arguments&) = nullptr;  // Null if help or the version was asked for, and printed.
+  std::string command_line;                     // Quoted as a shell would need it.
+  Format format = Format::kTable;
+  std::filesystem::path database;
+
+  std::vector<std::string> sources;
+  sources::Options source_options;
+
+  std::optional<Objective> objective;  // Nothing without --mode.
+  bool gap_given = false;
+  std::string gpu;  // Empty without --gpu.
+  int device = 0;
+  int jobs = 0;
+
+  int candidates = search::TuneOptions{}.candidates;
+  bool force = false;
+  std::optional<search::Seconds> budget;
+  int top = 5;
+  std::vector<std::string> configs;
+  bool measurements = false;
+  std::filesystem::path pack;
+};
+
+// Throws Cause::kBadInput.
+Arguments parse_arguments(int argc, const char* const* argv);
+
+}  // namespace tilehound::cli

@@ -1,0 +1,20 @@
+// Each command prints its results to standard output, and throws Error for what stops it altogether.
+#pragma once
+
+#include "arguments.hpp"
+
+namespace tilehound::cli {
+
+Exit shapes_command(const Arguments& arguments);
+Exit plan_command(const Arguments& arguments);
+
+Exit tune_command(const Arguments& arguments);
+Exit bench_command(const Arguments& arguments);
+Exit verify_command(const Arguments& arguments);
+
+Exit list_command(const Arguments& arguments);
+Exit export_command(const Arguments& arguments);
+
+Exit doctor_command(const Arguments& arguments);
+
+}  // namespace tilehound::cli

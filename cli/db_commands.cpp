@@ -1,0 +1,156 @@
+// db list and db export.
+#include <algorithm>
+#include <set>
+
+#include "base/error.hpp"
+#include "commands.hpp"
+#include "console.hpp"
+#include "gpu/driver.hpp"
+#include "inputs.hpp"
+#include "jit/pool.hpp"
+#include "listings.hpp"
+
+namespace tilehound::cli {
+namespace {
+
+Listing winners_listing(const std::vector<db::Winner>& winners) {
+  std::vector<std::string> baselines;
+  for (const db::Winner& winner : winners) collect_baseline_names(winner.comparison, baselines);
+
+  Listing listing{.columns = comparison_columns()};
+  listing.columns.insert(listing.columns.begin(), {{"problem"}, {"gpu"}, {"mode"}});
+  listing.columns.push_back({"config"});
+  for (const db::Winner& winner : winners) {
+    const ProblemPtr problem = parse_problem(winner.key.problem);
+    const Objective objective = parse_objective(winner.key.objective);
+    std::vector<std::string>& line = listing.lines.emplace_back(comparison_cells(winner.comparison));
+    line.insert(line.begin(), {problem->label(), winner.key.gpu, objective_text(objective)});
+    line.push_back(winner.config);
+
+    Row& row = listing.rows.emplace_back(fields_row(problem->fields()));
+    row.emplace_back("config", winner.config);
+    append(row, comparison_row(winner.comparison, baselines));
+    append(row, target_row(objective, winner.key.gpu));
+    const Versions& versions = winner.provenance.versions;
+    append(row, {{"candidates", int64_t{winner.candidates}},
+                 {"source_hash", winner.source_hash},
+                 {"driver", versions.driver},
+                 {"compiler", versions.compiler},
+                 {"vendor", known(versions.vendor)},
+                 {"command", winner.provenance.command}});
+  }
+  return listing;
+}
+
+// Those of each winner's problem, GPU, objective and versions.
+Listing measurements_listing(const db::Database& database, const std::vector<db::Winner>& winners) {
+  Listing listing{
+      .columns = {{"problem"}, {"gpu"}, {"mode"}, {"outcome"}, {"us", Listing::Column::kRight}, {"config"}}};
+  for (const db::Winner& winner : winners) {
+    const ProblemPtr problem = parse_problem(winner.key.problem);
+    const Objective objective = parse_objective(winner.key.objective);
+    Row common = fields_row(problem->fields());
+    append(common, target_row(objective, winner.key.gpu));
+    for (const db::Measurement& stored : database.measurements(winner.key, winner.provenance.versions)) {
+      const std::string outcome(to_string(stored.verdict.outcome));
+      listing.lines.push_back({problem->label(), winner.key.gpu, objective_text(objective), outcome,
+                               microseconds_text(stored.verdict.us), stored.config});
+      append(listing.rows.emplace_back(common), {{"config", stored.config},
+                                                 {"outcome", outcome},
+                                                 {"us", known(stored.verdict.us)},
+                                                 {"source_hash", stored.source_hash},
+                                                 {"reason", known(stored.verdict.reason)}});
+    }
+  }
+  return listing;
+}
+
+// A pack has one objective. Of several, the default one is kept, as the other commands would assume.
+void keep_one_objective(std::vector<db::Winner>& winners, const Arguments& arguments) {
+  std::set<std::string> stored;
+  for (const db::Winner& winner : winners) stored.insert(winner.key.objective);
+  if (stored.size() <= 1) return;
+
+  const std::string wanted = to_string(arguments.objective.value_or(Objective{}));
+  const std::string choices = join({stored.begin(), stored.end()}, ", ");
+  if (!stored.contains(wanted)) {
+    fail(Cause::kBadInput,
+         "a pack holds one mode, and there are winners for {}; choose with --mode and --gap", choices);
+  }
+  note(formatted("there are winners for {}; exporting those for {}", choices, wanted));
+  std::erase_if(winners, [&](const db::Winner& winner) { return winner.key.objective != wanted; });
+}
+
+gpu::Device device_called(const std::string& name) {
+  if (const gpu::Device* device = gpu::find_named_device(name)) return *device;
+  if (gpu::gpu_present()) {
+    if (gpu::Device device = gpu::query_device(0); device.name == name) return device;
+  }
+  fail(Cause::kUnavailable,
+       "cannot compile for \"{}\" without it; export on a machine whose first GPU is one", name);
+}
+
+// One for each distinct program and GPU.
+std::vector<db::GeneralKernel> general_kernels(const std::vector<db::Winner>& winners, int jobs) {
+  jit::CompilePool pool(jobs);
+  std::map<std::string, gpu::Device> devices;
+  std::set<std::pair<std::string, std::string>> seen;
+  std::vector<db::GeneralKernel> kernels;
+  std::vector<search::PendingCubin> pending;
+  for (const db::Winner& winner : winners) {
+    if (!devices.contains(winner.key.gpu)) devices[winner.key.gpu] = device_called(winner.key.gpu);
+    const gpu::Device& device = devices[winner.key.gpu];
+    const ProblemPtr problem = parse_problem(winner.key.problem);
+    const Config config = problem->general_config(device);
+    const jit::Program program = problem->program(device, config);
+    if (!seen.emplace(winner.key.gpu, program.source).second) continue;
+    kernels.push_back({.key = winner.key, .config = to_string(config)});
+    pending.push_back(pool.submit(program));
+  }
+  for (size_t i = 0; i < kernels.size(); ++i) kernels[i].cubin = pending[i].get();
+  return kernels;
+}
+
+}  // namespace
+
+Exit list_command(const Arguments& arguments) {
+  const sources::Workload workload = read_workload(arguments);
+  Listing listing;
+  if (const auto database = open_existing(arguments)) {
+    const std::vector<db::Winner> winners = selected_winners(*database, workload, arguments);
+    listing = arguments.measurements ? measurements_listing(*database, winners) : winners_listing(winners);
+    if (listing.rows.empty()) note(formatted("{} has nothing to list", arguments.database.string()));
+  } else {
+    note(formatted("there is no database at {}; `tilehound tune` creates it", arguments.database.string()));
+  }
+  print(listing, arguments.format);
+  return exit_status(workload, Exit::kDone);
+}
+
+Exit export_command(const Arguments& arguments) {
+  const sources::Workload workload = read_workload(arguments);
+  if (!arguments.sources.empty() && workload.entries.empty()) return nothing_to_do(workload, arguments);
+  const auto database = open_existing(arguments);
+  std::vector<db::Winner> winners;
+  if (database) winners = selected_winners(*database, workload, arguments);
+  if (winners.empty()) {
+    fail(Cause::kUnavailable, "{} has no such winner to export; run `tilehound tune` first",
+         arguments.database.string());
+  }
+  keep_one_objective(winners, arguments);
+  for (const sources::Entry& entry : without_winner(workload, winners)) {
+    note(formatted("{} has no winner, so the pack has none for it", entry.problem->label()));
+  }
+
+  const std::vector<db::GeneralKernel> general = general_kernels(winners, arguments.jobs);
+  database->export_pack(arguments.pack, winners, general);
+
+  Listing listing{.rows = winners_listing(winners).rows};
+  listing.summary = {formatted(
+      "Wrote {}: {} for mode {}, and {}.", arguments.pack.string(), counted(winners.size(), "winner"),
+      objective_text(parse_objective(winners[0].key.objective)), counted(general.size(), "general kernel"))};
+  print(listing, arguments.format);
+  return exit_status(workload, Exit::kDone);
+}
+
+}  // namespace tilehound::cli

@@ -1,0 +1,78 @@
+#include <algorithm>
+#include <functional>
+
+#include "base/error.hpp"
+#include "base/files.hpp"
+#include "commands.hpp"
+#include "gpu/driver.hpp"
+#include "inputs.hpp"
+#include "jit/compiler.hpp"
+#include "vendor/cublas.hpp"
+
+namespace tilehound::cli {
+namespace {
+
+std::string gpu_description(const gpu::Device& device) {
+  constexpr int kKiB = 1 << 10;
+  constexpr int kMiB = 1 << 20;
+  std::vector<std::string> clusters;
+  for (const int count : device.clusters) clusters.push_back(std::to_string(count));
+  return formatted(
+      "{}: {}, {} SMs, {} MiB of memory, {} MiB of L2, {} KiB of shared memory a block ({} an SM), "
+      "{:.0f} TFLOP/s and {:.0f} GB/s at peak, clusters[] = {{{}}}",
+      device.name, gpu::architecture(device), device.sms, device.memory_bytes / kMiB, device.l2_bytes / kMiB,
+      device.shared_per_block / kKiB, device.shared_per_sm / kKiB, device.peak_flops / 1e12,
+      device.peak_bandwidth / 1e9, join(clusters, ", "));
+}
+
+std::string database_description(const Arguments& arguments) {
+  const std::string path = arguments.database.string();
+  const auto database = open_existing(arguments);
+  if (!database) fail(Cause::kUnavailable, "{} does not exist yet; `tilehound tune` creates it", path);
+  const std::vector<db::Winner> winners = database->winners();
+  for (const db::Winner& winner : winners) database->cubin(winner.cubin_hash);  // Throws if it is damaged.
+  return formatted("{}: a {} with {}", path, database->is_pack() ? "pack" : "database",
+                   counted(winners.size(), "winner"));
+}
+
+std::string families_description() {
+  std::vector<std::string> families;
+  for (const Family* family : builtin_families()) {
+    families.push_back(formatted("{} (source {})", family->name, family->headers->hash));
+  }
+  return join(families, ", ");
+}
+
+}  // namespace
+
+Exit doctor_command(const Arguments& arguments) {
+  Listing listing{.columns = {{"item"}, {"status"}, {"detail"}}};
+  Exit exit = Exit::kDone;
+  const auto examine = [&](const std::string& item, const std::function<std::string()>& describe) {
+    std::string status = "ok";
+    std::string detail;
+    try {
+      detail = describe();
+    } catch (const Error& error) {
+      const bool missing = error.cause() == Cause::kUnavailable;
+      status = missing ? "missing" : "broken";
+      detail = error.what();
+      if (!missing) exit = Exit::kFailed;
+    }
+    listing.lines.push_back({item, status, detail});
+    listing.rows.push_back({{"item", item}, {"status", status}, {"detail", detail}});
+  };
+
+  examine("tilehound", [] { return TILEHOUND_VERSION; });
+  examine("families", families_description);
+  examine("driver", gpu::driver_version);
+  examine("gpu", [&] { return gpu_description(gpu::query_device(arguments.device)); });
+  examine("compiler", [] { return formatted("{}, {}", jit::compiler_version(), jit::compiler_path()); });
+  examine("baselines", vendor::cublas_version);
+  examine("cache", [] { return cache_folder().string(); });
+  examine("database", [&] { return database_description(arguments); });
+  print(listing, arguments.format);
+  return exit;
+}
+
+}  // namespace tilehound::cli

@@ -1,0 +1,173 @@
+// tune, bench and verify.
+#include <algorithm>
+
+#include "base/error.hpp"
+#include "commands.hpp"
+#include "console.hpp"
+#include "inputs.hpp"
+#include "jit/compiler.hpp"
+#include "jit/pool.hpp"
+#include "listings.hpp"
+#include "search/bench.hpp"
+#include "search/tune.hpp"
+
+namespace tilehound::cli {
+namespace {
+
+using search::Report;
+using search::Status;
+
+std::unique_ptr<referee::Referee> start_referee(const Arguments& arguments, std::string_view command) {
+  if (const std::string why = why_no_gpu(); !why.empty()) {
+    fail(Cause::kUnavailable, "{} needs a GPU, and there is no GPU here: {}", command, why);
+  }
+  return referee::start_referee({.gpu = arguments.device, .warn = note});
+}
+
+search::Host console_host(const char* doing) {
+  catch_interrupts();
+  return {.interrupted = interrupted,
+          .progress = [doing](const search::Progress& progress) { show_progress(doing, progress); }};
+}
+
+search::Host console_host(const char* doing, jit::CompilePool& pool) {
+  search::Host host = console_host(doing);
+  host.compile = [&pool](const jit::Program& program) { return pool.submit(program); };
+  return host;
+}
+
+// Prints the results, and on standard error whatever went wrong.
+Exit conclude(const std::vector<Report>& reports, const Listing& listing, const Arguments& arguments) {
+  clear_progress();
+  print(listing, arguments.format);
+  if (const std::string warning = jit::cache_warning(); !warning.empty()) note(warning);
+
+  Exit status = Exit::kDone;
+  for (const Report& report : reports) {
+    if (report.status != Status::kFailed) continue;
+    note(formatted("{}: {}", report.entry.problem->label(), report.reason));
+    status = Exit::kFailed;
+  }
+  const auto unreached = std::ranges::count(reports, Status::kNotReached, &Report::status);
+  if (interrupted()) {
+    note(formatted("interrupted, with {} not reached", counted(unreached, "problem")));
+    return Exit::kFailed;
+  }
+  if (unreached > 0)
+    note(formatted("the budget ran out, with {} not reached", counted(unreached, "problem")));
+  return status;
+}
+
+search::TuneOptions tune_options(const Arguments& arguments) {
+  return {.objective = arguments.objective.value_or(Objective{}),
+          .candidates = arguments.candidates,
+          .force = arguments.force,
+          .budget = arguments.budget,
+          .command = arguments.command_line};
+}
+
+Exit tune_without_gpu(const sources::Workload& workload, const Arguments& arguments) {
+  const search::TuneOptions options = tune_options(arguments);
+  const Target target{device_to_predict_for(arguments), options.objective};
+  open_existing(arguments);  // A database that tuning would refuse is refused here too.
+  note(formatted("no GPU ({}); ranking and compiling kernels for {}, with predicted times", why_no_gpu(),
+                 target.device.name));
+
+  jit::CompilePool pool(arguments.jobs);
+  const std::vector<Report> reports =
+      search::predict(workload.entries, options, target.device, console_host("compiling", pool));
+  return conclude(reports, predicted_listing(reports, target), arguments);
+}
+
+Exit tune_on_gpu(const sources::Workload& workload, const Arguments& arguments) {
+  if (!arguments.gpu.empty()) {
+    note(formatted("there is a GPU to measure on, so --gpu ({}) has no effect",
+                   gpu::named_device(arguments.gpu).name));
+  }
+  const search::TuneOptions options = tune_options(arguments);
+  db::Database database(arguments.database, db::Database::Access::kWrite);
+  const auto referee = start_referee(arguments, "tune");
+
+  jit::CompilePool pool(arguments.jobs);
+  const std::vector<Report> reports =
+      search::tune(workload.entries, options, *referee, database, console_host("tuning", pool));
+  Listing listing =
+      measured_listing(reports, {referee->device(), options.objective}, referee->versions().vendor);
+  listing.summary.push_back(formatted("Winners and measurements are in {}.", arguments.database.string()));
+  return conclude(reports, listing, arguments);
+}
+
+// The first reports are of `winners`. The rest are of problems that have none.
+Listing verified_listing(const std::vector<Report>& reports, const std::vector<db::Winner>& winners,
+                         const std::string& gpu) {
+  Listing listing{.columns = {{"problem"}, {"mode"}, {"status"}, {"config"}}};
+  for (size_t i = 0; i < reports.size(); ++i) {
+    const Report& report = reports[i];
+    Row& row = listing.rows.emplace_back(fields_row(report.entry.problem->fields()));
+    row.emplace_back("config", known(report.config));
+    std::string mode = "-";
+    if (i < winners.size()) {
+      const Objective objective = parse_objective(winners[i].key.objective);
+      mode = objective_text(objective);
+      append(row, target_row(objective, gpu));
+    }
+    append(row, {{"status", status_name(report.status)}, {"reason", known(report.reason)}});
+    listing.lines.push_back({report.entry.problem->label(), mode, status_name(report.status), report.config});
+  }
+  listing.summary.push_back(formatted("{}: {} of {} passed every check.", gpu,
+                                      std::ranges::count(reports, Status::kVerified, &Report::status),
+                                      counted(winners.size(), "winner")));
+  return listing;
+}
+
+}  // namespace
+
+Exit tune_command(const Arguments& arguments) {
+  const sources::Workload workload = read_workload(arguments);
+  if (workload.entries.empty()) return nothing_to_do(workload, arguments);
+  jit::compiler_version();  // A missing compiler is one error, not one for each problem.
+  const bool has_gpu = why_no_gpu().empty();
+  return exit_status(workload,
+                     has_gpu ? tune_on_gpu(workload, arguments) : tune_without_gpu(workload, arguments));
+}
+
+Exit bench_command(const Arguments& arguments) {
+  search::BenchOptions options{.objective = arguments.objective.value_or(Objective{})};
+  for (const std::string& text : arguments.configs) options.configs.push_back(parse_config(text));
+  const sources::Workload workload = read_workload(arguments);
+  if (workload.entries.empty()) return nothing_to_do(workload, arguments);
+  const auto database = options.configs.empty() ? open_existing(arguments) : nullptr;
+  const auto referee = start_referee(arguments, "bench");
+
+  jit::CompilePool pool(arguments.jobs);
+  const std::vector<Report> reports =
+      search::bench(workload.entries, options, *referee, database.get(), console_host("measuring", pool));
+  const Listing listing =
+      measured_listing(reports, {referee->device(), options.objective}, referee->versions().vendor);
+  return exit_status(workload, conclude(reports, listing, arguments));
+}
+
+Exit verify_command(const Arguments& arguments) {
+  const sources::Workload workload = read_workload(arguments);
+  if (!arguments.sources.empty() && workload.entries.empty()) return nothing_to_do(workload, arguments);
+  const auto database = open_existing(arguments);
+  const auto referee = start_referee(arguments, "verify");
+  const std::string gpu = referee->device().name;
+
+  std::vector<db::Winner> winners;
+  if (database) winners = selected_winners(*database, workload, arguments);
+  std::erase_if(winners, [&](const db::Winner& winner) { return winner.key.gpu != gpu; });
+  if (winners.empty()) {
+    fail(Cause::kUnavailable, "{} has no such winner for {}; run `tilehound tune` first",
+         arguments.database.string(), gpu);
+  }
+
+  std::vector<Report> reports = search::verify(winners, *referee, *database, console_host("verifying"));
+  for (const sources::Entry& entry : without_winner(workload, winners)) {
+    reports.push_back(
+        {.entry = entry, .status = Status::kFailed, .reason = "no winner is stored; tune it first"});
+  }
+  return exit_status(workload, conclude(reports, verified_listing(reports, winners, gpu), arguments));
+}
+
+}  // namespace tilehound::cli

@@ -1,0 +1,103 @@
+#include "inputs.hpp"
+
+#include <algorithm>
+#include <set>
+
+#include "base/error.hpp"
+#include "console.hpp"
+#include "gpu/driver.hpp"
+
+namespace tilehound::cli {
+namespace {
+
+std::string fields_text(const std::vector<Problem::Field>& fields) {
+  std::vector<std::string> pairs;
+  for (const auto& [key, value] : fields) {
+    const std::string text = std::visit([](const auto& held) { return formatted("{}", held); }, value);
+    if (!text.empty()) pairs.push_back(formatted("{}={}", key, text));
+  }
+  return join(pairs, ",");
+}
+
+// --mode server alone stands for every gap.
+bool is_wanted_objective(const std::string& stored, const Arguments& arguments) {
+  if (!arguments.objective) return true;
+  if (arguments.gap_given) return stored == to_string(*arguments.objective);
+  return parse_objective(stored).mode == arguments.objective->mode;
+}
+
+// A database may hold results from a GPU that has no short name.
+std::string stored_gpu_name(const std::string& typed, const std::vector<db::Winner>& winners) {
+  const auto has_it = [&](const db::Winner& winner) { return winner.key.gpu == typed; };
+  return std::ranges::any_of(winners, has_it) ? typed : gpu::named_device(typed).name;
+}
+
+}  // namespace
+
+sources::Workload read_workload(const Arguments& arguments) {
+  if (arguments.sources.empty()) return {};
+  sources::Workload workload = sources::read(arguments.sources, arguments.source_options);
+  for (const std::string& error : workload.errors) note(error);
+  for (const std::string& warning : workload.warnings) note(warning);
+  for (const sources::Unsupported& problem : workload.unsupported) {
+    note(formatted("unsupported: {}: {}", fields_text(problem.fields), problem.reason));
+  }
+  return workload;
+}
+
+Exit exit_status(const sources::Workload& workload, Exit status) {
+  return workload.errors.empty() ? status : Exit::kBadInput;
+}
+
+Exit nothing_to_do(const sources::Workload& workload, const Arguments& arguments) {
+  if (workload.errors.empty()) note("the sources hold no problem that tilehound can run");
+  print({}, arguments.format);
+  return exit_status(workload, Exit::kFailed);
+}
+
+std::string why_no_gpu() {
+  if (gpu::gpu_present()) return "";
+  try {
+    gpu::driver();
+  } catch (const Error& error) {
+    return error.what();
+  }
+  return "the driver sees none";
+}
+
+gpu::Device device_to_predict_for(const Arguments& arguments) {
+  if (!arguments.gpu.empty()) return gpu::named_device(arguments.gpu);
+  return gpu::gpu_present() ? gpu::query_device(arguments.device) : gpu::named_device("h100");
+}
+
+std::unique_ptr<db::Database> open_existing(const Arguments& arguments) {
+  // A path that cannot be examined is left to Database, which says why.
+  std::error_code error;
+  if (!std::filesystem::exists(arguments.database, error) && !error) return nullptr;
+  if (std::filesystem::file_size(arguments.database, error) == 0) return nullptr;
+  return std::make_unique<db::Database>(arguments.database, db::Database::Access::kRead);
+}
+
+std::vector<db::Winner> selected_winners(const db::Database& database, const sources::Workload& workload,
+                                         const Arguments& arguments) {
+  std::set<std::string> problems;
+  for (const sources::Entry& entry : workload.entries) problems.insert(entry.problem->text());
+  std::vector<db::Winner> winners = database.winners();
+  const std::string gpu = arguments.gpu.empty() ? "" : stored_gpu_name(arguments.gpu, winners);
+  std::erase_if(winners, [&](const db::Winner& winner) {
+    return (!arguments.sources.empty() && !problems.contains(winner.key.problem)) ||
+           (!gpu.empty() && winner.key.gpu != gpu) || !is_wanted_objective(winner.key.objective, arguments);
+  });
+  return winners;
+}
+
+std::vector<sources::Entry> without_winner(const sources::Workload& workload,
+                                           const std::vector<db::Winner>& winners) {
+  std::set<std::string> won;
+  for (const db::Winner& winner : winners) won.insert(winner.key.problem);
+  std::vector<sources::Entry> rest = workload.entries;
+  std::erase_if(rest, [&](const sources::Entry& entry) { return won.contains(entry.problem->text()); });
+  return rest;
+}
+
+}  // namespace tilehound::cli

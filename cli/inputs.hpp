@@ -1,0 +1,39 @@
+// What the arguments name: problems, a GPU, a database and its winners.
+#pragma once
+
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "arguments.hpp"
+#include "db/database.hpp"
+
+namespace tilehound::cli {
+
+// Reads the sources, and names on standard error what is malformed or unsupported.
+sources::Workload read_workload(const Arguments& arguments);
+
+// `status`, unless a source was malformed.
+Exit exit_status(const sources::Workload& workload, Exit status);
+
+// For a workload that has no problem to work on: says so, and prints an empty result.
+Exit nothing_to_do(const sources::Workload& workload, const Arguments& arguments);
+
+// Why there is no GPU; empty if there is one.
+std::string why_no_gpu();
+
+// The GPU to predict for: --gpu, else this machine's, else an H100.
+gpu::Device device_to_predict_for(const Arguments& arguments);
+
+// For reading. Null if the file is missing or empty.
+std::unique_ptr<db::Database> open_existing(const Arguments& arguments);
+
+// The winners that SOURCE, --mode, --gap and --gpu leave.
+std::vector<db::Winner> selected_winners(const db::Database& database, const sources::Workload& workload,
+                                         const Arguments& arguments);
+
+// The workload's problems that none of `winners` is for.
+std::vector<sources::Entry> without_winner(const sources::Workload& workload,
+                                           const std::vector<db::Winner>& winners);
+
+}  // namespace tilehound::cli

@@ -1,0 +1,57 @@
+// shapes and plan, which run nothing.
+#include "base/format.hpp"
+#include "commands.hpp"
+#include "inputs.hpp"
+#include "listings.hpp"
+
+namespace tilehound::cli {
+
+Exit shapes_command(const Arguments& arguments) {
+  const sources::Workload workload = read_workload(arguments);
+  Listing listing{.columns = {{"problem"}, {"calls", Listing::Column::kRight}}};
+  for (const sources::Entry& entry : workload.entries) {
+    listing.lines.push_back({entry.problem->label(), std::to_string(entry.calls)});
+    listing.rows.push_back(entry_row(entry));
+  }
+  // The CSV is itself a source, so it holds only what can be run.
+  if (arguments.format == Format::kJson) {
+    for (const sources::Unsupported& problem : workload.unsupported) {
+      append(listing.rows.emplace_back(fields_row(problem.fields)),
+             {{"calls", problem.calls}, {"unsupported", problem.reason}});
+    }
+  }
+  print(listing, arguments.format);
+  return exit_status(workload, Exit::kDone);
+}
+
+Exit plan_command(const Arguments& arguments) {
+  const Target target{device_to_predict_for(arguments), arguments.objective.value_or(Objective{})};
+  const sources::Workload workload = read_workload(arguments);
+  if (workload.entries.empty()) return nothing_to_do(workload, arguments);
+
+  constexpr auto kRight = Listing::Column::kRight;
+  Listing listing{
+      .columns = {{"problem"}, {"rank", kRight}, {"predicted us", kRight}, {"limit us", kRight}, {"config"}},
+      .summary = {
+          formatted("Predicted for {}, mode {}.", target.device.name, objective_text(target.objective))}};
+  for (const sources::Entry& entry : workload.entries) {
+    const double limit = limit_us(*entry.problem, target.device);
+    int64_t rank = 0;
+    for (const Candidate& candidate : entry.problem->rank(target, arguments.top)) {
+      const std::string config = to_string(candidate.config);
+      ++rank;
+      listing.lines.push_back({entry.problem->label(), std::to_string(rank),
+                               microseconds_text(candidate.predicted_us), microseconds_text(limit), config});
+      Row& row = listing.rows.emplace_back(entry_row(entry));
+      append(row, {{"rank", rank},
+                   {"config", config},
+                   {"predicted_us", candidate.predicted_us},
+                   {"limit_us", limit}});
+      append(row, target_row(target.objective, target.device.name));
+    }
+  }
+  print(listing, arguments.format);
+  return exit_status(workload, Exit::kDone);
+}
+
+}  // namespace tilehound::cli

@@ -1,0 +1,159 @@
+#include "search/bench.hpp"
+
+#include <algorithm>
+#include <map>
+#include <span>
+
+#include "base/error.hpp"
+
+namespace tilehound::search {
+namespace {
+
+// A config's predicted time is known if it ranks this high.
+constexpr size_t kRankedForPrediction = 32;
+
+using WinnerByProblem = std::map<std::string, db::Winner>;
+
+WinnerByProblem winners_to_bench(const db::Database* database, const Target& target) {
+  WinnerByProblem chosen;
+  if (database == nullptr) return chosen;
+  const std::string objective = to_string(target.objective);
+  for (const db::Winner& winner : database->winners()) {
+    if (winner.key.gpu != target.device.name) continue;
+    if (winner.key.objective == objective || !chosen.contains(winner.key.problem)) {
+      chosen[winner.key.problem] = winner;
+    }
+  }
+  return chosen;
+}
+
+PendingCubin already_compiled(jit::CubinPtr cubin) {
+  std::promise<jit::CubinPtr> promise;
+  promise.set_value(std::move(cubin));
+  return promise.get_future().share();
+}
+
+class Bench {
+ public:
+  Bench(const std::vector<sources::Entry>& entries, const BenchOptions& options, referee::Referee& referee,
+        const db::Database* database, const Host& host)
+      : entries_(entries),
+        configs_(options.configs),
+        target_{referee.device(), options.objective},
+        referee_(referee),
+        database_(database),
+        winners_(winners_to_bench(configs_.empty() ? database : nullptr, target_)),
+        run_(host, entries, target_.device) {}
+
+  std::vector<Report> run() {
+    const size_t rows = std::max<size_t>(configs_.size(), 1);
+    std::vector<Report> reports;
+    for (const sources::Entry& entry : entries_) {
+      for (size_t i = 0; i < rows; ++i) {
+        Report& report = reports.emplace_back(Report{.entry = entry});
+        if (configs_.empty()) continue;
+        report.choice = Choice::kGiven;
+        report.config = to_string(configs_[i]);
+      }
+    }
+    run_.for_each([&](size_t index) { measure_problem(std::span(reports).subspan(index * rows, rows)); });
+    return reports;
+  }
+
+ private:
+  // One problem's kernels take one turn at the GPU, so that the referee sets up its operands once.
+  void measure_problem(std::span<Report> reports) {
+    std::vector<Candidate> ranked;
+    std::vector<PendingCubin> pending(reports.size());
+    for (size_t i = 0; i < reports.size(); ++i) {
+      attempt(reports[i], [&] {
+        const Problem& problem = *reports[i].entry.problem;
+        require_room(problem, target_.device);
+        if (ranked.empty()) ranked = problem.rank(target_, kRankedForPrediction);
+        pending[i] = configs_.empty() ? best_known(ranked, reports[i]) : given(problem, configs_[i]);
+        for (const Candidate& candidate : ranked) {
+          if (to_string(candidate.config) == reports[i].config)
+            reports[i].predicted_us = candidate.predicted_us;
+        }
+      });
+    }
+
+    std::vector<jit::CubinPtr> cubins(reports.size());
+    for (size_t i = 0; i < reports.size(); ++i) {
+      if (pending[i].valid()) attempt(reports[i], [&] { cubins[i] = run_.await(pending[i]); });
+    }
+
+    const auto gpu = run_.take_gpu();
+    for (size_t i = 0; i < reports.size() && !run_.stopped(); ++i) {
+      if (cubins[i]) attempt(reports[i], [&] { measure(cubins[i], reports[i]); });
+    }
+  }
+
+  PendingCubin best_known(const std::vector<Candidate>& ranked, Report& report) {
+    const Problem& problem = *report.entry.problem;
+    if (const auto found = winners_.find(problem.text()); found != winners_.end()) {
+      report.config = found->second.config;
+      return already_compiled(database_->cubin(found->second.cubin_hash));
+    }
+    report.choice = Choice::kFirstChoice;
+    report.config = to_string(ranked.at(0).config);
+    return run_.submit(problem.program(target_.device, ranked[0].config));
+  }
+
+  PendingCubin given(const Problem& problem, const Config& config) {
+    const std::string objection = problem.objection(target_.device, config);
+    if (!objection.empty()) throw Error(Cause::kBadInput, describe({.reason = objection}));
+    return run_.submit(problem.program(target_.device, config));
+  }
+
+  void measure(const jit::CubinPtr& cubin, Report& report) {
+    const referee::Judgement judgement = referee_.judge(*report.entry.problem, target_.objective, {cubin});
+    report.status = judgement.winner ? Status::kMeasured : Status::kFailed;
+    if (judgement.winner) {
+      report.comparison = judgement.comparison;
+    } else {
+      report.reason = describe(judgement.verdicts.at(0));
+    }
+  }
+
+  const std::vector<sources::Entry>& entries_;
+  const std::vector<Config>& configs_;
+  const Target target_;
+  referee::Referee& referee_;
+  const db::Database* database_;
+  const WinnerByProblem winners_;
+  Run run_;
+};
+
+}  // namespace
+
+std::vector<Report> bench(const std::vector<sources::Entry>& entries, const BenchOptions& options,
+                          referee::Referee& referee, const db::Database* database, const Host& host) {
+  return Bench(entries, options, referee, database, host).run();
+}
+
+std::vector<Report> verify(const std::vector<db::Winner>& winners, referee::Referee& referee,
+                           const db::Database& database, const Host& host) {
+  std::vector<sources::Entry> entries;
+  std::vector<Report> reports;
+  for (const db::Winner& winner : winners) {
+    entries.push_back({parse_problem(winner.key.problem)});
+    reports.push_back({.entry = entries.back(), .config = winner.config});
+  }
+
+  Run run(host, entries, referee.device());
+  run.for_each([&](size_t index) {
+    Report& report = reports[index];
+    attempt(report, [&] {
+      const jit::CubinPtr cubin = database.cubin(winners[index].cubin_hash);
+      const auto gpu = run.take_gpu();
+      if (run.stopped()) return;
+      const Verdict verdict = referee.verify(*report.entry.problem, cubin);
+      report.status = verdict.outcome == Outcome::kTimed ? Status::kVerified : Status::kFailed;
+      if (report.status == Status::kFailed) report.reason = describe(verdict);
+    });
+  });
+  return reports;
+}
+
+}  // namespace tilehound::search

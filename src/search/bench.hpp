@@ -1,0 +1,28 @@
+// Measures or checks kernels that are known already. Nothing is searched for, and nothing is stored.
+#pragma once
+
+#include <vector>
+
+#include "db/database.hpp"
+#include "referee/referee.hpp"
+#include "search/report.hpp"
+#include "search/run.hpp"
+
+namespace tilehound::search {
+
+struct BenchOptions {
+  Objective objective;
+  // If there are none, each problem gets its winner (this objective's, else any), else the model's first
+  // choice.
+  std::vector<Config> configs;
+};
+
+// For each entry in order, a report for each of the configs. `database` may be null.
+std::vector<Report> bench(const std::vector<sources::Entry>& entries, const BenchOptions& options,
+                          referee::Referee& referee, const db::Database* database, const Host& host);
+
+// A report for each winner, from the referee's checks of its stored cubin.
+std::vector<Report> verify(const std::vector<db::Winner>& winners, referee::Referee& referee,
+                           const db::Database& database, const Host& host);
+
+}  // namespace tilehound::search

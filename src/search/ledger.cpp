@@ -1,0 +1,78 @@
+#include "search/ledger.hpp"
+
+#include <algorithm>
+
+#include "base/error.hpp"
+
+namespace tilehound::search {
+namespace {
+
+// A runner-up that is slower than this, relative to the leader, is not worth exploring.
+constexpr double kCloseToLeader = 1.1;
+// Places in the queue that a neighbour loses if it must be compiled, which takes as long as screening
+// hundreds of short kernels.
+constexpr size_t kCompileHandicap = 6;
+
+struct Queued {
+  Candidate candidate;
+  size_t place = 0;
+};
+
+}  // namespace
+
+std::optional<Config> known_config(std::string_view text) {
+  try {
+    return parse_config(text);
+  } catch (const Error&) {
+    return std::nullopt;
+  }
+}
+
+void Ledger::record(const Config& config, const Verdict& verdict) {
+  const auto line = std::ranges::find(lines_, config, &Line::config);
+  if (line == lines_.end()) {
+    lines_.push_back({config, verdict});
+  } else {
+    line->verdict = verdict;
+  }
+}
+
+bool Ledger::has(const Config& config) const {
+  return std::ranges::find(lines_, config, &Line::config) != lines_.end();
+}
+
+std::vector<Ledger::Line> Ledger::standings() const {
+  std::vector<Line> timed = lines_;
+  std::erase_if(timed, [](const Line& line) { return line.verdict.outcome != Outcome::kTimed; });
+  std::ranges::stable_sort(timed, {}, [](const Line& line) { return line.verdict.us; });
+  return timed;
+}
+
+std::vector<Candidate> choose_neighbours(const Problem& problem, const Target& target, const Ledger& ledger,
+                                         size_t count, const std::function<bool(const Config&)>& compiled) {
+  std::vector<Queued> queue;
+  const auto enqueue = [&](const Config& parent, size_t place, size_t stride) {
+    for (Candidate& neighbour : problem.neighbours(target, parent)) {
+      if (place >= count + kCompileHandicap) break;
+      const auto same = [&](const Queued& other) { return other.candidate.config == neighbour.config; };
+      if (ledger.has(neighbour.config) || std::ranges::any_of(queue, same)) continue;
+      const size_t handicap = compiled(neighbour.config) ? 0 : kCompileHandicap;
+      queue.push_back({std::move(neighbour), place + handicap});
+      place += stride;
+    }
+  };
+
+  // The leader's neighbours get two places for each of the runner-up's.
+  const std::vector<Ledger::Line> standings = ledger.standings();
+  if (!standings.empty()) enqueue(standings[0].config, 0, 1);
+  if (standings.size() > 1 && standings[1].verdict.us <= standings[0].verdict.us * kCloseToLeader) {
+    enqueue(standings[1].config, 1, 2);
+  }
+  std::ranges::stable_sort(queue, {}, &Queued::place);
+
+  std::vector<Candidate> chosen;
+  for (size_t i = 0; i < std::min(count, queue.size()); ++i) chosen.push_back(std::move(queue[i].candidate));
+  return chosen;
+}
+
+}  // namespace tilehound::search

@@ -1,0 +1,139 @@
+#include "search/run.hpp"
+
+#include <algorithm>
+#include <numeric>
+#include <random>
+
+#include "base/error.hpp"
+
+namespace tilehound::search {
+namespace {
+
+constexpr size_t kMostInFlight = 32;
+// A short budget allows fewer in flight, or it would end with many problems begun and none finished.
+constexpr Seconds kBudgetPerProblemInFlight{2};
+constexpr double kClosingShare = 0.85;
+constexpr std::chrono::milliseconds kPollInterval{100};
+// The referee's sample of a short kernel is about this long, so only longer kernels cost more.
+constexpr double kSampleUs = 600;
+
+std::vector<double> step_costs(const std::vector<sources::Entry>& entries, const gpu::Device& device) {
+  std::vector<double> costs;
+  costs.reserve(entries.size());
+  for (const sources::Entry& entry : entries) {
+    const bool refused_at_once = entry.problem->bytes() > static_cast<double>(device.memory_bytes);
+    costs.push_back(1 + (refused_at_once ? 0 : limit_us(*entry.problem, device) / kSampleUs));
+  }
+  return costs;
+}
+
+std::string identity_of(const jit::Program& program) {
+  return program.architecture + program.headers->hash + program.source;
+}
+
+}  // namespace
+
+Seconds steady_time() { return std::chrono::steady_clock::now().time_since_epoch(); }
+
+void require_room(const Problem& problem, const gpu::Device& device) {
+  constexpr double kGiB = 1 << 30;
+  const auto memory = static_cast<double>(device.memory_bytes);
+  if (problem.bytes() <= memory) return;
+  fail(Cause::kOutOfMemory,
+       "too large for the GPU's memory: its operands take {:.1f} GiB, and {} has {:.1f} GiB",
+       problem.bytes() / kGiB, device.name, memory / kGiB);
+}
+
+std::vector<size_t> work_order(const std::vector<sources::Entry>& entries, const gpu::Device& device,
+                               bool has_budget) {
+  std::vector<size_t> order(entries.size());
+  std::iota(order.begin(), order.end(), 0);
+  if (has_budget) {
+    std::ranges::stable_sort(order, std::greater{}, [&](size_t i) {
+      return static_cast<double>(entries[i].calls) * limit_us(*entries[i].problem, device);
+    });
+  } else {
+    std::ranges::shuffle(order, std::minstd_rand{});
+  }
+  return order;
+}
+
+Run::Run(const Host& host, const std::vector<sources::Entry>& entries, const gpu::Device& device,
+         int candidates, std::optional<Seconds> budget)
+    : host_(host),
+      start_(host.clock()),
+      budget_(budget),
+      order_(work_order(entries, device, budget.has_value())),
+      pace_(step_costs(entries, device), candidates, budget) {}
+
+void Run::for_each(const std::function<void(size_t)>& work) {
+  std::atomic<size_t> next = 0;
+  const auto take_problems = [&] {
+    try {
+      for (size_t i = next++; i < order_.size() && !closing(); i = next++) {
+        work(order_[i]);
+        const std::lock_guard lock(mutex_);
+        pace_.finish(order_[i]);
+      }
+    } catch (...) {
+      failed_ = true;
+      throw;
+    }
+  };
+
+  size_t in_flight = std::min(order_.size(), kMostInFlight);
+  if (budget_) in_flight = std::min(in_flight, 1 + static_cast<size_t>(*budget_ / kBudgetPerProblemInFlight));
+  std::vector<std::future<void>> threads(in_flight);
+  for (auto& thread : threads) thread = std::async(std::launch::async, take_problems);
+  for (const auto& thread : threads) {
+    while (thread.wait_for(kPollInterval) != std::future_status::ready) host_.progress(progress());
+  }
+  for (auto& thread : threads) thread.get();
+}
+
+bool Run::past(double share_of_budget) const {
+  return failed_ || host_.interrupted() || (budget_ && elapsed() >= *budget_ * share_of_budget);
+}
+
+bool Run::stopped() const { return past(1); }
+
+bool Run::closing() const { return past(kClosingShare); }
+
+int Run::width() const {
+  const std::lock_guard lock(mutex_);
+  return pace_.width(elapsed());
+}
+
+void Run::advance(size_t entry, size_t candidates) {
+  const std::lock_guard lock(mutex_);
+  pace_.advance(entry, candidates);
+}
+
+Progress Run::progress() const {
+  const std::lock_guard lock(mutex_);
+  const Seconds now = elapsed();
+  return {.done = pace_.finished(), .total = order_.size(), .elapsed = now, .left = pace_.time_left(now)};
+}
+
+PendingCubin Run::submit(const jit::Program& program) {
+  PendingCubin cubin = host_.compile(program);
+  const std::lock_guard lock(mutex_);
+  submitted_.insert(identity_of(program));
+  return cubin;
+}
+
+bool Run::was_submitted(const jit::Program& program) const {
+  const std::string identity = identity_of(program);
+  const std::lock_guard lock(mutex_);
+  return submitted_.contains(identity);
+}
+
+jit::CubinPtr Run::await(const PendingCubin& cubin, bool (Run::*until)() const) const {
+  for (std::chrono::milliseconds wait{0}; cubin.wait_for(wait) != std::future_status::ready;
+       wait = kPollInterval) {
+    if ((this->*until)()) return nullptr;
+  }
+  return cubin.get();
+}
+
+}  // namespace tilehound::search

@@ -1,0 +1,92 @@
+// Many problems in flight, each on a thread, so that the GPU serves one while the others wait for kernels.
+#pragma once
+
+#include <atomic>
+#include <functional>
+#include <future>
+#include <mutex>
+#include <optional>
+#include <string>
+#include <unordered_set>
+#include <vector>
+
+#include "ops/problem.hpp"
+#include "search/pace.hpp"
+#include "sources/sources.hpp"
+
+namespace tilehound::search {
+
+using PendingCubin = std::shared_future<jit::CubinPtr>;
+
+struct Progress {
+  size_t done = 0;
+  size_t total = 0;
+  Seconds elapsed{};
+  std::optional<Seconds> left;
+};
+
+Seconds steady_time();
+
+// What a run needs of the program around it. `progress` is called on the caller's thread, the rest on any.
+struct Host {
+  std::function<PendingCubin(const jit::Program&)> compile;  // As jit::CompilePool::submit.
+  std::function<bool()> interrupted = [] { return false; };
+  std::function<void(const Progress&)> progress = [](const Progress&) {};
+  std::function<Seconds()> clock = steady_time;
+};
+
+// Throws Cause::kOutOfMemory if the operands alone are more than the GPU holds.
+void require_room(const Problem& problem, const gpu::Device& device);
+
+// The order in which to take `entries`. With a budget, the heaviest are first. Without, they are shuffled, so
+// that problems that wait for the compiler mix with those that keep the GPU busy.
+std::vector<size_t> work_order(const std::vector<sources::Entry>& entries, const gpu::Device& device,
+                               bool has_budget);
+
+class Run {
+ public:
+  // `candidates` is how many each problem is to screen.
+  Run(const Host& host, const std::vector<sources::Entry>& entries, const gpu::Device& device,
+      int candidates = 0, std::optional<Seconds> budget = std::nullopt);
+
+  // Calls `work` with the index of each entry, until stopped(). An exception stops the run, and is thrown
+  // here.
+  void for_each(const std::function<void(size_t)>& work);
+
+  // The rest is for `work`, and thread-safe.
+
+  // Nothing more may start.
+  bool stopped() const;
+  // What is left of the budget is for finishing the problems in flight.
+  bool closing() const;
+
+  int width() const;
+  void advance(size_t entry, size_t candidates);
+
+  PendingCubin submit(const jit::Program& program);
+  bool was_submitted(const jit::Program& program) const;
+
+  // Null if `until` comes true first. Throws what compiling threw.
+  jit::CubinPtr await(const PendingCubin& cubin, bool (Run::*until)() const = &Run::stopped) const;
+
+  // Held during each call of the referee. The wait can be long, so ask stopped() afterwards.
+  std::unique_lock<std::mutex> take_gpu() { return std::unique_lock(gpu_); }
+
+ private:
+  Seconds elapsed() const { return host_.clock() - start_; }
+  bool past(double share_of_budget) const;
+  Progress progress() const;
+
+  const Host& host_;
+  const Seconds start_;
+  const std::optional<Seconds> budget_;
+  const std::vector<size_t> order_;
+  std::atomic<bool> failed_ = false;
+  std::mutex gpu_;
+
+  mutable std::mutex mutex_;  // For what follows.
+  Pace pace_;
+  std::unordered_set<std::string> submitted_;
+};
+
+}  // namespace tilehound::search

@@ -1,0 +1,308 @@
+#include "search/tune.hpp"
+
+#include <algorithm>
+
+#include "base/error.hpp"
+#include "search/ledger.hpp"
+
+namespace tilehound::search {
+namespace {
+
+constexpr size_t kFinalists = 3;
+constexpr size_t kCompiledWithoutGpu = 3;
+
+// What the searches of one run share.
+struct Tuning {
+  const TuneOptions& options;
+  const Target target;
+  const db::Provenance provenance;
+  referee::Referee& referee;
+  db::Database& database;
+
+  db::Key key(const Problem& problem) const {
+    return {problem.text(), target.device.name, to_string(target.objective)};
+  }
+
+  // Whether a search of `width` candidates could only repeat the one that chose `winner`.
+  bool settles(const std::optional<db::Winner>& winner, int width) const {
+    if (options.force || !winner || winner->candidates < width) return false;
+    const std::optional<Config> config = known_config(winner->config);
+    return config && winner->source_hash == config->family->headers->hash &&
+           winner->provenance.versions == provenance.versions;
+  }
+};
+
+struct Compiled {
+  std::vector<Config> configs;
+  std::vector<jit::CubinPtr> cubins;
+  bool complete = true;  // False if the wait for some was cut short.
+};
+
+// One problem, from ranking to winner.
+class Search {
+ public:
+  Search(const Tuning& tuning, Run& run, size_t index, Report& report)
+      : tuning_(tuning),
+        run_(run),
+        index_(index),
+        report_(report),
+        problem_(*report.entry.problem),
+        key_(tuning.key(problem_)) {}
+
+  void run() {
+    require_room(problem_, tuning_.target.device);
+    width_ = run_.width();
+    const std::optional<db::Winner> incumbent = tuning_.database.winner(key_);
+    if (tuning_.settles(incumbent, width_)) {
+      report_ = stored_report(report_.entry, *incumbent);
+      return;
+    }
+    if (!tuning_.options.force) recall_measurements();
+
+    const bool complete = screen(first_round(incumbent)) && refine(3) && refine(4);
+    // A search that was cut short must not pass for a wide one, or no later run would finish it.
+    if (!complete) width_ = std::min(width_ - 1, static_cast<int>(ledger_.size()));
+    if (complete || !ledger_.standings().empty()) choose_winner();
+  }
+
+ private:
+  void recall_measurements() {
+    for (const db::Measurement& stored : tuning_.database.measurements(key_, tuning_.provenance.versions)) {
+      const std::optional<Config> config = known_config(stored.config);
+      if (config && stored.source_hash == config->family->headers->hash)
+        ledger_.record(*config, stored.verdict);
+    }
+  }
+
+  // Rounds end at two, three and four quarters of the width.
+  size_t quota(int quarters) const { return static_cast<size_t>(width_ * quarters + 3) / 4; }
+
+  // Adds the candidates that are new to `round`, until it has `limit`.
+  void enter(std::vector<Config>& round, const std::vector<Candidate>& candidates, size_t limit) {
+    for (const Candidate& candidate : candidates) {
+      predictions_.push_back(candidate);
+      const bool is_new = !ledger_.has(candidate.config) && std::ranges::count(round, candidate.config) == 0;
+      if (is_new && round.size() < limit) round.push_back(candidate.config);
+    }
+  }
+
+  // The model's choices, and the winner that this search is to replace.
+  std::vector<Config> first_round(const std::optional<db::Winner>& incumbent) {
+    std::vector<Config> round;
+    enter(round, problem_.rank(tuning_.target, quota(2)), quota(2));
+    const std::optional<Config> defender = incumbent ? known_config(incumbent->config) : std::nullopt;
+    if (defender && problem_.objection(tuning_.target.device, *defender).empty()) {
+      enter(round, {{*defender}}, round.size() + 1);
+    }
+    return round;
+  }
+
+  // Fills the ledger up to its quota with neighbours of the best so far, or failing those from the ranking.
+  bool refine(int quarters) {
+    width_ = run_.width();
+    if (ledger_.size() >= quota(quarters)) return true;
+    if (run_.closing()) return false;
+
+    const size_t count = quota(quarters) - ledger_.size();
+    const auto compiled = [&](const Config& config) { return run_.was_submitted(program(config)); };
+    std::vector<Config> round;
+    enter(round, choose_neighbours(problem_, tuning_.target, ledger_, count, compiled), count);
+    if (round.size() < count) enter(round, problem_.rank(tuning_.target, ledger_.size() + count), count);
+    return screen(round);
+  }
+
+  // False if time ran out before all were screened.
+  bool screen(const std::vector<Config>& round) {
+    const Compiled kernels = compile(round, &Run::closing);
+    if (kernels.cubins.empty()) return kernels.complete;
+
+    auto gpu = run_.take_gpu();
+    if (run_.stopped() || (run_.closing() && !ledger_.standings().empty())) return false;
+    const std::vector<Verdict> verdicts =
+        tuning_.referee.screen(problem_, tuning_.target.objective, kernels.cubins);
+    gpu.unlock();
+
+    std::vector<Ledger::Line> lines;
+    for (size_t i = 0; i < kernels.configs.size(); ++i) lines.push_back({kernels.configs[i], verdicts.at(i)});
+    record(lines);
+    run_.advance(index_, round.size());
+    return kernels.complete;
+  }
+
+  void choose_winner() {
+    std::vector<std::vector<Config>> heats;
+    for (const Ledger::Line& line : ledger_.standings()) {
+      if (heats.empty() || heats.back().size() == kFinalists) heats.emplace_back();
+      heats.back().push_back(line.config);
+    }
+    for (const std::vector<Config>& heat : heats) {
+      if (judge(heat) || run_.stopped()) return;
+    }
+    const Config general = problem_.general_config(tuning_.target.device);
+    if ((!ledger_.has(general) && judge({general})) || run_.stopped()) return;
+
+    const Ledger::Line& first = ledger_.lines().at(0);
+    fail(Cause::kUnavailable, "all {} kernels were refused (--force tries them again); the first, {}, as {}",
+         ledger_.size(), to_string(first.config), describe(first.verdict));
+  }
+
+  // True if one of them won.
+  bool judge(const std::vector<Config>& heat) {
+    const Compiled finalists = compile(heat, &Run::stopped);
+    if (finalists.cubins.empty()) return false;
+
+    auto gpu = run_.take_gpu();
+    if (run_.stopped()) return false;
+    const referee::Judgement judgement =
+        tuning_.referee.judge(problem_, tuning_.target.objective, finalists.cubins);
+    gpu.unlock();
+
+    std::vector<Ledger::Line> refusals;
+    for (size_t i = 0; i < finalists.configs.size(); ++i) {
+      const Verdict& verdict = judgement.verdicts.at(i);
+      if (verdict.outcome != Outcome::kTimed) refusals.push_back({finalists.configs[i], verdict});
+    }
+    record(refusals);
+    if (!judgement.winner) return false;
+    crown(finalists.configs.at(*judgement.winner), *finalists.cubins[*judgement.winner],
+          judgement.comparison);
+    return true;
+  }
+
+  void crown(const Config& config, const jit::Cubin& cubin, const Comparison& comparison) {
+    const db::Winner winner{.key = key_,
+                            .config = to_string(config),
+                            .source_hash = config.family->headers->hash,
+                            .cubin_hash = cubin.hash,
+                            .comparison = comparison,
+                            .provenance = tuning_.provenance,
+                            .candidates = width_};
+    tuning_.database.set_winner(winner, cubin);
+
+    report_.status = Status::kMeasured;
+    report_.config = winner.config;
+    report_.comparison = comparison;
+    const auto prediction = std::ranges::find(predictions_, config, &Candidate::config);
+    if (prediction != predictions_.end()) report_.predicted_us = prediction->predicted_us;
+  }
+
+  // Those that do not compile are recorded as unfit.
+  Compiled compile(const std::vector<Config>& configs, bool (Run::*until)() const) {
+    std::vector<PendingCubin> pending;
+    pending.reserve(configs.size());
+    for (const Config& config : configs) pending.push_back(run_.submit(program(config)));
+
+    Compiled compiled;
+    std::vector<Ledger::Line> unfit;
+    for (size_t i = 0; i < configs.size(); ++i) {
+      try {
+        if (jit::CubinPtr cubin = run_.await(pending[i], until)) {
+          compiled.configs.push_back(configs[i]);
+          compiled.cubins.push_back(std::move(cubin));
+        } else {
+          compiled.complete = false;
+        }
+      } catch (const Error& error) {
+        if (error.cause() != Cause::kCompile) throw;
+        unfit.push_back({configs[i], {.outcome = Outcome::kUnfit, .reason = error.what()}});
+      }
+    }
+    record(unfit);
+    return compiled;
+  }
+
+  void record(const std::vector<Ledger::Line>& lines) {
+    std::vector<db::Measurement> batch;
+    for (const auto& [config, verdict] : lines) {
+      ledger_.record(config, verdict);
+      batch.push_back({to_string(config), config.family->headers->hash, verdict});
+    }
+    if (!batch.empty()) tuning_.database.add_measurements(key_, tuning_.provenance, batch);
+  }
+
+  jit::Program program(const Config& config) const { return problem_.program(tuning_.target.device, config); }
+
+  const Tuning& tuning_;
+  Run& run_;
+  const size_t index_;
+  Report& report_;
+  const Problem& problem_;
+  const db::Key key_;
+  int width_ = 0;  // How many candidates it may try, as last decided.
+  Ledger ledger_;
+  std::vector<Candidate> predictions_;
+};
+
+// Reports the best ranked config that compiles.
+void predict_one(const Target& target, size_t count, Run& run, Report& report) {
+  const Problem& problem = *report.entry.problem;
+  require_room(problem, target.device);
+  const std::vector<Candidate> ranked = problem.rank(target, count);
+  std::vector<PendingCubin> pending;
+  pending.reserve(ranked.size());
+  for (const Candidate& candidate : ranked) {
+    pending.push_back(run.submit(problem.program(target.device, candidate.config)));
+  }
+
+  for (size_t i = 0; i < ranked.size(); ++i) {
+    Report outcome{.entry = report.entry,
+                   .choice = Choice::kFirstChoice,
+                   .config = to_string(ranked[i].config),
+                   .predicted_us = ranked[i].predicted_us};
+    attempt(outcome, [&] {
+      if (run.await(pending[i])) outcome.status = Status::kPredicted;
+    });
+    if (outcome.status == Status::kNotReached) return;
+    if (report.status != Status::kPredicted) report = outcome;
+  }
+}
+
+}  // namespace
+
+std::vector<Report> tune(const std::vector<sources::Entry>& entries, const TuneOptions& options,
+                         referee::Referee& referee, db::Database& database, const Host& host) {
+  const Tuning tuning{.options = options,
+                      .target = {referee.device(), options.objective},
+                      .provenance = {referee.versions(), options.command},
+                      .referee = referee,
+                      .database = database};
+
+  // Settled problems stay out of the run, where they would distort its pace.
+  std::vector<Report> reports;
+  std::vector<sources::Entry> open;
+  std::vector<size_t> report_of;
+  for (const sources::Entry& entry : entries) {
+    const std::optional<db::Winner> winner = database.winner(tuning.key(*entry.problem));
+    if (tuning.settles(winner, options.candidates)) {
+      reports.push_back(stored_report(entry, *winner));
+    } else {
+      open.push_back(entry);
+      report_of.push_back(reports.size());
+      reports.push_back({.entry = entry});
+    }
+  }
+
+  Run run(host, open, tuning.target.device, options.candidates, options.budget);
+  run.for_each([&](size_t index) {
+    Report& report = reports[report_of[index]];
+    attempt(report, [&] { Search(tuning, run, index, report).run(); });
+  });
+  return reports;
+}
+
+std::vector<Report> predict(const std::vector<sources::Entry>& entries, const TuneOptions& options,
+                            const gpu::Device& device, const Host& host) {
+  const Target target{device, options.objective};
+  const size_t count = std::min(kCompiledWithoutGpu, static_cast<size_t>(options.candidates));
+  std::vector<Report> reports;
+  reports.reserve(entries.size());
+  for (const sources::Entry& entry : entries) reports.push_back({.entry = entry});
+
+  Run run(host, entries, device, 0, options.budget);
+  run.for_each([&](size_t index) {
+    attempt(reports[index], [&] { predict_one(target, count, run, reports[index]); });
+  });
+  return reports;
+}
+
+}  // namespace tilehound::search
