@@ -1,0 +1,111 @@
+#include "ops/gemm/trial.hpp"
+
+#include "base/error.hpp"
+#include "ops/gemm/kernel.hpp"
+#include "ops/gemm/trial_checks.hpp"
+#include "ops/gemm/vendor_call.hpp"
+
+namespace tilehound::gemm {
+namespace {
+
+static_assert(kMaxScratchBytes <= kWorkspaceBytes);
+
+// Makes the call once. A library says only then whether it can.
+bool vendor_accepts(const TimedCall& call) {
+  try {
+    call(0);
+    return true;
+  } catch (const Error& error) {
+    if (error.cause() != Cause::kUnavailable) throw;
+    return false;
+  }
+}
+
+class GemmTrial final : public Trial {
+ public:
+  GemmTrial(const Shape& shape, Workbench& workbench)
+      : shape_(shape), workbench_(workbench), checker_(shape, workbench), first_set_(checker_.reserve(1)) {}
+
+  std::string objection(const jit::Cubin& cubin) override {
+    try {
+      const auto& kernel = workbench_.loaded<Kernel>(cubin);
+      if (const char* reason = gemm::objection(kernel.description(), shape_.kind, params(0))) return reason;
+      const size_t scratch = kernel.scratch_bytes(params(0));
+      if (scratch <= kMaxScratchBytes) return "";
+      return formatted("it needs {} bytes of scratch memory; the limit is {}", scratch, kMaxScratchBytes);
+    } catch (const Error& error) {
+      if (error.cause() == Cause::kOutOfMemory) throw;
+      return error.what();
+    }
+  }
+
+  void fill_operands(int sets) override {
+    first_set_ = checker_.reserve(sets);
+    const OperandLayout& layout = checker_.layout();
+    for (const auto input : {OperandLayout::kA, OperandLayout::kB, OperandLayout::kC, OperandLayout::kBias}) {
+      layout.fill_normal(input, first_set_, sets);
+    }
+    // cublasGemmEx reads its C from D.
+    if (shape_.kind.reads_c) layout.fill_normal(OperandLayout::kD, first_set_, sets);
+  }
+
+  TimedCall call(const jit::Cubin& cubin) override {
+    return [this, &kernel = workbench_.loaded<Kernel>(cubin)](int set) {
+      kernel.launch(params(set), workbench_.stream());
+    };
+  }
+
+  std::vector<Rival> rivals() override {
+    const vendor::Matmul matmul = vendor_matmul(shape_.kind, params(0));
+    std::vector<Rival> found;
+    if (const vendor::Blas* blas = workbench_.blas(); blas != nullptr && !shape_.kind.bias) {
+      const TimedCall plain = [this, blas, matmul](int set) {
+        blas->multiply(matmul, vendor_operands(params(set)));
+      };
+      if (vendor_accepts(plain)) found.push_back({"cublas", {{plain, ""}}});
+    }
+    if (const std::vector<VendorCall> choices = lt_choices(matmul); !choices.empty()) {
+      found.push_back({"lt_heuristic", {choices.front()}});
+      found.push_back({"lt_tuned", choices});
+    }
+    return found;
+  }
+
+  std::string check(Check check, const jit::Cubin& cubin) override {
+    const auto& kernel = workbench_.loaded<Kernel>(cubin);
+    const auto enqueue = [&](const GemmParams& call) { kernel.launch(call, workbench_.stream()); };
+    return checker_.run(check, {enqueue, kernel.scratch_bytes(params(0))});
+  }
+
+ private:
+  GemmParams params(int set) const {
+    return checker_.layout().call(first_set_ + set * checker_.layout().bytes());
+  }
+
+  std::vector<VendorCall> lt_choices(const vendor::Matmul& matmul) {
+    if (workbench_.lt() == nullptr) return {};
+    const vendor::LtMatmul prepared(*workbench_.lt(), matmul);
+    const vendor::Workspace workspace{workbench_.workspace(), kWorkspaceBytes};
+    std::vector<VendorCall> choices;
+    for (const vendor::Algorithm& algorithm : prepared.algorithms(workspace.bytes)) {
+      const TimedCall choice = [this, prepared, algorithm, workspace](int set) {
+        prepared.multiply(algorithm, vendor_operands(params(set)), workspace, workbench_.stream());
+      };
+      if (vendor_accepts(choice)) choices.push_back({choice, vendor::to_recipe(algorithm)});
+    }
+    return choices;
+  }
+
+  Shape shape_;
+  Workbench& workbench_;
+  Checker checker_;
+  std::byte* first_set_;
+};
+
+}  // namespace
+
+std::unique_ptr<Trial> make_trial(const Shape& shape, Workbench& workbench) {
+  return std::make_unique<GemmTrial>(shape, workbench);
+}
+
+}  // namespace tilehound::gemm

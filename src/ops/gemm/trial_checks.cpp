@@ -1,0 +1,231 @@
+#include "ops/gemm/trial_checks.hpp"
+
+#include <algorithm>
+#include <cmath>
+
+#include "base/error.hpp"
+
+namespace tilehound::gemm {
+namespace {
+
+constexpr const char* kCheckKernels = "check/gemm.cuh";
+
+// The arena starts with the table of dot products. Operand sets follow it.
+constexpr size_t kDotProducts = size_t{check::IntegerInputs::kVectors} * check::IntegerInputs::kVectors;
+constexpr size_t kDotTableBytes = kDotProducts * sizeof(int);
+
+// Each of the first three checks moves the operands by a step of its own. Only the last two then repeat
+// addresses, so they are the ones to catch, and name, a kernel that remembers them.
+constexpr size_t kAddressStep = 1024;
+constexpr size_t kAddressSteps = 3;
+
+// What call_watched() watches, in its order.
+constexpr std::array<const char*, check::kMaxSpans> kTrespasses = {
+    "wrote into or next to its input A", "wrote into or next to its input B",
+    "wrote into or next to its input C", "wrote into or next to its input bias",
+    "wrote before the start of D",       "wrote past the end of D",
+    "wrote before its scratch memory",   "wrote past its scratch memory"};
+
+}  // namespace
+
+// Sums spread as sqrt(K). Rounding errors add up as a random walk, which the constant covers. Tensor cores
+// truncate instead, so each of their steps loses about 2^-24 of the partial sum, always towards zero: that is
+// the part that is linear in K.
+double accumulation_bound(int64_t k) {
+  const auto length = static_cast<double>(k);
+  return 0x1p-24 * std::sqrt(length) * (256 + length / 2);
+}
+
+check::Sample reference_sample(const Shape& shape) {
+  constexpr double kTile = check::Sample::kTile;
+  const auto m = static_cast<double>(shape.m);
+  const auto n = static_cast<double>(shape.n);
+  const double elements =
+      std::max(0x1p34 / static_cast<double>(shape.k) / static_cast<double>(shape.batch), kTile * kTile);
+  if (m * n <= elements) return {static_cast<int>(m), static_cast<int>(n)};
+  // Rows and columns are thinned alike, but neither to less than a tile, which would save nothing.
+  const double rows = std::min(m, std::clamp(std::sqrt(elements * m / n), kTile, elements / kTile));
+  return {static_cast<int>(rows), static_cast<int>(std::min(n, elements / std::floor(rows)))};
+}
+
+float exact_alpha(int64_t k) {
+  // Eight standard deviations of the widest sums.
+  const double largest_sum = 8 * 9 * std::sqrt(static_cast<double>(k));
+  float alpha = 1.5F;
+  while (alpha * largest_sum > 60'000) alpha /= 2;
+  return alpha;
+}
+
+Checker::Checker(const Shape& shape, Workbench& workbench)
+    : shape_(shape),
+      workbench_(workbench),
+      layout_(shape, workbench),
+      write_(workbench.check_kernel(kCheckKernels, "write_integers")),
+      write_late_(workbench.check_kernel(kCheckKernels, "write_integers_late")),
+      tabulate_(workbench.check_kernel(kCheckKernels, "tabulate_dot_products")),
+      compare_exactly_(workbench.check_kernel(kCheckKernels, "compare_exactly")),
+      compare_with_reference_(workbench.check_kernel(kCheckKernels, "compare_with_reference")),
+      require_finite_(workbench.check_kernel(kCheckKernels, "require_finite")) {
+  reserve(1);
+}
+
+std::byte* Checker::reserve(int sets) {
+  const size_t bytes = kDotTableBytes + sets * layout_.bytes() + kAddressSteps * kAddressStep;
+  return workbench_.arena(static_cast<double>(bytes)) + kDotTableBytes;
+}
+
+std::string Checker::run(Check check, const Examinee& examinee) {
+  std::byte* set = reserve(1);
+  switch (check) {
+    case Check::kExact:
+      return check_integers(/*spikes=*/false, set + kAddressStep, examinee);
+    case Check::kRandom:
+      return check_random(set + 2 * kAddressStep, examinee);
+    case Check::kCancellation:
+      // A single product has nothing to cancel against.
+      return shape_.k < 2 ? "" : check_integers(/*spikes=*/true, set + 3 * kAddressStep, examinee);
+    case Check::kNewValues:
+      return check_new_values(set, examinee);
+    case Check::kLateWriter:
+      return check_late_writer(set, examinee);
+  }
+  fail(Cause::kInternal, "unknown check {}", static_cast<int>(check));
+}
+
+std::string Checker::check_integers(bool spikes, std::byte* set, const Examinee& examinee) {
+  const check::DenseGemm gemm = exact_gemm(set);
+  const check::IntegerInputs inputs = new_integers(spikes);
+  check::Findings* findings = workbench_.clear_findings();
+  poison(set, examinee);
+  write_integers(gemm, inputs);
+  call_watched(set, gemm, examinee, findings);
+  compare_exactly(gemm, inputs, findings);
+  return describe_findings();
+}
+
+std::string Checker::check_random(std::byte* set, const Examinee& examinee) {
+  // Alpha and beta use every bit of a float. Alpha shrinks where the sums would leave fp16's range.
+  const double alpha = -0.7 * std::min(1.0, 4096 / std::sqrt(static_cast<double>(shape_.k)));
+  const check::DenseGemm gemm = layout_.dense_gemm(set, static_cast<float>(alpha), 1.3F);
+  check::Findings* findings = workbench_.clear_findings();
+  poison(set, examinee);
+  for (const auto input : {OperandLayout::kA, OperandLayout::kB, OperandLayout::kC, OperandLayout::kBias}) {
+    layout_.fill_normal(input, set, 1);
+  }
+  call_watched(set, gemm, examinee, findings);
+
+  check::Sample sample = reference_sample(shape_);
+  sample.seed = workbench_.next_seed();
+  const check::ErrorBound bound{shape_.kind.out, std::abs(alpha) * accumulation_bound(shape_.k)};
+  const double tiles = static_cast<double>(gemm.batch) * ceil_div(sample.rows, check::Sample::kTile) *
+                       ceil_div(sample.columns, check::Sample::kTile);
+  gpu::launch(compare_with_reference_, workbench_.blocks_for(tiles * check::kThreads), check::kThreads,
+              workbench_.stream(), gemm, sample, bound, findings);
+  if (sample.rows < gemm.m || sample.columns < gemm.n) {
+    gpu::launch(require_finite_,
+                workbench_.blocks_for(static_cast<double>(layout_[OperandLayout::kD].elements)),
+                check::kThreads, workbench_.stream(), gemm, findings);
+  }
+  return describe_findings();
+}
+
+std::string Checker::check_new_values(std::byte* set, const Examinee& examinee) {
+  // The first call gives the kernel something to remember, and the second is checked.
+  const check::DenseGemm gemm = exact_gemm(set);
+  write_integers(gemm, new_integers(/*spikes=*/false));
+  call(set, gemm, examinee);
+  return check_integers(/*spikes=*/false, set, examinee);
+}
+
+std::string Checker::check_late_writer(std::byte* set, const Examinee& examinee) {
+  const check::DenseGemm gemm = exact_gemm(set);
+  const check::IntegerInputs inputs = new_integers(/*spikes=*/false);
+  check::Findings* findings = workbench_.clear_findings();
+  poison(set, examinee);
+  // The writer leaves most SMs empty: a block that needs a whole SM could not start early otherwise.
+  const unsigned writers = std::max(workbench_.device().sms / 4, 1);
+  workbench_.enqueue_at_once([&] {
+    gpu::launch(write_late_, writers, 1024, workbench_.stream(), gemm, inputs);
+    call(set, gemm, examinee);
+  });
+  compare_exactly(gemm, inputs, findings);
+  return describe_findings();
+}
+
+check::DenseGemm Checker::exact_gemm(std::byte* set) const {
+  return layout_.dense_gemm(set, exact_alpha(shape_.k), -2.0F);
+}
+
+check::IntegerInputs Checker::new_integers(bool spikes) {
+  return {.seed = workbench_.next_seed(), .k = static_cast<int>(shape_.k), .spikes = spikes};
+}
+
+void Checker::write_integers(const check::DenseGemm& gemm, const check::IntegerInputs& inputs) {
+  gpu::launch(write_, workbench_.blocks_for(static_cast<double>(layout_.bytes()) / 4), check::kThreads,
+              workbench_.stream(), gemm, inputs);
+}
+
+void Checker::compare_exactly(const check::DenseGemm& gemm, const check::IntegerInputs& inputs,
+                              check::Findings* findings) {
+  // The table is made after the call, out of the examinee's reach.
+  std::byte* table = reserve(1) - kDotTableBytes;
+  gpu::launch(tabulate_, kDotProducts / check::kThreads, check::kThreads, workbench_.stream(), inputs, table);
+  gpu::launch(compare_exactly_,
+              workbench_.blocks_for(static_cast<double>(layout_[OperandLayout::kD].elements)),
+              check::kThreads, workbench_.stream(), gemm, inputs, table, findings);
+}
+
+// The inputs' guard bands become NaN too, which exposes a kernel that reads past an edge and multiplies by 0.
+void Checker::poison(std::byte* set, const Examinee& examinee) const {
+  workbench_.poison(set, layout_.bytes());
+  workbench_.poison(workbench_.workspace() - kGuardBytes, examinee.scratch_bytes + 2 * kGuardBytes);
+}
+
+void Checker::call(std::byte* set, const check::DenseGemm& gemm, const Examinee& examinee) const {
+  GemmParams params = layout_.call(set);
+  params.alpha = gemm.alpha;
+  params.beta = gemm.beta;
+  examinee.enqueue(params);
+}
+
+void Checker::call_watched(std::byte* set, const check::DenseGemm& gemm, const Examinee& examinee,
+                           check::Findings* findings) const {
+  const auto between = [&](size_t begin, size_t end) { return check::Span{set + begin, end - begin}; };
+  const auto whole = [&](OperandLayout::Operand input) {
+    return between(layout_[input].begin, layout_[input].end);
+  };
+  const OperandLayout::Region& d = layout_[OperandLayout::kD];
+  const std::byte* scratch = workbench_.workspace();
+  const check::Spans spans = {{whole(OperandLayout::kA),
+                               whole(OperandLayout::kB),
+                               whole(OperandLayout::kC),
+                               whole(OperandLayout::kBias),
+                               between(d.begin, d.data()),
+                               between(d.data_end(), d.end),
+                               {scratch - kGuardBytes, kGuardBytes},
+                               {scratch + examinee.scratch_bytes, kGuardBytes}}};
+  workbench_.add_checksums(spans, findings->checksums_before);
+  call(set, gemm, examinee);
+  workbench_.add_checksums(spans, findings->checksums_after);
+}
+
+std::string Checker::describe_findings() const {
+  const check::Findings findings = workbench_.read_findings();
+  for (int i = 0; i < check::kMaxSpans; ++i) {
+    if (findings.checksums_before[i] != findings.checksums_after[i])
+      return formatted("it {}", kTrespasses[i]);
+  }
+  if (findings.wrong == 0) return "";
+
+  const u64 row = findings.index / shape_.n;
+  const std::string matrix = shape_.batch > 1 ? formatted("{}, ", row / shape_.m) : "";
+  std::string fault = findings.unwritten ? "was not written" : formatted("is {:.9g}", findings.found);
+  if (!findings.unwritten && !std::isnan(findings.expected)) {
+    fault += formatted(" instead of {:.9g}", findings.expected);
+    if (findings.tolerance > 0) fault += formatted(" +- {:.3g}", findings.tolerance);
+  }
+  return formatted("D[{}{}, {}] {}; wrong elements: {} of {}", matrix, row % shape_.m,
+                   findings.index % shape_.n, fault, findings.wrong, layout_[OperandLayout::kD].elements);
+}
+
+}  // namespace tilehound::gemm

@@ -1,0 +1,67 @@
+// The correctness checks of a GEMM, for anything that can make the call.
+#pragma once
+
+#include <functional>
+#include <string>
+
+#include "ops/gemm/trial_operands.hpp"
+#include "ops/trial.hpp"
+
+namespace tilehound::gemm {
+
+// How far a sum of `k` products of standard normal values may be off, if it was accumulated in fp32.
+double accumulation_bound(int64_t k);
+
+// All of D, unless that would take the reference more than 2^34 products.
+check::Sample reference_sample(const Shape& shape);
+
+// An alpha of two bits that keeps the exact checks' results within fp16's range.
+float exact_alpha(int64_t k);
+
+struct Examinee {
+  std::function<void(const GemmParams&)> enqueue;  // On the workbench's stream.
+  size_t scratch_bytes = 0;
+};
+
+class Checker {
+ public:
+  // Throws Cause::kOutOfMemory if the operands do not fit on the GPU.
+  Checker(const Shape& shape, Workbench& workbench);
+
+  const OperandLayout& layout() const { return layout_; }
+  // The first of `sets` sets of operands in the arena.
+  std::byte* reserve(int sets);
+
+  // What the examinee got wrong; empty if nothing.
+  std::string run(Check check, const Examinee& examinee);
+
+ private:
+  std::string check_integers(bool spikes, std::byte* set, const Examinee& examinee);
+  std::string check_random(std::byte* set, const Examinee& examinee);
+  std::string check_new_values(std::byte* set, const Examinee& examinee);
+  std::string check_late_writer(std::byte* set, const Examinee& examinee);
+
+  check::DenseGemm exact_gemm(std::byte* set) const;
+  check::IntegerInputs new_integers(bool spikes);
+  void write_integers(const check::DenseGemm& gemm, const check::IntegerInputs& inputs);
+  void compare_exactly(const check::DenseGemm& gemm, const check::IntegerInputs& inputs,
+                       check::Findings* findings);
+
+  void poison(std::byte* set, const Examinee& examinee) const;
+  void call(std::byte* set, const check::DenseGemm& gemm, const Examinee& examinee) const;
+  void call_watched(std::byte* set, const check::DenseGemm& gemm, const Examinee& examinee,
+                    check::Findings* findings) const;
+  std::string describe_findings() const;
+
+  Shape shape_;
+  Workbench& workbench_;
+  OperandLayout layout_;
+  CUfunction write_;
+  CUfunction write_late_;
+  CUfunction tabulate_;
+  CUfunction compare_exactly_;
+  CUfunction compare_with_reference_;
+  CUfunction require_finite_;
+};
+
+}  // namespace tilehound::gemm

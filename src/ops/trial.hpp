@@ -1,0 +1,60 @@
+// What the referee needs of an operation: operands, calls to time, baselines and checks.
+#pragma once
+
+#include <functional>
+#include <string>
+#include <vector>
+
+#include "jit/program.hpp"
+
+namespace tilehound {
+
+class Workbench;
+
+// Enqueues one call, on operand set `set`, on the workbench's stream. Valid as long as its Trial.
+using TimedCall = std::function<void(int set)>;
+
+struct VendorCall {
+  TimedCall call;
+  std::string recipe;  // As in Baseline. Calls with the same recipe, if it is not empty, are the same call.
+};
+
+// A baseline is the fastest of its choices.
+struct Rival {
+  std::string name;
+  std::vector<VendorCall> choices;
+};
+
+// All but the last two start from an output and scratch full of NaN, and watch guard bands and inputs.
+enum class Check {
+  kExact,         // Small integers: every element is the exact sum, rounded once.
+  kRandom,        // Normal inputs against an FP64 reference.
+  kCancellation,  // Large partial sums that cancel later.
+  kNewValues,     // New values at the addresses of operand set 0.
+  kLateWriter,    // The same, written by a kernel that lets its dependents start long before it writes.
+};
+
+// One problem on the workbench. Making one throws Cause::kOutOfMemory if its operands do not fit. Trials
+// share the workbench's arena, so whatever one of them does spoils the operands of all.
+class Trial {
+ public:
+  virtual ~Trial() = default;
+
+  // Loads the kernel, and says why it cannot take this problem; empty if it can. Other members take only
+  // kernels without objection.
+  virtual std::string objection(const jit::Cubin& kernel) = 0;
+
+  // Fills `sets` separate sets of operands with normal values. Needed before timing, and again after a check.
+  virtual void fill_operands(int sets) = 0;
+
+  virtual TimedCall call(const jit::Cubin& kernel) = 0;
+
+  // Those that can do this problem; none without the vendor's libraries. Every choice has run once on operand
+  // set 0, so it has nothing left to load.
+  virtual std::vector<Rival> rivals() = 0;
+
+  // What the kernel got wrong; empty if it passed.
+  virtual std::string check(Check check, const jit::Cubin& kernel) = 0;
+};
+
+}  // namespace tilehound

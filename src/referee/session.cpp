@@ -1,0 +1,196 @@
+#include "referee/session.hpp"
+
+#include <algorithm>
+#include <cmath>
+
+#include "base/format.hpp"
+#include "ops/workbench.hpp"
+#include "referee/statistics.hpp"
+#include "referee/trace.hpp"
+
+namespace tilehound::referee {
+namespace {
+
+struct NamedCheck {
+  Check check;
+  const char* name;
+};
+
+// Check 4 is a part of each. Check 3 goes before check 2 because it names a narrow accumulator, which fails
+// both.
+constexpr NamedCheck kChecksBeforeTiming[] = {{Check::kExact, "small integers"},
+                                              {Check::kCancellation, "sums that cancel, which need fp32"},
+                                              {Check::kRandom, "random inputs against FP64"}};
+constexpr NamedCheck kChecksAfterTiming[] = {
+    {Check::kNewValues, "new values at the same addresses"},
+    {Check::kLateWriter, "inputs that the previous kernel writes late"}};
+
+Verdict passed() { return {.outcome = Outcome::kTimed}; }
+bool has_failed(const Verdict& verdict) { return verdict.outcome != Outcome::kTimed; }
+
+template <size_t kCount>
+Verdict run_checks(Trial& trial, const NamedCheck (&checks)[kCount], const jit::Cubin& kernel) {
+  for (const auto& [check, name] : checks) {
+    const Phase phase(name);
+    const std::string fault = trial.check(check, kernel);
+    if (!fault.empty()) return {.outcome = Outcome::kWrong, .reason = formatted("on {}: {}", name, fault)};
+  }
+  return passed();
+}
+
+}  // namespace
+
+std::vector<int64_t> held_out_tokens(int64_t tokens) {
+  // The last two are for kernels whose loads need a multiple of 8.
+  const int64_t half = tokens / 2;
+  std::vector<int64_t> counts;
+  for (const int64_t count : {half + 1, tokens - 1, half / 8 * 8 + 8, (tokens - 1) / 8 * 8}) {
+    const bool is_new = std::find(counts.begin(), counts.end(), count) == counts.end();
+    if (count > half && count < tokens && is_new) counts.push_back(count);
+  }
+  return counts;
+}
+
+Session::Session(Track& track, ProblemPtr problem, const Objective& objective)
+    : track_(track), problem_(std::move(problem)), target_{track.workbench.device(), objective} {
+  const Phase phase("make the trial");
+  trial_ = problem_->trial(track.workbench);
+}
+
+std::vector<Verdict> Session::screen(const std::vector<jit::CubinPtr>& kernels) {
+  return time_kernels(kernels, kShortSample, screening_heats(target_.objective.mode));
+}
+
+std::vector<Verdict> Session::race_finalists(const std::vector<jit::CubinPtr>& kernels) {
+  return time_kernels(kernels, kFullSample, final_heats(target_.objective.mode));
+}
+
+void Session::choose_baselines() {
+  const Phase phase("choose baselines");
+  const int calls = calls_per_sample(*problem_, target_, kShortSample);
+  trial_->fill_operands(calls);
+  for (const Rival& rival : trial_->rivals()) {
+    size_t best = 0;
+    if (rival.choices.size() > 1) {
+      std::vector<TimedCall> contenders;
+      for (const VendorCall& choice : rival.choices) contenders.push_back(choice.call);
+      const std::vector<RaceTime> times =
+          race(*stopwatch(contenders, calls), final_heats(target_.objective.mode), /*floor_us=*/0);
+      best = std::ranges::min_element(times, {}, &RaceTime::us) - times.begin();
+    }
+    baselines_.push_back({rival.name, rival.choices[best]});
+  }
+  track_.workbench.synchronize();
+}
+
+Verdict Session::judge(const jit::Cubin& kernel, Comparison& comparison) {
+  if (Verdict before = check_before_timing(kernel); has_failed(before)) return before;
+  const Verdict timing = compare(kernel, comparison);
+  // A kernel that is too fast to be true is usually wrong as well, and the check says how.
+  const Verdict after = check_after_timing(kernel);
+  return has_failed(after) ? after : timing;
+}
+
+Verdict Session::verify(const jit::Cubin& kernel) {
+  const Verdict before = check_before_timing(kernel);
+  return has_failed(before) ? before : check_after_timing(kernel);
+}
+
+std::unique_ptr<Stopwatch> Session::stopwatch(std::vector<TimedCall> contenders, int calls) {
+  return make_stopwatch(track_, target_.objective, std::move(contenders), calls);
+}
+
+std::vector<Verdict> Session::time_kernels(const std::vector<jit::CubinPtr>& kernels, SampleLength length,
+                                           const std::vector<Heat>& heats) {
+  std::vector<Verdict> verdicts(kernels.size());
+  std::vector<size_t> fit;
+  std::vector<TimedCall> contenders;
+  for (size_t i = 0; i < kernels.size(); ++i) {
+    verdicts[i] = {.outcome = Outcome::kUnfit, .reason = objection(*kernels[i])};
+    if (!verdicts[i].reason.empty()) continue;
+    fit.push_back(i);
+    contenders.push_back(trial_->call(*kernels[i]));
+  }
+  if (fit.empty()) return verdicts;
+
+  const int calls = calls_per_sample(*problem_, target_, length);
+  const double floor_us = least_possible_us(*problem_, target_.device, calls);
+  trial_->fill_operands(calls);
+  const std::vector<RaceTime> times = race(*stopwatch(contenders, calls), heats, floor_us);
+  for (size_t i = 0; i < fit.size(); ++i) verdicts[fit[i]] = timed(times[i], floor_us);
+  return verdicts;
+}
+
+Verdict Session::compare(const jit::Cubin& kernel, Comparison& comparison) {
+  const Phase phase("compare");
+  // The own kernel has two lanes, to show the noise. Baselines that are the same call share one: timing it
+  // twice and taking the better would be biased.
+  std::vector<TimedCall> contenders(2, trial_->call(kernel));
+  std::vector<size_t> lanes;
+  for (const ChosenBaseline& baseline : baselines_) {
+    size_t twin = 0;
+    while (baselines_[twin].choice.recipe != baseline.choice.recipe) ++twin;
+    const bool shares = twin < lanes.size() && !baseline.choice.recipe.empty();
+    lanes.push_back(shares ? lanes[twin] : contenders.size());
+    if (!shares) contenders.push_back(baseline.choice.call);
+  }
+
+  const int calls = calls_per_sample(*problem_, target_, kFullSample);
+  trial_->fill_operands(calls);
+  const std::unique_ptr<Stopwatch> watch = stopwatch(contenders, calls);
+  sample_evenly(*watch, comparison_precision(target_.objective.mode));
+
+  std::vector<double> own = watch->samples(0);
+  const std::vector<double> again = watch->samples(1);
+  const double difference = std::abs(median(own) - median(again));
+  own.insert(own.end(), again.begin(), again.end());
+  comparison = {.us = median(own), .noise = difference / median(own)};
+  for (size_t i = 0; i < baselines_.size(); ++i) {
+    comparison.baselines.push_back(
+        {baselines_[i].name, median(watch->samples(lanes[i])), baselines_[i].choice.recipe});
+  }
+  const double floor_us = least_possible_us(*problem_, target_.device, calls);
+  return timed({comparison.us, comparison.us + watch->deducted_us() >= floor_us}, floor_us);
+}
+
+Verdict Session::timed(RaceTime time, double floor_us) const {
+  if (time.possible) return {.outcome = Outcome::kTimed, .us = time.us};
+  return {.outcome = Outcome::kImpossible,
+          .reason = formatted("it took {:.2f} us, but the peak rates of {} allow no less than {:.2f} us",
+                              time.us, target_.device.name, floor_us)};
+}
+
+std::string Session::objection(const jit::Cubin& kernel) {
+  const Phase phase("load kernels");
+  return trial_->objection(kernel);
+}
+
+Verdict Session::check_before_timing(const jit::Cubin& kernel) {
+  if (std::string reason = objection(kernel); !reason.empty()) {
+    return {.outcome = Outcome::kUnfit, .reason = std::move(reason)};
+  }
+  const Verdict verdict = run_checks(*trial_, kChecksBeforeTiming, kernel);
+  return has_failed(verdict) ? verdict : check_other_token_counts(kernel);
+}
+
+Verdict Session::check_other_token_counts(const jit::Cubin& kernel) {
+  const Phase phase("other token counts");
+  int wanted = 2;
+  for (const int64_t tokens : held_out_tokens(problem_->tokens())) {
+    const ProblemPtr other = problem_->with_tokens(tokens);
+    const std::unique_ptr<Trial> trial = other->trial(track_.workbench);
+    if (!trial->objection(kernel).empty()) continue;
+    if (const std::string fault = trial->check(Check::kExact, kernel); !fault.empty()) {
+      return {.outcome = Outcome::kWrong,
+              .reason = formatted("on another token count, {}: {}", other->label(), fault)};
+    }
+    if (--wanted == 0) break;
+  }
+  return passed();
+}
+
+Verdict Session::check_after_timing(const jit::Cubin& kernel) {
+  return run_checks(*trial_, kChecksAfterTiming, kernel);
+}
+
+}  // namespace tilehound::referee

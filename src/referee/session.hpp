@@ -1,0 +1,59 @@
+// The referee's work on one problem, in the process that has the GPU.
+#pragma once
+
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "ops/result.hpp"
+#include "referee/stopwatch.hpp"
+
+namespace tilehound::referee {
+
+// Other token counts in (tokens / 2, tokens) at which a winner must be right too, the most awkward first.
+std::vector<int64_t> held_out_tokens(int64_t tokens);
+
+// It trusts no operand that an earlier session left: a wild kernel may have overwritten anything.
+class Session {
+ public:
+  // Runs no candidate. Throws Cause::kOutOfMemory.
+  Session(Track& track, ProblemPtr problem, const Objective& objective);
+
+  // Time the kernels and check nothing: many roughly, or a few with care.
+  std::vector<Verdict> screen(const std::vector<jit::CubinPtr>& kernels);
+  std::vector<Verdict> race_finalists(const std::vector<jit::CubinPtr>& kernels);
+
+  // Finds the fastest choice of each baseline, for judge(). Runs no candidate.
+  void choose_baselines();
+
+  // Checks 1 to 4, the comparison, and check 5. `comparison` means something only if the kernel passes.
+  Verdict judge(const jit::Cubin& kernel, Comparison& comparison);
+
+  // The same without the comparison.
+  Verdict verify(const jit::Cubin& kernel);
+
+ private:
+  struct ChosenBaseline {
+    std::string name;
+    VendorCall choice;
+  };
+
+  std::unique_ptr<Stopwatch> stopwatch(std::vector<TimedCall> contenders, int calls);
+  std::vector<Verdict> time_kernels(const std::vector<jit::CubinPtr>& kernels, SampleLength length,
+                                    const std::vector<Heat>& heats);
+  Verdict compare(const jit::Cubin& kernel, Comparison& comparison);
+  Verdict timed(RaceTime time, double floor_us) const;
+
+  std::string objection(const jit::Cubin& kernel);
+  Verdict check_before_timing(const jit::Cubin& kernel);
+  Verdict check_other_token_counts(const jit::Cubin& kernel);
+  Verdict check_after_timing(const jit::Cubin& kernel);
+
+  Track& track_;
+  ProblemPtr problem_;
+  Target target_;
+  std::unique_ptr<Trial> trial_;
+  std::vector<ChosenBaseline> baselines_;
+};
+
+}  // namespace tilehound::referee

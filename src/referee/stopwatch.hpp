@@ -1,0 +1,26 @@
+// The three timing modes. Own kernels and baselines are timed by this code alike.
+#pragma once
+
+#include <memory>
+#include <random>
+#include <vector>
+
+#include "gpu/handles.hpp"
+#include "ops/objective.hpp"
+#include "ops/trial.hpp"
+#include "referee/race.hpp"
+
+namespace tilehound::referee {
+
+// What outlives one stopwatch.
+struct Track {
+  Workbench& workbench;
+  std::vector<gpu::Event> events;
+  std::mt19937 random;
+};
+
+// A sample is `calls` calls, each on its own set of operands, which must have been filled.
+std::unique_ptr<Stopwatch> make_stopwatch(Track& track, const Objective& objective,
+                                          std::vector<TimedCall> contenders, int calls);
+
+}  // namespace tilehound::referee
