@@ -48,7 +48,7 @@ struct Pipeline {
   LoaderB b;
 
   __device__ __forceinline__ void start() {
-#pragma unroll
+#pragma unroll 1
     for (int step = 0; step < Config::stages - 1; ++step) {
       if (step < kPlan.a.stages - 1) a.fetch();
       if (step < kPlan.b.stages - 1) b.fetch();
@@ -87,14 +87,19 @@ __device__ __forceinline__ Pipeline make_pipeline(const GemmParams& params, cons
           LoaderB({b, params.ldb, job.n, params.n, k_begin, k_end}, rings + kPlan.a.bytes())};
 }
 
-__device__ __forceinline__ void multiply_slice(Sums& sums, const ReaderA::Fragments& a,
-                                               const ReaderB::Fragments& b) {
+// What a warp multiplies for kFragment of K.
+struct Slice {
+  ReaderA::Fragments a;
+  ReaderB::Fragments b;
+};
+
+__device__ __forceinline__ void multiply_slice(Sums& sums, const Slice& slice) {
 #pragma unroll
   for (int i = 0; i < ReaderA::kCount; ++i) {
 #pragma unroll
     for (int j = 0; j < ReaderB::kCount; ++j) {
-      ptx::mma<Config::kind.in>(sums[i][2 * j], a[i], b[j][0], b[j][1]);
-      ptx::mma<Config::kind.in>(sums[i][2 * j + 1], a[i], b[j][2], b[j][3]);
+      ptx::mma<Config::kind.in>(sums[i][2 * j], slice.a[i], slice.b[j][0], slice.b[j][1]);
+      ptx::mma<Config::kind.in>(sums[i][2 * j + 1], slice.a[i], slice.b[j][2], slice.b[j][3]);
     }
   }
 }
@@ -104,29 +109,29 @@ __device__ __forceinline__ void multiply_slice(Sums& sums, const ReaderA::Fragme
 __device__ __forceinline__ void multiply(Sums& sums, Pipeline& pipeline, int steps, u32 rings) {
   ReaderA reader_a(rings, warp_row());
   ReaderB reader_b(rings + kPlan.a.bytes(), warp_column());
-  ReaderA::Fragments a[2];
-  ReaderB::Fragments b[2];
+  Slice slices[2];
+  const auto read = [&](int slice) {
+    reader_a.read(slices[slice % 2].a, slice);
+    reader_b.read(slices[slice % 2].b, slice);
+  };
 
   pipeline.start();
   pipeline.await_step();
-  reader_a.read(a[0], 0);
-  reader_b.read(b[0], 0);
+  read(0);
   pipeline.refill();
 #pragma unroll 1
   for (int step = 0; step < steps; ++step) {
 #pragma unroll
-    for (int slice = 0; slice < kSlices; ++slice) {
-      const int next = (slice + 1) % kSlices;
-      if (next == 0) {
-        pipeline.await_step();
-        reader_a.next_stage();
-        reader_b.next_stage();
-      }
-      reader_a.read(a[next % 2], next);
-      reader_b.read(b[next % 2], next);
-      if (next == 0) pipeline.refill();
-      multiply_slice(sums, a[slice % 2], b[slice % 2]);
+    for (int slice = 0; slice < kSlices - 1; ++slice) {
+      read(slice + 1);
+      multiply_slice(sums, slices[slice % 2]);
     }
+    pipeline.await_step();
+    reader_a.next_stage();
+    reader_b.next_stage();
+    read(0);  // After the last step this is stale, and unused.
+    pipeline.refill();
+    multiply_slice(sums, slices[(kSlices - 1) % 2]);
   }
   pipeline.drain();
 }
@@ -164,17 +169,20 @@ __device__ __forceinline__ void write_strip(float* strip, const float (&sums)[kW
   }
 }
 
-// To D, where the strip begins at (row, column).
+// To D, where the strip begins at (row, column). Each round has a few passes, whose loads of C overlap; more
+// would not fit in the registers beside the sums.
 __device__ __forceinline__ void store_strip(const Epilogue& epilogue, const float* strip, int row,
                                             int column) {
   constexpr int kWidth = kWarpN < kWarpSize * Config::store ? kWarpN : kWarpSize * Config::store;
   constexpr int kLanesInRow = kWidth / Config::store;
   constexpr int kRowsInPass = kWarpSize / kLanesInRow;
-  constexpr int kPasses = kFragment / kRowsInPass;
-  const int down = threadIdx.x % kWarpSize / kLanesInRow;
+  constexpr int kHeight = kRowsInPass == 1 ? kFragment / 2 : kFragment;
+  constexpr int kPasses = kHeight / kRowsInPass;
+  constexpr int kRoundsAcross = kWarpN / kWidth;
 #pragma unroll 1
-  for (int left = 0; left < kWarpN; left += kWidth) {
-    const int right = left + threadIdx.x % kLanesInRow * Config::store;
+  for (int round = 0; round < kRoundsAcross * (kFragment / kHeight); ++round) {
+    const int down = round / kRoundsAcross * kHeight + threadIdx.x % kWarpSize / kLanesInRow;
+    const int right = round % kRoundsAcross * kWidth + threadIdx.x % kLanesInRow * Config::store;
     float runs[kPasses][Config::store];
 #pragma unroll
     for (int pass = 0; pass < kPasses; ++pass) {

@@ -1,0 +1,401 @@
+// Which configs of the portable family are feasible, and how long they should take.
+//
+// The register counts come from compiling. The times are estimates from the hardware's structure, good for
+// ordering configs and no more.
+#include <algorithm>
+#include <cmath>
+#include <optional>
+
+#include "gemm/portable/plan.h"
+#include "knobs/portable.hpp"
+#include "ops/gemm/model.hpp"
+#include "ops/gemm/schedule.hpp"
+
+namespace tilehound::portable {
+namespace {
+
+using gemm::Query;
+
+// A config with what follows from it.
+struct Design {
+  Design(const Knobs& knobs, const GemmKind& kind)
+      : knobs(knobs), plan(make_plan(knobs, kind)), launch(make_launch(knobs, kind)) {}
+
+  Knobs knobs;
+  Plan plan;
+  GemmLaunch launch;
+};
+
+// ---- Feasibility
+
+// Of a thread's 255 registers, addresses and counters take the rest.
+constexpr int kMaxDataRegisters = 208;
+constexpr int kOtherRegisters = 44;
+// The compiler works out addresses ahead of their loads, so a longer run of loads risks a spill.
+constexpr int kMaxPieces = 40;
+
+int pieces_per_thread(const Plan& plan) {
+  return plan.a.pieces_per_thread(plan.threads) + plan.b.pieces_per_thread(plan.threads);
+}
+
+// Sums, two slices of fragments, and elements on their way to shared memory.
+int data_registers(const Plan& plan) {
+  const auto held = [&](const OperandPlan& operand) {
+    return operand.through_registers() ? operand.piece() * operand.pieces_per_thread(plan.threads) : 0;
+  };
+  const int fragments = (plan.warp_m + plan.warp_n) / kFragment;
+  return plan.warp_m * plan.warp_n / kWarpSize + 2 * 4 * fragments + held(plan.a) + held(plan.b);
+}
+
+bool fits_grid(const gemm::Shape& shape, const Knobs& knobs) {
+  const int64_t tiles = ceil_div<int64_t>(shape.m, knobs.tile_m) * ceil_div<int64_t>(shape.n, knobs.tile_n);
+  return tiles <= gemm::kMaxExtent / shape.batch;
+}
+
+const char* objection_to(const Query& query, const Design& design) {
+  const auto& [knobs, plan, launch] = design;
+  const gemm::Shape& shape = query.shape;
+  if (!plan.warps_fit()) return "each warp needs 16 to 64 of the tile's rows and columns";
+  if (data_registers(plan) > kMaxDataRegisters) return "it needs too many registers";
+  if (pieces_per_thread(plan) > kMaxPieces) return "each thread would have too many loads in a step";
+  if (launch.shared_bytes > query.device.shared_per_block) return "it needs too much shared memory";
+  if (knobs.pdl != 0 && query.device.compute < 90) return "dependent launch needs sm_90 or later";
+  if (knobs.max_parts > 1 && !query.scratch) return "it needs scratch memory";
+  if (shape.k > 0 && query.alignment.a < launch.a_alignment) return "A is not aligned well enough for it";
+  if (shape.k > 0 && query.alignment.b < launch.b_alignment) return "B is not aligned well enough for it";
+  if (query.alignment.d < launch.d_alignment) return "D is not aligned well enough for it";
+  if (shape.n % launch.n_multiple != 0) return "N is not a multiple of the width of its stores";
+  if (!fits_grid(shape, knobs)) return "D has too many tiles";
+  return nullptr;
+}
+
+// ---- Time
+
+constexpr double kCyclesPerUs = 1700;
+constexpr double kLaunchUs = 1.85;
+constexpr double kDependentLaunchGainUs = 0.3;  // When the kernel before is one that allows it.
+constexpr double kLoadLatencyUs = 0.5;
+constexpr double kL2BytesPerCycle = 28;  // For each SM, when all of them are loading.
+constexpr double kSectorBytes = 32;
+// Units that work side by side still get in each other's way: this much of the shorter times shows.
+constexpr double kExposed = 0.12;
+
+double overlapped(std::initializer_list<double> times) {
+  double sum = 0;
+  for (const double time : times) sum += time;
+  return std::lerp(std::max(times), sum, kExposed);
+}
+
+// Where a GPU has newer tensor instructions, mma.sync gets only a part of their rate.
+double mma_flops_per_us(const gpu::Device& device) {
+  double share = 1;
+  if (device.compute == 90) share = 0.68;
+  if (device.compute >= 100 && device.compute < 120) share = 0.38;
+  return share * device.sustained_flops * 1e-6;
+}
+
+double tensor_us(const Query& query) {
+  const gemm::Shape& shape = query.shape;
+  return 2.0 * static_cast<double>(shape.m * shape.n) * static_cast<double>(shape.k * shape.batch) /
+         mma_flops_per_us(query.device);
+}
+
+int blocks_on_sm(const Design& design, const gpu::Device& device) {
+  constexpr int kRegistersOnSm = 65536;
+  constexpr int kThreadsOnSm = 1536;
+  constexpr int kBlocksOnSm = 16;
+  constexpr int kReservedSharedBytes = 1024;
+  const int registers = ceil_div(data_registers(design.plan) + kOtherRegisters, 8) * 8;
+  return std::clamp(
+      std::min({kRegistersOnSm / (registers * design.plan.threads), kThreadsOnSm / design.plan.threads,
+                device.shared_per_sm / (design.launch.shared_bytes + kReservedSharedBytes)}),
+      1, kBlocksOnSm);
+}
+
+// What one step of one operand asks of an SM.
+struct LoadCost {
+  double pipe_cycles = 0;   // In the load-store pipeline, which ldmatrix uses too.
+  double instructions = 0;  // Over all warps.
+  double l2_bytes = 0;
+};
+
+// `filled` is the share of the tile that lies inside the matrix.
+LoadCost load_cost(const OperandPlan& operand, double filled) {
+  const double warp_pieces = static_cast<double>(operand.inner) * operand.outer / operand.piece() / kWarpSize;
+  // A narrow load moves less and costs nearly as much. Through registers, a piece is two loads and a store.
+  const double cycles = operand.through_registers() ? 6.0 : 3.0 + operand.load_bytes / 8.0;
+  // Rows that need narrow loads straddle sectors.
+  const double waste = (operand.load_bytes < 16 ? kSectorBytes : kSectorBytes / 4) / (operand.inner * 2);
+  return {.pipe_cycles = warp_pieces * cycles,
+          .instructions = warp_pieces * (operand.through_registers() ? 8 : 4),
+          .l2_bytes = operand.stage_bytes() * filled * (1 + waste)};
+}
+
+// A part of a block's work: how long it keeps an SM busy, and how long it takes with the SM to itself.
+struct Phase {
+  double busy_us = 0;
+  double alone_us = 0;
+};
+
+double filled(int64_t extent, int tile) { return std::min(1.0, static_cast<double>(extent) / tile); }
+
+Phase step_phase(const Query& query, const Design& design) {
+  constexpr double kLoopInstructions = 50;
+  constexpr double kSliceLatencyCycles = 35;
+  constexpr double kSchedulers = 4;
+  const auto& [knobs, plan, launch] = design;
+  const LoadCost a = load_cost(plan.a, filled(query.shape.m, knobs.tile_m));
+  const LoadCost b = load_cost(plan.b, filled(query.shape.n, knobs.tile_n));
+  const int slices = knobs.tile_k / kFragment;
+  const int fragments = knobs.warps * slices * (plan.warp_m + plan.warp_n) / kFragment;
+
+  const double flops = 2.0 * knobs.tile_m * knobs.tile_n * knobs.tile_k;
+  const double tensor = flops * query.device.sms / mma_flops_per_us(query.device) * kCyclesPerUs;
+  const double pipe = 4.0 * fragments + a.pipe_cycles + b.pipe_cycles;
+  const double issue = (a.instructions + b.instructions + knobs.warps * kLoopInstructions) / kSchedulers;
+  const double l2 = (a.l2_bytes + b.l2_bytes) / kL2BytesPerCycle;
+
+  // A warp starts its loads and multiplies in turn. Only another warp of its scheduler can hide the one under
+  // the other.
+  const double warps_on_scheduler = knobs.warps / kSchedulers;
+  const double loading = std::max(issue / std::min(1.0, warps_on_scheduler), a.pipe_cycles + b.pipe_cycles);
+  const double multiplying =
+      std::max(tensor / std::min(1.0, warps_on_scheduler), slices * kSliceLatencyCycles);
+  const double in_turn = multiplying + loading / std::max(1.0, warps_on_scheduler);
+  const int steps_ahead = std::min(plan.a.stages, plan.b.stages) - 1;
+  const double waiting = (kLoadLatencyUs * kCyclesPerUs + loading) / steps_ahead;
+  return {.busy_us = overlapped({tensor, pipe, issue, l2}) / kCyclesPerUs,
+          .alone_us = overlapped({in_turn, waiting}) / kCyclesPerUs};
+}
+
+Phase store_phase(const Query& query, const Design& design) {
+  constexpr double kCyclesForStore = 16;  // Of one warp.
+  const Knobs& knobs = design.knobs;
+  const GemmKind& kind = query.shape.kind;
+  const double rows = std::max<double>(kFragment, knobs.tile_m * filled(query.shape.m, knobs.tile_m));
+  const double warp_us = rows * knobs.tile_n / (kWarpSize * knobs.store) * kCyclesForStore *
+                         (kind.reads_c ? 2 : 1) / kCyclesPerUs;
+  const double waits = kind.reads_c ? design.plan.warp_m / kFragment : 0;
+  return {.busy_us = warp_us / 4, .alone_us = 2 * warp_us / knobs.warps + waits * kLoadLatencyUs};
+}
+
+// Operands that fit in L2 are read once. Otherwise each wave reads the rows and columns that its tiles cover.
+double dram_us(const Query& query, const Knobs& knobs, const gemm::Division& division, int64_t resident) {
+  const gemm::Shape& shape = query.shape;
+  const auto m = static_cast<double>(shape.m);
+  const auto n = static_cast<double>(shape.n);
+  const double line_bytes = 2.0 * static_cast<double>(shape.k);
+  double read = (m + n) * line_bytes;
+  if (read > 0.5 * static_cast<double>(query.device.l2_bytes)) {
+    const auto tiles = static_cast<double>(division.rows * division.columns);
+    const double wave = std::min(tiles, static_cast<double>(resident));
+    const double columns = std::min(static_cast<double>(division.columns),
+                                    wave / static_cast<double>(std::min<int64_t>(knobs.band, division.rows)));
+    const double lines = std::min(m, wave / columns * knobs.tile_m) + std::min(n, columns * knobs.tile_n);
+    read = std::max(read, tiles / wave * lines * line_bytes);
+  }
+  const double written = m * n * size_of(shape.kind.out) * (shape.kind.reads_c ? 2 : 1);
+  return (read + written) * static_cast<double>(shape.batch) / (query.device.sustained_bandwidth * 1e-6);
+}
+
+// The second kernel: its launch, the parts' way to L2 and back, and a wait for every eight of them.
+double finish_us(const Query& query, const Knobs& knobs, const gemm::Division& division) {
+  if (division.cut_tiles == 0) return 0;
+  const auto parts = static_cast<double>(division.parts);
+  const double bytes = static_cast<double>(division.cut_tiles) * parts * 4 * knobs.tile_m * knobs.tile_n *
+                       filled(query.shape.m, knobs.tile_m);
+  return (knobs.pdl != 0 ? 1.3 : 1.9) + 2 * bytes / (kL2BytesPerCycle * kCyclesPerUs * query.device.sms) +
+         parts / 8 * kLoadLatencyUs / 2;
+}
+
+gemm::Division divide_call(const Query& query, const Design& design) {
+  const gemm::Shape& shape = query.shape;
+  const int64_t resident = int64_t{blocks_on_sm(design, query.device)} * query.device.sms;
+  return gemm::divide(design.launch, shape.m, shape.n, shape.k, shape.batch, resident);
+}
+
+double time_us(const Query& query, const Design& design) {
+  const int64_t sms = query.device.sms;
+  const int64_t blocks = blocks_on_sm(design, query.device);
+  const gemm::Division division = divide_call(query, design);
+  const Phase step = step_phase(query, design);
+  const Phase store = store_phase(query, design);
+
+  // The busiest SM's time for `jobs` jobs of `steps` steps. One wait brings in all of a job's first steps.
+  const auto jobs_us = [&](int64_t jobs, int64_t steps) {
+    const auto count = static_cast<double>(steps);
+    const double waited = std::min<double>(count, std::min(design.plan.a.stages, design.plan.b.stages) - 1);
+    const Phase job{.busy_us = count * step.busy_us + store.busy_us,
+                    .alone_us = kLoadLatencyUs + waited * step.busy_us +
+                                (count - waited) * std::max(step.busy_us, step.alone_us) + store.alone_us};
+    const int64_t on_sm = ceil_div(jobs, sms);
+    const int64_t waves = on_sm / blocks;
+    const auto wave_us = [&](int64_t together) {
+      return together == 0 ? 0 : overlapped({job.alone_us, static_cast<double>(together) * job.busy_us});
+    };
+    return static_cast<double>(waves) * wave_us(blocks) + wave_us(on_sm % blocks);
+  };
+  const double sm_us = jobs_us(division.tiles - division.cut_tiles, division.steps) +
+                       jobs_us(division.cut_tiles * division.parts, ceil_div(division.steps, division.parts));
+
+  // After an ordinary kernel, a dependent launch costs time instead of saving it.
+  const double gain = design.knobs.pdl * kDependentLaunchGainUs * (query.mode == Mode::kOffline ? 1 : -0.5);
+  return kLaunchUs - gain + overlapped({sm_us, dram_us(query, design.knobs, division, blocks * sms)}) +
+         finish_us(query, design.knobs, division);
+}
+
+// ---- The search space
+
+// The widest loads and stores that the call allows; they are never slower.
+Knobs widest_knobs(const Query& query) {
+  const gemm::Shape& shape = query.shape;
+  const bool pairs = shape.n % 2 == 0 && query.alignment.d >= 2 * size_of(shape.kind.out);
+  return {.load_a = query.alignment.a, .load_b = query.alignment.b, .store = pairs ? 2 : 1};
+}
+
+// A tile that is twice as long as the matrix has nothing over the next smaller one. 32 always stays:
+// it is the least step, and two warps need it.
+bool oversized(int tile, int64_t extent) { return tile > 32 && tile >= 2 * extent; }
+
+struct Timed {
+  Knobs knobs;
+  double us = 0;
+};
+
+class PortableModel final : public gemm::Model {
+ public:
+  const Family& family() const override { return family_; }
+
+  const char* objection(const Query& query, const Config& config) const override {
+    return objection_to(query, {gemm::knobs_of<Knobs>(config), query.shape.kind});
+  }
+
+  double predict_us(const Query& query, const Config& config) const override {
+    return time_us(query, {gemm::knobs_of<Knobs>(config), query.shape.kind});
+  }
+
+  // Each shape of block comes at most twice, whole and cut, so that a short list is a varied one.
+  std::vector<Candidate> propose(const Query& query, size_t count) const override {
+    std::vector<Timed> found;
+    for (const Knobs& block : blocks(query)) {
+      for (const bool cut : {false, true}) {
+        if (const std::optional<Timed> best = best_pipeline(query, block, cut)) found.push_back(*best);
+      }
+    }
+    // Only a D that is larger than any GPU's memory has too many of the largest tiles. The launcher refuses
+    // it.
+    if (found.empty())
+      return {{gemm::portable_general_config(query.shape.kind, query.device), tensor_us(query)}};
+    std::ranges::stable_sort(found, {}, &Timed::us);
+    found.resize(std::min(found.size(), count));
+    std::vector<Candidate> candidates;
+    candidates.reserve(found.size());
+    for (const Timed& timed : found) candidates.push_back({gemm::config_of(family_, timed.knobs), timed.us});
+    return candidates;
+  }
+
+  std::vector<Config> neighbours(const Query& query, const Config& config) const override {
+    const auto knobs = gemm::knobs_of<Knobs>(config);
+    std::vector<Config> configs;
+    const auto vary = [&](int Knobs::*knob, std::initializer_list<int> values) {
+      for (const int value : values) {
+        Knobs next = knobs;
+        next.*knob = value;
+        configs.push_back(gemm::config_of(family_, next));
+      }
+    };
+    const auto halve_and_double = [&](int Knobs::*knob) { vary(knob, {knobs.*knob / 2, knobs.*knob * 2}); };
+    vary(&Knobs::pdl, {1 - knobs.pdl});
+    if (knobs.load_a > 2 || knobs.load_b > 2) {
+      vary(&Knobs::stages,
+           {knobs.stages == 4 ? 6 : knobs.stages + 1, knobs.stages == 6 ? 4 : knobs.stages - 1});
+    }
+    halve_and_double(&Knobs::tile_k);
+    halve_and_double(&Knobs::warps);
+    vary(&Knobs::max_parts, {knobs.max_parts == 64 ? 16 : knobs.max_parts / 2,
+                             knobs.max_parts == 16 ? 64 : knobs.max_parts * 2});
+    halve_and_double(&Knobs::tile_m);
+    halve_and_double(&Knobs::tile_n);
+    if (query.shape.m > int64_t{4} * knobs.tile_m) vary(&Knobs::band, {4, 8, 16});
+    return configs;
+  }
+
+ private:
+  const std::vector<int>& values(std::string_view knob) const {
+    return std::ranges::find(family_.knobs, knob, &Knob::name)->values;
+  }
+
+  // Every tile and count of warps that is worth timing.
+  std::vector<Knobs> blocks(const Query& query) const {
+    const gemm::Shape& shape = query.shape;
+    std::vector<Knobs> blocks;
+    Knobs knobs = widest_knobs(query);
+    for (const int tile_m : values("tile_m")) {
+      for (const int tile_n : values("tile_n")) {
+        if (oversized(tile_m, shape.m) || oversized(tile_n, shape.n)) continue;
+        for (const int tile_k : tile_ks_) {
+          if (oversized(tile_k, shape.k)) continue;
+          for (const int warps : warps_) {
+            knobs.tile_m = tile_m;
+            knobs.tile_n = tile_n;
+            knobs.tile_k = tile_k;
+            knobs.warps = warps;
+            if (make_plan(knobs, shape.kind).warps_fit()) blocks.push_back(knobs);
+          }
+        }
+      }
+    }
+    return blocks;
+  }
+
+  // The best stages, and parts if `cut`, for a block. Of equals, the fewest.
+  std::optional<Timed> best_pipeline(const Query& query, Knobs knobs, bool cut) const {
+    std::optional<Timed> best;
+    knobs.pdl = static_cast<int>(query.device.compute >= 90 && (cut || query.mode == Mode::kOffline));
+    for (const int stages : {2, 3, 4, 6}) {
+      knobs.stages = stages;
+      for (const int parts : parts_) {
+        if ((parts > 1) != cut) continue;
+        knobs.max_parts = parts;
+        const Design design(knobs, query.shape.kind);
+        if (objection_to(query, design) != nullptr) return best;
+        const int64_t made = divide_call(query, design).parts;
+        if (cut && made == 1) break;
+        const double us = time_us(query, design);
+        if (!best || us < best->us) best = Timed{knobs, us};
+        if (made < parts) break;  // A higher limit would change nothing.
+      }
+      if (knobs.load_a == 2 && knobs.load_b == 2) break;  // Neither operand has more than two stages.
+    }
+    return best;
+  }
+
+  const Family& family_ = find_family("portable");
+  const std::vector<int>& tile_ks_ = values("tile_k");
+  const std::vector<int>& warps_ = values("warps");
+  const std::vector<int>& parts_ = values("max_parts");
+};
+
+}  // namespace
+}  // namespace tilehound::portable
+
+namespace tilehound::gemm {
+
+const Model& portable_model() {
+  static const portable::PortableModel model;
+  return model;
+}
+
+// Small enough for every GPU and kind, and for several blocks on an SM to hide each other's loads.
+Config portable_general_config(const GemmKind& /*kind*/, const gpu::Device& /*device*/) {
+  return config_of(portable_model().family(), portable::Knobs{.tile_m = 64,
+                                                              .tile_n = 64,
+                                                              .tile_k = 32,
+                                                              .warps = 4,
+                                                              .stages = 2,
+                                                              .load_a = 2,
+                                                              .load_b = 2,
+                                                              .store = 1});
+}
+
+}  // namespace tilehound::gemm
