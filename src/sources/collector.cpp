@@ -69,6 +69,15 @@ std::string obstacle_of(const Product& product) {
   return "";
 }
 
+// One line for a terminal, although the text may quote a user's file.
+std::string printable(std::string_view text) {
+  constexpr size_t kLongest = 1000;
+  std::string result(text.substr(0, kLongest));
+  std::ranges::replace_if(
+      result, [](char c) { return (c & 0xFF) < ' '; }, '?');
+  return result;
+}
+
 void add_calls(int64_t& total, int64_t calls) { total = std::min(total + calls, kMaxCalls); }
 
 }  // namespace
@@ -165,7 +174,7 @@ void Collector::merge_unsupported(const Product& product, const std::string& rea
                                           {"out_dtype", product.out_dtype},
                                           {"layout", product.layout},
                                           {"epilogue", product.epilogue == "none" ? "" : product.epilogue}};
-    workload_.unsupported.push_back({std::move(fields), 0, reason});
+    workload_.unsupported.push_back({std::move(fields), 0, printable(reason)});
   }
   add_calls(workload_.unsupported[place->second].calls, product.calls);
 }
@@ -179,8 +188,8 @@ void Collector::check_limits() const {
 }
 
 void Collector::error(int64_t line, std::string_view message) {
-  workload_.errors.push_back(line > 0 ? formatted("{}:{}: {}", source_, line, message)
-                                      : formatted("{}: {}", source_, message));
+  workload_.errors.push_back(line > 0 ? formatted("{}:{}: {}", source_, line, printable(message))
+                                      : formatted("{}: {}", source_, printable(message)));
   ++source_errors_;
   found_anything_ = true;
 }

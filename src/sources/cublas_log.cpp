@@ -88,7 +88,9 @@ bool is_cublas_log(std::string_view head) { return contains(head, kCallMark); }
 void read_cublas_log(Input& input, Collector& collector) {
   SkippedCalls skipped;
   std::optional<LoggedCall> call;
-  for (int64_t number = input.line(); const auto line = input.next_line(); number = input.line()) {
+  std::string plain;
+  for (int64_t number = input.line(); auto line = input.next_line(); number = input.line()) {
+    if (contains(*line, "\u00a0")) line = plain = plain_punctuation(*line);  // Copied from a web page.
     if (contains(*line, kCallMark)) {
       if (call) skipped.note(call->line);
       call = begin_logged_call(*line, number);

@@ -31,7 +31,7 @@ class StringTracker {
   bool escaped_ = false;
 };
 
-// Python's NaN and Infinity become null. Bytes past ASCII mean nothing here and need not be UTF-8, so they
+// Python's NaN and Infinity become strings. Bytes past ASCII mean nothing here and need not be UTF-8, so they
 // go.
 std::string strict_json(std::string_view text) {
   std::string result;
@@ -42,13 +42,19 @@ std::string strict_json(std::string_view text) {
     const bool in_string = strings.take(rest.front());
     if (!in_string && (rest.starts_with("NaN") || rest.starts_with("Infinity"))) {
       if (result.ends_with('-')) result.pop_back();
-      result += "null";
-      at += rest.starts_with("NaN") ? 2 : 7;
+      const std::string_view word = rest.starts_with("NaN") ? "NaN" : "Infinity";
+      result += formatted("\"{}\"", word);
+      at += word.size() - 1;
     } else {
       result += rest.front() & 0x80 ? '?' : rest.front();
     }
   }
   return result;
+}
+
+// The length of a comment line or Markdown fence at the start of `text`; 0 if there is none.
+size_t remark_length(std::string_view text) {
+  return text.starts_with("//") || text.starts_with("```") ? std::min(text.find('\n'), text.size()) : 0;
 }
 
 // Moves to the value of "traceEvents", however far in it is.
@@ -80,7 +86,8 @@ Product cutlass_product(const Json& entry) {
   if (!member(entry, "batch_count").is_null()) product.batch = size("batch_count");
   const Json& beta = member(entry, "beta");
   if (!beta.is_null() && !beta.is_number()) {
-    fail(Cause::kBadInput, "beta is {}; expected a number without quotes", in_quotes(scalar_text(beta)));
+    fail(Cause::kBadInput, "beta is {}; expected a finite number, not in quotes",
+         in_quotes(scalar_text(beta)));
   }
   const bool reads_c = beta.is_number() && beta.get<double>() != 0;
   if (beta.is_number()) product.epilogue = epilogue_of(reads_c, false);
@@ -131,6 +138,10 @@ bool ObjectStream::find_object() {
   for (std::string_view rest = input_.peek(); !rest.empty(); rest = input_.peek()) {
     const char c = rest.front();
     if (c == '{') return true;
+    if (const size_t length = remark_length(rest)) {
+      input_.skip(length);
+      continue;
+    }
     if (!contains(" \t\n,:[]", {&c, 1})) {
       fail(Cause::kBadInput, "line {} has {}; expected a JSON object", input_.line(),
            in_quotes(rest.substr(0, rest.find('\n'))));
@@ -200,6 +211,7 @@ std::string scalar_text(const Json& value) {
 }
 
 bool is_json(std::string_view head) {
+  for (head = trimmed(head); remark_length(head) > 0;) head = trimmed(head.substr(remark_length(head)));
   // "[16, 4096, 4096]" is a typed shape.
   const size_t first = head.find_first_not_of(" \t\n[");
   return first != kNowhere && (head[first] == '{' || (head[first] == ']' && first > 0));

@@ -187,7 +187,11 @@ Product stated_product(const std::vector<Statement>& statements) {
     if (property == Property::kShape && !means_nothing(value)) product = typed_product(value);
   }
   for (const auto& [property, value] : statements) {
-    if (!means_nothing(value)) apply_statement(product, property, value);
+    // A number that reads "NaN" was lost on the way, which is not the same as one left open.
+    const bool is_number = property >= Property::kM && property <= Property::kBatch;
+    const bool open =
+        is_number || property == Property::kCalls ? is_one_of(value, {"", "-"}) : means_nothing(value);
+    if (!open) apply_statement(product, property, value);
   }
   if (product.n == 0 || product.k == 0) {
     fail(Cause::kBadInput, "{} is missing; expected a whole number", product.n == 0 ? "n" : "k");

@@ -68,11 +68,10 @@ std::optional<Header> as_header(std::string_view line) {
   return {};
 }
 
-// Blank, a comment, a rule, a row of empty cells, or Excel's "sep=;".
+// Blank, a rule, a row of empty cells, or Excel's "sep=;".
 bool is_filler(std::string_view line) {
   line = trimmed(line);
-  return line.find_first_not_of(" \t,;|\"-=:+") == kNowhere || line.starts_with('#') ||
-         line.starts_with("//") || line.starts_with("\"#") || line.starts_with("sep=");
+  return line.find_first_not_of(" \t,;|\"-=:+") == kNowhere || line.starts_with("sep=");
 }
 
 // Columns that tilehound's own commands print beside a problem.
@@ -92,7 +91,7 @@ class TableReader {
       const bool commented = line.starts_with('#');
       if (std::optional<Header> header = as_header(line); header && (!commented || names_only(*header))) {
         begin_table(*std::move(header), number);
-      } else if (!is_filler(line)) {
+      } else if (!is_filler(line) && !is_comment(line)) {
         collector_.attempt(number, [&] { header_ ? read_row(line, number) : read_typed(line, number); });
       }
     }
@@ -101,6 +100,17 @@ class TableReader {
  private:
   bool names_only(const Header& header) const {
     return !header_ && header.has(Property::kM) && header.columns.front().has_value();
+  }
+
+  bool is_comment(std::string_view line) const {
+    line = trimmed(line);
+    if (line.starts_with('"')) line.remove_prefix(1);
+    if (!line.starts_with('#')) return line.starts_with("//");
+    if (!header_) return true;
+    // A row may begin with a spreadsheet's "#REF!", or with a label such as "#3".
+    const std::string_view first = line.substr(1, line.find_first_of(",;\t\" ") - 1);
+    const bool is_fault = first == "N/A" || first.ends_with('!') || first.ends_with('?');
+    return !is_fault && !(starts_with_digit(first) && !header_->columns.front());
   }
 
   void begin_table(Header header, int64_t number) {

@@ -1,5 +1,7 @@
 // The files of PyTorch's TunableOp, tuned or untuned: an operator and its parameters, then perhaps results.
 //   GemmStridedBatchedTunableOp_BFloat16_TN,tn_200_200_128_B_8_ld_3072_3072_200
+#include <algorithm>
+
 #include "sources/importers.hpp"
 #include "sources/text.hpp"
 
@@ -7,6 +9,19 @@ namespace tilehound::sources {
 namespace {
 
 constexpr std::string_view kOperatorMark = "tunableop_";
+
+bool names_operator(std::string_view cell) {
+  return contains(cell, kOperatorMark) && !cell.starts_with(kOperatorMark);
+}
+
+bool names_parameters(std::string_view cell) {
+  return cell.size() > 3 && cell[2] == '_' && is_digit(cell[3]);
+}
+
+std::string_view first_cell(const std::vector<std::string_view>& cells, bool (*matches)(std::string_view)) {
+  const auto place = std::ranges::find_if(cells, matches);
+  return place == cells.end() ? "" : *place;
+}
 
 // "bfloat16_tn", or for scaled products "float8_e4m3fn_float8_e5m2_bfloat16_tn".
 void set_operator_types(Product& product, std::string_view suffix) {
@@ -21,8 +36,8 @@ void set_operator_types(Product& product, std::string_view suffix) {
 Product tunable_product(std::string_view name, std::string_view parameters) {
   const size_t mark = name.find(kOperatorMark);
   const std::string_view kind = name.substr(0, mark);
-  if (!is_one_of(kind, {"gemm", "gemmandbias", "gemmstridedbatched", "scaledgemm"})) {
-    fail(Cause::kBadInput, "{} is not one of TunableOp's GEMM operators; remove the row", in_quotes(name));
+  if (mark == kNowhere || !is_one_of(kind, {"gemm", "gemmandbias", "gemmstridedbatched", "scaledgemm"})) {
+    fail(Cause::kBadInput, "the operator is {}; expected GemmTunableOp_Half_TN or its like", in_quotes(name));
   }
   const bool batched = kind == "gemmstridedbatched";
   const std::vector<std::string_view> parts = split(parameters, '_');
@@ -57,13 +72,10 @@ void read_tunable_op(Input& input, Collector& collector) {
     const std::string line = lowercase(plain_punctuation(*raw));
     if (trimmed(line).starts_with('#')) continue;
     const std::vector<std::string_view> cells = words(line, ",;|\t \"'");
-    // Validator rows name no operator, and a data frame may have put its index first.
-    for (size_t at = 0; at < cells.size(); ++at) {
-      if (!contains(cells[at], kOperatorMark) || cells[at].starts_with(kOperatorMark)) continue;
-      const std::string_view parameters = at + 1 < cells.size() ? cells[at + 1] : "";
-      collector.attempt(number, [&] { collector.add(tunable_product(cells[at], parameters)); });
-      break;
-    }
+    const std::string_view name = first_cell(cells, names_operator);
+    const std::string_view parameters = first_cell(cells, names_parameters);
+    if (name.empty() && parameters.empty()) continue;  // A Validator row or a title.
+    collector.attempt(number, [&] { collector.add(tunable_product(name, parameters)); });
   }
   if (!collector.found_anything())
     fail(Cause::kBadInput, "this TunableOp file lists no GEMM; record a longer run");

@@ -135,7 +135,8 @@ TEST(CublasLog, ArraysOfPointersAreUnsupported) {
 TEST(TunableOp, ScaledProductsAreUnsupportedAndBadRowsAreNamed) {
   const Workload workload = read_bytes(
       "ScaledGemmTunableOp_Float8_e4m3fn_Float8_e4m3fn_BFloat16_TN;tn_64_32_16_ld_16_16_64_rw_1_bias_None\n"
-      "GemmTunableOp_Half_TN;tn_64_32\n");
+      "GemmTunableOp_Half_TN;tn_64_32\nGemm Half;tn_8_8_8\n");
+  EXPECT_TRUE(mentions(workload.errors, "input:3: the operator is"));
   EXPECT_EQ(lines_of(workload)[0], "!32 64 16 1 e4m3 bf16 tn *1");
   EXPECT_TRUE(mentions(workload.errors, "input:2: the parameters are \"tn_64_32\""));
 }
@@ -171,6 +172,11 @@ TEST(Cutlass, AColumnMajorOutputExchangesTheOperands) {
       (Lines{"24 96 64 1 bf16 f32 tn *1", "40 32 48 4 f16 f16 nn beta *1", "!64 32 16 1 e4m3 bf16 tn *1"}));
 }
 
+TEST(Cutlass, CommentsAndFencesAroundTheListAreSkipped) {
+  const std::string list = fixture("cutlass.json");
+  EXPECT_EQ(lines_of(read_bytes("```json\n// Decoding\n" + list + "```\n")), lines_of(read_bytes(list)));
+}
+
 TEST(Cutlass, ABadEntryIsNamedAndTheRestIsRead) {
   for (const char* layout : {R"("layout": "tn",)", "", R"("layout" "tnn",)"}) {
     const Workload workload = read_bytes(replaced(fixture("cutlass.json"), R"("layout": "tnn",)", layout));
@@ -178,6 +184,12 @@ TEST(Cutlass, ABadEntryIsNamedAndTheRestIsRead) {
     EXPECT_TRUE(mentions(workload.errors, "layout"));
     EXPECT_EQ(workload.entries.size(), 1);
   }
+}
+
+TEST(Limits, DeepOrEndlessJsonIsRefused) {
+  EXPECT_TRUE(
+      mentions(read_bytes("{\"m\": " + std::string(100'000, '[') + "}").errors, "nested over 64 deep"));
+  EXPECT_TRUE(mentions(read_bytes("{\"m\": \"" + std::string(9 << 20, 'a')).errors, "over 8 MiB"));
 }
 
 void mutate(std::string& text, std::mt19937& random) {

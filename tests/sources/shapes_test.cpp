@@ -122,7 +122,7 @@ TEST(Table, ReadsAsPeopleTypeAndSaveIt) {
           "| M (tokens) | N | K | Data type |\n|---|---|---|---|\n| 16 | 4096 | 128 | bf16 |\n| 8 | 64 | 32 "
           "| f16 |\n",
           "# m  n    k   dtype\n 16 4096 128 bf16\n  8   64  32 f16\n",
-          "layer,shape,dtype\nup,16x4096x128,bf16\ndown,8x64x32,\n",
+          "layer,shape,dtype\n#1,16x4096x128,bf16\n# 1x1x1\ndown,8x64x32,\n",
           "m,n,k,dtype\n16,4096,128,bf16\nk,n,m\n32,64,8\n",
           "2025 shapes as M x N x K\n16 \xd7 4096 \xd7 128 bf16  # up\n[8, 64, 32]\n",
           "op,m,n,k,batch,dtype,out_dtype,layout,epilogue,calls,config,tilehound_us\n"
@@ -143,6 +143,8 @@ TEST(Table, ABadRowIsNamedByItsLineAndTheRestIsRead) {
   const std::map<std::string, std::string> messages = {
       {"1,2,40 96", "k is \"40 96\"; expected a whole number"},
       {"1,2", "k is missing"},
+      {"NaN,2,3", "m is \"NaN\""},
+      {"#DIV/0!,2,3", "m is \"#DIV/0!\""},
       {"-1,2,3", "m is \"-1\""},
       {"16.000,2,3", "m is \"16.000\", which may or may not"},
       {"1,4,096,3", "the row has 4 cells"},
