@@ -127,10 +127,10 @@ __device__ __forceinline__ void multiply(Sums& sums, Pipeline& pipeline, int ste
       multiply_slice(sums, slices[slice % 2]);
     }
     pipeline.await_step();
+    pipeline.refill();  // Its addresses need the registers that the next read is about to take.
     reader_a.next_stage();
     reader_b.next_stage();
     read(0);  // After the last step this is stale, and unused.
-    pipeline.refill();
     multiply_slice(sums, slices[(kSlices - 1) % 2]);
   }
   pipeline.drain();

@@ -32,7 +32,9 @@ struct Design {
 constexpr int kMaxDataRegisters = 208;
 constexpr int kOtherRegisters = 44;
 // The compiler works out addresses ahead of their loads, so a longer run of loads risks a spill.
-constexpr int kMaxPieces = 40;
+int max_pieces(const Plan& plan) {
+  return plan.warp_m == kMaxWarpSide && plan.warp_n == kMaxWarpSide ? 24 : 40;
+}
 
 int pieces_per_thread(const Plan& plan) {
   return plan.a.pieces_per_thread(plan.threads) + plan.b.pieces_per_thread(plan.threads);
@@ -57,7 +59,7 @@ const char* objection_to(const Query& query, const Design& design) {
   const gemm::Shape& shape = query.shape;
   if (!plan.warps_fit()) return "each warp needs 16 to 64 of the tile's rows and columns";
   if (data_registers(plan) > kMaxDataRegisters) return "it needs too many registers";
-  if (pieces_per_thread(plan) > kMaxPieces) return "each thread would have too many loads in a step";
+  if (pieces_per_thread(plan) > max_pieces(plan)) return "each thread would have too many loads in a step";
   if (launch.shared_bytes > query.device.shared_per_block) return "it needs too much shared memory";
   if (knobs.pdl != 0 && query.device.compute < 90) return "dependent launch needs sm_90 or later";
   if (knobs.max_parts > 1 && !query.scratch) return "it needs scratch memory";
