@@ -75,16 +75,8 @@ extern "C" __global__ void __launch_bounds__(1024) write_integers_late(DenseGemm
 
 // One thread for each pair of vectors.
 extern "C" __global__ void tabulate_dot_products(IntegerInputs inputs, int* table) {
-  const u32 a_vector = thread_index() / IntegerInputs::kVectors;
-  const u32 b_vector = thread_index() % IntegerInputs::kVectors;
-  int sum = 0;
-  for (int word = 0; word < ceil_div(inputs.k, 32); ++word) {
-    const u32 counted = inputs.counted(word);
-    const u32 negative =
-        inputs.signs(IntegerInputs::kA, a_vector, word) ^ inputs.signs(IntegerInputs::kB, b_vector, word);
-    sum += __popc(counted) - 2 * __popc(counted & negative);
-  }
-  table[thread_index()] = sum;
+  const u32 pair = thread_index();
+  table[pair] = inputs.dot(pair / IntegerInputs::kVectors, pair % IntegerInputs::kVectors);
 }
 
 extern "C" __global__ void compare_exactly(DenseGemm gemm, IntegerInputs inputs, const int* table,
@@ -111,7 +103,7 @@ constexpr int kSide = 16;            // The threads of a block form a square,
 constexpr int kOwn = kTile / kSide;  // and each has a square of sums.
 static_assert(kSide * kSide == kThreads);
 
-// Some rows of A, or columns of B.
+// Some rows of A, or columns of B, in shared memory.
 struct Panel {
   int lines[kTile];  // -1 past the end of the sample.
   double values[kDepth][kTile + 1];
@@ -120,24 +112,68 @@ struct Panel {
     const int i = first + threadIdx.x;
     if (threadIdx.x < kTile) lines[threadIdx.x] = i < count ? sample.pick(i, count, extent) : -1;
   }
+};
 
-  __device__ void fetch(const DenseGemm& gemm, const void* __restrict__ array, bool k_major, i64 matrix,
-                        i64 extent, int first_k) {
+// A thread's share of a panel's next step. It waits in registers, so that loading overlaps the arithmetic.
+struct Feeder {
+  static constexpr int kShare = kDepth * kTile / kThreads;
+
+  Panel& panel;
+  const u16* matrix;
+  bool k_major;
+  int extent;
+  u16 bits[kShare];
+
+  // Neighbouring threads read neighbouring addresses.
+  __device__ int slot(int i) const {
+    return k_major ? (i * kThreads + threadIdx.x) / kDepth : threadIdx.x % kTile;
+  }
+  __device__ int depth(int i) const {
+    return k_major ? threadIdx.x % kDepth : (i * kThreads + threadIdx.x) / kTile;
+  }
+
+  __device__ __forceinline__ void fetch(int first_k, int end_k) {
 #pragma unroll
-    for (int pass = 0; pass < kDepth * kTile / kThreads; ++pass) {
-      const int i = pass * kThreads + threadIdx.x;
-      const int slot = k_major ? i / kDepth : i % kTile;
-      const int depth = k_major ? i % kDepth : i / kTile;
-      const i64 line = lines[slot];
-      const i64 k = first_k + depth;
-      const i64 index = matrix * extent * gemm.k + (k_major ? line * gemm.k + k : k * extent + line);
-      // Not load(): its branches would make each of these loads wait for the one before.
-      const u16 bits = line >= 0 && k < gemm.k ? static_cast<const u16*>(array)[index] : 0;
-      values[depth][slot] =
-          gemm.kind.in == Dtype::kF16 ? ptx::widen<Dtype::kF16>(bits) : ptx::widen<Dtype::kBf16>(bits);
+    for (int i = 0; i < kShare; ++i) {
+      const i64 line = panel.lines[slot(i)];
+      const i64 k = first_k + depth(i);
+      bits[i] = line >= 0 && k < end_k ? matrix[k_major ? line * end_k + k : k * extent + line] : 0;
+    }
+  }
+
+  __device__ __forceinline__ void publish(Dtype type) const {
+#pragma unroll
+    for (int i = 0; i < kShare; ++i) {
+      panel.values[depth(i)][slot(i)] =
+          type == Dtype::kF16 ? ptx::widen<Dtype::kF16>(bits[i]) : ptx::widen<Dtype::kBf16>(bits[i]);
     }
   }
 };
+
+__device__ inline int own_row(int sum) { return threadIdx.x / kSide + sum / kOwn * kSide; }
+__device__ inline int own_column(int sum) { return threadIdx.x % kSide + sum % kOwn * kSide; }
+
+__device__ __forceinline__ void multiply_panels(const DenseGemm& gemm, i64 matrix, Panel& a, Panel& b,
+                                                double (&sums)[kOwn * kOwn]) {
+  Feeder next_a{a, static_cast<const u16*>(gemm.a) + matrix * gemm.m * gemm.k, gemm.kind.a_k_major, gemm.m};
+  Feeder next_b{b, static_cast<const u16*>(gemm.b) + matrix * gemm.n * gemm.k, gemm.kind.b_k_major, gemm.n};
+  next_a.fetch(0, gemm.k);
+  next_b.fetch(0, gemm.k);
+  for (int first_k = 0; first_k < gemm.k; first_k += kDepth) {
+    next_a.publish(gemm.kind.in);
+    next_b.publish(gemm.kind.in);
+    __syncthreads();
+    next_a.fetch(first_k + kDepth, gemm.k);
+    next_b.fetch(first_k + kDepth, gemm.k);
+#pragma unroll 4
+    for (int depth = 0; depth < kDepth; ++depth) {
+#pragma unroll
+      for (int i = 0; i < kOwn * kOwn; ++i)
+        sums[i] += a.values[depth][own_row(i)] * b.values[depth][own_column(i)];
+    }
+    __syncthreads();
+  }
+}
 
 __device__ inline void compare_element(const DenseGemm& gemm, const ErrorBound& bound, i64 matrix, int row,
                                        int column, double sum, Tally& tally) {
@@ -153,41 +189,27 @@ __device__ inline void compare_element(const DenseGemm& gemm, const ErrorBound& 
     tally.add(index, expected, tolerance);
 }
 
-extern "C" __global__ void __launch_bounds__(kThreads, 2)
+extern "C" __global__ void __launch_bounds__(kThreads, 1)
     compare_with_reference(DenseGemm gemm, Sample sample, ErrorBound bound, Findings* findings) {
   __shared__ Panel a;
   __shared__ Panel b;
-  const int y = threadIdx.x / kSide;
-  const int x = threadIdx.x % kSide;
   const i64 tiles_down = ceil_div(sample.rows, kTile);
   const i64 tiles_across = ceil_div(sample.columns, kTile);
   Tally tally(gemm.kind.out, gemm.d);
 
   for (i64 tile = blockIdx.x; tile < gemm.batch * tiles_down * tiles_across; tile += gridDim.x) {
     const i64 matrix = tile / (tiles_down * tiles_across);
-    __syncthreads();  // The last tile's lines are no longer needed.
     a.choose(sample, tile / tiles_across % tiles_down * kTile, sample.rows, gemm.m);
     b.choose(sample, tile % tiles_across * kTile, sample.columns, gemm.n);
+    __syncthreads();
 
     double sums[kOwn * kOwn] = {};
-    for (int first_k = 0; first_k < gemm.k; first_k += kDepth) {
-      __syncthreads();
-      a.fetch(gemm, gemm.a, gemm.kind.a_k_major, matrix, gemm.m, first_k);
-      b.fetch(gemm, gemm.b, gemm.kind.b_k_major, matrix, gemm.n, first_k);
-      __syncthreads();
-#pragma unroll 4
-      for (int depth = 0; depth < kDepth; ++depth) {
-#pragma unroll
-        for (int i = 0; i < kOwn * kOwn; ++i) {
-          sums[i] += a.values[depth][y + i / kOwn * kSide] * b.values[depth][x + i % kOwn * kSide];
-        }
-      }
-    }
+    multiply_panels(gemm, matrix, a, b, sums);
 #pragma unroll
     for (int i = 0; i < kOwn * kOwn; ++i) {
-      compare_element(gemm, bound, matrix, a.lines[y + i / kOwn * kSide], b.lines[x + i % kOwn * kSide],
-                      sums[i], tally);
+      compare_element(gemm, bound, matrix, a.lines[own_row(i)], b.lines[own_column(i)], sums[i], tally);
     }
+    __syncthreads();  // The next tile replaces the lines.
   }
   tally.report(findings);
 }

@@ -5,6 +5,14 @@
 
 namespace tilehound::check {
 
+inline int count_bits(u32 bits) {
+#ifdef __CUDA_ARCH__
+  return __popc(bits);
+#else
+  return __builtin_popcount(bits);
+#endif
+}
+
 // A call on matrices without padding.
 struct DenseGemm {
   GemmKind kind;
@@ -60,11 +68,17 @@ struct IntegerInputs {
     return (signs(side, line.vector, index / 32) >> (index % 32) & 1) != 0 ? -line.scale : line.scale;
   }
 
-  // The bits of signs(word) that count in a dot product.
-  constexpr u32 counted(int word) const {
-    const int left = (spikes ? k - 1 : k) - 32 * word;
-    const u32 mask = left >= 32 ? ~0U : (1U << left) - 1;
-    return spikes && word == 0 ? mask & ~1U : mask;
+  // Of two vectors, 32 elements at a time. The spikes cancel, and are left out.
+  int dot(u32 a_vector, u32 b_vector) const {
+    const int end = spikes ? k - 1 : k;
+    int sum = 0;
+    for (int word = 0; word < ceil_div(end, 32); ++word) {
+      u32 counted = end - 32 * word >= 32 ? ~0U : (1U << end % 32) - 1;
+      if (spikes && word == 0) counted &= ~1U;
+      const u32 negative = signs(kA, a_vector, word) ^ signs(kB, b_vector, word);
+      sum += count_bits(counted) - 2 * count_bits(counted & negative);
+    }
+    return sum;
   }
 
   constexpr int c(u64 index) const { return static_cast<int>(hash(seed, 4 * index + 2) % 16) * 2 - 15; }

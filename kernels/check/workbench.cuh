@@ -17,7 +17,6 @@ extern "C" __global__ void wait_for_host(const volatile u32* gate, u32 ticket) {
 // `zeros` holds what its name says. The store never happens, but keeps the loads alive.
 extern "C" __global__ void flush_l2(uint4* zeros, u64 count) {
   u32 seen = 0;
-#pragma unroll 4
   for (u64 i = thread_index(); i < count; i += thread_count()) {
     const uint4 value = zeros[i];
     seen |= value.x | value.y | value.z | value.w;

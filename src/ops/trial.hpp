@@ -25,7 +25,7 @@ struct Rival {
   std::vector<VendorCall> choices;
 };
 
-// All but the last two start from an output and scratch full of NaN, and watch guard bands and inputs.
+// Each starts from an output and scratch full of NaN. All but the last also watch guard bands and inputs.
 enum class Check {
   kExact,         // Small integers: every element is the exact sum, rounded once.
   kRandom,        // Normal inputs against an FP64 reference.
