@@ -32,7 +32,8 @@ TEST_P(PortableOn, ConfigAtTheModelsRegisterLimitDoesNotSpill) {
   query.shape.kind.in = Dtype::kBf16;
   query.shape.kind.out = Dtype::kF32;
   set_epilogue(query.shape.kind, "beta+bias");
-  const Config config = parse_config("portable:tile_m=128,tile_n=256,load_a=2,load_b=4,max_parts=4");
+  const std::string loads = device_.compute < 100 ? "load_a=2,load_b=4" : "load_a=4,load_b=8";
+  const Config config = parse_config("portable:tile_m=128,tile_n=256,max_parts=4," + loads);
   ASSERT_EQ(objection(query, config), "");
   const GemmLaunch launch = compiled_launch(query.shape.kind, config, device_);
   EXPECT_LE(launch.shared_bytes, device_.shared_per_block);

@@ -28,12 +28,18 @@ struct Design {
 
 // ---- Feasibility
 
-// Of a thread's 255 registers, addresses and counters take the rest.
-constexpr int kMaxDataRegisters = 208;
-constexpr int kOtherRegisters = 44;
-// The compiler works out addresses ahead of their loads, so a longer run of loads risks a spill.
-int max_pieces(const Plan& plan) {
-  return plan.warp_m == kMaxWarpSide && plan.warp_n == kMaxWarpSide ? 24 : 40;
+constexpr int kOtherRegisters = 44;  // Addresses and counters, typically.
+
+// What a thread can take on within its 255 registers. The compiler works out addresses ahead of their loads,
+// so a long run of loads can spill too.
+struct Limits {
+  int data_registers = 0;
+  int pieces = 0;
+};
+
+Limits limits_of(const Plan& plan, const gpu::Device& device) {
+  if (plan.warp_m < kMaxWarpSide || plan.warp_n < kMaxWarpSide) return {192, 40};
+  return device.compute < 100 ? Limits{208, 24} : Limits{192, 16};
 }
 
 int pieces_per_thread(const Plan& plan) {
@@ -58,8 +64,9 @@ const char* objection_to(const Query& query, const Design& design) {
   const auto& [knobs, plan, launch] = design;
   const gemm::Shape& shape = query.shape;
   if (!plan.warps_fit()) return "each warp needs 16 to 64 of the tile's rows and columns";
-  if (data_registers(plan) > kMaxDataRegisters) return "it needs too many registers";
-  if (pieces_per_thread(plan) > max_pieces(plan)) return "each thread would have too many loads in a step";
+  const Limits limits = limits_of(plan, query.device);
+  if (data_registers(plan) > limits.data_registers) return "it needs too many registers";
+  if (pieces_per_thread(plan) > limits.pieces) return "each thread would have too many loads in a step";
   if (launch.shared_bytes > query.device.shared_per_block) return "it needs too much shared memory";
   if (knobs.pdl != 0 && query.device.compute < 90) return "dependent launch needs sm_90 or later";
   if (knobs.max_parts > 1 && !query.scratch) return "it needs scratch memory";
