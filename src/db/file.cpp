@@ -83,6 +83,8 @@ enum class Content { kNothing, kDatabase, kPack, kForeign };
 Content identify(const Connection& connection) {
   constexpr std::string_view kMagic = "SQLite format 3";
   const int64_t size = connection.file_size();
+  // SQLite gives a file of one byte the size 0.
+  if (std::error_code error; fs::file_size(connection.name(), error) == 1) return Content::kForeign;
   if (size == 0) return Content::kNothing;
   const std::string header = connection.file_bytes(kHeaderBytes);
   if (!header.starts_with(kMagic)) return Content::kForeign;

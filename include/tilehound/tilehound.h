@@ -1,0 +1,231 @@
+/* tilehound's C API: tuned GEMM kernels for NVIDIA GPUs. C99, and no CUDA headers are needed.
+ *
+ * No function exits, prints or throws. All but tilehound_destroy may be called from many threads at once.
+ *
+ * Each struct begins with struct_size, which the caller sets to its sizeof. Fields are only ever appended, so
+ * a program works with older and newer libraries: a field that the program lacks has its default, and one
+ * that the library lacks must be zero on input, and is zero on output.
+ */
+#ifndef TILEHOUND_TILEHOUND_H
+#define TILEHOUND_TILEHOUND_H
+
+#include <stddef.h>
+#include <stdint.h>
+#include <string.h>
+
+#if defined(__GNUC__)
+#define TILEHOUND_API __attribute__((visibility("default")))
+#else
+#define TILEHOUND_API
+#endif
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+/* ---- Status ---- */
+
+typedef int32_t tilehound_status;
+enum {
+  TILEHOUND_OK = 0,
+  TILEHOUND_BAD_ARGUMENT = 1,
+  TILEHOUND_UNSUPPORTED = 2, /* A type, size or field that this version does not handle. */
+  TILEHOUND_UNAVAILABLE = 3, /* There is no driver, or no such GPU. */
+  TILEHOUND_NO_KERNEL = 4,   /* No stored kernel takes the call, and none has been compiled for it. */
+  TILEHOUND_OUT_OF_MEMORY = 5,
+  TILEHOUND_GPU_ERROR = 6,
+  TILEHOUND_STORAGE_ERROR = 7, /* The database or pack is missing, damaged or too new. */
+  TILEHOUND_INTERNAL_ERROR = 8
+};
+
+/* Why this thread's latest failed call failed. Never null, and valid until its next failure. */
+TILEHOUND_API const char* tilehound_last_error(void);
+
+/* ---- Contexts ---- */
+
+/* The kernels for one GPU. They run in its primary context, the one that the CUDA runtime uses. */
+typedef struct tilehound_context tilehound_context;
+
+/* Whose winner is preferred where a problem was tuned in several timing modes. */
+enum { TILEHOUND_MODE_MIXED = 0, TILEHOUND_MODE_OFFLINE = 1, TILEHOUND_MODE_SERVER = 2 };
+
+/* What happens when a call has no winner. */
+enum {
+  TILEHOUND_COMPILE_DEFAULT = 0,    /* OFF for a pack, and otherwise SYNC. */
+  TILEHOUND_COMPILE_SYNC = 1,       /* The call compiles the cost model's first choice. */
+  TILEHOUND_COMPILE_BACKGROUND = 2, /* Another thread does, and a stored kernel stands in meanwhile. */
+  TILEHOUND_COMPILE_OFF = 3         /* A stored kernel stands in. NVRTC is never loaded. */
+};
+
+/* Whether cuBLASLt runs the problems on which tuning found it faster. */
+enum {
+  TILEHOUND_CUBLASLT_DEFAULT = 0, /* OFF for a pack, and otherwise ON. */
+  TILEHOUND_CUBLASLT_ON = 1,
+  TILEHOUND_CUBLASLT_OFF = 2
+};
+
+/* Called on any thread, one warning at a time. It must not call tilehound. */
+typedef void (*tilehound_warning_callback)(const char* message, void* user_data);
+
+/* Zero is every field's default. */
+typedef struct tilehound_options {
+  size_t struct_size;
+  /* A database or pack; "" for none. Null means $TILEHOUND_DB, or else the default database if it exists. */
+  const char* path;
+  int32_t gpu;      /* CUDA's ordinal. */
+  int32_t mode;     /* TILEHOUND_MODE_... */
+  int32_t compile;  /* TILEHOUND_COMPILE_... */
+  int32_t cublaslt; /* TILEHOUND_CUBLASLT_... */
+  tilehound_warning_callback on_warning;
+  void* user_data;
+} tilehound_options;
+
+static inline tilehound_options tilehound_default_options(void) {
+  tilehound_options options;
+  memset(&options, 0, sizeof options);
+  options.struct_size = sizeof options;
+  return options;
+}
+
+/* Reads the database or pack once, and closes it. `options` may be null. On failure *context is null. */
+TILEHOUND_API tilehound_status tilehound_create(const tilehound_options* options,
+                                                tilehound_context** context);
+
+/* Unloads the kernels: its calls must have finished, and graphs that captured them must not run again. Waits
+ * for a background compile that has started. Null is ignored. */
+TILEHOUND_API void tilehound_destroy(tilehound_context* context);
+
+/* ---- GEMM ---- */
+
+enum { TILEHOUND_F16 = 1, TILEHOUND_BF16 = 2, TILEHOUND_F32 = 3 };
+
+enum {
+  TILEHOUND_LAYOUT_TN = 0, /* a[m * lda + k], b[n * ldb + k]: x @ w.T */
+  TILEHOUND_LAYOUT_NN = 1, /* a[m * lda + k], b[k * ldb + n]: x @ w */
+  TILEHOUND_LAYOUT_NT = 2, /* a[k * lda + m], b[k * ldb + n]: x.T @ g */
+  TILEHOUND_LAYOUT_TT = 3  /* a[k * lda + m], b[n * ldb + k]: x.T @ w.T */
+};
+
+/* D[M,N] = alpha * A[M,K] @ B[K,N] + beta * C[M,N] + bias[N], summed in fp32 and rounded once.
+ *
+ * C and D are row-major. Pointers are to device memory, and strides are in elements. C may be D, with the
+ * same strides; nothing else may overlap D. If M, N or batch is 0, nothing is launched. If K or alpha is 0, A
+ * and B are not read. If beta is 0, C is not read. */
+typedef struct tilehound_gemm_args {
+  size_t struct_size;
+  int32_t a_type; /* F16 or BF16. */
+  int32_t b_type; /* The same as A's. */
+  int32_t d_type; /* A's, or F32. Also that of C and the bias. */
+  int32_t layout;
+  int64_t m;
+  int64_t n;
+  int64_t k;
+  const void* a;
+  int64_t lda;
+  const void* b;
+  int64_t ldb;
+  void* d;
+  int64_t ldd;
+
+  /* The rest have defaults, which are zero but for alpha and batch. */
+  float alpha; /* 1 by default. */
+  float beta;
+  const void* c;
+  int64_t ldc;
+  const void* bias; /* Null for none. Every matrix of a batch gets the same. */
+  int64_t batch;    /* 1 by default. */
+  int64_t stride_a; /* From one matrix of a batch to the next. All but D's may be 0. */
+  int64_t stride_b;
+  int64_t stride_c;
+  int64_t stride_d;
+  /* Optional working memory, aligned to 16 bytes, with any content. It is the call's until the call has
+   * finished on the GPU. With too little, the call gets the best kernel that needs none. */
+  void* scratch;
+  size_t scratch_bytes;
+} tilehound_gemm_args;
+
+static inline tilehound_gemm_args tilehound_default_gemm_args(void) {
+  tilehound_gemm_args args;
+  memset(&args, 0, sizeof args);
+  args.struct_size = sizeof args;
+  args.alpha = 1;
+  args.batch = 1;
+  return args;
+}
+
+/* Puts the product on `stream`, a cudaStream_t or CUstream, which may be capturing a graph. Only the first
+ * call that needs a kernel compiles or loads it; later calls do not allocate, lock or synchronise. */
+TILEHOUND_API tilehound_status tilehound_gemm(tilehound_context* context, const tilehound_gemm_args* args,
+                                              void* stream);
+
+/* The two queries below prepare the call's kernel as tilehound_gemm would, but launch and count nothing. They
+ * look at a pointer only for its alignment, so A, B, C and D may be null. */
+
+/* No call has a use for more scratch memory than this. */
+#define TILEHOUND_MAX_SCRATCH_BYTES ((size_t)64 << 20)
+
+/* The scratch memory with which the call gets its best kernel. The call's own scratch fields are ignored. */
+TILEHOUND_API tilehound_status tilehound_gemm_scratch_bytes(tilehound_context* context,
+                                                            const tilehound_gemm_args* args, size_t* bytes);
+
+/* Where a call's kernel comes from. */
+enum {
+  TILEHOUND_SOURCE_NONE = 0,         /* Nothing is launched. */
+  TILEHOUND_SOURCE_WINNER = 1,       /* The winner of this very problem. */
+  TILEHOUND_SOURCE_RANGE = 2,        /* The winner of a larger M, whose range covers the call. */
+  TILEHOUND_SOURCE_FIRST_CHOICE = 3, /* The cost model's. */
+  TILEHOUND_SOURCE_STAND_IN = 4,     /* Another problem's winner, or a pack's general kernel. */
+  TILEHOUND_SOURCE_CUBLASLT = 5
+};
+
+/* Why a call does not get a winner. */
+enum {
+  TILEHOUND_MISS_NONE = 0,
+  TILEHOUND_MISS_UNTUNED = 1,      /* The problem has no winner on this GPU, at any M. */
+  TILEHOUND_MISS_OUT_OF_RANGE = 2, /* It has, but none covers this M. */
+  TILEHOUND_MISS_OPERANDS = 3,     /* The winner cannot take these pointers or strides. */
+  TILEHOUND_MISS_SCRATCH = 4       /* The winner needs more scratch memory. */
+};
+
+typedef struct tilehound_choice {
+  size_t struct_size;
+  int32_t source;       /* TILEHOUND_SOURCE_... */
+  int32_t miss;         /* TILEHOUND_MISS_... */
+  const char* config;   /* As the CLI prints it, or "cublaslt", or "". It lives as long as the context. */
+  size_t scratch_bytes; /* How much of the call's scratch memory is used. */
+} tilehound_choice;
+
+/* What the call would get now. */
+TILEHOUND_API tilehound_status tilehound_gemm_choice(tilehound_context* context,
+                                                     const tilehound_gemm_args* args,
+                                                     tilehound_choice* choice);
+
+/* ---- Statistics ---- */
+
+/* Calls since the context was made. A captured call counts once, however often its graph runs. */
+typedef struct tilehound_stats {
+  size_t struct_size;
+  /* By source. */
+  uint64_t empty;
+  uint64_t winner;
+  uint64_t range;
+  uint64_t first_choice;
+  uint64_t stand_in;
+  uint64_t cublaslt;
+  uint64_t no_kernel; /* Those that returned TILEHOUND_NO_KERNEL. */
+  /* By miss. These add up to first_choice + stand_in + no_kernel. */
+  uint64_t miss_untuned;
+  uint64_t miss_out_of_range;
+  uint64_t miss_operands;
+  uint64_t miss_scratch;
+  /* Not calls, but kernels: those that came from the compiler or its cache. */
+  uint64_t kernels_compiled;
+} tilehound_stats;
+
+TILEHOUND_API tilehound_status tilehound_get_stats(const tilehound_context* context, tilehound_stats* stats);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif

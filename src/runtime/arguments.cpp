@@ -1,0 +1,249 @@
+#include "runtime/arguments.hpp"
+
+#include <algorithm>
+#include <array>
+#include <cstddef>
+#include <cstring>
+#include <tuple>
+
+namespace tilehound::runtime {
+namespace {
+
+// A tensor map's limit for a stride, and far more than a GPU's memory.
+constexpr int64_t kMaxSpanBytes = int64_t{1} << 40;
+
+size_t read_struct_size(const void* given, size_t least, const char* name) {
+  constexpr size_t kMostBytes = 4096;  // Beyond any future version, so the field was not set.
+  if (given == nullptr) fail(Cause::kBadInput, "the {} pointer is null", name);
+  size_t size = 0;
+  std::memcpy(&size, given, sizeof size);
+  if (size < least || size > kMostBytes || size % alignof(size_t) != 0) {
+    fail(Cause::kBadInput, "struct_size is {}; set it to sizeof({})", size, name);
+  }
+  return size;
+}
+
+template <class Struct>
+Struct read_struct(const Struct* given, Struct defaults, size_t least, const char* name) {
+  const size_t size = read_struct_size(given, least, name);
+  const auto* bytes = reinterpret_cast<const char*>(given);
+  for (size_t offset = sizeof(Struct); offset < size; ++offset) {
+    if (bytes[offset] != 0) {
+      throw Refusal(TILEHOUND_UNSUPPORTED,
+                    formatted("{} sets a field at byte {} that this library does not know; upgrade tilehound",
+                              name, offset));
+    }
+  }
+  std::memcpy(&defaults, bytes, std::min(size, sizeof(Struct)));
+  return defaults;
+}
+
+// `meanings` are in the order of the constants, which count from `first`.
+template <class T, size_t kCount>
+T read_constant(int32_t value, const char* field, const char* expected, const std::array<T, kCount>& meanings,
+                int32_t first = 0) {
+  if (value < first || static_cast<size_t>(value - first) >= kCount) {
+    fail(Cause::kBadInput, "{} is {}; expected {}", field, value, expected);
+  }
+  return meanings[static_cast<size_t>(value - first)];
+}
+
+Dtype read_type(int32_t value, const char* field) {
+  return read_constant(value, field, "TILEHOUND_F16, TILEHOUND_BF16 or TILEHOUND_F32",
+                       std::array{Dtype::kF16, Dtype::kBf16, Dtype::kF32}, TILEHOUND_F16);
+}
+
+GemmKind read_kind(const tilehound_gemm_args& args) {
+  const auto [a_k_major, b_k_major] =
+      read_constant(args.layout, "layout", "a TILEHOUND_LAYOUT_ constant",
+                    std::array{std::pair{true, true}, std::pair{true, false}, std::pair{false, false},
+                               std::pair{false, true}});
+  const GemmKind kind{read_type(args.a_type, "a_type"),
+                      read_type(args.d_type, "d_type"),
+                      a_k_major,
+                      b_k_major,
+                      args.bias != nullptr,
+                      args.beta != 0};
+  if (const Dtype b_type = read_type(args.b_type, "b_type"); b_type != kind.in) {
+    throw Refusal(TILEHOUND_UNSUPPORTED, formatted("A is {} and B is {}; they must be of one type",
+                                                   gemm::to_string(kind.in), gemm::to_string(b_type)));
+  }
+  if (const std::string why = gemm::unsupported(kind); !why.empty())
+    throw Refusal(TILEHOUND_UNSUPPORTED, why);
+  return kind;
+}
+
+int read_extent(int64_t value, const char* field) {
+  if (value < 0) fail(Cause::kBadInput, "{} is {}; it cannot be negative", field, value);
+  if (value > gemm::kMaxExtent) {
+    throw Refusal(TILEHOUND_UNSUPPORTED,
+                  formatted("{} is {}; the limit is {}, so split the call", field, value, gemm::kMaxExtent));
+  }
+  return static_cast<int>(value);
+}
+
+void check_alignment(const void* pointer, std::string_view field, int bytes) {
+  if (reinterpret_cast<uintptr_t>(pointer) % static_cast<uintptr_t>(bytes) != 0) {
+    fail(Cause::kBadInput, "{} is {}, which is not aligned to {} bytes", field, pointer, bytes);
+  }
+}
+
+// A batch of matrices as they lie in memory: each has `lines` runs of `length` contiguous elements.
+struct Operand {
+  std::string_view name;
+  const void* pointer;
+  Dtype type;
+  int64_t lines;
+  int64_t length;
+  int64_t batch;
+  int64_t ld;
+  int64_t stride;
+};
+
+// With canonical strides.
+Operand checked(Operand operand, Purpose purpose) {
+  auto& [name, pointer, type, lines, length, batch, ld, stride] = operand;
+  if (pointer == nullptr && purpose == Purpose::kLaunch) {
+    fail(Cause::kBadInput, "{} is null, but this call uses it", name);
+  }
+  check_alignment(pointer, name, size_of(type));
+  if (ld < 0 || (lines > 1 && ld < length)) {
+    fail(Cause::kBadInput, "ld{} is {}; with this layout and these sizes it must be at least {}", name, ld,
+         length);
+  }
+  if (stride < 0) fail(Cause::kBadInput, "stride_{} is {}; it cannot be negative", name, stride);
+  if (lines == 1) ld = length;
+  if (batch == 1) stride = lines * length;
+
+  const double span = static_cast<double>(batch - 1) * static_cast<double>(stride) +
+                      static_cast<double>(lines - 1) * static_cast<double>(ld) + static_cast<double>(length);
+  if (span * size_of(type) >= static_cast<double>(kMaxSpanBytes)) {
+    fail(Cause::kBadInput,
+         "with ld{0} {1} and stride_{0} {2}, {0} spans 1 TiB or more; check its sizes and strides", name, ld,
+         stride);
+  }
+  return operand;
+}
+
+// Runs start at i * stride + j * ld, and two collide if they start less than a run's length apart.
+bool batches_collide(const Operand& d) {
+  const int64_t matrix_span = (d.lines - 1) * d.ld + d.length;
+  if (d.batch == 1 || d.stride >= matrix_span) return false;
+  if (d.stride < d.length) return true;
+  if (d.ld >= (d.batch - 1) * d.stride + d.length) return false;
+  // With more elements than places some must collide. Otherwise the shorter loop below is at most 2^20 long.
+  if (d.batch * d.lines > ((d.batch - 1) * d.stride + matrix_span) / d.length) return true;
+
+  std::pair outer{d.batch, d.stride};
+  std::pair inner{d.lines, d.ld};
+  if (outer.first > inner.first) std::swap(outer, inner);
+  const auto [count, step] = inner;
+  for (int64_t i = 1; i < outer.first; ++i) {
+    const int64_t below = i * outer.second / step;
+    const int64_t gap = i * outer.second % step;
+    if ((below < count && gap < d.length) || (below + 1 < count && step - gap < d.length)) return true;
+  }
+  return false;
+}
+
+void read_factors(const tilehound_gemm_args& args, Purpose purpose, Call& call) {
+  GemmParams& params = call.params;
+  const auto factor = [&](std::string_view name, const void* pointer, bool k_major, int64_t other, int64_t ld,
+                          int64_t stride) {
+    if (pointer != nullptr && pointer == args.d) {
+      fail(Cause::kBadInput, "d is the same memory as {}; only c may be", name);
+    }
+    return checked({name, pointer, call.kind.in, k_major ? other : params.k, k_major ? params.k : other,
+                    params.batch, ld, stride},
+                   purpose);
+  };
+  const Operand a = factor("a", args.a, call.kind.a_k_major, params.m, args.lda, args.stride_a);
+  const Operand b = factor("b", args.b, call.kind.b_k_major, params.n, args.ldb, args.stride_b);
+  params.alpha = args.alpha;
+  std::tie(params.a, params.lda, params.stride_a) = std::tie(a.pointer, a.ld, a.stride);
+  std::tie(params.b, params.ldb, params.stride_b) = std::tie(b.pointer, b.ld, b.stride);
+}
+
+void read_output(const tilehound_gemm_args& args, Purpose purpose, Call& call) {
+  GemmParams& params = call.params;
+  const Operand d = checked(
+      {"d", args.d, call.kind.out, params.m, params.n, params.batch, args.ldd, args.stride_d}, purpose);
+  if (batches_collide(d)) {
+    fail(Cause::kBadInput,
+         "with stride_d {} and ldd {}, the {} matrices of d, each {} by {}, land on each other", d.stride,
+         d.ld, d.batch, d.lines, d.length);
+  }
+  std::tie(params.d, params.ldd, params.stride_d) = std::tie(args.d, d.ld, d.stride);
+  check_alignment(args.bias, "bias", size_of(call.kind.out));
+  params.bias = args.bias;
+  if (!call.kind.reads_c) return;
+
+  const Operand c = checked(
+      {"c", args.c, call.kind.out, params.m, params.n, params.batch, args.ldc, args.stride_c}, purpose);
+  if (c.pointer != nullptr && c.pointer == d.pointer && (c.ld != d.ld || c.stride != d.stride)) {
+    fail(Cause::kBadInput, "c is d, so ldc and stride_c must be {} and {}, not {} and {}", d.ld, d.stride,
+         c.ld, c.stride);
+  }
+  params.beta = args.beta;
+  std::tie(params.c, params.ldc, params.stride_c) = std::tie(c.pointer, c.ld, c.stride);
+}
+
+}  // namespace
+
+Options read_options(const tilehound_options* given) {
+  if (given == nullptr) return {};
+  const auto options = read_struct(given, tilehound_default_options(), sizeof(size_t), "tilehound_options");
+  if (options.gpu < 0) fail(Cause::kBadInput, "gpu is {}; expected an ordinal, from 0", options.gpu);
+  return {
+      .path = options.path != nullptr ? std::optional<std::string>(options.path) : std::nullopt,
+      .gpu = options.gpu,
+      .mode = read_constant(options.mode, "mode", "a TILEHOUND_MODE_ constant",
+                            std::array{Mode::kMixed, Mode::kOffline, Mode::kServer}),
+      .compile = read_constant(
+          options.compile, "compile", "a TILEHOUND_COMPILE_ constant",
+          std::array<std::optional<CompilePolicy>, 4>{std::nullopt, CompilePolicy::kSync,
+                                                      CompilePolicy::kBackground, CompilePolicy::kOff}),
+      .cublaslt = read_constant(options.cublaslt, "cublaslt", "a TILEHOUND_CUBLASLT_ constant",
+                                std::array<std::optional<bool>, 3>{std::nullopt, true, false}),
+      .on_warning = options.on_warning,
+      .user_data = options.user_data,
+  };
+}
+
+Call read_call(const tilehound_gemm_args* given, Purpose purpose) {
+  const auto args = read_struct(given, tilehound_default_gemm_args(), offsetof(tilehound_gemm_args, alpha),
+                                "tilehound_gemm_args");
+  Call call{.kind = read_kind(args)};
+  call.params.m = read_extent(args.m, "m");
+  call.params.n = read_extent(args.n, "n");
+  call.params.k = read_extent(args.k, "k");
+  call.params.batch = read_extent(args.batch, "batch");
+  if (call.empty()) return call;
+
+  // Without a product alpha keeps its default, so that an infinite one cannot turn the empty sum into NaN.
+  if (args.alpha == 0) call.params.k = 0;
+  if (call.params.k > 0) read_factors(args, purpose, call);
+  read_output(args, purpose, call);
+
+  if (args.scratch_bytes > 0) {
+    if (args.scratch == nullptr && purpose == Purpose::kLaunch) {
+      fail(Cause::kBadInput, "scratch is null, but scratch_bytes is {}; set both or neither",
+           args.scratch_bytes);
+    }
+    check_alignment(args.scratch, "scratch", 16);
+    call.params.scratch = static_cast<float*>(args.scratch);
+    call.scratch_bytes = args.scratch_bytes;
+  }
+  return call;
+}
+
+void write_struct(void* given, const void* known, size_t known_size, const char* name) {
+  constexpr size_t kFirstField = sizeof(size_t);
+  const size_t size = read_struct_size(given, kFirstField, name);
+  char* fields = static_cast<char*>(given) + kFirstField;
+  std::memset(fields, 0, size - kFirstField);
+  std::memcpy(fields, static_cast<const char*>(known) + kFirstField,
+              std::min(size, known_size) - kFirstField);
+}
+
+}  // namespace tilehound::runtime

@@ -1,0 +1,49 @@
+// A compiled kernel. Choosing one needs no GPU; it goes onto the GPU when a call first uses it.
+#pragma once
+
+#include <atomic>
+#include <mutex>
+#include <optional>
+#include <string>
+
+#include "ops/gemm/kernel.hpp"
+#include "runtime/arguments.hpp"
+
+namespace tilehound::runtime {
+
+// Whether kernels that may need scratch memory are in the running.
+enum class Scratch { kAllowed, kNone };
+
+// Thread-safe.
+class Binary {
+ public:
+  Binary(std::string config, jit::CubinPtr cubin)
+      : config_(std::move(config)), cubin_(std::move(cubin)), launch_(gemm::read_launch(*cubin_)) {}
+
+  const std::string& config() const { return config_; }
+
+  bool takes(const Call& call, Scratch scratch) const {
+    return (scratch == Scratch::kAllowed || launch_.max_parts <= 1) && launch_.kind == call.kind &&
+           gemm::objection(launch_, call.kind, call.params) == nullptr;
+  }
+
+  // Loads it into the current context the first time. It then stays, because a graph may have captured it.
+  const gemm::Kernel& kernel(const gpu::Device& device) const {
+    if (!loaded_.load(std::memory_order_acquire)) {
+      const std::lock_guard lock(loading_);
+      if (!kernel_) kernel_.emplace(*cubin_, device);
+      loaded_.store(true, std::memory_order_release);
+    }
+    return *kernel_;
+  }
+
+ private:
+  std::string config_;
+  jit::CubinPtr cubin_;
+  GemmLaunch launch_;
+  mutable std::atomic<bool> loaded_ = false;
+  mutable std::mutex loading_;
+  mutable std::optional<gemm::Kernel> kernel_;
+};
+
+}  // namespace tilehound::runtime

@@ -1,0 +1,53 @@
+// What a database or pack has for one GPU, arranged for look-up. It never changes once it is made.
+#pragma once
+
+#include <map>
+#include <span>
+#include <vector>
+
+#include "db/database.hpp"
+#include "runtime/binary.hpp"
+#include "runtime/warnings.hpp"
+
+namespace tilehound::runtime {
+
+// A different number for each kind.
+constexpr int code_of(const GemmKind& kind) {
+  return static_cast<int>(kind.in) << 8 | static_cast<int>(kind.out) << 4 | int{kind.a_k_major} << 3 |
+         int{kind.b_k_major} << 2 | int{kind.bias} << 1 | int{kind.reads_c};
+}
+
+struct Tuned {
+  gemm::Shape shape;
+  Mode mode = Mode::kMixed;
+  const Binary* binary = nullptr;
+  std::string vendor_recipe;   // Of a baseline that beat the binary by more than the noise, if one did.
+  std::string vendor_version;  // That the recipe is for.
+};
+
+class Catalog {
+ public:
+  // Warns of results that are stale, and skips those that this version cannot run.
+  Catalog(const db::Snapshot& snapshot, Mode preferred, const std::string& driver_version,
+          Warnings& warnings);
+
+  std::span<const Tuned> winners() const { return winners_; }
+
+  // The winners whose range covers the shape's M, the preferred mode's first. All were tuned at one M: the
+  // nearest that is not smaller. Allocates nothing.
+  std::span<const Tuned> covering(const gemm::Shape& shape) const;
+
+  bool tuned_at_any_m(const gemm::Shape& shape) const;
+
+  // The nearest problem's winner that takes the call, or else a general kernel, or else null.
+  const Binary* stand_in(const Call& call, Scratch scratch) const;
+
+ private:
+  const Binary* add_binary(const std::string& config, const jit::CubinPtr& cubin);
+
+  std::map<std::string, Binary> binaries_;  // Many winners share one.
+  std::vector<Tuned> winners_;              // By problem, then M, then preference.
+  std::vector<const Binary*> general_;
+};
+
+}  // namespace tilehound::runtime

@@ -1,0 +1,62 @@
+// What stands behind a tilehound_context: it takes a call to a kernel, launches it, and keeps count.
+#pragma once
+
+#include <array>
+#include <atomic>
+#include <optional>
+
+#include "gpu/handles.hpp"
+#include "runtime/router.hpp"
+#include "runtime/vendor_plans.hpp"
+
+namespace tilehound::runtime {
+
+// Thread-safe.
+class Engine {
+ public:
+  explicit Engine(const Options& options);
+  Engine(const Engine&) = delete;
+  Engine& operator=(const Engine&) = delete;
+  ~Engine();
+
+  // These throw a Refusal if no kernel is at hand.
+  void gemm(const Call& call, CUstream stream);
+  tilehound_choice choice(const Call& call);
+
+  tilehound_stats stats() const;
+
+ private:
+  // A choice whose kernel is on the GPU, and fits the call's scratch memory.
+  struct Prepared {
+    Choice choice;
+    const gemm::Kernel* kernel = nullptr;  // Null if none is at hand.
+    size_t scratch_bytes = 0;
+  };
+
+  // All that holds something on the GPU, and so is made and destroyed inside its context.
+  struct Kernels {
+    Catalog catalog;
+    std::optional<Builder> builder;
+    std::optional<Router> router;
+    VendorPlans vendor;
+  };
+
+  Engine(const Options& options, const std::optional<db::Database>& database);
+
+  const VendorPlan* vendor_plan(const Call& call, std::span<const Tuned> covering) const;
+  Prepared prepare(const Call& call, std::span<const Tuned> covering);
+  [[noreturn]] void refuse(const Call& call, const Choice& choice) const;
+  void count(Source source, Miss miss);
+
+  Warnings warnings_;
+  gpu::Context context_;
+  gpu::Device device_;
+  std::unique_ptr<Kernels> kernels_;
+
+  static constexpr size_t kSources = static_cast<size_t>(Source::kCublasLt) + 1;
+  static constexpr size_t kMisses = static_cast<size_t>(Miss::kScratch) + 1;
+  // On cache lines of their own, so that counting does not slow the threads that read the members above.
+  alignas(64) std::array<std::array<std::atomic<uint64_t>, kMisses>, kSources> calls_{};
+};
+
+}  // namespace tilehound::runtime

@@ -1,0 +1,77 @@
+// Which of tilehound's own kernels a call gets. It needs no GPU.
+#pragma once
+
+#include <array>
+
+#include "ops/gemm/space.hpp"
+#include "runtime/append_only_map.hpp"
+#include "runtime/builder.hpp"
+#include "runtime/catalog.hpp"
+
+namespace tilehound::runtime {
+
+enum class Source {
+  kNone = TILEHOUND_SOURCE_NONE,
+  kWinner = TILEHOUND_SOURCE_WINNER,
+  kRange = TILEHOUND_SOURCE_RANGE,
+  kFirstChoice = TILEHOUND_SOURCE_FIRST_CHOICE,
+  kStandIn = TILEHOUND_SOURCE_STAND_IN,
+  kCublasLt = TILEHOUND_SOURCE_CUBLASLT,
+};
+
+enum class Miss {
+  kNone = TILEHOUND_MISS_NONE,
+  kUntuned = TILEHOUND_MISS_UNTUNED,
+  kOutOfRange = TILEHOUND_MISS_OUT_OF_RANGE,
+  kOperands = TILEHOUND_MISS_OPERANDS,
+  kScratch = TILEHOUND_MISS_SCRATCH,
+};
+
+struct Choice {
+  const Binary* binary = nullptr;  // Null if no kernel is at hand.
+  Source source = Source::kNone;
+  Miss miss = Miss::kNone;
+  const Build* build = nullptr;  // What was asked of the compiler, if anything.
+};
+
+// What the cost model is asked about a call. M is rounded up to 8, 16, 24, 32, 48, 64, 96, 128 and so on,
+// which bounds the kernels that a growing M can compile; the alignment is that of the call as it is.
+gemm::Query first_choice_query(const Call& call, const gpu::Device& device, Mode mode, Scratch scratch);
+
+// Thread-safe. For a call like an earlier one, choose() allocates nothing and takes no lock.
+class Router {
+ public:
+  // Without a builder, nothing is compiled.
+  Router(const Catalog& catalog, Builder* builder, const gpu::Device& device, Mode mode);
+
+  // `covering` is the catalog's for this call.
+  Choice choose(const Call& call, std::span<const Tuned> covering, Scratch scratch);
+
+ private:
+  // Calls with equal keys share a route.
+  struct Key {
+    std::array<int, 7> words;
+
+    bool operator==(const Key&) const = default;
+    size_t hash() const;
+  };
+
+  // For calls that get no winner: the build once it has a binary, and until then the stand-in.
+  struct Route {
+    const Build* build = nullptr;
+    const Binary* stand_in = nullptr;
+    bool last_resort = false;  // The first choice was of no use, so the build is of the general config.
+  };
+
+  Route route(const Call& call, Scratch scratch);
+  Route plan(const Call& call, Scratch scratch) const;
+  Miss why_missed(const Call& call, std::span<const Tuned> covering) const;
+
+  const Catalog& catalog_;
+  Builder* builder_;
+  const gpu::Device& device_;
+  Mode mode_;
+  AppendOnlyMap<Key, Route> routes_;
+};
+
+}  // namespace tilehound::runtime
