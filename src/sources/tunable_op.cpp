@@ -74,8 +74,11 @@ void read_tunable_op(Input& input, Collector& collector) {
     const std::vector<std::string_view> cells = words(line, ",;|\t \"'");
     const std::string_view name = first_cell(cells, names_operator);
     const std::string_view parameters = first_cell(cells, names_parameters);
-    if (name.empty() && parameters.empty()) continue;  // A Validator row or a title.
-    collector.attempt(number, [&] { collector.add(tunable_product(name, parameters)); });
+    if (!name.empty() || !parameters.empty()) {
+      collector.attempt(number, [&] { collector.add(tunable_product(name, parameters)); });
+    } else if (!cells.empty() && !contains(line, "validator")) {
+      collector.warn(formatted("line {} is not an operator, and is skipped: {}", number, in_quotes(*raw)));
+    }
   }
   if (!collector.found_anything())
     fail(Cause::kBadInput, "this TunableOp file lists no GEMM; record a longer run");
