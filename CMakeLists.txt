@@ -44,8 +44,7 @@ add_custom_command(
 function(add_layer name)
   file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/${name}/*.cpp)
   list(FILTER sources EXCLUDE REGEX "/src/runtime/api/")
-  add_library(th_${name} STATIC ${sources} src/base/error.hpp)
-  set_target_properties(th_${name} PROPERTIES LINKER_LANGUAGE CXX)
+  add_library(th_${name} STATIC ${sources})
   target_link_libraries(th_${name} PUBLIC ${ARGN})
 endfunction()
 
@@ -68,24 +67,19 @@ add_layer(search th_referee th_db)
 # The C library. Hiding the archives' symbols is also what lets Debian's libsqlite3.a, which is compiled for
 # programs, link into a shared library.
 file(GLOB api_sources CONFIGURE_DEPENDS src/runtime/api/*.cpp)
-add_library(tilehound SHARED ${api_sources} src/base/error.hpp)
+add_library(tilehound SHARED ${api_sources})
 add_library(tilehound::tilehound ALIAS tilehound)
 target_link_libraries(tilehound PRIVATE th_runtime)
 target_include_directories(tilehound PUBLIC "$<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>")
 target_link_options(tilehound PRIVATE ${static_cxx_runtime} LINKER:--exclude-libs,ALL LINKER:--no-undefined
                     "LINKER:--version-script=${PROJECT_SOURCE_DIR}/cmake/exports.map")
-set_target_properties(tilehound PROPERTIES LINKER_LANGUAGE CXX VERSION ${PROJECT_VERSION} SOVERSION 0
+set_target_properties(tilehound PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION 0
                       LINK_DEPENDS "${PROJECT_SOURCE_DIR}/cmake/exports.map")
 
+add_subdirectory(cli)
+target_link_options(tilehound_cli PRIVATE ${static_cxx_runtime})
+add_subdirectory(examples)
+add_subdirectory(benchmarks)
 enable_testing()
-foreach(part IN ITEMS cli examples benchmarks tests)
-  file(GLOB present CONFIGURE_DEPENDS "${part}/CMakeLists.txt")
-  if(present)
-    add_subdirectory(${part})
-  endif()
-endforeach()
-
-if(TARGET tilehound_cli)
-  target_link_options(tilehound_cli PRIVATE ${static_cxx_runtime})
-  include(cmake/install.cmake)
-endif()
+add_subdirectory(tests)
+include(cmake/install.cmake)

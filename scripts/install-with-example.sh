@@ -12,10 +12,7 @@ trap 'rm -rf "$outside"' EXIT
 
 cmake --install "$1" --prefix "$prefix"
 cp -r "$(dirname "$0")/../examples/c" "$outside/source"
-# For the example's own calls to the driver.
-cuda_include=$(sed -n 's/^TILEHOUND_CUDA_INCLUDE:PATH=//p' "$1/CMakeCache.txt")
-cmake -S "$outside/source" -B "$outside/build" -G Ninja --no-warn-unused-cli -DCMAKE_BUILD_TYPE=Release \
-  "-DCMAKE_PREFIX_PATH=$prefix" "-DCMAKE_INCLUDE_PATH=$cuda_include" \
-  "-DCMAKE_RUNTIME_OUTPUT_DIRECTORY=$prefix/bin" \
+cmake -S "$outside/source" -B "$outside/build" -G Ninja -DCMAKE_BUILD_TYPE=Release \
+  "-DCMAKE_PREFIX_PATH=$prefix" "-DCMAKE_RUNTIME_OUTPUT_DIRECTORY=$prefix/bin" \
   -DCMAKE_BUILD_WITH_INSTALL_RPATH=ON '-DCMAKE_INSTALL_RPATH=$ORIGIN/../lib;$ORIGIN/../lib64'
 cmake --build "$outside/build"

@@ -1,0 +1,1 @@
+add_dependencies(${target} tilehound tilehound_cli)
