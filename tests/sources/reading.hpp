@@ -3,6 +3,7 @@
 
 #include <gtest/gtest.h>
 
+#include <fstream>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -40,7 +41,9 @@ inline Lines lines_of(const Workload& workload) {
 // The file's name gives no hint of its format.
 inline Workload read_bytes(std::string_view bytes, const Options& options = {}) {
   const TempFolder folder;
-  return read({folder.write("input", bytes).string()}, options);
+  // Not TempFolder::write, which waits for the disk: the mutation test makes thousands of files.
+  std::ofstream(folder / "input", std::ios::binary) << bytes;
+  return read({(folder / "input").string()}, options);
 }
 
 inline std::string fixture(const std::string& name) { return read_file(test_data("sources/data/" + name)); }
