@@ -48,12 +48,11 @@ std::vector<Ledger::Line> Ledger::standings() const {
   return timed;
 }
 
-std::vector<Candidate> choose_neighbours(const Problem& problem, const Target& target, const Ledger& ledger,
-                                         size_t count, const std::function<bool(const Config&)>& compiled) {
+std::vector<Candidate> untried_neighbours(const Problem& problem, const Target& target, const Ledger& ledger,
+                                          const std::function<bool(const Config&)>& compiled) {
   std::vector<Queued> queue;
   const auto enqueue = [&](const Config& parent, size_t place, size_t stride) {
     for (Candidate& neighbour : problem.neighbours(target, parent)) {
-      if (place >= count + kCompileHandicap) break;
       const auto same = [&](const Queued& other) { return other.candidate.config == neighbour.config; };
       if (ledger.has(neighbour.config) || std::ranges::any_of(queue, same)) continue;
       const size_t handicap = compiled(neighbour.config) ? 0 : kCompileHandicap;
@@ -70,9 +69,9 @@ std::vector<Candidate> choose_neighbours(const Problem& problem, const Target& t
   }
   std::ranges::stable_sort(queue, {}, &Queued::place);
 
-  std::vector<Candidate> chosen;
-  for (size_t i = 0; i < std::min(count, queue.size()); ++i) chosen.push_back(std::move(queue[i].candidate));
-  return chosen;
+  std::vector<Candidate> ordered(queue.size());
+  std::ranges::transform(queue, ordered.begin(), &Queued::candidate);
+  return ordered;
 }
 
 }  // namespace tilehound::search

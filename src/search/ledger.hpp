@@ -34,9 +34,9 @@ class Ledger {
   std::vector<Line> lines_;
 };
 
-// Up to `count` neighbours of the fastest config, and of the runner-up if it is close, that the ledger lacks.
-// One that is `compiled` goes ahead of a few more promising ones that are not.
-std::vector<Candidate> choose_neighbours(const Problem& problem, const Target& target, const Ledger& ledger,
-                                         size_t count, const std::function<bool(const Config&)>& compiled);
+// The neighbours of the fastest config, and of the runner-up if it is close, that the ledger lacks, in the
+// order in which to try them. One that is `compiled` goes ahead of a few more promising ones that are not.
+std::vector<Candidate> untried_neighbours(const Problem& problem, const Target& target, const Ledger& ledger,
+                                          const std::function<bool(const Config&)>& compiled);
 
 }  // namespace tilehound::search

@@ -128,6 +128,11 @@ bool Run::was_submitted(const jit::Program& program) const {
   return submitted_.contains(identity);
 }
 
+size_t Run::distinct_programs() const {
+  const std::lock_guard lock(mutex_);
+  return submitted_.size();
+}
+
 jit::CubinPtr Run::await(const PendingCubin& cubin, bool (Run::*until)() const) const {
   for (std::chrono::milliseconds wait{0}; cubin.wait_for(wait) != std::future_status::ready;
        wait = kPollInterval) {

@@ -65,6 +65,7 @@ class Run {
 
   PendingCubin submit(const jit::Program& program);
   bool was_submitted(const jit::Program& program) const;
+  size_t distinct_programs() const;
 
   // Null if `until` comes true first. Throws what compiling threw.
   jit::CubinPtr await(const PendingCubin& cubin, bool (Run::*until)() const = &Run::stopped) const;

@@ -10,6 +10,10 @@ namespace {
 
 constexpr size_t kFinalists = 3;
 constexpr size_t kCompiledWithoutGpu = 3;
+// In a long run, compiling would take several times as long as measuring. So once the run has compiled as
+// many kernels as this many whole searches, a round takes one new kernel for this many of the search's
+// candidates, and otherwise those that other problems have had compiled.
+constexpr size_t kUnrationedSearches = 32;
 
 // What the searches of one run share.
 struct Tuning {
@@ -30,6 +34,13 @@ struct Tuning {
     return config && winner->source_hash == config->family->headers->hash &&
            winner->provenance.versions == provenance.versions;
   }
+};
+
+// The configs to screen together.
+struct Round {
+  size_t places = 0;
+  size_t new_programs = 0;  // How many more may be ones that the run has not compiled.
+  std::vector<Config> configs;
 };
 
 struct Compiled {
@@ -77,24 +88,40 @@ class Search {
   // Rounds end at two, three and four quarters of the width.
   size_t quota(int quarters) const { return static_cast<size_t>(width_ * quarters + 3) / 4; }
 
-  // Adds the candidates that are new to `round`, until it has `limit`.
-  void enter(std::vector<Config>& round, const std::vector<Candidate>& candidates, size_t limit) {
+  Round open_round(size_t places) const {
+    const auto candidates = static_cast<size_t>(tuning_.options.candidates);
+    const bool rationed = run_.distinct_programs() >= kUnrationedSearches * candidates;
+    return {places, rationed ? (candidates + kUnrationedSearches - 1) / kUnrationedSearches : places};
+  }
+
+  bool is_untried(const Config& config, const Round& round) const {
+    return !ledger_.has(config) && std::ranges::count(round.configs, config) == 0;
+  }
+
+  bool is_compiled(const Config& config) const { return run_.was_submitted(program(config)); }
+
+  void enter(Round& round, const std::vector<Candidate>& candidates) {
     for (const Candidate& candidate : candidates) {
       predictions_.push_back(candidate);
-      const bool is_new = !ledger_.has(candidate.config) && std::ranges::count(round, candidate.config) == 0;
-      if (is_new && round.size() < limit) round.push_back(candidate.config);
+      if (round.configs.size() == round.places || !is_untried(candidate.config, round)) continue;
+      if (!is_compiled(candidate.config)) {
+        if (round.new_programs == 0) continue;
+        --round.new_programs;
+      }
+      round.configs.push_back(candidate.config);
     }
   }
 
   // The model's choices, and the winner that this search is to replace.
   std::vector<Config> first_round(const std::optional<db::Winner>& incumbent) {
-    std::vector<Config> round;
-    enter(round, problem_.rank(tuning_.target, quota(2)), quota(2));
+    Round round = open_round(quota(2));
+    enter(round, problem_.rank(tuning_.target, round.places));
     const std::optional<Config> defender = incumbent ? known_config(incumbent->config) : std::nullopt;
-    if (defender && problem_.objection(tuning_.target.device, *defender).empty()) {
-      enter(round, {{*defender}}, round.size() + 1);
+    if (defender && is_untried(*defender, round) &&
+        problem_.objection(tuning_.target.device, *defender).empty()) {
+      round.configs.push_back(*defender);
     }
-    return round;
+    return round.configs;
   }
 
   // Fills the ledger up to its quota with neighbours of the best so far, or failing those from the ranking.
@@ -103,12 +130,11 @@ class Search {
     if (ledger_.size() >= quota(quarters)) return true;
     if (run_.closing()) return false;
 
-    const size_t count = quota(quarters) - ledger_.size();
-    const auto compiled = [&](const Config& config) { return run_.was_submitted(program(config)); };
-    std::vector<Config> round;
-    enter(round, choose_neighbours(problem_, tuning_.target, ledger_, count, compiled), count);
-    if (round.size() < count) enter(round, problem_.rank(tuning_.target, ledger_.size() + count), count);
-    return screen(round);
+    Round round = open_round(quota(quarters) - ledger_.size());
+    const auto compiled = [this](const Config& config) { return is_compiled(config); };
+    enter(round, untried_neighbours(problem_, tuning_.target, ledger_, compiled));
+    if (round.configs.size() < round.places) enter(round, problem_.rank(tuning_.target, quota(quarters)));
+    return screen(round.configs);
   }
 
   // False if time ran out before all were screened.
