@@ -1,0 +1,256 @@
+// Every command, with any GPU hidden from it.
+#include <csignal>
+
+#include "base/files.hpp"
+#include "base/format.hpp"
+#include "db/database.hpp"
+#include "ops/problem.hpp"
+#include "program.hpp"
+#include "support/environment.hpp"
+
+namespace tilehound::cli {
+namespace {
+
+class Commands : public ::testing::Test {
+ protected:
+  // A winner at 8 µs, beside a baseline at 10, and one refused measurement.
+  void store(const std::string& fields, const std::string& gpu, const std::string& objective) const {
+    const db::Key key{parse_problem("gemm:" + fields)->text(), gpu::named_device(gpu).name, objective};
+    const db::Provenance provenance{{"driver", "compiler", "vendor"}, "=HYPERLINK(\"x\")"};
+    const jit::CubinPtr cubin = jit::make_cubin(fields);
+    db::Database database(path, db::Database::Access::kWrite);
+    database.add_measurements(key, provenance,
+                              {{"family:a=1,b=2", "hash", {Outcome::kTimed, 8.5}},
+                               {"family:a=2,b=2", "hash", {Outcome::kWrong, 0, "row 3 differs"}}});
+    database.set_winner(
+        {key, "family:a=1,b=2", "hash", cubin->hash, {8, 0.01, {{"lt_tuned", 10}}}, provenance, 32}, *cubin);
+  }
+
+  void expect_every_command_to_refuse_the_database(std::string_view message) const {
+    const std::string before = read_file(path);
+    for (const Words& command : {Words{"tune", "8x8x8"}, Words{"bench", "8x8x8"}, Words{"verify"},
+                                 Words{"db", "list"}, Words{"db", "export", folder / "pack"}}) {
+      EXPECT_TRUE(ended(run(command), 1, message)) << command[0];
+    }
+    const Result doctor = run({"doctor"});
+    EXPECT_TRUE(doctor.status == 1 && contains(doctor.out, message)) << doctor;
+    EXPECT_EQ(read_file(path), before);
+  }
+
+  TempFolder folder;
+  const std::filesystem::path path = folder / "test.db";
+  ScopedVariable no_gpu{"CUDA_VISIBLE_DEVICES", ""};
+  ScopedVariable database_variable{"TILEHOUND_DB", path};
+};
+
+TEST_F(Commands, HelpAndVersionSucceed) {
+  EXPECT_TRUE(run({"--version"}).out.starts_with("tilehound "));
+  const Result help = run({"tune", "--help"});
+  EXPECT_TRUE(help.status == 0 && contains(help.out, "--budget")) << help;
+}
+
+TEST_F(Commands, BadUsageExitsWithTwoAndNamesTheCause) {
+  const std::pair<Words, std::string> cases[] = {
+      {{}, "expected a command"},
+      {{"tunes"}, "tunes"},
+      {{"db"}, "subcommand"},
+      {{"db", "export"}, "OUT"},
+      {{"tune"}, "SOURCE"},
+      {{"tune", "8x8"}, "8x8"},
+      {{"tune", "8x8x8", "--fast"}, "--fast"},
+      {{"tune", "8x8x8", "--mode", "warm"}, "warm"},
+      {{"tune", "8x8x8", "--budget", "10"}, "a unit"},
+      {{"tune", "8x8x8", "--budget", "0s"}, "more than 0"},
+      {{"tune", "8x8x8", "--budget", "nanm"}, "a unit"},
+      {{"tune", "8x8x8", "--budget=-1m"}, "a unit"},
+      {{"tune", "8x8x8", "--candidates", "0"}, "--candidates"},
+      {{"tune", "8x8x8", "--jobs", "100000"}, "--jobs"},
+      {{"tune", "8x8x8", "--gap", "5ms"}, "--mode server"},
+      {{"tune", "8x8x8", "--mode", "server", "--gap", "1m"}, "at most 1s"},
+      {{"tune", "8x8x8", "--gpu", "h9000"}, "h9000"},
+      {{"tune", "8x8x8", "--db", ""}, "empty"},
+      {{"plan", "8x8x8", "--top", "0"}, "--top"},
+      {{"shapes", "8x8x8", "--layout", "xy"}, "xy"},
+      {{"shapes", "8x8x8", "--tokens", "many"}, "many"},
+      {{"shapes", "8x8x8", "--json", "--csv"}, "exclude"},
+      {{"bench", "--config", "nonesuch:a=1", "8x8x8"}, "nonesuch"},
+  };
+  for (const auto& [words, message] : cases) {
+    const Result result = run(words);
+    EXPECT_TRUE(ended(result, 2, message)) << join(words, " ");
+    EXPECT_EQ(result.out, "") << join(words, " ");
+  }
+}
+
+TEST_F(Commands, ShapesAppliesTheOptionsAndCountsCalls) {
+  const Result result = run({"shapes", "16x32x64", "16x32x64", "--dtype", "bf16", "--out-dtype", "f32",
+                             "--layout", "nn", "--epilogue", "bias", "--json"});
+  EXPECT_EQ(result.rows(), nlohmann::json::parse(R"([{"op": "gemm", "m": 16, "n": 32, "k": 64, "batch": 1,
+      "dtype": "bf16", "out_dtype": "f32", "layout": "nn", "epilogue": "bias", "calls": 2}])"));
+  EXPECT_EQ(run({"shapes", "suite:grid", "--json"}).rows().size(), 1000);
+}
+
+TEST_F(Commands, ShapesReadsItsOwnCsv) {
+  const Result csv = run({"shapes", "16x32x64", "1x2x3", "--training", "--csv"});
+  EXPECT_EQ(run({"shapes", folder.write("shapes.csv", csv.out), "--json"}).rows(),
+            run({"shapes", "16x32x64", "1x2x3", "--training", "--json"}).rows());
+}
+
+TEST_F(Commands, AMalformedShapeLeavesTheOthersDoneAndExitsWithTwo) {
+  for (const Words& command :
+       {Words{"shapes"}, Words{"plan", "--top", "1"}, Words{"tune", "--candidates", "1"}}) {
+    Words words = command;
+    words.insert(words.end(), {"64x64x64", "64xx64", "--json"});
+    const Result result = run(words);
+    EXPECT_TRUE(ended(result, 2, "64xx64"));
+    EXPECT_EQ(result.rows().size(), 1) << result;
+  }
+}
+
+TEST_F(Commands, AnUnsupportedProblemIsListedByShapesAndNamedByTheRest) {
+  const std::string file = folder.write("shapes.csv", "m,n,k,dtype\n8,8,8,f16\n9,9,9,f64\n");
+  const nlohmann::json rows = run({"shapes", file, "--json"}).rows();
+  ASSERT_EQ(rows.size(), 2);
+  EXPECT_FALSE(rows[0].contains("unsupported"));
+  EXPECT_TRUE(rows[1].at("unsupported").is_string());
+  const Result plan = run({"plan", file, "--top", "1", "--json"});
+  EXPECT_TRUE(ended(plan, 0, "m=9"));
+  EXPECT_EQ(plan.rows().size(), 1);
+}
+
+TEST_F(Commands, PlanRanksForTheNamedGpu) {
+  const nlohmann::json rows = run({"plan", "4096x4096x4096", "--top", "3", "--gpu", "a100", "--json"}).rows();
+  ASSERT_EQ(rows.size(), 3);
+  for (size_t i = 0; i < rows.size(); ++i) {
+    EXPECT_EQ(rows[i].at("rank"), i + 1);
+    EXPECT_TRUE(contains(rows[i].at("gpu").get<std::string>(), "A100"));
+    EXPECT_GE(rows[i].at("predicted_us"), rows[0].at("predicted_us"));
+    EXPECT_EQ(to_string(parse_config(rows[i].at("config").get<std::string>())), rows[i].at("config"));
+  }
+  const nlohmann::json server = run({"plan", "8x8x8", "--mode", "server", "--gap", "1.5ms", "--json"}).rows();
+  EXPECT_EQ(server.at(0).at("gap_us"), 1500);
+}
+
+TEST_F(Commands, TuneCompilesPredictsAndStoresNothing) {
+  const ScopedVariable cache("XDG_CACHE_HOME", folder / "cache");
+  const Result result = run({"tune", "64x64x64", "--candidates", "1", "--json"});
+  EXPECT_TRUE(ended(result, 0, "no GPU"));
+  const nlohmann::json row = result.rows().at(0);
+  EXPECT_EQ(row.at("status"), "predicted");
+  EXPECT_GT(row.at("predicted_us"), 0);
+  EXPECT_TRUE(row.at("tilehound_us").is_null() && row.at("speedup").is_null());
+  EXPECT_FALSE(std::filesystem::is_empty(folder / "cache"));
+  EXPECT_FALSE(std::filesystem::exists(path));
+  EXPECT_TRUE(contains(run({"tune", "64x64x64", "--candidates", "1"}).out, "predicted us"));
+}
+
+TEST_F(Commands, TuneGoesOnPastAShapeThatIsTooLarge) {
+  const Result result = run({"tune", "1000000x1000000x64", "64x64x64", "--candidates", "1", "--json"});
+  EXPECT_TRUE(ended(result, 1, "too large"));
+  EXPECT_EQ(result.rows().at(0).at("status"), "failed");
+  EXPECT_EQ(result.rows().at(1).at("status"), "predicted");
+}
+
+TEST_F(Commands, TuneListsWhatTheBudgetDidNotReach) {
+  const Result result = run({"tune", "64x64x64", "--budget", "0.001us"});
+  EXPECT_TRUE(ended(result, 0, "budget ran out"));
+  EXPECT_TRUE(contains(result.out, "(not reached)")) << result;
+}
+
+TEST_F(Commands, CtrlCEndsWithTheResultsSoFar) {
+  const ScopedVariable cache("XDG_CACHE_HOME", folder / "cache");
+  Process tune({"tune", "suite:grid", "--jobs", "1", "--json"});
+  ASSERT_TRUE(tune.runs_until([&] { return std::filesystem::exists(folder / "cache"); })) << tune.wait();
+  tune.send(SIGINT);
+  const Result result = tune.wait();
+  EXPECT_TRUE(ended(result, 1, "interrupted"));
+  EXPECT_EQ(result.rows().size(), 1000);
+}
+
+TEST_F(Commands, BenchAndVerifySayThatTheyNeedAGpu) {
+  EXPECT_TRUE(ended(run({"bench", "64x64x64"}), 1, "bench needs a GPU"));
+  EXPECT_TRUE(ended(run({"verify"}), 1, "verify needs a GPU"));
+}
+
+TEST_F(Commands, DoctorTellsWhatIsThereAndWhatIsMissing) {
+  store("m=1,n=8,k=8", "h100", "mixed");
+  const Result result = run({"doctor", "--json"});
+  EXPECT_EQ(result.status, 0) << result;
+  std::map<std::string, nlohmann::json> items;
+  for (const nlohmann::json& row : result.rows()) items[row.at("item")] = row;
+  EXPECT_EQ(items.at("gpu").at("status"), "missing");
+  EXPECT_EQ(items.at("compiler").at("status"), "ok");
+  EXPECT_TRUE(contains(items.at("database").dump(), "1 winner"));
+}
+
+TEST_F(Commands, ListFiltersBySourceModeAndGpu) {
+  EXPECT_EQ(run({"db", "list", "--json"}).rows().size(), 0);
+  EXPECT_FALSE(std::filesystem::exists(path));
+  store("m=1,n=8,k=8", "h100", "mixed");
+  store("m=2,n=8,k=8", "h100", "server:gap_us=0");
+  store("m=2,n=8,k=8", "a100", "mixed");
+
+  EXPECT_EQ(run({"db", "list", "--json"}).rows().size(), 3);
+  EXPECT_EQ(run({"db", "list", "2x8x8", "--json"}).rows().size(), 2);
+  EXPECT_EQ(run({"db", "list", "--mode", "server", "--json"}).rows().size(), 1);
+  EXPECT_EQ(run({"db", "list", "--mode", "server", "--gap", "5ms", "--json"}).rows().size(), 0);
+  EXPECT_EQ(run({"--db", folder / "other.db", "db", "list", "--json"}).rows().size(), 0);
+  const nlohmann::json rows = run({"db", "list", "--gpu", "a100", "--json"}).rows();
+  ASSERT_EQ(rows.size(), 1);
+  EXPECT_EQ(rows[0].at("lt_tuned_us"), 10);
+  EXPECT_EQ(rows[0].at("speedup"), 1.25);
+}
+
+TEST_F(Commands, ListsMeasurementsAsCsv) {
+  store("m=1,n=8,k=8", "h100", "offline");
+  const std::string csv = run({"db", "list", "--measurements", "--csv"}).out;
+  EXPECT_TRUE(contains(csv, ",config,outcome,us,")) << csv;
+  EXPECT_TRUE(contains(csv, ",\"family:a=1,b=2\",timed,8.5,")) << csv;
+  EXPECT_TRUE(contains(csv, ",\"family:a=2,b=2\",wrong,,")) << csv;
+  EXPECT_TRUE(contains(run({"db", "list", "--csv"}).out, ",\"'=HYPERLINK(\"\"x\"\")\"\n"));
+}
+
+TEST_F(Commands, ExportPacksOneModeWithAGeneralKernelForEachKind) {
+  const std::filesystem::path pack = folder / "pack";
+  EXPECT_TRUE(ended(run({"db", "export", pack}), 1, "no such winner"));
+  store("m=1,n=8,k=8", "h100", "offline");
+  store("m=2,n=8,k=8", "h100", "offline");
+  store("m=2,n=8,k=8,dtype=bf16", "h100", "offline");
+  store("m=3,n=8,k=8", "h100", "server:gap_us=0");
+  EXPECT_TRUE(ended(run({"db", "export", pack}), 2, "--mode"));
+  ASSERT_TRUE(ended(run({"db", "export", pack, "--mode", "offline"}), 0));
+
+  const db::Snapshot packed =
+      db::Database(pack, db::Database::Access::kRead).snapshot(gpu::named_device("h100").name);
+  EXPECT_EQ(packed.winners.size(), 3);
+  EXPECT_EQ(packed.general.size(), 2);
+
+  EXPECT_TRUE(ended(run({"db", "export", pack, "1x8x8", "9x8x8"}), 0, "9x8x8"));
+  EXPECT_EQ(run({"db", "list", "--db", pack, "--json"}).rows().size(), 1);
+  EXPECT_TRUE(ended(run({"db", "export", path, "1x8x8"}), 2, "name another file"));
+  EXPECT_EQ(run({"db", "list", "--json"}).rows().size(), 4);
+}
+
+TEST_F(Commands, ACorruptDatabaseIsRefusedAndLeftAsItIs) {
+  store("m=1,n=8,k=8", "h100", "mixed");
+  folder.write("test.db", read_file(path).substr(0, 5000));
+  expect_every_command_to_refuse_the_database("damaged");
+  folder.write("test.db", "m,n,k\n1,2,3\n");
+  expect_every_command_to_refuse_the_database("not a tilehound database");
+}
+
+TEST_F(Commands, ANewerDatabaseIsRefusedAndLeftAsItIs) {
+  constexpr size_t kLowByteOfUserVersion = 63;
+  store("m=1,n=8,k=8", "h100", "mixed");
+  std::string bytes = read_file(path);
+  bytes.at(kLowByteOfUserVersion) = 99;
+  folder.write("test.db", bytes);
+  expect_every_command_to_refuse_the_database("newer");
+}
+
+TEST_F(Commands, OutputThatCannotBeWrittenIsAFailure) {
+  EXPECT_TRUE(ended(Process({"shapes", "8x8x8"}, "/dev/full").wait(), 1, "No space left"));
+}
+
+}  // namespace
+}  // namespace tilehound::cli
