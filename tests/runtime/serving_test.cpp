@@ -205,6 +205,7 @@ TEST_F(GpuServing, TooLittleScratchIsNotOverrun) {
   warm_cache({deep});
   const Context context = open("");
   const size_t wanted = context.scratch_bytes(args_for_query(deep));
+  EXPECT_GT(wanted, 0U) << "so few tiles over so long a K should be cut into parts";
   for (const size_t bytes : {wanted, wanted / 2, size_t{0}}) {
     const Product product(deep, bytes, arena, stream.get());
     EXPECT_EQ(context.choice(product.args()).scratch_bytes, bytes == wanted ? wanted : 0);
