@@ -38,7 +38,9 @@ struct Epilogue {
     if (inside(row, column)) ptx::store_pair<kOut>(params.d, d_index(row, column), left, right);
   }
 
-  __device__ i64 d_index(int row, int column) const { return batch * params.stride_d + row * params.ldd + column; }
+  __device__ i64 d_index(int row, int column) const {
+    return batch * params.stride_d + row * params.ldd + column;
+  }
 };
 
 }  // namespace tilehound

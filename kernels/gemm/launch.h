@@ -76,6 +76,7 @@ struct GemmLaunch {
   Box a_box;
   Box b_box;
   Box d_box;
+  int l2_promotion = 128;  // Bytes that L2 fetches for a TMA load that misses: 128 or 256.
 
   // What the kernel requires of a call. An alignment is in bytes, of the pointer and of both strides.
   int a_alignment = 2;

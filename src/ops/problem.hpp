@@ -53,7 +53,8 @@ class Problem {
   virtual int64_t tokens() const = 0;
   virtual ProblemPtr with_tokens(int64_t tokens) const = 0;
 
-  // The `count` configs that the cost model expects to be fastest, best first. Never empty on a supported GPU.
+  // The `count` configs that the cost model expects to be fastest, best first. Never empty on a supported
+  // GPU.
   virtual std::vector<Candidate> rank(const Target& target, size_t count) const = 0;
   // Feasible configs one step from `config`, the most promising first.
   virtual std::vector<Candidate> neighbours(const Target& target, const Config& config) const = 0;

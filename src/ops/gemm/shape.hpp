@@ -29,7 +29,7 @@ Dtype parse_dtype(std::string_view text);  // Also "half", "fp16", "torch.float1
 std::string_view layout_name(const GemmKind& kind);  // "tn", "nn", "nt", "tt"
 void set_layout(GemmKind& kind, std::string_view name);
 
-std::string_view epilogue_name(const GemmKind& kind);  // "", "bias", "beta", "beta+bias"
+std::string_view epilogue_name(const GemmKind& kind);      // "", "bias", "beta", "beta+bias"
 void set_epilogue(GemmKind& kind, std::string_view name);  // Also "none".
 
 // Why tilehound has no kernels for these types; empty if it has.

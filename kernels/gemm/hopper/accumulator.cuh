@@ -1,0 +1,118 @@
+// A consumer's sums, and where in D each belongs.
+#pragma once
+
+#include "gemm/epilogue.cuh"
+#include "gemm/hopper/operand.cuh"
+
+namespace tilehound::hopper {
+
+constexpr int kQuads = kPlan.quads;
+constexpr int kBlockQuads = kPlan.columns / 8;  // In each 64 rows.
+
+struct Accumulator {
+  float sums[kPlan.row_blocks][4 * kBlockQuads];
+
+  // Starts the products of one stage. They overwrite the sums, unless `add`.
+  __device__ __forceinline__ void multiply(u32 stage, int warp, bool add) {
+    const u64 rows = RowOperand::descriptor(stage, warp / 4 * kConsumerRows);
+    const u64 columns = ColumnOperand::descriptor(stage, 0);
+    ptx::begin_products();
+#pragma unroll
+    for (int k = 0; k < Config::tile_k; k += 16) {
+#pragma unroll
+      for (int block = 0; block < kPlan.row_blocks; ++block) {
+        ptx::wgmma<Config::kind.in, RowOperand::kKMajor, ColumnOperand::kKMajor>(
+            sums[block], rows + RowOperand::step_to(block * kWgmmaRows, k),
+            columns + ColumnOperand::step_to(0, k), add || k > 0);
+      }
+    }
+    ptx::commit_products();
+  }
+
+  __device__ __forceinline__ void wait() {
+    ptx::wait_for_products<0>();
+#pragma unroll
+    for (int i = 0; i < 4 * kQuads; ++i) ptx::pin(sums[i / (4 * kBlockQuads)][i % (4 * kBlockQuads)]);
+  }
+
+  __device__ __forceinline__ float4 quad(int index) const {
+    const float* first = &sums[index / kBlockQuads][index % kBlockQuads * 4];
+    return make_float4(first[0], first[1], first[2], first[3]);
+  }
+};
+
+// Rows and columns of D.
+struct Place {
+  int m;
+  int n;
+
+  __device__ Place operator+(Place other) const { return {m + other.m, n + other.n}; }
+};
+
+__device__ __forceinline__ Place from_wgmma(int row, int column) {
+  return Config::swap ? Place{column, row} : Place{row, column};
+}
+
+// From a lane's quad 0 in warp 0 to that lane's quad in this warp.
+__device__ __forceinline__ Place place_of(u32 warp, u32 quad) {
+  return from_wgmma(warp / 4 * kConsumerRows + quad / kBlockQuads * kWgmmaRows + warp % 4 * 16,
+                    quad % kBlockQuads * 8);
+}
+
+// A job's tile of D, as seen from this lane's quad 0 in `warp`. A quad is two neighbouring columns of wgmma's
+// tile, in two rows 8 apart.
+class Destination {
+  static constexpr Dtype kOut = Config::kind.out;
+
+ public:
+  __device__ __forceinline__ Destination(const GemmParams& params, const Job& job, u32 warp)
+      : epilogue_{params, job.batch},
+        origin_(Place{job.m, job.n} + place_of(warp, 0) + from_wgmma(lane_index() / 4, lane_index() % 4 * 2)),
+        room_{params.m - origin_.m, params.n - origin_.n},
+        d_(static_cast<char*>(params.d) + size_of(kOut) * epilogue_.d_index(origin_.m, origin_.n)) {}
+
+  // Does the address arithmetic now, while the operands are on their way, and not after the last product.
+  __device__ __forceinline__ void prepare() {
+    asm volatile("" : "+l"(d_), "+r"(room_.m), "+r"(room_.n));
+    __builtin_assume(__isGlobal(d_));
+  }
+
+  __device__ __forceinline__ bool inside(Place place) const { return place.m < room_.m && place.n < room_.n; }
+
+  __device__ __forceinline__ float4 finish(Place quad, float4 sums) const {
+    return make_float4(finish(element(quad, 0), sums.x), finish(element(quad, 1), sums.y),
+                       finish(element(quad, 2), sums.z), finish(element(quad, 3), sums.w));
+  }
+
+  __device__ __forceinline__ void store(Place quad, float4 values) const {
+    store_neighbours(element(quad, 0), element(quad, 1), values.x, values.y);
+    store_neighbours(element(quad, 2), element(quad, 3), values.z, values.w);
+  }
+
+ private:
+  static __device__ __forceinline__ Place element(Place quad, int i) {
+    return quad + from_wgmma(i / 2 * 8, i % 2);
+  }
+
+  __device__ __forceinline__ i64 index(Place place) const { return place.m * epilogue_.params.ldd + place.n; }
+
+  __device__ __forceinline__ float finish(Place place, float sum) const {
+    return epilogue_.finish(sum, origin_.m + place.m, origin_.n + place.n);
+  }
+
+  __device__ __forceinline__ void store_neighbours(Place first, Place second, float x, float y) const {
+    if constexpr (Config::swap) {
+      if (inside(first)) ptx::store_element<kOut>(d_, index(first), x);
+      if (inside(second)) ptx::store_element<kOut>(d_, index(second), y);
+    } else {
+      if (inside(first)) ptx::store_pair<kOut>(d_, index(first), x, y);
+    }
+  }
+
+  Epilogue epilogue_;
+  Place origin_;
+  Place room_;  // What is left of D from the origin on.
+  char* d_;
+};
+
+}  // namespace tilehound::hopper

@@ -1,0 +1,81 @@
+// The ring of shared-memory stages between the producer and the consumers.
+#pragma once
+
+#include "gemm/hopper/block.cuh"
+#include "ptx/barrier.cuh"
+#include "ptx/shared.cuh"
+
+namespace tilehound::hopper {
+
+// Each role walks the ring with a Pipeline of its own. A stage is full when all its bytes have landed. It is
+// empty when every consumer warp of every block that this block's producer writes to has released it.
+class Pipeline {
+ public:
+  // This block, and those in its row and its column of the cluster.
+  static constexpr int kPeers = Config::cluster_m + Config::cluster_n - 1;
+
+  // Called by one thread.
+  static __device__ void init_barriers() {
+#pragma unroll
+    for (int stage = 0; stage < Config::stages; ++stage) {
+      ptx::init_barrier(full_barrier(stage), 1);
+      ptx::init_barrier(empty_barrier(stage), kConsumerWarps * kPeers);
+    }
+  }
+
+  __device__ int stage() const { return stage_; }
+  __device__ u32 stage_address() const { return shared_address(stage_ * kPlan.stage_bytes); }
+
+  __device__ void advance() {
+    if (++stage_ == Config::stages) {
+      stage_ = 0;
+      parity_ ^= 1;
+    }
+  }
+
+  // The producer's side. Returns the barrier on which the loads count their bytes.
+  __device__ u32 acquire(u32 bytes) const {
+    wait_until_empty();
+    ptx::arrive_and_expect(full_barrier(stage_), bytes);
+    return full_barrier(stage_);
+  }
+
+  // Peers release stages by writing to this block, so it must not exit before they have.
+  __device__ void drain() {
+    for (int i = 0; i < Config::stages; ++i, advance()) wait_until_empty();
+  }
+
+  // The consumers' side.
+  __device__ void wait_until_full() const { ptx::wait(full_barrier(stage_), parity_); }
+
+  static __device__ void release(int stage) {
+    if constexpr (kMulticasts) {
+      if (lane_index() < kPeers)
+        ptx::arrive_at_peer(ptx::peer_address(empty_barrier(stage), peer(lane_index())));
+    } else {
+      if (lane_index() == 0) ptx::arrive(empty_barrier(stage));
+    }
+  }
+
+ private:
+  static __device__ u32 full_barrier(int stage) { return shared_address(kPlan.barrier_offset + 8 * stage); }
+  static __device__ u32 empty_barrier(int stage) { return full_barrier(Config::stages + stage); }
+
+  static __device__ u32 peer(u32 index) {
+    Seat seat = Tiles::own_seat();
+    if (index < Config::cluster_m) {
+      seat.m = index;
+    } else {
+      seat.n = (seat.n + index - Config::cluster_m + 1) % Config::cluster_n;
+    }
+    return Tiles::rank(seat);
+  }
+
+  // A new barrier counts as having completed a phase of parity 1, so the first lap does not wait.
+  __device__ void wait_until_empty() const { ptx::wait(empty_barrier(stage_), parity_ ^ 1); }
+
+  int stage_ = 0;
+  u32 parity_ = 0;
+};
+
+}  // namespace tilehound::hopper

@@ -1,0 +1,139 @@
+// The ways of a finished tile into D: straight from registers, or through shared memory and TMA.
+#pragma once
+
+#include "gemm/hopper/accumulator.cuh"
+#include "ptx/barrier.cuh"
+#include "ptx/shared.cuh"
+
+namespace tilehound::hopper {
+
+// The shortest way, and the only one for any type and alignment.
+__device__ __forceinline__ void store_from_registers(const Accumulator& sum, const Destination& destination) {
+  constexpr int kGroup = 4;  // Quads whose loads of C are in flight together.
+#pragma unroll
+  for (int first = 0; first < kQuads; first += kGroup) {
+    float4 values[kGroup];
+#pragma unroll
+    for (int i = 0; i < kGroup; ++i) {
+      if (first + i < kQuads) values[i] = destination.finish(place_of(0, first + i), sum.quad(first + i));
+    }
+#pragma unroll
+    for (int i = 0; i < kGroup; ++i) {
+      if (first + i < kQuads) destination.store(place_of(0, first + i), values[i]);
+    }
+  }
+}
+
+// A consumer's rows leave in chunks of 64 rows, through two buffers that take turns. Deferred, the rounded
+// tile waits in registers, and one chunk leaves during each step of the next tile.
+class StagedStore {
+  static constexpr int kChunkColumns = kPlan.chunk_columns;
+  static constexpr int kChunkGroups = kChunkColumns / 16;  // A group is two quads: one stmatrix.
+  static constexpr int kBlockChunks = ceil_div(kPlan.columns, kChunkColumns);
+  static constexpr int kChunks = kPlan.row_blocks * kBlockChunks;
+
+  struct Chunk {
+    u32 groups[kChunkGroups][4];
+  };
+
+ public:
+  __device__ StagedStore(const GemmMaps& maps, int warp) : map_(&maps.d), warp_(warp) {}
+
+  __device__ __forceinline__ void store(const Accumulator& sum, const Destination& destination,
+                                        const Job& job) {
+    job_ = job;
+    next_ = 0;
+#pragma unroll
+    for (int chunk = 0; chunk < kChunks; ++chunk) {
+      round(chunks_[chunk], sum, chunk, destination);
+      if constexpr (Config::store == kStoreStaged) {
+        fill_buffer(true, chunks_[chunk]);
+        send_buffer();
+      }
+    }
+  }
+
+  __device__ __forceinline__ void store_one_deferred() {
+    if (Config::store != kStoreDeferred || next_ == kChunks) return;
+      // With a branch for each chunk, the compiler would merge them and index the chunks in local memory.
+#pragma unroll
+    for (int chunk = 0; chunk < kChunks; ++chunk) fill_buffer(chunk == next_, chunks_[chunk]);
+    send_buffer();
+  }
+
+  __device__ __forceinline__ void store_all_deferred() {
+    while (Config::store == kStoreDeferred && next_ < kChunks) store_one_deferred();
+  }
+
+  // TMA reads shared memory, so the block must outlive its stores' reads.
+  __device__ __forceinline__ void close() {
+    store_all_deferred();
+    if (Config::store != kStoreDirect && is_sender()) ptx::wait_for_store_reads();
+  }
+
+ private:
+  __device__ bool is_sender() const { return threadIdx.x % kWarpgroupThreads == 0; }
+
+  __device__ u32 buffer() const {
+    return shared_address(kPlan.output_offset + (warp_ / 4 * 2 + turn_) * kPlan.chunk_bytes);
+  }
+
+  __device__ __forceinline__ void round(Chunk& rounded, const Accumulator& sum, int chunk,
+                                        const Destination& destination) const {
+#pragma unroll
+    for (int i = 0; i < 2 * kChunkGroups; ++i) {
+      const int quad = chunk * 2 * kChunkGroups + i;
+      const float4 values = destination.finish(place_of(0, quad), sum.quad(quad));
+      rounded.groups[i / 2][i % 2 * 2] = ptx::narrow_pair<Config::kind.out>(values.x, values.y);
+      rounded.groups[i / 2][i % 2 * 2 + 1] = ptx::narrow_pair<Config::kind.out>(values.z, values.w);
+    }
+  }
+
+  // Writes the chunk as a swizzled box of D, which with swapped operands is its transpose.
+  __device__ __forceinline__ void fill_buffer(bool enabled, const Chunk& chunk) const {
+    constexpr u32 kRowBytes = 2 * kLaunch.d_box.inner;
+    const u32 lane = lane_index();
+    const u32 row = warp_ % 4 * 16 + lane / 8 % 2 * 8;
+#pragma unroll
+    for (int group = 0; group < kChunkGroups; ++group) {
+      const u32 column = group * 16 + lane / 16 * 8;
+      const u32 offset = Config::swap ? (column + lane % 8) * kRowBytes + 2 * row
+                                      : (row + lane % 8) * kRowBytes + 2 * column;
+      const u32 swizzled = offset ^ (offset >> 3 & (kRowBytes - 16));
+      ptx::store_matrices<bool{Config::swap}>(enabled, buffer() + swizzled, chunk.groups[group]);
+    }
+  }
+
+  __device__ __forceinline__ void send_buffer() {
+    ptx::fence_for_async_reads();
+    // Past the barrier this buffer is complete, and the other one is free to be filled.
+    if (is_sender()) ptx::wait_for_store_reads();
+    // An id that is not a constant would claim all 16 barriers of the block.
+    if (Config::consumers == 1 || warp_ < 4) {
+      ptx::sync_group<1, kWarpgroupThreads>();
+    } else if (Config::consumers == 2 || warp_ < 8) {
+      ptx::sync_group<2, kWarpgroupThreads>();
+    } else {
+      ptx::sync_group<3, kWarpgroupThreads>();
+    }
+    if (is_sender()) {
+      const int row = warp_ / 4 * kConsumerRows + next_ / kBlockChunks * kWgmmaRows;
+      const int column = next_ % kBlockChunks * kChunkColumns;
+      const ptx::Corner corner{job_.n + (Config::swap ? row : column), job_.m + (Config::swap ? column : row),
+                               job_.batch};
+      ptx::store_box(map_, corner, buffer(), ptx::l2_policy<(Config::evict & kEvictD) != 0>());
+      ptx::commit_stores();
+    }
+    turn_ ^= 1;
+    ++next_;
+  }
+
+  const TensorMap* map_;
+  int warp_;
+  Chunk chunks_[kChunks];
+  Job job_;
+  u32 next_ = kChunks;
+  u32 turn_ = 0;
+};
+
+}  // namespace tilehound::hopper

@@ -1,0 +1,77 @@
+// Barriers within a block and across a cluster (sm_90). Addresses are 32-bit shared-memory addresses.
+#pragma once
+
+#include "gemm/launch.h"
+
+namespace tilehound::ptx {
+
+__device__ __forceinline__ void init_barrier(u32 barrier, u32 arrivals) {
+  asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");
+}
+
+// Orders init_barrier before a following block or cluster barrier.
+__device__ __forceinline__ void publish_barriers() {
+  asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+}
+
+__device__ __forceinline__ void arrive(u32 barrier) {
+  asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory");
+}
+
+// `barrier` comes from peer_address.
+__device__ __forceinline__ void arrive_at_peer(u32 barrier) {
+  asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(barrier) : "memory");
+}
+
+// Arrives, and keeps the phase open until asynchronous copies have also delivered `bytes`.
+__device__ __forceinline__ void arrive_and_expect(u32 barrier, u32 bytes) {
+  asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes)
+               : "memory");
+}
+
+__device__ __forceinline__ bool try_wait(u32 barrier, u32 parity) {
+  u32 done;
+  asm volatile("{.reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p;}"
+               : "=r"(done)
+               : "r"(barrier), "r"(parity)
+               : "memory");
+  return done;
+}
+
+// Wraps about every four seconds.
+__device__ __forceinline__ u32 nanoseconds() {
+  u32 time;
+  asm volatile("mov.u32 %0, %%globaltimer_lo;" : "=r"(time));
+  return time;
+}
+
+// Returns once the phase with this parity is complete. With TILEHOUND_DEADLINES, a deadlock traps.
+__device__ __forceinline__ void wait(u32 barrier, u32 parity) {
+#ifdef TILEHOUND_DEADLINES
+  constexpr u32 kDeadlineNs = 3'000'000'000;
+  if (try_wait(barrier, parity)) return;
+  const u32 start = nanoseconds();
+  while (!try_wait(barrier, parity)) {
+    asm volatile("{.reg .pred p; setp.gt.u32 p, %0, %1; @p trap;}" ::"r"(nanoseconds() - start),
+                 "n"(kDeadlineNs));
+  }
+#else
+  while (!try_wait(barrier, parity)) {
+  }
+#endif
+}
+
+// A barrier among `kThreads` threads of a block. __syncthreads has id 0.
+template <int kId, int kThreads>
+__device__ __forceinline__ void sync_group() {
+  asm volatile("bar.sync %0, %1;" ::"n"(kId), "n"(kThreads) : "memory");
+}
+
+// The two halves of a barrier among all threads of a cluster. Arriving orders no memory access.
+__device__ __forceinline__ void cluster_arrive() {
+  asm volatile("barrier.cluster.arrive.relaxed.aligned;" ::: "memory");
+}
+
+__device__ __forceinline__ void cluster_wait() { asm volatile("barrier.cluster.wait.aligned;" ::: "memory"); }
+
+}  // namespace tilehound::ptx

@@ -1,0 +1,168 @@
+#include "ops/family.hpp"
+
+#include <algorithm>
+#include <deque>
+#include <mutex>
+#include <nlohmann/json.hpp>
+
+#include "base/error.hpp"
+#include "base/files.hpp"
+#include "ops/fields.hpp"
+
+namespace tilehound {
+namespace {
+
+constexpr int kManifestFormat = 1;
+constexpr std::string_view kManifestName = "family.json";
+
+// Names from a manifest become C++ source and config text, so nothing but an identifier may pass.
+std::string identifier(const nlohmann::json& value) {
+  auto name = value.get<std::string>();
+  const bool plain = name.find_first_not_of("abcdefghijklmnopqrstuvwxyz0123456789_") == std::string::npos;
+  if (name.empty() || !plain || name.front() < 'a') {
+    fail(Cause::kBadInput, "the name \"{}\" is not a lower-case identifier", name);
+  }
+  return name;
+}
+
+// `folder` is where the family's files lie among the headers, with a slash at its end.
+Family parse_manifest(const std::string& text, const std::string& folder,
+                      const std::map<std::string, std::string>& own_files) {
+  const auto manifest = nlohmann::json::parse(text);
+  if (const int format = manifest.at("format"); format != kManifestFormat) {
+    fail(Cause::kBadInput, "its format is {}; this version of tilehound reads {}", format, kManifestFormat);
+  }
+  Family family{.name = identifier(manifest.at("name")),
+                .operation = identifier(manifest.at("operation")),
+                .min_compute = manifest.at("compute").at(0),
+                .max_compute = manifest.at("compute").at(1),
+                .source_path = folder + manifest.at("source").get<std::string>()};
+  if (!own_files.contains(family.source_path) && !jit::embedded_files().contains(family.source_path)) {
+    fail(Cause::kBadInput, "its source {} is not a .cuh or .h file beside it", manifest.at("source").dump());
+  }
+  for (const auto& knob : manifest.at("knobs")) {
+    family.knobs.push_back({identifier(knob.at("name")), knob.at("values"), knob.at("meaning")});
+    if (family.knobs.back().values.empty()) {
+      fail(Cause::kBadInput, "the knob {} has no values", family.knobs.back().name);
+    }
+  }
+  family.headers = jit::collect_headers(family.source_path, own_files);
+  return family;
+}
+
+std::map<std::string, std::string> read_sources(const std::filesystem::path& folder) {
+  std::map<std::string, std::string> files;
+  for (const auto& entry : std::filesystem::directory_iterator(folder)) {
+    const std::string name = entry.path().filename();
+    const bool source = name.ends_with(".cuh") || name.ends_with(".h");
+    if (source && name.find_first_of("\"\n") == std::string::npos) files[name] = read_file(entry.path());
+  }
+  return files;
+}
+
+struct LoadedFamilies {
+  std::mutex mutex;
+  std::deque<Family> families;  // The newest first. A deque never moves its elements.
+};
+
+LoadedFamilies& loaded_families() {
+  static LoadedFamilies loaded;
+  return loaded;
+}
+
+std::string list_values(const Knob& knob) {
+  std::vector<int> sorted = knob.values;
+  std::ranges::sort(sorted);
+  std::vector<std::string> values(sorted.size());
+  std::ranges::transform(sorted, values.begin(), [](int value) { return std::to_string(value); });
+  return join(values, ", ");
+}
+
+void set_knob(Config& config, std::string_view name, std::string_view text) {
+  const std::vector<Knob>& knobs = config.family->knobs;
+  const auto knob = std::ranges::find(knobs, name, &Knob::name);
+  if (knob == knobs.end()) {
+    std::vector<std::string> names(knobs.size());
+    std::ranges::transform(knobs, names.begin(), &Knob::name);
+    fail(Cause::kBadInput, "{} has no knob \"{}\"; it has {}", config.family->name, name, join(names, ", "));
+  }
+  const int value = parse_number<int>(name, text);
+  if (std::ranges::find(knob->values, value) == knob->values.end()) {
+    fail(Cause::kBadInput, "{} is {}; expected one of {}", name, value, list_values(*knob));
+  }
+  config.values[knob - knobs.begin()] = value;
+}
+
+}  // namespace
+
+const std::vector<const Family*>& builtin_families() {
+  static const std::vector<const Family*> families = [] {
+    std::vector<const Family*> found;
+    for (const auto& [path, text] : jit::embedded_files()) {
+      if (!path.ends_with(kManifestName)) continue;
+      // Never freed: background compiles may still use a family while the process exits.
+      found.push_back(
+          new Family(parse_manifest(text, path.substr(0, path.size() - kManifestName.size()), {})));
+    }
+    return found;
+  }();
+  return families;
+}
+
+const Family& find_family(std::string_view name) {
+  std::vector<std::string> names;
+  for (const Family* family : builtin_families()) {
+    if (family->name == name) return *family;
+    names.push_back(family->name);
+  }
+  const std::lock_guard lock(loaded_families().mutex);
+  for (const Family& family : loaded_families().families) {
+    if (family.name == name) return family;
+    names.push_back(family.name);
+  }
+  fail(Cause::kBadInput, "the kernel family is \"{}\"; expected one of {}", name, join(names, ", "));
+}
+
+const Family& load_family(const std::filesystem::path& folder) {
+  const std::filesystem::path manifest = folder / kManifestName;
+  const std::string text = read_file(manifest);
+  try {
+    Family family = parse_manifest(text, "", read_sources(folder));
+    if (std::ranges::count(builtin_families(), family.name, &Family::name) > 0) {
+      fail(Cause::kBadInput, "the name {} belongs to a built-in family", family.name);
+    }
+    const std::lock_guard lock(loaded_families().mutex);
+    return loaded_families().families.emplace_front(std::move(family));
+  } catch (const std::exception& error) {
+    fail(Cause::kBadInput, "{}: {}", manifest.string(), error.what());
+  }
+}
+
+std::string to_string(const Config& config) {
+  std::string text = config.family->name;
+  for (size_t i = 0; i < config.values.size(); ++i) {
+    text += formatted("{}{}={}", i == 0 ? ':' : ',', config.family->knobs[i].name, config.values[i]);
+  }
+  return text;
+}
+
+Config parse_config(std::string_view text) {
+  const Record record = parse_record(text);
+  Config config{.family = &find_family(record.name)};
+  for (const Knob& knob : config.family->knobs) config.values.push_back(knob.values.front());
+  for (const auto& [name, value] : parse_assignments(record.rest)) set_knob(config, name, value);
+  return config;
+}
+
+jit::Program instantiate(const Config& config, std::string_view operation_header, std::string_view constants,
+                         std::string architecture) {
+  std::string source =
+      formatted("#include \"{}\"\nnamespace tilehound {{\nstruct Config {{\n{}", operation_header, constants);
+  for (size_t i = 0; i < config.values.size(); ++i) {
+    source += formatted("  static constexpr int {} = {};\n", config.family->knobs[i].name, config.values[i]);
+  }
+  source += formatted("}};\n}}\n#include \"{}\"\n", config.family->source_path);
+  return {std::move(source), config.family->headers, std::move(architecture)};
+}
+
+}  // namespace tilehound

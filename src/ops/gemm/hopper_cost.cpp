@@ -1,0 +1,200 @@
+#include "ops/gemm/hopper_cost.hpp"
+
+#include <algorithm>
+#include <cmath>
+
+namespace tilehound::hopper {
+namespace {
+
+constexpr int kReservedSharedBytes = 1024;  // The system's, in each block.
+
+int blocks_in_cluster(const GemmLaunch& launch) {
+  return launch.cluster_m * launch.cluster_n * launch.cluster_k;
+}
+
+// One config on one problem. Its time is the launch, then the slowest of four resources (one SM, L2, DRAM and
+// power), then whatever follows the last product.
+class Estimate {
+ public:
+  Estimate(const gemm::Query& query, const Knobs& knobs, const Plan& plan, const Rates& rates)
+      : query_(query), knobs_(knobs), plan_(plan), rates_(rates), work_(division_of(query, plan)) {
+    const int size = blocks_in_cluster(plan.launch);
+    const int64_t places = query.device.clusters.at(size);
+    const int64_t at_once = std::min(work_.clusters, places * blocks_that_fit(plan, query.device));
+    blocks_ = real(at_once * size);
+    sharing_ = real(ceil_div(at_once, places));
+    rounds_ = real(ceil_div(work_.jobs, at_once));
+    const double job_steps = real(ceil_div<int64_t>(work_.steps, knobs.split_k));
+    steps_ = work_.cut_tiles == 0 ? rounds_ * job_steps
+                                  : (rounds_ - 1) * job_steps + real(ceil_div(work_.steps, work_.parts));
+    if (knobs.split_k > 1) {
+      rounds_ = real(ceil_div(work_.jobs, places)) / sharing_;
+      steps_ = rounds_ * job_steps;
+    }
+    // Rows past the edge are not loaded.
+    tile_m_ = std::min<double>(knobs.tile_m, m_);
+    tile_n_ = std::min<double>(knobs.tile_n, n_);
+  }
+
+  double total_us() const {
+    const double l2 = l2_bytes();
+    const double dram = dram_bytes();
+    const double dram_us = dram / (rates_.dram_share * query_.device.sustained_bandwidth * 1e-6);
+    const double shared = soft_max(soft_max(l2 / rates_.l2_rate, dram_us), power_us(l2, dram));
+    return launch_us() + rates_.first_load + soft_max(sm_us() + last_store_us(), shared) + reduction_us();
+  }
+
+ private:
+  static double real(int64_t value) { return static_cast<double>(value); }
+
+  double soft_max(double a, double b) const {
+    const double high = std::max(a, b);
+    const double ratio = std::min(a, b) / high;
+    return high * (1 + rates_.softness * ratio * ratio * ratio);
+  }
+
+  bool overlaps() const { return knobs_.pdl != kNextAfterExit && query_.mode == Mode::kOffline; }
+  bool has_room_for_next() const { return blocks_that_fit(plan_, query_.device) > sharing_; }
+
+  double launch_us() const {
+    const double cluster = blocks_in_cluster(plan_.launch) > 1 ? rates_.cluster_launch : 0;
+    const double blocks = rates_.launch_per_block * blocks_;
+    if (!overlaps()) return rates_.launch + cluster + blocks;
+    const bool hidden = has_room_for_next() || 2 * blocks_ <= query_.device.sms;
+    return blocks + (hidden ? rates_.hidden_launch : rates_.overlapped_launch + cluster);
+  }
+
+  // Bytes that one wgmma reads from shared memory, which delivers 128 a cycle.
+  double wgmma_bytes() const { return 32.0 * (kWgmmaRows + plan_.columns); }
+
+  double step_us() const {
+    const double slices = knobs_.tile_k / 16.0;
+    const double wgmma = std::max(plan_.columns / 2.0, wgmma_bytes() / 128);
+    const double tensor = sharing_ * knobs_.consumers * plan_.row_blocks * slices * wgmma;
+    const double idle = rates_.step_cycles * (knobs_.in_flight == 0 ? 2 : 1);
+    const double chain = slices * std::max(rates_.chain_cycles, plan_.row_blocks * wgmma) + idle;
+    const double boxes = real(pieces(plan_.a) + pieces(plan_.b));
+    const double products = rates_.cycle * std::max({tensor, chain, rates_.box_cycles * boxes});
+
+    const double loads =
+        sharing_ * 2 * (tile_m_ + tile_n_) * std::min<double>(knobs_.tile_k, k_) / rates_.sm_rate;
+    const double busy = soft_max(products, loads);
+    if (steps_ <= knobs_.stages) return busy;
+    const double lap = rates_.load_latency + (1 + knobs_.in_flight) * busy / sharing_;
+    return soft_max(busy, lap / knobs_.stages * (1 - knobs_.stages / steps_));
+  }
+
+  int pieces(const OperandPlan& operand) const {
+    return operand.k_major ? knobs_.tile_k / kSlabK : operand.extent / operand.box.inner;
+  }
+
+  double store_us() const {
+    const double bytes = tile_m_ * tile_n_ * size_of(query_.shape.kind.out) / knobs_.split_k;
+    if (knobs_.store != kStoreDirect) {
+      return bytes / rates_.staged_store_rate + rates_.staged_store_latency * kSlabK / plan_.chunk_columns;
+    }
+    return bytes / (knobs_.swap != 0 ? rates_.swapped_store_rate : rates_.direct_store_rate);
+  }
+
+  double last_store_us() const { return work_.cut_tiles > 0 ? 0 : store_us() * sharing_; }
+
+  double sm_us() const {
+    const double products = steps_ * step_us();
+    // The first stage must land whole before the first product, and the last product follows the last load.
+    const double fill = step_us() / 2;
+    const double exposure = knobs_.store == kStoreDeferred || sharing_ > 1 ? rates_.deferred_exposure : 1;
+    const double between = knobs_.split_k > 1 ? rates_.rerun + inbox_us() : rates_.tile_switch;
+    const double stores = (rounds_ - 1) * store_us() * sharing_;
+    const double crowding =
+        overlaps() && has_room_for_next() && 2 * blocks_ > query_.device.sms ? rates_.crowding : 0;
+    return (std::max(products + exposure * stores, stores) + (rounds_ - 1) * between + fill) * (1 + crowding);
+  }
+
+  double inbox_us() const {
+    return rates_.inbox_latency + 4.0 * knobs_.tile_m * knobs_.tile_n / rates_.inbox_rate;
+  }
+
+  double reduction_us() const {
+    if (knobs_.split_k > 1) return inbox_us();
+    if (work_.cut_tiles == 0) return 0;
+    const double tiles = real(work_.cut_tiles * work_.parts * blocks_in_cluster(plan_.launch));
+    return rates_.finish_latency + 2 * tiles * 4 * knobs_.tile_m * knobs_.tile_n / rates_.scratch_rate;
+  }
+
+  double l2_bytes() const {
+    const auto reads = [&](int64_t clusters, int sharers) {
+      return real(clusters) * (1 + rates_.multicast_cost * (sharers - 1));
+    };
+    return batch_ *
+           (2 * k_ *
+                (m_ * reads(work_.columns, knobs_.cluster_n) + n_ * reads(work_.rows, knobs_.cluster_m)) +
+            output_bytes());
+  }
+
+  double output_bytes() const {
+    return m_ * n_ * size_of(query_.shape.kind.out) * (query_.shape.kind.reads_c ? 2 : 1);
+  }
+
+  // The tiles in flight share their loads. Between waves, an operand is read again unless it stayed in L2.
+  double dram_bytes() const {
+    const double band = real(std::min<int64_t>(knobs_.band, work_.rows));
+    const double wave_tiles = blocks_ / blocks_in_cluster(plan_.launch);
+    const double wave_columns = std::clamp(wave_tiles / band, 1.0, real(work_.columns));
+    const double wave_rows = std::clamp(wave_tiles / wave_columns, 1.0, real(work_.rows));
+    const double wave_m = m_ * wave_rows / real(work_.rows);
+    const double wave_n = n_ * wave_columns / real(work_.columns);
+
+    const double room = rates_.l2_share * real(query_.device.l2_bytes);
+    const auto missed = [&](double footprint) { return std::clamp(footprint / room - 0.5, 0.0, 1.0); };
+    const double a_reads = 1 + (n_ / wave_n - 1) * missed(2 * (k_ * (wave_m + wave_n) + wave_m * wave_n));
+    const double b_reads = 1 + (m_ / wave_m - 1) * missed(2 * (k_ * (wave_m + n_) + wave_m * n_));
+    return batch_ * (2 * k_ * (m_ * a_reads + n_ * b_reads) + rates_.write_cost * output_bytes());
+  }
+
+  // A large product runs at the power limit, where every byte moved costs clock speed.
+  double power_us(double l2, double dram) const {
+    const double flops = 2 * batch_ * m_ * n_ * k_;
+    const double shared = flops / (2 * 16 * kWgmmaRows * plan_.columns) * wgmma_bytes();
+    const double energy = flops + rates_.power_per_l2_byte * l2 + rates_.power_per_dram_byte * dram +
+                          rates_.power_per_shared_byte * shared;
+    return energy / (rates_.power_share * query_.device.sustained_flops * 1e-6);
+  }
+
+  const gemm::Query& query_;
+  const Knobs& knobs_;
+  const Plan& plan_;
+  const Rates& rates_;
+  gemm::Division work_;
+  double m_ = real(query_.shape.m);
+  double n_ = real(query_.shape.n);
+  double k_ = real(query_.shape.k);
+  double batch_ = real(query_.shape.batch);
+  double blocks_ = 0;   // Resident at once.
+  double sharing_ = 0;  // Blocks on the busiest SM.
+  double rounds_ = 0;   // Jobs of the busiest block.
+  double steps_ = 0;    // Of all those jobs.
+  double tile_m_ = 0;
+  double tile_n_ = 0;
+};
+
+}  // namespace
+
+int blocks_that_fit(const Plan& plan, const gpu::Device& device) {
+  if (plan.moves_registers) return 1;
+  const int by_memory = device.shared_per_sm / (plan.launch.shared_bytes + kReservedSharedBytes);
+  const int warps_by_registers = 4 * std::min(16, 512 / (ceil_div(plan.registers, 8) * 8));
+  return std::max(1, std::min(by_memory, warps_by_registers / (plan.consumer_warps + 1)));
+}
+
+gemm::Division division_of(const gemm::Query& query, const Plan& plan) {
+  const GemmLaunch& launch = plan.launch;
+  const int64_t resident =
+      int64_t{query.device.clusters.at(blocks_in_cluster(launch))} * std::max(1, launch.blocks_per_sm);
+  return gemm::divide(launch, query.shape.m, query.shape.n, query.shape.k, query.shape.batch, resident);
+}
+
+double predict_us(const gemm::Query& query, const Knobs& knobs, const Plan& plan, const Rates& rates) {
+  return Estimate(query, knobs, plan, rates).total_us();
+}
+
+}  // namespace tilehound::hopper

@@ -1,0 +1,250 @@
+// The Hopper family's space: which configs are feasible, which are worth ranking, and what lies next to one.
+#include <algorithm>
+
+#include "ops/gemm/hopper_cost.hpp"
+#include "ops/gemm/model.hpp"
+
+namespace tilehound::hopper {
+namespace {
+
+using gemm::Query;
+
+constexpr int kMaxCluster = 8;
+// Far more than any GPU's memory holds, and few enough for the launcher's 32-bit counters.
+constexpr double kMaxTiles = 1 << 28;
+
+const Family& hopper_family() {
+  static const Family& family = find_family("hopper");
+  return family;
+}
+
+std::vector<int> sorted_values(std::string_view knob) {
+  std::vector<int> values = std::ranges::find(hopper_family().knobs, knob, &Knob::name)->values;
+  std::ranges::sort(values);
+  return values;
+}
+
+const char* geometry_objection(const Knobs& knobs, const Plan& plan) {
+  if (plan.row_blocks * kWgmmaRows * knobs.consumers != plan.rows) {
+    return "each consumer needs a multiple of 64 of the tile's rows (its columns, if swapped)";
+  }
+  for (const OperandPlan& operand : {plan.a, plan.b}) {
+    if (operand.extent % (operand.k_major ? 8 * operand.sharers : 16) != 0) {
+      return "an operand's tile does not divide into whole swizzle patterns";
+    }
+  }
+  if (knobs.cluster_m * knobs.cluster_n * knobs.split_k > kMaxCluster)
+    return "a cluster has at most 8 blocks";
+  if (knobs.stages <= knobs.in_flight) return "a single stage cannot stay in flight";
+  if (knobs.split_k > 1 && (knobs.parts > 1 || knobs.store != kStoreDirect)) {
+    return "split_k goes only with parts=1 and store=0";
+  }
+  if (knobs.store != kStoreDirect && (plan.columns % 16 != 0 || size_of(plan.launch.kind.out) != 2)) {
+    return "a store through TMA needs a 16-bit output, and a tile whose sides are multiples of 16";
+  }
+  return nullptr;
+}
+
+const char* call_objection(const Query& query, const GemmLaunch& launch) {
+  const gemm::Shape& shape = query.shape;
+  if (shape.k < launch.min_k) return "TMA cannot describe a K of 0";
+  if (query.alignment.a < launch.a_alignment || query.alignment.b < launch.b_alignment) {
+    return "TMA needs A and B, and their strides, aligned to 16 bytes";
+  }
+  if (query.alignment.d < launch.d_alignment || shape.n % launch.n_multiple != 0) {
+    return "the rows of D are not aligned well enough for its stores";
+  }
+  if (launch.max_parts > 1 && !query.scratch) return "it needs scratch memory";
+  const int64_t tiles = ceil_div<int64_t>(shape.m, launch.tile_m) * ceil_div<int64_t>(shape.n, launch.tile_n);
+  return static_cast<double>(tiles) * static_cast<double>(shape.batch) > kMaxTiles ? "D has too many tiles"
+                                                                                   : nullptr;
+}
+
+const char* find_objection(const Query& query, const Knobs& knobs, const Plan& plan) {
+  if (const char* reason = geometry_objection(knobs, plan)) return reason;
+  if (plan.registers > plan.register_limit) return "its sums do not fit in registers";
+  if (plan.launch.shared_bytes > query.device.shared_per_block) return "it does not fit in shared memory";
+  if (blocks_that_fit(plan, query.device) < knobs.blocks) return "that many blocks do not fit on an SM";
+  if (query.device.clusters.at(knobs.cluster_m * knobs.cluster_n * knobs.split_k) == 0) {
+    return "this GPU has no clusters of that size";
+  }
+  return call_objection(query, plan.launch);
+}
+
+// Steps that the busiest block takes, in all its jobs.
+int64_t steps_of_a_block(const Knobs& knobs, const gemm::Division& work) {
+  return ceil_div(work.jobs, work.clusters) * ceil_div(work.steps, work.parts * knobs.split_k);
+}
+
+// Sets `stages` to the most that are of use and leave room for `blocks` blocks on an SM, or to the least.
+void fit_stages(const Query& query, Knobs& knobs, int blocks) {
+  static const std::vector<int> depths = sorted_values("stages");
+  knobs.stages = depths.back();
+  const int64_t useful = steps_of_a_block(knobs, division_of(query, Plan(knobs, query.shape.kind)));
+  const int room = std::min(query.device.shared_per_block, query.device.shared_per_sm / blocks - 1024);
+  for (size_t i = depths.size() - 1; i > 0 && depths[i] > 2; knobs.stages = depths[--i]) {
+    if (depths[i - 1] < useful && Plan(knobs, query.shape.kind).launch.shared_bytes <= room) return;
+  }
+}
+
+// Sets the knobs that the cost model cannot judge.
+void choose_details(const Query& query, Knobs& knobs) {
+  const gemm::Division work = division_of(query, Plan(knobs, query.shape.kind));
+  const bool several_rounds = work.jobs > work.clusters;
+  knobs.band = knobs.tile_m * knobs.cluster_m > 128 || !several_rounds ? 8 : 16;
+  const bool offline = query.mode == Mode::kOffline;
+  knobs.pdl = offline ? kNextAfterWait : kNextAfterExit;
+  knobs.prefetch = offline ? 4 : 0;
+
+  for (const int store : {kStoreDeferred, kStoreStaged, kStoreDirect}) {
+    knobs.store = store;
+    const bool worthwhile = store == kStoreDeferred
+                                ? several_rounds
+                                : knobs.tile_m * knobs.tile_n >= 64 * 64 && work.cut_tiles < work.tiles;
+    Knobs smallest = knobs;
+    smallest.stages = 2;
+    if (worthwhile && find_objection(query, smallest, Plan(smallest, query.shape.kind)) == nullptr) return;
+  }
+}
+
+struct Scored {
+  Knobs knobs;
+  double us = 0;
+};
+
+// Completes a choice of tile, cluster and split with the depth, stages and blocks that the model likes best.
+// Its time is 0 if nothing is feasible.
+Scored complete(const Query& query, Knobs knobs) {
+  Scored best;
+  const int64_t k_of_a_block = ceil_div<int64_t>(query.shape.k, knobs.split_k);
+  for (const int tile_k : {64, 128, 256}) {
+    if (tile_k > 64 && (tile_k > k_of_a_block || (knobs.tile_m + knobs.tile_n) * tile_k > 192 * 128)) break;
+    knobs.tile_k = tile_k;
+    // Blocks of this kernel on an SM, and blocks to leave room for, counting the next kernel's.
+    for (const auto& [blocks, room] : {std::pair{1, 1}, {1, 2}, {2, 2}}) {
+      if (room > blocks && query.mode != Mode::kOffline) continue;
+      if (blocks > 1 && knobs.split_k > 1) continue;
+      knobs.blocks = blocks;
+      choose_details(query, knobs);
+      fit_stages(query, knobs, room);
+      const Plan plan(knobs, query.shape.kind);
+      if (find_objection(query, knobs, plan) != nullptr) continue;
+      if (knobs.parts > 1 && division_of(query, plan).cut_tiles == 0) continue;
+      const double us = predict_us(query, knobs, plan);
+      if (best.us == 0 || us < best.us) best = {knobs, us};
+    }
+  }
+  return best;
+}
+
+// Of the tile sides that cover `extent` with equally many tiles, only the smallest is of use.
+bool is_snug(int64_t extent, int side, int smaller_side) {
+  return smaller_side == 0 || ceil_div<int64_t>(extent, side) < ceil_div<int64_t>(extent, smaller_side) ||
+         (side % 64 == 0 && side < extent + 64);
+}
+
+std::vector<Knobs> tile_choices(const Query& query) {
+  static const std::vector<int> sides = sorted_values("tile_n");
+  std::vector<Knobs> choices;
+  for (const int swap : {0, 1}) {
+    const int64_t rows_extent = swap != 0 ? query.shape.n : query.shape.m;
+    const int64_t columns_extent = swap != 0 ? query.shape.m : query.shape.n;
+    for (const auto& [rows, consumers] : {std::pair{64, 1}, {128, 2}, {192, 3}, {256, 2}}) {
+      if (rows >= rows_extent + 64) break;
+      int smaller = 0;
+      for (const int columns : sides) {
+        Knobs knobs{.tile_m = swap != 0 ? columns : rows,
+                    .tile_n = swap != 0 ? rows : columns,
+                    .stages = 2,
+                    .consumers = consumers,
+                    .swap = swap};
+        if (find_objection(query, knobs, Plan(knobs, query.shape.kind)) != nullptr) continue;
+        if (is_snug(columns_extent, columns, smaller)) choices.push_back(knobs);
+        if (columns % 16 == 0 || columns_extent <= columns) smaller = columns;
+      }
+    }
+  }
+  return choices;
+}
+
+// Every sensible cluster and split of one tile, the best first.
+std::vector<Scored> arrangements(const Query& query, Knobs knobs) {
+  const gemm::Shape& shape = query.shape;
+  const int64_t rows = ceil_div<int64_t>(shape.m, knobs.tile_m);
+  const int64_t columns = ceil_div<int64_t>(shape.n, knobs.tile_n);
+  const int64_t tiles = rows * columns * shape.batch;
+  std::vector<Scored> found;
+  for (const auto& [cluster_m, cluster_n] : {std::pair{1, 1}, {2, 1}, {1, 2}, {2, 2}}) {
+    if (cluster_m > rows || cluster_n > columns) continue;
+    for (const auto& [split_k, parts] : {std::pair{1, 1}, {1, 32}, {2, 1}, {3, 1}, {4, 1}, {6, 1}, {8, 1}}) {
+      if (split_k > 1 && (shape.k < 128 * split_k || tiles * split_k > 2 * query.device.sms)) continue;
+      if (cluster_m * cluster_n * split_k > kMaxCluster || (parts > 1 && shape.k < 1024)) continue;
+      knobs.cluster_m = cluster_m;
+      knobs.cluster_n = cluster_n;
+      knobs.split_k = split_k;
+      knobs.parts = parts;
+      if (const Scored scored = complete(query, knobs); scored.us > 0) found.push_back(scored);
+    }
+  }
+  std::ranges::stable_sort(found, {}, &Scored::us);
+  return found;
+}
+
+class HopperModel final : public gemm::Model {
+ public:
+  const Family& family() const override { return hopper_family(); }
+
+  const char* objection(const Query& query, const Config& config) const override {
+    const auto knobs = gemm::knobs_of<Knobs>(config);
+    return find_objection(query, knobs, Plan(knobs, query.shape.kind));
+  }
+
+  double predict_us(const Query& query, const Config& config) const override {
+    const auto knobs = gemm::knobs_of<Knobs>(config);
+    return hopper::predict_us(query, knobs, Plan(knobs, query.shape.kind));
+  }
+
+  std::vector<Candidate> propose(const Query& query, size_t count) const override {
+    // Arrangements of one tile are alike, and the model errs alike on them: a short list takes only a few.
+    const size_t for_each_tile = std::max<size_t>(3, count / 16);
+    std::vector<Scored> all;
+    for (const Knobs& tile : tile_choices(query)) {
+      const std::vector<Scored> found = arrangements(query, tile);
+      std::copy_n(found.begin(), std::min(for_each_tile, found.size()), std::back_inserter(all));
+    }
+    std::ranges::stable_sort(all, {}, &Scored::us);
+    all.resize(std::min(count, all.size()));
+    std::vector<Candidate> candidates(all.size());
+    std::ranges::transform(all, candidates.begin(), [&](const Scored& scored) {
+      return Candidate{gemm::config_of(family(), scored.knobs), scored.us};
+    });
+    return candidates;
+  }
+
+  std::vector<Config> neighbours(const Query& query, const Config& config) const override {
+    const auto knobs = gemm::knobs_of<Knobs>(config);
+    std::vector<Config> configs;
+    const auto vary = [&](int Knobs::*knob, std::initializer_list<int> values) {
+      for (const int value : values) {
+        Knobs next = knobs;
+        next.*knob = value;
+        configs.push_back(gemm::config_of(family(), next));
+      }
+    };
+    vary(&Knobs::pdl, {0, 1, 2, 3});
+    vary(&Knobs::stages, {knobs.stages - 1, knobs.stages + 1});
+    vary(&Knobs::store, {0, 1, 2});
+    vary(&Knobs::band, {knobs.band / 2, knobs.band * 2});
+    vary(&Knobs::in_flight, {0, 1});
+    if (query.mode == Mode::kOffline) vary(&Knobs::prefetch, {0, 8});
+    return configs;
+  }
+};
+
+}  // namespace
+}  // namespace tilehound::hopper
+
+const tilehound::gemm::Model& tilehound::gemm::hopper_model() {
+  static const hopper::HopperModel model;
+  return model;
+}

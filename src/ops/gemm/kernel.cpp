@@ -1,0 +1,177 @@
+#include "ops/gemm/kernel.hpp"
+
+#include <algorithm>
+#include <array>
+#include <cstring>
+
+#include "base/error.hpp"
+#include "ops/gemm/schedule.hpp"
+#include "ops/gemm/tensor_maps.hpp"
+
+namespace tilehound::gemm {
+namespace {
+
+constexpr int kMaxClusterSize = 8;
+constexpr double kMaxBlocks = kMaxExtent;
+
+int cluster_size(const GemmLaunch& launch) { return launch.cluster_m * launch.cluster_n * launch.cluster_k; }
+
+bool uses_maps(const GemmLaunch& launch) {
+  return launch.a_box.inner > 0 || launch.b_box.inner > 0 || launch.d_box.inner > 0;
+}
+
+bool within(int value, int low, int high) { return value >= low && value <= high; }
+
+bool plausible(Box box) {
+  return (box.inner == 0 && box.outer == 0) || (within(box.inner, 1, 256) && within(box.outer, 1, 256));
+}
+
+// Keeps a stranger's description from dividing by zero or overflowing in the launcher.
+bool plausible(const GemmLaunch& launch) {
+  const auto all_within = [](std::initializer_list<int> values, int low, int high) {
+    return std::ranges::all_of(values, [&](int value) { return within(value, low, high); });
+  };
+  const bool cuts_soundly = launch.max_parts == 1 || (launch.cluster_k == 1 && launch.finish_threads > 0 &&
+                                                      within(launch.finish_blocks, 1, 4096));
+  return all_within({launch.tile_m, launch.tile_n, launch.tile_k, launch.band, launch.max_parts}, 1, 4096) &&
+         all_within({launch.cluster_m, launch.cluster_n, launch.cluster_k}, 1, kMaxClusterSize) &&
+         all_within({launch.a_alignment, launch.b_alignment, launch.d_alignment}, 1, 16) &&
+         cluster_size(launch) <= kMaxClusterSize && within(launch.threads, 1, 1024) &&
+         launch.shared_bytes >= 0 && within(launch.blocks_per_sm, 0, 32) && launch.n_multiple >= 1 &&
+         cuts_soundly && plausible(launch.a_box) && plausible(launch.b_box) && plausible(launch.d_box);
+}
+
+// A CUlaunchConfig with the attributes that it points to.
+class GridLaunch {
+ public:
+  GridLaunch(int64_t blocks, int threads, int shared_bytes, int cluster, bool dependent, CUstream stream)
+      : config_{.gridDimX = static_cast<unsigned>(blocks),
+                .gridDimY = 1,
+                .gridDimZ = 1,
+                .blockDimX = static_cast<unsigned>(threads),
+                .blockDimY = 1,
+                .blockDimZ = 1,
+                .sharedMemBytes = static_cast<unsigned>(shared_bytes),
+                .hStream = stream,
+                .attrs = attributes_.data()} {
+    if (cluster > 1)
+      add(CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION).clusterDim = {static_cast<unsigned>(cluster), 1, 1};
+    if (dependent) {
+      add(CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION).programmaticStreamSerializationAllowed = 1;
+    }
+  }
+  GridLaunch(const GridLaunch&) = delete;
+  GridLaunch& operator=(const GridLaunch&) = delete;
+
+  const CUlaunchConfig* get() const { return &config_; }
+
+ private:
+  CUlaunchAttributeValue& add(CUlaunchAttributeID id) {
+    attributes_.at(config_.numAttrs).id = id;
+    return attributes_.at(config_.numAttrs++).value;
+  }
+
+  std::array<CUlaunchAttribute, 2> attributes_{};
+  CUlaunchConfig config_;
+};
+
+int count_resident_clusters(CUfunction function, const GemmLaunch& launch, const gpu::Device& device) {
+  const int size = cluster_size(launch);
+  int resident = 0;
+  if (size == 1) {
+    gpu::check(gpu::driver().cuOccupancyMaxActiveBlocksPerMultiprocessor(&resident, function, launch.threads,
+                                                                         launch.shared_bytes),
+               "asking how many blocks fit on an SM");
+    resident *= device.sms;
+  } else {
+    const GridLaunch grid(size, launch.threads, launch.shared_bytes, size, false, nullptr);
+    gpu::check(gpu::driver().cuOccupancyMaxActiveClusters(&resident, function, grid.get()),
+               "asking how many clusters fit on the GPU");
+  }
+  if (launch.blocks_per_sm > 0) {
+    resident = std::min(resident, launch.blocks_per_sm * (size == 1 ? device.sms : device.clusters.at(size)));
+  }
+  if (resident == 0) fail(Cause::kUnavailable, "the kernel needs more resources than {} has", device.name);
+  return resident;
+}
+
+}  // namespace
+
+GemmLaunch read_launch(const jit::Cubin& cubin) {
+  const std::string bytes = jit::read_variable(cubin, "tilehound_launch").value_or("");
+  GemmLaunch launch;
+  if (bytes.size() < sizeof(launch.version))
+    fail(Cause::kCompile, "the kernel does not define tilehound_launch");
+  std::memcpy(&launch, bytes.data(), std::min(bytes.size(), sizeof(launch)));
+  if (launch.version != kGemmLaunchVersion) {
+    fail(Cause::kCompile, "the kernel's launch description has version {}; this tilehound reads version {}",
+         launch.version, kGemmLaunchVersion);
+  }
+  if (bytes.size() != sizeof(launch) || !plausible(launch)) {
+    fail(Cause::kCompile, "the kernel's launch description has a size or a count out of range");
+  }
+  return launch;
+}
+
+const char* objection(const GemmLaunch& launch, const GemmKind& kind, const GemmParams& call) {
+  if (launch.kind != kind) return "it was compiled for other types, another layout or another epilogue";
+  if (call.k < launch.min_k) return "K is too small for it";
+  if (call.n % launch.n_multiple != 0) return "N is not a multiple of the width of its stores";
+  const Alignment alignment = alignment_of(kind, call);
+  if (call.k > 0 && alignment.a < launch.a_alignment) return "A is not aligned well enough for it";
+  if (call.k > 0 && alignment.b < launch.b_alignment) return "B is not aligned well enough for it";
+  if (alignment.d < launch.d_alignment) return "D is not aligned well enough for it";
+  const int64_t tiles = ceil_div(call.m, launch.tile_m * launch.cluster_m) *
+                        int64_t{ceil_div(call.n, launch.tile_n * launch.cluster_n)};
+  if (static_cast<double>(tiles) * call.batch * cluster_size(launch) > kMaxBlocks)
+    return "D has too many tiles";
+  return nullptr;
+}
+
+Kernel::Kernel(const jit::Cubin& cubin, const gpu::Device& device)
+    : launch_(read_launch(cubin)),
+      module_(gpu::load_module(cubin.image)),
+      main_(gpu::function(module_, "tilehound_kernel")) {
+  const gpu::Driver& driver = gpu::driver();
+  gpu::check(
+      driver.cuFuncSetAttribute(main_, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, launch_.shared_bytes),
+      "reserving a kernel's shared memory");
+  if (launch_.max_parts > 1) {
+    finish_ = gpu::function(module_, "tilehound_finish");
+    // An SM has to drain before it changes its split between L1 and shared memory.
+    gpu::check(driver.cuFuncSetAttribute(finish_, CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT,
+                                         CU_SHAREDMEM_CARVEOUT_MAX_SHARED),
+               "setting a kernel's shared memory");
+  }
+  resident_clusters_ = count_resident_clusters(main_, launch_, device);
+}
+
+size_t Kernel::scratch_bytes(const GemmParams& call) const {
+  if (launch_.max_parts == 1) return 0;
+  const Division division = divide(launch_, call.m, call.n, call.k, call.batch, resident_clusters_);
+  return division.cut_tiles * division.parts * cluster_size(launch_) * launch_.tile_m * launch_.tile_n *
+         sizeof(float);
+}
+
+void Kernel::launch(const GemmParams& call, CUstream stream) const {
+  const Division division = divide(launch_, call.m, call.n, call.k, call.batch, resident_clusters_);
+  GemmParams params = call;
+  params.schedule = make_schedule(launch_, division);
+  GemmMaps maps{};
+  if (uses_maps(launch_)) encode_maps(launch_, call, maps);
+  void* arguments[] = {&params, &maps};
+
+  const int size = cluster_size(launch_);
+  const bool dependent = launch_.dependent_launch != 0;
+  const GridLaunch grid(division.clusters * size, launch_.threads, launch_.shared_bytes, size, dependent,
+                        stream);
+  gpu::check(gpu::driver().cuLaunchKernelEx(grid.get(), main_, arguments, nullptr), "launching a GEMM");
+  if (division.cut_tiles > 0) {
+    const GridLaunch finish(division.cut_tiles * size * launch_.finish_blocks, launch_.finish_threads, 0, 1,
+                            dependent, stream);
+    gpu::check(gpu::driver().cuLaunchKernelEx(finish.get(), finish_, arguments, nullptr),
+               "launching a GEMM's second kernel");
+  }
+}
+
+}  // namespace tilehound::gemm

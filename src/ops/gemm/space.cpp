@@ -1,0 +1,89 @@
+#include "ops/gemm/space.hpp"
+
+#include <algorithm>
+#include <tuple>
+
+#include "base/error.hpp"
+#include "ops/gemm/model.hpp"
+
+namespace tilehound::gemm {
+namespace {
+
+std::array<const Model*, 2> builtin_models() { return {&hopper_model(), &portable_model()}; }
+
+const Model* model_of(const Family& family) {
+  for (const Model* model : builtin_models()) {
+    if (&model->family() == &family) return model;
+  }
+  return nullptr;
+}
+
+bool runs_on(const Family& family, const gpu::Device& device) {
+  return device.compute >= family.min_compute && device.compute <= family.max_compute;
+}
+
+bool has_declared_values(const Config& config) {
+  return std::ranges::equal(config.family->knobs, config.values, [](const Knob& knob, int value) {
+    return std::ranges::find(knob.values, value) != knob.values.end();
+  });
+}
+
+std::string_view enumerator(Dtype type) {
+  if (type == Dtype::kF16) return "Dtype::kF16";
+  return type == Dtype::kBf16 ? "Dtype::kBf16" : "Dtype::kF32";
+}
+
+}  // namespace
+
+std::vector<Candidate> rank(const Query& query, size_t count) {
+  std::vector<Candidate> candidates;
+  for (const Model* model : builtin_models()) {
+    if (!runs_on(model->family(), query.device)) continue;
+    std::ranges::move(model->propose(query, count), std::back_inserter(candidates));
+  }
+  if (candidates.empty() && count > 0) {
+    fail(Cause::kUnavailable, "{} has compute capability {}.{}; tilehound needs 8.0 or later",
+         query.device.name, query.device.compute / 10, query.device.compute % 10);
+  }
+  std::ranges::stable_sort(candidates, {}, &Candidate::predicted_us);
+  candidates.resize(std::min(count, candidates.size()));
+  return candidates;
+}
+
+std::vector<Candidate> neighbours(const Query& query, const Config& config) {
+  std::vector<Candidate> candidates;
+  const Model* model = model_of(*config.family);
+  if (model == nullptr) return candidates;
+  for (Config& next : model->neighbours(query, config)) {
+    if (next == config || !has_declared_values(next) || model->objection(query, next) != nullptr) continue;
+    if (std::ranges::find(candidates, next, &Candidate::config) != candidates.end()) continue;
+    const double us = model->predict_us(query, next);
+    candidates.push_back({std::move(next), us});
+  }
+  return candidates;
+}
+
+std::string objection(const Query& query, const Config& config) {
+  const Family& family = *config.family;
+  if (family.operation != "gemm") return formatted("{} is a family for {}", family.name, family.operation);
+  if (!runs_on(family, query.device))
+    return formatted("{} does not run on {}", family.name, query.device.name);
+  const Model* model = model_of(family);
+  const char* reason = model == nullptr ? nullptr : model->objection(query, config);
+  return reason == nullptr ? "" : reason;
+}
+
+Config general_config(const GemmKind& kind, const gpu::Device& device) {
+  return portable_general_config(kind, device);
+}
+
+jit::Program program(const GemmKind& kind, const Config& config, const gpu::Device& device) {
+  const std::string constants = formatted(
+      "  static constexpr GemmKind kind{{.in = {}, .out = {}, .a_k_major = {}, .b_k_major = {}, .bias = {}, "
+      ".reads_c = {}}};\n  static constexpr int compute = {};\n",
+      enumerator(kind.in), enumerator(kind.out), kind.a_k_major, kind.b_k_major, kind.bias, kind.reads_c,
+      device.compute);
+  return instantiate(config, "gemm/launch.h", constants, gpu::architecture(device));
+}
+
+}  // namespace tilehound::gemm

@@ -1,0 +1,23 @@
+// The register of operations: the only place outside an operation's folder that names it.
+#include "ops/problem.hpp"
+
+#include <algorithm>
+
+#include "ops/fields.hpp"
+#include "ops/gemm/problem.hpp"
+
+namespace tilehound {
+
+ProblemPtr parse_problem(std::string_view text) {
+  const Record record = parse_record(text);
+  if (record.name == "gemm") return gemm::parse_fields(record.rest);
+  fail(Cause::kBadInput, "the operation is \"{}\"; expected gemm", record.name);
+}
+
+double limit_us(const Problem& problem, const gpu::Device& device) {
+  constexpr double kLaunchUs = 1;
+  return kLaunchUs + 1e6 * std::max(problem.flops() / device.sustained_flops,
+                                    problem.bytes() / device.sustained_bandwidth);
+}
+
+}  // namespace tilehound
