@@ -63,6 +63,8 @@ const char* call_objection(const Query& query, const GemmLaunch& launch) {
 const char* find_objection(const Query& query, const Knobs& knobs, const Plan& plan) {
   if (const char* reason = geometry_objection(knobs, plan)) return reason;
   if (plan.registers > plan.register_limit) return "its sums do not fit in registers";
+  // The assembler holds each wgmma, with 26 registers to spare, to what a thread has at launch.
+  if (plan.columns / 2 + 26 > 65536 / plan.launch.threads) return "one wgmma does not fit in registers";
   if (plan.launch.shared_bytes > query.device.shared_per_block) return "it does not fit in shared memory";
   if (blocks_that_fit(plan, query.device) < knobs.blocks) return "that many blocks do not fit on an SM";
   if (query.device.clusters.at(knobs.cluster_m * knobs.cluster_n * knobs.split_k) == 0) {

@@ -1,0 +1,103 @@
+#include <gtest/gtest.h>
+
+#include <thread>
+
+#include "base/format.hpp"
+#include "jit/pool.hpp"
+#include "ops/gemm/kernel.hpp"
+#include "ops/random_cases.hpp"
+#include "referee/referee.hpp"
+#include "support/gpu.hpp"
+
+namespace tilehound {
+namespace {
+
+std::vector<Case> a_case_for_every_knob_value(const Family& family, const gpu::Device& device,
+                                              unsigned seed) {
+  RandomCases random(seed);
+  std::vector<Case> cases;
+  for (size_t knob = 0; knob < family.knobs.size(); ++knob) {
+    for (const int value : family.knobs[knob].values) {
+      if (const std::optional<Case> found = random.with_value(family, knob, value, device)) {
+        cases.push_back(*found);
+      } else {
+        ADD_FAILURE() << "no feasible config has " << family.knobs[knob].name << "=" << value;
+      }
+    }
+  }
+  return cases;
+}
+
+// Calls `check` with each case's kernel. A kernel that does not compile is a failure.
+template <class Check>
+void for_each_compiled(const std::vector<Case>& cases, const gpu::Device& device, Check check) {
+  jit::CompilePool pool(static_cast<int>(std::thread::hardware_concurrency()));
+  std::vector<std::shared_future<jit::CubinPtr>> cubins;
+  cubins.reserve(cases.size());
+  for (const Case& each : cases) cubins.push_back(pool.submit(each.problem->program(device, each.config)));
+  for (size_t i = 0; i < cases.size(); ++i) {
+    SCOPED_TRACE(cases[i].problem->text() + " " + to_string(cases[i].config));
+    EXPECT_NO_THROW(check(cases[i], cubins[i].get()));
+  }
+}
+
+TEST(HopperFamily, WhatTheModelAcceptsCompilesAndAcceptsTheCall) {
+  const gpu::Device device = gpu::named_device("h100");
+  std::vector<Case> cases = a_case_for_every_knob_value(find_family("hopper"), device, 1);
+  std::shuffle(cases.begin(), cases.end(), std::mt19937(1));
+  cases.resize(24);
+  for_each_compiled(cases, device, [&](const Case& each, const jit::CubinPtr& cubin) {
+    const gemm::Shape& shape = *gemm::shape_of(*each.problem);
+    const GemmLaunch launch = gemm::read_launch(*cubin);
+    EXPECT_STREQ(gemm::objection(launch, shape.kind, gemm::dense_call(shape)), nullptr);
+    EXPECT_LE(launch.shared_bytes, device.shared_per_block);
+  });
+}
+
+class GpuFamilies : public ::testing::TestWithParam<const char*> {
+ protected:
+  void SetUp() override {
+    TILEHOUND_REQUIRE_GPU();
+    referee_ = referee::start_referee({});
+    if (referee_->device().compute > find_family(GetParam()).max_compute ||
+        referee_->device().compute < find_family(GetParam()).min_compute) {
+      GTEST_SKIP() << "the family is not for this GPU";
+    }
+  }
+
+  void expect_right(const std::vector<Case>& cases) {
+    for_each_compiled(cases, referee_->device(), [&](const Case& each, const jit::CubinPtr& cubin) {
+      const Verdict verdict = referee_->verify(*each.problem, cubin);
+      EXPECT_EQ(verdict.outcome, Outcome::kTimed) << verdict.reason;
+    });
+  }
+
+  std::unique_ptr<referee::Referee> referee_;
+};
+
+TEST_P(GpuFamilies, EveryKnobValuePassesTheReferee) {
+  expect_right(a_case_for_every_knob_value(find_family(GetParam()), referee_->device(), 2));
+}
+
+// Random knobs seldom make large tiles or long pipelines of several waves. The model's choices do.
+TEST_P(GpuFamilies, TheModelsChoicesPassTheReferee) {
+  RandomCases random(3);
+  const Target target{referee_->device(), {.mode = Mode::kOffline}};
+  std::vector<Case> cases;
+  for (int i = 0; i < 60; ++i) {
+    gemm::Shape shape = random.shape();
+    (i % 2 == 0 ? shape.m : shape.k) *= 4;
+    const ProblemPtr problem = gemm::make_problem(shape);
+    const std::vector<Candidate> ranked = problem->rank(target, 4);
+    const Config& config = ranked.at(i % ranked.size()).config;
+    if (config.family->name == GetParam()) cases.push_back({problem, config});
+  }
+  ASSERT_FALSE(cases.empty());
+  expect_right(cases);
+}
+
+INSTANTIATE_TEST_SUITE_P(Gpu, GpuFamilies, ::testing::Values("hopper", "portable"),
+                         [](const auto& info) { return std::string(info.param); });
+
+}  // namespace
+}  // namespace tilehound
