@@ -161,7 +161,8 @@ std::vector<Knobs> tile_choices(const Query& query) {
                     .consumers = consumers,
                     .swap = swap};
         if (find_objection(query, knobs, Plan(knobs, query.shape.kind)) != nullptr) continue;
-        if (is_snug(columns_extent, columns, smaller)) choices.push_back(knobs);
+        const bool mirrors_another = swap != 0 && rows == columns;
+        if (!mirrors_another && is_snug(columns_extent, columns, smaller)) choices.push_back(knobs);
         if (columns % 16 == 0 || columns_extent <= columns) smaller = columns;
       }
     }

@@ -1,0 +1,95 @@
+#include <gtest/gtest.h>
+
+#include "ops/random_cases.hpp"
+#include "support/errors.hpp"
+#include "support/temp_folder.hpp"
+
+namespace tilehound {
+namespace {
+
+// Databases are keyed by this text.
+TEST(ProblemText, IsCanonical) {
+  EXPECT_EQ(parse_problem("gemm: k=3, n=2, m=1, dtype=BFloat16, layout=NT, epilogue=bias + beta")->text(),
+            "gemm:m=1,n=2,k=3,batch=1,dtype=bf16,out=bf16,layout=nt,epilogue=beta+bias");
+}
+
+TEST(ProblemText, ReadsBackAsTheSameShape) {
+  RandomCases random(1);
+  for (int i = 0; i < 500; ++i) {
+    const gemm::Shape shape = random.shape();
+    const ProblemPtr read = parse_problem(gemm::make_problem(shape)->text());
+    EXPECT_EQ(*gemm::shape_of(*read), shape) << read->text();
+  }
+}
+
+TEST(ProblemText, NamesWhatIsWrong) {
+  const std::pair<const char*, const char*> cases[] = {{"conv:m=1", "\"conv\""},
+                                                       {"gemm:m=1,n=1", "k is 0"},
+                                                       {"gemm:m=1,n=1,k=40 96", "k is \"40 96\""},
+                                                       {"gemm:m=1,n=1,k=99999999999999999999", "too large"},
+                                                       {"gemm:m=1,n=1,k=1,m=2", "m is given twice"},
+                                                       {"gemm:m=1,n=1,k=1,q=2", "no \"q\""},
+                                                       {"gemm:m=1,n=1,k=1,dtype=f32", "f32 inputs"},
+                                                       {"gemm:m=1,n=1,k=1,out=bf16", "not bf16"}};
+  for (const auto& each : cases) {
+    EXPECT_TRUE(fails_with(Cause::kBadInput, each.second, [&] { parse_problem(each.first); }));
+  }
+}
+
+TEST(Layout, FollowsCublasNamesForARowMajorCaller) {
+  GemmKind kind;
+  gemm::set_layout(kind, "nn");  // x @ w
+  EXPECT_TRUE(kind.a_k_major && !kind.b_k_major);
+  gemm::set_layout(kind, "tt");  // x.T @ w.T
+  EXPECT_TRUE(!kind.a_k_major && kind.b_k_major);
+}
+
+TEST(Alignment, IgnoresAStrideThatIsNeverSteppedOver) {
+  EXPECT_EQ(gemm::alignment_of({}, gemm::dense_call({.m = 1, .n = 105, .k = 106})),
+            (gemm::Alignment{16, 4, 16}));
+  EXPECT_EQ(gemm::alignment_of({}, gemm::dense_call({.m = 2, .n = 105, .k = 108})),
+            (gemm::Alignment{8, 8, 2}));
+}
+
+TEST(ConfigText, FillsDefaultsAndReadsBack) {
+  const Config config = parse_config("hopper:tile_n=256");
+  EXPECT_TRUE(to_string(config).starts_with("hopper:tile_m=128,tile_n=256,tile_k=64,"));
+  EXPECT_EQ(parse_config(to_string(config)), config);
+}
+
+TEST(ConfigText, NamesTheChoices) {
+  EXPECT_TRUE(fails_with(Cause::kBadInput, "hopper, portable", [] { parse_config("volta"); }));
+  EXPECT_TRUE(fails_with(Cause::kBadInput, "tile_m, tile_n", [] { parse_config("hopper:tile=1"); }));
+  EXPECT_TRUE(fails_with(Cause::kBadInput, "64, 128, 256", [] { parse_config("hopper:tile_k=1"); }));
+}
+
+TEST(ObjectiveText, ReadsBack) {
+  EXPECT_EQ(to_string(parse_objective("offline")), "offline");
+  EXPECT_EQ(parse_objective(to_string(Objective{Mode::kServer, 250})).gap_us, 250);
+}
+
+std::string manifest(const std::string& format, const std::string& knob) {
+  return R"({"name": "mine", "operation": "gemm", "source": "k.cuh", "compute": [80, 90], "format": )" +
+         format + R"(, "knobs": [{"values": [3, 4], "meaning": "", "name": ")" + knob + R"("}]})";
+}
+
+TEST(LoadFamily, MakesItsConfigsReadable) {
+  const TempFolder folder;
+  folder.write("k.cuh", "");
+  folder.write("family.json", manifest("1", "depth"));
+  load_family(folder.path());
+  EXPECT_EQ(to_string(parse_config("mine")), "mine:depth=3");
+}
+
+TEST(LoadFamily, RefusesANewerFormatAndNamesThatWouldBecomeCode) {
+  const TempFolder folder;
+  folder.write("k.cuh", "");
+  folder.write("family.json", manifest("2", "depth"));
+  EXPECT_TRUE(fails_with(Cause::kBadInput, "format is 2", [&] { load_family(folder.path()); }));
+  folder.write("family.json", manifest("1", "a = 1; int b"));
+  EXPECT_TRUE(
+      fails_with(Cause::kBadInput, "not a lower-case identifier", [&] { load_family(folder.path()); }));
+}
+
+}  // namespace
+}  // namespace tilehound
