@@ -76,7 +76,7 @@ struct GemmLaunch {
   Box a_box;
   Box b_box;
   Box d_box;
-  int l2_promotion = 128;  // Bytes that L2 fetches for a TMA load that misses: 128 or 256.
+
 
   // What the kernel requires of a call. An alignment is in bytes, of the pointer and of both strides.
   int a_alignment = 2;
@@ -112,6 +112,9 @@ struct GemmSchedule {
   u32 steps = 0;        // Of a whole tile.
   u32 slice_steps = 0;  // Of a part, or of one of cluster_k blocks...
   u32 long_slices = 0;  // ...except that this many have one step more.
+  // About how many clusters in flight read the same rows of A, and columns of B. Powers of two.
+  u32 a_readers = 1;
+  u32 b_readers = 1;
   Divisor batch_tiles;
   Divisor band_tiles;
   Divisor last_band_height;

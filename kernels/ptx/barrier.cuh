@@ -2,6 +2,7 @@
 #pragma once
 
 #include "gemm/launch.h"
+#include "ptx/timer.cuh"
 
 namespace tilehound::ptx {
 
@@ -38,22 +39,16 @@ __device__ __forceinline__ bool try_wait(u32 barrier, u32 parity) {
   return done;
 }
 
-// Wraps about every four seconds.
-__device__ __forceinline__ u32 nanoseconds() {
-  u32 time;
-  asm volatile("mov.u32 %0, %%globaltimer_lo;" : "=r"(time));
-  return time;
-}
-
-// Returns once the phase with this parity is complete. With TILEHOUND_DEADLINES, a deadlock traps.
+// Returns once the phase with this parity is complete. With TILEHOUND_DEADLINES, a deadlock ends in a
+// store to address 0, which the driver reports as an illegal address.
 __device__ __forceinline__ void wait(u32 barrier, u32 parity) {
 #ifdef TILEHOUND_DEADLINES
-  constexpr u32 kDeadlineNs = 3'000'000'000;
+  constexpr u64 kDeadlineNs = 3'000'000'000;
   if (try_wait(barrier, parity)) return;
-  const u32 start = nanoseconds();
+  const u64 start = nanoseconds();
   while (!try_wait(barrier, parity)) {
-    asm volatile("{.reg .pred p; setp.gt.u32 p, %0, %1; @p trap;}" ::"r"(nanoseconds() - start),
-                 "n"(kDeadlineNs));
+    // With the trap instruction in both roles, the assembler would deny the consumers their extra registers.
+    if (nanoseconds() - start > kDeadlineNs) asm volatile("st.global.u32 [%0], 0;" ::"l"(u64{0}));
   }
 #else
   while (!try_wait(barrier, parity)) {

@@ -56,6 +56,13 @@ TEST(HopperFamily, WhatTheModelAcceptsCompilesAndAcceptsTheCall) {
   });
 }
 
+void expect_right(referee::Referee& referee, const std::vector<Case>& cases) {
+  for_each_compiled(cases, referee.device(), [&](const Case& each, const jit::CubinPtr& cubin) {
+    const Verdict verdict = referee.verify(*each.problem, cubin);
+    EXPECT_EQ(verdict.outcome, Outcome::kTimed) << verdict.reason;
+  });
+}
+
 class GpuFamilies : public ::testing::TestWithParam<const char*> {
  protected:
   void SetUp() override {
@@ -67,18 +74,11 @@ class GpuFamilies : public ::testing::TestWithParam<const char*> {
     }
   }
 
-  void expect_right(const std::vector<Case>& cases) {
-    for_each_compiled(cases, referee_->device(), [&](const Case& each, const jit::CubinPtr& cubin) {
-      const Verdict verdict = referee_->verify(*each.problem, cubin);
-      EXPECT_EQ(verdict.outcome, Outcome::kTimed) << verdict.reason;
-    });
-  }
-
   std::unique_ptr<referee::Referee> referee_;
 };
 
 TEST_P(GpuFamilies, EveryKnobValuePassesTheReferee) {
-  expect_right(a_case_for_every_knob_value(find_family(GetParam()), referee_->device(), 2));
+  expect_right(*referee_, a_case_for_every_knob_value(find_family(GetParam()), referee_->device(), 2));
 }
 
 // Random knobs seldom make large tiles or long pipelines of several waves. The model's choices do.
@@ -95,7 +95,22 @@ TEST_P(GpuFamilies, TheModelsChoicesPassTheReferee) {
     if (config.family->name == GetParam()) cases.push_back({problem, config});
   }
   ASSERT_FALSE(cases.empty());
-  expect_right(cases);
+  expect_right(*referee_, cases);
+}
+
+TEST(GpuHopperFamily, ADeferredTileOfOneChunkGoesToItsOwnPlace) {
+  TILEHOUND_REQUIRE_GPU();
+  const auto referee = referee::start_referee({});
+  const ProblemPtr problem = parse_problem("gemm:m=12288,n=64,k=2048");
+  std::vector<Case> cases;
+  for (const int pdl : {0, 1, 2, 3}) {
+    cases.push_back(
+        {problem, parse_config(formatted(
+                      "hopper:tile_n=32,stages=10,cluster_m=2,cluster_n=2,store=2,prefetch=4,pdl={}", pdl))});
+  }
+  const std::string objection = problem->objection(referee->device(), cases.front().config);
+  if (!objection.empty()) GTEST_SKIP() << objection;
+  expect_right(*referee, cases);
 }
 
 INSTANTIATE_TEST_SUITE_P(Gpu, GpuFamilies, ::testing::Values("hopper", "portable"),

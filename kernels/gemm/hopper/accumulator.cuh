@@ -69,12 +69,26 @@ class Destination {
       : epilogue_{params, job.batch},
         origin_(Place{job.m, job.n} + place_of(warp, 0) + from_wgmma(lane_index() / 4, lane_index() % 4 * 2)),
         room_{params.m - origin_.m, params.n - origin_.n},
+        ldd_(params.ldd),
         d_(static_cast<char*>(params.d) + size_of(kOut) * epilogue_.d_index(origin_.m, origin_.n)) {}
 
   // Does the address arithmetic now, while the operands are on their way, and not after the last product.
   __device__ __forceinline__ void prepare() {
     asm volatile("" : "+l"(d_), "+r"(room_.m), "+r"(room_.n));
     __builtin_assume(__isGlobal(d_));
+  }
+
+  // A copy that the assembler cannot see through, thanks to a shuffled zero. Given the original, it would
+  // compute the addresses of a large tile's quads all ahead, and run out of registers.
+  __device__ __forceinline__ Destination afresh() const {
+    Destination copy = *this;
+    if constexpr (kQuads > 8) {
+      const int zero = __shfl_sync(~0U, lane_index(), 0);
+      copy.origin_ = origin_ + Place{zero, zero};
+      copy.room_ = room_ + Place{zero, zero};
+      copy.ldd_ += zero;
+    }
+    return copy;
   }
 
   __device__ __forceinline__ bool inside(Place place) const { return place.m < room_.m && place.n < room_.n; }
@@ -94,7 +108,7 @@ class Destination {
     return quad + from_wgmma(i / 2 * 8, i % 2);
   }
 
-  __device__ __forceinline__ i64 index(Place place) const { return place.m * epilogue_.params.ldd + place.n; }
+  __device__ __forceinline__ i64 index(Place place) const { return place.m * ldd_ + place.n; }
 
   __device__ __forceinline__ float finish(Place place, float sum) const {
     return epilogue_.finish(sum, origin_.m + place.m, origin_.n + place.n);
@@ -112,6 +126,7 @@ class Destination {
   Epilogue epilogue_;
   Place origin_;
   Place room_;  // What is left of D from the origin on.
+  i64 ldd_;
   char* d_;
 };
 

@@ -4,6 +4,7 @@
 #pragma once
 
 #include "gemm/hopper/pipeline.cuh"
+#include "gemm/hopper/prefetch.cuh"
 #include "gemm/hopper/reduce.cuh"
 #include "gemm/hopper/store.cuh"
 #include "ptx/grid.cuh"
@@ -16,19 +17,9 @@ __device__ __forceinline__ void wait_for_operands() {
   if constexpr (Config::pdl == kNextAfterWait) ptx::let_next_kernel_start();
 }
 
-// The first job's first steps can come from DRAM into L2 while the previous kernel still runs.
-__device__ __forceinline__ void prefetch(const GemmParams& params, const GemmMaps& maps) {
-  const Job job = Tiles::job(params.schedule, Tiles::first_index());
-#pragma unroll 1
-  for (int step = 0; step < min(job.steps, Config::prefetch); ++step) {
-    OperandA(params, maps, job).prefetch(job.first_step + step);
-    OperandB(params, maps, job).prefetch(job.first_step + step);
-  }
-}
-
 __device__ __forceinline__ void produce(const GemmParams& params, const GemmMaps& maps) {
-  if constexpr (Config::prefetch > 0) prefetch(params, maps);
   Pipeline pipeline;
+  Scout scout(params, maps);
   bool waited = false;
   Tiles::for_each_job(params.schedule, [&](const Job& job) {
     const OperandA a(params, maps, job);
@@ -41,6 +32,7 @@ __device__ __forceinline__ void produce(const GemmParams& params, const GemmMaps
       waited = true;
       a.load(step, pipeline.stage_address(), barrier);
       b.load(step, pipeline.stage_address(), barrier);
+      if constexpr (Config::rolling) scout.prefetch_step(params, maps);
     }
   });
   if constexpr (Config::pdl == kNextAfterLoads) ptx::let_next_kernel_start();
@@ -76,6 +68,8 @@ __device__ __forceinline__ void multiply(Accumulator& sum, Pipeline& pipeline, S
 __device__ __forceinline__ void consume(const GemmParams& params, const GemmMaps& maps, int warp) {
   Pipeline pipeline;
   StagedStore output(maps, warp);
+  if (Config::prefetch > 0 && warp == 1 && ptx::elect_one()) prefetch_first_steps(params, maps);
+  __syncwarp();
   // Arriving at the cluster's barrier says that this block's inbox may be written.
   if constexpr (kSplits && !kPlan.inbox_reuses_stages) ptx::cluster_arrive();
 
@@ -130,7 +124,7 @@ extern "C" __global__ void __launch_bounds__(kLaunch.threads, Config::blocks)
   set_up(params, maps, warp);
 
   if (warp >= kConsumerWarps) {
-    if constexpr (kPlan.moves_registers) ptx::give_up_registers<Config::consumers == 2 ? 40 : 32>();
+    if constexpr (kPlan.moves_registers) ptx::give_up_registers<kPlan.producer_registers>();
     if constexpr (kSplits) ptx::cluster_arrive();
     if (warp == kConsumerWarps && ptx::elect_one()) produce(params, maps);
     __syncwarp();

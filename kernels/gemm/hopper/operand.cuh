@@ -29,6 +29,9 @@ class Operand {
       : start_(kIsA ? job.m : job.n),
         inside_(max(0, min(kExtent, (kIsA ? params.m : params.n) - start_))),
         batch_((kIsA ? params.stride_a : params.stride_b) == 0 ? 0 : job.batch),
+        turn_(kIsA ? job.n / u32{Config::tile_n * Config::cluster_n}
+                   : job.m / u32{Config::tile_m * Config::cluster_m}),
+        turn_mask_((kIsA ? params.schedule.a_readers : params.schedule.b_readers) - 1),
         map_(kIsA ? &maps.a : &maps.b) {
     if (kKMajor && inside_ - own_row() < kBoxRows) map_ = kIsA ? &maps.a_edge : &maps.b_edge;
   }
@@ -44,7 +47,9 @@ class Operand {
     if (kKMajor && extent % kBoxRows != 0) ptx::prefetch_map(kIsA ? &maps.a_edge : &maps.b_edge);
   }
 
+  // The clusters that read the same tile take turns, so each step is prefetched about once.
   __device__ void prefetch(int step) const {
+    if (((step + turn_) & turn_mask_) != 0) return;
 #pragma unroll
     for (int piece = 0; piece < kPieces; ++piece) {
       if (has_box(piece)) ptx::prefetch_box(map_, corner(step, piece), ptx::l2_policy<kEvictFirst>());
@@ -105,6 +110,8 @@ class Operand {
   int start_;
   int inside_;  // How much of the tile's extent lies within the matrix.
   int batch_;
+  u32 turn_;
+  u32 turn_mask_;
   const TensorMap* map_;
 };
 

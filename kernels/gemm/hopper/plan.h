@@ -51,6 +51,7 @@ struct Plan {
   int registers = 0;
   int register_limit = 0;
   bool moves_registers = false;  // From the producer to the consumers, with setmaxnreg.
+  int producer_registers = 0;    // What it then keeps.
 
   // Shared memory, in bytes: the stages, then the staging buffers or the inbox, then the barriers.
   int stage_bytes = 0;
@@ -80,14 +81,16 @@ struct Plan {
  private:
   template <class Knobs>
   constexpr void budget_registers(const Knobs& knobs, const GemmKind& kind) {
-    const int for_loads = kind.reads_c || kind.bias ? 24 : 0;
+    const int for_loads = kind.reads_c ? (knobs.store == kStoreDirect ? 56 : 80) : kind.bias ? 24 : 0;
     registers = (knobs.store == kStoreDeferred ? 6 : 4) * quads + 32 + for_loads;
     // Each quarter of an SM has 512 registers for a lane, and takes every fourth warp.
     const int even_share = 512 / ceil_div((consumer_warps + 1) * knobs.blocks, 4) / 8 * 8;
     moves_registers = registers > even_share - 8 && knobs.consumers > 1 && knobs.blocks == 1;
-    register_limit = !moves_registers       ? (even_share < 255 ? even_share : 255)
-                     : knobs.consumers == 2 ? 232
-                                            : 160;
+    producer_registers = knobs.rolling ? 56 : knobs.consumers == 2 ? 40 : 32;
+    // The block keeps what it had at launch: an even share for each warpgroup.
+    const int at_launch = 512 / (knobs.consumers + 1) / 8 * 8 * (knobs.consumers + 1);
+    const int moved = (at_launch - producer_registers) / knobs.consumers / 8 * 8;
+    register_limit = moves_registers ? moved : even_share < 255 ? even_share : 255;
   }
 
   template <class Knobs>
@@ -123,7 +126,6 @@ struct Plan {
     launch.finish_blocks = knobs.parts > 1 ? quads : 0;
     launch.a_box = a.box;
     launch.b_box = b.box;
-    launch.l2_promotion = knobs.promote;
     launch.a_alignment = 16;
     launch.b_alignment = 16;
     launch.min_k = 1;

@@ -7,21 +7,32 @@
 
 namespace tilehound::hopper {
 
-// The shortest way, and the only one for any type and alignment.
-__device__ __forceinline__ void store_from_registers(const Accumulator& sum, const Destination& destination) {
+// Applies the epilogue to kCount quads from `first` on, and calls use(destination, i, values) for the i-th.
+template <int kCount, class Use>
+__device__ __forceinline__ void finish_quads(const Accumulator& sum, int first, const Destination& tile,
+                                             Use use) {
   constexpr int kGroup = 4;  // Quads whose loads of C are in flight together.
+  constexpr bool kNeedsAddresses = Config::store == kStoreDirect || Config::kind.reads_c || Config::kind.bias;
 #pragma unroll
-  for (int first = 0; first < kQuads; first += kGroup) {
+  for (int group = 0; group < kCount; group += kGroup) {
+    const Destination destination = kNeedsAddresses ? tile.afresh() : tile;
     float4 values[kGroup];
 #pragma unroll
-    for (int i = 0; i < kGroup; ++i) {
-      if (first + i < kQuads) values[i] = destination.finish(place_of(0, first + i), sum.quad(first + i));
+    for (int i = group; i < group + kGroup; ++i) {
+      if (i < kCount) values[i - group] = destination.finish(place_of(0, first + i), sum.quad(first + i));
     }
 #pragma unroll
-    for (int i = 0; i < kGroup; ++i) {
-      if (first + i < kQuads) destination.store(place_of(0, first + i), values[i]);
+    for (int i = group; i < group + kGroup; ++i) {
+      if (i < kCount) use(destination, i, values[i - group]);
     }
   }
+}
+
+// The shortest way, and the only one for any type and alignment.
+__device__ __forceinline__ void store_from_registers(const Accumulator& sum, const Destination& tile) {
+  finish_quads<kQuads>(sum, 0, tile, [](const Destination& destination, int quad, float4 values) {
+    destination.store(place_of(0, quad), values);
+  });
 }
 
 // A consumer's rows leave in chunks of 64 rows, through two buffers that take turns. Deferred, the rounded
@@ -54,11 +65,12 @@ class StagedStore {
   }
 
   __device__ __forceinline__ void store_one_deferred() {
-    if (Config::store != kStoreDeferred || next_ == kChunks) return;
+    if (Config::store == kStoreDeferred && next_ < kChunks) {
       // With a branch for each chunk, the compiler would merge them and index the chunks in local memory.
 #pragma unroll
-    for (int chunk = 0; chunk < kChunks; ++chunk) fill_buffer(chunk == next_, chunks_[chunk]);
-    send_buffer();
+      for (int chunk = 0; chunk < kChunks; ++chunk) fill_buffer(chunk == next_, chunks_[chunk]);
+      send_buffer();
+    }
   }
 
   __device__ __forceinline__ void store_all_deferred() {
@@ -79,14 +91,12 @@ class StagedStore {
   }
 
   __device__ __forceinline__ void round(Chunk& rounded, const Accumulator& sum, int chunk,
-                                        const Destination& destination) const {
-#pragma unroll
-    for (int i = 0; i < 2 * kChunkGroups; ++i) {
-      const int quad = chunk * 2 * kChunkGroups + i;
-      const float4 values = destination.finish(place_of(0, quad), sum.quad(quad));
+                                        const Destination& tile) const {
+    constexpr int kChunkQuads = 2 * kChunkGroups;
+    finish_quads<kChunkQuads>(sum, chunk * kChunkQuads, tile, [&](const Destination&, int i, float4 values) {
       rounded.groups[i / 2][i % 2 * 2] = ptx::narrow_pair<Config::kind.out>(values.x, values.y);
       rounded.groups[i / 2][i % 2 * 2 + 1] = ptx::narrow_pair<Config::kind.out>(values.z, values.w);
-    }
+    });
   }
 
   // Writes the chunk as a swizzled box of D, which with swapped operands is its transpose.
@@ -130,8 +140,9 @@ class StagedStore {
 
   const TensorMap* map_;
   int warp_;
-  Chunk chunks_[kChunks];
-  Job job_;
+  // Never read before the first tile, but left undefined they lead the assembler to mix up two tiles' jobs.
+  Chunk chunks_[kChunks]{};
+  Job job_{};
   u32 next_ = kChunks;
   u32 turn_ = 0;
 };

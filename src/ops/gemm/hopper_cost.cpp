@@ -1,6 +1,7 @@
 #include "ops/gemm/hopper_cost.hpp"
 
 #include <algorithm>
+#include <bit>
 #include <cmath>
 
 namespace tilehound::hopper {
@@ -41,7 +42,7 @@ class Estimate {
     const double dram = dram_bytes();
     const double dram_us = dram / (rates_.dram_share * query_.device.sustained_bandwidth * 1e-6);
     const double shared = soft_max(soft_max(l2 / rates_.l2_rate, dram_us), power_us(l2, dram));
-    return launch_us() + rates_.first_load + soft_max(sm_us() + last_store_us(), shared) + reduction_us();
+    return launch_us() + first_load_us() + soft_max(sm_us() + last_store_us(), shared) + reduction_us();
   }
 
  private:
@@ -56,12 +57,21 @@ class Estimate {
   bool overlaps() const { return knobs_.pdl != kNextAfterExit && query_.mode == Mode::kOffline; }
   bool has_room_for_next() const { return blocks_that_fit(plan_, query_.device) > sharing_; }
 
+  bool is_hidden() const { return overlaps() && (has_room_for_next() || 2 * blocks_ <= query_.device.sms); }
+
   double launch_us() const {
     const double cluster = blocks_in_cluster(plan_.launch) > 1 ? rates_.cluster_launch : 0;
     const double blocks = rates_.launch_per_block * blocks_;
     if (!overlaps()) return rates_.launch + cluster + blocks;
-    const bool hidden = has_room_for_next() || 2 * blocks_ <= query_.device.sms;
-    return blocks + (hidden ? rates_.hidden_launch : rates_.overlapped_launch + cluster);
+    return blocks + (is_hidden() ? rates_.hidden_launch : rates_.overlapped_launch + cluster);
+  }
+
+  double first_load_us() const {
+    const double gain = is_hidden() && knobs_.prefetch > 0 ? rates_.prefetch_gain : 0;
+    const int doublings = std::countr_zero(static_cast<unsigned>(knobs_.cluster_m * knobs_.cluster_n));
+    const double past_k = real(work_.steps * knobs_.tile_k) - k_;
+    return rates_.first_load - gain + rates_.multicast_latency * doublings +
+           rates_.overhang * rounds_ * past_k * (tile_m_ + tile_n_);
   }
 
   // Bytes that one wgmma reads from shared memory, which delivers 128 a cycle.
@@ -80,7 +90,9 @@ class Estimate {
         sharing_ * 2 * (tile_m_ + tile_n_) * std::min<double>(knobs_.tile_k, k_) / rates_.sm_rate;
     const double busy = soft_max(products, loads);
     if (steps_ <= knobs_.stages) return busy;
-    const double lap = rates_.load_latency + (1 + knobs_.in_flight) * busy / sharing_;
+    const bool warm = knobs_.rolling != 0 || knobs_.prefetch >= steps_;
+    const double lap =
+        (warm ? rates_.warm_latency : rates_.load_latency) + (1 + knobs_.in_flight) * busy / sharing_;
     return soft_max(busy, lap / knobs_.stages * (1 - knobs_.stages / steps_));
   }
 
@@ -155,7 +167,11 @@ class Estimate {
   double power_us(double l2, double dram) const {
     const double flops = 2 * batch_ * m_ * n_ * k_;
     const double shared = flops / (2 * 16 * kWgmmaRows * plan_.columns) * wgmma_bytes();
-    const double energy = flops + rates_.power_per_l2_byte * l2 + rates_.power_per_dram_byte * dram +
+    // Tensor cores multiply whole tiles, and SMs without work still draw power.
+    const double paid =
+        2 * sharing_ * steps_ * knobs_.tile_m * knobs_.tile_n * knobs_.tile_k * query_.device.sms;
+    const double energy = flops + rates_.power_per_idle_sm * std::max(0.0, paid - flops) +
+                          rates_.power_per_l2_byte * l2 + rates_.power_per_dram_byte * dram +
                           rates_.power_per_shared_byte * shared;
     return energy / (rates_.power_share * query_.device.sustained_flops * 1e-6);
   }

@@ -35,6 +35,7 @@ const char* geometry_objection(const Knobs& knobs, const Plan& plan) {
   }
   if (knobs.cluster_m * knobs.cluster_n * knobs.split_k > kMaxCluster)
     return "a cluster has at most 8 blocks";
+  if (knobs.rolling != 0 && knobs.prefetch == 0) return "rolling needs a distance to prefetch at";
   if (knobs.stages <= knobs.in_flight) return "a single stage cannot stay in flight";
   if (knobs.split_k > 1 && (knobs.parts > 1 || knobs.store != kStoreDirect)) {
     return "split_k goes only with parts=1 and store=0";
@@ -97,12 +98,13 @@ void choose_details(const Query& query, Knobs& knobs) {
   const bool offline = query.mode == Mode::kOffline;
   knobs.pdl = offline ? kNextAfterWait : kNextAfterExit;
   knobs.prefetch = offline ? 4 : 0;
+  knobs.evict = several_rounds ? kEvictD : 0;
 
   for (const int store : {kStoreDeferred, kStoreStaged, kStoreDirect}) {
     knobs.store = store;
     const bool worthwhile = store == kStoreDeferred
                                 ? several_rounds
-                                : knobs.tile_m * knobs.tile_n >= 64 * 64 && work.cut_tiles < work.tiles;
+                                : knobs.tile_m * knobs.tile_n >= 64 * 32 && work.cut_tiles < work.tiles;
     Knobs smallest = knobs;
     smallest.stages = 2;
     if (worthwhile && find_objection(query, smallest, Plan(smallest, query.shape.kind)) == nullptr) return;
@@ -177,8 +179,11 @@ std::vector<Scored> arrangements(const Query& query, Knobs knobs) {
   const int64_t columns = ceil_div<int64_t>(shape.n, knobs.tile_n);
   const int64_t tiles = rows * columns * shape.batch;
   std::vector<Scored> found;
-  for (const auto& [cluster_m, cluster_n] : {std::pair{1, 1}, {2, 1}, {1, 2}, {2, 2}}) {
+  for (const auto& [cluster_m, cluster_n] :
+       {std::pair{1, 1}, {2, 1}, {1, 2}, {2, 2}, {4, 1}, {1, 4}, {4, 2}, {2, 4}}) {
     if (cluster_m > rows || cluster_n > columns) continue;
+    // Clusters of more than two leave SMs unused, which only a problem of a wave or so can afford.
+    if (cluster_m * cluster_n > 2 && tiles > 4 * query.device.sms) continue;
     for (const auto& [split_k, parts] : {std::pair{1, 1}, {1, 32}, {2, 1}, {3, 1}, {4, 1}, {6, 1}, {8, 1}}) {
       if (split_k > 1 && (shape.k < 128 * split_k || tiles * split_k > 2 * query.device.sms)) continue;
       if (cluster_m * cluster_n * split_k > kMaxCluster || (parts > 1 && shape.k < 1024)) continue;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <bit>
 #include <cstdint>
 
 #include "gemm/launch.h"
@@ -56,6 +57,10 @@ inline GemmSchedule make_schedule(const GemmLaunch& launch, const Division& divi
   const auto steps = static_cast<u32>(division.steps);
   const auto slices = static_cast<u32>(division.parts * launch.cluster_k);
   const auto band = static_cast<u32>(launch.band);
+  const auto in_flight =
+      static_cast<u32>(division.cut_tiles == division.tiles ? division.tiles : division.clusters);
+  const u32 wave_rows = std::min({band, rows, in_flight});
+  const u32 wave_columns = std::min(in_flight / wave_rows, columns);
   return {.jobs = static_cast<u32>(division.jobs),
           .clusters = static_cast<u32>(division.clusters),
           .whole_jobs = static_cast<u32>(division.tiles - division.cut_tiles),
@@ -64,6 +69,8 @@ inline GemmSchedule make_schedule(const GemmLaunch& launch, const Division& divi
           .steps = steps,
           .slice_steps = steps / slices,
           .long_slices = steps % slices,
+          .a_readers = std::bit_floor(wave_columns),
+          .b_readers = std::bit_floor(wave_rows),
           .batch_tiles = Divisor(rows * columns),
           .band_tiles = Divisor(std::min(band, rows) * columns),
           .last_band_height = Divisor(std::max(rows % band, 1U)),

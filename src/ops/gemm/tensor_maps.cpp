@@ -26,7 +26,7 @@ CUtensorMapSwizzle swizzle_of(int bytes) {
   return bytes == 32 ? CU_TENSOR_MAP_SWIZZLE_32B : CU_TENSOR_MAP_SWIZZLE_NONE;
 }
 
-void encode_map(TensorMap& map, const StridedMatrices& matrix, Box box, int promotion) {
+void encode_map(TensorMap& map, const StridedMatrices& matrix, Box box) {
   const auto element = static_cast<cuuint64_t>(size_of(matrix.type));
   const bool batched = matrix.batch > 1 && matrix.stride != 0;
   // A stride that is never stepped over may be anything in the call, but TMA wants a multiple of 16.
@@ -43,24 +43,21 @@ void encode_map(TensorMap& map, const StridedMatrices& matrix, Box box, int prom
                  &encoded, element == 2 ? CU_TENSOR_MAP_DATA_TYPE_UINT16 : CU_TENSOR_MAP_DATA_TYPE_UINT32, 3,
                  const_cast<void*>(matrix.data), sizes, strides, box_sizes, every_element,
                  CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle_of(box.inner * size_of(matrix.type)),
-                 promotion == 256 ? CU_TENSOR_MAP_L2_PROMOTION_L2_256B : CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
-                 CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
+                 CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
              "describing a matrix to TMA");
   map = std::bit_cast<TensorMap>(encoded);
 }
 
 // `matrix` comes as if K-major.
-void encode_operand(TensorMap& map, TensorMap& edge, StridedMatrices matrix, bool k_major, Box box,
-                    int promotion) {
+void encode_operand(TensorMap& map, TensorMap& edge, StridedMatrices matrix, bool k_major, Box box) {
   if (box.inner == 0) return;
   if (!k_major) {
     std::swap(matrix.inner, matrix.outer);
-    encode_map(map, matrix, box, promotion);
+    encode_map(map, matrix, box);
     return;
   }
-  if (matrix.outer >= box.outer) encode_map(map, matrix, box, promotion);
-  if (const int rest = matrix.outer % box.outer; rest > 0)
-    encode_map(edge, matrix, {box.inner, rest}, promotion);
+  if (matrix.outer >= box.outer) encode_map(map, matrix, box);
+  if (const int rest = matrix.outer % box.outer; rest > 0) encode_map(edge, matrix, {box.inner, rest});
 }
 
 }  // namespace
@@ -68,12 +65,11 @@ void encode_operand(TensorMap& map, TensorMap& edge, StridedMatrices matrix, boo
 void encode_maps(const GemmLaunch& launch, const GemmParams& call, GemmMaps& maps) {
   const GemmKind& kind = launch.kind;
   encode_operand(maps.a, maps.a_edge, {call.a, kind.in, call.k, call.m, call.lda, call.batch, call.stride_a},
-                 kind.a_k_major, launch.a_box, launch.l2_promotion);
+                 kind.a_k_major, launch.a_box);
   encode_operand(maps.b, maps.b_edge, {call.b, kind.in, call.k, call.n, call.ldb, call.batch, call.stride_b},
-                 kind.b_k_major, launch.b_box, launch.l2_promotion);
+                 kind.b_k_major, launch.b_box);
   if (launch.d_box.inner > 0) {
-    encode_map(maps.d, {call.d, kind.out, call.n, call.m, call.ldd, call.batch, call.stride_d}, launch.d_box,
-               launch.l2_promotion);
+    encode_map(maps.d, {call.d, kind.out, call.n, call.m, call.ldd, call.batch, call.stride_d}, launch.d_box);
   }
 }
 
