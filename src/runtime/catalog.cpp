@@ -34,9 +34,13 @@ double distance_between(const gemm::Shape& left, const gemm::Shape& right) {
          apart(left.batch, right.batch);
 }
 
-std::string faster_recipe(const Comparison& comparison) {
+bool is_loss(const Comparison& comparison) {
   const Baseline* best = best_baseline(comparison);
-  return best != nullptr && best->us * (1 + comparison.noise) < comparison.us ? best->recipe : "";
+  return best != nullptr && best->us * (1 + comparison.noise) < comparison.us;
+}
+
+std::string faster_recipe(const Comparison& comparison) {
+  return is_loss(comparison) ? best_baseline(comparison)->recipe : "";
 }
 
 void warn_if_stale(const db::Winner& winner, const std::string& driver_version, Warnings& warnings) {
@@ -78,7 +82,8 @@ Catalog::Catalog(const db::Snapshot& snapshot, Mode preferred, const std::string
       if (shape == nullptr) return;
       winners_.push_back({*shape, parse_objective(winner.key.objective).mode,
                           add_binary(winner.config, snapshot.cubins.at(winner.cubin_hash)),
-                          faster_recipe(winner.comparison), winner.provenance.versions.vendor});
+                          faster_recipe(winner.comparison), winner.provenance.versions.vendor,
+                          is_loss(winner.comparison)});
       warn_if_stale(winner, driver_version, warnings);
     });
   }

@@ -23,6 +23,7 @@ struct Tuned {
   const Binary* binary = nullptr;
   std::string vendor_recipe;   // Of a baseline that beat the binary by more than the noise, if one did.
   std::string vendor_version;  // That the recipe is for.
+  bool lost = false;           // A baseline beat the binary by more than the noise, with or without a recipe.
 };
 
 class Catalog {

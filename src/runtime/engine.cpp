@@ -93,6 +93,31 @@ void Engine::gemm(const Call& call, CUstream stream) {
   if (prepared.kernel == nullptr) refuse(call, prepared.choice);
 }
 
+Choice Engine::gemm_if_tuned(const Call& call, CUstream stream, AlgorithmFilter allowed) {
+  const std::span<const Tuned> covering = kernels_->catalog.covering(call.shape());
+  if (covering.empty()) {
+    return {.miss = kernels_->catalog.tuned_at_any_m(call.shape()) ? Miss::kOutOfRange : Miss::kUntuned};
+  }
+  const InsideContext inside(context_);
+  const VendorPlan* plan = vendor_plan(call, covering);
+  if (plan != nullptr && allowed(plan->algorithm) && plan->launch(call, stream)) {
+    return {.source = Source::kCublasLt};
+  }
+  if (covering.front().lost) return {};
+
+  Miss miss = Miss::kOperands;
+  for (const Tuned& tuned : covering) {
+    if (tuned.lost || !tuned.binary->takes(call, Scratch::kAllowed)) continue;
+    const gemm::Kernel& kernel = tuned.binary->kernel(device_);
+    if (kernel.scratch_bytes(call.params) <= call.scratch_bytes) {
+      kernel.launch(call.params, stream);
+      return {tuned.binary, tuned.shape.m == call.params.m ? Source::kWinner : Source::kRange};
+    }
+    miss = Miss::kScratch;
+  }
+  return {.miss = miss};
+}
+
 tilehound_choice Engine::choice(const Call& call) {
   if (call.empty()) return {.config = ""};
   const InsideContext inside(context_);

@@ -23,6 +23,12 @@ class Engine {
   void gemm(const Call& call, CUstream stream);
   tilehound_choice choice(const Call& call);
 
+  // For a caller that has a GEMM of its own to fall back on: it launches only what tuning found fastest, and
+  // compiles and counts nothing. The call is not empty. With Source::kNone nothing was launched; if there is
+  // no miss either, a baseline won the problem and cannot be run from here.
+  using AlgorithmFilter = bool (*)(const vendor::Algorithm& algorithm);
+  Choice gemm_if_tuned(const Call& call, CUstream stream, AlgorithmFilter allowed);
+
   tilehound_stats stats() const;
 
  private:
