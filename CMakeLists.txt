@@ -76,6 +76,7 @@ target_link_options(tilehound PRIVATE ${static_cxx_runtime} LINKER:--exclude-lib
 set_target_properties(tilehound PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION 0
                       LINK_DEPENDS "${PROJECT_SOURCE_DIR}/cmake/exports.map")
 
+add_subdirectory(dropin)
 add_subdirectory(cli)
 target_link_options(tilehound_cli PRIVATE ${static_cxx_runtime})
 add_subdirectory(examples)

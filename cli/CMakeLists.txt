@@ -1,10 +1,12 @@
 # Everything but main(), so that the tests can reach the printers.
-add_library(th_cli STATIC arguments.cpp console.cpp db_commands.cpp doctor_command.cpp gpu_commands.cpp
-            inputs.cpp listings.cpp output.cpp plan_commands.cpp)
+add_library(th_cli STATIC arguments.cpp console.cpp db_commands.cpp doctor_command.cpp gpu_commands.cpp gpu_time.cpp
+            inputs.cpp listings.cpp output.cpp plan_commands.cpp report_charts.cpp report_page.cpp run_command.cpp)
 target_include_directories(th_cli PUBLIC .)
-target_link_libraries(th_cli PUBLIC th_search th_sources)
-target_compile_definitions(th_cli PRIVATE TILEHOUND_VERSION="${PROJECT_VERSION}")
+target_link_libraries(th_cli PUBLIC th_search th_sources th_dropin_settings)
+target_compile_definitions(th_cli PRIVATE TILEHOUND_VERSION="${PROJECT_VERSION}"
+                           TILEHOUND_LIBRARY_FOLDER="${CMAKE_INSTALL_LIBDIR}")
 
 add_executable(tilehound_cli main.cpp)
 target_link_libraries(tilehound_cli PRIVATE th_cli)
+add_dependencies(tilehound_cli tilehound_dropin)
 set_target_properties(tilehound_cli PROPERTIES OUTPUT_NAME tilehound)

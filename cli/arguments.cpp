@@ -73,22 +73,33 @@ class Parser {
     add_tune();
     add_shapes_and_plan();
     add_bench_and_verify();
+    add_run();
     add_database_commands();
     add_device_option(
         add_command(app_, "doctor", "Show what is installed and what is missing", doctor_command));
   }
 
   Arguments parse(int argc, const char* const* argv) {
+    // What follows `run --` is the program's, and goes to it exactly as it is.
+    const auto* const end = argv + argc;
+    const auto* dashes = std::find(argv, end, std::string_view("--"));
+    if (std::find(argv, dashes, std::string_view("run")) == dashes) dashes = end;
     try {
-      app_.parse(argc, argv);
+      app_.parse(static_cast<int>(dashes - argv), argv);
     } catch (const CLI::Success& request) {
       app_.exit(request);
       return {};
     } catch (const CLI::ParseError& error) {
-      fail(Cause::kBadInput, "{}; see tilehound --help", error.what());
+      const bool lacks_dashes = app_.got_subcommand("run") && dashes == end;
+      fail(Cause::kBadInput, "{}; {}", error.what(),
+           lacks_dashes ? "put -- before the program" : "see tilehound --help");
     }
     if (arguments_.command == nullptr) fail(Cause::kBadInput, "expected a command\n\n{}", app_.help());
 
+    if (dashes != end) {
+      auto& words = arguments_.command == run_command ? arguments_.program : arguments_.sources;
+      words.insert(words.end(), dashes + 1, end);
+    }
     arguments_.command_line = "tilehound";
     for (int i = 1; i < argc; ++i) arguments_.command_line += " " + shell_quoted(argv[i]);
     convert_options();
@@ -158,6 +169,10 @@ class Parser {
                "Compilers at once (default: cores minus two)");
   }
 
+  void add_report_option(CLI::App& command) {
+    add_text(command, "--report", "FILE.html", report_, "Also write the results as a web page");
+  }
+
   void add_tune() {
     CLI::App& tune =
         add_command(app_, "tune", "Search for the fastest kernels, verify and store them", tune_command);
@@ -170,6 +185,7 @@ class Parser {
     add_gpu_option(tune, "With no GPU here, the one to predict for (default h100)");
     add_device_option(tune);
     add_jobs_option(tune);
+    add_report_option(tune);
   }
 
   void add_shapes_and_plan() {
@@ -192,11 +208,20 @@ class Parser {
         ->allow_extra_args(false);
     add_device_option(bench);
     add_jobs_option(bench);
+    add_report_option(bench);
 
     CLI::App& verify = add_command(app_, "verify", "Check stored winners again", verify_command);
     add_sources(verify, false);
     add_mode(verify, "Only this mode's winners");
     add_device_option(verify);
+  }
+
+  void add_run() {
+    CLI::App& run =
+        add_command(app_, "run", "Run a program with tuned kernels in place of cuBLAS's", run_command);
+    add_text(run, "--record", "FILE.csv", record_, "Add the program's GEMM shapes to this file, for tune");
+    add_text(run, "--mode", "MODE", mode_, "Whose winners to prefer: mixed (default), offline or server");
+    run.footer("The program comes last, after two dashes: tilehound run -- python serve.py");
   }
 
   void add_database_commands() {
@@ -223,9 +248,15 @@ class Parser {
     if (json_) arguments_.format = Format::kJson;
     if (csv_) arguments_.format = Format::kCsv;
 
-    if (database_ == "" || pack_ == "") fail(Cause::kBadInput, "a file's name is empty");
+    if (database_ == "" || pack_ == "" || record_ == "") fail(Cause::kBadInput, "a file's name is empty");
     arguments_.database = database_ ? std::filesystem::path(*database_) : db::default_path();
     arguments_.pack = pack_.value_or("");
+    arguments_.record = record_.value_or("");
+    arguments_.report = report_.value_or("");
+    // The ending keeps a slip from replacing a source or the database.
+    if (report_ && !report_->ends_with(".html") && !report_->ends_with(".htm")) {
+      fail(Cause::kBadInput, "--report is \"{}\"; expected a file name that ends in .html", *report_);
+    }
     if (tokens_) arguments_.source_options.tokens = sources::parse_tokens(*tokens_);
     // The two cores that are left feed the GPU, and run the search.
     if (arguments_.jobs == 0) arguments_.jobs = std::clamp(usable_cores() - 2, 1, kMostJobs);
@@ -252,7 +283,7 @@ class Parser {
   CLI::App app_{"Finds, verifies and stores the fastest GPU kernels for your shapes.", "tilehound"};
   Arguments arguments_;
   // As typed.
-  std::optional<std::string> database_, pack_, tokens_, mode_, gap_, budget_;
+  std::optional<std::string> database_, pack_, record_, report_, tokens_, mode_, gap_, budget_;
   bool json_ = false;
   bool csv_ = false;
 };

@@ -12,7 +12,7 @@
 
 namespace tilehound::cli {
 
-enum class Exit { kDone = 0, kFailed = 1, kBadInput = 2 };
+enum class Exit { kDone = 0, kFailed = 1, kBadInput = 2, kCannotStart = 126, kNoSuchProgram = 127 };
 
 struct Arguments {
   Exit (*command)(const Arguments&) = nullptr;  // Null if help or the version was asked for, and printed.
@@ -36,6 +36,9 @@ struct Arguments {
   std::vector<std::string> configs;
   bool measurements = false;
   std::filesystem::path pack;
+  std::filesystem::path report;      // Empty without --report.
+  std::filesystem::path record;      // Empty without --record.
+  std::vector<std::string> program;  // With its arguments.
 };
 
 // Throws Cause::kBadInput.

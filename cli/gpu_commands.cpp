@@ -2,12 +2,14 @@
 #include <algorithm>
 
 #include "base/error.hpp"
+#include "base/files.hpp"
 #include "commands.hpp"
 #include "console.hpp"
 #include "inputs.hpp"
 #include "jit/compiler.hpp"
 #include "jit/pool.hpp"
 #include "listings.hpp"
+#include "report_page.hpp"
 #include "search/bench.hpp"
 #include "search/tune.hpp"
 
@@ -58,6 +60,17 @@ Exit conclude(const std::vector<Report>& reports, const Listing& listing, const 
   return status;
 }
 
+// `versions` is nothing if the times are predicted.
+void write_report(const std::vector<Report>& reports, const sources::Workload& workload, const Target& target,
+                  const std::optional<Versions>& versions, const Arguments& arguments) {
+  if (arguments.report.empty()) return;
+  PageContent content{reports, workload.unsupported, target, versions, arguments.command_line};
+  // With other sources beside it, the workload is not the trace's.
+  if (arguments.sources.size() == 1) content.gpu_time = read_gpu_time(arguments.sources.front());
+  write_file_atomically(arguments.report, report_page(content));
+  note(formatted("the report is in {}", arguments.report.string()));
+}
+
 search::TuneOptions tune_options(const Arguments& arguments) {
   return {.objective = arguments.objective.value_or(Objective{}),
           .candidates = arguments.candidates,
@@ -76,7 +89,9 @@ Exit tune_without_gpu(const sources::Workload& workload, const Arguments& argume
   jit::CompilePool pool(arguments.jobs);
   const std::vector<Report> reports =
       search::predict(workload.entries, options, target.device, console_host("compiling", pool));
-  return conclude(reports, predicted_listing(reports, target), arguments);
+  const Exit status = conclude(reports, predicted_listing(reports, target), arguments);
+  write_report(reports, workload, target, std::nullopt, arguments);
+  return status;
 }
 
 Exit tune_on_gpu(const sources::Workload& workload, const Arguments& arguments) {
@@ -94,7 +109,9 @@ Exit tune_on_gpu(const sources::Workload& workload, const Arguments& arguments) 
   Listing listing =
       measured_listing(reports, {referee->device(), options.objective}, referee->versions().vendor);
   listing.summary.push_back(formatted("Winners and measurements are in {}.", arguments.database.string()));
-  return conclude(reports, listing, arguments);
+  const Exit status = conclude(reports, listing, arguments);
+  write_report(reports, workload, {referee->device(), options.objective}, referee->versions(), arguments);
+  return status;
 }
 
 // The first reports are of `winners`. The rest are of problems that have none.
@@ -144,7 +161,9 @@ Exit bench_command(const Arguments& arguments) {
       search::bench(workload.entries, options, *referee, database.get(), console_host("measuring", pool));
   const Listing listing =
       measured_listing(reports, {referee->device(), options.objective}, referee->versions().vendor);
-  return exit_status(workload, conclude(reports, listing, arguments));
+  const Exit status = conclude(reports, listing, arguments);
+  write_report(reports, workload, {referee->device(), options.objective}, referee->versions(), arguments);
+  return exit_status(workload, status);
 }
 
 Exit verify_command(const Arguments& arguments) {

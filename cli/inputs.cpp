@@ -10,15 +10,6 @@
 namespace tilehound::cli {
 namespace {
 
-std::string fields_text(const std::vector<Problem::Field>& fields) {
-  std::vector<std::string> pairs;
-  for (const auto& [key, value] : fields) {
-    const std::string text = std::visit([](const auto& held) { return formatted("{}", held); }, value);
-    if (!text.empty()) pairs.push_back(formatted("{}={}", key, text));
-  }
-  return join(pairs, ",");
-}
-
 // --mode server alone stands for every gap.
 bool is_wanted_objective(const std::string& stored, const Arguments& arguments) {
   if (!arguments.objective) return true;

@@ -53,6 +53,15 @@ Row fields_row(const std::vector<Problem::Field>& fields) {
   return row;
 }
 
+std::string fields_text(const std::vector<Problem::Field>& fields) {
+  std::vector<std::string> pairs;
+  for (const auto& [key, value] : fields) {
+    const std::string text = std::visit([](const auto& held) { return formatted("{}", held); }, value);
+    if (!text.empty()) pairs.push_back(formatted("{}={}", key, text));
+  }
+  return join(pairs, ",");
+}
+
 void append(Row& row, const Row& more) { row.insert(row.end(), more.begin(), more.end()); }
 
 std::string to_json(const std::vector<Row>& rows) {

@@ -23,6 +23,8 @@ Value known(double figure);
 Value known(std::string text);
 
 Row fields_row(const std::vector<Problem::Field>& fields);
+// "m=16,n=4096", without the fields that are empty.
+std::string fields_text(const std::vector<Problem::Field>& fields);
 void append(Row& row, const Row& more);
 
 std::string to_json(const std::vector<Row>& rows);

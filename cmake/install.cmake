@@ -3,6 +3,7 @@ include(CMakePackageConfigHelpers)
 
 set(package_folder "${CMAKE_INSTALL_LIBDIR}/cmake/tilehound")
 install(TARGETS tilehound_cli)
+install(TARGETS tilehound_dropin DESTINATION "${CMAKE_INSTALL_LIBDIR}")
 install(TARGETS tilehound EXPORT tilehound INCLUDES DESTINATION "${CMAKE_INSTALL_INCLUDEDIR}")
 install(DIRECTORY include/tilehound TYPE INCLUDE)
 install(FILES LICENSE TYPE DOC)

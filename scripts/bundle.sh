@@ -23,9 +23,9 @@ cp "$source/scripts/run-tests.sh" "$bundle/run-tests"
 for program in "$build"/bin/*; do
   [[ $program == */package_tests ]] || cp "$program" "$bundle/bin"
 done
-cp -a "$build"/lib/*.so* "$bundle/lib"
+cp -a "$build"/lib/*.so* "$build"/lib/fake-* "$bundle/lib"
 "$source/scripts/install-with-example.sh" "$build" "$bundle" >/dev/null
-strip "$bundle"/bin/* "$bundle"/lib/*.so.*.*
+strip "$bundle"/bin/* "$bundle"/lib/*.so.*.* "$bundle"/lib/libtilehound_dropin.so
 
 tar -C "$source" -c --exclude='tests/*.[ch]pp' docs examples tests | tar -C "$bundle" -x
 echo "$bundle ($(du -sh "$bundle" | cut -f 1)): copy it to the GPU host, and run its run-tests"

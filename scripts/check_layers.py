@@ -19,6 +19,7 @@ LAYERS = [
     "src/sources",
     "src/referee",
     "src/search",
+    "dropin",
     "cli",
 ]
 SUFFIXES = {".c", ".h", ".cpp", ".hpp", ".cu", ".cuh"}

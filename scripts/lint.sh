@@ -15,7 +15,7 @@ format_c() { files '*.c' '*.h' '*.cpp' '*.hpp' '*.cu' '*.cuh' | xargs -0 clang-f
 tidy() {
   sed -En 's/^ *"file": "(.*)",?$/\1/p' build/compile_commands.json | sort -u |
     xargs -d '\n' -n 1 -P "$(nproc)" clang-tidy-14 -p build --quiet \
-      "--header-filter=^$(pwd -P)/(benchmarks|cli|examples|include|src|tests)/" 2>&1 |
+      "--header-filter=^$(pwd -P)/(benchmarks|cli|dropin|examples|include|src|tests)/" 2>&1 |
     sed '/ warnings\? generated\.$/d'
 }
 

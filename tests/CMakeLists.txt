@@ -55,7 +55,7 @@ file(GLOB folders CONFIGURE_DEPENDS RELATIVE "${CMAKE_CURRENT_SOURCE_DIR}" */*_t
 list(TRANSFORM folders REPLACE "/.*" "")
 list(REMOVE_DUPLICATES folders)
 if(TILEHOUND_SANITIZE)
-  list(REMOVE_ITEM folders package)  # An ordinary program cannot link a sanitized library.
+  list(REMOVE_ITEM folders dropin package)  # An ordinary program cannot link a sanitized library.
 endif()
 foreach(name IN LISTS folders)
   add_test_folder(${name})

@@ -1,0 +1,222 @@
+#include "report_page.hpp"
+
+#include <algorithm>
+#include <cmath>
+
+#include "base/format.hpp"
+#include "listings.hpp"
+#include "report_assets.hpp"
+#include "report_charts.hpp"
+
+namespace tilehound::cli {
+namespace {
+
+std::string time_text(double us) {
+  if (us >= 1e6) return formatted("{:.2f} s", us / 1e6);
+  return us >= 1e3 ? formatted("{:.2f} ms", us / 1e3) : formatted("{:.1f} µs", us);
+}
+
+double calls_of(const search::Report& report) { return static_cast<double>(report.entry.calls); }
+
+std::string card(const std::string& figure, const std::string& meaning) {
+  return formatted(R"(<div class="card"><b>{}</b>{}</div>)", figure, meaning);
+}
+
+// Over the problems that have baselines, each times its calls. Losses count.
+struct WorkloadTime {
+  double baseline_us = 0;
+  double own_us = 0;
+};
+
+WorkloadTime workload_time(const std::vector<search::Report>& reports) {
+  WorkloadTime time;
+  for (const search::Report& report : reports) {
+    if (speedup(report.comparison) == 0) continue;
+    time.baseline_us += calls_of(report) * best_baseline(report.comparison)->us;
+    time.own_us += calls_of(report) * report.comparison.us;
+  }
+  return time;
+}
+
+std::string comparison_cards(const PageContent& content, const search::Summary& summary) {
+  const auto [before, after] = workload_time(content.reports);
+  std::string cards =
+      card(formatted("{} {}", time_text(std::abs(before - after)), after <= before ? "saved" : "lost"),
+           formatted("{:.1f}% of the workload's GEMM time: {} with the best baselines, {} with tilehound",
+                     100 * std::abs(1 - after / before), time_text(before), time_text(after))) +
+      card(formatted("{:.3f}×", summary.speedup), "speedup over the best baseline (geometric mean)") +
+      card(formatted("{} of {} won", summary.won, summary.compared),
+           formatted("{} tied, {} lost; median noise {:.1f}%", summary.tied, summary.lost.size(),
+                     100 * summary.median_noise));
+  if (const std::optional<GpuTime>& trace = content.gpu_time) {
+    // The trace may have GEMMs that were not tuned, and no more can be saved than it spent.
+    const double saved = std::min(before, trace->gemm_us) * (1 - after / before);
+    cards += card(formatted("{:.3f}×", trace->all_us / (trace->all_us - saved)),
+                  "to expect end to end, if the GPU is never idle (an estimate)");
+  }
+  return cards;
+}
+
+std::string headline(const PageContent& content) {
+  const search::Summary summary = search::summarize(content.reports);
+  std::string notice;
+  std::string cards;
+  if (summary.compared > 0) {
+    cards = comparison_cards(content, summary);
+    if (summary.compared < content.reports.size()) {
+      notice = formatted("These figures cover {} of {} problems. The table says what became of the rest.",
+                         summary.compared, content.reports.size());
+    }
+  } else {
+    double total = 0;
+    for (const search::Report& report : content.reports) total += calls_of(report) * own_us(report);
+    if (total > 0)
+      cards = card(time_text(total),
+                   content.versions ? "the workload's GEMM time" : "the workload's GEMM time, predicted");
+    notice = content.versions ? "No problem was compared with a baseline, so there are no speedups."
+                              : "<b>Nothing here was measured.</b> There was no GPU, so every time is "
+                                "predicted by the cost model, and there are no speedups.";
+  }
+  if (const std::optional<GpuTime>& trace = content.gpu_time) {
+    cards += card(formatted("{:.0f}%", 100 * trace->gemm_us / trace->all_us),
+                  formatted("of the trace's {} of GPU time is in GEMM kernels, going by their names",
+                            time_text(trace->all_us)));
+  }
+  return (notice.empty() ? "" : formatted(R"(<p class="notice">{}</p>)", notice)) +
+         formatted(R"(<div class="cards">{}</div>)", cards);
+}
+
+std::string text_cell(std::string_view text) { return formatted("<td>{}</td>", escape_html(text)); }
+
+std::string number_cell(double value, const std::string& text, bool known = true) {
+  return known ? formatted(R"(<td class="number" data-value="{}">{}</td>)", value, text)
+               : R"(<td class="number">–</td>)";
+}
+
+std::string sortable_table(const std::vector<Listing::Column>& columns, const std::string& rows) {
+  std::string heads;
+  for (const auto& [title, align] : columns) {
+    heads += formatted("<th{}><button>{}</button></th>",
+                       align == Listing::Column::kRight ? R"( class="number")" : "", title);
+  }
+  return formatted(
+      "<div class=\"scroll\"><table><thead><tr>{}</tr></thead><tbody>\n{}</tbody></table></div>\n", heads,
+      rows);
+}
+
+std::string baseline_cells(const search::Report& report) {
+  const Comparison& comparison = report.comparison;
+  const bool known = speedup(comparison) > 0;
+  const Baseline best = known ? *best_baseline(comparison) : Baseline{"–"};
+  const double saved = calls_of(report) * (best.us - comparison.us);
+  return number_cell(best.us, microseconds_text(best.us), known) + text_cell(best.name) +
+         number_cell(speedup(comparison), formatted("{:.3f}×", speedup(comparison)), known) +
+         number_cell(comparison.noise, formatted("{:.1f}%", 100 * comparison.noise), comparison.us > 0) +
+         number_cell(saved, formatted("{:.1f}", saved), known);
+}
+
+std::string status_cell(const search::Report& report) {
+  const bool untuned =
+      report.status == search::Status::kMeasured && report.choice == search::Choice::kFirstChoice;
+  const std::string status = untuned ? "not tuned" : status_name(report.status);
+  const std::string& detail = report.status == search::Status::kFailed ? report.reason : report.config;
+  if (detail.empty()) return text_cell(status);
+  return formatted("<td><details><summary>{}</summary><code>{}</code></details></td>", status,
+                   escape_html(detail));
+}
+
+std::string problem_table(const PageContent& content) {
+  constexpr auto kNumber = Listing::Column::kRight;
+  const bool measured = content.versions.has_value();
+  std::vector<Listing::Column> columns{
+      {"problem"}, {"calls", kNumber}, {measured ? "tilehound µs" : "predicted µs", kNumber}};
+  if (measured) {
+    columns.insert(columns.end(), {{"baseline µs", kNumber},
+                                   {"baseline"},
+                                   {"speedup", kNumber},
+                                   {"noise", kNumber},
+                                   {"saved µs", kNumber}});
+  }
+  columns.insert(columns.end(), {{measured ? "of limit" : "predicted of limit", kNumber}, {"kernel"}});
+
+  std::string rows;
+  for (const search::Report& report : content.reports) {
+    const double us = own_us(report);
+    const double share = us > 0 ? limit_us(*report.entry.problem, content.target.device) / us : 0;
+    rows += "<tr>" + text_cell(report.entry.problem->label()) +
+            number_cell(calls_of(report), std::to_string(report.entry.calls)) +
+            number_cell(us, microseconds_text(us), us > 0) + (measured ? baseline_cells(report) : "") +
+            number_cell(share, formatted("{:.0f}%", 100 * share), us > 0) + status_cell(report) + "</tr>\n";
+  }
+  return R"(<h2>Every problem</h2><p class="aside">Click a heading to sort, and a kernel for its config.</p>)" +
+         sortable_table(columns, rows);
+}
+
+std::string unsupported_table(const std::vector<sources::Unsupported>& problems) {
+  if (problems.empty()) return "";
+  std::string rows;
+  for (const auto& [fields, calls, reason] : problems) {
+    rows += "<tr>" + text_cell(fields_text(fields)) +
+            number_cell(static_cast<double>(calls), std::to_string(calls)) + text_cell(reason) + "</tr>\n";
+  }
+  return "<h2>Problems that tilehound cannot run</h2>" +
+         sortable_table({{"problem"}, {"calls", Listing::Column::kRight}, {"reason"}}, rows);
+}
+
+std::string_view mode_meaning(Mode mode) {
+  if (mode == Mode::kMixed)
+    return "the GPU's time for a call that follows an ordinary kernel, in a CUDA graph";
+  if (mode == Mode::kOffline)
+    return "the GPU's time for a call that follows another like it, in a CUDA graph";
+  return "the host's time from a call to its completion, after the GPU has idled";
+}
+
+std::string method(const PageContent& content) {
+  std::vector<std::string> points{formatted("<b>Mode {}:</b> {}.", objective_text(content.target.objective),
+                                            mode_meaning(content.target.objective.mode))};
+  if (const std::optional<Versions>& versions = content.versions) {
+    points.insert(
+        points.end(),
+        {"<b>Times</b> are medians of interleaved rounds on normally distributed data, taken afresh once the "
+         "kernel was chosen and had passed its checks. Those marked “stored” are from an earlier run.",
+         "<b>The baseline</b> is the fastest of cuBLAS (cublas), cuBLASLt's first choice (lt_heuristic) and "
+         "the best that cuBLASLt offers (lt_tuned). A program usually gets one of the first two.",
+         "<b>Noise</b> is the difference between two timings of the same kernel. A speedup that close to 1 "
+         "is a tie.",
+         "<b>Time saved</b> is each problem's difference times its calls, losses included. A source without "
+         "call counts gives each problem one.",
+         formatted("<b>Software:</b> driver {}; {}; {}.", escape_html(versions->driver),
+                   escape_html(versions->compiler),
+                   versions->vendor.empty() ? "no cuBLAS" : escape_html(versions->vendor))});
+  } else {
+    points.emplace_back(
+        "<b>Times</b> are the cost model's. The kernels were compiled, but never run or checked.");
+  }
+  points.emplace_back(
+      "<b>The limit</b> is the time at the GPU's sustained arithmetic or memory rate, plus 1 µs for a "
+      "launch.");
+  return formatted("<h2>Method</h2><ul><li>{}</li></ul>\n", join(points, "</li>\n<li>"));
+}
+
+}  // namespace
+
+std::string report_page(const PageContent& content) {
+  const std::string title =
+      formatted("{} on {}", content.versions ? "GEMM performance" : "Predicted GEMM performance",
+                escape_html(content.target.device.name));
+  return formatted(R"(<!DOCTYPE html>
+<html lang="en"><head><meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">
+<title>{0}</title><style>{1}</style></head>
+<body><header><h1>{0}</h1><p>tilehound {2} · {3}</p><p><code>{4}</code></p></header>
+<main>{5}</main>
+<script>{6}</script></body></html>
+)",
+                   title, kPageStyle, TILEHOUND_VERSION, counted(content.reports.size(), "problem"),
+                   escape_html(content.command),
+                   headline(content) + speedup_figure(content.reports) +
+                       roofline_figure(content.reports, content.target.device) + problem_table(content) +
+                       unsupported_table(content.unsupported) + method(content),
+                   kPageScript);
+}
+
+}  // namespace tilehound::cli

@@ -1,0 +1,136 @@
+// The functions that take the place of cuBLAS's. Each serves its call, or hands it on with the same
+// arguments.
+#include <pthread.h>
+
+#include "dropin/server.hpp"
+
+#define TILEHOUND_REPLACEMENT extern "C" __attribute__((visibility("default"))) cublasStatus_t
+#define TILEHOUND_CALLER __builtin_return_address(0)
+
+namespace tilehound::dropin {
+namespace {
+
+// Made at the first call, since most processes that inherit the library never make one. Never destroyed,
+// since calls may come while the process exits.
+std::atomic<Server*> process_server = nullptr;
+
+Server& server() {
+  Server* existing = process_server.load();
+  if (existing != nullptr) return *existing;
+  auto made = std::make_unique<Server>();
+  return process_server.compare_exchange_strong(existing, made.get()) ? *made.release() : *existing;
+}
+
+// A forked child starts afresh: the counts, rows, kernels and perhaps held locks are its parent's.
+__attribute__((constructor)) void on_load() {
+  pthread_atfork(nullptr, nullptr, [] { process_server = nullptr; });
+}
+
+__attribute__((destructor)) void on_unload() {
+  if (const Server* existing = process_server.load()) existing->print_summary();
+}
+
+// cuBLAS runs a GEMM through cublasLtMatmul, which must not count as another call.
+thread_local bool inside_gemm = false;
+
+template <class Translate, class Function, class... Arguments>
+cublasStatus_t serve_or_pass_on(const Translate& translate, Function original, Arguments... arguments) {
+  if (original == nullptr) return CUBLAS_STATUS_NOT_INITIALIZED;
+  if (inside_gemm) return original(arguments...);
+  inside_gemm = true;
+  const cublasStatus_t status = server().serve(translate()) ? CUBLAS_STATUS_SUCCESS : original(arguments...);
+  inside_gemm = false;
+  return status;
+}
+
+auto translator(const Blas& blas, cublasHandle_t handle, const BlasGemm& gemm, cublasGemmAlgo_t algorithm) {
+  return [&blas, handle, &gemm, algorithm] {
+    return translate(blas, handle, gemm, algorithm, server().workspace(handle));
+  };
+}
+
+template <class Function, class... Arguments>
+cublasStatus_t change_workspace(const std::optional<vendor::Workspace>& workspace, Function original,
+                                cublasHandle_t handle, Arguments... arguments) {
+  if (original == nullptr) return CUBLAS_STATUS_NOT_INITIALIZED;
+  // Forgotten first: once a handle is destroyed, another thread may get its address.
+  server().set_workspace(handle, std::nullopt);
+  const cublasStatus_t status = original(handle, arguments...);
+  if (workspace && status == CUBLAS_STATUS_SUCCESS) server().set_workspace(handle, workspace);
+  return status;
+}
+
+}  // namespace
+}  // namespace tilehound::dropin
+
+using namespace tilehound::dropin;
+
+TILEHOUND_REPLACEMENT cublasGemmEx(cublasHandle_t handle, cublasOperation_t transa, cublasOperation_t transb,
+                                   int m, int n, int k, const void* alpha, const void* a, cudaDataType a_type,
+                                   int lda, const void* b, cudaDataType b_type, int ldb, const void* beta,
+                                   void* c, cudaDataType c_type, int ldc, cublasComputeType_t compute,
+                                   cublasGemmAlgo_t algorithm) {
+  const Blas blas = blas_of(TILEHOUND_CALLER);
+  const Matrix out{c, c_type, ldc};
+  const BlasGemm gemm{transa,           transb,           m,   n,   k,      alpha, beta,
+                      {a, a_type, lda}, {b, b_type, ldb}, out, out, compute};
+  return serve_or_pass_on(translator(blas, handle, gemm, algorithm), blas.cublasGemmEx, handle, transa,
+                          transb, m, n, k, alpha, a, a_type, lda, b, b_type, ldb, beta, c, c_type, ldc,
+                          compute, algorithm);
+}
+
+TILEHOUND_REPLACEMENT cublasGemmStridedBatchedEx(
+    cublasHandle_t handle, cublasOperation_t transa, cublasOperation_t transb, int m, int n, int k,
+    const void* alpha, const void* a, cudaDataType a_type, int lda, long long stride_a, const void* b,
+    cudaDataType b_type, int ldb, long long stride_b, const void* beta, void* c, cudaDataType c_type, int ldc,
+    long long stride_c, int batch, cublasComputeType_t compute, cublasGemmAlgo_t algorithm) {
+  const Blas blas = blas_of(TILEHOUND_CALLER);
+  const Matrix first{a, a_type, lda, stride_a};
+  const Matrix second{b, b_type, ldb, stride_b};
+  const Matrix out{c, c_type, ldc, stride_c};
+  const BlasGemm gemm{transa, transb, m, n, k, alpha, beta, first, second, out, out, compute, batch};
+  return serve_or_pass_on(translator(blas, handle, gemm, algorithm), blas.cublasGemmStridedBatchedEx, handle,
+                          transa, transb, m, n, k, alpha, a, a_type, lda, stride_a, b, b_type, ldb, stride_b,
+                          beta, c, c_type, ldc, stride_c, batch, compute, algorithm);
+}
+
+TILEHOUND_REPLACEMENT cublasHgemm(cublasHandle_t handle, cublasOperation_t transa, cublasOperation_t transb,
+                                  int m, int n, int k, const __half* alpha, const __half* a, int lda,
+                                  const __half* b, int ldb, const __half* beta, __half* c, int ldc) {
+  const Blas blas = blas_of(TILEHOUND_CALLER);
+  const Matrix first{a, CUDA_R_16F, lda};
+  const Matrix second{b, CUDA_R_16F, ldb};
+  const Matrix out{c, CUDA_R_16F, ldc};
+  const BlasGemm gemm{transa, transb, m, n, k, alpha, beta, first, second, out, out, CUBLAS_COMPUTE_16F};
+  return serve_or_pass_on(translator(blas, handle, gemm, CUBLAS_GEMM_DEFAULT), blas.cublasHgemm, handle,
+                          transa, transb, m, n, k, alpha, a, lda, b, ldb, beta, c, ldc);
+}
+
+TILEHOUND_REPLACEMENT cublasLtMatmul(cublasLtHandle_t handle, cublasLtMatmulDesc_t operation,
+                                     const void* alpha, const void* a, cublasLtMatrixLayout_t a_layout,
+                                     const void* b, cublasLtMatrixLayout_t b_layout, const void* beta,
+                                     const void* c, cublasLtMatrixLayout_t c_layout, void* d,
+                                     cublasLtMatrixLayout_t d_layout, const cublasLtMatmulAlgo_t* algorithm,
+                                     void* workspace, size_t workspace_bytes, cudaStream_t stream) {
+  const Lt lt = lt_of(TILEHOUND_CALLER);
+  const LtGemm gemm{operation, alpha, a,        a_layout, b,        b_layout,
+                    beta,      c,     c_layout, d,        d_layout, {workspace, workspace_bytes},
+                    stream};
+  return serve_or_pass_on([&] { return handle != nullptr ? translate(lt, gemm) : Fate::kDegenerate; },
+                          lt.cublasLtMatmul, handle, operation, alpha, a, a_layout, b, b_layout, beta, c,
+                          c_layout, d, d_layout, algorithm, workspace, workspace_bytes, stream);
+}
+
+TILEHOUND_REPLACEMENT cublasSetWorkspace_v2(cublasHandle_t handle, void* workspace, size_t bytes) {
+  return change_workspace({{workspace, bytes}}, blas_of(TILEHOUND_CALLER).cublasSetWorkspace_v2, handle,
+                          workspace, bytes);
+}
+
+// Setting the stream, even to the same one, returns a handle to cuBLAS's own workspace.
+TILEHOUND_REPLACEMENT cublasSetStream_v2(cublasHandle_t handle, cudaStream_t stream) {
+  return change_workspace(std::nullopt, blas_of(TILEHOUND_CALLER).cublasSetStream_v2, handle, stream);
+}
+
+TILEHOUND_REPLACEMENT cublasDestroy_v2(cublasHandle_t handle) {
+  return change_workspace(std::nullopt, blas_of(TILEHOUND_CALLER).cublasDestroy_v2, handle);
+}

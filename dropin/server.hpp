@@ -1,0 +1,39 @@
+// The drop-in's state in one process.
+#pragma once
+
+#include <unordered_map>
+
+#include "dropin/gpus.hpp"
+#include "dropin/recorder.hpp"
+
+namespace tilehound::dropin {
+
+// Thread-safe. Whatever goes wrong is a warning on standard error, and leaves the call to cuBLAS.
+class Server {
+ public:
+  // Takes its settings from the environment, and opens nothing yet.
+  Server();
+
+  // Records and counts the call. False if it is still cuBLAS's to run.
+  bool serve(const Translation& translation);
+
+  // cuBLAS has no function that tells a handle's workspace, so the drop-in follows those that change it.
+  void set_workspace(cublasHandle_t handle, const std::optional<vendor::Workspace>& workspace);
+  std::optional<vendor::Workspace> workspace(cublasHandle_t handle);
+
+  void print_summary() const;
+
+ private:
+  Fate fate_of(const Request& request);
+
+  runtime::Warnings warnings_;
+  Tally tally_;
+  std::optional<Recorder> recorder_;
+  std::optional<Gpus> gpus_;  // Nothing without a database.
+  std::atomic<bool> announced_ = false;
+
+  std::mutex mutex_;  // Guards workspaces_.
+  std::unordered_map<cublasHandle_t, std::optional<vendor::Workspace>> workspaces_;
+};
+
+}  // namespace tilehound::dropin

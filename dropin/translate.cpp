@@ -1,0 +1,247 @@
+#include "dropin/translate.hpp"
+
+#include <algorithm>
+#include <cstring>
+
+namespace tilehound::dropin {
+namespace {
+
+// 0 for a type that tilehound lacks.
+int32_t own_type(cudaDataType type) {
+  if (type == CUDA_R_16F) return TILEHOUND_F16;
+  if (type == CUDA_R_16BF) return TILEHOUND_BF16;
+  return type == CUDA_R_32F ? TILEHOUND_F32 : 0;
+}
+
+bool has_known_types(const BlasGemm& gemm) {
+  const cudaDataType in = gemm.a.type;
+  const cudaDataType out = gemm.d.type;
+  if (gemm.b.type != in || gemm.c.type != out) return false;
+  if (gemm.compute == CUBLAS_COMPUTE_16F) return in == CUDA_R_16F && out == CUDA_R_16F;
+  return gemm.compute == CUBLAS_COMPUTE_32F && (in == CUDA_R_16F || in == CUDA_R_16BF) &&
+         (out == in || out == CUDA_R_32F);
+}
+
+// cuBLAS asks more than tilehound does: a leading dimension must hold a column even if there is only one.
+bool is_valid_product(const BlasGemm& gemm) {
+  const auto is_operation = [](cublasOperation_t operation) {
+    return operation == CUBLAS_OP_N || operation == CUBLAS_OP_T || operation == CUBLAS_OP_C;
+  };
+  return is_operation(gemm.transa) && is_operation(gemm.transb) && gemm.alpha != nullptr &&
+         gemm.beta != nullptr && std::min({gemm.m, gemm.n, gemm.k, gemm.batch}) > 0 &&
+         std::min(gemm.c.ld, gemm.d.ld) >= gemm.m &&
+         gemm.a.ld >= (gemm.transa == CUBLAS_OP_N ? gemm.m : gemm.k) &&
+         gemm.b.ld >= (gemm.transb == CUBLAS_OP_N ? gemm.k : gemm.n);
+}
+
+float read_scalar(const void* pointer, cublasComputeType_t compute) {
+  if (compute != CUBLAS_COMPUTE_16F) return *static_cast<const float*>(pointer);
+  __half_raw bits{};
+  std::memcpy(&bits.x, pointer, sizeof bits.x);
+  return __half2float(bits);
+}
+
+int32_t own_layout(const BlasGemm& gemm) {
+  const bool plain_b = gemm.transb == CUBLAS_OP_N;
+  if (gemm.transa == CUBLAS_OP_N) return plain_b ? TILEHOUND_LAYOUT_NN : TILEHOUND_LAYOUT_NT;
+  return plain_b ? TILEHOUND_LAYOUT_TN : TILEHOUND_LAYOUT_TT;
+}
+
+// A column-major D is the row-major transpose of D, so A changes places with B, and M with N.
+Translation complete(Request request, const BlasGemm& gemm, vendor::Workspace workspace) {
+  if (gemm.compute == CUBLAS_COMPUTE_16F_PEDANTIC || gemm.compute == CUBLAS_COMPUTE_32F_PEDANTIC) {
+    return Fate::kPedantic;
+  }
+  if (!has_known_types(gemm)) return Fate::kTypes;
+  if (!is_valid_product(gemm)) return Fate::kDegenerate;
+  const tilehound_gemm_args args{.struct_size = sizeof(tilehound_gemm_args),
+                                 .a_type = own_type(gemm.b.type),
+                                 .b_type = own_type(gemm.a.type),
+                                 .d_type = own_type(gemm.d.type),
+                                 .layout = own_layout(gemm),
+                                 .m = gemm.n,
+                                 .n = gemm.m,
+                                 .k = gemm.k,
+                                 .a = gemm.b.data,
+                                 .lda = gemm.b.ld,
+                                 .b = gemm.a.data,
+                                 .ldb = gemm.a.ld,
+                                 .d = const_cast<void*>(gemm.d.data),
+                                 .ldd = gemm.d.ld,
+                                 .alpha = read_scalar(gemm.alpha, gemm.compute),
+                                 .beta = read_scalar(gemm.beta, gemm.compute),
+                                 .c = gemm.c.data,
+                                 .ldc = gemm.c.ld,
+                                 .bias = gemm.bias,
+                                 .batch = gemm.batch,
+                                 .stride_a = gemm.b.stride,
+                                 .stride_b = gemm.a.stride,
+                                 .stride_c = gemm.c.stride,
+                                 .stride_d = gemm.d.stride,
+                                 .scratch = workspace.memory,
+                                 .scratch_bytes = workspace.memory != nullptr ? workspace.bytes : 0};
+  if (args.alpha == 0) return Fate::kDegenerate;
+  try {
+    request.call = runtime::read_call(&args, runtime::Purpose::kLaunch);
+  } catch (const Error&) {
+    return Fate::kDegenerate;  // Whether it is an error is for cuBLAS to say.
+  }
+  return request;
+}
+
+// Reads one of cuBLASLt's descriptors. T must be as wide as the attribute.
+template <class Descriptor, class Attribute>
+class Attributes {
+ public:
+  using Getter = cublasStatus_t (*)(Descriptor, Attribute, void*, size_t, size_t*);
+
+  Attributes(Getter getter, Descriptor descriptor) : getter_(getter), descriptor_(descriptor) {}
+
+  template <class T>
+  T get(Attribute attribute) {
+    T value{};
+    readable_ &= read(attribute, value);
+    return value;
+  }
+
+  // For attributes that some releases lack, and whose default is zero.
+  template <class T>
+  bool any_set(std::initializer_list<int> attributes) const {
+    return std::ranges::any_of(attributes, [this](int attribute) {
+      T value{};
+      return read(static_cast<Attribute>(attribute), value) && value != T{};
+    });
+  }
+
+  // Whether every get() has worked.
+  bool readable() const { return readable_; }
+
+ private:
+  template <class T>
+  bool read(Attribute attribute, T& value) const {
+    size_t written = 0;
+    return getter_ != nullptr && descriptor_ != nullptr &&
+           getter_(descriptor_, attribute, &value, sizeof value, &written) == CUBLAS_STATUS_SUCCESS;
+  }
+
+  Getter getter_;
+  Descriptor descriptor_;
+  bool readable_ = true;
+};
+
+using OperationAttributes = Attributes<cublasLtMatmulDesc_t, cublasLtMatmulDescAttributes_t>;
+
+struct LtMatrix {
+  Matrix matrix;
+  int64_t rows = 0;
+  int64_t columns = 0;
+  int64_t batch = 0;
+  bool plain = false;  // Column-major, real and strided.
+
+  bool is(int64_t m, int64_t n, cublasOperation_t operation = CUBLAS_OP_N) const {
+    return operation == CUBLAS_OP_N ? rows == m && columns == n : rows == n && columns == m;
+  }
+};
+
+LtMatrix read_matrix(const Lt& lt, const void* data, cublasLtMatrixLayout_t descriptor) {
+  Attributes layout(lt.cublasLtMatrixLayoutGetAttribute, descriptor);
+  return {.matrix = {data, layout.get<cudaDataType>(CUBLASLT_MATRIX_LAYOUT_TYPE),
+                     layout.get<int64_t>(CUBLASLT_MATRIX_LAYOUT_LD),
+                     layout.get<int64_t>(CUBLASLT_MATRIX_LAYOUT_STRIDED_BATCH_OFFSET)},
+          .rows = layout.get<int64_t>(CUBLASLT_MATRIX_LAYOUT_ROWS),
+          .columns = layout.get<int64_t>(CUBLASLT_MATRIX_LAYOUT_COLS),
+          .batch = layout.get<int32_t>(CUBLASLT_MATRIX_LAYOUT_BATCH_COUNT),
+          .plain = layout.get<int32_t>(CUBLASLT_MATRIX_LAYOUT_ORDER) == CUBLASLT_ORDER_COL &&
+                   layout.get<int64_t>(CUBLASLT_MATRIX_LAYOUT_PLANE_OFFSET) == 0 &&
+                   !layout.any_set<uint32_t>({CUBLASLT_MATRIX_LAYOUT_BATCH_MODE}) && layout.readable()};
+}
+
+bool is_plain_operation(OperationAttributes& operation) {
+  // Only CUDA 12 has these: counters through which a GEMM keeps step with a collective.
+  constexpr int kInCounters = 29;
+  constexpr int kOutCounters = 30;
+  return operation.get<int32_t>(CUBLASLT_MATMUL_DESC_TRANSC) == CUBLAS_OP_N &&
+         operation.get<int32_t>(CUBLASLT_MATMUL_DESC_FILL_MODE) == CUBLAS_FILL_MODE_FULL &&
+         !operation.any_set<const void*>(
+             {CUBLASLT_MATMUL_DESC_A_SCALE_POINTER, CUBLASLT_MATMUL_DESC_B_SCALE_POINTER,
+              CUBLASLT_MATMUL_DESC_C_SCALE_POINTER, CUBLASLT_MATMUL_DESC_D_SCALE_POINTER,
+              CUBLASLT_MATMUL_DESC_D_OUT_SCALE_POINTER, CUBLASLT_MATMUL_DESC_AMAX_D_POINTER, kInCounters,
+              kOutCounters});
+}
+
+// False if there is an epilogue other than one bias of D's type for the whole batch.
+bool read_epilogue(OperationAttributes& operation, BlasGemm& gemm) {
+  constexpr int32_t kTypeOfOutput = -1;
+  const auto epilogue = operation.get<uint32_t>(CUBLASLT_MATMUL_DESC_EPILOGUE);
+  if (epilogue != CUBLASLT_EPILOGUE_BIAS) return epilogue == CUBLASLT_EPILOGUE_DEFAULT;
+  gemm.bias = operation.get<const void*>(CUBLASLT_MATMUL_DESC_BIAS_POINTER);
+  const auto type = operation.get<int32_t>(CUBLASLT_MATMUL_DESC_BIAS_DATA_TYPE);
+  return gemm.bias != nullptr && (type == kTypeOfOutput || type == gemm.d.type) &&
+         (gemm.batch == 1 || operation.get<int64_t>(CUBLASLT_MATMUL_DESC_BIAS_BATCH_STRIDE) == 0);
+}
+
+}  // namespace
+
+Translation translate(const Blas& blas, cublasHandle_t handle, const BlasGemm& gemm,
+                      cublasGemmAlgo_t algorithm, const std::optional<vendor::Workspace>& workspace) {
+  const auto ask = [handle](auto getter, auto& value) {
+    return handle != nullptr && getter != nullptr && getter(handle, &value) == CUBLAS_STATUS_SUCCESS;
+  };
+  Request request{.may_allocate = !workspace};
+  cublasPointerMode_t pointer_mode{};
+  cublasMath_t math{};
+  int sm_target = 0;
+  if (!ask(blas.cublasGetStream_v2, request.stream) || !ask(blas.cublasGetPointerMode_v2, pointer_mode) ||
+      !ask(blas.cublasGetMathMode, math) || !ask(blas.cublasGetSmCountTarget, sm_target)) {
+    return Fate::kDegenerate;
+  }
+  // The other math modes concern only f32 and f64 inputs.
+  constexpr int kNoRounding = CUBLAS_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION;
+  if ((math & ~kNoRounding) == CUBLAS_PEDANTIC_MATH) return Fate::kPedantic;
+  if (pointer_mode != CUBLAS_POINTER_MODE_HOST) return Fate::kPointerMode;
+  if (sm_target != 0) return Fate::kSmTarget;
+  if (algorithm != CUBLAS_GEMM_DEFAULT && algorithm != CUBLAS_GEMM_DEFAULT_TENSOR_OP) return Fate::kFeature;
+  request.may_round_partial_sums = (math & kNoRounding) == 0;
+  return complete(request, gemm, workspace.value_or(vendor::Workspace{}));
+}
+
+Translation translate(const Lt& lt, const LtGemm& given) {
+  OperationAttributes operation(lt.cublasLtMatmulDescGetAttribute, given.operation);
+  const LtMatrix a = read_matrix(lt, given.a, given.a_layout);
+  const LtMatrix b = read_matrix(lt, given.b, given.b_layout);
+  const LtMatrix c = read_matrix(lt, given.c, given.c_layout);
+  const LtMatrix d = read_matrix(lt, given.d, given.d_layout);
+  const auto transa = operation.get<cublasOperation_t>(CUBLASLT_MATMUL_DESC_TRANSA);
+  BlasGemm gemm{.transa = transa,
+                .transb = operation.get<cublasOperation_t>(CUBLASLT_MATMUL_DESC_TRANSB),
+                .m = d.rows,
+                .n = d.columns,
+                .k = transa == CUBLAS_OP_N ? a.columns : a.rows,
+                .alpha = given.alpha,
+                .beta = given.beta,
+                .a = a.matrix,
+                .b = b.matrix,
+                .c = c.matrix,
+                .d = d.matrix,
+                .compute = operation.get<cublasComputeType_t>(CUBLASLT_MATMUL_DESC_COMPUTE_TYPE),
+                .batch = d.batch};
+  if (!operation.readable()) return Fate::kDegenerate;
+  const cudaDataType scalars = gemm.compute == CUBLAS_COMPUTE_16F ? CUDA_R_16F : CUDA_R_32F;
+  if (operation.get<cudaDataType>(CUBLASLT_MATMUL_DESC_SCALE_TYPE) != scalars) return Fate::kTypes;
+  if (operation.get<int32_t>(CUBLASLT_MATMUL_DESC_POINTER_MODE) != CUBLASLT_POINTER_MODE_HOST) {
+    return Fate::kPointerMode;
+  }
+  if (operation.get<int32_t>(CUBLASLT_MATMUL_DESC_SM_COUNT_TARGET) != 0) return Fate::kSmTarget;
+  const auto is_plain = [&](const LtMatrix* matrix) { return matrix->plain && matrix->batch == gemm.batch; };
+  if (!std::ranges::all_of(std::array{&a, &b, &c, &d}, is_plain) || !is_plain_operation(operation) ||
+      !read_epilogue(operation, gemm) || !operation.readable()) {
+    return Fate::kFeature;
+  }
+  if (!a.is(gemm.m, gemm.k, gemm.transa) || !b.is(gemm.k, gemm.n, gemm.transb) || !c.is(gemm.m, gemm.n)) {
+    return Fate::kDegenerate;
+  }
+  // Whether the program allows rounded partial sums is in a preference that this call does not show.
+  return complete({.stream = given.stream, .may_round_partial_sums = false}, gemm, given.workspace);
+}
+
+}  // namespace tilehound::dropin

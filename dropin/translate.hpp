@@ -1,0 +1,70 @@
+// cuBLAS's calls in tilehound's terms. It needs no GPU.
+#pragma once
+
+#include <optional>
+#include <variant>
+
+#include "dropin/originals.hpp"
+#include "dropin/tally.hpp"
+#include "runtime/arguments.hpp"
+#include "vendor/cublas.hpp"
+
+namespace tilehound::dropin {
+
+// A batch of column-major matrices.
+struct Matrix {
+  const void* data = nullptr;
+  cudaDataType type = CUDA_R_16F;
+  int64_t ld = 0;
+  int64_t stride = 0;
+};
+
+// D[m, n] = alpha * op(A)[m, k] @ op(B)[k, n] + beta * C + bias[m], under cuBLAS's names.
+struct BlasGemm {
+  cublasOperation_t transa = CUBLAS_OP_N;
+  cublasOperation_t transb = CUBLAS_OP_N;
+  int64_t m = 0;
+  int64_t n = 0;
+  int64_t k = 0;
+  const void* alpha = nullptr;
+  const void* beta = nullptr;
+  Matrix a, b, c, d;
+  cublasComputeType_t compute = CUBLAS_COMPUTE_32F;
+  int64_t batch = 1;
+  const void* bias = nullptr;
+};
+
+// The arguments of cublasLtMatmul that say what to compute, and where.
+struct LtGemm {
+  cublasLtMatmulDesc_t operation;
+  const void* alpha;
+  const void* a;
+  cublasLtMatrixLayout_t a_layout;
+  const void* b;
+  cublasLtMatrixLayout_t b_layout;
+  const void* beta;
+  const void* c;
+  cublasLtMatrixLayout_t c_layout;
+  void* d;
+  cublasLtMatrixLayout_t d_layout;
+  vendor::Workspace workspace;
+  CUstream stream;
+};
+
+// A call that is fully understood, and has a product to compute.
+struct Request {
+  runtime::Call call;
+  CUstream stream = nullptr;
+  bool may_allocate = false;            // The program leaves the workspace to the library.
+  bool may_round_partial_sums = false;  // To the output's type, between the parts of a split K.
+};
+
+// Or else why the call is cuBLAS's.
+using Translation = std::variant<Request, Fate>;
+
+// `workspace` is what cublasSetWorkspace gave the handle, if anything.
+Translation translate(const Blas& blas, cublasHandle_t handle, const BlasGemm& gemm,
+                      cublasGemmAlgo_t algorithm, const std::optional<vendor::Workspace>& workspace);
+Translation translate(const Lt& lt, const LtGemm& gemm);
+
+}  // namespace tilehound::dropin

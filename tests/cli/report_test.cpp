@@ -1,0 +1,85 @@
+// The HTML report. The times here are chosen for easy arithmetic.
+#include "base/files.hpp"
+#include "program.hpp"
+#include "report_page.hpp"
+#include "support/environment.hpp"
+
+namespace tilehound::cli {
+namespace {
+
+// A win of 10 × 100 µs and a loss of 4 × 50 µs, out of 2400 µs.
+PageContent two_measured_problems() {
+  const auto measured = [](const char* problem, int64_t calls, double us, double baseline_us) {
+    return search::Report{.entry = {parse_problem(problem), calls},
+                          .status = search::Status::kMeasured,
+                          .config = "family:a=1",
+                          .comparison = {us, 0.01, {{"cublas", 2 * baseline_us}, {"lt_tuned", baseline_us}}}};
+  };
+  return {.reports = {measured("gemm:m=1,n=512,k=512", 10, 100, 200),
+                      measured("gemm:m=2,n=512,k=512", 4, 150, 100)},
+          .target = {gpu::named_device("h100")},
+          .versions = Versions{"580", "NVRTC 13", "cuBLAS 13"}};
+}
+
+void expect_parts(const std::string& page, const Words& parts) {
+  for (const std::string& part : parts) EXPECT_TRUE(contains(page, part)) << part;
+}
+
+TEST(ReportPage, TimeSavedIsWeightedByCallsAndIncludesLosses) {
+  expect_parts(report_page(two_measured_problems()),
+               {"800.0 µs saved", "33.3% of", "2.40 ms with the best", "1.60 ms with tilehound", "1.155×",
+                "1 of 2 won", "0 tied, 1 lost", "Speedup by shape", "Roofline", R"(data-value="-200")"});
+}
+
+TEST(ReportPage, AWorkloadThatGetsSlowerIsSaidToLoseTime) {
+  PageContent content = two_measured_problems();
+  content.reports.front() = {.entry = content.reports.front().entry};
+  expect_parts(report_page(content), {"200.0 µs lost", "cover 1 of 2 problems", "not_reached"});
+}
+
+TEST(ReportPage, ATraceGivesTheShareOfGemmsAndTheGainEndToEnd) {
+  const TempFolder folder;
+  PageContent content = two_measured_problems();
+  content.gpu_time = read_gpu_time(folder.write("trace.json", R"({"schemaVersion": 1, "traceEvents": [
+      {"ph": "X", "cat": "cpu_op", "name": "aten::mm", "dur": 9000},
+      {"ph": "X", "cat": "kernel", "name": "nvjet_tst_128x8_64x12_4x1_v_bz_TNT", "dur": 2000},
+      {"ph": "X", "cat": "kernel", "name": "sm90_xmma_gemm_bf16bf16", "dur": 400.0},
+      {"ph": "X", "cat": "kernel", "name": "fmha_cutlassF<gemm::GemmShape>", "dur": 2000},
+      {"ph": "X", "cat": "gpu_memcpy", "name": "Memcpy HtoD", "dur": 400}]})"));
+  expect_parts(report_page(content), {"<b>50%</b>of the trace's 4.80 ms", "<b>1.200×</b>to expect"});
+  EXPECT_FALSE(read_gpu_time(folder.write("shapes.txt", "16x16x16\n")));
+}
+
+TEST(ReportPage, TextFromOutsideNeverBecomesMarkup) {
+  const std::string markup = "<img src=\"x\">&";
+  PageContent content = two_measured_problems();
+  content.command = content.target.device.name = content.reports[0].config = markup;
+  content.reports[0].comparison.baselines[1].name = markup;
+  content.reports[1] = {
+      .entry = content.reports[1].entry, .status = search::Status::kFailed, .reason = markup};
+  content.versions = {markup, markup, markup};
+  content.unsupported = {{{{"dtype", markup}}, 1, markup}};
+  const std::string page = report_page(content);
+  EXPECT_FALSE(contains(page, "<img"));
+  EXPECT_TRUE(contains(page, "&#60;img src=&#34;x&#34;&#62;&#38;"));
+}
+
+TEST(ReportPage, WithoutAGpuEveryFigureIsMarkedAsPredicted) {
+  const ScopedVariable no_gpu("CUDA_VISIBLE_DEVICES", "");
+  const TempFolder folder;
+  ASSERT_TRUE(ended(run({"tune", "16x256x256", "--report", folder / "r.html"}), 0, "the report is in"));
+  const std::string page = read_file(folder / "r.html");
+  expect_parts(page, {"Nothing here was measured", "Roofline (predicted)", "predicted µs", "16x256x256"});
+  for (const char* absent : {"Speedup by shape", "saved", "http", "src=", "href="})
+    EXPECT_FALSE(contains(page, absent)) << absent;
+}
+
+TEST(ReportPage, ANameThatIsNotAWebPagesIsRefusedBeforeAnyWork) {
+  const TempFolder folder;
+  const auto shapes = folder.write("shapes.csv", "16x16x16\n");
+  EXPECT_TRUE(ended(run({"bench", "16x16x16", "--report", shapes}), 2, "ends in .html"));
+  EXPECT_EQ(read_file(shapes), "16x16x16\n");
+}
+
+}  // namespace
+}  // namespace tilehound::cli

@@ -1,0 +1,144 @@
+/* A plain program that uses cuBLAS and knows nothing of tilehound. Each argument is a step to take. After the
+ * step "gpu", each GEMM prints a checksum of all of D; without it, the pointers lead nowhere. */
+#include <cublasLt.h>
+#include <signal.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include "driver.h"
+
+/* The header declares it for C++ only. */
+cublasStatus_t cublasHgemm(cublasHandle_t, cublasOperation_t, cublasOperation_t, int, int, int, const void*,
+                           const void*, int, const void*, int, const void*, void*, int);
+
+enum { kN = 192, kK = 2048, kBatch = 3, kElements = kBatch * kN * kK, kWorkspaceBytes = 32 << 20 };
+enum { kHalfOne = 0x3C00, kHalfMinusOne = 0xBC00, kHalfTwo = 0x4000 };
+
+static Driver driver;
+static cublasHandle_t blas;
+static int m = 64;
+static void *x = (void*)0x1000000, *w = (void*)0x2000000, *d = (void*)0x3000000, *bias = (void*)0x4000000,
+            *workspace = (void*)0x5000000;
+static uint16_t host[kElements];
+static const float kTwo = 2, kZero = 0, kMinusOne = -1;
+
+static void require(int status, const char* doing) {
+  if (status == 0) return;
+  fprintf(stderr, "%s failed with %d\n", doing, status);
+  exit(3);
+}
+
+/* Halves of -1, 0 and 1. Their sums are small whole numbers, so every right GEMM gives the same bits. */
+static void fill(void* matrix, unsigned seed) {
+  static const uint16_t values[] = {0, kHalfOne, kHalfMinusOne};
+  for (int i = 0; i < kElements; ++i) host[i] = values[((seed = seed * 1664525U + 1013904223U) >> 16) % 3];
+  require(driver.upload(matrix, host, sizeof host), "uploading");
+}
+
+static void use_gpu(void) {
+  require(!open_driver(&driver), "opening the driver");
+  void** matrices[] = {&x, &w, &d, &bias};
+  for (unsigned i = 0; i < 4; ++i) {
+    require(driver.allocate(matrices[i], sizeof host), "allocating");
+    fill(*matrices[i], i);
+  }
+  require(driver.allocate(&workspace, kWorkspaceBytes), "allocating");
+}
+
+static void report(const char* step, cublasStatus_t status) {
+  unsigned long long sum = 0;
+  if (driver.download != NULL) {
+    require(driver.download(host, d, sizeof host), "downloading");
+    for (int i = 0; i < kElements; ++i)
+      sum = sum * 1099511628211U + (host[i] == 0x8000 ? 0 : host[i]); /* -0 is 0. */
+    fill(d, 2);
+  }
+  printf("%s: status %d, checksum %llx\n", step, status, sum);
+  fflush(stdout);
+}
+
+static cublasStatus_t linear(const float* alpha, const float* beta, int ldd) {
+  return cublasGemmEx(blas, CUBLAS_OP_T, CUBLAS_OP_N, kN, m, kK, alpha, w, CUDA_R_16F, kK, x, CUDA_R_16F, kK,
+                      beta, d, CUDA_R_16F, ldd, CUBLAS_COMPUTE_32F, CUBLAS_GEMM_DEFAULT_TENSOR_OP);
+}
+
+static cublasStatus_t batched(void) {
+  return cublasGemmStridedBatchedEx(blas, CUBLAS_OP_N, CUBLAS_OP_T, kN, m, kK, &kTwo, w, CUDA_R_16F, kN,
+                                    (long long)kN * kK, x, CUDA_R_16F, m, (long long)m * kK, &kZero, d,
+                                    CUDA_R_16F, kN, (long long)m * kN, kBatch, CUBLAS_COMPUTE_32F,
+                                    CUBLAS_GEMM_DEFAULT);
+}
+
+static cublasStatus_t half(void) {
+  const uint16_t alpha = kHalfTwo, beta = kHalfMinusOne;
+  return cublasHgemm(blas, CUBLAS_OP_N, CUBLAS_OP_N, kN, m, kK, &alpha, w, kN, x, kK, &beta, d, kN);
+}
+
+static cublasStatus_t fused(cublasLtEpilogue_t epilogue) {
+  static cublasLtHandle_t lt;
+  if (lt == NULL) require(cublasLtCreate(&lt), "starting cuBLASLt");
+  const cublasOperation_t transposed = CUBLAS_OP_T;
+  cublasLtMatmulDesc_t operation;
+  cublasLtMatrixLayout_t layouts[3];
+  cublasLtMatmulDescCreate(&operation, CUBLAS_COMPUTE_32F, CUDA_R_32F);
+  cublasLtMatmulDescSetAttribute(operation, CUBLASLT_MATMUL_DESC_TRANSA, &transposed, sizeof transposed);
+  cublasLtMatmulDescSetAttribute(operation, CUBLASLT_MATMUL_DESC_EPILOGUE, &epilogue, sizeof epilogue);
+  cublasLtMatmulDescSetAttribute(operation, CUBLASLT_MATMUL_DESC_BIAS_POINTER, &bias, sizeof bias);
+  cublasLtMatrixLayoutCreate(&layouts[0], CUDA_R_16F, kK, kN, kK);
+  cublasLtMatrixLayoutCreate(&layouts[1], CUDA_R_16F, kK, m, kK);
+  cublasLtMatrixLayoutCreate(&layouts[2], CUDA_R_16F, kN, m, kN);
+  const cublasStatus_t status =
+      cublasLtMatmul(lt, operation, &kTwo, w, layouts[0], x, layouts[1], &kZero, d, layouts[2], d, layouts[2],
+                     NULL, workspace, kWorkspaceBytes, NULL);
+  for (int i = 0; i < 3; ++i) cublasLtMatrixLayoutDestroy(layouts[i]);
+  cublasLtMatmulDescDestroy(operation);
+  return status;
+}
+
+static cublasStatus_t with_device_scalars(void) {
+  cublasSetPointerMode_v2(blas, CUBLAS_POINTER_MODE_DEVICE);
+  if (driver.upload != NULL) require(driver.upload(workspace, &kMinusOne, sizeof kMinusOne), "uploading");
+  const cublasStatus_t status = linear(workspace, workspace, kN);
+  cublasSetPointerMode_v2(blas, CUBLAS_POINTER_MODE_HOST);
+  return status;
+}
+
+/* Eight children, each with a call of its own M and many of the same. They run no exit handlers. */
+static void fork_workers(void) {
+  for (int child = 1; child <= 8; ++child) {
+    if (fork() != 0) continue;
+    for (int call = 0; call < 150; ++call) linear(&kTwo, &kZero, kN);
+    for (m = 100 * child; m < 100 * child + 50; ++m) linear(&kTwo, &kZero, kN);
+    _exit(0);
+  }
+  while (wait(NULL) > 0) continue;
+}
+
+static void take(const char* step) {
+  if (strcmp(step, "linear") == 0) report(step, linear(&kTwo, &kZero, kN));
+  if (strcmp(step, "padded") == 0) report(step, linear(&kTwo, &kZero, kN + 8));
+  if (strcmp(step, "invalid") == 0) report(step, linear(&kTwo, &kZero, kN - 1));
+  if (strcmp(step, "batched") == 0) report(step, batched());
+  if (strcmp(step, "half") == 0) report(step, half());
+  if (strcmp(step, "bias") == 0) report(step, fused(CUBLASLT_EPILOGUE_BIAS));
+  if (strcmp(step, "relu") == 0) report(step, fused(CUBLASLT_EPILOGUE_RELU_BIAS));
+  if (strcmp(step, "device-scalars") == 0) report(step, with_device_scalars());
+  if (strncmp(step, "m=", 2) == 0) m = atoi(step + 2);
+  if (strncmp(step, "math=", 5) == 0) require(cublasSetMathMode(blas, atoi(step + 5)), step);
+  if (strncmp(step, "sms=", 4) == 0) require(cublasSetSmCountTarget(blas, atoi(step + 4)), step);
+  if (strncmp(step, "workspace=", 10) == 0)
+    require(cublasSetWorkspace_v2(blas, workspace, atoi(step + 10)), step);
+  if (strcmp(step, "stream") == 0)
+    require(cublasSetStream_v2(blas, (cudaStream_t)0x2), step); /* The thread's own. */
+  if (strcmp(step, "fork") == 0) fork_workers();
+  if (strcmp(step, "kill") == 0) raise(SIGKILL);
+}
+
+int main(int argc, char** argv) {
+  if (argc > 1 && strcmp(argv[1], "gpu") == 0) use_gpu();
+  require(cublasCreate_v2(&blas), "starting cuBLAS");
+  for (int i = 1; i < argc; ++i) take(argv[i]);
+  return cublasDestroy_v2(blas);
+}
