@@ -200,6 +200,21 @@ TILEHOUND_API tilehound_status tilehound_gemm_choice(tilehound_context* context,
                                                      const tilehound_gemm_args* args,
                                                      tilehound_choice* choice);
 
+typedef struct tilehound_winner {
+  size_t struct_size;
+  int32_t source; /* TILEHOUND_SOURCE_WINNER, _RANGE or _NONE. */
+  int32_t miss;   /* TILEHOUND_MISS_... */
+  /* The time of what cuBLAS runs without tuning, over the winner's, at the tuned M. 0 if not measured. */
+  double speedup;
+  double noise; /* A speedup this close to 1 is a tie. */
+} tilehound_winner;
+
+/* Whether a winner takes the call, given enough scratch memory, and how it fared. It is for callers who would
+ * otherwise turn to cuBLAS, so it compiles, loads and counts nothing. A, B, C and D may be null. */
+TILEHOUND_API tilehound_status tilehound_gemm_winner(const tilehound_context* context,
+                                                     const tilehound_gemm_args* args,
+                                                     tilehound_winner* winner);
+
 /* ---- Statistics ---- */
 
 /* Calls since the context was made. A captured call counts once, however often its graph runs. */

@@ -43,6 +43,13 @@ class Context {
     return result;
   }
 
+  tilehound_winner winner(const tilehound_gemm_args& args) const {
+    tilehound_winner result = {};
+    result.struct_size = sizeof result;
+    require(tilehound_gemm_winner(get(), &args, &result));
+    return result;
+  }
+
   tilehound_stats stats() const {
     tilehound_stats result = {};
     result.struct_size = sizeof result;

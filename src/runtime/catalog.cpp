@@ -39,6 +39,15 @@ std::string faster_recipe(const Comparison& comparison) {
   return best != nullptr && best->us * (1 + comparison.noise) < comparison.us ? best->recipe : "";
 }
 
+// A call with a bias has no "cublas" baseline: frameworks give it to cuBLASLt's heuristic.
+double speedup_over_default(const Comparison& comparison) {
+  for (const std::string_view name : {"cublas", "lt_heuristic"}) {
+    const auto found = std::ranges::find(comparison.baselines, name, &Baseline::name);
+    if (found != comparison.baselines.end()) return found->us / comparison.us;
+  }
+  return 0;
+}
+
 void warn_if_stale(const db::Winner& winner, const std::string& driver_version, Warnings& warnings) {
   if (winner.provenance.versions.driver != driver_version) {
     warnings.once(
@@ -78,7 +87,8 @@ Catalog::Catalog(const db::Snapshot& snapshot, Mode preferred, const std::string
       if (shape == nullptr) return;
       winners_.push_back({*shape, parse_objective(winner.key.objective).mode,
                           add_binary(winner.config, snapshot.cubins.at(winner.cubin_hash)),
-                          faster_recipe(winner.comparison), winner.provenance.versions.vendor});
+                          faster_recipe(winner.comparison), winner.provenance.versions.vendor,
+                          speedup_over_default(winner.comparison), winner.comparison.noise});
       warn_if_stale(winner, driver_version, warnings);
     });
   }

@@ -21,8 +21,10 @@ struct Tuned {
   gemm::Shape shape;
   Mode mode = Mode::kMixed;
   const Binary* binary = nullptr;
-  std::string vendor_recipe;   // Of a baseline that beat the binary by more than the noise, if one did.
-  std::string vendor_version;  // That the recipe is for.
+  std::string vendor_recipe;        // Of a baseline that beat the binary by more than the noise, if one did.
+  std::string vendor_version;       // That the recipe is for.
+  double speedup_over_default = 0;  // Over what cuBLAS runs without tuning; 0 if that was not measured.
+  double noise = 0;
 };
 
 class Catalog {

@@ -23,6 +23,7 @@ class Engine {
   void gemm(const Call& call, CUstream stream);
   tilehound_choice choice(const Call& call);
 
+  tilehound_winner winner(const Call& call) const { return kernels_->router->winner(call); }
   tilehound_stats stats() const;
 
  private:

@@ -51,6 +51,18 @@ Choice Router::choose(const Call& call, std::span<const Tuned> covering, Scratch
   return {nullptr, Source::kNone, miss, build};
 }
 
+tilehound_winner Router::winner(const Call& call) const {
+  if (call.empty()) return {};
+  const std::span<const Tuned> covering = catalog_.covering(call.shape());
+  for (const Tuned& tuned : covering) {
+    if (!tuned.binary->takes(call, Scratch::kAllowed)) continue;
+    return {.source = tuned.shape.m == call.params.m ? TILEHOUND_SOURCE_WINNER : TILEHOUND_SOURCE_RANGE,
+            .speedup = tuned.speedup_over_default,
+            .noise = tuned.noise};
+  }
+  return {.miss = static_cast<int32_t>(why_missed(call, covering))};
+}
+
 // A key is coarser than a call, so a remembered route is checked against the call itself.
 Router::Route Router::route(const Call& call, Scratch scratch) {
   const GemmParams& params = call.params;

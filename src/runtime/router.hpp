@@ -47,6 +47,9 @@ class Router {
   // `covering` is the catalog's for this call.
   Choice choose(const Call& call, std::span<const Tuned> covering, Scratch scratch);
 
+  // What choose() would find among the winners, with scratch memory. It compiles nothing.
+  tilehound_winner winner(const Call& call) const;
+
  private:
   // Calls with equal keys share a route.
   struct Key {

@@ -103,6 +103,22 @@ TEST_F(Routing, AWinnerServesDownToTheNextOneButNotBelowHalf) {
   EXPECT_EQ(choose({.m = 64, .n = 64, .k = 64, .bias = true}).miss, Miss::kUntuned);
 }
 
+TEST_F(Routing, TheWinnerQueryComparesWithUntunedCublasAndCompilesNothing) {
+  add({64, 64, 64}, "measured", kAligned).comparison = {10, 0.01, {{"lt_tuned", 5}, {"cublas", 20}}};
+  add({512, 64, 64}, "without baselines");
+  start(compile_anything);
+  const auto winner = [&](const Case& spec) { return router->winner(call_for(spec)); };
+  EXPECT_EQ(winner({64, 64, 64}).source, TILEHOUND_SOURCE_WINNER);
+  EXPECT_EQ(winner({40, 64, 64}).source, TILEHOUND_SOURCE_RANGE);
+  EXPECT_EQ(winner({40, 64, 64}).speedup, 2);
+  EXPECT_EQ(winner({40, 64, 64}).noise, 0.01);
+  EXPECT_EQ(winner({512, 64, 64}).speedup, 0);
+  EXPECT_EQ(winner({100, 64, 64}).miss, TILEHOUND_MISS_OUT_OF_RANGE);
+  EXPECT_EQ(winner({64, 72, 64}).miss, TILEHOUND_MISS_UNTUNED);
+  EXPECT_EQ(winner({.m = 64, .n = 64, .k = 64, .a = {1}}).miss, TILEHOUND_MISS_OPERANDS);
+  EXPECT_EQ(builder->compiled(), 0);
+}
+
 TEST_F(Routing, ThePreferredModeComesFirstAndAnyOtherWillDo) {
   add({64, 64, 64}, "mixed");
   add({64, 64, 64}, "offline", kAligned, "offline");

@@ -108,6 +108,15 @@ tilehound_status tilehound_gemm_choice(tilehound_context* context, const tilehou
   });
 }
 
+tilehound_status tilehound_gemm_winner(const tilehound_context* context, const tilehound_gemm_args* args,
+                                       tilehound_winner* winner) {
+  return guarded([&] {
+    const runtime::Call call = runtime::read_call(args, runtime::Purpose::kQuery);
+    const tilehound_winner known = required(context, "context").engine.winner(call);
+    runtime::write_struct(winner, &known, sizeof known, "tilehound_winner");
+  });
+}
+
 tilehound_status tilehound_get_stats(const tilehound_context* context, tilehound_stats* stats) {
   return guarded([&] {
     const tilehound_stats known = required(context, "context").engine.stats();
