@@ -1,0 +1,32 @@
+# The extension module. It knows only the C API and addresses, so one build serves every PyTorch.
+if(NOT SKBUILD)
+  set(Python_EXECUTABLE "${TILEHOUND_PYTHON}")
+endif()
+find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module ${SKBUILD_SABI_COMPONENT})
+execute_process(COMMAND "${Python_EXECUTABLE}" -m nanobind --cmake_dir OUTPUT_VARIABLE nanobind_ROOT
+                OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
+find_package(nanobind CONFIG REQUIRED)
+
+nanobind_add_module(_native STABLE_ABI NB_STATIC NB_SUPPRESS_WARNINGS NOMINSIZE NB_DOMAIN tilehound native.cpp)
+target_link_libraries(_native PRIVATE tilehound)
+target_link_options(_native PRIVATE ${static_cxx_runtime} LINKER:--exclude-libs,ALL)
+
+if(SKBUILD)
+  # A wheel cannot hold links, and would get one more copy of the library for the full version's name.
+  set_target_properties(tilehound PROPERTIES VERSION 0)
+  set_target_properties(_native PROPERTIES INSTALL_RPATH "$ORIGIN/${CMAKE_INSTALL_LIBDIR}")
+  install(TARGETS _native DESTINATION .)
+else()
+  # With build/python on its path, Python finds what a wheel has, as links to the sources and the programs.
+  set(package "${CMAKE_CURRENT_BINARY_DIR}/tilehound")
+  set_target_properties(_native PROPERTIES LIBRARY_OUTPUT_DIRECTORY "${package}")
+  add_dependencies(_native tilehound_cli)
+  file(MAKE_DIRECTORY "${package}")
+  file(GLOB modules CONFIGURE_DEPENDS tilehound/*.py)
+  foreach(original IN LISTS modules ITEMS "${PROJECT_BINARY_DIR}/bin")
+    cmake_path(GET original FILENAME name)
+    file(CREATE_LINK "${original}" "${package}/${name}" SYMBOLIC)
+  endforeach()
+  file(CREATE_LINK "${PROJECT_SOURCE_DIR}/tests/python" "${CMAKE_CURRENT_BINARY_DIR}/tests" SYMBOLIC)
+  file(WRITE "${CMAKE_CURRENT_BINARY_DIR}/interpreter" "${Python_EXECUTABLE}")
+endif()

@@ -1,0 +1,28 @@
+"""Tuned GEMM kernels for NVIDIA GPUs. `tune` and `stats` work without PyTorch; the rest imports it."""
+
+import sys
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from ._gpus import stats
+from ._tune import TuneError, tune
+
+__all__ = ["TuneError", "addmm", "linear", "matmul", "patch", "stats", "tune"]
+
+# Importing PyTorch takes seconds, which the console command must not pay.
+if TYPE_CHECKING or sys.modules.get("torch") is not None:
+    from ._functions import addmm, linear, matmul
+    from ._patch import patch
+else:
+
+    def __getattr__(name: str) -> object:
+        if name not in __all__:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        try:
+            import_module("torch")
+        except ImportError as error:
+            raise ImportError(f"tilehound.{name} needs PyTorch; pip install torch") from error
+        globals()[name] = getattr(
+            import_module("._patch" if name == "patch" else "._functions", __name__), name
+        )
+        return globals()[name]

@@ -1,0 +1,121 @@
+"""One context for each GPU, the decision whether it takes a call, and the counts. It needs no PyTorch."""
+
+import os
+import threading
+import warnings
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from . import _native
+from ._program import share_cuda_libraries
+
+MODES = ("mixed", "offline", "server")  # In the order of TILEHOUND_MODE_...
+_MISSES = {1: "untuned", 2: "out_of_range", 3: "operands"}  # By TILEHOUND_MISS_...
+_SOURCES = ("winner", "range", "first_choice", "stand_in")
+
+# The calls that were left to PyTorch, by reason.
+fallbacks = dict.fromkeys(("device", "dtype", "tensor", "shape", "no_kernel", "slower", *_MISSES.values()), 0)
+
+# What the short path has decided under the present contexts.
+plans: dict[tuple[object, ...], Any] = {}
+
+_lock = threading.Lock()
+_database: str | None = None
+_mode = MODES[0]
+_present: dict[int, _native.Gpu | None] = {}  # None for a GPU that tilehound cannot use.
+_all: list[_native.Gpu] = []  # Replaced ones too, for their counts.
+
+
+class Addresses(NamedTuple):
+    """A query looks only at their alignment, and at whether there is a bias."""
+
+    a: int = 0
+    b: int = 0
+    c: int = 0
+    bias: int = 0
+    d: int = 0
+
+
+def serve(database: Path | None, mode: str) -> None:
+    """Makes the next call on each GPU read the winners afresh."""
+    global _database, _mode
+    with _lock:
+        _database = None if database is None else str(database.absolute())
+        _mode = mode
+        _present.clear()
+        plans.clear()
+
+
+def _warn(message: str) -> None:
+    warnings.warn(f"tilehound: {message}", RuntimeWarning, stacklevel=1)
+
+
+def _open(ordinal: int) -> _native.Gpu | None:
+    share_cuda_libraries()
+    path = _database or os.environ.get("TILEHOUND_DB") or None
+    if path is not None and not Path(path).exists():
+        _warn(f"{path} does not exist, so nothing counts as tuned")
+        path = ""
+    try:
+        gpu = _native.open_gpu(ordinal, path, MODES.index(_mode))
+    except _native.Refusal as refusal:
+        _warn(f"PyTorch runs every call on GPU {ordinal}: {refusal}")
+        return None
+    _all.append(gpu)
+    for message in gpu.take_warnings():
+        _warn(message)
+    return gpu
+
+
+def _gpu(ordinal: int) -> _native.Gpu | None:
+    with _lock:
+        if ordinal not in _present:
+            _present[ordinal] = _open(ordinal)
+        return _present[ordinal]
+
+
+def why_no_winner(ordinal: int, call: _native.Call, addresses: Addresses) -> str | None:
+    """None if a winner takes the call and is not known to be slower than cuBLAS."""
+    gpu = _gpu(ordinal)
+    if gpu is None:
+        return "no_kernel"
+    try:
+        winner = gpu.winner(call, *addresses)
+    except _native.Refusal:
+        return "no_kernel"
+    if winner.miss:
+        return _MISSES[winner.miss]
+    return "slower" if 0 < winner.speedup < 1 - winner.noise else None
+
+
+def prepare(
+    ordinal: int, call: _native.Call, addresses: Addresses, tuned_only: bool
+) -> tuple[_native.Gpu, int] | str:
+    """The context and the scratch bytes for the call, or the reason to leave it to PyTorch."""
+    if tuned_only and (reason := why_no_winner(ordinal, call, addresses)):
+        return reason
+    gpu = _gpu(ordinal)
+    if gpu is None:
+        return "no_kernel"
+    try:
+        return gpu, gpu.prepare(call, *addresses)
+    except _native.Refusal as refusal:
+        _warn(f"PyTorch runs this call: {refusal}")
+        return "no_kernel"
+    finally:
+        for message in gpu.take_warnings():
+            _warn(message)
+
+
+def stats() -> dict[str, int]:
+    """This process's calls so far: `own` by the kernel's source, and `fallback` to PyTorch by reason."""
+    counts = dict.fromkeys((*_SOURCES, "kernels_compiled"), 0)
+    for gpu in _all:
+        for name, count in gpu.stats().items():
+            counts[name] += count
+    return {
+        "own": sum(counts[source] for source in _SOURCES),
+        "fallback": sum(fallbacks.values()),
+        **counts,
+        **{f"fallback_{reason}": count for reason, count in fallbacks.items()},
+    }

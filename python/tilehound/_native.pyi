@@ -1,0 +1,72 @@
+"""The C API, which tilehound.h documents. `a`, `b`, `c`, `bias` and `d` are addresses; 0 is null."""
+
+class Refusal(RuntimeError):
+    """The call is sound, but there is no driver or kernel for it."""
+
+class Call:
+    """tilehound_gemm_args without its pointers. D is dense."""
+
+    def __init__(
+        self,
+        *,
+        dtype: int,
+        layout: int,
+        batch: int,
+        m: int,
+        n: int,
+        k: int,
+        lda: int,
+        ldb: int,
+        ldc: int,
+        stride_a: int,
+        stride_b: int,
+        stride_c: int,
+        alpha: float,
+        beta: float,
+    ) -> None: ...
+    dtype: int
+    layout: int
+    batch: int
+    m: int
+    n: int
+    k: int
+    lda: int
+    ldb: int
+    ldc: int
+    ldd: int
+    stride_a: int
+    stride_b: int
+    stride_c: int
+    stride_d: int
+    alpha: float
+    beta: float
+
+class Winner:
+    miss: int
+    speedup: float
+    noise: float
+
+class Gpu:
+    """A tilehound_context."""
+
+    def winner(self, call: Call, a: int, b: int, c: int, bias: int, d: int, /) -> Winner: ...
+    def prepare(self, call: Call, a: int, b: int, c: int, bias: int, d: int, /) -> int:
+        """Compiles and loads the call's kernel, and returns the scratch bytes that it wants."""
+
+    def launch(
+        self,
+        call: Call,
+        a: int,
+        b: int,
+        c: int,
+        bias: int,
+        d: int,
+        scratch: int,
+        scratch_bytes: int,
+        stream: int,
+        /,
+    ) -> None: ...
+    def stats(self) -> dict[str, int]: ...
+    def take_warnings(self) -> list[str]: ...
+
+def open_gpu(ordinal: int, path: str | None, mode: int) -> Gpu: ...

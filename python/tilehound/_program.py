@@ -1,0 +1,29 @@
+"""The `tilehound` program inside the package, and the console command that stands for it."""
+
+import os
+import signal
+import sys
+from pathlib import Path
+from typing import NoReturn
+
+PROGRAM = Path(__file__).parent / "bin" / "tilehound"
+
+
+def share_cuda_libraries() -> None:
+    """Lets the program and the library find this Python's NVIDIA wheels, even if it was not activated."""
+    folders = [folder for folder in os.environ.get("TILEHOUND_CUDA_LIBS", "").split(":") if folder]
+    for entry in sys.path:
+        for package in ("cu13", "cublas", "cuda_nvrtc"):
+            folder = Path(entry, "nvidia", package, "lib")
+            if folder.is_absolute() and os.access(folder, os.X_OK) and str(folder) not in folders:
+                folders.append(str(folder))
+    if folders:
+        os.environ["TILEHOUND_CUDA_LIBS"] = ":".join(folders)
+
+
+def main() -> NoReturn:
+    share_cuda_libraries()
+    # Python ignores these two, and the program would inherit that.
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+    signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
+    os.execv(PROGRAM, [str(PROGRAM), *sys.argv[1:]])
