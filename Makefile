@@ -1,5 +1,5 @@
 # Each target first installs what it lacks, and says so. docs/building.md has the details.
-.PHONY: all tune test sanitize lint bundle configure
+.PHONY: all tune test sanitize lint bundle configure configure-python
 .NOTPARALLEL:
 
 all: configure
@@ -9,7 +9,7 @@ tune: configure
 	cmake --build --preset release --target tilehound_cli
 	build/bin/tilehound tune examples/transformer-layer.csv
 
-test: configure
+test: configure-python
 	cmake --build --preset release
 	@scripts/run-tests.sh --build build
 
@@ -21,7 +21,7 @@ sanitize:
 	@CUDA_VISIBLE_DEVICES= TILEHOUND_CUDA_LIBS="$$TILEHOUND_CUDA_LIBS:$(CURDIR)/build/wheels/nvidia/cu13/lib" \
 	  scripts/run-tests.sh --build build/sanitize --filter '-Gpu*:*/Gpu*'
 
-lint: configure
+lint: configure-python
 	@scripts/setup.sh --lint
 	cmake --build --preset release --target th_jit
 	@scripts/lint.sh
@@ -33,3 +33,8 @@ bundle: configure
 configure:
 	@scripts/setup.sh
 	cmake --preset release
+
+configure-python:
+	@scripts/setup.sh
+	@scripts/setup.sh --python
+	cmake --preset release "-DTILEHOUND_PYTHON=$(CURDIR)/build/python-env/bin/python"

@@ -4,7 +4,7 @@ set -euo pipefail
 
 usage() {
   echo "usage: $0 [--build FOLDER] [--jobs N] [--filter GTEST_FILTER] [--logs FOLDER] [--verbose] [NAME...]" >&2
-  echo "NAME is a folder of tests/, such as jit; the default is all of them." >&2
+  echo "NAME is a folder of tests/, such as jit; the default is all of them. The filter does not apply to python." >&2
   exit 2
 }
 
@@ -27,6 +27,7 @@ done
 [[ $jobs =~ ^[1-9][0-9]*$ ]] || usage
 if ((${#names[@]} == 0)); then
   for program in "$build"/bin/*_tests; do names+=("$(basename "$program" _tests)"); done
+  [[ ! -f $build/python/interpreter ]] || names+=(python)
 fi
 
 # A bundle is meant for a GPU host, where a skipped GPU test would hide a fault.
@@ -41,10 +42,15 @@ mkdir -p "$logs"
 # because the program crashed first, has failed; so has a program that fails after its last case.
 run_program() {
   local name=$1 log=$logs/$1.log status=0 start=$SECONDS total passed skipped failed
-  "$build/bin/${name}_tests" --gtest_color=no --gtest_print_time=1 "--gtest_filter=$filter" &>"$log" || status=$?
-  total=$(sed -En 's/^\[=+\] Running ([0-9]+) test.*/\1/p' "$log" | head -n 1)
-  passed=$(grep -acE '\[       OK \] .* ms\)$' "$log" || true)
-  skipped=$(grep -acE '\[  SKIPPED \] .* ms\)$' "$log" || true)
+  if [[ $name == python ]]; then
+    PYTHONPATH=$(realpath "$build/python") "$(<"$build/python/interpreter")" -m pytest --verbose --color=no \
+      "$(realpath "$build/python/tests")" &>"$log" || status=$?
+  else
+    "$build/bin/${name}_tests" --gtest_color=no --gtest_print_time=1 "--gtest_filter=$filter" &>"$log" || status=$?
+  fi
+  total=$(sed -En 's/^(\[=+\] Running|collecting \.+ collected) ([0-9]+) (test|item).*/\2/p' "$log" | head -n 1)
+  passed=$(grep -acE '\[       OK \] .* ms\)$| PASSED +\[ *[0-9]+%\]$' "$log" || true)
+  skipped=$(grep -acE '\[  SKIPPED \] .* ms\)$| SKIPPED .*\[ *[0-9]+%\]$' "$log" || true)
   failed=$((${total:-0} - passed - skipped))
   ((status == 0 || failed > 0)) || failed=1
   echo "$passed $failed $skipped" >"$scratch/$name.counts"
@@ -53,7 +59,7 @@ run_program() {
     if $verbose; then
       cat "$log"
     elif ((failed > 0)); then
-      grep -avE '^\[(       OK |-+)\]|^$' "$log" || true
+      grep -avE '^\[(       OK |-+)\]| (PASSED|SKIPPED) .*%\]$|^$' "$log" || true
     fi
     printf '%-10s pass %-4d fail %-4d skip %-4d %4d s, exit status %d\n' \
       "$name" "$passed" "$failed" "$skipped" $((SECONDS - start)) "$status"

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Says what the build lacks, then installs it: Debian's packages and, where there is no CUDA toolkit, NVIDIA's
-# wheels under build/wheels. With --lint, the linters instead.
+# wheels under build/wheels. With --lint, the linters instead; with --python, what the Python tests need.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
@@ -8,6 +8,7 @@ cd "$(dirname "$0")/.."
 cuda_wheels=(nvidia-cuda-runtime==13.0.96 nvidia-cuda-crt==13.0.88 nvidia-cuda-cccl==13.0.85
   nvidia-cuda-nvrtc==13.0.88 nvidia-cublas==13.1.0.3)
 lint_wheels=(ruff==0.17.8 mypy==2.5.0)
+python_wheels=(nanobind==3.1.0 pytest==9.1.1)
 
 packages=()
 need_command() { command -v "$1" >/dev/null || packages+=("$2"); }
@@ -51,7 +52,34 @@ has_toolkit() {
   grep -Eq '^#define CUDA_VERSION 1[23]' "$toolkit/include/cuda.h"
 }
 
-if [[ ${1:-} == --lint ]]; then
+# A Python with PyTorch: python3's own if it has one, else conda-forge's for the CPU, else PyPI's, which brings
+# several GB of CUDA libraries.
+install_python() {
+  local folder=$PWD/build/python-env wheels=("${python_wheels[@]}")
+  [[ -f $folder/installed && $(<"$folder/installed") == "${python_wheels[*]}" ]] && return
+  rm -rf "$folder"
+  if python3 -c 'import torch' &>/dev/null || ! command -v micromamba >/dev/null; then
+    python3 -c 'import ensurepip' &>/dev/null || packages+=(python3-venv)
+    [[ -f $(python3 -c 'import sysconfig; print(sysconfig.get_path("include"))')/Python.h ]] ||
+      packages+=(python3-dev)
+    install_packages
+    python3 -m venv "$folder"
+    # Unlike --system-site-packages, this also reaches the packages of a virtual environment.
+    python3 -c 'import sys; print(*filter(None, sys.path), sep="\n")' \
+      >"$("$folder/bin/python" -c 'import site; print(site.getsitepackages()[0])')/outer.pth"
+    wheels+=('torch>=2.10' numpy)
+  else
+    echo "Missing, and about to be installed from conda-forge into $folder: python pytorch-cpu" >&2
+    micromamba create --quiet --yes --prefix "$folder" --channel conda-forge python=3.12 pytorch-cpu=2.13 numpy pip >&2
+  fi
+  echo "About to be installed from PyPI into $folder, if missing: ${wheels[*]}" >&2
+  PIP_ROOT_USER_ACTION=ignore "$folder/bin/python" -m pip install --quiet --only-binary :all: "${wheels[@]}" >&2
+  echo "${python_wheels[*]}" >"$folder/installed"
+}
+
+if [[ ${1:-} == --python ]]; then
+  install_python
+elif [[ ${1:-} == --lint ]]; then
   # Other versions format and warn differently.
   need_command clang-format-14 clang-format-14
   need_command clang-tidy-14 clang-tidy-14

@@ -1,0 +1,73 @@
+"""A stand-in for the C API on host memory, so that all of the Python layer runs without a GPU."""
+
+import ctypes
+from collections import Counter
+from types import SimpleNamespace
+
+import torch
+from torch import Tensor
+
+from tilehound._native import Call
+
+UNTUNED, OPERANDS = 1, 3  # TILEHOUND_MISS_...
+
+
+def _view(call: Call, address: int, shape: tuple[int, ...], strides: tuple[int, ...]) -> Tensor:
+    span = 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+    memory = (ctypes.c_uint16 * span).from_address(address)
+    dtype = {1: torch.float16, 2: torch.bfloat16}[call.dtype]
+    return torch.frombuffer(memory, dtype=dtype).as_strided(shape, strides)
+
+
+def _matrices(
+    call: Call, address: int, rows: int, columns: int, by_rows: bool, ld: int, stride: int
+) -> Tensor:
+    lines, length = (rows, columns) if by_rows else (columns, rows)
+    assert lines == 1 or ld >= length, "the C API refuses a leading dimension that does not hold a line"
+    return _view(call, address, (call.batch, rows, columns), (stride, ld, 1) if by_rows else (stride, 1, ld))
+
+
+def evaluate(call: Call, a: int, b: int, c: int, bias: int, d: int) -> None:
+    """What tilehound.h says that a call computes, from its fields and addresses alone."""
+    layout = ("tn", "nn", "nt", "tt")[call.layout]
+    left = _matrices(call, a, call.m, call.k, layout in ("tn", "nn"), call.lda, call.stride_a)
+    right = _matrices(call, b, call.k, call.n, layout in ("nn", "nt"), call.ldb, call.stride_b)
+    result = call.alpha * (left.double() @ right.double())
+    if call.beta != 0:
+        result += call.beta * _matrices(call, c, call.m, call.n, True, call.ldc, call.stride_c).double()
+    if bias:
+        result += _view(call, bias, (call.n,), (1,)).double()
+    _matrices(call, d, call.m, call.n, True, call.ldd, call.stride_d).copy_(result)
+
+
+class SimulatedGpu:
+    SCRATCH_BYTES = 4096
+
+    def __init__(self) -> None:
+        self.speedups: dict[tuple[int, int, int], float] = {}  # The winners, by M, N and K.
+        self.launches: list[tuple[Call, tuple[int, ...]]] = []
+
+    def winner(self, call: Call, *addresses: int) -> SimpleNamespace:
+        speedup = self.speedups.get((call.m, call.n, call.k))
+        miss = UNTUNED if speedup is None else OPERANDS if any(each % 16 for each in addresses) else 0
+        return SimpleNamespace(miss=miss, speedup=speedup or 0, noise=0.01)
+
+    def prepare(self, call: Call, *addresses: int) -> int:
+        return self.SCRATCH_BYTES if call.m % 2 == 0 else 0
+
+    def launch(self, call: Call, *arguments: int) -> None:
+        a, b, c, bias, d, scratch, scratch_bytes, _ = arguments
+        assert scratch_bytes == self.prepare(call) and scratch % 16 == 0
+        ctypes.memset(scratch, 0xFF, scratch_bytes)
+        with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
+            evaluate(call, a, b, c, bias, d)
+        self.launches.append((call, (a, b, c, bias, d)))
+
+    def stats(self) -> dict[str, int]:
+        return Counter(
+            "first_choice" if self.winner(call, *addresses).miss else "winner"
+            for call, addresses in self.launches
+        )
+
+    def take_warnings(self) -> list[str]:
+        return []
