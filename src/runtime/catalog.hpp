@@ -24,6 +24,8 @@ struct Tuned {
   std::string vendor_recipe;   // Of a baseline that beat the binary by more than the noise, if one did.
   std::string vendor_version;  // That the recipe is for.
   bool lost = false;           // A baseline beat the binary by more than the noise, with or without a recipe.
+  double speedup_over_default = 0;  // Over what cuBLAS runs without tuning; 0 if that was not measured.
+  double noise = 0;
 };
 
 class Catalog {

@@ -29,6 +29,7 @@ class Engine {
   using AlgorithmFilter = bool (*)(const vendor::Algorithm& algorithm);
   Choice gemm_if_tuned(const Call& call, CUstream stream, AlgorithmFilter allowed);
 
+  tilehound_winner winner(const Call& call) const { return kernels_->router->winner(call); }
   tilehound_stats stats() const;
 
  private:
