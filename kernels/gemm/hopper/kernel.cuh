@@ -48,21 +48,16 @@ __device__ __forceinline__ void multiply(Accumulator& sum, Pipeline& pipeline, S
   do {
     pipeline.wait_until_full();
     sum.multiply(pipeline.stage_address(), warp, step > 0);
-    if constexpr (Config::in_flight == 1) {
-      ptx::wait_for_products<1>();
-      if (step > 0) Pipeline::release(previous_stage);
-      output.store_one_deferred();
-    } else {
-      output.store_one_deferred();
-      ptx::wait_for_products<0>();
-      Pipeline::release(pipeline.stage());
-    }
+    // This stage's products stay in flight, so the tensor cores are busy while the next stage is awaited.
+    ptx::wait_for_products<1>();
+    if (step > 0) Pipeline::release(previous_stage);
+    output.store_one_deferred();
     previous_stage = pipeline.stage();
     pipeline.advance();
   } while (++step < steps);
   output.store_all_deferred();
   sum.wait();
-  if constexpr (Config::in_flight == 1) Pipeline::release(previous_stage);
+  Pipeline::release(previous_stage);
 }
 
 __device__ __forceinline__ void consume(const GemmParams& params, const GemmMaps& maps, int warp) {

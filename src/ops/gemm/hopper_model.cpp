@@ -36,7 +36,6 @@ const char* geometry_objection(const Knobs& knobs, const Plan& plan) {
   if (knobs.cluster_m * knobs.cluster_n * knobs.split_k > kMaxCluster)
     return "a cluster has at most 8 blocks";
   if (knobs.rolling != 0 && knobs.prefetch == 0) return "rolling needs a distance to prefetch at";
-  if (knobs.stages <= knobs.in_flight) return "a single stage cannot stay in flight";
   if (knobs.split_k > 1 && (knobs.parts > 1 || knobs.store != kStoreDirect)) {
     return "split_k goes only with parts=1 and store=0";
   }
@@ -85,7 +84,7 @@ void fit_stages(const Query& query, Knobs& knobs, int blocks) {
   knobs.stages = depths.back();
   const int64_t useful = steps_of_a_block(knobs, division_of(query, Plan(knobs, query.shape.kind)));
   const int room = std::min(query.device.shared_per_block, query.device.shared_per_sm / blocks - 1024);
-  for (size_t i = depths.size() - 1; i > 0 && depths[i] > 2; knobs.stages = depths[--i]) {
+  for (size_t i = depths.size() - 1; i > 0; knobs.stages = depths[--i]) {
     if (depths[i - 1] < useful && Plan(knobs, query.shape.kind).launch.shared_bytes <= room) return;
   }
 }
@@ -243,7 +242,6 @@ class HopperModel final : public gemm::Model {
     vary(&Knobs::stages, {knobs.stages - 1, knobs.stages + 1});
     vary(&Knobs::store, {0, 1, 2});
     vary(&Knobs::band, {knobs.band / 2, knobs.band * 2});
-    vary(&Knobs::in_flight, {0, 1});
     if (query.mode == Mode::kOffline) vary(&Knobs::prefetch, {0, 8});
     return configs;
   }
