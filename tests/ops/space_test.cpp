@@ -54,6 +54,17 @@ TEST(Ranking, OffersNoScratchToACallerWithoutAny) {
   EXPECT_FALSE(cuts(false));
 }
 
+TEST(Ranking, OffersNoClusterThatTheGpuLacks) {
+  Target target{gpu::named_device("h100"), {}};
+  target.device.clusters = {0, target.device.sms};
+  for (const Candidate& candidate : make_problem({512, 512, 4096})->rank(target, 32)) {
+    const std::string text = to_string(candidate.config);
+    EXPECT_TRUE(text.starts_with("portable") ||
+                text.find("cluster_m=1,cluster_n=1,split_k=1,") != std::string::npos)
+        << text;
+  }
+}
+
 TEST(Ranking, CopesWithTheLargestSizes) {
   const Target target{gpu::named_device("h100"), {}};
   EXPECT_FALSE(make_problem({kMaxExtent, kMaxExtent, kMaxExtent, kMaxExtent})->rank(target, 1).empty());

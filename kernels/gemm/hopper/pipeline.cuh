@@ -8,11 +8,12 @@
 namespace tilehound::hopper {
 
 // Each role walks the ring with a Pipeline of its own. A stage is full when all its bytes have landed. It is
-// empty when every consumer warp of every block that this block's producer writes to has released it.
+// empty when every consumer warp of every peer has released it.
 class Pipeline {
  public:
-  // This block, and those in its row and its column of the cluster.
-  static constexpr int kPeers = Config::cluster_m + Config::cluster_n - 1;
+  // All blocks that work on the same steps. Those in this block's row and column would not do: a block that
+  // lies outside D waits for no load, and could release a stage twice before a slower one releases it once.
+  static constexpr int kPeers = Tiles::kClusterTiles;
 
   // Called by one thread.
   static __device__ void init_barriers() {
@@ -61,15 +62,7 @@ class Pipeline {
   static __device__ u32 full_barrier(int stage) { return shared_address(kPlan.barrier_offset + 8 * stage); }
   static __device__ u32 empty_barrier(int stage) { return full_barrier(Config::stages + stage); }
 
-  static __device__ u32 peer(u32 index) {
-    Seat seat = Tiles::own_seat();
-    if (index < Config::cluster_m) {
-      seat.m = index;
-    } else {
-      seat.n = (seat.n + index - Config::cluster_m + 1) % Config::cluster_n;
-    }
-    return Tiles::rank(seat);
-  }
+  static __device__ u32 peer(u32 index) { return Tiles::rank({0, 0, Tiles::own_seat().k}) + index; }
 
   // A new barrier counts as having completed a phase of parity 1, so the first lap does not wait.
   __device__ void wait_until_empty() const { ptx::wait(empty_barrier(stage_), parity_ ^ 1); }

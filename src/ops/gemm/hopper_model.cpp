@@ -186,6 +186,7 @@ std::vector<Scored> arrangements(const Query& query, Knobs knobs) {
     for (const auto& [split_k, parts] : {std::pair{1, 1}, {1, 32}, {2, 1}, {3, 1}, {4, 1}, {6, 1}, {8, 1}}) {
       if (split_k > 1 && (shape.k < 128 * split_k || tiles * split_k > 2 * query.device.sms)) continue;
       if (cluster_m * cluster_n * split_k > kMaxCluster || (parts > 1 && shape.k < 1024)) continue;
+      if (query.device.clusters.at(cluster_m * cluster_n * split_k) == 0) continue;
       knobs.cluster_m = cluster_m;
       knobs.cluster_n = cluster_n;
       knobs.split_k = split_k;
