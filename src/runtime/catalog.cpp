@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <limits>
+#include <numeric>
 #include <tuple>
 
 #include "ops/gemm/problem.hpp"
@@ -39,10 +40,6 @@ bool is_loss(const Comparison& comparison) {
   return best != nullptr && best->us * (1 + comparison.noise) < comparison.us;
 }
 
-std::string faster_recipe(const Comparison& comparison) {
-  return is_loss(comparison) ? best_baseline(comparison)->recipe : "";
-}
-
 // A call with a bias has no "cublas" baseline: frameworks give it to cuBLASLt's heuristic.
 double speedup_over_default(const Comparison& comparison) {
   for (const std::string_view name : {"cublas", "lt_heuristic"}) {
@@ -50,6 +47,22 @@ double speedup_over_default(const Comparison& comparison) {
     if (found != comparison.baselines.end()) return found->us / comparison.us;
   }
   return 0;
+}
+
+// At a smaller M the own kernel takes at most its tuned time, and cuBLAS at least its tuned time scaled by
+// the hardware limits. The limit grows with M, so those at which the own kernel stays level are found by
+// bisection.
+int64_t lowest_supported_m(const Problem& problem, const Comparison& comparison, const gpu::Device& device) {
+  const double lead = speedup_over_default(comparison) * (1 + comparison.noise);
+  const double tuned_limit_us = limit_us(problem, device);
+  int64_t unsupported = 0;
+  int64_t supported = problem.tokens();
+  while (supported - unsupported > 1) {
+    const int64_t m = std::midpoint(unsupported, supported);
+    const bool level = lead * limit_us(*problem.with_tokens(m), device) >= tuned_limit_us;
+    (level ? supported : unsupported) = m;
+  }
+  return supported;
 }
 
 void warn_if_stale(const db::Winner& winner, const std::string& driver_version, Warnings& warnings) {
@@ -71,8 +84,8 @@ void warn_if_stale(const db::Winner& winner, const std::string& driver_version, 
 
 }  // namespace
 
-Catalog::Catalog(const db::Snapshot& snapshot, Mode preferred, const std::string& driver_version,
-                 Warnings& warnings) {
+Catalog::Catalog(const db::Snapshot& snapshot, const gpu::Device& device, Mode preferred,
+                 const std::string& driver_version, Warnings& warnings) {
   // A newer tilehound may have stored operations, types or launch descriptions that this one does not know.
   auto attempt = [&, warned = false](const auto& add) mutable {
     try {
@@ -89,11 +102,17 @@ Catalog::Catalog(const db::Snapshot& snapshot, Mode preferred, const std::string
       const ProblemPtr problem = parse_problem(winner.key.problem);
       const gemm::Shape* shape = gemm::shape_of(*problem);
       if (shape == nullptr) return;
-      winners_.push_back({*shape, parse_objective(winner.key.objective).mode,
-                          add_binary(winner.config, snapshot.cubins.at(winner.cubin_hash)),
-                          faster_recipe(winner.comparison), winner.provenance.versions.vendor,
-                          is_loss(winner.comparison), speedup_over_default(winner.comparison),
-                          winner.comparison.noise});
+      const Comparison& comparison = winner.comparison;
+      const bool lost = is_loss(comparison);
+      winners_.push_back({.shape = *shape,
+                          .mode = parse_objective(winner.key.objective).mode,
+                          .binary = add_binary(winner.config, snapshot.cubins.at(winner.cubin_hash)),
+                          .lost = lost,
+                          .vendor_recipe = lost ? best_baseline(comparison)->recipe : "",
+                          .vendor_version = winner.provenance.versions.vendor,
+                          .speedup_over_default = speedup_over_default(comparison),
+                          .lowest_supported_m = lowest_supported_m(*problem, comparison, device),
+                          .noise = comparison.noise});
       warn_if_stale(winner, driver_version, warnings);
     });
   }

@@ -21,18 +21,21 @@ struct Tuned {
   gemm::Shape shape;
   Mode mode = Mode::kMixed;
   const Binary* binary = nullptr;
-  std::string vendor_recipe;   // Of a baseline that beat the binary by more than the noise, if one did.
+  // Against the best baseline, tuned or not.
+  bool lost = false;           // It beat the binary by more than the noise.
+  std::string vendor_recipe;   // Its recipe, if it won and has one.
   std::string vendor_version;  // That the recipe is for.
-  bool lost = false;           // A baseline beat the binary by more than the noise, with or without a recipe.
-  double speedup_over_default = 0;  // Over what cuBLAS runs without tuning; 0 if that was not measured.
+  // Against what cuBLAS runs without tuning, which is what a call gets when it is passed on.
+  double speedup_over_default = 0;  // 0 if that was not measured.
+  int64_t lowest_supported_m = 0;   // Below it, the measurements leave open that the binary is slower.
   double noise = 0;
 };
 
 class Catalog {
  public:
   // Warns of results that are stale, and skips those that this version cannot run.
-  Catalog(const db::Snapshot& snapshot, Mode preferred, const std::string& driver_version,
-          Warnings& warnings);
+  Catalog(const db::Snapshot& snapshot, const gpu::Device& device, Mode preferred,
+          const std::string& driver_version, Warnings& warnings);
 
   std::span<const Tuned> winners() const { return winners_; }
 

@@ -66,7 +66,7 @@ Engine::Engine(const Options& options, const std::optional<db::Database>& databa
   const CompilePolicy policy = options.compile.value_or(pack ? CompilePolicy::kOff : CompilePolicy::kSync);
 
   const InsideContext inside(context_);
-  kernels_.reset(new Kernels{Catalog(snapshot, options.mode, gpu::driver_version(), warnings_)});
+  kernels_.reset(new Kernels{Catalog(snapshot, device_, options.mode, gpu::driver_version(), warnings_)});
   auto& [catalog, builder, router, vendor] = *kernels_;
   if (policy != CompilePolicy::kOff) {
     builder.emplace(device_, policy == CompilePolicy::kBackground, jit::compile, warnings_);
@@ -108,6 +108,7 @@ Choice Engine::gemm_if_tuned(const Call& call, CUstream stream, AlgorithmFilter 
   Miss miss = Miss::kOperands;
   for (const Tuned& tuned : covering) {
     if (tuned.lost || !tuned.binary->takes(call, Scratch::kAllowed)) continue;
+    if (call.params.m < tuned.lowest_supported_m) return {.miss = Miss::kOutOfRange};
     const gemm::Kernel& kernel = tuned.binary->kernel(device_);
     if (kernel.scratch_bytes(call.params) <= call.scratch_bytes) {
       kernel.launch(call.params, stream);

@@ -9,14 +9,13 @@ namespace {
 // About 2 MiB. Beyond it, calls of new shapes are planned every time, and their kernels are still shared.
 constexpr size_t kMaxRoutes = 32768;
 
+// The cost model only estimates register use, so a config that it ranks may not compile. Attempts count from
+// 0 through this many ranked configs, and the one after them is the general config.
+constexpr int kRankedAttempts = 4;
+
 int bucket_of(int m) {
   const int64_t step = std::max(8U, std::bit_floor(static_cast<unsigned>(m)) / 2);
   return static_cast<int>(std::min(ceil_div<int64_t>(m, step) * step, gemm::kMaxExtent));
-}
-
-// False while it is still running.
-bool is_of_no_use(const Build& build, const Call& call, Scratch scratch) {
-  return build.finished() && (build.binary() == nullptr || !build.binary()->takes(call, scratch));
 }
 
 }  // namespace
@@ -56,6 +55,7 @@ tilehound_winner Router::winner(const Call& call) const {
   const std::span<const Tuned> covering = catalog_.covering(call.shape());
   for (const Tuned& tuned : covering) {
     if (!tuned.binary->takes(call, Scratch::kAllowed)) continue;
+    if (call.params.m < tuned.lowest_supported_m) return {.miss = TILEHOUND_MISS_OUT_OF_RANGE};
     return {.source = tuned.shape.m == call.params.m ? TILEHOUND_SOURCE_WINNER : TILEHOUND_SOURCE_RANGE,
             .speedup = tuned.speedup_over_default,
             .noise = tuned.noise};
@@ -65,31 +65,38 @@ tilehound_winner Router::winner(const Call& call) const {
 
 // A key is coarser than a call, so a remembered route is checked against the call itself.
 Router::Route Router::route(const Call& call, Scratch scratch) {
+  Route route = attempt(call, scratch, 0);
+  for (int next = 1; route.build != nullptr && route.build->finished() && !route.last_resort; ++next) {
+    const Binary* built = route.build->binary();
+    if (built != nullptr && built->takes(call, scratch)) break;
+    // What keeps one ranked kernel from a call would keep the next from it too.
+    route = attempt(call, scratch, built == nullptr ? next : kRankedAttempts);
+  }
+  if (route.stand_in != nullptr && !route.stand_in->takes(call, scratch)) {
+    route.stand_in = catalog_.stand_in(call, scratch);
+  }
+  return route;
+}
+
+Router::Route Router::attempt(const Call& call, Scratch scratch, int number) {
   const GemmParams& params = call.params;
   const gemm::Alignment alignment = gemm::alignment_of(call.kind, params);
   const Key key{{bucket_of(params.m), params.n, params.k, params.batch, code_of(call.kind),
-                 alignment.a << 16 | alignment.b << 8 | alignment.d, static_cast<int>(scratch)}};
-  const Route* known = routes_.find(key);
-  if (known == nullptr) {
-    const Route planned = plan(call, scratch);
-    routes_.insert(key, planned);
-    return planned;
-  }
-  const bool build_fits =
-      known->build == nullptr || known->last_resort || !is_of_no_use(*known->build, call, scratch);
-  const bool stand_in_fits = known->stand_in == nullptr || known->stand_in->takes(call, scratch);
-  return build_fits && stand_in_fits ? *known : plan(call, scratch);
+                 alignment.a << 16 | alignment.b << 8 | alignment.d, static_cast<int>(scratch), number}};
+  if (const Route* known = routes_.find(key)) return *known;
+  const Route planned = plan(call, scratch, number);
+  routes_.insert(key, planned);
+  return planned;
 }
 
-Router::Route Router::plan(const Call& call, Scratch scratch) const {
+Router::Route Router::plan(const Call& call, Scratch scratch, int number) const {
   Route route{.stand_in = catalog_.stand_in(call, scratch)};
   if (builder_ == nullptr) return route;
-  const Config first = gemm::rank(first_choice_query(call, device_, mode_, scratch), 1).front().config;
-  route.build = &builder_->request(call.kind, first);
-  if (is_of_no_use(*route.build, call, scratch)) {
-    route.build = &builder_->request(call.kind, gemm::general_config(call.kind, device_));
-    route.last_resort = true;
-  }
+  const std::vector<Candidate> ranked =
+      gemm::rank(first_choice_query(call, device_, mode_, scratch), kRankedAttempts);
+  route.last_resort = number >= std::ssize(ranked);
+  route.build = &builder_->request(
+      call.kind, route.last_resort ? gemm::general_config(call.kind, device_) : ranked[number].config);
   return route;
 }
 

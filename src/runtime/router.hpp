@@ -47,13 +47,14 @@ class Router {
   // `covering` is the catalog's for this call.
   Choice choose(const Call& call, std::span<const Tuned> covering, Scratch scratch);
 
-  // What choose() would find among the winners, with scratch memory. It compiles nothing.
+  // What choose() would find among the winners, with scratch memory, but only at an M that the winner's
+  // measurements support. It compiles nothing.
   tilehound_winner winner(const Call& call) const;
 
  private:
-  // Calls with equal keys share a route.
+  // Calls with equal keys share a route. A route never changes, so each attempt has a key of its own.
   struct Key {
-    std::array<int, 7> words;
+    std::array<int, 8> words;
 
     bool operator==(const Key&) const = default;
     size_t hash() const;
@@ -63,11 +64,12 @@ class Router {
   struct Route {
     const Build* build = nullptr;
     const Binary* stand_in = nullptr;
-    bool last_resort = false;  // The first choice was of no use, so the build is of the general config.
+    bool last_resort = false;  // The build is of the general config, and no attempt follows.
   };
 
   Route route(const Call& call, Scratch scratch);
-  Route plan(const Call& call, Scratch scratch) const;
+  Route attempt(const Call& call, Scratch scratch, int number);
+  Route plan(const Call& call, Scratch scratch, int number) const;
   Miss why_missed(const Call& call, std::span<const Tuned> covering) const;
 
   const Catalog& catalog_;

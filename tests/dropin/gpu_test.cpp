@@ -83,8 +83,10 @@ TEST_F(GpuDropIn, WhereCublasWonItsAlgorithmRunsOrTheCallIsPassedOn) {
     store(tuned, {"lt_tuned", 5, vendor::to_recipe(matmul.algorithms(0, vendor::Reduction::kFp32).at(0))});
   }
   store(problem("m=128"), {"cublas", 5});
-  expect_same_answers({"linear", "bias", "padded", "m=128", "linear"},
-                      {" 2 served: cuBLASLt's tuned algorithm", " 2 passed on: cuBLAS was faster"});
+  store(problem("m=96"), {"cublas", 9.95});  // A tie says nothing for a smaller M.
+  expect_same_answers({"linear", "bias", "padded", "m=128", "linear", "m=72", "linear"},
+                      {" 2 served: cuBLASLt's tuned algorithm", " 2 passed on: cuBLAS was faster",
+                       " 1 passed on: tuned, but not near"});
 }
 
 TEST_F(GpuDropIn, AWinnerThatSplitsKGetsOnlyTheWorkspaceThatTheProgramAllows) {

@@ -39,6 +39,13 @@ jit::CubinPtr compile_when_told(const jit::Program& program) {
   return compile_anything(program);
 }
 
+std::atomic<int> failures_left = 0;
+
+jit::CubinPtr compile_after_failures(const jit::Program& program) {
+  if (failures_left-- > 0) fail(Cause::kCompile, "it spills");
+  return compile_anything(program);
+}
+
 Call call_for(const Case& spec) {
   const tilehound_gemm_args args = args_for_query(spec);
   return read_call(&args, Purpose::kQuery);
@@ -59,7 +66,7 @@ class Routing : public ::testing::Test {
 
   // Without a compiler, compiling is off.
   void start(Builder::Compile compile = nullptr, bool background = false, Mode mode = Mode::kMixed) {
-    catalog.emplace(snapshot, mode, "driver", sink);
+    catalog.emplace(snapshot, device, mode, "driver", sink);
     if (compile != nullptr) builder.emplace(device, background, compile, sink);
     router.emplace(*catalog, builder ? &*builder : nullptr, device, mode);
   }
@@ -119,6 +126,27 @@ TEST_F(Routing, TheWinnerQueryComparesWithUntunedCublasAndCompilesNothing) {
   EXPECT_EQ(builder->compiled(), 0);
 }
 
+TEST_F(Routing, AVerdictHoldsBelowTheTunedMOnlyAsFarAsTheMeasurementsSupport) {
+  // Bound by arithmetic, so cuBLAS may get faster in step with M: 4096 / 1.25 / 1.01 is 3244.4.
+  add({4096, 8192, 8192}, "ahead").comparison = {800, 0.01, {{"cublas", 1000}}};
+  add({512, 8192, 8192}, "tied").comparison = {100, 0.01, {{"cublas", 100}}};
+  // Bound by reading B, which a smaller M does not shorten.
+  add({16, 8192, 8192}, "skinny").comparison = {50, 0.01, {{"cublas", 50}}};
+  add({64, 8192, 8192}, "behind").comparison = {60, 0.01, {{"cublas", 50}}};
+  add({128, 8192, 8192}, "without baselines");
+  start();
+  const auto miss = [&](int m) { return router->winner(call_for({m, 8192, 8192})).miss; };
+  for (const int m : {4096, 3250, 512, 508, 16, 1, 64, 128}) EXPECT_EQ(miss(m), TILEHOUND_MISS_NONE) << m;
+  for (const int m : {3240, 2048, 500, 257, 63, 127}) {
+    EXPECT_EQ(miss(m), TILEHOUND_MISS_OUT_OF_RANGE) << m;
+    EXPECT_EQ(choose({m, 8192, 8192}).source, Source::kRange) << m;
+  }
+  const size_t before = allocations_so_far();
+  miss(3250);
+  miss(257);
+  EXPECT_EQ(allocations_so_far(), before);
+}
+
 TEST_F(Routing, ThePreferredModeComesFirstAndAnyOtherWillDo) {
   add({64, 64, 64}, "mixed");
   add({64, 64, 64}, "offline", kAligned, "offline");
@@ -168,12 +196,34 @@ TEST_F(Routing, WithoutACompilerAStoredKernelStandsInAfterOneWarning) {
   EXPECT_NE(warnings[0].find("NVRTC is missing"), std::string::npos);
 }
 
-TEST_F(Routing, TheGeneralConfigReplacesAFirstChoiceThatDoesNotCompile) {
-  start([](const jit::Program& program) {
-    if (program.source.find("hopper") != std::string::npos) fail(Cause::kCompile, "it spills");
-    return compile_anything(program);
-  });
-  EXPECT_EQ(config_for({4096, 4096, 4096}), to_string(gemm::general_config({}, device)));
+TEST_F(Routing, ThreeMoreRankedConfigsAreTriedBeforeTheGeneralOne) {
+  const Case spec{4096, 4096, 4096};
+  const std::vector<Candidate> ranked =
+      gemm::rank(first_choice_query(call_for(spec), device, Mode::kMixed, Scratch::kAllowed), 4);
+  for (int failures = 0; failures <= 4; ++failures) {
+    failures_left = failures;
+    start(compile_after_failures);
+    EXPECT_EQ(config_for(spec),
+              to_string(failures < 4 ? ranked.at(failures).config : gemm::general_config({}, device)));
+    EXPECT_EQ(builder->compiled(), 1);
+  }
+}
+
+TEST_F(Routing, ChoicesAreWarmAgainAfterBackgroundCompilesFail) {
+  add({64, 64, 64}, "stored");
+  const Case spec{1000, 64, 64};
+  for (const int failures : {1, 4, 5}) {
+    failures_left = failures;
+    start(compile_after_failures, true);
+    for (int attempt = 0; attempt <= failures; ++attempt) {
+      const Build* build = choose(spec).build;
+      while (!build->finished()) std::this_thread::yield();
+    }
+    const size_t before = allocations_so_far();
+    const Source source = choose(spec).source;
+    EXPECT_EQ(allocations_so_far(), before) << failures;
+    EXPECT_EQ(source, failures < 5 ? Source::kFirstChoice : Source::kStandIn) << failures;
+  }
 }
 
 TEST_F(Routing, ACompileHoldsUpNoOtherThread) {
