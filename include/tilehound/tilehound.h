@@ -210,7 +210,8 @@ typedef struct tilehound_winner {
 } tilehound_winner;
 
 /* Whether a winner takes the call, given enough scratch memory, and how it fared. It is for callers who would
- * otherwise turn to cuBLAS, so it compiles, loads and counts nothing. A, B, C and D may be null. */
+ * otherwise turn to cuBLAS, so it compiles, loads and counts nothing, and below a winner's M it goes only as
+ * far as the measurements show the winner to be no slower. A, B, C and D may be null. */
 TILEHOUND_API tilehound_status tilehound_gemm_winner(const tilehound_context* context,
                                                      const tilehound_gemm_args* args,
                                                      tilehound_winner* winner);

@@ -77,7 +77,6 @@ struct GemmLaunch {
   Box b_box;
   Box d_box;
 
-
   // What the kernel requires of a call. An alignment is in bytes, of the pointer and of both strides.
   int a_alignment = 2;
   int b_alignment = 2;

@@ -14,9 +14,8 @@
 namespace tilehound {
 namespace {
 
-std::vector<Case> a_case_for_every_knob_value(const Family& family, const gpu::Device& device,
-                                              unsigned seed) {
-  RandomCases random(seed);
+std::vector<Case> a_case_for_every_knob_value(const Family& family, const gpu::Device& device) {
+  RandomCases random(2);
   std::vector<Case> cases;
   for (size_t knob = 0; knob < family.knobs.size(); ++knob) {
     for (const int value : family.knobs[knob].values) {
@@ -27,6 +26,22 @@ std::vector<Case> a_case_for_every_knob_value(const Family& family, const gpu::D
       }
     }
   }
+  return cases;
+}
+
+// Random knobs seldom make large tiles or long pipelines of several waves. The model's choices do.
+std::vector<Case> choices_of_the_model(const Family& family, const gpu::Device& device) {
+  RandomCases random(3);
+  std::vector<Case> cases;
+  for (int i = 0; i < 60; ++i) {
+    gemm::Shape shape = random.shape();
+    (i % 2 == 0 ? shape.m : shape.k) *= 4;
+    const ProblemPtr problem = gemm::make_problem(shape);
+    const std::vector<Candidate> ranked = problem->rank({device, {.mode = Mode::kOffline}}, 4);
+    const Config& config = ranked.at(i % ranked.size()).config;
+    if (config.family == &family) cases.push_back({problem, config});
+  }
+  EXPECT_FALSE(cases.empty());
   return cases;
 }
 
@@ -45,9 +60,8 @@ void for_each_compiled(const std::vector<Case>& cases, const gpu::Device& device
 
 TEST(HopperFamily, WhatTheModelAcceptsCompilesAndAcceptsTheCall) {
   const gpu::Device device = gpu::named_device("h100");
-  std::vector<Case> cases = a_case_for_every_knob_value(find_family("hopper"), device, 1);
-  std::shuffle(cases.begin(), cases.end(), std::mt19937(1));
-  cases.resize(24);
+  std::vector<Case> cases = a_case_for_every_knob_value(find_family("hopper"), device);
+  std::ranges::copy(choices_of_the_model(find_family("hopper"), device), std::back_inserter(cases));
   for_each_compiled(cases, device, [&](const Case& each, const jit::CubinPtr& cubin) {
     const gemm::Shape& shape = *gemm::shape_of(*each.problem);
     const GemmLaunch launch = gemm::read_launch(*cubin);
@@ -78,24 +92,11 @@ class GpuFamilies : public ::testing::TestWithParam<const char*> {
 };
 
 TEST_P(GpuFamilies, EveryKnobValuePassesTheReferee) {
-  expect_right(*referee_, a_case_for_every_knob_value(find_family(GetParam()), referee_->device(), 2));
+  expect_right(*referee_, a_case_for_every_knob_value(find_family(GetParam()), referee_->device()));
 }
 
-// Random knobs seldom make large tiles or long pipelines of several waves. The model's choices do.
 TEST_P(GpuFamilies, TheModelsChoicesPassTheReferee) {
-  RandomCases random(3);
-  const Target target{referee_->device(), {.mode = Mode::kOffline}};
-  std::vector<Case> cases;
-  for (int i = 0; i < 60; ++i) {
-    gemm::Shape shape = random.shape();
-    (i % 2 == 0 ? shape.m : shape.k) *= 4;
-    const ProblemPtr problem = gemm::make_problem(shape);
-    const std::vector<Candidate> ranked = problem->rank(target, 4);
-    const Config& config = ranked.at(i % ranked.size()).config;
-    if (config.family->name == GetParam()) cases.push_back({problem, config});
-  }
-  ASSERT_FALSE(cases.empty());
-  expect_right(*referee_, cases);
+  expect_right(*referee_, choices_of_the_model(find_family(GetParam()), referee_->device()));
 }
 
 TEST(GpuHopperFamily, ADeferredTileOfOneChunkGoesToItsOwnPlace) {

@@ -81,12 +81,12 @@ struct Plan {
  private:
   template <class Knobs>
   constexpr void budget_registers(const Knobs& knobs, const GemmKind& kind) {
-    const int for_loads = kind.reads_c ? (knobs.store == kStoreDirect ? 56 : 80) : kind.bias ? 24 : 0;
+    const int for_loads = kind.reads_c ? (knobs.store == kStoreDirect ? 56 : 88) : kind.bias ? 24 : 0;
     registers = (knobs.store == kStoreDeferred ? 6 : 4) * quads + 32 + for_loads;
     // Each quarter of an SM has 512 registers for a lane, and takes every fourth warp.
     const int even_share = 512 / ceil_div((consumer_warps + 1) * knobs.blocks, 4) / 8 * 8;
     moves_registers = registers > even_share - 8 && knobs.consumers > 1 && knobs.blocks == 1;
-    producer_registers = knobs.rolling ? 56 : knobs.consumers == 2 ? 40 : 32;
+    producer_registers = knobs.rolling ? 56 : 40;
     // The block keeps what it had at launch: an even share for each warpgroup.
     const int at_launch = 512 / (knobs.consumers + 1) / 8 * 8 * (knobs.consumers + 1);
     const int moved = (at_launch - producer_registers) / knobs.consumers / 8 * 8;

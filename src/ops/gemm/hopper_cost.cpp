@@ -81,7 +81,8 @@ class Estimate {
     const double slices = knobs_.tile_k / 16.0;
     const double wgmma = std::max(plan_.columns / 2.0, wgmma_bytes() / 128);
     const double tensor = sharing_ * knobs_.consumers * plan_.row_blocks * slices * wgmma;
-    const double chain = slices * std::max(rates_.chain_cycles, plan_.row_blocks * wgmma) + rates_.step_cycles;
+    const double chain =
+        slices * std::max(rates_.chain_cycles, plan_.row_blocks * wgmma) + rates_.step_cycles;
     const double boxes = real(pieces(plan_.a) + pieces(plan_.b));
     const double products = rates_.cycle * std::max({tensor, chain, rates_.box_cycles * boxes});
 
@@ -90,8 +91,7 @@ class Estimate {
     const double busy = soft_max(products, loads);
     if (steps_ <= knobs_.stages) return busy;
     const bool warm = knobs_.rolling != 0 || knobs_.prefetch >= steps_;
-    const double lap =
-        (warm ? rates_.warm_latency : rates_.load_latency) + 2 * busy / sharing_;
+    const double lap = (warm ? rates_.warm_latency : rates_.load_latency) + 2 * busy / sharing_;
     return soft_max(busy, lap / knobs_.stages * (1 - knobs_.stages / steps_));
   }
 

@@ -93,10 +93,12 @@ void fit_stages(const Query& query, Knobs& knobs, int blocks) {
 void choose_details(const Query& query, Knobs& knobs) {
   const gemm::Division work = division_of(query, Plan(knobs, query.shape.kind));
   const bool several_rounds = work.jobs > work.clusters;
-  knobs.band = knobs.tile_m * knobs.cluster_m > 128 || !several_rounds ? 8 : 16;
+  knobs.band = 8;
   const bool offline = query.mode == Mode::kOffline;
   knobs.pdl = offline ? kNextAfterWait : kNextAfterExit;
-  knobs.prefetch = offline ? 4 : 0;
+  // Where many blocks share each tile, a prefetch costs each of them little, and may as well go deep.
+  const bool shared = !several_rounds && std::min(work.rows, work.columns) >= 4;
+  knobs.prefetch = !offline ? 0 : shared ? 16 : 4;
   knobs.evict = several_rounds ? kEvictD : 0;
 
   for (const int store : {kStoreDeferred, kStoreStaged, kStoreDirect}) {
@@ -198,6 +200,39 @@ std::vector<Scored> arrangements(const Query& query, Knobs knobs) {
   return found;
 }
 
+// Changes to the knobs that the cost model cannot judge, in the order in which they have most often helped.
+std::vector<Knobs> variations(const Query& query, const Knobs& knobs) {
+  std::vector<Knobs> found;
+  const Plan plan(knobs, query.shape.kind);
+  if (find_objection(query, knobs, plan) != nullptr) return found;
+  const auto vary = [&](int Knobs::*knob, std::initializer_list<int> values) {
+    for (const int value : values) found.emplace_back(knobs).*knob = value;
+  };
+  const auto roll = [&](int distance) {
+    vary(&Knobs::prefetch, {distance});
+    found.back().rolling = 1;
+  };
+
+  const gemm::Division work = division_of(query, plan);
+  const bool several_rounds = work.jobs > work.clusters;
+  const bool laps = steps_of_a_block(knobs, work) > knobs.stages;
+  const bool offline = query.mode == Mode::kOffline;
+  if (laps) roll(knobs.stages > 4 ? 16 : 8);
+  if (laps && !several_rounds) vary(&Knobs::evict, {kEvictA | kEvictB});
+  if (several_rounds) vary(&Knobs::band, {4, 1, 16});
+  if (offline) vary(&Knobs::pdl, {kNextAfterLoads});
+  vary(&Knobs::store, {kStoreStaged, several_rounds ? kStoreDeferred : kStoreDirect});
+  if (!offline) vary(&Knobs::pdl, {kNextAfterWait});
+  if (offline || laps) vary(&Knobs::prefetch, {offline && several_rounds ? 0 : 16, offline ? 4 : 0});
+  // Unused stages take up room, and so keep too many blocks of the next kernel off an SM.
+  vary(&Knobs::stages, {2 * knobs.stages, knobs.stages + 1});
+  vary(&Knobs::evict, {several_rounds ? 0 : kEvictD, kEvictB, kEvictA});
+  if (laps) roll(32);
+  if (offline) vary(&Knobs::pdl, {kNextAtOnce});
+  vary(&Knobs::stages, {knobs.stages - 1});
+  return found;
+}
+
 class HopperModel final : public gemm::Model {
  public:
   const Family& family() const override { return hopper_family(); }
@@ -230,20 +265,10 @@ class HopperModel final : public gemm::Model {
   }
 
   std::vector<Config> neighbours(const Query& query, const Config& config) const override {
-    const auto knobs = gemm::knobs_of<Knobs>(config);
     std::vector<Config> configs;
-    const auto vary = [&](int Knobs::*knob, std::initializer_list<int> values) {
-      for (const int value : values) {
-        Knobs next = knobs;
-        next.*knob = value;
-        configs.push_back(gemm::config_of(family(), next));
-      }
-    };
-    vary(&Knobs::pdl, {0, 1, 2, 3});
-    vary(&Knobs::stages, {knobs.stages - 1, knobs.stages + 1});
-    vary(&Knobs::store, {0, 1, 2});
-    vary(&Knobs::band, {knobs.band / 2, knobs.band * 2});
-    if (query.mode == Mode::kOffline) vary(&Knobs::prefetch, {0, 8});
+    for (const Knobs& next : variations(query, gemm::knobs_of<Knobs>(config))) {
+      configs.push_back(gemm::config_of(family(), next));
+    }
     return configs;
   }
 };

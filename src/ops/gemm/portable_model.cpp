@@ -86,6 +86,7 @@ constexpr double kDependentLaunchGainUs = 0.3;  // When the kernel before is one
 constexpr double kLoadLatencyUs = 0.5;
 constexpr double kL2BytesPerCycle = 28;  // For each SM, when all of them are loading.
 constexpr double kSectorBytes = 32;
+constexpr double kDramShare = 0.9;  // Of the sustained bandwidth.
 // Units that work side by side still get in each other's way: this much of the shorter times shows.
 constexpr double kExposed = 0.12;
 
@@ -178,7 +179,7 @@ Phase step_phase(const Query& query, const Design& design) {
 }
 
 Phase store_phase(const Query& query, const Design& design) {
-  constexpr double kCyclesForStore = 16;  // Of one warp.
+  constexpr double kCyclesForStore = 32;  // Of one warp.
   const Knobs& knobs = design.knobs;
   const GemmKind& kind = query.shape.kind;
   const double rows = std::max<double>(kFragment, knobs.tile_m * filled(query.shape.m, knobs.tile_m));
@@ -204,7 +205,8 @@ double dram_us(const Query& query, const Knobs& knobs, const gemm::Division& div
     read = std::max(read, tiles / wave * lines * line_bytes);
   }
   const double written = m * n * size_of(shape.kind.out) * (shape.kind.reads_c ? 2 : 1);
-  return (read + written) * static_cast<double>(shape.batch) / (query.device.sustained_bandwidth * 1e-6);
+  return (read + written) * static_cast<double>(shape.batch) /
+         (kDramShare * query.device.sustained_bandwidth * 1e-6);
 }
 
 // The second kernel: its launch, the parts' way to L2 and back, and a wait for every eight of them.
