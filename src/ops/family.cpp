@@ -96,17 +96,17 @@ void set_knob(Config& config, std::string_view name, std::string_view text) {
 }  // namespace
 
 const std::vector<const Family*>& builtin_families() {
-  static const std::vector<const Family*> families = [] {
-    std::vector<const Family*> found;
+  // Never freed: background compiles may still use a family while the process exits.
+  static const auto* const families = [] {
+    auto* found = new std::vector<const Family*>;
     for (const auto& [path, text] : jit::embedded_files()) {
       if (!path.ends_with(kManifestName)) continue;
-      // Never freed: background compiles may still use a family while the process exits.
-      found.push_back(
+      found->push_back(
           new Family(parse_manifest(text, path.substr(0, path.size() - kManifestName.size()), {})));
     }
     return found;
   }();
-  return families;
+  return *families;
 }
 
 const Family& find_family(std::string_view name) {
