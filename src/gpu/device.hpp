@@ -9,6 +9,9 @@
 
 namespace tilehound::gpu {
 
+// Shared memory that the system takes from an SM for each block, on top of the block's own.
+constexpr int kReservedSharedBytes = 1024;
+
 struct Device {
   std::string name;  // The driver's, such as "NVIDIA H100 80GB HBM3". Results are stored under it.
   int compute = 0;   // Compute capability: 90 for 9.0.

@@ -7,8 +7,6 @@
 namespace tilehound::hopper {
 namespace {
 
-constexpr int kReservedSharedBytes = 1024;  // The system's, in each block.
-
 int blocks_in_cluster(const GemmLaunch& launch) {
   return launch.cluster_m * launch.cluster_n * launch.cluster_k;
 }
@@ -196,7 +194,7 @@ class Estimate {
 
 int blocks_that_fit(const Plan& plan, const gpu::Device& device) {
   if (plan.moves_registers) return 1;
-  const int by_memory = device.shared_per_sm / (plan.launch.shared_bytes + kReservedSharedBytes);
+  const int by_memory = device.shared_per_sm / (plan.launch.shared_bytes + gpu::kReservedSharedBytes);
   const int warps_by_registers = 4 * std::min(16, 512 / (ceil_div(plan.registers, 8) * 8));
   return std::max(1, std::min(by_memory, warps_by_registers / (plan.consumer_warps + 1)));
 }

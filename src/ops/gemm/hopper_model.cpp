@@ -83,7 +83,8 @@ void fit_stages(const Query& query, Knobs& knobs, int blocks) {
   static const std::vector<int> depths = sorted_values("stages");
   knobs.stages = depths.back();
   const int64_t useful = steps_of_a_block(knobs, division_of(query, Plan(knobs, query.shape.kind)));
-  const int room = std::min(query.device.shared_per_block, query.device.shared_per_sm / blocks - 1024);
+  const int room = std::min(query.device.shared_per_block,
+                            query.device.shared_per_sm / blocks - gpu::kReservedSharedBytes);
   for (size_t i = depths.size() - 1; i > 0; knobs.stages = depths[--i]) {
     if (depths[i - 1] < useful && Plan(knobs, query.shape.kind).launch.shared_bytes <= room) return;
   }
@@ -93,7 +94,6 @@ void fit_stages(const Query& query, Knobs& knobs, int blocks) {
 void choose_details(const Query& query, Knobs& knobs) {
   const gemm::Division work = division_of(query, Plan(knobs, query.shape.kind));
   const bool several_rounds = work.jobs > work.clusters;
-  knobs.band = 8;
   const bool offline = query.mode == Mode::kOffline;
   knobs.pdl = offline ? kNextAfterWait : kNextAfterExit;
   // Where many blocks share each tile, a prefetch costs each of them little, and may as well go deep.

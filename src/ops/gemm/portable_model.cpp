@@ -114,11 +114,10 @@ int blocks_on_sm(const Design& design, const gpu::Device& device) {
   constexpr int kRegistersOnSm = 65536;
   constexpr int kThreadsOnSm = 1536;
   constexpr int kBlocksOnSm = 16;
-  constexpr int kReservedSharedBytes = 1024;
   const int registers = ceil_div(data_registers(design.plan) + kOtherRegisters, 8) * 8;
   return std::clamp(
       std::min({kRegistersOnSm / (registers * design.plan.threads), kThreadsOnSm / design.plan.threads,
-                device.shared_per_sm / (design.launch.shared_bytes + kReservedSharedBytes)}),
+                device.shared_per_sm / (design.launch.shared_bytes + gpu::kReservedSharedBytes)}),
       1, kBlocksOnSm);
 }
 
