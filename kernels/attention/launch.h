@@ -1,0 +1,143 @@
+// The contract between an attention family and the host's one launcher. Host and device both include it.
+//
+// A family's source is compiled after a `struct Config` that holds `kind` (an AttentionKind), `compute` (the
+// GPU's capability, such as 90) and one int for each knob. It defines, all extern "C":
+//
+//   __device__ const AttentionLaunch tilehound_launch;                 how to launch it
+//   __global__ void tilehound_kernel(AttentionParams, AttentionMaps);
+//   __global__ void tilehound_finish(AttentionParams);                 only if max_parts > 1
+//
+// Stored cubins depend on the layout of these structs: any change needs a new kAttentionLaunchVersion.
+#pragma once
+
+#include "gemm/launch.h"
+
+namespace tilehound {
+
+// All that a kernel knows of its problem at compile time. O = softmax(scale * Q @ K^T, masked) @ V.
+struct AttentionKind {
+  Dtype type = Dtype::kF16;  // Of Q, K, V and O.
+  int head_size = 128;       // A multiple of 8, at most 256.
+
+  bool operator==(const AttentionKind&) const = default;
+};
+
+// The largest length or number of tokens. Sums of three of them fit an int.
+constexpr int kMaxLength = 1 << 29;
+
+// Query i sees key j if  diagonal - before <= j <= diagonal + after,  where the diagonal is i, or with
+// bottom_right i + keys - queries. A causal mask has after = 0. A query that sees no key gives zeros.
+struct AttentionMask {
+  int before = kMaxLength;  // Both are from 0 to kMaxLength, which is no limit.
+  int after = kMaxLength;
+  bool bottom_right = false;
+
+  bool operator==(const AttentionMask&) const = default;
+};
+
+// In elements. A head's own elements are contiguous.
+struct HeadStrides {
+  i64 batch = 0;  // Ignored with variable lengths.
+  i64 head = 0;
+  i64 token = 0;
+};
+
+// A multiple of 65,536, so that no GEMM's description is taken for one of these.
+constexpr int kAttentionLaunchVersion = 1 << 16;
+
+struct AttentionLaunch {
+  int version = kAttentionLaunchVersion;
+  AttentionKind kind;
+
+  int threads = 0;
+  int shared_bytes = 0;
+  int cluster = 1;
+  int dependent_launch = 0;  // Every block executes griddepcontrol.wait before it touches an operand.
+
+  // A cluster computes a tile of tile_tokens queries of tile_heads heads, tile_keys keys at a step.
+  // tile_heads must divide the number of heads that share their keys.
+  int tile_tokens = 0;
+  int tile_heads = 1;
+  int tile_keys = 0;
+
+  // TMA boxes are 64 elements wide, with the 128-byte swizzle. Those of Q and O have tile_heads heads.
+  int query_box_tokens = 0;
+  int key_box_tokens = 0;
+
+  // Under a causal mask, about this many last rounds of jobs are single tiles, longest first. 0 leaves the
+  // tiles in their plain order.
+  int sorted_rounds = 0;
+
+  // If max_parts > 1, the tiles of a last round that would leave SMs idle are cut along the keys into at most
+  // that many jobs, each with part_floats of scratch. tilehound_finish then runs, with a grid of (tiles that
+  // were cut, tile_heads * the most queries in a tile).
+  int max_parts = 1;
+  int part_floats = 0;
+  int finish_threads = 0;
+};
+
+// The work, as a list of units that the clusters take in rounds. A strip is all the tiles of tile_heads heads
+// of one sequence. The list has up to four sections, in this order:
+//
+//   paired   a long and a short tile of a strip, so that all units take equally long under a causal mask
+//   sorted   the tiles of the remaining strips, longest first
+//   plain    tiles, strip by strip; never together with the two above
+//   cut      the remaining tiles of the plain order, each as `parts` units
+struct AttentionSchedule {
+  u32 units = 0;
+  u32 clusters = 0;  // In the grid.
+  u32 paired_units = 0;
+  u32 paired_strips = 0;
+  u32 sorted_units = 0;
+  u32 whole_units = 0;  // Those that are not cut.
+  Divisor strip_tiles;
+  Divisor strip_pairs;
+  Divisor sorted_strips;
+  Divisor sequence_strips;
+  Divisor group;  // Heads that share their keys.
+  Divisor parts;
+};
+
+// Pointers to Q, K, V and O, and their strides in bytes, are multiples of 16. Those of Q, K and V may be 0.
+struct AttentionParams {
+  AttentionSchedule schedule;
+  int batch = 1;
+  int heads = 1;
+  int kv_heads = 1;  // Divides heads.
+  int queries = 0;   // Of each sequence; with variable lengths, of the longest.
+  int keys = 0;
+  AttentionMask mask;
+  float scale = 1;  // Finite and not negative.
+
+  // Variable lengths: both or neither. batch + 1 ascending token numbers in device memory, from 0 to at most
+  // total_queries and total_keys. Sequence b has the tokens from starts[b] up to starts[b + 1].
+  const int* query_starts = nullptr;
+  const int* key_starts = nullptr;
+  int total_queries = 0;
+  int total_keys = 0;
+
+  const void* q = nullptr;
+  const void* k = nullptr;
+  const void* v = nullptr;
+  void* o = nullptr;
+  float* lse = nullptr;      // Optional: each query's log(sum(exp(logits))); -infinity if it sees no key.
+  float* scratch = nullptr;  // Arbitrary bytes on entry.
+  HeadStrides q_strides;
+  HeadStrides k_strides;
+  HeadStrides v_strides;
+  HeadStrides o_strides;
+  HeadStrides lse_strides;
+};
+
+// Coordinates are (element, head, token, batch). A head or batch whose stride is 0 has only coordinate 0.
+//
+// With variable lengths, token t of a sequence that has `length` tokens and ends before token `end` is at
+// (element, head, longest - length + t, end). So TMA's own bounds keep a box out of the next sequence.
+struct AttentionMaps {
+  TensorMap q;
+  TensorMap k;
+  TensorMap v;
+  TensorMap o;
+};
+
+}  // namespace tilehound

@@ -1,0 +1,47 @@
+// The one launcher of attention kernels. It knows a kernel only by the launch description in its cubin.
+#pragma once
+
+#include "gpu/device.hpp"
+#include "gpu/handles.hpp"
+#include "jit/program.hpp"
+#include "ops/attention/shape.hpp"
+
+namespace tilehound::attention {
+
+// No call asks for more scratch memory.
+constexpr size_t kMaxScratchBytes = size_t{32} << 20;
+
+// Needs no GPU. Throws Cause::kCompile if the description is missing, absurd, or of an unknown version.
+AttentionLaunch read_launch(const jit::Cubin& cubin);
+
+// Why no kernel can take this call, whose shape is supported: its alignment, strides, scale or totals. Null
+// if it is valid.
+const char* objection(const AttentionParams& call);
+
+// Why this kernel cannot take it; null if it can. Includes the above. Scratch is not looked at.
+const char* objection(const AttentionLaunch& launch, const AttentionKind& kind, const AttentionParams& call);
+
+// A kernel loaded into the current context. Its const members are thread-safe, and allocate nothing.
+// A call's shape must be supported, and its `schedule` is ignored.
+class Kernel {
+ public:
+  Kernel(const jit::Cubin& cubin, const gpu::Device& device);
+
+  const AttentionLaunch& description() const { return launch_; }
+
+  // What call.scratch should point to, aligned to 16 bytes. If it is null, no tile is cut, which is right but
+  // may be slower.
+  size_t scratch_bytes(const AttentionParams& call) const;
+
+  // The call must be without objection.
+  void launch(const AttentionParams& call, CUstream stream) const;
+
+ private:
+  AttentionLaunch launch_;
+  gpu::Module module_;
+  CUfunction main_ = nullptr;
+  CUfunction finish_ = nullptr;
+  u32 resident_clusters_ = 0;
+};
+
+}  // namespace tilehound::attention
