@@ -8,6 +8,7 @@
 #include "inputs.hpp"
 #include "jit/compiler.hpp"
 #include "vendor/cublas.hpp"
+#include "vendor/cudnn.hpp"
 
 namespace tilehound::cli {
 namespace {
@@ -69,6 +70,7 @@ Exit doctor_command(const Arguments& arguments) {
   examine("gpu", [&] { return gpu_description(gpu::query_device(arguments.device)); });
   examine("compiler", [] { return formatted("{}, {}", jit::compiler_version(), jit::compiler_path()); });
   examine("baselines", vendor::cublas_version);
+  examine("attention baseline", vendor::cudnn_version);
   examine("cache", [] { return cache_folder().string(); });
   examine("database", [&] { return database_description(arguments); });
   print(listing, arguments.format);

@@ -7,6 +7,8 @@ cd "$(dirname "$0")/.."
 # CUDA's headers, and the two libraries that tilehound opens at run time.
 cuda_wheels=(nvidia-cuda-runtime==13.0.96 nvidia-cuda-crt==13.0.88 nvidia-cuda-cccl==13.0.85
   nvidia-cuda-nvrtc==13.0.88 nvidia-cublas==13.1.0.3)
+# For their headers only. The second is the smallest wheel that has cudnn.h.
+cudnn_wheels=(--no-deps nvidia-cudnn-frontend==1.18.0 nvidia-cudnn-jit-cu13==9.19.0.56)
 lint_wheels=(ruff==0.17.8 mypy==2.5.0)
 python_wheels=(nanobind==3.1.0 pytest==9.1.1)
 
@@ -100,4 +102,5 @@ else
   need_header zlib.h zlib1g-dev
   install_packages
   has_toolkit || install_wheels build/wheels "${cuda_wheels[@]}"
+  install_wheels build/cudnn "${cudnn_wheels[@]}"
 fi

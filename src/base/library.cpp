@@ -43,9 +43,9 @@ bool is_present(const fs::path& path) {
   return fs::exists(path, ignored);
 }
 
-// CUDA 13's wheels share one folder; CUDA 12's have one each.
+// CUDA 13's wheels share one folder; CUDA 12's, and cuDNN, have one each.
 void add_wheels(const fs::path& site_packages, Folders& folders) {
-  for (const char* package : {"cu13", "cublas", "cuda_nvrtc"}) {
+  for (const char* package : {"cu13", "cublas", "cuda_nvrtc", "cuda_runtime", "cudnn"}) {
     folders.push_back(site_packages / "nvidia" / package / "lib");
   }
 }

@@ -15,6 +15,7 @@ class SharedLibrary {
 
   // Throws Cause::kUnavailable if the library lacks it.
   void* symbol(const char* name) const;
+  void* handle() const { return handle_; }
   const std::string& path() const { return path_; }
 
  private:
