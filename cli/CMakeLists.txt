@@ -3,8 +3,7 @@ add_library(th_cli STATIC arguments.cpp console.cpp db_commands.cpp doctor_comma
             inputs.cpp listings.cpp output.cpp plan_commands.cpp report_charts.cpp report_page.cpp run_command.cpp)
 target_include_directories(th_cli PUBLIC .)
 target_link_libraries(th_cli PUBLIC th_search th_sources th_dropin_settings)
-target_compile_definitions(th_cli PRIVATE TILEHOUND_VERSION="${PROJECT_VERSION}"
-                           TILEHOUND_LIBRARY_FOLDER="${CMAKE_INSTALL_LIBDIR}")
+target_compile_definitions(th_cli PRIVATE TILEHOUND_VERSION="${PROJECT_VERSION}")
 
 add_executable(tilehound_cli main.cpp)
 target_link_libraries(tilehound_cli PRIVATE th_cli)

@@ -106,11 +106,12 @@ Exit tune_on_gpu(const sources::Workload& workload, const Arguments& arguments) 
   jit::CompilePool pool(arguments.jobs);
   const std::vector<Report> reports =
       search::tune(workload.entries, options, *referee, database, console_host("tuning", pool));
-  Listing listing =
-      measured_listing(reports, {referee->device(), options.objective}, referee->versions().vendor);
+  Listing listing = measured_listing(reports, {referee->device(), options.objective},
+                                     versions_for(reports, referee->versions()).vendor);
   listing.summary.push_back(formatted("Winners and measurements are in {}.", arguments.database.string()));
   const Exit status = conclude(reports, listing, arguments);
-  write_report(reports, workload, {referee->device(), options.objective}, referee->versions(), arguments);
+  write_report(reports, workload, {referee->device(), options.objective},
+               versions_for(reports, referee->versions()), arguments);
   return status;
 }
 
@@ -159,10 +160,11 @@ Exit bench_command(const Arguments& arguments) {
   jit::CompilePool pool(arguments.jobs);
   const std::vector<Report> reports =
       search::bench(workload.entries, options, *referee, database.get(), console_host("measuring", pool));
-  const Listing listing =
-      measured_listing(reports, {referee->device(), options.objective}, referee->versions().vendor);
+  const Listing listing = measured_listing(reports, {referee->device(), options.objective},
+                                           versions_for(reports, referee->versions()).vendor);
   const Exit status = conclude(reports, listing, arguments);
-  write_report(reports, workload, {referee->device(), options.objective}, referee->versions(), arguments);
+  write_report(reports, workload, {referee->device(), options.objective},
+               versions_for(reports, referee->versions()), arguments);
   return exit_status(workload, status);
 }
 

@@ -160,6 +160,24 @@ std::vector<std::string> comparison_cells(const Comparison& comparison) {
           formatted("{:.3f}x", speedup(comparison))};
 }
 
+std::vector<const Operation*> operations_of(const std::vector<Report>& reports) {
+  std::vector<const Operation*> operations;
+  for (const Report& report : reports) {
+    const Operation* operation = &operation_of(*report.entry.problem);
+    if (std::ranges::count(operations, operation) == 0) operations.push_back(operation);
+  }
+  return operations;
+}
+
+Versions versions_for(const std::vector<Report>& reports, const Versions& versions) {
+  std::vector<std::string> vendors;
+  for (const Report& report : reports) {
+    const std::string vendor = tilehound::versions_for(*report.entry.problem, versions).vendor;
+    if (!vendor.empty() && std::ranges::count(vendors, vendor) == 0) vendors.push_back(vendor);
+  }
+  return {versions.driver, versions.compiler, join(vendors, " / ")};
+}
+
 Listing measured_listing(const std::vector<Report>& reports, const Target& target,
                          const std::string& vendor) {
   Listing listing{.columns = comparison_columns(), .rows = report_rows(reports, target)};

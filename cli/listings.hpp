@@ -4,6 +4,7 @@
 #include <string>
 #include <vector>
 
+#include "ops/operation.hpp"
 #include "output.hpp"
 #include "search/report.hpp"
 
@@ -27,6 +28,11 @@ Row comparison_row(const Comparison& comparison, const std::vector<std::string>&
 // Own time, the best baseline's time, its name, and the speedup.
 std::vector<Listing::Column> comparison_columns();
 std::vector<std::string> comparison_cells(const Comparison& comparison);
+
+// Those of the reports' problems, each once.
+std::vector<const Operation*> operations_of(const std::vector<search::Report>& reports);
+// The referee's versions, with every library that has the reports' baselines as the vendor.
+Versions versions_for(const std::vector<search::Report>& reports, const Versions& versions);
 
 // What tune and bench end with. `vendor` is Versions::vendor.
 Listing measured_listing(const std::vector<search::Report>& reports, const Target& target,

@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "base/format.hpp"
+#include "listings.hpp"
 
 namespace tilehound::cli {
 namespace {
@@ -124,8 +125,9 @@ std::string speedup_figure(const std::vector<search::Report>& reports) {
           ? ""
           : formatted(" These are the {} of {} problems that take the most time; the table has all.",
                       shown.size(), compared);
-  return svg_figure("Speedup by shape", top + 24, shapes,
-                    formatted("{} Shapes are M×N×K.{}", kVerdictKey, left_out));
+  std::string caption(kVerdictKey);
+  for (const Operation* operation : operations_of(reports)) caption += formatted(" {}", operation->legend);
+  return svg_figure("Speedup by shape", top + 24, shapes, caption + left_out);
 }
 
 std::string roofline_figure(const std::vector<search::Report>& reports, const gpu::Device& device) {

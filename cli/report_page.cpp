@@ -1,6 +1,7 @@
 #include "report_page.hpp"
 
 #include <algorithm>
+#include <cctype>
 #include <cmath>
 
 #include "base/format.hpp"
@@ -17,6 +18,13 @@ std::string time_text(double us) {
 }
 
 double calls_of(const search::Report& report) { return static_cast<double>(report.entry.calls); }
+
+// "GEMM and attention"
+std::string operations_title(const PageContent& content) {
+  std::vector<std::string> titles;
+  for (const Operation* operation : operations_of(content.reports)) titles.emplace_back(operation->title);
+  return join(titles, " and ");
+}
 
 std::string card(const std::string& figure, const std::string& meaning) {
   return formatted(R"(<div class="card"><b>{}</b>{}</div>)", figure, meaning);
@@ -42,8 +50,9 @@ std::string comparison_cards(const PageContent& content, const search::Summary& 
   const auto [before, after] = workload_time(content.reports);
   std::string cards =
       card(formatted("{} {}", time_text(std::abs(before - after)), after <= before ? "saved" : "lost"),
-           formatted("{:.1f}% of the workload's GEMM time: {} with the best baselines, {} with tilehound",
-                     100 * std::abs(1 - after / before), time_text(before), time_text(after))) +
+           formatted("{:.1f}% of the workload's {} time: {} with the best baselines, {} with tilehound",
+                     100 * std::abs(1 - after / before), operations_title(content), time_text(before),
+                     time_text(after))) +
       card(formatted("{:.3f}×", summary.speedup), "speedup over the best baseline (geometric mean)") +
       card(formatted("{} of {} won", summary.won, summary.compared),
            formatted("{} tied, {} lost; median noise {:.1f}%", summary.tied, summary.lost.size(),
@@ -71,8 +80,8 @@ std::string headline(const PageContent& content) {
     double total = 0;
     for (const search::Report& report : content.reports) total += calls_of(report) * own_us(report);
     if (total > 0)
-      cards = card(time_text(total),
-                   content.versions ? "the workload's GEMM time" : "the workload's GEMM time, predicted");
+      cards = card(time_text(total), formatted("the workload's {} time{}", operations_title(content),
+                                               content.versions ? "" : ", predicted"));
     notice = content.versions ? "No problem was compared with a baseline, so there are no speedups."
                               : "<b>Nothing here was measured.</b> There was no GPU, so every time is "
                                 "predicted by the cost model, and there are no speedups.";
@@ -175,19 +184,21 @@ std::string method(const PageContent& content) {
   std::vector<std::string> points{formatted("<b>Mode {}:</b> {}.", objective_text(content.target.objective),
                                             mode_meaning(content.target.objective.mode))};
   if (const std::optional<Versions>& versions = content.versions) {
+    points.emplace_back(
+        "<b>Times</b> are medians of interleaved rounds on normally distributed data, taken afresh once the "
+        "kernel was chosen and had passed its checks. Those marked “stored” are from an earlier run.");
+    for (const Operation* operation : operations_of(content.reports)) {
+      points.push_back(formatted("<b>The {} baseline</b> is {}", operation->title, operation->baselines));
+    }
     points.insert(
         points.end(),
-        {"<b>Times</b> are medians of interleaved rounds on normally distributed data, taken afresh once the "
-         "kernel was chosen and had passed its checks. Those marked “stored” are from an earlier run.",
-         "<b>The baseline</b> is the fastest of cuBLAS (cublas), cuBLASLt's first choice (lt_heuristic) and "
-         "the best that cuBLASLt offers (lt_tuned). A program usually gets one of the first two.",
-         "<b>Noise</b> is the difference between two timings of the same kernel. A speedup that close to 1 "
+        {"<b>Noise</b> is the difference between two timings of the same kernel. A speedup that close to 1 "
          "is a tie.",
          "<b>Time saved</b> is each problem's difference times its calls, losses included. A source without "
          "call counts gives each problem one.",
          formatted("<b>Software:</b> driver {}; {}; {}.", escape_html(versions->driver),
                    escape_html(versions->compiler),
-                   versions->vendor.empty() ? "no cuBLAS" : escape_html(versions->vendor))});
+                   versions->vendor.empty() ? "no baseline library" : escape_html(versions->vendor))});
   } else {
     points.emplace_back(
         "<b>Times</b> are the cost model's. The kernels were compiled, but never run or checked.");
@@ -201,9 +212,9 @@ std::string method(const PageContent& content) {
 }  // namespace
 
 std::string report_page(const PageContent& content) {
-  const std::string title =
-      formatted("{} on {}", content.versions ? "GEMM performance" : "Predicted GEMM performance",
-                escape_html(content.target.device.name));
+  std::string title = formatted("{}{} performance on {}", content.versions ? "" : "Predicted ",
+                                operations_title(content), escape_html(content.target.device.name));
+  title.front() = static_cast<char>(std::toupper(title.front()));
   return formatted(R"(<!DOCTYPE html>
 <html lang="en"><head><meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">
 <title>{0}</title><style>{1}</style></head>

@@ -9,6 +9,7 @@
 
 #include "base/error.hpp"
 #include "base/files.hpp"
+#include "base/library.hpp"
 #include "commands.hpp"
 #include "console.hpp"
 #include "dropin/settings.hpp"
@@ -16,16 +17,6 @@
 
 namespace tilehound::cli {
 namespace {
-
-std::filesystem::path find_drop_in() {
-  const std::filesystem::path prefix = executable_path().parent_path().parent_path();
-  for (const char* folder : {"lib", TILEHOUND_LIBRARY_FOLDER}) {
-    std::filesystem::path library = prefix / folder / dropin::kLibraryName;
-    if (std::filesystem::exists(library)) return library;
-  }
-  fail(Cause::kUnavailable, "{} is not in {}; install tilehound again", dropin::kLibraryName,
-       (prefix / "lib").string());
-}
 
 // At the end, because some preloaded libraries, such as a sanitizer's, must come first.
 void append_to_variable(const char* name, const std::string& entry) {
@@ -72,7 +63,7 @@ Exit run_command(const Arguments& arguments) {
     note(formatted("{} has no winners, so cuBLAS runs every call; use --record, and tune that file",
                    arguments.database.string()));
   }
-  preload(find_drop_in());
+  preload(own_library(dropin::kLibraryName));
   // The paths are absolute, because the program may change its folder. The default database stays unnamed,
   // because the C library takes a named one that is missing for an error.
   if (db::environment_path() || arguments.database != db::default_path()) {

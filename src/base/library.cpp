@@ -168,4 +168,13 @@ void* SharedLibrary::symbol(const char* name) const {
   return address;
 }
 
+fs::path own_library(const char* name) {
+  const fs::path prefix = executable_path().parent_path().parent_path();
+  for (const char* folder : {"lib", TILEHOUND_LIBRARY_FOLDER}) {
+    if (is_present(prefix / folder / name)) return prefix / folder / name;
+  }
+  fail(Cause::kUnavailable, "{} is not in {}; build and install tilehound again", name,
+       (prefix / "lib").string());
+}
+
 }  // namespace tilehound

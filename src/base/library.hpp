@@ -1,6 +1,7 @@
 // NVIDIA's shared libraries, opened at run time.
 #pragma once
 
+#include <filesystem>
 #include <string>
 #include <vector>
 
@@ -22,6 +23,9 @@ class SharedLibrary {
   void* handle_ = nullptr;
   std::string path_;
 };
+
+// One of tilehound's own libraries, beside the running program's folder. Throws Cause::kUnavailable.
+std::filesystem::path own_library(const char* name);
 
 }  // namespace tilehound
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/error.hpp"
+#include "ops/operation.hpp"
 #include "search/ledger.hpp"
 
 namespace tilehound::search {
@@ -19,7 +20,6 @@ constexpr size_t kUnrationedSearches = 32;
 struct Tuning {
   const TuneOptions& options;
   const Target target;
-  const db::Provenance provenance;
   referee::Referee& referee;
   db::Database& database;
 
@@ -27,12 +27,16 @@ struct Tuning {
     return {problem.text(), target.device.name, to_string(target.objective)};
   }
 
+  db::Provenance provenance(const Problem& problem) const {
+    return {versions_for(problem, referee.versions()), options.command};
+  }
+
   // Whether a search of `width` candidates could only repeat the one that chose `winner`.
-  bool settles(const std::optional<db::Winner>& winner, int width) const {
+  bool settles(const Problem& problem, const std::optional<db::Winner>& winner, int width) const {
     if (options.force || !winner || winner->candidates < width) return false;
     const std::optional<Config> config = known_config(winner->config);
     return config && winner->source_hash == config->family->headers->hash &&
-           winner->provenance.versions == provenance.versions;
+           winner->provenance.versions == provenance(problem).versions;
   }
 };
 
@@ -64,7 +68,7 @@ class Search {
     require_room(problem_, tuning_.target.device);
     width_ = run_.width();
     const std::optional<db::Winner> incumbent = tuning_.database.winner(key_);
-    if (tuning_.settles(incumbent, width_)) {
+    if (tuning_.settles(problem_, incumbent, width_)) {
       report_ = stored_report(report_.entry, *incumbent);
       return;
     }
@@ -78,7 +82,8 @@ class Search {
 
  private:
   void recall_measurements() {
-    for (const db::Measurement& stored : tuning_.database.measurements(key_, tuning_.provenance.versions)) {
+    for (const db::Measurement& stored :
+         tuning_.database.measurements(key_, tuning_.provenance(problem_).versions)) {
       const std::optional<Config> config = known_config(stored.config);
       if (config && stored.source_hash == config->family->headers->hash)
         ledger_.record(*config, stored.verdict);
@@ -201,7 +206,7 @@ class Search {
                             .source_hash = config.family->headers->hash,
                             .cubin_hash = cubin.hash,
                             .comparison = comparison,
-                            .provenance = tuning_.provenance,
+                            .provenance = tuning_.provenance(problem_),
                             .candidates = width_};
     tuning_.database.set_winner(winner, cubin);
 
@@ -243,7 +248,7 @@ class Search {
       ledger_.record(config, verdict);
       batch.push_back({to_string(config), config.family->headers->hash, verdict});
     }
-    if (!batch.empty()) tuning_.database.add_measurements(key_, tuning_.provenance, batch);
+    if (!batch.empty()) tuning_.database.add_measurements(key_, tuning_.provenance(problem_), batch);
   }
 
   jit::Program program(const Config& config) const { return problem_.program(tuning_.target.device, config); }
@@ -289,7 +294,6 @@ std::vector<Report> tune(const std::vector<sources::Entry>& entries, const TuneO
                          referee::Referee& referee, db::Database& database, const Host& host) {
   const Tuning tuning{.options = options,
                       .target = {referee.device(), options.objective},
-                      .provenance = {referee.versions(), options.command},
                       .referee = referee,
                       .database = database};
 
@@ -299,7 +303,7 @@ std::vector<Report> tune(const std::vector<sources::Entry>& entries, const TuneO
   std::vector<size_t> report_of;
   for (const sources::Entry& entry : entries) {
     const std::optional<db::Winner> winner = database.winner(tuning.key(*entry.problem));
-    if (tuning.settles(winner, options.candidates)) {
+    if (tuning.settles(*entry.problem, winner, options.candidates)) {
       reports.push_back(stored_report(entry, *winner));
     } else {
       open.push_back(entry);
