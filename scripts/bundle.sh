@@ -15,6 +15,11 @@ if [[ -e $bundle && ! -f $bundle/run-tests && -n $(ls -A "$bundle") ]]; then
   echo "$bundle holds something other than a bundle; name a new folder" >&2
   exit 2
 fi
+if [[ ! -f $build/lib/libtilehound_cudnn.so ]]; then
+  echo "$build has no cuDNN module, so attention would have no baseline; run scripts/setup.sh," \
+    "then configure (cmake $build) and build again" >&2
+  exit 1
+fi
 rm -rf "$bundle"
 mkdir -p "$bundle"/{bin,lib}
 cp "$source/scripts/run-tests.sh" "$bundle/run-tests"
@@ -25,7 +30,7 @@ for program in "$build"/bin/*; do
 done
 cp -a "$build"/lib/*.so* "$build"/lib/fake-* "$bundle/lib"
 "$source/scripts/install-with-example.sh" "$build" "$bundle" >/dev/null
-strip "$bundle"/bin/* "$bundle"/lib/*.so.*.* "$bundle"/lib/libtilehound_dropin.so
+strip "$bundle"/bin/* "$bundle"/lib/*.so.*.* "$bundle"/lib/libtilehound_{cudnn,dropin}.so
 
 tar -C "$source" -c --exclude='tests/*.[ch]pp' docs examples tests | tar -C "$bundle" -x
 echo "$bundle ($(du -sh "$bundle" | cut -f 1)): copy it to the GPU host, and run its run-tests"
