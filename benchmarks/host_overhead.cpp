@@ -1,4 +1,5 @@
 // The host time of a warm tilehound_gemm, beside that of cublasLtMatmul with everything prepared beforehand.
+// A and D move at every call, as they do in a model.
 //
 //   host_overhead [DATABASE]
 #include <algorithm>
@@ -19,6 +20,7 @@ namespace {
 // A burst starts on an idle stream and is far shorter than the launch queue, so no call waits for the GPU.
 constexpr int kCallsInBurst = 50;
 constexpr int kBursts = 201;
+constexpr int kShiftBytes = 256;
 
 struct Size {
   int64_t m, n, k;
@@ -36,7 +38,7 @@ gpu::Memory zeros(size_t bytes, CUstream stream) {
 template <class Call>
 double burst_us(CUstream stream, const Call& call) {
   const auto start = std::chrono::steady_clock::now();
-  for (int i = 0; i < kCallsInBurst; ++i) call();
+  for (int i = 0; i < kCallsInBurst; ++i) call(i % 2 * kShiftBytes);
   const std::chrono::duration<double, std::micro> elapsed = std::chrono::steady_clock::now() - start;
   gpu::check(gpu::driver().cuStreamSynchronize(stream), "waiting for a burst");
   return elapsed.count() / kCallsInBurst;
@@ -50,35 +52,39 @@ double median(std::vector<double> values) {
 // Prints a row, and returns tilehound's time over cuBLASLt's.
 double compare(const Context& context, Size size, CUstream stream) {
   const auto [m, n, k] = size;
-  const gpu::Memory a = zeros(2 * m * k, stream);
+  const gpu::Memory a = zeros(2 * m * k + kShiftBytes, stream);
   const gpu::Memory b = zeros(2 * n * k, stream);
-  const gpu::Memory d = zeros(2 * m * n, stream);
+  const gpu::Memory d = zeros(2 * m * n + kShiftBytes, stream);
   const gpu::Memory scratch = gpu::allocate(TILEHOUND_MAX_SCRATCH_BYTES);
 
-  const tilehound_gemm_args args{.struct_size = sizeof args,
-                                 .a_type = TILEHOUND_F16,
-                                 .b_type = TILEHOUND_F16,
-                                 .d_type = TILEHOUND_F16,
-                                 .layout = TILEHOUND_LAYOUT_TN,
-                                 .m = m,
-                                 .n = n,
-                                 .k = k,
-                                 .a = a.get(),
-                                 .lda = k,
-                                 .b = b.get(),
-                                 .ldb = k,
-                                 .d = d.get(),
-                                 .ldd = n,
-                                 .alpha = 1,
-                                 .batch = 1,
-                                 .scratch = scratch.get(),
-                                 .scratch_bytes = TILEHOUND_MAX_SCRATCH_BYTES};
-  const auto own = [&] { context.gemm(args, stream); };
+  tilehound_gemm_args args{.struct_size = sizeof args,
+                           .a_type = TILEHOUND_F16,
+                           .b_type = TILEHOUND_F16,
+                           .d_type = TILEHOUND_F16,
+                           .layout = TILEHOUND_LAYOUT_TN,
+                           .m = m,
+                           .n = n,
+                           .k = k,
+                           .a = a.get(),
+                           .lda = k,
+                           .b = b.get(),
+                           .ldb = k,
+                           .d = d.get(),
+                           .ldd = n,
+                           .alpha = 1,
+                           .batch = 1,
+                           .scratch = scratch.get(),
+                           .scratch_bytes = TILEHOUND_MAX_SCRATCH_BYTES};
+  const auto own = [&](int shift) {
+    args.a = a.get() + shift;
+    args.d = d.get() + shift;
+    context.gemm(args, stream);
+  };
 
   const vendor::LtMatmul matmul(vendor::Lt(), {.m = m, .n = n, .k = k, .lda = k, .ldb = k, .ldd = n});
   const vendor::Algorithm algorithm = matmul.algorithms(TILEHOUND_MAX_SCRATCH_BYTES).at(0);
-  const vendor::Operands operands{.a = a.get(), .b = b.get(), .d = d.get()};
-  const auto theirs = [&] {
+  const auto theirs = [&](int shift) {
+    const vendor::Operands operands{.a = a.get() + shift, .b = b.get(), .d = d.get() + shift};
     matmul.multiply(algorithm, operands, {scratch.get(), TILEHOUND_MAX_SCRATCH_BYTES}, stream);
   };
 

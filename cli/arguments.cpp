@@ -153,6 +153,14 @@ class Parser {
   void add_mode(CLI::App& command, const char* help = "mixed (default), offline or server") {
     add_text(command, "--mode", "MODE", mode_, help);
     add_text(command, "--gap", "TIME", gap_, "Mean idle time before a call in server mode (default 5ms)");
+    add_constraints(command);
+  }
+
+  void add_constraints(CLI::App& command) {
+    add_number(command, "--sms", arguments_.constraints.sms, 1, kMostSms,
+               "Kernels that occupy at most this many SMs");
+    command.add_flag("--batch-invariant", arguments_.constraints.batch_invariant,
+                     "Kernels with which a row's bits do not depend on the token count");
   }
 
   void add_gpu_option(CLI::App& command, const char* help) {
@@ -221,6 +229,7 @@ class Parser {
         add_command(app_, "run", "Run a program with tuned kernels in place of cuBLAS's", run_command);
     add_text(run, "--record", "FILE.csv", record_, "Add the program's GEMM shapes to this file, for tune");
     add_text(run, "--mode", "MODE", mode_, "Whose winners to prefer: mixed (default), offline or server");
+    add_constraints(run);
     run.footer("The program comes last, after two dashes: tilehound run -- python serve.py");
   }
 
@@ -269,7 +278,8 @@ class Parser {
   }
 
   void convert_objective() {
-    if (mode_) arguments_.objective = Objective{.mode = parse_mode(*mode_)};
+    if (mode_)
+      arguments_.objective = Objective{.mode = parse_mode(*mode_), .constraints = arguments_.constraints};
     if (!gap_) return;
     if (!mode_ || arguments_.objective->mode != Mode::kServer)
       fail(Cause::kBadInput, "--gap needs --mode server");

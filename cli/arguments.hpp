@@ -25,7 +25,8 @@ struct Arguments {
 
   std::optional<Objective> objective;  // Nothing without --mode.
   bool gap_given = false;
-  std::string gpu;  // Empty without --gpu.
+  Constraints constraints;  // Also in `objective`, if there is one.
+  std::string gpu;          // Empty without --gpu.
   int device = 0;
   int jobs = 0;
 
@@ -39,6 +40,8 @@ struct Arguments {
   std::filesystem::path report;      // Empty without --report.
   std::filesystem::path record;      // Empty without --record.
   std::vector<std::string> program;  // With its arguments.
+
+  Objective objective_or_default() const { return objective.value_or(Objective{.constraints = constraints}); }
 };
 
 // Throws Cause::kBadInput.

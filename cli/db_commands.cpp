@@ -71,11 +71,13 @@ void keep_one_objective(std::vector<db::Winner>& winners, const Arguments& argum
   for (const db::Winner& winner : winners) stored.insert(winner.key.objective);
   if (stored.size() <= 1) return;
 
-  const std::string wanted = to_string(arguments.objective.value_or(Objective{}));
+  const std::string wanted = to_string(arguments.objective_or_default());
   const std::string choices = join({stored.begin(), stored.end()}, ", ");
   if (!stored.contains(wanted)) {
     fail(Cause::kBadInput,
-         "a pack holds one mode, and there are winners for {}; choose with --mode and --gap", choices);
+         "a pack holds one mode, and there are winners for {}; choose with --mode, --gap, --sms and "
+         "--batch-invariant",
+         choices);
   }
   note(formatted("there are winners for {}; exporting those for {}", choices, wanted));
   std::erase_if(winners, [&](const db::Winner& winner) { return winner.key.objective != wanted; });

@@ -72,7 +72,7 @@ void write_report(const std::vector<Report>& reports, const sources::Workload& w
 }
 
 search::TuneOptions tune_options(const Arguments& arguments) {
-  return {.objective = arguments.objective.value_or(Objective{}),
+  return {.objective = arguments.objective_or_default(),
           .candidates = arguments.candidates,
           .force = arguments.force,
           .budget = arguments.budget,
@@ -150,7 +150,7 @@ Exit tune_command(const Arguments& arguments) {
 }
 
 Exit bench_command(const Arguments& arguments) {
-  search::BenchOptions options{.objective = arguments.objective.value_or(Objective{})};
+  search::BenchOptions options{.objective = arguments.objective_or_default()};
   for (const std::string& text : arguments.configs) options.configs.push_back(parse_config(text));
   const sources::Workload workload = read_workload(arguments);
   if (workload.entries.empty()) return nothing_to_do(workload, arguments);

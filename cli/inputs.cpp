@@ -10,11 +10,14 @@
 namespace tilehound::cli {
 namespace {
 
-// --mode server alone stands for every gap.
+// What is not given stands for anything: --mode server alone, for every gap and all constraints.
 bool is_wanted_objective(const std::string& stored, const Arguments& arguments) {
+  if (!arguments.objective && !arguments.constraints.any()) return true;
+  const Objective objective = parse_objective(stored);
+  if (arguments.constraints.any() && objective.constraints != arguments.constraints) return false;
   if (!arguments.objective) return true;
-  if (arguments.gap_given) return stored == to_string(*arguments.objective);
-  return parse_objective(stored).mode == arguments.objective->mode;
+  return objective.mode == arguments.objective->mode &&
+         (!arguments.gap_given || objective.gap_us == arguments.objective->gap_us);
 }
 
 // A database may hold results from a GPU that has no short name.

@@ -104,12 +104,20 @@ Row entry_row(const sources::Entry& entry) {
 Row target_row(const Objective& objective, const std::string& gpu) {
   Value gap;
   if (objective.mode == Mode::kServer) gap = int64_t{objective.gap_us};
-  return {{"mode", std::string(to_string(objective.mode))}, {"gap_us", gap}, {"gpu", gpu}};
+  Value sms;
+  if (objective.constraints.sms > 0) sms = int64_t{objective.constraints.sms};
+  return {{"mode", std::string(to_string(objective.mode))},
+          {"gap_us", gap},
+          {"gpu", gpu},
+          {"sms", sms},
+          {"batch_invariant", int64_t{objective.constraints.batch_invariant}}};
 }
 
 std::string objective_text(const Objective& objective) {
-  const std::string mode(to_string(objective.mode));
-  return objective.mode == Mode::kServer ? formatted("{} (gap {} us)", mode, objective.gap_us) : mode;
+  std::string text(to_string(objective.mode));
+  if (objective.mode == Mode::kServer) text += formatted(" (gap {} us)", objective.gap_us);
+  if (objective.constraints.any()) text += formatted(" ({})", describe(objective.constraints));
+  return text;
 }
 
 std::string status_name(Status status) {

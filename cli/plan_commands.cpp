@@ -25,7 +25,7 @@ Exit shapes_command(const Arguments& arguments) {
 }
 
 Exit plan_command(const Arguments& arguments) {
-  const Target target{device_to_predict_for(arguments), arguments.objective.value_or(Objective{})};
+  const Target target{device_to_predict_for(arguments), arguments.objective_or_default()};
   const sources::Workload workload = read_workload(arguments);
   if (workload.entries.empty()) return nothing_to_do(workload, arguments);
 

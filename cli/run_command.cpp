@@ -59,7 +59,11 @@ void prepare_record(const std::filesystem::path& path) {
 Exit run_command(const Arguments& arguments) {
   if (arguments.program.empty())
     fail(Cause::kBadInput, "expected a program, as in: tilehound run -- python serve.py");
-  if (open_existing(arguments) == nullptr && arguments.record.empty()) {
+  if (arguments.constraints.sms > 0)
+    setenv(kSmsVariable, std::to_string(arguments.constraints.sms).c_str(), 1);
+  if (arguments.constraints.batch_invariant) setenv(kBatchInvariantVariable, "1", 1);
+  const bool constrained = serving_constraints().any();
+  if (open_existing(arguments) == nullptr && arguments.record.empty() && !constrained) {
     note(formatted("{} has no winners, so cuBLAS runs every call; use --record, and tune that file",
                    arguments.database.string()));
   }

@@ -65,6 +65,13 @@ cublasStatus_t change_workspace(const std::optional<vendor::Workspace>& workspac
 
 using namespace tilehound::dropin;
 
+// For a program that wants the counts before it exits: its calls so far on tilehound's own kernels, and in
+// all.
+extern "C" __attribute__((visibility("default"))) void tilehound_dropin_counts(uint64_t* own, uint64_t* all) {
+  *own = server().tally().calls_through(Fate::kConstrained);
+  *all = server().tally().calls_through(Fate::kDegenerate);
+}
+
 TILEHOUND_REPLACEMENT cublasGemmEx(cublasHandle_t handle, cublasOperation_t transa, cublasOperation_t transb,
                                    int m, int n, int k, const void* alpha, const void* a, cudaDataType a_type,
                                    int lda, const void* b, cudaDataType b_type, int ldb, const void* beta,

@@ -1,5 +1,6 @@
 #include "dropin/gpus.hpp"
 
+#include <algorithm>
 #include <bit>
 
 #include "gpu/driver.hpp"
@@ -79,6 +80,7 @@ Fate fate_of(const runtime::Choice& choice) {
   if (choice.source == runtime::Source::kWinner) return Fate::kWinner;
   if (choice.source == runtime::Source::kRange) return Fate::kRange;
   if (choice.source == runtime::Source::kCublasLt) return Fate::kLtAlgorithm;
+  if (choice.source != runtime::Source::kNone) return Fate::kConstrained;
   switch (choice.miss) {
     case runtime::Miss::kUntuned:
       return Fate::kUntuned;
@@ -94,14 +96,21 @@ Fate fate_of(const runtime::Choice& choice) {
   return Fate::kCublasFaster;
 }
 
+// 0 is no limit.
+int tighter(int sms, int other_sms) {
+  return sms > 0 && other_sms > 0 ? std::min(sms, other_sms) : sms + other_sms;
+}
+
 }  // namespace
 
 Fate Gpus::serve(const Request& request) {
   ContextId context;
   if (context_api().cuCtxGetId(nullptr, &context.value) != CUDA_SUCCESS) return Fate::kContext;
-  const Opened* known = contexts_.find(context);
-  const auto [engine, refusal] = known != nullptr ? *known : open(context, request.stream);
+  const EngineKey key{context, tighter(options_.constraints.sms, request.sm_target)};
+  const Opened* known = engines_.find(key);
+  const auto [engine, refusal] = known != nullptr ? *known : open(key, request.stream);
   if (engine == nullptr) return refusal;
+  if (options_.constraints.any()) return fate_of(engine->gemm(request.call, request.stream));
 
   const auto allowed = request.may_round_partial_sums ? any_algorithm : keeps_partial_sums_exact;
   const Fate fate = fate_of(engine->gemm_if_tuned(request.call, request.stream, allowed));
@@ -115,26 +124,28 @@ Fate Gpus::serve(const Request& request) {
   return fate_of(engine->gemm_if_tuned(call, request.stream, allowed));
 }
 
-Gpus::Opened Gpus::open(ContextId context, CUstream stream) {
+Gpus::Opened Gpus::open(EngineKey key, CUstream stream) {
   const std::lock_guard lock(opening_);
-  if (const Opened* known = contexts_.find(context)) return *known;
-  if (opened_ == kMaxContexts) return {};
-  // cuBLASLt cannot start up inside a capture. A later call tries again.
-  if (is_capturing(stream)) return {.refusal = Fate::kCapture};
+  if (const Opened* known = engines_.find(key)) return *known;
+  if (opened_ == kMaxEngines) return {};
+  runtime::Options options = options_;
+  options.constraints.sms = key.sms;
+  // cuBLASLt, which constraints rule out, cannot start up inside a capture. A later call tries again.
+  if (!options.constraints.any() && is_capturing(stream)) return {.refusal = Fate::kCapture};
 
   ++opened_;
   Opened opened;
   try {
     const BesideCaptures relaxed;
     if (const std::optional<int> ordinal = current_gpu()) {
-      options_.gpu = *ordinal;
-      opened.engine = new runtime::Engine(options_);
+      options.gpu = *ordinal;
+      opened.engine = new runtime::Engine(options);
     }
   } catch (const Error&) {
-    contexts_.insert(context, {.refusal = Fate::kError});
+    engines_.insert(key, {.refusal = Fate::kError});
     throw;
   }
-  contexts_.insert(context, opened);
+  engines_.insert(key, opened);
   return opened;
 }
 

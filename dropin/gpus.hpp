@@ -16,7 +16,8 @@ class Gpus {
  public:
   explicit Gpus(runtime::Options options) : options_(std::move(options)) {}
 
-  // Launches the request in the calling thread's context, if it has a winner there.
+  // Launches the request in the calling thread's context, if it has a winner there. Under the options'
+  // constraints, which cuBLAS would not keep, it launches every request or throws.
   Fate serve(const Request& request);
 
  private:
@@ -25,7 +26,15 @@ class Gpus {
     unsigned long long value = 0;
 
     bool operator==(const ContextId&) const = default;
-    size_t hash() const { return value; }
+  };
+
+  // Each SM limit has its own winners.
+  struct EngineKey {
+    ContextId context;
+    int sms = 0;
+
+    bool operator==(const EngineKey&) const = default;
+    size_t hash() const { return context.value * 257 + sms; }
   };
 
   struct Opened {
@@ -33,13 +42,13 @@ class Gpus {
     Fate refusal = Fate::kContext;  // Of every call, if there is no engine.
   };
 
-  Opened open(ContextId context, CUstream stream);
+  Opened open(EngineKey key, CUstream stream);
   void* own_workspace(ContextId context, CUstream stream);
 
-  static constexpr size_t kMaxContexts = 1024;
+  static constexpr size_t kMaxEngines = 1024;
 
-  runtime::Options options_;
-  runtime::AppendOnlyMap<ContextId, Opened> contexts_{kMaxContexts};
+  const runtime::Options options_;
+  runtime::AppendOnlyMap<EngineKey, Opened> engines_{kMaxEngines};
   std::mutex opening_;
   size_t opened_ = 0;
   std::mutex allocating_;

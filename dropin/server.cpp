@@ -20,15 +20,20 @@ void say(const char* message, void* /*user_data*/ = nullptr) {
 Server::Server() : warnings_(say, nullptr) {
   if (const std::string path = environment(kRecordVariable); !path.empty()) recorder_.emplace(path);
   try {
-    const std::filesystem::path database = db::default_path();
+    constraints_ = serving_constraints();
+    std::filesystem::path database = db::default_path();
     std::error_code error;
-    if (std::filesystem::file_size(database, error) == 0 || error) return;
+    if (std::filesystem::file_size(database, error) == 0 || error) database.clear();
+    if (database.empty() && !constraints_.any()) return;
     const std::string mode = environment(kModeVariable);
+    std::optional<runtime::CompilePolicy> compile;  // Under constraints, an untuned call needs a kernel too.
+    if (!constraints_.any()) compile = runtime::CompilePolicy::kOff;
     gpus_.emplace(runtime::Options{.path = database,
                                    .mode = mode.empty() ? Mode::kMixed : parse_mode(mode),
-                                   .compile = runtime::CompilePolicy::kOff,
+                                   .compile = compile,
                                    .cublaslt = true,
-                                   .on_warning = say});
+                                   .on_warning = say,
+                                   .constraints = constraints_});
   } catch (const Error& error) {
     warnings_.once(error.what());
   }
@@ -38,7 +43,13 @@ bool Server::serve(const Translation& translation) {
   const Request* request = std::get_if<Request>(&translation);
   const Fate fate = request != nullptr ? fate_of(*request) : std::get<Fate>(translation);
   tally_.count(fate);
-  if (!is_served(fate)) return false;
+  if (!is_served(fate)) {
+    if (constraints_.any() && fate != Fate::kDegenerate && !escaped_.exchange(true)) {
+      say(formatted("cuBLAS runs some calls, and does not keep the constraints ({})", describe(constraints_))
+              .c_str());
+    }
+    return false;
+  }
   // A server that is killed prints no summary, so this may be the only sign.
   if (!announced_.load(std::memory_order_relaxed) && !announced_.exchange(true)) say("serving tuned GEMMs");
   return true;
@@ -51,7 +62,8 @@ Fate Server::fate_of(const Request& request) {
     warnings_.once(error.what());
   }
   try {
-    return gpus_ ? gpus_->serve(request) : Fate::kUntuned;
+    const Fate fate = gpus_ ? gpus_->serve(request) : Fate::kUntuned;
+    return fate == Fate::kUntuned && request.sm_target > 0 ? Fate::kSmTarget : fate;
   } catch (const std::exception& error) {
     warnings_.once(formatted("{}; cuBLAS runs such calls", error.what()));
     return Fate::kError;

@@ -21,6 +21,7 @@ class Server {
   void set_workspace(cublasHandle_t handle, const std::optional<vendor::Workspace>& workspace);
   std::optional<vendor::Workspace> workspace(cublasHandle_t handle);
 
+  const Tally& tally() const { return tally_; }
   void print_summary() const;
 
  private:
@@ -29,8 +30,10 @@ class Server {
   runtime::Warnings warnings_;
   Tally tally_;
   std::optional<Recorder> recorder_;
-  std::optional<Gpus> gpus_;  // Nothing without a database.
+  Constraints constraints_;
+  std::optional<Gpus> gpus_;  // Nothing without a database or constraints.
   std::atomic<bool> announced_ = false;
+  std::atomic<bool> escaped_ = false;  // A call has gone to cuBLAS despite the constraints.
 
   std::mutex mutex_;  // Guards workspaces_.
   std::unordered_map<cublasHandle_t, std::optional<vendor::Workspace>> workspaces_;

@@ -11,12 +11,16 @@ std::string_view describe(Fate fate) {
       return "own kernel, tuned for this shape";
     case Fate::kRange:
       return "own kernel, tuned for a nearby M";
+    case Fate::kConstrained:
+      return "own kernel, not tuned, to keep the constraints";
     case Fate::kLtAlgorithm:
       return "cuBLASLt's tuned algorithm";
     case Fate::kUntuned:
       return "not tuned; use --record, and tune that file";
     case Fate::kOutOfRange:
       return "tuned, but not near this M";
+    case Fate::kSmTarget:
+      return "not tuned for the program's SM count target; tune with --sms";
     case Fate::kCublasFaster:
       return "cuBLAS was faster in tuning";
     case Fate::kOperands:
@@ -35,8 +39,6 @@ std::string_view describe(Fate fate) {
       return "alpha and beta are on the GPU";
     case Fate::kPedantic:
       return "pedantic math";
-    case Fate::kSmTarget:
-      return "an SM count target";
     case Fate::kFeature:
       return "an epilogue, order, scale or algorithm that tilehound lacks";
     case Fate::kDegenerate:
@@ -47,16 +49,21 @@ std::string_view describe(Fate fate) {
 
 }  // namespace
 
+uint64_t Tally::calls_through(Fate last) const {
+  uint64_t calls = 0;
+  for (size_t index = 0; index <= static_cast<size_t>(last); ++index)
+    calls += calls_[index].load(std::memory_order_relaxed);
+  return calls;
+}
+
 std::string Tally::summary() const {
-  uint64_t served = 0;
-  uint64_t all = 0;
+  const uint64_t served = calls_through(Fate::kLtAlgorithm);
+  const uint64_t all = calls_through(Fate::kDegenerate);
   std::string lines;
   for (size_t index = 0; index < calls_.size(); ++index) {
     const auto fate = static_cast<Fate>(index);
     const uint64_t calls = calls_[index].load(std::memory_order_relaxed);
     if (calls == 0) continue;
-    all += calls;
-    if (is_served(fate)) served += calls;
     lines += formatted("\n{:>12} {}: {}", calls, is_served(fate) ? "served" : "passed on", describe(fate));
   }
   return all == 0 ? "" : formatted("served {} of {} GEMM calls{}", served, all, lines);

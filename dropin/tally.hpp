@@ -12,10 +12,12 @@ enum class Fate {
   // Served.
   kWinner,
   kRange,
+  kConstrained,
   kLtAlgorithm,
   // Passed on, although tilehound understood the call.
   kUntuned,
   kOutOfRange,
+  kSmTarget,
   kCublasFaster,
   kOperands,
   kWorkspace,
@@ -26,7 +28,6 @@ enum class Fate {
   kTypes,
   kPointerMode,
   kPedantic,
-  kSmTarget,
   kFeature,
   kDegenerate,
 };
@@ -37,6 +38,9 @@ constexpr bool is_served(Fate fate) { return fate <= Fate::kLtAlgorithm; }
 class Tally {
  public:
   void count(Fate fate) { calls_[static_cast<size_t>(fate)].fetch_add(1, std::memory_order_relaxed); }
+
+  // Of the fates up to and including `last`.
+  uint64_t calls_through(Fate last) const;
 
   // A line with the totals, and one for each fate that occurred. Empty if there was no call.
   std::string summary() const;

@@ -53,7 +53,7 @@ Translation complete(Request request, const BlasGemm& gemm, vendor::Workspace wo
     return Fate::kPedantic;
   }
   if (!has_known_types(gemm)) return Fate::kTypes;
-  if (!is_valid_product(gemm)) return Fate::kDegenerate;
+  if (!is_valid_product(gemm) || request.sm_target < 0) return Fate::kDegenerate;
   const tilehound_gemm_args args{.struct_size = sizeof(tilehound_gemm_args),
                                  .a_type = own_type(gemm.b.type),
                                  .b_type = own_type(gemm.a.type),
@@ -190,16 +190,14 @@ Translation translate(const Blas& blas, cublasHandle_t handle, const BlasGemm& g
   Request request{.may_allocate = !workspace};
   cublasPointerMode_t pointer_mode{};
   cublasMath_t math{};
-  int sm_target = 0;
   if (!ask(blas.cublasGetStream_v2, request.stream) || !ask(blas.cublasGetPointerMode_v2, pointer_mode) ||
-      !ask(blas.cublasGetMathMode, math) || !ask(blas.cublasGetSmCountTarget, sm_target)) {
+      !ask(blas.cublasGetMathMode, math) || !ask(blas.cublasGetSmCountTarget, request.sm_target)) {
     return Fate::kDegenerate;
   }
   // The other math modes concern only f32 and f64 inputs.
   constexpr int kNoRounding = CUBLAS_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION;
   if ((math & ~kNoRounding) == CUBLAS_PEDANTIC_MATH) return Fate::kPedantic;
   if (pointer_mode != CUBLAS_POINTER_MODE_HOST) return Fate::kPointerMode;
-  if (sm_target != 0) return Fate::kSmTarget;
   if (algorithm != CUBLAS_GEMM_DEFAULT && algorithm != CUBLAS_GEMM_DEFAULT_TENSOR_OP) return Fate::kFeature;
   request.may_round_partial_sums = (math & kNoRounding) == 0;
   return complete(request, gemm, workspace.value_or(vendor::Workspace{}));
@@ -231,7 +229,7 @@ Translation translate(const Lt& lt, const LtGemm& given) {
   if (operation.get<int32_t>(CUBLASLT_MATMUL_DESC_POINTER_MODE) != CUBLASLT_POINTER_MODE_HOST) {
     return Fate::kPointerMode;
   }
-  if (operation.get<int32_t>(CUBLASLT_MATMUL_DESC_SM_COUNT_TARGET) != 0) return Fate::kSmTarget;
+  const auto sm_target = operation.get<int32_t>(CUBLASLT_MATMUL_DESC_SM_COUNT_TARGET);
   const auto is_plain = [&](const LtMatrix* matrix) { return matrix->plain && matrix->batch == gemm.batch; };
   if (!std::ranges::all_of(std::array{&a, &b, &c, &d}, is_plain) || !is_plain_operation(operation) ||
       !read_epilogue(operation, gemm) || !operation.readable()) {
@@ -241,7 +239,8 @@ Translation translate(const Lt& lt, const LtGemm& given) {
     return Fate::kDegenerate;
   }
   // Whether the program allows rounded partial sums is in a preference that this call does not show.
-  return complete({.stream = given.stream, .may_round_partial_sums = false}, gemm, given.workspace);
+  return complete({.stream = given.stream, .sm_target = sm_target, .may_round_partial_sums = false}, gemm,
+                  given.workspace);
 }
 
 }  // namespace tilehound::dropin

@@ -55,6 +55,7 @@ struct LtGemm {
 struct Request {
   runtime::Call call;
   CUstream stream = nullptr;
+  int sm_target = 0;                    // The program's own; 0 for none.
   bool may_allocate = false;            // The program leaves the workspace to the library.
   bool may_round_partial_sums = false;  // To the output's type, between the parts of a split K.
 };

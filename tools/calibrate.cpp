@@ -57,6 +57,7 @@ std::vector<Group> read_groups(const std::string& path) {
   std::vector<Group> groups;
   for (const auto& row : nlohmann::json::parse(read_file(path))) {
     if (row.at("outcome") != "timed" || row.at("mode") == "server") continue;
+    if (row.contains("sms") && !row.at("sms").is_null()) continue;
     const Config config = parse_config(row.at("config").get<std::string>());
     if (config.family->name != "hopper") continue;
     const gemm::Query query = query_of(row);

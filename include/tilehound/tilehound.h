@@ -78,6 +78,10 @@ typedef struct tilehound_options {
   int32_t cublaslt; /* TILEHOUND_CUBLASLT_... */
   tilehound_warning_callback on_warning;
   void* user_data;
+  /* Constraints, which every call keeps or else gets TILEHOUND_NO_KERNEL. Only winners that were tuned under
+   * the same ones are used, and with any of them cuBLASLt is not. */
+  int32_t sms;             /* The most SMs that a call may occupy. 0 means $TILEHOUND_SMS, or else all. */
+  int32_t batch_invariant; /* 1: a row's bits do not depend on M. 0 means $TILEHOUND_BATCH_INVARIANT. */
 } tilehound_options;
 
 static inline tilehound_options tilehound_default_options(void) {

@@ -1,9 +1,24 @@
 #include "ops/objective.hpp"
 
+#include <vector>
+
 #include "base/error.hpp"
+#include "base/files.hpp"
 #include "ops/fields.hpp"
 
 namespace tilehound {
+namespace {
+
+int option_or_variable(int value, const char* name, const char* variable, int most) {
+  if (const std::string text = environment(variable); value == 0 && !text.empty()) {
+    name = variable;
+    value = parse_number<int>(name, text);
+  }
+  if (value < 0 || value > most) fail(Cause::kBadInput, "{} is {}; expected 0 to {}", name, value, most);
+  return value;
+}
+
+}  // namespace
 
 std::string_view to_string(Mode mode) {
   switch (mode) {
@@ -25,18 +40,41 @@ Mode parse_mode(std::string_view text) {
 }
 
 std::string to_string(const Objective& objective) {
-  if (objective.mode != Mode::kServer) return std::string(to_string(objective.mode));
-  return formatted("server:gap_us={}", objective.gap_us);
+  std::vector<std::string> settings;
+  if (objective.mode == Mode::kServer) settings.push_back(formatted("gap_us={}", objective.gap_us));
+  if (objective.constraints.sms > 0) settings.push_back(formatted("sms={}", objective.constraints.sms));
+  if (objective.constraints.batch_invariant) settings.emplace_back("batch_invariant=1");
+  return formatted("{}{}{}", to_string(objective.mode), settings.empty() ? "" : ":", join(settings, ","));
 }
 
 Objective parse_objective(std::string_view text) {
   const Record record = parse_record(text);
   Objective objective{.mode = parse_mode(record.name)};
   for (const auto& [name, value] : parse_assignments(record.rest)) {
-    if (name != "gap_us") fail(Cause::kBadInput, "an objective has no setting \"{}\"", name);
-    objective.gap_us = parse_number<int>(name, value);
+    if (name == "gap_us") {
+      objective.gap_us = parse_number<int>(name, value);
+    } else if (name == "sms") {
+      objective.constraints.sms = parse_number<int>(name, value);
+    } else if (name == "batch_invariant") {
+      objective.constraints.batch_invariant = parse_number<int>(name, value) != 0;
+    } else {
+      fail(Cause::kBadInput, "an objective has no setting \"{}\"", name);
+    }
   }
   return objective;
+}
+
+std::string describe(const Constraints& constraints) {
+  std::vector<std::string> parts;
+  if (constraints.sms > 0)
+    parts.push_back(formatted("at most {} SM{}", constraints.sms, constraints.sms == 1 ? "" : "s"));
+  if (constraints.batch_invariant) parts.emplace_back("batch-invariant");
+  return parts.empty() ? "no constraints" : join(parts, ", ");
+}
+
+Constraints serving_constraints(int sms, int batch_invariant) {
+  return {option_or_variable(sms, "sms", kSmsVariable, kMostSms),
+          option_or_variable(batch_invariant, "batch_invariant", kBatchInvariantVariable, 1) > 0};
 }
 
 }  // namespace tilehound

@@ -32,6 +32,8 @@ struct Target {
   Objective objective;
 };
 
+constexpr const char* kUnconstrainable = "this operation has neither an SM limit nor batch invariance";
+
 class Problem {
  public:
   using Field = std::pair<std::string, std::variant<int64_t, std::string>>;
@@ -54,12 +56,17 @@ class Problem {
   virtual ProblemPtr with_tokens(int64_t tokens) const = 0;
 
   // The `count` configs that the cost model expects to be fastest, best first. Never empty on a supported
-  // GPU.
+  // GPU; throws Cause::kBadInput if no config keeps the objective's constraints.
   virtual std::vector<Candidate> rank(const Target& target, size_t count) const = 0;
   // Feasible configs one step from `config`, the most promising first.
   virtual std::vector<Candidate> neighbours(const Target& target, const Config& config) const = 0;
   // Why `config` cannot run this problem; empty if it can.
   virtual std::string objection(const gpu::Device& device, const Config& config) const = 0;
+  // Why `config`, which can run this problem, would break the objective's constraints; empty if it keeps
+  // them.
+  virtual std::string breach(const Target& target, const Config& /*config*/) const {
+    return target.objective.constraints.any() ? kUnconstrainable : "";
+  }
   virtual jit::Program program(const gpu::Device& device, const Config& config) const = 0;
   // A config that runs every problem of this one's types, layout and epilogue, however its operands lie.
   virtual Config general_config(const gpu::Device& device) const = 0;

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "jit/program.hpp"
+#include "ops/objective.hpp"
 
 namespace tilehound {
 
@@ -39,6 +40,9 @@ enum class Check {
 class Trial {
  public:
   virtual ~Trial() = default;
+
+  // Holds kernels and baselines to `constraints`, before any other member is used. False if it cannot.
+  virtual bool constrain(const Constraints& constraints) { return !constraints.any(); }
 
   // Loads the kernel, and says why it cannot take this problem; empty if it can. Other members take only
   // kernels without objection.

@@ -55,6 +55,7 @@ Session::Session(Track& track, ProblemPtr problem, const Objective& objective)
     : track_(track), problem_(std::move(problem)), target_{track.workbench.device(), objective} {
   const Phase phase("make the trial");
   trial_ = problem_->trial(track.workbench);
+  keeps_constraints_ = trial_->constrain(objective.constraints);
 }
 
 std::vector<Verdict> Session::screen(const std::vector<jit::CubinPtr>& kernels) {
@@ -162,7 +163,7 @@ Verdict Session::timed(RaceTime time, double floor_us) const {
 
 std::string Session::objection(const jit::Cubin& kernel) {
   const Phase phase("load kernels");
-  return trial_->objection(kernel);
+  return keeps_constraints_ ? trial_->objection(kernel) : kUnconstrainable;
 }
 
 Verdict Session::check_before_timing(const jit::Cubin& kernel) {
@@ -179,7 +180,7 @@ Verdict Session::check_other_token_counts(const jit::Cubin& kernel) {
   for (const int64_t tokens : held_out_tokens(problem_->tokens())) {
     const ProblemPtr other = problem_->with_tokens(tokens);
     const std::unique_ptr<Trial> trial = other->trial(track_.workbench);
-    if (!trial->objection(kernel).empty()) continue;
+    if (!trial->constrain(target_.objective.constraints) || !trial->objection(kernel).empty()) continue;
     if (const std::string fault = trial->check(Check::kExact, kernel); !fault.empty()) {
       return {.outcome = Outcome::kWrong,
               .reason = formatted("on another token count, {}: {}", other->label(), fault)};

@@ -53,6 +53,7 @@ class Session {
   ProblemPtr problem_;
   Target target_;
   std::unique_ptr<Trial> trial_;
+  bool keeps_constraints_ = false;
   std::vector<ChosenBaseline> baselines_;
 };
 

@@ -191,7 +191,7 @@ void read_output(const tilehound_gemm_args& args, Purpose purpose, Call& call) {
 }  // namespace
 
 Options read_options(const tilehound_options* given) {
-  if (given == nullptr) return {};
+  if (given == nullptr) return {.constraints = serving_constraints()};
   const auto options = read_struct(given, tilehound_default_options(), sizeof(size_t), "tilehound_options");
   if (options.gpu < 0) fail(Cause::kBadInput, "gpu is {}; expected an ordinal, from 0", options.gpu);
   return {
@@ -207,6 +207,7 @@ Options read_options(const tilehound_options* given) {
                                 std::array<std::optional<bool>, 3>{std::nullopt, true, false}),
       .on_warning = options.on_warning,
       .user_data = options.user_data,
+      .constraints = serving_constraints(options.sms, options.batch_invariant),
   };
 }
 

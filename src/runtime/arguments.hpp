@@ -34,6 +34,7 @@ struct Options {
   std::optional<bool> cublaslt;
   tilehound_warning_callback on_warning = nullptr;
   void* user_data = nullptr;
+  Constraints constraints;
 };
 
 Options read_options(const tilehound_options* given);

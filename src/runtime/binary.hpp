@@ -21,6 +21,8 @@ class Binary {
       : config_(std::move(config)), cubin_(std::move(cubin)), launch_(gemm::read_launch(*cubin_)) {}
 
   const std::string& config() const { return config_; }
+  std::string_view family() const { return std::string_view(config_).substr(0, config_.find(':')); }
+  const GemmLaunch& description() const { return launch_; }
 
   bool takes(const Call& call, Scratch scratch) const {
     return (scratch == Scratch::kAllowed || launch_.max_parts <= 1) && launch_.kind == call.kind &&

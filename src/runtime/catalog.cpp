@@ -6,6 +6,7 @@
 #include <numeric>
 #include <tuple>
 
+#include "ops/gemm/constraints.hpp"
 #include "ops/gemm/problem.hpp"
 
 namespace tilehound::runtime {
@@ -85,7 +86,8 @@ void warn_if_stale(const db::Winner& winner, const std::string& driver_version, 
 }  // namespace
 
 Catalog::Catalog(const db::Snapshot& snapshot, const gpu::Device& device, Mode preferred,
-                 const std::string& driver_version, Warnings& warnings) {
+                 const std::string& driver_version, Warnings& warnings, const Constraints& constraints)
+    : device_(device), constraints_(constraints) {
   // A newer tilehound may have stored operations, types or launch descriptions that this one does not know.
   auto attempt = [&, warned = false](const auto& add) mutable {
     try {
@@ -97,15 +99,21 @@ Catalog::Catalog(const db::Snapshot& snapshot, const gpu::Device& device, Mode p
       }
     }
   };
+  std::optional<Constraints> other_constraints;
   for (const db::Winner& winner : snapshot.winners) {
     attempt([&] {
       const ProblemPtr problem = parse_problem(winner.key.problem);
       const gemm::Shape* shape = gemm::shape_of(*problem);
       if (shape == nullptr) return;
+      const Objective objective = parse_objective(winner.key.objective);
+      if (objective.constraints != constraints) {
+        other_constraints = objective.constraints;
+        return;
+      }
       const Comparison& comparison = winner.comparison;
       const bool lost = is_loss(comparison);
       winners_.push_back({.shape = *shape,
-                          .mode = parse_objective(winner.key.objective).mode,
+                          .mode = objective.mode,
                           .binary = add_binary(winner.config, snapshot.cubins.at(winner.cubin_hash)),
                           .lost = lost,
                           .vendor_recipe = lost ? best_baseline(comparison)->recipe : "",
@@ -115,6 +123,11 @@ Catalog::Catalog(const db::Snapshot& snapshot, const gpu::Device& device, Mode p
                           .noise = comparison.noise});
       warn_if_stale(winner, driver_version, warnings);
     });
+  }
+  if (winners_.empty() && other_constraints) {
+    warnings.once(
+        formatted("the winners were tuned under other constraints ({}) than these ({}), and are not used",
+                  describe(*other_constraints), describe(constraints)));
   }
   for (const db::GeneralKernel& kernel : snapshot.general) {
     attempt([&] { general_.push_back(add_binary(kernel.config, kernel.cubin)); });
@@ -126,6 +139,13 @@ Catalog::Catalog(const db::Snapshot& snapshot, const gpu::Device& device, Mode p
 
 const Binary* Catalog::add_binary(const std::string& config, const jit::CubinPtr& cubin) {
   return &binaries_.try_emplace(cubin->hash + config, config, cubin).first->second;
+}
+
+bool Catalog::admits(const Binary& binary, const Call& call, Scratch scratch) const {
+  if (!binary.takes(call, scratch)) return false;
+  return !constraints_.any() ||
+         (gemm::breach(constraints_, binary.description(), call.shape()) == nullptr &&
+          gemm::breach(constraints_, binary.family(), call.shape(), device_) == nullptr);
 }
 
 std::span<const Tuned> Catalog::covering(const gemm::Shape& shape) const {
@@ -149,7 +169,7 @@ const Binary* Catalog::stand_in(const Call& call, Scratch scratch) const {
   const Binary* nearest = nullptr;
   double least = std::numeric_limits<double>::infinity();
   for (const Tuned& tuned : winners_) {
-    if (!tuned.binary->takes(call, scratch)) continue;
+    if (!admits(*tuned.binary, call, scratch)) continue;
     if (const double distance = distance_between(tuned.shape, call.shape()); distance < least) {
       least = distance;
       nearest = tuned.binary;
@@ -157,7 +177,7 @@ const Binary* Catalog::stand_in(const Call& call, Scratch scratch) const {
   }
   if (nearest != nullptr) return nearest;
   const auto general =
-      std::ranges::find_if(general_, [&](const Binary* binary) { return binary->takes(call, scratch); });
+      std::ranges::find_if(general_, [&](const Binary* binary) { return admits(*binary, call, scratch); });
   return general != general_.end() ? *general : nullptr;
 }
 

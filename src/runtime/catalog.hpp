@@ -33,9 +33,15 @@ struct Tuned {
 
 class Catalog {
  public:
-  // Warns of results that are stale, and skips those that this version cannot run.
+  // Warns of results that are stale, and skips those that this version cannot run, and those that were
+  // tuned under other constraints. `device` must outlive it.
   Catalog(const db::Snapshot& snapshot, const gpu::Device& device, Mode preferred,
-          const std::string& driver_version, Warnings& warnings);
+          const std::string& driver_version, Warnings& warnings, const Constraints& constraints = {});
+
+  const Constraints& constraints() const { return constraints_; }
+
+  // Whether a kernel, stored or not, takes the call and keeps the constraints.
+  bool admits(const Binary& binary, const Call& call, Scratch scratch) const;
 
   std::span<const Tuned> winners() const { return winners_; }
 
@@ -51,6 +57,8 @@ class Catalog {
  private:
   const Binary* add_binary(const std::string& config, const jit::CubinPtr& cubin);
 
+  const gpu::Device& device_;
+  Constraints constraints_;
   std::map<std::string, Binary> binaries_;  // Many winners share one.
   std::vector<Tuned> winners_;              // By problem, then M, then preference.
   std::vector<const Binary*> general_;

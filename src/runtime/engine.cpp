@@ -66,13 +66,16 @@ Engine::Engine(const Options& options, const std::optional<db::Database>& databa
   const CompilePolicy policy = options.compile.value_or(pack ? CompilePolicy::kOff : CompilePolicy::kSync);
 
   const InsideContext inside(context_);
-  kernels_.reset(new Kernels{Catalog(snapshot, device_, options.mode, gpu::driver_version(), warnings_)});
+  kernels_.reset(new Kernels{
+      Catalog(snapshot, device_, options.mode, gpu::driver_version(), warnings_, options.constraints)});
   auto& [catalog, builder, router, vendor] = *kernels_;
   if (policy != CompilePolicy::kOff) {
     builder.emplace(device_, policy == CompilePolicy::kBackground, jit::compile, warnings_);
   }
   router.emplace(catalog, builder ? &*builder : nullptr, device_, options.mode);
-  if (options.cublaslt.value_or(!pack)) vendor = VendorPlans(catalog, warnings_);
+  // cuBLASLt takes an SM count only as a hint, and promises no order of sums.
+  if (options.cublaslt.value_or(!pack) && !options.constraints.any())
+    vendor = VendorPlans(catalog, warnings_);
 }
 
 Engine::~Engine() {
@@ -80,17 +83,17 @@ Engine::~Engine() {
   kernels_.reset();
 }
 
-void Engine::gemm(const Call& call, CUstream stream) {
-  if (call.empty()) return count(Source::kNone, Miss::kNone);
+Choice Engine::gemm(const Call& call, CUstream stream) {
+  if (call.empty()) return counted({});
   const InsideContext inside(context_);
   const std::span<const Tuned> covering = kernels_->catalog.covering(call.shape());
   if (const VendorPlan* plan = vendor_plan(call, covering); plan != nullptr && plan->launch(call, stream)) {
-    return count(Source::kCublasLt, Miss::kNone);
+    return counted({.source = Source::kCublasLt});
   }
   const Prepared prepared = prepare(call, covering);
-  if (prepared.kernel != nullptr) prepared.kernel->launch(call.params, stream);
-  count(prepared.choice.source, prepared.choice.miss);
-  if (prepared.kernel == nullptr) refuse(call, prepared.choice);
+  if (prepared.kernel == nullptr) refuse(call, counted(prepared.choice));
+  prepared.kernel->launch(call.params, stream, constraints().sms);
+  return counted(prepared.choice);
 }
 
 Choice Engine::gemm_if_tuned(const Call& call, CUstream stream, AlgorithmFilter allowed) {
@@ -107,11 +110,11 @@ Choice Engine::gemm_if_tuned(const Call& call, CUstream stream, AlgorithmFilter 
 
   Miss miss = Miss::kOperands;
   for (const Tuned& tuned : covering) {
-    if (tuned.lost || !tuned.binary->takes(call, Scratch::kAllowed)) continue;
+    if (tuned.lost || !kernels_->catalog.admits(*tuned.binary, call, Scratch::kAllowed)) continue;
     if (call.params.m < tuned.lowest_supported_m) return {.miss = Miss::kOutOfRange};
     const gemm::Kernel& kernel = tuned.binary->kernel(device_);
     if (kernel.scratch_bytes(call.params) <= call.scratch_bytes) {
-      kernel.launch(call.params, stream);
+      kernel.launch(call.params, stream, constraints().sms);
       return {tuned.binary, tuned.shape.m == call.params.m ? Source::kWinner : Source::kRange};
     }
     miss = Miss::kScratch;
@@ -159,6 +162,10 @@ void Engine::refuse(const Call& call, const Choice& choice) const {
               : kernels_->builder->in_background() ? "one is being compiled; call again later"
                                                    : "neither does any that can be compiled; split the call";
   }
+  if (constraints().any()) {
+    way_out +=
+        formatted(" (constraints: {}; these may need A and B aligned to 16 bytes)", describe(constraints()));
+  }
   const std::string_view epilogue = gemm::epilogue_name(call.kind);
   throw Refusal(
       TILEHOUND_NO_KERNEL,
@@ -168,8 +175,10 @@ void Engine::refuse(const Call& call, const Choice& choice) const {
                 epilogue, device_.name, explain(choice.miss), way_out));
 }
 
-void Engine::count(Source source, Miss miss) {
-  calls_[static_cast<size_t>(source)][static_cast<size_t>(miss)].fetch_add(1, std::memory_order_relaxed);
+Choice Engine::counted(const Choice& choice) {
+  auto& calls = calls_[static_cast<size_t>(choice.source)][static_cast<size_t>(choice.miss)];
+  calls.fetch_add(1, std::memory_order_relaxed);
+  return choice;
 }
 
 tilehound_stats Engine::stats() const {

@@ -20,7 +20,7 @@ class Engine {
   ~Engine();
 
   // These throw a Refusal if no kernel is at hand.
-  void gemm(const Call& call, CUstream stream);
+  Choice gemm(const Call& call, CUstream stream);
   tilehound_choice choice(const Call& call);
 
   // For a caller that has a GEMM of its own to fall back on: it launches only what tuning found fastest, and
@@ -50,10 +50,11 @@ class Engine {
 
   Engine(const Options& options, const std::optional<db::Database>& database);
 
+  const Constraints& constraints() const { return kernels_->catalog.constraints(); }
   const VendorPlan* vendor_plan(const Call& call, std::span<const Tuned> covering) const;
   Prepared prepare(const Call& call, std::span<const Tuned> covering);
   [[noreturn]] void refuse(const Call& call, const Choice& choice) const;
-  void count(Source source, Miss miss);
+  Choice counted(const Choice& choice);
 
   Warnings warnings_;
   gpu::Context context_;

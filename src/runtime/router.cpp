@@ -38,14 +38,15 @@ Router::Router(const Catalog& catalog, Builder* builder, const gpu::Device& devi
 
 Choice Router::choose(const Call& call, std::span<const Tuned> covering, Scratch scratch) {
   for (const Tuned& tuned : covering) {
-    if (tuned.binary->takes(call, scratch)) {
+    if (catalog_.admits(*tuned.binary, call, scratch)) {
       return {tuned.binary, tuned.shape.m == call.params.m ? Source::kWinner : Source::kRange};
     }
   }
   const Miss miss = why_missed(call, covering);
   const auto [build, stand_in, last_resort] = route(call, scratch);
   const Binary* built = build != nullptr ? build->binary() : nullptr;
-  if (built != nullptr && built->takes(call, scratch)) return {built, Source::kFirstChoice, miss, build};
+  if (built != nullptr && catalog_.admits(*built, call, scratch))
+    return {built, Source::kFirstChoice, miss, build};
   if (stand_in != nullptr) return {stand_in, Source::kStandIn, miss, build};
   return {nullptr, Source::kNone, miss, build};
 }
@@ -54,7 +55,7 @@ tilehound_winner Router::winner(const Call& call) const {
   if (call.empty()) return {};
   const std::span<const Tuned> covering = catalog_.covering(call.shape());
   for (const Tuned& tuned : covering) {
-    if (!tuned.binary->takes(call, Scratch::kAllowed)) continue;
+    if (!catalog_.admits(*tuned.binary, call, Scratch::kAllowed)) continue;
     if (call.params.m < tuned.lowest_supported_m) return {.miss = TILEHOUND_MISS_OUT_OF_RANGE};
     return {.source = tuned.shape.m == call.params.m ? TILEHOUND_SOURCE_WINNER : TILEHOUND_SOURCE_RANGE,
             .speedup = tuned.speedup_over_default,
@@ -68,11 +69,11 @@ Router::Route Router::route(const Call& call, Scratch scratch) {
   Route route = attempt(call, scratch, 0);
   for (int next = 1; route.build != nullptr && route.build->finished() && !route.last_resort; ++next) {
     const Binary* built = route.build->binary();
-    if (built != nullptr && built->takes(call, scratch)) break;
+    if (built != nullptr && catalog_.admits(*built, call, scratch)) break;
     // What keeps one ranked kernel from a call would keep the next from it too.
     route = attempt(call, scratch, built == nullptr ? next : kRankedAttempts);
   }
-  if (route.stand_in != nullptr && !route.stand_in->takes(call, scratch)) {
+  if (route.stand_in != nullptr && !catalog_.admits(*route.stand_in, call, scratch)) {
     route.stand_in = catalog_.stand_in(call, scratch);
   }
   return route;
@@ -92,8 +93,9 @@ Router::Route Router::attempt(const Call& call, Scratch scratch, int number) {
 Router::Route Router::plan(const Call& call, Scratch scratch, int number) const {
   Route route{.stand_in = catalog_.stand_in(call, scratch)};
   if (builder_ == nullptr) return route;
-  const std::vector<Candidate> ranked =
-      gemm::rank(first_choice_query(call, device_, mode_, scratch), kRankedAttempts);
+  gemm::Query query = first_choice_query(call, device_, mode_, scratch);
+  query.constraints = catalog_.constraints();
+  const std::vector<Candidate> ranked = gemm::rank(query, kRankedAttempts);
   route.last_resort = number >= std::ssize(ranked);
   route.build = &builder_->request(
       call.kind, route.last_resort ? gemm::general_config(call.kind, device_) : ranked[number].config);
@@ -103,7 +105,7 @@ Router::Route Router::plan(const Call& call, Scratch scratch, int number) const 
 Miss Router::why_missed(const Call& call, std::span<const Tuned> covering) const {
   if (covering.empty()) return catalog_.tuned_at_any_m(call.shape()) ? Miss::kOutOfRange : Miss::kUntuned;
   const bool with_scratch = std::ranges::any_of(
-      covering, [&](const Tuned& tuned) { return tuned.binary->takes(call, Scratch::kAllowed); });
+      covering, [&](const Tuned& tuned) { return catalog_.admits(*tuned.binary, call, Scratch::kAllowed); });
   return with_scratch ? Miss::kScratch : Miss::kOperands;
 }
 

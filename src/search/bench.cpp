@@ -20,6 +20,7 @@ WinnerByProblem winners_to_bench(const db::Database* database, const Target& tar
   const std::string objective = to_string(target.objective);
   for (const db::Winner& winner : database->winners()) {
     if (winner.key.gpu != target.device.name) continue;
+    if (parse_objective(winner.key.objective).constraints != target.objective.constraints) continue;
     if (winner.key.objective == objective || !chosen.contains(winner.key.problem)) {
       chosen[winner.key.problem] = winner;
     }
@@ -101,7 +102,8 @@ class Bench {
   }
 
   PendingCubin given(const Problem& problem, const Config& config) {
-    const std::string objection = problem.objection(target_.device, config);
+    std::string objection = problem.objection(target_.device, config);
+    if (objection.empty()) objection = problem.breach(target_, config);
     if (!objection.empty()) throw Error(Cause::kBadInput, describe({.reason = objection}));
     return run_.submit(problem.program(target_.device, config));
   }

@@ -103,6 +103,10 @@ class Search {
     return !ledger_.has(config) && std::ranges::count(round.configs, config) == 0;
   }
 
+  bool keeps_constraints(const Config& config) const {
+    return problem_.breach(tuning_.target, config).empty();
+  }
+
   bool is_compiled(const Config& config) const { return run_.was_submitted(program(config)); }
 
   void enter(Round& round, const std::vector<Candidate>& candidates) {
@@ -123,7 +127,7 @@ class Search {
     enter(round, problem_.rank(tuning_.target, round.places));
     const std::optional<Config> defender = incumbent ? known_config(incumbent->config) : std::nullopt;
     if (defender && is_untried(*defender, round) &&
-        problem_.objection(tuning_.target.device, *defender).empty()) {
+        problem_.objection(tuning_.target.device, *defender).empty() && keeps_constraints(*defender)) {
       round.configs.push_back(*defender);
     }
     return round.configs;
@@ -170,7 +174,7 @@ class Search {
       if (judge(heat) || run_.stopped()) return;
     }
     const Config general = problem_.general_config(tuning_.target.device);
-    if ((!ledger_.has(general) && judge({general})) || run_.stopped()) return;
+    if ((!ledger_.has(general) && keeps_constraints(general) && judge({general})) || run_.stopped()) return;
 
     const Ledger::Line& first = ledger_.lines().at(0);
     fail(Cause::kUnavailable, "all {} kernels were refused (--force tries them again); the first, {}, as {}",

@@ -43,6 +43,20 @@ class Commands : public ::testing::Test {
   ScopedVariable database_variable{"TILEHOUND_DB", path};
 };
 
+TEST_F(Commands, ConstraintsSelectWinnersAndAreChecked) {
+  store("m=1,n=8,k=8", "h100", "mixed");
+  store("m=2,n=8,k=8", "h100", "mixed:sms=100");
+  store("m=3,n=8,k=8", "h100", "offline:batch_invariant=1");
+  EXPECT_EQ(run({"db", "list", "--json"}).rows().size(), 3U);
+  const nlohmann::json limited = run({"db", "list", "--json", "--sms", "100"}).rows();
+  EXPECT_TRUE(limited.size() == 1 && limited[0].at("m") == 2 && limited[0].at("sms") == 100) << limited;
+  const nlohmann::json invariant = run({"db", "list", "--json", "--batch-invariant"}).rows();
+  EXPECT_TRUE(invariant.size() == 1 && invariant[0].at("batch_invariant") == 1) << invariant;
+  EXPECT_TRUE(contains(run({"plan", "16x64x64", "--sms", "8"}).out, "at most 8 SMs"));
+  EXPECT_TRUE(ended(run({"plan", "8x8x8", "--sms", "0"}), 2, "--sms"));
+  EXPECT_TRUE(ended(run({"plan", "8192x8192x33", "--sms", "8"}), 2, "keeps the constraints"));
+}
+
 TEST_F(Commands, HelpAndVersionSucceed) {
   EXPECT_TRUE(run({"--version"}).out.starts_with("tilehound "));
   const Result help = run({"tune", "--help"});

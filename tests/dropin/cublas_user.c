@@ -1,6 +1,7 @@
 /* A plain program that uses cuBLAS and knows nothing of tilehound. Each argument is a step to take. After the
  * step "gpu", each GEMM prints a checksum of all of D; without it, the pointers lead nowhere. */
 #include <cublasLt.h>
+#include <dlfcn.h>
 #include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -116,6 +117,15 @@ static void fork_workers(void) {
   while (wait(NULL) > 0) continue;
 }
 
+static void print_counts(void) {
+  void (*counts)(uint64_t*, uint64_t*);
+  uint64_t own = 1, all = 0;
+  *(void**)&counts = dlsym(dlopen(NULL, RTLD_LAZY), "tilehound_dropin_counts");
+  require(counts == NULL, "finding the counts");
+  counts(&own, &all);
+  printf("%d of %d\n", (int)own, (int)all);
+}
+
 static void take(const char* step) {
   if (strcmp(step, "linear") == 0) report(step, linear(&kTwo, &kZero, kN));
   if (strcmp(step, "padded") == 0) report(step, linear(&kTwo, &kZero, kN + 8));
@@ -132,6 +142,7 @@ static void take(const char* step) {
     require(cublasSetWorkspace_v2(blas, workspace, atoi(step + 10)), step);
   if (strcmp(step, "stream") == 0)
     require(cublasSetStream_v2(blas, (cudaStream_t)0x2), step); /* The thread's own. */
+  if (strcmp(step, "counts") == 0) print_counts();
   if (strcmp(step, "fork") == 0) fork_workers();
   if (strcmp(step, "kill") == 0) raise(SIGKILL);
 }

@@ -36,12 +36,15 @@ class GpuDropIn : public ::testing::Test {
   }
 
   // The own kernel takes 10 µs.
-  void store(const ProblemPtr& tuned, const Baseline& baseline, std::optional<Config> config = {}) {
+  void store(const ProblemPtr& tuned, const Baseline& baseline, std::optional<Config> config = {},
+             const Constraints& constraints = {}) {
     if (!config)
-      config = gemm::rank({*gemm::shape_of(*tuned), {}, device_, Mode::kMixed, false}, 1).front().config;
+      config = gemm::rank({*gemm::shape_of(*tuned), {}, device_, Mode::kMixed, false, constraints}, 1)
+                   .front()
+                   .config;
     const jit::CubinPtr cubin = jit::compile(tuned->program(device_, *config));
     db::Database(folder_ / "db", db::Database::Access::kWrite)
-        .set_winner({.key = {tuned->text(), device_.name, "mixed"},
+        .set_winner({.key = {tuned->text(), device_.name, to_string(Objective{.constraints = constraints})},
                      .config = to_string(*config),
                      .cubin_hash = cubin->hash,
                      .comparison = {10, 0.01, {baseline}},
@@ -49,10 +52,10 @@ class GpuDropIn : public ::testing::Test {
                     *cubin);
   }
 
-  void expect_same_answers(const Words& steps, const Words& summary) {
+  void expect_same_answers(const Words& steps, const Words& summary, const Words& options = {}) {
     const Words command = user_command(cublas_, Words{"gpu"} + steps);
     auto plain = std::async(std::launch::async, run_without_drop_in, command);
-    const Result served = run_with_drop_in(command, {"--db", folder_ / "db"});
+    const Result served = run_with_drop_in(command, Words{"--db", folder_ / "db"} + options);
     const Result expected = plain.get();
     ASSERT_TRUE(expected.status == 0 && contains(expected.out, "status 0")) << expected;
     EXPECT_EQ(served.out, expected.out) << served;
@@ -73,6 +76,18 @@ TEST_F(GpuDropIn, OwnKernelsGiveCublassAnswers) {
                        "linear", "m=40", "linear", "m=8", "linear", "m=64", "sms=8", "linear"},
                       {"served 7 of 11 ", " 6 served: own kernel, tuned for this",
                        " 1 served: own kernel, tuned for a nearby", " 1 passed on: tuned, but not near"});
+}
+
+TEST_F(GpuDropIn, AnSmCountTargetGetsOnlyTheWinnersOfThatLimit) {
+  store(problem("m=64"), {"cublas", 20}, {}, {.sms = 8});
+  expect_same_answers({"linear", "sms=8", "linear", "sms=9", "linear"},
+                      {" 1 served: own kernel, tuned for this", " 1 passed on: not tuned;",
+                       " 1 passed on: not tuned for the program's SM"});
+}
+
+TEST_F(GpuDropIn, UnderConstraintsUntunedCallsAreServedToo) {
+  expect_same_answers({"linear", "m=1", "linear", "bias"}, {" 3 served: own kernel, not tuned"},
+                      {"--batch-invariant", "--sms", "64"});
 }
 
 TEST_F(GpuDropIn, WhereCublasWonItsAlgorithmRunsOrTheCallIsPassedOn) {

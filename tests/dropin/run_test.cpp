@@ -86,7 +86,22 @@ TEST(Run, CallsThatAreNotServedReachCublasUntouchedAndAreCountedOnce) {
   EXPECT_EQ(result.out, plain.out);
   expect_summary(result, {"served 0 of 9 ", " 4 passed on: not tuned", " 1 passed on: an epilogue",
                           " 1 passed on: empty or invalid", " 1 passed on: alpha and beta are on",
-                          " 1 passed on: an SM count", " 1 passed on: pedantic"});
+                          " 1 passed on: not tuned for the program's SM count", " 1 passed on: pedantic"});
+}
+
+TEST(Run, ConstraintsReachTheProgramAndACallThatEscapesThemIsAWarning) {
+  const Words printenv{"--", "printenv", "TILEHOUND_SMS", "TILEHOUND_BATCH_INVARIANT"};
+  EXPECT_EQ(cli::run(Words{"run", "--sms", "100", "--batch-invariant"} + printenv).out, "100\n1\n");
+  EXPECT_EQ(cli::run(Words{"run"} + printenv).out, "");
+  expect_summary(run_with_drop_in(with_fake({"relu"}), {"--batch-invariant"}),
+                 {"does not keep the constraints (batch-invariant)"});
+  const ScopedVariable bad("TILEHOUND_SMS", "many");
+  EXPECT_TRUE(ended(cli::run({"run", "--", "true"}), 2, "TILEHOUND_SMS"));
+}
+
+TEST(Run, AProgramCanReadItsCounts) {
+  const Result result = run_with_drop_in(with_fake({"linear", "relu", "counts"}));
+  EXPECT_TRUE(contains(result.out, "\n0 of 2\n")) << result;
 }
 
 TEST(Run, ACublasThatWasLoadedLocallyIsFound) {

@@ -111,6 +111,11 @@ TEST_F(LtTranslation, ABatchKeepsItsStridesAndSharesOneBias) {
   EXPECT_EQ(std::get<Fate>(translation()), Fate::kFeature);
 }
 
+TEST_F(LtTranslation, AnSmCountTargetIsKept) {
+  set(CUBLASLT_MATMUL_DESC_SM_COUNT_TARGET, 64);
+  EXPECT_EQ(std::get<Request>(translation()).sm_target, 64);
+}
+
 TEST_F(LtTranslation, WhatIsNotFullyUnderstoodIsLeftToCublas) {
   EXPECT_EQ(fate_with(CUBLASLT_MATMUL_DESC_BIAS_DATA_TYPE, CUDA_R_16BF), std::nullopt);
   EXPECT_EQ(fate_with(CUBLASLT_MATMUL_DESC_BIAS_DATA_TYPE, CUDA_R_32F), Fate::kFeature);
@@ -124,7 +129,7 @@ TEST_F(LtTranslation, WhatIsNotFullyUnderstoodIsLeftToCublas) {
     EXPECT_EQ(fate_with(pointer, memory_.data()), Fate::kFeature) << pointer;
   }
   EXPECT_EQ(fate_with(CUBLASLT_MATMUL_DESC_POINTER_MODE, CUBLASLT_POINTER_MODE_DEVICE), Fate::kPointerMode);
-  EXPECT_EQ(fate_with(CUBLASLT_MATMUL_DESC_SM_COUNT_TARGET, 64), Fate::kSmTarget);
+  EXPECT_EQ(fate_with(CUBLASLT_MATMUL_DESC_SM_COUNT_TARGET, -1), Fate::kDegenerate);
   EXPECT_EQ(fate_with(CUBLASLT_MATMUL_DESC_COMPUTE_TYPE, CUBLAS_COMPUTE_32F_PEDANTIC), Fate::kPedantic);
   EXPECT_EQ(fate_with(CUBLASLT_MATMUL_DESC_SCALE_TYPE, CUDA_R_16F), Fate::kTypes);
   for (size_t matrix = 0; matrix < 4; ++matrix) {

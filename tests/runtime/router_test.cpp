@@ -66,7 +66,7 @@ class Routing : public ::testing::Test {
 
   // Without a compiler, compiling is off.
   void start(Builder::Compile compile = nullptr, bool background = false, Mode mode = Mode::kMixed) {
-    catalog.emplace(snapshot, device, mode, "driver", sink);
+    catalog.emplace(snapshot, device, mode, "driver", sink, constraints);
     if (compile != nullptr) builder.emplace(device, background, compile, sink);
     router.emplace(*catalog, builder ? &*builder : nullptr, device, mode);
   }
@@ -82,6 +82,7 @@ class Routing : public ::testing::Test {
   }
 
   gpu::Device device = gpu::named_device("h100");
+  Constraints constraints;
   db::Snapshot snapshot;
   std::vector<std::string> warnings;
   Warnings sink{[](const char* message, void* list) {
@@ -108,6 +109,35 @@ TEST_F(Routing, AWinnerServesDownToTheNextOneButNotBelowHalf) {
   EXPECT_EQ(choose({64, 72, 64}).miss, Miss::kUntuned);
   EXPECT_EQ(choose({64, 64, 64, 2}).miss, Miss::kUntuned);
   EXPECT_EQ(choose({.m = 64, .n = 64, .k = 64, .bias = true}).miss, Miss::kUntuned);
+}
+
+TEST_F(Routing, OnlyWinnersOfTheSameConstraintsServe) {
+  add({64, 64, 64}, "free");
+  add({64, 64, 64}, "limited", "", "mixed:sms=4");
+  start();
+  EXPECT_EQ(config_for({64, 64, 64}), "free");
+  constraints = {.sms = 4};
+  start();
+  EXPECT_EQ(config_for({64, 64, 64}), "limited");
+  EXPECT_EQ(config_for({256, 64, 64}), "limited");
+  EXPECT_EQ(config_for({257, 64, 64}), "none") << "five blocks";
+  EXPECT_TRUE(warnings.empty());
+  constraints = {.sms = 5};
+  start();
+  EXPECT_EQ(config_for({64, 64, 64}), "none");
+  EXPECT_NE(warnings.at(0).find("at most 5 SMs"), std::string::npos);
+}
+
+TEST_F(Routing, NeitherASplitOfKNorAnotherFamilyServesABatchInvariantCall) {
+  const std::string objective = "mixed:batch_invariant=1";
+  add({1, 64, 64}, "hopper:splits", kCutting, objective);
+  add({2, 64, 64}, "portable:another", "", objective);
+  add({3, 64, 64}, "newcomer:unknown", "", objective);
+  add({512, 64, 64}, "hopper:whole", kAligned, objective);
+  constraints = {.batch_invariant = true};
+  start();
+  for (const int m : {1, 2, 3, 512, 9999}) EXPECT_EQ(config_for({m, 64, 64}), "hopper:whole") << m;
+  EXPECT_EQ(config_for({.m = 2, .n = 64, .k = 64, .a = {.offset = 1}}), "none");
 }
 
 TEST_F(Routing, TheWinnerQueryComparesWithUntunedCublasAndCompilesNothing) {

@@ -55,6 +55,7 @@ const char* call_objection(const Query& query, const GemmLaunch& launch) {
     return "the rows of D are not aligned well enough for its stores";
   }
   if (launch.max_parts > 1 && !query.scratch) return "it needs scratch memory";
+  if (const char* reason = gemm::breach(query.constraints, launch, shape)) return reason;
   const int64_t tiles = ceil_div<int64_t>(shape.m, launch.tile_m) * ceil_div<int64_t>(shape.n, launch.tile_n);
   return static_cast<double>(tiles) * static_cast<double>(shape.batch) > kMaxTiles ? "D has too many tiles"
                                                                                    : nullptr;

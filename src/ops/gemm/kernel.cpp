@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <array>
 #include <cstring>
+#include <tuple>
+#include <utility>
 
 #include "base/error.hpp"
 #include "ops/gemm/schedule.hpp"
@@ -18,6 +20,12 @@ int cluster_size(const GemmLaunch& launch) { return launch.cluster_m * launch.cl
 
 bool uses_maps(const GemmLaunch& launch) {
   return launch.a_box.inner > 0 || launch.b_box.inner > 0 || launch.d_box.inner > 0;
+}
+
+// All that a schedule and tensor maps depend on, apart from addresses.
+auto geometry_of(const GemmParams& call) {
+  return std::tie(call.m, call.n, call.k, call.batch, call.lda, call.ldb, call.ldd, call.stride_a,
+                  call.stride_b, call.stride_d);
 }
 
 bool within(int value, int low, int high) { return value >= low && value <= high; }
@@ -153,21 +161,44 @@ size_t Kernel::scratch_bytes(const GemmParams& call) const {
          sizeof(float);
 }
 
-void Kernel::launch(const GemmParams& call, CUstream stream) const {
-  const Division division = divide(launch_, call.m, call.n, call.k, call.batch, resident_clusters_);
-  GemmParams params = call;
-  params.schedule = make_schedule(launch_, division);
-  GemmMaps maps{};
-  if (uses_maps(launch_)) encode_maps(launch_, call, maps);
-  void* arguments[] = {&params, &maps};
+Kernel::Arguments Kernel::prepare(const GemmParams& call, int sm_limit) const {
+  const int64_t resident = sm_limit > 0
+                               ? std::min<int64_t>(resident_clusters_, sm_limit / cluster_size(launch_))
+                               : resident_clusters_;
+  const Division division = divide(launch_, call.m, call.n, call.k, call.batch, resident);
+  Arguments prepared{call, sm_limit, division.cut_tiles};
+  prepared.params.schedule = make_schedule(launch_, division);
+  if (uses_maps(launch_)) encode_maps(launch_, call, prepared.maps);
+  return prepared;
+}
+
+Kernel::Arguments Kernel::recall_or_prepare(const GemmParams& call, int sm_limit) const {
+  const std::unique_lock lock(recent_mutex_, std::try_to_lock);
+  if (!lock) return prepare(call, sm_limit);
+  for (Arguments& known : recent_) {
+    if (geometry_of(known.params) != geometry_of(call) || known.sm_limit != sm_limit) continue;
+    // If the driver refuses an address, the half-moved maps are left with an M of 0, which no call has.
+    const GemmParams before = std::exchange(known.params, {});
+    move_maps(before, call, known.maps);
+    known.params = call;
+    known.params.schedule = before.schedule;
+    return known;
+  }
+  return recent_[oldest_++ % recent_.size()] = prepare(call, sm_limit);
+}
+
+void Kernel::launch(const GemmParams& call, CUstream stream, int sm_limit) const {
+  Arguments prepared = recall_or_prepare(call, sm_limit);
+  void* arguments[] = {&prepared.params, &prepared.maps};
 
   const int size = cluster_size(launch_);
-  const bool dependent = launch_.dependent_launch != 0;
-  const GridLaunch grid(division.clusters * size, launch_.threads, launch_.shared_bytes, size, dependent,
-                        stream);
+  // Blocks that start early would wait on the very SMs that a limit is to leave free.
+  const bool dependent = launch_.dependent_launch != 0 && sm_limit == 0;
+  const GridLaunch grid(int64_t{prepared.params.schedule.clusters} * size, launch_.threads,
+                        launch_.shared_bytes, size, dependent, stream);
   gpu::check(gpu::driver().cuLaunchKernelEx(grid.get(), main_, arguments, nullptr), "launching a GEMM");
-  if (division.cut_tiles > 0) {
-    const GridLaunch finish(division.cut_tiles * size * launch_.finish_blocks, launch_.finish_threads, 0, 1,
+  if (prepared.cut_tiles > 0) {
+    const GridLaunch finish(prepared.cut_tiles * size * launch_.finish_blocks, launch_.finish_threads, 0, 1,
                             dependent, stream);
     gpu::check(gpu::driver().cuLaunchKernelEx(finish.get(), finish_, arguments, nullptr),
                "launching a GEMM's second kernel");

@@ -1,6 +1,9 @@
 // The one launcher of GEMM kernels. It knows a kernel only by the launch description in its cubin.
 #pragma once
 
+#include <array>
+#include <mutex>
+
 #include "gpu/device.hpp"
 #include "gpu/handles.hpp"
 #include "jit/program.hpp"
@@ -17,7 +20,8 @@ GemmLaunch read_launch(const jit::Cubin& cubin);
 // Why a kernel cannot take this call; null if it can. Scratch is not looked at.
 const char* objection(const GemmLaunch& launch, const GemmKind& kind, const GemmParams& call);
 
-// A kernel loaded into the current context. Its const members are thread-safe, and allocate nothing.
+// A kernel loaded into the current context. Its const members are thread-safe, allocate nothing, and
+// wait for no other thread.
 // In a call, M, N and batch are from 1 to kMaxExtent, and `schedule` is ignored.
 class Kernel {
  public:
@@ -28,15 +32,31 @@ class Kernel {
   // What call.scratch must point to, aligned to 16 bytes.
   size_t scratch_bytes(const GemmParams& call) const;
 
-  // The call must be without objection.
-  void launch(const GemmParams& call, CUstream stream) const;
+  // The call must be without objection, and without breach() of the SM limit, if there is one.
+  void launch(const GemmParams& call, CUstream stream, int sm_limit = 0) const;
 
  private:
+  // A call, ready for the driver.
+  struct Arguments {
+    GemmParams params;  // With its schedule.
+    int sm_limit = 0;
+    int64_t cut_tiles = 0;
+    GemmMaps maps{};
+  };
+
+  Arguments prepare(const GemmParams& call, int sm_limit) const;
+  Arguments recall_or_prepare(const GemmParams& call, int sm_limit) const;
+
   GemmLaunch launch_;
   gpu::Module module_;
   CUfunction main_ = nullptr;
   CUfunction finish_ = nullptr;
   u32 resident_clusters_ = 0;
+
+  // Programs repeat a few sizes and strides with ever new pointers, and only addresses depend on those.
+  mutable std::mutex recent_mutex_;
+  mutable size_t oldest_ = 0;
+  mutable std::array<Arguments, 8> recent_;
 };
 
 }  // namespace tilehound::gemm

@@ -5,6 +5,7 @@
 #include <bit>
 #include <functional>
 
+#include "ops/gemm/constraints.hpp"
 #include "ops/gemm/space.hpp"
 
 namespace tilehound::gemm {
@@ -15,7 +16,8 @@ class Model {
 
   virtual const Family& family() const = 0;
 
-  // Null if the config compiles without spills for the query's kind and device, and accepts its call.
+  // Null if the config compiles without spills for the query's kind and device, accepts its call, and has
+  // a launch without breach(). Under an SM limit, the query's device has only that many SMs.
   virtual const char* objection(const Query& query, const Config& config) const = 0;
 
   // Only for configs without objection.

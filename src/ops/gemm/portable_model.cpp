@@ -75,7 +75,7 @@ const char* objection_to(const Query& query, const Design& design) {
   if (query.alignment.d < launch.d_alignment) return "D is not aligned well enough for it";
   if (shape.n % launch.n_multiple != 0) return "N is not a multiple of the width of its stores";
   if (!fits_grid(shape, knobs)) return "D has too many tiles";
-  return nullptr;
+  return gemm::breach(query.constraints, launch, shape);
 }
 
 // ---- Time

@@ -62,15 +62,24 @@ class GemmProblem final : public Problem {
   }
 
   std::vector<Candidate> rank(const Target& target, size_t count) const override {
-    return gemm::rank(query(target.device, target.objective.mode), count);
+    std::vector<Candidate> ranked = gemm::rank(query(target.device, target.objective), count);
+    if (ranked.empty() && count > 0) {
+      fail(Cause::kBadInput, "no kernel for {} on {} keeps the constraints ({})", label(), target.device.name,
+           describe(target.objective.constraints));
+    }
+    return ranked;
   }
 
   std::vector<Candidate> neighbours(const Target& target, const Config& config) const override {
-    return gemm::neighbours(query(target.device, target.objective.mode), config);
+    return gemm::neighbours(query(target.device, target.objective), config);
   }
 
   std::string objection(const gpu::Device& device, const Config& config) const override {
-    return gemm::objection(query(device, Mode::kMixed), config);
+    return gemm::objection(query(device, {}), config);
+  }
+
+  std::string breach(const Target& target, const Config& config) const override {
+    return gemm::objection(query(target.device, target.objective), config);
   }
 
   jit::Program program(const gpu::Device& device, const Config& config) const override {
@@ -88,8 +97,10 @@ class GemmProblem final : public Problem {
     return static_cast<double>(rows * columns) * static_cast<double>(shape_.batch);
   }
 
-  Query query(const gpu::Device& device, Mode mode) const {
-    return {shape_, alignment_of(shape_.kind, dense_call(shape_)), device, mode};
+  Query query(const gpu::Device& device, const Objective& objective) const {
+    return {shape_, alignment_of(shape_.kind, dense_call(shape_)),
+            device, objective.mode,
+            true,   objective.constraints};
   }
 
   Shape shape_;

@@ -28,6 +28,26 @@ bool has_declared_values(const Config& config) {
   });
 }
 
+// The part of the GPU that the query's SM limit leaves to it.
+gpu::Device allowed_part(const Query& query) {
+  gpu::Device part = query.device;
+  const int sms = query.constraints.sms;
+  if (sms == 0 || sms >= part.sms) return part;
+  part.sustained_flops *= static_cast<double>(sms) / part.sms;
+  part.sms = sms;
+  for (int size = 1; size < std::ssize(part.clusters); ++size)
+    part.clusters.at(size) = std::min(part.clusters.at(size), sms / size);
+  return part;
+}
+
+Query moved_to(const gpu::Device& device, const Query& query) {
+  return {query.shape, query.alignment, device, query.mode, query.scratch, query.constraints};
+}
+
+const char* family_breach(const Query& query, const Family& family) {
+  return breach(query.constraints, family.name, query.shape, query.device);
+}
+
 std::string_view enumerator(Dtype type) {
   if (type == Dtype::kF16) return "Dtype::kF16";
   return type == Dtype::kBf16 ? "Dtype::kBf16" : "Dtype::kF32";
@@ -35,13 +55,17 @@ std::string_view enumerator(Dtype type) {
 
 }  // namespace
 
-std::vector<Candidate> rank(const Query& query, size_t count) {
+std::vector<Candidate> rank(const Query& asked, size_t count) {
+  const gpu::Device part = allowed_part(asked);
+  const Query query = moved_to(part, asked);
   std::vector<Candidate> candidates;
   for (const Model* model : builtin_models()) {
-    if (!runs_on(model->family(), query.device)) continue;
+    if (!runs_on(model->family(), query.device) || family_breach(query, model->family()) != nullptr) continue;
     std::ranges::move(model->propose(query, count), std::back_inserter(candidates));
   }
-  if (candidates.empty() && count > 0) {
+  if (query.constraints.any()) {  // A model's last resort may break them.
+    std::erase_if(candidates, [&](const Candidate& each) { return !objection(asked, each.config).empty(); });
+  } else if (candidates.empty() && count > 0) {
     fail(Cause::kUnavailable, "{} has compute capability {}.{}; tilehound needs 8.0 or later",
          query.device.name, query.device.compute / 10, query.device.compute % 10);
   }
@@ -50,10 +74,12 @@ std::vector<Candidate> rank(const Query& query, size_t count) {
   return candidates;
 }
 
-std::vector<Candidate> neighbours(const Query& query, const Config& config) {
+std::vector<Candidate> neighbours(const Query& asked, const Config& config) {
+  const gpu::Device part = allowed_part(asked);
+  const Query query = moved_to(part, asked);
   std::vector<Candidate> candidates;
   const Model* model = model_of(*config.family);
-  if (model == nullptr) return candidates;
+  if (model == nullptr || family_breach(query, *config.family) != nullptr) return candidates;
   for (Config& next : model->neighbours(query, config)) {
     if (next == config || !has_declared_values(next) || model->objection(query, next) != nullptr) continue;
     if (std::ranges::find(candidates, next, &Candidate::config) != candidates.end()) continue;
@@ -68,6 +94,7 @@ std::string objection(const Query& query, const Config& config) {
   if (family.operation != "gemm") return formatted("{} is a family for {}", family.name, family.operation);
   if (!runs_on(family, query.device))
     return formatted("{} does not run on {}", family.name, query.device.name);
+  if (const char* reason = family_breach(query, family)) return reason;
   const Model* model = model_of(family);
   const char* reason = model == nullptr ? nullptr : model->objection(query, config);
   return reason == nullptr ? "" : reason;

@@ -15,11 +15,12 @@ struct Query {
   const gpu::Device& device;
   Mode mode = Mode::kMixed;
   bool scratch = true;  // Whether configs that need scratch memory may be offered.
+  Constraints constraints;
 };
 
-// Best first. Never empty on sm_80 or later; throws Cause::kUnavailable before that.
-std::vector<Candidate> rank(const Query& query, size_t count);
-std::vector<Candidate> neighbours(const Query& query, const Config& config);
+// Best first. Empty only if no config keeps the constraints. Throws Cause::kUnavailable before sm_80.
+std::vector<Candidate> rank(const Query& asked, size_t count);
+std::vector<Candidate> neighbours(const Query& asked, const Config& config);
 
 // Why `config` cannot run the query; empty if it can. A family without a model is taken at its word, and its
 // launch description decides.

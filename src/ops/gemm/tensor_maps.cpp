@@ -1,5 +1,6 @@
 #include "ops/gemm/tensor_maps.hpp"
 
+#include <algorithm>
 #include <bit>
 #include <utility>
 
@@ -60,6 +61,14 @@ void encode_operand(TensorMap& map, TensorMap& edge, StridedMatrices matrix, boo
   if (const int rest = matrix.outer % box.outer; rest > 0) encode_map(edge, matrix, {box.inner, rest});
 }
 
+void move_map(TensorMap& map, const void* from, const void* to) {
+  if (from == to || std::ranges::all_of(map.opaque, [](u64 word) { return word == 0; })) return;
+  auto moved = std::bit_cast<CUtensorMap>(map);
+  gpu::check(gpu::driver().cuTensorMapReplaceAddress(&moved, const_cast<void*>(to)),
+             "giving TMA a matrix's address");
+  map = std::bit_cast<TensorMap>(moved);
+}
+
 }  // namespace
 
 void encode_maps(const GemmLaunch& launch, const GemmParams& call, GemmMaps& maps) {
@@ -71,6 +80,14 @@ void encode_maps(const GemmLaunch& launch, const GemmParams& call, GemmMaps& map
   if (launch.d_box.inner > 0) {
     encode_map(maps.d, {call.d, kind.out, call.n, call.m, call.ldd, call.batch, call.stride_d}, launch.d_box);
   }
+}
+
+void move_maps(const GemmParams& from, const GemmParams& to, GemmMaps& maps) {
+  move_map(maps.a, from.a, to.a);
+  move_map(maps.a_edge, from.a, to.a);
+  move_map(maps.b, from.b, to.b);
+  move_map(maps.b_edge, from.b, to.b);
+  move_map(maps.d, from.d, to.d);
 }
 
 }  // namespace tilehound::gemm

@@ -1,6 +1,9 @@
 #include "ops/gemm/trial.hpp"
 
+#include <algorithm>
+
 #include "base/error.hpp"
+#include "ops/gemm/constraints.hpp"
 #include "ops/gemm/kernel.hpp"
 #include "ops/gemm/trial_checks.hpp"
 #include "ops/gemm/vendor_call.hpp"
@@ -26,10 +29,18 @@ class GemmTrial final : public Trial {
   GemmTrial(const Shape& shape, Workbench& workbench)
       : shape_(shape), workbench_(workbench), checker_(shape, workbench), first_set_(checker_.reserve(1)) {}
 
+  bool constrain(const Constraints& constraints) override {
+    constraints_ = constraints;
+    // cuBLAS takes no target beyond the GPU's SMs.
+    constraints_.sms = std::min(constraints.sms, workbench_.device().sms);
+    return true;
+  }
+
   std::string objection(const jit::Cubin& cubin) override {
     try {
       const auto& kernel = workbench_.loaded<Kernel>(cubin);
       if (const char* reason = gemm::objection(kernel.description(), shape_.kind, params(0))) return reason;
+      if (const char* reason = breach(constraints_, kernel.description(), shape_)) return reason;
       const size_t scratch = kernel.scratch_bytes(params(0));
       if (scratch <= kMaxScratchBytes) return "";
       return formatted("it needs {} bytes of scratch memory; the limit is {}", scratch, kMaxScratchBytes);
@@ -51,14 +62,16 @@ class GemmTrial final : public Trial {
 
   TimedCall call(const jit::Cubin& cubin) override {
     return [this, &kernel = workbench_.loaded<Kernel>(cubin)](int set) {
-      kernel.launch(params(set), workbench_.stream());
+      kernel.launch(params(set), workbench_.stream(), constraints_.sms);
     };
   }
 
   std::vector<Rival> rivals() override {
-    const vendor::Matmul matmul = vendor_matmul(shape_.kind, params(0));
+    vendor::Matmul matmul = vendor_matmul(shape_.kind, params(0));
+    matmul.sm_target = constraints_.sms;
     std::vector<Rival> found;
     if (const vendor::Blas* blas = workbench_.blas(); blas != nullptr && !shape_.kind.bias) {
+      blas->set_sm_target(constraints_.sms);
       const TimedCall plain = [this, blas, matmul](int set) {
         blas->multiply(matmul, vendor_operands(params(set)));
       };
@@ -73,7 +86,9 @@ class GemmTrial final : public Trial {
 
   std::string check(Check check, const jit::Cubin& cubin) override {
     const auto& kernel = workbench_.loaded<Kernel>(cubin);
-    const auto enqueue = [&](const GemmParams& call) { kernel.launch(call, workbench_.stream()); };
+    const auto enqueue = [&](const GemmParams& call) {
+      kernel.launch(call, workbench_.stream(), constraints_.sms);
+    };
     return checker_.run(check, {enqueue, kernel.scratch_bytes(params(0))});
   }
 
@@ -97,6 +112,7 @@ class GemmTrial final : public Trial {
   }
 
   Shape shape_;
+  Constraints constraints_;
   Workbench& workbench_;
   Checker checker_;
   std::byte* first_set_;
