@@ -1,17 +1,23 @@
 #!/usr/bin/env python3
-"""Stock PyTorch against tilehound.patch, on a transformers model of Llama 3.1 8B's shape.
+"""Stock PyTorch against tilehound.patch and `tilehound run`, on a transformers model of Llama 3.1 8B's shape.
 
-The weights are random, in bf16, and shared by the two models. It needs about 50 GB of GPU memory, most of it
-for the fp32 reference.
+The weights are random, in bf16. Stock and patched share them; `run` is a second process with equal ones. The
+three take turns on the GPU. It needs about 55 GB of GPU memory, most of it for the fp32 reference.
 """
 
 import argparse
 import copy
+import ctypes
+import pickle
+import socket
 import statistics
+import subprocess
+import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import transformers
@@ -30,13 +36,14 @@ SHAPE = {
     "num_key_value_heads": 8,
     "vocab_size": 128256,
 }
-ROUNDS = 21
+ROUNDS = 15
 
 
 def make_model(layers: int) -> Any:
     # Under a name that transformers does not know, attention gets no mask, and a step needs no host work.
     transformers.AttentionInterface.register("unmasked", sdpa_attention_forward)
     config = transformers.LlamaConfig(**SHAPE, num_hidden_layers=layers, max_position_embeddings=131072)
+    torch.manual_seed(0)
     with torch.device(DEVICE):
         model = transformers.AutoModelForCausalLM.from_config(
             config, dtype=torch.bfloat16, attn_implementation="unmasked"
@@ -91,87 +98,188 @@ def linear_layers_of(model: nn.Module, step: Work) -> Work:
     return lambda: [layer(x) for layer, x in calls]
 
 
-def captured(work: Work) -> Work:
-    work()
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        work()
-    return lambda keep_its_tensors_alive=work: graph.replay()  # type: ignore[misc]
+# Each gives the process's GEMMs so far: those on own kernels, and all.
+def patch_counts() -> tuple[int, int]:
+    stats = tilehound.stats()
+    return stats["own"], stats["own"] + stats["fallback"]
 
 
-def own_share(work: Work) -> str:
-    before = tilehound.stats()
-    work()
-    grown = {name: count - before[name] for name, count in tilehound.stats().items()}
-    reasons = [f", {count} {name}" for name, count in grown.items() if count and name.startswith("fallback_")]
-    return f"{grown['own']} of {grown['own'] + grown['fallback']} GEMMs on own kernels{''.join(reasons)}"
+def drop_in_counts() -> tuple[int, int]:
+    own, total = ctypes.c_uint64(), ctypes.c_uint64()
+    ctypes.CDLL(None).tilehound_dropin_counts(ctypes.byref(own), ctypes.byref(total))
+    return own.value, total.value
 
 
-def compare(name: str, stock: Work, patched: Work, calls: int = 5, wait: bool = True) -> None:
-    """Prints medians over rounds that alternate the order. Without `wait`, only the host is timed."""
+class Case(NamedTuple):
+    kind: str  # A method of Contestant.
+    tokens: int
+    graph: bool = False
+    calls: int = 1  # In one timing.
+    wait: bool = True  # Otherwise only the host is timed.
 
-    def microseconds(work: Work) -> float:
+
+class Contestant:
+    """One way to run the model, with one case loaded at a time."""
+
+    def __init__(
+        self,
+        model: Any,
+        context: int,
+        counts: Callable[[], tuple[int, int]] = patch_counts,
+        linear: Callable[..., Tensor] = nn.functional.linear,
+    ) -> None:
+        self.model, self.context, self.counts, self.linear = model, context, counts, linear
+        self.work: Work = tuple
+        self.graph: torch.cuda.CUDAGraph | None = None
+
+    def step(self, batch: int) -> Callable[[], Tensor]:
+        return decode_step(self.model, batch, self.context)
+
+    def layers(self, batch: int) -> Work:
+        return linear_layers_of(self.model, self.step(batch))
+
+    def prefill(self, tokens: int) -> Work:
+        return partial(self.model, token_ids(1, tokens), use_cache=False, logits_to_keep=1)
+
+    def one_linear(self, batch: int) -> Work:
+        weight = self.model.model.layers[0].self_attn.o_proj.weight
+        return partial(self.linear, weight[:batch].clone(), weight)
+
+    def training(self, tokens: int) -> Work:
+        compiled: Any = torch.compile(self.model, fullgraph=True)
+        ids = token_ids(1, tokens)
+
+        def step() -> None:
+            compiled.zero_grad()
+            with torch.enable_grad():
+                compiled(ids, use_cache=False).last_hidden_state.sum().backward()
+
+        return step
+
+    def logits(self, batch: int) -> Tensor:
+        return self.step(batch)().float().cpu()
+
+    def load(self, case: Case) -> str:
+        """Returns how many of its GEMMs are on own kernels. For a graph, those are the captured ones."""
+        self.graph, self.work = None, getattr(self, case.kind)(case.tokens)
+        self.work()
+        before = self.counts()
+        if case.graph:
+            self.graph = torch.cuda.CUDAGraph()
+            with torch.cuda.graph(self.graph):
+                self.work()
+        else:
+            self.work()
+        own, total = (now - then for now, then in zip(self.counts(), before, strict=True))
+        torch.cuda.synchronize()
+        return f"{own}/{total}"
+
+    def microseconds(self, case: Case) -> float:
+        work = self.work if self.graph is None else self.graph.replay
+        work()  # Untimed, because the GPU may have to change over from the other process.
         torch.cuda.synchronize()
         start = time.perf_counter()
-        for _ in range(calls):
+        for _ in range(case.calls):
             work()
-        if wait:
+        if case.wait:
             torch.cuda.synchronize()
-        return (time.perf_counter() - start) * 1e6 / calls
-
-    works = [stock, patched]
-    times: list[list[float]] = [[], []]
-    for turn in range(2 + ROUNDS):
-        for side in (turn % 2, 1 - turn % 2):
-            times[side].append(microseconds(works[side]))
-    before, after = times[0][2:], times[1][2:]
-    low, middle, high = statistics.quantiles([x / y for x, y in zip(before, after, strict=True)])
-    print(
-        f"{name:<42}{statistics.median(before):>10.1f}{statistics.median(after):>11.1f}"
-        f"{middle:>9.3f}  {low:.3f} to {high:.3f}",
-        flush=True,
-    )
+        elapsed = time.perf_counter() - start
+        torch.cuda.synchronize()
+        return elapsed * 1e6 / case.calls
 
 
-def compare_decoding(models: list[Any], batch: int, context: int) -> None:
-    steps = [decode_step(model, batch, context) for model in models]
-    layers = [linear_layers_of(model, step) for model, step in zip(models, steps, strict=True)]
-    compare(f"batch {batch}, graph, linear layers", captured(layers[0]), captured(layers[1]))
-    compare(f"batch {batch}, graph, whole step", captured(steps[0]), captured(steps[1]))
-    compare(f"batch {batch}, eager, whole step", steps[0], steps[1], calls=1)
-    print(f"  {own_share(steps[1])}")
+class Remote:
+    """A Contestant in another process, which is idle but for the calls that it gets."""
+
+    def __init__(self, connection: socket.socket) -> None:
+        self.connection, self.replies = connection, connection.makefile("rb")
+
+    def __getattr__(self, method: str) -> Callable[[object], Any]:
+        def call(argument: object) -> Any:
+            try:
+                self.connection.sendall(pickle.dumps((method, argument)))
+                return pickle.load(self.replies)
+            except (EOFError, ConnectionError):
+                raise SystemExit("the process under `tilehound run` has ended; its error is above") from None
+
+        return call
 
 
-def compare_host_time(batch: int) -> None:
-    """The calls of a round fit the stream's queue, so the host never waits for the GPU."""
-    hidden = SHAPE["hidden_size"]
-    x, w = (torch.randn(rows, hidden, device=DEVICE, dtype=torch.bfloat16) for rows in (batch, hidden))
-    for name, bias in (("", None), (" with bias", w[0])):
-        stock, own = partial(nn.functional.linear, x, w, bias), partial(tilehound.linear, x, w, bias)
-        compare(f"batch {batch}, host time of linear{name}", stock, own, calls=200, wait=False)
+def answer(connection: socket.socket, layers: int, context: int) -> None:
+    """The other end of a Remote. It leaves the GPU alone until the first call."""
+    requests, contestant = connection.makefile("rb"), None
+    while requests.peek(1):  # type: ignore[attr-defined]
+        method, argument = pickle.load(requests)
+        contestant = contestant or Contestant(make_model(layers), context, drop_in_counts)
+        connection.sendall(pickle.dumps(getattr(contestant, method)(argument)))
 
 
-def compare_logits(models: list[Any], batches: list[int], context: int) -> None:
-    reference = copy.deepcopy(models[0]).float()
-    for batch in batches:
-        exact = decode_step(reference, batch, context)()
-        stock, patched = (
-            (decode_step(model, batch, context)() - exact).norm() / exact.norm() for model in models
-        )
-        print(f"batch {batch}, logits' relative error against fp32: stock {stock:.5f}, patched {patched:.5f}")
+@contextmanager
+def under_run(mode: str) -> Iterator[Remote]:
+    ours, theirs = socket.socketpair()
+    program = [sys.executable, *sys.argv, "--answer", str(theirs.fileno())]
+    command = [sys.executable, "-m", "tilehound", "run", "--mode", mode, "--", *program]
+    with subprocess.Popen(command, pass_fds=[theirs.fileno()]), ours:
+        theirs.close()
+        try:
+            yield Remote(ours)
+        finally:
+            ours.shutdown(socket.SHUT_RDWR)
+
+
+def compare(name: str, contestants: list[Any], case: Case) -> None:
+    """Prints medians over rounds that rotate the order. The first contestant is stock PyTorch."""
+    shares = [each.load(case) for each in contestants]
+    times: list[list[float]] = [[] for _ in contestants]
+    for turn in range(ROUNDS):
+        for place in range(len(contestants)):
+            side = (turn + place) % len(contestants)
+            times[side].append(contestants[side].microseconds(case))
+    line = f"{name:<44}{statistics.median(times[0]):>10.1f}"
+    for share, own in zip(shares[1:], times[1:], strict=True):
+        low, middle, high = statistics.quantiles([x / y for x, y in zip(times[0], own, strict=True)])
+        line += f"  |{statistics.median(own):>9.1f}{middle:>8.3f}  {low:.3f} to {high:.3f}{share:>10}"
+    print(line, flush=True)
+
+
+def compare_logits(contestants: list[Any], batches: list[int], context: int) -> None:
+    reference = Contestant(copy.deepcopy(contestants[0].model).float(), context)
+    exact = {batch: reference.logits(batch) for batch in batches}
+    del reference
+    torch.cuda.empty_cache()  # The other process needs the room.
+    for batch, truth in exact.items():
+        errors = [(each.logits(batch) - truth).norm() / truth.norm() for each in contestants]
+        text = "stock {:.5f}, patch {:.5f}, run {:.5f}".format(*errors)
+        print(f"batch {batch}, logits' relative error against fp32: {text}", flush=True)
+
+
+def compare_inference(contestants: list[Any], arguments: argparse.Namespace) -> None:
+    for batch in arguments.batches:
+        compare(f"batch {batch}, graph, linear layers", contestants, Case("layers", batch, True, 4))
+    for batch in (*arguments.batches, *arguments.untuned):
+        label = f"batch {batch}" + (" (not tuned)" if batch in arguments.untuned else "")
+        compare(f"{label}, graph, whole step", contestants, Case("step", batch, True, 3))
+        compare(f"{label}, eager, whole step", contestants, Case("step", batch))
+    compare(f"prefill of {arguments.prefill} tokens, eager", contestants, Case("prefill", arguments.prefill))
+    # The calls of a timing fit the stream's queue, so the host never waits for the GPU.
+    for batch in (*arguments.batches, *arguments.untuned[-1:]):
+        case = Case("one_linear", batch, calls=200, wait=False)
+        compare(f"batch {batch}, host time of one linear", contestants, case)
 
 
 def compare_training(layers: int, tokens: int) -> None:
-    def step(compiled: Any) -> None:
-        compiled.zero_grad()
-        compiled(ids, use_cache=False).last_hidden_state.sum().backward()
+    model = make_model(layers).model.train()
+    contestants = [Contestant(model, 0), Contestant(patched_twin(model), 0)]
+    case = Case("training", tokens, calls=2)
+    compare(f"compiled training, {layers} layers, {tokens} tokens", contestants, case)
 
-    model, ids = make_model(layers).model.train(), token_ids(1, tokens)
-    stock, patched = (
-        partial(step, torch.compile(each, fullgraph=True)) for each in (model, patched_twin(model))
-    )
-    compare(f"compiled training, {layers} layers, {tokens} tokens", stock, patched, calls=2)
-    print(f"  {own_share(patched)}")
+
+def tune(model: nn.Module, tokens: str, mode: str) -> None:
+    start = time.perf_counter()
+    rows = tilehound.tune(model, tokens=tokens, mode=mode)
+    print(f"tuned {len(rows)} problems in {time.perf_counter() - start:.0f} s")
+    for row in rows:
+        print("  {m}x{n}x{k}: {tilehound_us:.1f} us, cuBLAS {cublas_us:.1f} us".format(**row), flush=True)
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -180,39 +288,39 @@ def parse_arguments() -> argparse.Namespace:
     )
     parser.add_argument("--layers", type=int, default=32, help="decoder layers")
     parser.add_argument("--batches", type=int, nargs="+", default=[1, 16], help="sequences to decode at once")
+    parser.add_argument("--untuned", type=int, nargs="*", default=[5, 24], help="batches not among --tokens")
     parser.add_argument("--context", type=int, default=512, help="tokens in each sequence's cache")
     parser.add_argument("--prefill", type=int, default=2048, help="tokens of the prefill and of training")
     parser.add_argument("--tokens", default="1,16", help="token counts to tune first, or none")
     parser.add_argument("--mode", default="mixed", help="the timing mode to tune in")
     parser.add_argument("--training-layers", type=int, default=0, help="also time a compiled training step")
+    parser.add_argument(
+        "--answer", type=int, help=argparse.SUPPRESS
+    )  # The socket of the process under `run`.
     return parser.parse_args()
 
 
+@torch.no_grad()
 def main() -> None:
     arguments = parse_arguments()
+    if arguments.answer is not None:
+        return answer(socket.socket(fileno=arguments.answer), arguments.layers, arguments.context)
     if not torch.cuda.is_available():
         raise SystemExit("this benchmark needs a GPU, and a PyTorch built for CUDA")
-    torch.manual_seed(0)
-    stock = make_model(arguments.layers)
-    models = [stock, patched_twin(stock)]
+    model = make_model(arguments.layers)
     print(f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}, {arguments.layers} layers")
     if arguments.tokens != "none":
-        start = time.perf_counter()
-        rows = tilehound.tune(stock, tokens=arguments.tokens, mode=arguments.mode)
-        print(f"tuned {len(rows)} problems in {time.perf_counter() - start:.0f} s")
-        for row in rows:
-            print("  {m}x{n}x{k}: {tilehound_us:.1f} us, cuBLAS {cublas_us:.1f} us".format(**row))
+        tune(model, arguments.tokens, arguments.mode)
 
-    print(f"{'':<42}{'stock us':>10}{'patched us':>11}{'speedup':>9}  quartiles")
-    with torch.no_grad():
-        for batch in arguments.batches:
-            compare_host_time(batch)
-            compare_decoding(models, batch, arguments.context)
-        ids = token_ids(1, arguments.prefill)
-        prefills = [partial(model, ids, use_cache=False, logits_to_keep=1) for model in models]
-        compare(f"prefill of {arguments.prefill} tokens, eager", prefills[0], prefills[1], calls=1)
-        print(f"  {own_share(prefills[1])}")
-        compare_logits(models, arguments.batches, arguments.context)
+    with under_run(arguments.mode) as remote:
+        patched = Contestant(patched_twin(model), arguments.context, linear=tilehound.linear)
+        contestants = [Contestant(model, arguments.context), patched, remote]
+        compare_logits(contestants, arguments.batches, arguments.context)
+        columns = "".join(
+            f"  |{name:>6} us speedup  {'quartiles':<14} own GEMMs" for name in ("patch", "run")
+        )
+        print(f"{'':<44}{'stock us':>10}{columns}")
+        compare_inference(contestants, arguments)
     if arguments.training_layers:
         compare_training(arguments.training_layers, arguments.prefill)
 

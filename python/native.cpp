@@ -32,14 +32,16 @@ Args placed(Args call, Address a, Address b, Address c, Address bias, Address d)
 
 class Gpu {
  public:
-  Gpu(int ordinal, const std::optional<std::string>& path, int32_t mode)
+  Gpu(int ordinal, const std::optional<std::string>& path, int32_t mode, int32_t sms, bool batch_invariant)
       : context_({.struct_size = sizeof(tilehound_options),
                   .path = path ? path->c_str() : nullptr,
                   .gpu = ordinal,
                   .mode = mode,
                   .cublaslt = TILEHOUND_CUBLASLT_OFF,  // PyTorch is the way to cuBLAS here.
                   .on_warning = keep_warning,
-                  .user_data = this}) {}
+                  .user_data = this,
+                  .sms = sms,
+                  .batch_invariant = int32_t{batch_invariant}}) {}
 
   tilehound_winner winner(const Args& call, Address a, Address b, Address c, Address bias, Address d) const {
     return context_.winner(placed(call, a, b, c, bias, d));
@@ -168,8 +170,7 @@ NB_MODULE(_native, module) {
   // A CUDA graph may run a context's kernels until the process ends, so Python does not own it.
   module.def(
       "open_gpu",
-      [](int ordinal, const std::optional<std::string>& path, int32_t mode) {
-        return new Gpu(ordinal, path, mode);
-      },
-      "ordinal"_a, "path"_a.none(), "mode"_a, nb::rv_policy::reference);
+      [](int ordinal, const std::optional<std::string>& path, int32_t mode, int32_t sms,
+         bool batch_invariant) { return new Gpu(ordinal, path, mode, sms, batch_invariant); },
+      "ordinal"_a, "path"_a.none(), "mode"_a, "sms"_a, "batch_invariant"_a, nb::rv_policy::reference);
 }

@@ -158,7 +158,7 @@ static inline tilehound_gemm_args tilehound_default_gemm_args(void) {
 }
 
 /* Puts the product on `stream`, a cudaStream_t or CUstream, which may be capturing a graph. Only the first
- * call that needs a kernel compiles or loads it; later calls do not allocate, lock or synchronise. */
+ * call that needs a kernel compiles or loads it; later calls do not allocate, wait or synchronise. */
 TILEHOUND_API tilehound_status tilehound_gemm(tilehound_context* context, const tilehound_gemm_args* args,
                                               void* stream);
 

@@ -4,10 +4,10 @@ import sys
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from ._gpus import stats
+from ._gpus import constrain, stats
 from ._tune import TuneError, tune
 
-__all__ = ["TuneError", "addmm", "linear", "matmul", "patch", "stats", "tune"]
+__all__ = ["TuneError", "addmm", "constrain", "linear", "matmul", "patch", "stats", "tune"]
 
 # Importing PyTorch takes seconds, which the console command must not pay.
 if TYPE_CHECKING or sys.modules.get("torch") is not None:

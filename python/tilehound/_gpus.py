@@ -11,6 +11,7 @@ from ._program import share_cuda_libraries
 
 MODES = ("mixed", "offline", "server")  # In the order of TILEHOUND_MODE_...
 _MISSES = {1: "untuned", 2: "out_of_range", 3: "operands"}  # By TILEHOUND_MISS_...
+_MOST_SMS = 4096
 _SOURCES = ("winner", "range", "first_choice", "stand_in")
 
 # The calls that were left to PyTorch, by reason.
@@ -19,9 +20,16 @@ fallbacks = dict.fromkeys(("device", "dtype", "tensor", "shape", "no_kernel", "s
 # What the short path has decided under the present contexts.
 plans: dict[tuple[object, ...], Any] = {}
 
+
+class Constraints(NamedTuple):
+    sms: int = 0
+    batch_invariant: bool = False
+
+
 _lock = threading.Lock()
 _database: str | None = None
 _mode = MODES[0]
+_constraints = Constraints()
 _present: dict[int, _native.Gpu | None] = {}  # None for a GPU that tilehound cannot use.
 _all: list[_native.Gpu] = []  # Replaced ones too, for their counts.
 
@@ -46,6 +54,29 @@ def serve(database: Path | None, mode: str) -> None:
         plans.clear()
 
 
+def constrain(*, sms: int | None = None, batch_invariant: bool = False) -> None:
+    """Sets what every product must keep to from the next call on, in place of any earlier constraints.
+
+    With `sms`, a kernel occupies at most that many SMs. With `batch_invariant`, a row's bits depend neither
+    on the number of rows nor on its place among them. What is left out comes from the environment.
+    """
+    global _constraints
+    if sms is not None and (type(sms) is not int or not 1 <= sms <= _MOST_SMS):
+        raise ValueError(f"sms is {sms!r}; expected a whole number from 1 to {_MOST_SMS}, or None")
+    with _lock:
+        _constraints = Constraints(sms or 0, bool(batch_invariant))
+        _present.clear()
+        plans.clear()
+
+
+def constraints() -> Constraints:
+    """Those in force. As in the C API, the environment stands in for what was not set."""
+    return Constraints(
+        _constraints.sms or int(os.environ.get("TILEHOUND_SMS") or 0),
+        _constraints.batch_invariant or os.environ.get("TILEHOUND_BATCH_INVARIANT") == "1",
+    )
+
+
 def _warn(message: str) -> None:
     warnings.warn(f"tilehound: {message}", RuntimeWarning, stacklevel=1)
 
@@ -57,8 +88,10 @@ def _open(ordinal: int) -> _native.Gpu | None:
         _warn(f"{path} does not exist, so nothing counts as tuned")
         path = ""
     try:
-        gpu = _native.open_gpu(ordinal, path, MODES.index(_mode))
+        gpu = _native.open_gpu(ordinal, path, MODES.index(_mode), *_constraints)
     except _native.Refusal as refusal:
+        if constraints().batch_invariant:
+            raise
         _warn(f"PyTorch runs every call on GPU {ordinal}: {refusal}")
         return None
     _all.append(gpu)
@@ -75,7 +108,7 @@ def _gpu(ordinal: int) -> _native.Gpu | None:
 
 
 def why_no_winner(ordinal: int, call: _native.Call, addresses: Addresses) -> str | None:
-    """None if a winner takes the call and is not known to be slower than cuBLAS."""
+    """None if a winner takes the call and is not known to be slower than cuBLAS, or cuBLAS will not do."""
     gpu = _gpu(ordinal)
     if gpu is None:
         return "no_kernel"
@@ -83,9 +116,9 @@ def why_no_winner(ordinal: int, call: _native.Call, addresses: Addresses) -> str
         winner = gpu.winner(call, *addresses)
     except _native.Refusal:
         return "no_kernel"
-    if winner.miss:
-        return _MISSES[winner.miss]
-    return "slower" if 0 < winner.speedup < 1 - winner.noise else None
+    if not (winner.miss or 0 < winner.speedup < 1 - winner.noise) or any(constraints()):
+        return None
+    return _MISSES[winner.miss] if winner.miss else "slower"
 
 
 def prepare(
@@ -100,6 +133,8 @@ def prepare(
     try:
         return gpu, gpu.prepare(call, *addresses)
     except _native.Refusal as refusal:
+        if constraints().batch_invariant:
+            raise  # PyTorch's bits would differ.
         _warn(f"PyTorch runs this call: {refusal}")
         return "no_kernel"
     finally:

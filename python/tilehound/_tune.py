@@ -104,10 +104,14 @@ def tune(source: "Source | Iterable[Source] | torch.nn.Module", **options: objec
     mode = _text(options.get("mode") or _gpus.MODES[0]).lower()
     if mode not in _gpus.MODES:
         raise ValueError(f"mode is {mode!r}; expected one of {', '.join(_gpus.MODES)}")
+    # Tuning must not lift a constraint that the program has set, nor find winners that it would not use.
+    in_force = _gpus.constraints()
+    options = {"sms": in_force.sms or None, "batch_invariant": in_force.batch_invariant, **options}
     status, output, messages = _run(["tune", "--json", *_flags(options), "--", *sources], table)
     rows: list[dict[str, Any]] = json.loads(output) if output and status >= 0 else []
     if rows:
         _gpus.serve(None if database is None else Path(_text(database)), mode)
+        _gpus.constrain(sms=rows[0]["sms"], batch_invariant=bool(rows[0]["batch_invariant"]))
     if status == 2:
         raise ValueError(messages)
     if status != 0:

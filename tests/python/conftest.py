@@ -25,6 +25,7 @@ def fresh_state() -> None:
     torch.manual_seed(1)
     torch.compiler.reset()
     _gpus.serve(None, "mixed")
+    _gpus.constrain()
 
 
 @pytest.fixture

@@ -61,7 +61,7 @@ def test_tune_makes_the_next_call_read_its_database(
     database, tuned = tmp_path / "a b.db", SimulatedGpu()
     tuned.speedups = {(16, 64, 64): 1.1}
     monkeypatch.setattr(
-        _native, "open_gpu", lambda _, *rest: tuned if rest == (str(database), 1) else simulated
+        _native, "open_gpu", lambda _, *rest: tuned if rest[:2] == (str(database), 1) else simulated
     )
     tilehound.tune(["16x64x64"], db=database, mode="offline")
     database.touch()  # Predictions are not stored.

@@ -202,7 +202,7 @@ int differing_rows(const std::vector<std::string>& all, int first, const std::ve
 
 const std::vector<std::string> kUnsplitHopper = {"hopper:tile_m=128",
                                                  "hopper:tile_m=8,tile_n=64,tile_k=256,consumers=1,swap=1",
-                                                 "hopper:tile_m=40,tile_k=128,swap=1,cluster_n=2,pdl=1",
+                                                 "hopper:tile_m=48,tile_k=128,swap=1,cluster_n=2,pdl=1",
                                                  "hopper:tile_m=64,tile_n=16,tile_k=128,consumers=1,blocks=2",
                                                  "hopper:tile_n=256,cluster_m=2,store=1",
                                                  "hopper:tile_m=192,tile_n=64,consumers=3,store=2,band=1",

@@ -46,6 +46,23 @@ TEST_F(Tune, WalksFromTheRankingToAKernelThatTheModelMissed) {
   EXPECT_EQ(winner.provenance.command, "tilehound tune a");
 }
 
+TEST_F(Tune, ALuckyScreeningPicksNeitherTheWinnerNorItsTime) {
+  referee.during_call = [&] {
+    if (referee.screens.size() == 3) referee.fastest = toy(3, 3);  // It was second while they were screened.
+  };
+  EXPECT_EQ(tune_one().config, toy_text(3, 3));
+  EXPECT_EQ(database.winner(key()).value().comparison.us, 10) << "it was screened at 11";
+}
+
+TEST_F(Tune, ConstraintsHaveTheirOwnWinnerAndNoGeneralConfigThatBreaksThem) {
+  tune_one();
+  options.objective.constraints.sms = 8;
+  options.candidates = 1;
+  referee.wrong = {toy_text(0, 0)};
+  EXPECT_EQ(tune_one().status, Status::kFailed);
+  EXPECT_FALSE(database.winner(key()));
+}
+
 TEST_F(Tune, ScreensAsManyAsAskedForOrAllThatThereAre) {
   for (const int candidates : {1, 2, 3, 5, 31, 56, 100}) {
     options.candidates = candidates;
