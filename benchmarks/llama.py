@@ -208,7 +208,7 @@ class Remote:
 def answer(connection: socket.socket, layers: int, context: int) -> None:
     """The other end of a Remote. It leaves the GPU alone until the first call."""
     requests, contestant = connection.makefile("rb"), None
-    while requests.peek(1):  # type: ignore[attr-defined]
+    while requests.peek(1):
         method, argument = pickle.load(requests)
         contestant = contestant or Contestant(make_model(layers), context, drop_in_counts)
         connection.sendall(pickle.dumps(getattr(contestant, method)(argument)))

@@ -86,7 +86,7 @@ def test_bad_input_to_tune_names_the_cause(source: str, options: dict[str, str],
 
 def test_a_gpu_that_cannot_be_opened_is_left_to_pytorch(monkeypatch: pytest.MonkeyPatch) -> None:
     open_gpu = _native.open_gpu
-    monkeypatch.setattr(_native, "open_gpu", lambda _, path, mode: open_gpu(1000, path, mode))
+    monkeypatch.setattr(_native, "open_gpu", lambda _, *rest: open_gpu(1000, *rest))
     monkeypatch.setattr(_cuda, "DEVICE_TYPE", "cpu")
     a = whole_numbers(8, 8)
     with (
@@ -100,5 +100,5 @@ def test_a_damaged_database_is_an_error_that_names_it(tmp_path: Path) -> None:
     path = tmp_path / "damaged.db"
     path.write_text("not a database\n" * 100)
     with pytest.raises(RuntimeError, match=r"damaged\.db") as error:
-        _native.open_gpu(0, str(path), 0)
+        _native.open_gpu(0, str(path), 0, 0, False)
     assert not isinstance(error.value, _native.Refusal)
