@@ -14,19 +14,21 @@ inline int count_bits(u32 bits) {
 }
 
 // A call on matrices without padding.
-struct DenseGemm {
+struct DenseGemm : GemmParams {
   GemmKind kind;
-  int m = 0;
-  int n = 0;
-  int k = 0;
-  int batch = 1;
-  float alpha = 1;
-  float beta = 0;
-  void* a = nullptr;
-  void* b = nullptr;
-  void* c = nullptr;
-  void* bias = nullptr;
-  void* d = nullptr;
+  u64 a_scale_count = 0;
+  u64 b_scale_count = 0;
+  const int* true_group_ends = nullptr;  // The checks' own copy, which the examinee is not given.
+
+  constexpr int matrices() const { return kind.grouped ? 1 : batch; }  // Of A, C and D.
+
+  // Where the scale of element `index` of a row of A, or of a column of B, is among that operand's.
+  constexpr i64 scale_index(bool of_a, i64 matrix, int line, int index) const {
+    const Scales& scales = of_a ? a_scales : b_scales;
+    const i64 scale_line = !of_a && kind.scaling == Scaling::kBlock ? line / kScaleBlock : line;
+    return matrix * scales.batch_stride + scale_line * scales.line_stride +
+           i64{index / kScaleBlock} * scales.block_stride;
+  }
 };
 
 // Integer inputs whose product is known for every element without multiplying the matrices.
@@ -50,6 +52,9 @@ struct IntegerInputs {
   // The first and last products of each sum are 2^18 or more, and cancel. That is beyond fp16's range and
   // swamps the rest in bf16, but leaves every partial sum an integer below 2^23. Needs a K of 2 or more.
   bool spikes = false;
+  // FP8's tensor cores add 128 products in about 14 bits. So its spikes have the first and the last whole
+  // block of 128 to themselves: 16 smaller ones in each, and zeros. Needs three such blocks.
+  bool fp8 = false;
 
   // Lines are numbered through the whole batch.
   constexpr Line line(Side side, u64 index) const {
@@ -62,19 +67,27 @@ struct IntegerInputs {
     return hash(~seed, (static_cast<u64>(word) * kVectors + vector) * 2 + side);
   }
 
+  // False where the spikes are.
+  constexpr bool counts(int index) const {
+    const int width = fp8 ? kScaleBlock : 1;
+    return !spikes || (index >= width && index / width != k / width - 1);
+  }
+
   constexpr int element(Side side, Line line, int index) const {
-    if (spikes && index == 0) return line.scale * kSpike;
-    if (spikes && index == k - 1) return line.scale * (side == kA ? kSpike : -kSpike);
+    if (!counts(index)) {
+      const int spike = !fp8 ? kSpike : index % kScaleBlock < 16 ? kSpike / 4 : 0;
+      return line.scale * (side == kA || index < (fp8 ? kScaleBlock : 1) ? spike : -spike);
+    }
     return (signs(side, line.vector, index / 32) >> (index % 32) & 1) != 0 ? -line.scale : line.scale;
   }
 
   // Of two vectors, 32 elements at a time. The spikes cancel, and are left out.
   int dot(u32 a_vector, u32 b_vector) const {
-    const int end = spikes ? k - 1 : k;
+    const int end = spikes && !fp8 ? k - 1 : k;
     int sum = 0;
     for (int word = 0; word < ceil_div(end, 32); ++word) {
       u32 counted = end - 32 * word >= 32 ? ~0U : (1U << end % 32) - 1;
-      if (spikes && word == 0) counted &= ~1U;
+      if (!counts(32 * word)) counted &= fp8 ? 0 : ~1U;
       const u32 negative = signs(kA, a_vector, word) ^ signs(kB, b_vector, word);
       sum += count_bits(counted) - 2 * count_bits(counted & negative);
     }
@@ -83,6 +96,12 @@ struct IntegerInputs {
 
   constexpr int c(u64 index) const { return static_cast<int>(hash(seed, 4 * index + 2) % 16) * 2 - 15; }
   constexpr int bias(u64 column) const { return static_cast<int>(hash(seed, 4 * column + 3) % 16) * 2 - 15; }
+  constexpr float output_scale(Side side, u64 line) const {
+    return static_cast<float>(static_cast<int>(hash(seed + 1, 2 * line + side) % 8) * 2 - 7) / 4;
+  }
+
+  // 2, 4 or 8. An FP8 operand holds its elements divided by their scales, so the sums stay the same.
+  constexpr int input_scale(Side side, u64 index) const { return 2 << hash(seed + 2, 2 * index + side) % 3; }
 };
 
 // The reference computes `rows` x `columns` elements of each matrix, in square tiles.
@@ -110,9 +129,13 @@ struct ErrorBound {
 
   // `terms` is the sum of the magnitudes that the epilogue adds.
   constexpr double tolerance(double expected, double terms) const {
+    return rounded(expected, accumulation + 0x1p-22 * terms);
+  }
+
+  // For a value that may be off by `before_rounding`.
+  constexpr double rounded(double expected, double before_rounding) const {
     const double half_ulp = out == Dtype::kF16 ? 0x1p-11 : out == Dtype::kBf16 ? 0x1p-8 : 0x1p-24;
     const double subnormal = out == Dtype::kF16 ? 0x1p-25 : 0;
-    const double before_rounding = accumulation + 0x1p-22 * terms;
     return before_rounding + half_ulp * ((expected < 0 ? -expected : expected) + before_rounding) + subnormal;
   }
 };

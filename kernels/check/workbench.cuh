@@ -39,8 +39,9 @@ extern "C" __global__ void fill_normal(NormalFill fill) {
     void* array = static_cast<char*>(fill.first) + copy * fill.copy_stride;
     for (u64 pair = thread_index(); pair < pairs; pair += thread_count()) {
       const float2 values = normal_pair(hash(fill.seed, copy * pairs + pair));
-      store(fill.type, array, 2 * pair, values.x);
-      if (2 * pair + 1 < fill.elements) store(fill.type, array, 2 * pair + 1, values.y);
+      store(fill.type, array, 2 * pair, fill.mean + fill.deviation * values.x);
+      if (2 * pair + 1 < fill.elements)
+        store(fill.type, array, 2 * pair + 1, fill.mean + fill.deviation * values.y);
     }
   }
 }

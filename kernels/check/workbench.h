@@ -18,7 +18,7 @@ constexpr u32 hash(u32 seed, u64 index) {
   return mix((static_cast<u32>(index) + static_cast<u32>(index >> 32) * 0x632be5abU) * 0x9e3779b1U ^ seed);
 }
 
-// `copies` arrays of independent standard normal values, each aligned to 16 bytes.
+// `copies` arrays of independent normal values, each aligned to 16 bytes.
 struct NormalFill {
   void* first = nullptr;
   u64 elements = 0;
@@ -26,6 +26,8 @@ struct NormalFill {
   u64 copy_stride = 0;  // Bytes.
   Dtype type = Dtype::kF16;
   u32 seed = 0;
+  float mean = 0;
+  float deviation = 1;
 };
 
 // Starts and ends at an even address.

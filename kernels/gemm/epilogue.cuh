@@ -1,32 +1,90 @@
 // What happens to a sum on its way into D. Every family uses it.
 #pragma once
 
+#include "gemm/formula.cuh"
 #include "gemm/launch.h"
 #include "ptx/convert.cuh"
 
 namespace tilehound {
 
-// For one matrix of a batch. C may be D, so the compiler cannot move a load above a store: finish many sums
-// first, and then store them.
+constexpr bool kGated = Config::kind.gated();
+
+// What an element's row, or its column, gives the epilogue. A factor multiplies the sum.
+struct RowTerms {
+  float factor = 1;  // Includes alpha.
+  float scale = 0;
+};
+
+struct ColumnTerms {
+  float factor = 1;
+  float up_factor = 1;
+  float bias = 0;
+  float up_bias = 0;
+  float scale = 0;
+};
+
+// For one matrix of a batch, or one group. Rows and columns are D's; outside D, terms are meaningless, and
+// nothing is read. C may be D, so the compiler cannot move a load above a store: finish many sums first, and
+// then store them.
 struct Epilogue {
   static constexpr Dtype kOut = Config::kind.out;
+  static constexpr bool kRowFactors = Config::kind.scaling == Scaling::kRow;
+  static constexpr bool kRowScales = Config::kind.formula.uses(Op::kRowScale);
+  static constexpr bool kColumnScales = Config::kind.formula.uses(Op::kColumnScale);
 
   const GemmParams& params;
   int batch;
 
-  __device__ bool inside(int row, int column) const { return row < params.m && column < params.n; }
+  __device__ int columns() const { return kGated ? params.n / 2 : params.n; }
+  __device__ bool inside(int row, int column) const { return row < params.m && column < columns(); }
 
-  // The value of D[row, column], before rounding. Outside D it is meaningless, and reads nothing.
-  __device__ __forceinline__ float finish(float sum, int row, int column) const {
-    float value = params.alpha * sum;
-    if constexpr (Config::kind.reads_c) {
-      const i64 index = batch * params.stride_c + row * params.ldc + column;
-      value = fmaf(params.beta, inside(row, column) ? ptx::load_element<kOut>(params.c, index) : 0.0F, value);
+  // The value of D[row, column], before rounding. `up` is the other sum of a gated pair.
+  __device__ __forceinline__ float finish(float sum, int row, int column, float up = 0) const {
+    const float c = c_at(row, column);
+    return combine(sum, up, row_terms(row), column_terms(column), c);
+  }
+
+  // The same in pieces, for a family that fetches terms ahead.
+  __device__ __forceinline__ RowTerms row_terms(int row) const {
+    RowTerms terms{.factor = params.alpha};
+    if constexpr (Config::kind.scaling == Scaling::kTensor)
+      terms.factor *= *first_scale(params.a_scales) * *first_scale(params.b_scales);
+    if constexpr (kRowFactors) terms.factor *= line_scale(params.a_scales, row, row < params.m);
+    if constexpr (kRowScales) {
+      const i64 first = Config::kind.grouped ? 0 : i64{batch} * params.m;
+      terms.scale = row < params.m ? params.row_scale[first + row] : 0.0F;
     }
-    if constexpr (Config::kind.bias) {
-      value += column < params.n ? ptx::load_element<kOut>(params.bias, column) : 0.0F;
-    }
-    return value;
+    return terms;
+  }
+
+  __device__ __forceinline__ ColumnTerms column_terms(int column) const {
+    const bool wanted = column < columns();
+    ColumnTerms terms;
+    if constexpr (kRowFactors) terms.factor = line_scale(params.b_scales, column, wanted);
+    if constexpr (kRowFactors && kGated)
+      terms.up_factor = line_scale(params.b_scales, columns() + column, wanted);
+    if constexpr (Config::kind.bias) terms.bias = bias_at(column, wanted);
+    if constexpr (Config::kind.bias && kGated) terms.up_bias = bias_at(columns() + column, wanted);
+    if constexpr (kColumnScales) terms.scale = wanted ? params.column_scale[column] : 0.0F;
+    return terms;
+  }
+
+  __device__ __forceinline__ float c_at(int row, int column) const {
+    if constexpr (!Config::kind.reads_c) return 0;
+    const i64 index = batch * params.stride_c + row * params.ldc + column;
+    return inside(row, column) ? ptx::load_element<kOut>(params.c, index) : 0.0F;
+  }
+
+  __device__ __forceinline__ float combine(float sum, float up, RowTerms row, ColumnTerms column,
+                                           float c) const {
+    return evaluate({.acc = row.factor * sum * column.factor,
+                     .up = row.factor * up * column.up_factor,
+                     .bias = column.bias,
+                     .up_bias = column.up_bias,
+                     .residual = c,
+                     .row_scale = row.scale,
+                     .column_scale = column.scale},
+                    params.beta);
   }
 
   __device__ __forceinline__ void store(float value, int row, int column) const {
@@ -40,6 +98,19 @@ struct Epilogue {
 
   __device__ i64 d_index(int row, int column) const {
     return batch * params.stride_d + row * params.ldd + column;
+  }
+
+  __device__ const float* first_scale(const Scales& scales) const {
+    return scales.data + batch * scales.batch_stride;
+  }
+
+  __device__ float line_scale(const Scales& scales, int line, bool wanted) const {
+    return wanted ? first_scale(scales)[i64{line} * scales.line_stride] : 0.0F;
+  }
+
+  __device__ float bias_at(int index, bool wanted) const {
+    const i64 first = Config::kind.grouped ? batch * params.stride_bias : 0;
+    return wanted ? ptx::load_element<kOut>(params.bias, first + index) : 0.0F;
   }
 };
 

@@ -7,8 +7,11 @@
 //   __global__ void tilehound_kernel(GemmParams [, GemmMaps]);         the maps only if it declares boxes
 //   __global__ void tilehound_finish(GemmParams);                      only if it declares finish_threads
 //
-// Stored cubins depend on the layout of these structs: any change needs a new kGemmLaunchVersion.
+// Stored cubins depend on the layout of these structs. GemmParams may grow at its end; any other change needs
+// a new kGemmLaunchVersion, and a way to read the old one in src/ops/gemm/stored_launch.hpp.
 #pragma once
+
+#include "gemm/formula.h"
 
 namespace tilehound {
 
@@ -17,23 +20,52 @@ using u32 = unsigned int;
 using u64 = unsigned long long;
 using i64 = long long;
 
-enum class Dtype : int { kF16, kBf16, kF32 };
+// kTf32 is an input that lies in memory as f32, and may be cut to 10 bits of fraction. kF32 may not.
+enum class Dtype : int { kF16, kBf16, kF32, kTf32, kE4m3, kE5m2 };
 
-constexpr int size_of(Dtype type) { return type == Dtype::kF32 ? 4 : 2; }
+constexpr bool is_fp8(Dtype type) { return type == Dtype::kE4m3 || type == Dtype::kE5m2; }
+constexpr int size_of(Dtype type) {
+  return is_fp8(type) ? 1 : type == Dtype::kF32 || type == Dtype::kTf32 ? 4 : 2;
+}
 
 template <class T>
 constexpr T ceil_div(T value, T divisor) {
   return (value + divisor - 1) / divisor;
 }
 
-// All that a kernel knows of its problem at compile time. D = alpha * A @ B + beta * C + bias.
+// What an FP8 operand's elements are multiplied by.
+enum class Scaling : unsigned char {
+  kNone,
+  kTensor,  // One scale for A, and one for B.
+  kRow,     // One for each row of A, and each column of B.
+  kBlock,   // One for each kScaleBlock of K in a row of A, and each square of that side in B.
+};
+constexpr int kScaleBlock = 128;
+
+// All that a kernel knows of its problem at compile time. D = alpha * A @ B + beta * C + bias, or a formula.
 struct GemmKind {
   Dtype in = Dtype::kF16;   // A and B.
   Dtype out = Dtype::kF16;  // C, D and the bias.
   bool a_k_major = true;    // A[m, k] is at m * lda + k; otherwise at k * lda + m.
   bool b_k_major = true;    // B[k, n] is at n * ldb + k; otherwise at k * ldb + n.
   bool bias = false;        // One value for each column.
-  bool reads_c = false;     // Beta is not 0.
+  bool reads_c = false;     // Beta is not 0, or the formula has a residual.
+
+  Scaling scaling = Scaling::kNone;  // FP8 has scales, and no other type has.
+  bool fast_sums = false;  // FP8's sums stay in the tensor cores' 14 bits, and not just for 128 products.
+  bool mixed_fp8 = false;  // B is of the other FP8 type.
+  bool grouped = false;    // Each matrix of B's batch multiplies its own rows of one A; see group_ends.
+  Formula formula;
+
+  constexpr Dtype b_type() const {
+    return !mixed_fp8 ? in : in == Dtype::kE4m3 ? Dtype::kE5m2 : Dtype::kE4m3;
+  }
+  constexpr bool gated() const { return formula.uses(Op::kGate) || formula.uses(Op::kUp); }
+  // Of C, D and the column scales.
+  template <class T>
+  constexpr T output_columns(T n) const {
+    return gated() ? n / 2 : n;
+  }
 
   bool operator==(const GemmKind&) const = default;
 };
@@ -44,7 +76,8 @@ struct Box {
   int outer = 0;
 };
 
-constexpr int kGemmLaunchVersion = 1;
+constexpr int kGemmLaunchVersion = 2;
+constexpr int kMaxGroups = 512;
 
 struct GemmLaunch {
   int version = kGemmLaunchVersion;
@@ -83,6 +116,9 @@ struct GemmLaunch {
   int d_alignment = 2;
   int n_multiple = 1;
   int min_k = 0;
+  int c_alignment = 1;
+
+  Box c_box;
 };
 
 // Division by a run-time constant, for dividends below 2^31, as a multiplication and a shift.
@@ -120,6 +156,15 @@ struct GemmSchedule {
   Divisor parts;
 };
 
+// An FP8 operand's scales. A line is a row of A or a column of B; in B with Scaling::kBlock, kScaleBlock
+// columns. Strides are in elements, and ignored along what the scales do not vary with.
+struct Scales {
+  const float* data = nullptr;
+  int line_stride = 0;
+  int block_stride = 0;  // Along K.
+  i64 batch_stride = 0;
+};
+
 // Strides are in elements. C and D are row-major, and may be the same matrix. If K is 0, A and B may be null.
 struct GemmParams {
   GemmSchedule schedule;
@@ -143,6 +188,17 @@ struct GemmParams {
   i64 stride_b = 0;
   i64 stride_c = 0;
   i64 stride_d = 0;
+
+  const float* row_scale = nullptr;     // One for each row of D, through the whole batch.
+  const float* column_scale = nullptr;  // One for each column of D.
+  Scales a_scales;
+  Scales b_scales;
+
+  // Grouped, `batch` counts the groups, at most kMaxGroups, and `m` the rows of all. Group g has the rows
+  // from group_ends[g - 1], or 0, up to group_ends[g]; rows of D after the last group are left as they are.
+  // The batch strides of A, its scales, C and D are 0. Ends outside 0 to m are clamped.
+  const int* group_ends = nullptr;  // In device memory.
+  i64 stride_bias = 0;              // From one group to the next. A batch shares its bias.
 };
 
 struct alignas(64) TensorMap {

@@ -16,7 +16,7 @@ ProblemPtr parse_problem(std::string_view text) {
 
 double limit_us(const Problem& problem, const gpu::Device& device) {
   constexpr double kLaunchUs = 1;
-  return kLaunchUs + 1e6 * std::max(problem.flops() / device.sustained_flops,
+  return kLaunchUs + 1e6 * std::max(problem.flops() / problem.relative_rate(device) / device.sustained_flops,
                                     problem.bytes() / device.sustained_bandwidth);
 }
 

@@ -48,6 +48,8 @@ class Problem {
   virtual std::vector<Field> fields() const = 0;
 
   virtual double flops() const = 0;
+  // How fast the device does this problem's arithmetic at best, if its 16-bit rate is 1.
+  virtual double relative_rate(const gpu::Device& /*device*/) const { return 1; }
   // Each input read once and each output written once.
   virtual double bytes() const = 0;
 

@@ -27,7 +27,8 @@ double least_possible_us(const Problem& problem, const gpu::Device& device, int 
   constexpr double kBoost = 1.15;
   // The last of the output may still be in L2 when the clock stops.
   const double bytes = problem.bytes() - static_cast<double>(device.l2_bytes) / calls;
-  const double arithmetic = device.peak_flops > 0 ? problem.flops() / device.peak_flops : 0;
+  const double peak_flops = device.peak_flops * problem.relative_rate(device);
+  const double arithmetic = peak_flops > 0 ? problem.flops() / peak_flops : 0;
   const double traffic = device.peak_bandwidth > 0 ? bytes / device.peak_bandwidth : 0;
   return 1e6 * std::max(arithmetic, traffic) / kBoost;
 }

@@ -11,11 +11,7 @@
 
 namespace tilehound::runtime {
 
-// A different number for each kind.
-constexpr int code_of(const GemmKind& kind) {
-  return static_cast<int>(kind.in) << 8 | static_cast<int>(kind.out) << 4 | int{kind.a_k_major} << 3 |
-         int{kind.b_k_major} << 2 | int{kind.bias} << 1 | int{kind.reads_c};
-}
+using gemm::code_of;
 
 struct Tuned {
   gemm::Shape shape;

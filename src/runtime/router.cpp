@@ -83,7 +83,8 @@ Router::Route Router::attempt(const Call& call, Scratch scratch, int number) {
   const GemmParams& params = call.params;
   const gemm::Alignment alignment = gemm::alignment_of(call.kind, params);
   const Key key{{bucket_of(params.m), params.n, params.k, params.batch, code_of(call.kind),
-                 alignment.a << 16 | alignment.b << 8 | alignment.d, static_cast<int>(scratch), number}};
+                 alignment.c << 24 | alignment.a << 16 | alignment.b << 8 | alignment.d,
+                 static_cast<int>(scratch), number}};
   if (const Route* known = routes_.find(key)) return *known;
   const Route planned = plan(call, scratch, number);
   routes_.insert(key, planned);

@@ -34,7 +34,8 @@ std::string canonical_epilogue(const std::string& spelling) {
   if (spelling.empty()) return "";
   GemmKind kind;
   gemm::set_epilogue(kind, spelling);
-  return epilogue_of(kind.reads_c, kind.bias);
+  const std::string_view name = gemm::epilogue_name(kind);
+  return name.empty() ? "none" : std::string(name);
 }
 
 // The gradients of A and of B. Each is stored as its operand is, and that of D is row-major.
@@ -149,7 +150,7 @@ void Collector::merge(const Product& product) {
   shape.kind.out = gemm::parse_dtype(product.out_dtype);
   gemm::set_layout(shape.kind, product.layout);
   gemm::set_epilogue(shape.kind, product.epilogue);
-  if (const std::string reason = gemm::unsupported(shape.kind); !reason.empty()) {
+  if (const std::string reason = gemm::unsupported(shape); !reason.empty()) {
     return merge_unsupported(product, reason);
   }
 

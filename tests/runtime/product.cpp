@@ -230,7 +230,7 @@ void Product::reset() const {
 void warm_cache(const std::vector<Case>& cases) {
   const gpu::Device device = gpu::query_device(0);
   jit::CompilePool pool(static_cast<int>(std::clamp(std::thread::hardware_concurrency(), 1U, 16U)));
-  std::set<std::array<int64_t, 9>> asked;
+  std::set<std::array<int64_t, 10>> asked;
   std::vector<std::shared_future<jit::CubinPtr>> cubins;
   for (const Case& spec : cases) {
     const tilehound_gemm_args args = args_for_query(spec);
@@ -239,8 +239,8 @@ void warm_cache(const std::vector<Case>& cases) {
       if (call.empty()) break;
       const gemm::Query query = first_choice_query(call, device, Mode::kMixed, scratch);
       const auto [m, n, k, batch, kind] = query.shape;
-      const auto [a, b, d] = query.alignment;
-      if (!asked.insert({m, n, k, batch, code_of(kind), a, b, d, query.scratch}).second) continue;
+      const auto [a, b, d, c] = query.alignment;
+      if (!asked.insert({m, n, k, batch, code_of(kind), a, b, d, c, query.scratch}).second) continue;
       cubins.push_back(pool.submit(gemm::program(kind, gemm::rank(query, 1).front().config, device)));
     }
   }

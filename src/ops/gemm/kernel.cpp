@@ -8,6 +8,7 @@
 
 #include "base/error.hpp"
 #include "ops/gemm/schedule.hpp"
+#include "ops/gemm/stored_launch.hpp"
 #include "ops/gemm/tensor_maps.hpp"
 
 namespace tilehound::gemm {
@@ -106,7 +107,7 @@ int count_resident_clusters(CUfunction function, const GemmLaunch& launch, const
 }  // namespace
 
 GemmLaunch read_launch(const jit::Cubin& cubin) {
-  const std::string bytes = jit::read_variable(cubin, "tilehound_launch").value_or("");
+  const std::string bytes = upgrade_launch(jit::read_variable(cubin, "tilehound_launch").value_or(""));
   GemmLaunch launch;
   if (bytes.size() < sizeof(launch.version))
     fail(Cause::kCompile, "the kernel does not define tilehound_launch");

@@ -63,6 +63,7 @@ bool fits_grid(const gemm::Shape& shape, const Knobs& knobs) {
 const char* objection_to(const Query& query, const Design& design) {
   const auto& [knobs, plan, launch] = design;
   const gemm::Shape& shape = query.shape;
+  if (size_of(shape.kind.in) != 2) return "it takes only 16-bit inputs";
   if (!plan.warps_fit()) return "each warp needs 16 to 64 of the tile's rows and columns";
   const Limits limits = limits_of(plan, query.device);
   if (data_registers(plan) > limits.data_registers) return "it needs too many registers";
@@ -286,6 +287,7 @@ class PortableModel final : public gemm::Model {
 
   // Each shape of block comes at most twice, whole and cut, so that a short list is a varied one.
   std::vector<Candidate> propose(const Query& query, size_t count) const override {
+    if (size_of(query.shape.kind.in) != 2) return {};
     std::vector<Timed> found;
     for (const Knobs& block : blocks(query)) {
       for (const bool cut : {false, true}) {

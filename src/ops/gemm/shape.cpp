@@ -1,6 +1,7 @@
 #include "ops/gemm/shape.hpp"
 
 #include <algorithm>
+#include <array>
 #include <cctype>
 
 #include "base/error.hpp"
@@ -25,11 +26,63 @@ int matrix_alignment(const void* pointer, Dtype type, int rows, i64 leading, int
   return static_cast<int>(bits & -bits);
 }
 
+std::string unsupported_types(const GemmKind& kind) {
+  if (is_fp8(kind.out) || kind.out == Dtype::kTf32)
+    return formatted("{} output is not supported; use f16, bf16 or f32", to_string(kind.out));
+  if (is_fp8(kind.in)) return "";
+  if (kind.scaling != Scaling::kNone || kind.fast_sums || kind.mixed_fp8)
+    return formatted("scales and fast accumulation are for FP8 inputs, not {}", to_string(kind.in));
+  if (size_of(kind.in) == 4) {
+    if (kind.out != Dtype::kF32)
+      return formatted("{} inputs give f32 output, not {}", to_string(kind.in), to_string(kind.out));
+    if (kind.grouped || kind.gated())
+      return formatted("groups and gated pairs are not supported with {} inputs", to_string(kind.in));
+  } else if (kind.out != kind.in && kind.out != Dtype::kF32) {
+    return formatted("{0} inputs give {0} or f32 output, not {1}", to_string(kind.in), to_string(kind.out));
+  }
+  return "";
+}
+
+std::string unsupported_fp8(const GemmKind& kind) {
+  if (!kind.a_k_major || !kind.b_k_major)
+    return formatted("FP8 needs the tn layout, as the tensor cores do, not {}", layout_name(kind));
+  if (kind.scaling == Scaling::kNone) return "FP8 inputs need tensor, row or block scales";
+  if (kind.scaling == Scaling::kBlock && kind.fast_sums) return "block scales always accumulate accurately";
+  return "";
+}
+
+// Kinds that the contract and the referee know, and no family takes.
+std::string without_kernels(const GemmKind& kind) {
+  if (size_of(kind.in) == 4)
+    return formatted("{} inputs are not supported; use f16 or bf16", to_string(kind.in));
+
+  if (is_fp8(kind.in)) return formatted("{} inputs are not supported", to_string(kind.in));
+  if (kind.grouped) return "grouped products are not supported";
+  if (kind.gated()) return "gated pairs are not supported";
+  return "";
+}
+
+void set_dense_scales(const Shape& shape, GemmParams& call) {
+  const int64_t blocks = ceil_div<int64_t>(shape.k, kScaleBlock);
+  if (shape.kind.scaling == Scaling::kBlock) {
+    const int64_t padded = ceil_div<int64_t>(blocks, 4) * 4;
+    call.a_scales = {.line_stride = 1, .block_stride = call.m, .batch_stride = blocks * shape.m};
+    call.b_scales = {.line_stride = static_cast<int>(padded),
+                     .block_stride = 1,
+                     .batch_stride = padded * ceil_div<int64_t>(shape.n, kScaleBlock)};
+  } else if (shape.kind.scaling == Scaling::kRow) {
+    call.a_scales = {.line_stride = 1, .batch_stride = shape.m};
+    call.b_scales = {.line_stride = 1, .batch_stride = shape.n};
+  } else if (shape.kind.scaling == Scaling::kTensor && shape.kind.grouped) {
+    call.b_scales.batch_stride = 1;
+  }
+}
+
 }  // namespace
 
 std::string_view to_string(Dtype type) {
-  if (type == Dtype::kF16) return "f16";
-  return type == Dtype::kBf16 ? "bf16" : "f32";
+  constexpr std::array kNames = {"f16", "bf16", "f32", "tf32", "e4m3", "e5m2"};
+  return kNames.at(static_cast<size_t>(type));
 }
 
 Dtype parse_dtype(std::string_view text) {
@@ -38,7 +91,10 @@ Dtype parse_dtype(std::string_view text) {
   if (is_one_of(name, {"f16", "fp16", "half", "float16"})) return Dtype::kF16;
   if (is_one_of(name, {"bf16", "bfloat16"})) return Dtype::kBf16;
   if (is_one_of(name, {"f32", "fp32", "float", "float32"})) return Dtype::kF32;
-  fail(Cause::kBadInput, "the type is \"{}\"; expected f16, bf16 or, for the output, f32", text);
+  if (name == "tf32") return Dtype::kTf32;
+  if (is_one_of(name, {"e4m3", "fp8", "float8_e4m3fn"})) return Dtype::kE4m3;
+  if (is_one_of(name, {"e5m2", "float8_e5m2"})) return Dtype::kE5m2;
+  fail(Cause::kBadInput, "the type is \"{}\"; expected f16, bf16, f32, tf32, e4m3 or e5m2", text);
 }
 
 std::string_view layout_name(const GemmKind& kind) {
@@ -55,27 +111,66 @@ void set_layout(GemmKind& kind, std::string_view name) {
   kind.a_k_major = layout[1] == 'n';
 }
 
-std::string_view epilogue_name(const GemmKind& kind) {
-  if (kind.reads_c) return kind.bias ? "beta+bias" : "beta";
-  return kind.bias ? "bias" : "";
+std::string_view to_string(Scaling scaling) {
+  constexpr std::array kNames = {"none", "tensor", "row", "block"};
+  return kNames.at(static_cast<size_t>(scaling));
 }
 
-void set_epilogue(GemmKind& kind, std::string_view name) {
-  std::string epilogue = lower_case(name);
-  std::erase(epilogue, ' ');
-  if (!is_one_of(epilogue, {"", "none", "bias", "beta", "beta+bias", "bias+beta"})) {
-    fail(Cause::kBadInput, "the epilogue is \"{}\"; expected none, bias, beta or beta+bias", name);
+Scaling parse_scaling(std::string_view text) {
+  for (const Scaling scaling : {Scaling::kNone, Scaling::kTensor, Scaling::kRow, Scaling::kBlock}) {
+    if (lower_case(text) == to_string(scaling)) return scaling;
   }
-  kind.bias = epilogue.find("bias") != std::string::npos;
-  kind.reads_c = epilogue.find("beta") != std::string::npos;
+  fail(Cause::kBadInput, "the scales are \"{}\"; expected tensor, row or block", text);
 }
+
+bool parse_fast_sums(std::string_view accumulate) {
+  const std::string name = lower_case(accumulate);
+  if (!is_one_of(name, {"accurate", "fast"}))
+    fail(Cause::kBadInput, "the accumulation is \"{}\"; expected accurate or fast", accumulate);
+  return name == "fast";
+}
+
+void set_b_type(GemmKind& kind, Dtype type) {
+  if (type != kind.in && !(is_fp8(type) && is_fp8(kind.in))) {
+    fail(Cause::kBadInput, "A is {} and B is {}; only FP8 types may differ", to_string(kind.in),
+         to_string(type));
+  }
+  kind.mixed_fp8 = type != kind.in;
+}
+
+Dtype default_output(Dtype in) { return is_fp8(in) ? Dtype::kBf16 : in == Dtype::kTf32 ? Dtype::kF32 : in; }
 
 std::string unsupported(const GemmKind& kind) {
-  if (kind.in == Dtype::kF32) return "f32 inputs are not supported; use f16 or bf16";
-  if (kind.out != kind.in && kind.out != Dtype::kF32) {
-    return formatted("{0} inputs give {0} or f32 output, not {1}", to_string(kind.in), to_string(kind.out));
+  if (std::string reason = unsupported_types(kind); !reason.empty()) return reason;
+  if (std::string reason = is_fp8(kind.in) ? unsupported_fp8(kind) : ""; !reason.empty()) return reason;
+  if (kind.grouped && !kind.a_k_major)
+    return formatted("groups need the tn or nn layout, not {}", layout_name(kind));
+  return without_kernels(kind);
+}
+
+std::string unsupported(const Shape& shape) {
+  const GemmKind& kind = shape.kind;
+  if (kind.grouped && shape.batch > kMaxGroups)
+    return formatted("there are {} groups; the limit is {}", shape.batch, kMaxGroups);
+  if (is_fp8(kind.in) && (shape.k % 16 != 0 || shape.k == 0))
+    return formatted("K is {}; FP8 needs a positive multiple of 16", shape.k);
+  // Each half must be whole groups of 8 columns, or whole blocks of scales.
+  const int multiple = !is_fp8(kind.in) ? 2 : kind.scaling == Scaling::kBlock ? 2 * kScaleBlock : 16;
+  if (kind.gated() && shape.n % multiple != 0)
+    return formatted("N is {}; this gated pair needs a multiple of {}", shape.n, multiple);
+  return unsupported(kind);
+}
+
+int code_of(const GemmKind& kind) {
+  int code = formula_number(kind.formula);
+  code = code << 3 | static_cast<int>(kind.in);
+  code = code << 3 | static_cast<int>(kind.out);
+  code = code << 2 | static_cast<int>(kind.scaling);
+  for (const bool flag : {kind.fast_sums, kind.mixed_fp8, kind.grouped, kind.a_k_major, kind.b_k_major,
+                          kind.bias, kind.reads_c}) {
+    code = code << 1 | int{flag};
   }
-  return "";
+  return code;
 }
 
 Alignment alignment_of(const GemmKind& kind, const GemmParams& call) {
@@ -83,23 +178,32 @@ Alignment alignment_of(const GemmKind& kind, const GemmParams& call) {
   const int b_rows = kind.b_k_major ? call.n : call.k;
   return {.a = matrix_alignment(call.a, kind.in, a_rows, call.lda, call.batch, call.stride_a),
           .b = matrix_alignment(call.b, kind.in, b_rows, call.ldb, call.batch, call.stride_b),
-          .d = matrix_alignment(call.d, kind.out, call.m, call.ldd, call.batch, call.stride_d)};
+          .d = matrix_alignment(call.d, kind.out, call.m, call.ldd, call.batch, call.stride_d),
+          .c = kind.reads_c ? matrix_alignment(call.c, kind.out, call.m, call.ldc, call.batch, call.stride_c)
+                            : 16};
 }
 
 GemmParams dense_call(const Shape& shape) {
-  return {.m = static_cast<int>(shape.m),
-          .n = static_cast<int>(shape.n),
-          .k = static_cast<int>(shape.k),
-          .batch = static_cast<int>(shape.batch),
-          .beta = shape.kind.reads_c ? 1.0F : 0.0F,
-          .lda = shape.kind.a_k_major ? shape.k : shape.m,
-          .ldb = shape.kind.b_k_major ? shape.k : shape.n,
-          .ldc = shape.n,
-          .ldd = shape.n,
-          .stride_a = shape.m * shape.k,
-          .stride_b = shape.n * shape.k,
-          .stride_c = shape.m * shape.n,
-          .stride_d = shape.m * shape.n};
+  const int64_t columns = shape.kind.output_columns(shape.n);
+  GemmParams call{.m = static_cast<int>(shape.m),
+                  .n = static_cast<int>(shape.n),
+                  .k = static_cast<int>(shape.k),
+                  .batch = static_cast<int>(shape.batch),
+                  .beta = shape.kind.reads_c ? 1.0F : 0.0F,
+                  .lda = shape.kind.a_k_major ? shape.k : shape.m,
+                  .ldb = shape.kind.b_k_major ? shape.k : shape.n,
+                  .ldc = columns,
+                  .ldd = columns,
+                  .stride_a = shape.m * shape.k,
+                  .stride_b = shape.n * shape.k,
+                  .stride_c = shape.m * columns,
+                  .stride_d = shape.m * columns};
+  set_dense_scales(shape, call);
+  if (shape.kind.grouped) {
+    call.stride_a = call.stride_c = call.stride_d = call.a_scales.batch_stride = 0;
+    call.stride_bias = shape.n;
+  }
+  return call;
 }
 
 }  // namespace tilehound::gemm

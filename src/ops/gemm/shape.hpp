@@ -6,6 +6,7 @@
 #include <string_view>
 
 #include "gemm/launch.h"
+#include "ops/gemm/formula.hpp"
 
 namespace tilehound::gemm {
 
@@ -13,33 +14,50 @@ namespace tilehound::gemm {
 constexpr int64_t kMaxExtent = (int64_t{1} << 31) - (int64_t{1} << 16);
 
 struct Shape {
-  int64_t m = 0;
-  int64_t n = 0;
+  int64_t m = 0;  // Grouped, the rows of all groups together.
+  int64_t n = 0;  // Gated, the columns of both halves.
   int64_t k = 0;
-  int64_t batch = 1;
+  int64_t batch = 1;  // Grouped, the groups.
   GemmKind kind;
+
+  // How many there are of A, C and D.
+  int64_t matrices() const { return kind.grouped ? 1 : batch; }
 
   bool operator==(const Shape&) const = default;
 };
 
 // The parsers ignore letter case and throw Cause::kBadInput with the choices.
-std::string_view to_string(Dtype type);    // "f16", "bf16", "f32"
+std::string_view to_string(Dtype type);    // "f16", "bf16", "f32", "tf32", "e4m3", "e5m2"
 Dtype parse_dtype(std::string_view text);  // Also "half", "fp16", "torch.float16" and their like.
 
 std::string_view layout_name(const GemmKind& kind);  // "tn", "nn", "nt", "tt"
 void set_layout(GemmKind& kind, std::string_view name);
 
-std::string_view epilogue_name(const GemmKind& kind);      // "", "bias", "beta", "beta+bias"
-void set_epilogue(GemmKind& kind, std::string_view name);  // Also "none".
+std::string_view to_string(Scaling scaling);  // "none", "tensor", "row", "block"
+Scaling parse_scaling(std::string_view text);
 
-// Why tilehound has no kernels for these types; empty if it has.
+bool parse_fast_sums(std::string_view accumulate);  // "accurate" or "fast"
+
+// Sets mixed_fp8. Throws Cause::kBadInput if B's type cannot go with kind.in.
+void set_b_type(GemmKind& kind, Dtype type);
+
+// The output's type and the scaling where none is stated.
+Dtype default_output(Dtype in);
+constexpr Scaling default_scaling(Dtype in) { return is_fp8(in) ? Scaling::kTensor : Scaling::kNone; }
+
+// Why tilehound has no kernels for this kind, or for these sizes of it; empty if it has.
 std::string unsupported(const GemmKind& kind);
+std::string unsupported(const Shape& shape);
+
+// A different number for each kind, within one process.
+int code_of(const GemmKind& kind);
 
 // In bytes, at most 16: what divides a matrix's pointer and both of its strides.
 struct Alignment {
   int a = 16;
   int b = 16;
   int d = 16;
+  int c = 16;
 
   bool operator==(const Alignment&) const = default;
 };
@@ -48,6 +66,8 @@ struct Alignment {
 Alignment alignment_of(const GemmKind& kind, const GemmParams& call);
 
 // The sizes and strides of a call on matrices without padding. Pointers are null; beta is 1 if C is read.
+// Block scales lie as cuBLASLt wants them: A's contiguous along M, and B's along K, padded to a multiple
+// of 4.
 GemmParams dense_call(const Shape& shape);
 
 }  // namespace tilehound::gemm

@@ -48,9 +48,11 @@ const char* family_breach(const Query& query, const Family& family) {
   return breach(query.constraints, family.name, query.shape, query.device);
 }
 
-std::string_view enumerator(Dtype type) {
-  if (type == Dtype::kF16) return "Dtype::kF16";
-  return type == Dtype::kBf16 ? "Dtype::kBf16" : "Dtype::kF32";
+// "Dtype::kBf16" from "bf16".
+template <class Enum>
+std::string enumerator(std::string_view type, Enum value) {
+  const std::string_view name = to_string(value);
+  return formatted("{}::k{:c}{}", type, name.front() - 'a' + 'A', name.substr(1));
 }
 
 }  // namespace
@@ -66,6 +68,12 @@ std::vector<Candidate> rank(const Query& asked, size_t count) {
   if (query.constraints.any()) {  // A model's last resort may break them.
     std::erase_if(candidates, [&](const Candidate& each) { return !objection(asked, each.config).empty(); });
   } else if (candidates.empty() && count > 0) {
+    if (query.device.compute >= 80) {
+      fail(Cause::kUnavailable, "no kernel takes this {} product on {}{}", to_string(query.shape.kind.in),
+           query.device.name,
+           is_fp8(query.shape.kind.in) ? "; FP8 needs compute capability 9.0, and A and B aligned to 16 bytes"
+                                       : "");
+    }
     fail(Cause::kUnavailable, "{} has compute capability {}.{}; tilehound needs 8.0 or later",
          query.device.name, query.device.compute / 10, query.device.compute % 10);
   }
@@ -104,12 +112,24 @@ Config general_config(const GemmKind& kind, const gpu::Device& device) {
   return portable_general_config(kind, device);
 }
 
+// Names only the later fields that are set, so that a plain kind reads as one.
+std::string kind_source(const GemmKind& kind) {
+  std::string fields =
+      formatted(".in = {}, .out = {}, .a_k_major = {}, .b_k_major = {}, .bias = {}, .reads_c = {}",
+                enumerator("Dtype", kind.in), enumerator("Dtype", kind.out), kind.a_k_major, kind.b_k_major,
+                kind.bias, kind.reads_c);
+  if (is_fp8(kind.in)) {
+    fields += formatted(", .scaling = {}, .fast_sums = {}, .mixed_fp8 = {}",
+                        enumerator("Scaling", kind.scaling), kind.fast_sums, kind.mixed_fp8);
+  }
+  if (kind.grouped) fields += ", .grouped = true";
+  if (!kind.formula.empty()) fields += formatted(", .formula = {}", formula_source(kind.formula));
+  return formatted("  static constexpr GemmKind kind{{{}}};\n", fields);
+}
+
 jit::Program program(const GemmKind& kind, const Config& config, const gpu::Device& device) {
-  const std::string constants = formatted(
-      "  static constexpr GemmKind kind{{.in = {}, .out = {}, .a_k_major = {}, .b_k_major = {}, .bias = {}, "
-      ".reads_c = {}}};\n  static constexpr int compute = {};\n",
-      enumerator(kind.in), enumerator(kind.out), kind.a_k_major, kind.b_k_major, kind.bias, kind.reads_c,
-      device.compute);
+  const std::string constants =
+      kind_source(kind) + formatted("  static constexpr int compute = {};\n", device.compute);
   return instantiate(config, "gemm/launch.h", constants, gpu::architecture(device));
 }
 

@@ -29,6 +29,9 @@ std::string objection(const Query& query, const Config& config);
 // Runs every valid call of this kind, with no scratch.
 Config general_config(const GemmKind& kind, const gpu::Device& device);
 
+// The line of a struct Config that defines `kind`.
+std::string kind_source(const GemmKind& kind);
+
 jit::Program program(const GemmKind& kind, const Config& config, const gpu::Device& device);
 
 }  // namespace tilehound::gemm

@@ -4,25 +4,16 @@
 
 #include "base/error.hpp"
 #include "ops/gemm/constraints.hpp"
+#include "ops/gemm/groups.hpp"
 #include "ops/gemm/kernel.hpp"
 #include "ops/gemm/trial_checks.hpp"
+#include "ops/gemm/trial_rivals.hpp"
 #include "ops/gemm/vendor_call.hpp"
 
 namespace tilehound::gemm {
 namespace {
 
 static_assert(kMaxScratchBytes <= kWorkspaceBytes);
-
-// Makes the call once. A library says only then whether it can.
-bool vendor_accepts(const TimedCall& call) {
-  try {
-    call(0);
-    return true;
-  } catch (const Error& error) {
-    if (error.cause() != Cause::kUnavailable) throw;
-    return false;
-  }
-}
 
 class GemmTrial final : public Trial {
  public:
@@ -53,9 +44,9 @@ class GemmTrial final : public Trial {
   void fill_operands(int sets) override {
     first_set_ = checker_.reserve(sets);
     const OperandLayout& layout = checker_.layout();
-    for (const auto input : {OperandLayout::kA, OperandLayout::kB, OperandLayout::kC, OperandLayout::kBias}) {
-      layout.fill_normal(input, first_set_, sets);
-    }
+    layout.fill_inputs(first_set_, sets);
+    for (int set = 0; shape_.kind.grouped && set < sets; ++set)
+      layout.copy_group_ends(typical_group_ends(shape_), params(set).group_ends);
     // cublasGemmEx reads its C from D.
     if (shape_.kind.reads_c) layout.fill_normal(OperandLayout::kD, first_set_, sets);
   }
@@ -69,19 +60,9 @@ class GemmTrial final : public Trial {
   std::vector<Rival> rivals() override {
     vendor::Matmul matmul = vendor_matmul(shape_.kind, params(0));
     matmul.sm_target = constraints_.sms;
-    std::vector<Rival> found;
-    if (const vendor::Blas* blas = workbench_.blas(); blas != nullptr && !shape_.kind.bias) {
-      blas->set_sm_target(constraints_.sms);
-      const TimedCall plain = [this, blas, matmul](int set) {
-        blas->multiply(matmul, vendor_operands(params(set)));
-      };
-      if (vendor_accepts(plain)) found.push_back({"cublas", {{plain, ""}}});
-    }
-    if (const std::vector<VendorCall> choices = lt_choices(matmul); !choices.empty()) {
-      found.push_back({"lt_heuristic", {choices.front()}});
-      found.push_back({"lt_tuned", choices});
-    }
-    return found;
+    if (const vendor::Blas* blas = workbench_.blas()) blas->set_sm_target(constraints_.sms);
+    return find_rivals(
+        shape_, matmul, [this](int set) { return params(set); }, workbench_);
   }
 
   std::string check(Check check, const jit::Cubin& cubin) override {
@@ -95,20 +76,6 @@ class GemmTrial final : public Trial {
  private:
   GemmParams params(int set) const {
     return checker_.layout().call(first_set_ + set * checker_.layout().bytes());
-  }
-
-  std::vector<VendorCall> lt_choices(const vendor::Matmul& matmul) {
-    if (workbench_.lt() == nullptr) return {};
-    const vendor::LtMatmul prepared(*workbench_.lt(), matmul);
-    const vendor::Workspace workspace{workbench_.workspace(), kWorkspaceBytes};
-    std::vector<VendorCall> choices;
-    for (const vendor::Algorithm& algorithm : prepared.algorithms(workspace.bytes)) {
-      const TimedCall choice = [this, prepared, algorithm, workspace](int set) {
-        prepared.multiply(algorithm, vendor_operands(params(set)), workspace, workbench_.stream());
-      };
-      if (vendor_accepts(choice)) choices.push_back({choice, vendor::to_recipe(algorithm)});
-    }
-    return choices;
   }
 
   Shape shape_;

@@ -4,15 +4,21 @@
 #include <cmath>
 
 #include "base/error.hpp"
+#include "ops/gemm/groups.hpp"
 
 namespace tilehound::gemm {
 namespace {
 
 constexpr const char* kCheckKernels = "check/gemm.cuh";
 
-// The arena starts with the table of dot products. Operand sets follow it.
+// The arena starts with the table of dot products and the true ends of groups. Operand sets follow them.
 constexpr size_t kDotProducts = size_t{check::IntegerInputs::kVectors} * check::IntegerInputs::kVectors;
 constexpr size_t kDotTableBytes = kDotProducts * sizeof(int);
+constexpr size_t kPrivateBytes = kDotTableBytes + kGuardBytes;
+static_assert(kMaxGroups * sizeof(int) <= kGuardBytes);
+
+// Up to this K, the exact checks' sums fit the 14 bits of FP8's fast accumulation.
+constexpr int64_t kLongestExactFastSum = 32768;
 
 // Each of the first three checks moves the operands by a step of its own. Only the last two then repeat
 // addresses, so they are the ones to catch, and name, a kernel that remembers them.
@@ -22,7 +28,7 @@ constexpr size_t kAddressSteps = 3;
 // What call_watched() watches, in its order.
 constexpr std::array<const char*, check::kMaxSpans> kTrespasses = {
     "wrote into or next to its input A", "wrote into or next to its input B",
-    "wrote into or next to its input C", "wrote into or next to its input bias",
+    "wrote into or next to its input C", "wrote into or next to its input bias, scales or groups",
     "wrote before the start of D",       "wrote past the end of D",
     "wrote before its scratch memory",   "wrote past its scratch memory"};
 
@@ -36,10 +42,22 @@ double accumulation_bound(int64_t k) {
   return 0x1p-24 * std::sqrt(length) * (256 + length / 2);
 }
 
+double accumulation_bound(const GemmKind& kind, int64_t k) {
+  const auto length = static_cast<double>(k);
+  // CUDA cores round to nearest, so all of their error is a random walk. Inputs cut to TF32 exceed this at
+  // any K.
+  if (kind.in == Dtype::kF32)
+    return std::min(accumulation_bound(k), 0x1p-24 * std::sqrt(length) * (256 + 12 * std::sqrt(length)));
+  if (size_of(kind.in) == 2) return accumulation_bound(k);
+  // TF32 loses 2^-9 of a product at most. FP8's tensor cores cut each product to 2^-13 of the partial sum,
+  // which with fast accumulation grows as sqrt(K).
+  return accumulation_bound(k) + 0x1p-7 * (std::sqrt(length) + 8) + (kind.fast_sums ? 0x1p-9 * length : 0);
+}
+
 check::Sample reference_sample(const Shape& shape) {
   constexpr double kTile = check::Sample::kTile;
   const auto m = static_cast<double>(shape.m);
-  const auto n = static_cast<double>(shape.n);
+  const auto n = static_cast<double>(shape.kind.output_columns(shape.n));
   const double elements =
       std::max(0x1p34 / static_cast<double>(shape.k) / static_cast<double>(shape.batch), kTile * kTile);
   if (m * n <= elements) return {static_cast<int>(m), static_cast<int>(n)};
@@ -48,11 +66,11 @@ check::Sample reference_sample(const Shape& shape) {
   return {static_cast<int>(rows), static_cast<int>(std::min(n, elements / std::floor(rows)))};
 }
 
-float exact_alpha(int64_t k) {
+float exact_alpha(int64_t k, double limit) {
   // Eight standard deviations of the widest sums.
   const double largest_sum = 8 * 9 * std::sqrt(static_cast<double>(k));
   float alpha = 1.5F;
-  while (alpha * largest_sum > 60'000) alpha /= 2;
+  while (alpha * largest_sum > limit) alpha /= 2;
   return alpha;
 }
 
@@ -64,14 +82,15 @@ Checker::Checker(const Shape& shape, Workbench& workbench)
       write_late_(workbench.check_kernel(kCheckKernels, "write_integers_late")),
       tabulate_(workbench.check_kernel(kCheckKernels, "tabulate_dot_products")),
       compare_exactly_(workbench.check_kernel(kCheckKernels, "compare_exactly")),
+      compare_closely_(workbench.check_kernel(kCheckKernels, "compare_closely")),
       compare_with_reference_(workbench.check_kernel(kCheckKernels, "compare_with_reference")),
       require_finite_(workbench.check_kernel(kCheckKernels, "require_finite")) {
   reserve(1);
 }
 
 std::byte* Checker::reserve(int sets) {
-  const size_t bytes = kDotTableBytes + sets * layout_.bytes() + kAddressSteps * kAddressStep;
-  return workbench_.arena(static_cast<double>(bytes)) + kDotTableBytes;
+  const size_t bytes = kPrivateBytes + sets * layout_.bytes() + kAddressSteps * kAddressStep;
+  return workbench_.arena(static_cast<double>(bytes)) + kPrivateBytes;
 }
 
 std::string Checker::run(Check check, const Examinee& examinee) {
@@ -82,8 +101,9 @@ std::string Checker::run(Check check, const Examinee& examinee) {
     case Check::kRandom:
       return check_random(set + 2 * kAddressStep, examinee);
     case Check::kCancellation:
-      // A single product has nothing to cancel against.
-      return shape_.k < 2 ? "" : check_integers(/*spikes=*/true, set + 3 * kAddressStep, examinee);
+      // A single product has nothing to cancel against, and fast accumulation does not promise to.
+      if (shape_.k < (is_fp8(shape_.kind.in) ? 3 * kScaleBlock : 2) || shape_.kind.fast_sums) return "";
+      return check_integers(/*spikes=*/true, set + 3 * kAddressStep, examinee);
     case Check::kNewValues:
       return check_new_values(set, examinee);
     case Check::kLateWriter:
@@ -104,24 +124,25 @@ std::string Checker::check_integers(bool spikes, std::byte* set, const Examinee&
 }
 
 std::string Checker::check_random(std::byte* set, const Examinee& examinee) {
-  // Alpha and beta use every bit of a float. Alpha shrinks where the sums would leave fp16's range.
-  const double alpha = -0.7 * std::min(1.0, 4096 / std::sqrt(static_cast<double>(shape_.k)));
-  const check::DenseGemm gemm = layout_.dense_gemm(set, static_cast<float>(alpha), 1.3F);
+  // Alpha and beta use every bit of a float. Alpha shrinks where the sums would leave fp16's range, or the
+  // part of an activation that is curved.
+  const double spread = shape_.kind.formula.empty() ? 4096 : 4;
+  const double alpha = -0.7 * std::min(1.0, spread / std::sqrt(static_cast<double>(shape_.k)));
+  const check::DenseGemm gemm = new_gemm(set, static_cast<float>(alpha), 1.3F);
   check::Findings* findings = workbench_.clear_findings();
   poison(set, examinee);
-  for (const auto input : {OperandLayout::kA, OperandLayout::kB, OperandLayout::kC, OperandLayout::kBias}) {
-    layout_.fill_normal(input, set, 1);
-  }
+  if (shape_.kind.grouped) write_integers(gemm, new_integers(/*spikes=*/false));  // For the ends of groups.
+  layout_.fill_inputs(set, 1);
   call_watched(set, gemm, examinee, findings);
 
   check::Sample sample = reference_sample(shape_);
   sample.seed = workbench_.next_seed();
-  const check::ErrorBound bound{shape_.kind.out, std::abs(alpha) * accumulation_bound(shape_.k)};
+  const check::ErrorBound bound{shape_.kind.out, std::abs(alpha) * accumulation_bound(shape_.kind, shape_.k)};
   const double tiles = static_cast<double>(gemm.batch) * ceil_div(sample.rows, check::Sample::kTile) *
                        ceil_div(sample.columns, check::Sample::kTile);
   gpu::launch(compare_with_reference_, workbench_.blocks_for(tiles * check::kThreads), check::kThreads,
               workbench_.stream(), gemm, sample, bound, findings);
-  if (sample.rows < gemm.m || sample.columns < gemm.n) {
+  if (sample.rows < gemm.m || sample.columns < gemm.ldd) {
     gpu::launch(require_finite_,
                 workbench_.blocks_for(static_cast<double>(layout_[OperandLayout::kD].elements)),
                 check::kThreads, workbench_.stream(), gemm, findings);
@@ -133,7 +154,7 @@ std::string Checker::check_new_values(std::byte* set, const Examinee& examinee) 
   // The first call gives the kernel something to remember, and the second is checked.
   const check::DenseGemm gemm = exact_gemm(set);
   write_integers(gemm, new_integers(/*spikes=*/false));
-  call(set, gemm, examinee);
+  examinee.enqueue(gemm);
   return check_integers(/*spikes=*/false, set, examinee);
 }
 
@@ -146,18 +167,33 @@ std::string Checker::check_late_writer(std::byte* set, const Examinee& examinee)
   const unsigned writers = std::max(workbench_.device().sms / 4, 1);
   workbench_.enqueue_at_once([&] {
     gpu::launch(write_late_, writers, 1024, workbench_.stream(), gemm, inputs);
-    call(set, gemm, examinee);
+    examinee.enqueue(gemm);
   });
   compare_exactly(gemm, inputs, findings);
   return describe_findings();
 }
 
-check::DenseGemm Checker::exact_gemm(std::byte* set) const {
-  return layout_.dense_gemm(set, exact_alpha(shape_.k), -2.0F);
+// Each has groups of other sizes.
+check::DenseGemm Checker::new_gemm(std::byte* set, float alpha, float beta) {
+  check::DenseGemm gemm = layout_.dense_gemm(set, alpha, beta);
+  if (shape_.kind.grouped) {
+    gemm.true_group_ends = reinterpret_cast<const int*>(reserve(1) - kGuardBytes);
+    layout_.copy_group_ends(ragged_group_ends(shape_, workbench_.next_seed()), gemm.true_group_ends);
+  }
+  return gemm;
+}
+
+check::DenseGemm Checker::exact_gemm(std::byte* set) {
+  // A formula may multiply two sums, or saturate.
+  return new_gemm(set, shape_.kind.formula.empty() ? exact_alpha(shape_.k) : exact_alpha(shape_.k, 100),
+                  -2.0F);
 }
 
 check::IntegerInputs Checker::new_integers(bool spikes) {
-  return {.seed = workbench_.next_seed(), .k = static_cast<int>(shape_.k), .spikes = spikes};
+  return {.seed = workbench_.next_seed(),
+          .k = static_cast<int>(shape_.k),
+          .spikes = spikes,
+          .fp8 = is_fp8(shape_.kind.in)};
 }
 
 void Checker::write_integers(const check::DenseGemm& gemm, const check::IntegerInputs& inputs) {
@@ -168,24 +204,24 @@ void Checker::write_integers(const check::DenseGemm& gemm, const check::IntegerI
 void Checker::compare_exactly(const check::DenseGemm& gemm, const check::IntegerInputs& inputs,
                               check::Findings* findings) {
   // The table is made after the call, out of the examinee's reach.
-  std::byte* table = reserve(1) - kDotTableBytes;
+  std::byte* table = reserve(1) - kPrivateBytes;
   gpu::launch(tabulate_, kDotProducts / check::kThreads, check::kThreads, workbench_.stream(), inputs, table);
-  gpu::launch(compare_exactly_,
-              workbench_.blocks_for(static_cast<double>(layout_[OperandLayout::kD].elements)),
-              check::kThreads, workbench_.stream(), gemm, inputs, table, findings);
+  const unsigned blocks = workbench_.blocks_for(static_cast<double>(layout_[OperandLayout::kD].elements));
+  const bool exact_sums = !shape_.kind.fast_sums || shape_.k <= kLongestExactFastSum;
+  if (exact_sums && shape_.kind.formula.empty()) {
+    gpu::launch(compare_exactly_, blocks, check::kThreads, workbench_.stream(), gemm, inputs, table,
+                findings);
+    return;
+  }
+  const double sum_error = exact_sums ? 0 : 9 * gemm.alpha * accumulation_bound(shape_.kind, shape_.k);
+  gpu::launch(compare_closely_, blocks, check::kThreads, workbench_.stream(), gemm, inputs, table,
+              check::ErrorBound{shape_.kind.out, sum_error}, findings);
 }
 
 // The inputs' guard bands become NaN too, which exposes a kernel that reads past an edge and multiplies by 0.
 void Checker::poison(std::byte* set, const Examinee& examinee) const {
   workbench_.poison(set, layout_.bytes());
   workbench_.poison(workbench_.workspace() - kGuardBytes, examinee.scratch_bytes + 2 * kGuardBytes);
-}
-
-void Checker::call(std::byte* set, const check::DenseGemm& gemm, const Examinee& examinee) const {
-  GemmParams params = layout_.call(set);
-  params.alpha = gemm.alpha;
-  params.beta = gemm.beta;
-  examinee.enqueue(params);
 }
 
 void Checker::call_watched(std::byte* set, const check::DenseGemm& gemm, const Examinee& examinee,
@@ -199,13 +235,13 @@ void Checker::call_watched(std::byte* set, const check::DenseGemm& gemm, const E
   const check::Spans spans = {{whole(OperandLayout::kA),
                                whole(OperandLayout::kB),
                                whole(OperandLayout::kC),
-                               whole(OperandLayout::kBias),
+                               between(layout_[OperandLayout::kBias].begin, d.begin),
                                between(d.begin, d.data()),
                                between(d.data_end(), d.end),
                                {scratch - kGuardBytes, kGuardBytes},
                                {scratch + examinee.scratch_bytes, kGuardBytes}}};
   workbench_.add_checksums(spans, findings->checksums_before);
-  call(set, gemm, examinee);
+  examinee.enqueue(gemm);
   workbench_.add_checksums(spans, findings->checksums_after);
 }
 
@@ -217,15 +253,16 @@ std::string Checker::describe_findings() const {
   }
   if (findings.wrong == 0) return "";
 
-  const u64 row = findings.index / shape_.n;
-  const std::string matrix = shape_.batch > 1 ? formatted("{}, ", row / shape_.m) : "";
+  const int64_t columns = shape_.kind.output_columns(shape_.n);
+  const u64 row = findings.index / columns;
+  const std::string matrix = shape_.matrices() > 1 ? formatted("{}, ", row / shape_.m) : "";
   std::string fault = findings.unwritten ? "was not written" : formatted("is {:.9g}", findings.found);
   if (!findings.unwritten && !std::isnan(findings.expected)) {
     fault += formatted(" instead of {:.9g}", findings.expected);
     if (findings.tolerance > 0) fault += formatted(" +- {:.3g}", findings.tolerance);
   }
   return formatted("D[{}{}, {}] {}; wrong elements: {} of {}", matrix, row % shape_.m,
-                   findings.index % shape_.n, fault, findings.wrong, layout_[OperandLayout::kD].elements);
+                   findings.index % columns, fault, findings.wrong, layout_[OperandLayout::kD].elements);
 }
 
 }  // namespace tilehound::gemm

@@ -11,12 +11,14 @@ namespace tilehound::gemm {
 
 // How far a sum of `k` products of standard normal values may be off, if it was accumulated in fp32.
 double accumulation_bound(int64_t k);
+// The same for what the kind promises: more for f32, and less for TF32 and FP8.
+double accumulation_bound(const GemmKind& kind, int64_t k);
 
 // All of D, unless that would take the reference more than 2^34 products.
 check::Sample reference_sample(const Shape& shape);
 
-// An alpha of two bits that keeps the exact checks' results within fp16's range.
-float exact_alpha(int64_t k);
+// An alpha of two bits that keeps the exact checks' sums below `limit`, by default within fp16's range.
+float exact_alpha(int64_t k, double limit = 60'000);
 
 struct Examinee {
   std::function<void(const GemmParams&)> enqueue;  // On the workbench's stream.
@@ -41,14 +43,14 @@ class Checker {
   std::string check_new_values(std::byte* set, const Examinee& examinee);
   std::string check_late_writer(std::byte* set, const Examinee& examinee);
 
-  check::DenseGemm exact_gemm(std::byte* set) const;
+  check::DenseGemm new_gemm(std::byte* set, float alpha, float beta);
+  check::DenseGemm exact_gemm(std::byte* set);
   check::IntegerInputs new_integers(bool spikes);
   void write_integers(const check::DenseGemm& gemm, const check::IntegerInputs& inputs);
   void compare_exactly(const check::DenseGemm& gemm, const check::IntegerInputs& inputs,
                        check::Findings* findings);
 
   void poison(std::byte* set, const Examinee& examinee) const;
-  void call(std::byte* set, const check::DenseGemm& gemm, const Examinee& examinee) const;
   void call_watched(std::byte* set, const check::DenseGemm& gemm, const Examinee& examinee,
                     check::Findings* findings) const;
   std::string describe_findings() const;
@@ -60,6 +62,7 @@ class Checker {
   CUfunction write_late_;
   CUfunction tabulate_;
   CUfunction compare_exactly_;
+  CUfunction compare_closely_;
   CUfunction compare_with_reference_;
   CUfunction require_finite_;
 };

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <array>
+#include <vector>
 
 #include "check/gemm.h"
 #include "ops/gemm/shape.hpp"
@@ -9,10 +10,22 @@
 
 namespace tilehound::gemm {
 
-// One set of operands: A, B, C, the bias and D, in this order, with a guard band on each side of each.
+// One set of operands, in the order of Operand, with a guard band on each side of each.
 class OperandLayout {
  public:
-  enum Operand { kA, kB, kC, kBias, kD, kOperands };
+  enum Operand {
+    kA,
+    kB,
+    kC,
+    kBias,
+    kRowScale,
+    kColumnScale,
+    kScalesOfA,
+    kScalesOfB,
+    kGroupEnds,
+    kD,
+    kOperands
+  };
 
   struct Region {
     Dtype type = Dtype::kF16;
@@ -37,6 +50,10 @@ class OperandLayout {
 
   // Enqueues standard normal values for one operand of `sets` consecutive sets.
   void fill_normal(Operand operand, std::byte* first_set, int sets) const;
+  // The same for all inputs but the group ends. FP8's scales lie between 0.5 and 1.
+  void fill_inputs(std::byte* first_set, int sets) const;
+  // Enqueues a copy to device memory, of which the caller need not keep the source.
+  void copy_group_ends(const std::vector<int>& ends, const int* target) const;
 
  private:
   std::byte* address(Operand operand, std::byte* set) const;

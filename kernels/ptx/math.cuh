@@ -1,0 +1,23 @@
+// Single instructions of arithmetic that C++ has no name for.
+#pragma once
+
+namespace tilehound::ptx {
+
+// Within 2^-11, relatively.
+__device__ __forceinline__ float approximate_tanh(float x) {
+  asm("tanh.approx.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+// Unlike fmaxf and fminf, these pass a NaN on.
+__device__ __forceinline__ float maximum(float x, float y) {
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(x) : "f"(y));
+  return x;
+}
+
+__device__ __forceinline__ float minimum(float x, float y) {
+  asm("min.NaN.f32 %0, %0, %1;" : "+f"(x) : "f"(y));
+  return x;
+}
+
+}  // namespace tilehound::ptx

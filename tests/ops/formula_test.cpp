@@ -1,0 +1,129 @@
+#include <gtest/gtest.h>
+
+#include <cmath>
+#include <random>
+
+#include "check/formula.h"
+#include "ops/gemm/problem.hpp"
+#include "support/errors.hpp"
+
+namespace tilehound::gemm {
+namespace {
+
+GemmKind kind_with(std::string_view epilogue) {
+  GemmKind kind;
+  set_epilogue(kind, epilogue);
+  return kind;
+}
+
+check::Bounded reference_of(std::string_view epilogue, const check::ReferenceTerms& terms) {
+  return check::reference_formula(kind_with(epilogue).formula, terms, Dtype::kF32);
+}
+
+TEST(Epilogue, HasOneNameHoweverItIsWritten) {
+  const std::pair<const char*, const char*> cases[] = {
+      {"None", ""},
+      {"acc", ""},
+      {"bias + acc", "bias"},
+      {"residual", "beta"},
+      {"bias+beta", "beta+bias"},
+      {"GELU_tanh(acc + bias)", "bias+gelu_tanh"},
+      {"silu(acc + bias) + residual", "bias+silu+residual"},
+      {"silu(gate) * up", "swiglu"},
+      {"gelu(gate + gate_bias) * (up + up_bias)", "bias+geglu"},
+      {"acc * row_scale * column_scale", "row_scale+column_scale"},
+      {"((acc)) - (bias - .50)", "acc-(bias-0.5)"},
+      {"max(acc, 0.01 * acc)", "max(acc,0.01*acc)"},
+      {"-(acc * 2) / -3e10", "-(acc*2)/-30000000000"}};
+  for (const auto& [text, name] : cases) {
+    EXPECT_EQ(epilogue_name(kind_with(text)), name);
+    EXPECT_EQ(kind_with(name), kind_with(text)) << text;
+  }
+}
+
+TEST(Epilogue, AFaultComesWithItsPosition) {
+  const std::pair<std::string, const char*> cases[] = {
+      {"silu(acc + bais)", "has \"bais\" at position 12; expected one of acc, "},
+      {"silu(acc + bias", "ends at position 16; expected \")\""},
+      {"acc bias", "has \"bias\" at position 5"},
+      {"acc + * 2", "has \"*\" at position 7"},
+      {"max(acc)", "has \")\" at position 8; expected \",\""},
+      {"relu + acc", "has \"+\" at position 6; expected \"(\""},
+      {"bias+swish", "has \"swish\" at position 6"},
+      {"relu+swiglu", "only bias may come before"},
+      {"swiglu+bias", "has \"bias\" at position 8; a gated pair has"},
+      {"gate * acc", "has \"acc\" at position 8"},
+      {"2 * bias", "expected a use of acc"},
+      {"acc * 1e99", "within fp32's range"},
+      {"acc; #include <x>", "has \";\" at position 4"},
+      {"acc+1+2+3+4+5+6+7", "has \"7\" at position 17; an epilogue has at most 6 numbers"},
+      {std::string(40, '-') + "acc", "at most 40 values and operations"},
+      {std::string(100'000, '('), "the limit is 400"}};
+  for (const auto& each : cases)
+    EXPECT_TRUE(fails_with(Cause::kBadInput, each.second, [&] { kind_with(each.first); })) << each.first;
+}
+
+// NOLINTNEXTLINE(misc-no-recursion)
+std::pair<std::string, double> random_expression(std::mt19937& random, int depth, double acc) {
+  if (depth == 0) return random() % 3 == 0 ? std::pair{"bias", -0.75} : std::pair{"acc", acc};
+  const auto [x, u] = random_expression(random, depth - 1, acc);
+  const auto [y, v] = random_expression(random, static_cast<int>(random() % depth), acc);
+  const std::pair<std::string, double> choices[] = {{"(" + x + " + " + y + ")", u + v},
+                                                    {"(" + y + " - " + x + ")", v - u},
+                                                    {"(" + x + " * " + y + ")", u * v},
+                                                    {"(" + x + " / 4)", u / 4},
+                                                    {"(-" + x + ")", -u},
+                                                    {"min(" + y + ", " + x + ")", std::min(u, v)},
+                                                    {"tanh(" + x + ")", std::tanh(u)}};
+  return choices[random() % std::size(choices)];
+}
+
+TEST(Epilogue, RandomExpressionsKeepTheirValueThroughTheProblemsText) {
+  std::mt19937 random(1);  // NOLINT(cert-msc32-c,cert-msc51-cpp)
+  for (int i = 0; i < 300; ++i) {
+    const auto [text, value] = random_expression(random, 3, 1.25);
+    const Shape shape{8, 8, 8, 1, kind_with("acc * " + text)};
+    const ProblemPtr read = parse_problem(make_problem(shape)->text());
+    ASSERT_EQ(*shape_of(*read), shape) << read->text();
+    const check::Bounded found = reference_of(epilogue_name(shape.kind), {.acc = {1.25}, .bias = -0.75});
+    ASSERT_NEAR(found.value, 1.25 * value, 1e-12) << text;
+  }
+}
+
+TEST(Epilogue, TheReferenceGivesThePublishedValues) {
+  const check::ReferenceTerms terms{.acc = {-1}, .up = {3}};
+  EXPECT_NEAR(reference_of("gelu", terms).value, -0.158655254, 1e-8);
+  EXPECT_NEAR(reference_of("gelu_tanh", terms).value, -0.158808009, 1e-8);
+  EXPECT_NEAR(reference_of("swiglu", terms).value, -3 * 0.268941421, 1e-8);
+  // The bound tells the two GELUs apart.
+  EXPECT_LT(reference_of("gelu", terms).error, 1e-5);
+}
+
+TEST(Epilogue, TheBoundCoversWhatAnErrorInTheSumDoes) {
+  for (const char* epilogue :
+       {"gelu", "gelu_tanh", "silu", "sigmoid", "exp", "acc*acc", "1/acc", "max(acc,1)"}) {
+    for (int step = -100; step < 100; ++step) {
+      const double sum = step / 16.0 + 0.03;
+      const check::Bounded near = reference_of(epilogue, {.acc = {sum, 0.01}});
+      for (const double off : {-0.01, 0.01})
+        ASSERT_NEAR(reference_of(epilogue, {.acc = {sum + off}}).value, near.value, near.error)
+            << epilogue << sum;
+    }
+  }
+  EXPECT_FALSE(std::isfinite(reference_of("1/acc", {.acc = {0.001, 0.01}}).error));
+}
+
+TEST(GemmKinds, HaveCodesOfTheirOwn) {
+  std::set<int> codes;
+  for (const char* epilogue : {"", "bias", "relu", "acc*2", "acc*3", "swiglu"}) {
+    for (const Scaling scaling : {Scaling::kTensor, Scaling::kBlock}) {
+      GemmKind kind = kind_with(epilogue);
+      kind.scaling = scaling;
+      EXPECT_TRUE(codes.insert(code_of(kind)).second) << epilogue;
+      EXPECT_FALSE(codes.insert(code_of(kind)).second) << epilogue;
+    }
+  }
+}
+
+}  // namespace
+}  // namespace tilehound::gemm
