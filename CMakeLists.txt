@@ -34,10 +34,11 @@ set(generated "${PROJECT_BINARY_DIR}/generated")
 file(GLOB_RECURSE kernel_files CONFIGURE_DEPENDS kernels/*)
 add_custom_command(
   OUTPUT "${generated}/embedded.cpp"
-  BYPRODUCTS "${generated}/knobs/hopper.hpp" "${generated}/knobs/portable.hpp"
+  BYPRODUCTS "${generated}/knobs/hopper.hpp" "${generated}/knobs/portable.hpp" "${generated}/knobs/flash.hpp"
   COMMAND "${CMAKE_COMMAND}" "-DKERNELS=${PROJECT_SOURCE_DIR}/kernels" "-DOUTPUT=${generated}/embedded.cpp"
           "-DKNOBS=${generated}/knobs" -P "${PROJECT_SOURCE_DIR}/cmake/generate_kernel_files.cmake"
   DEPENDS ${kernel_files} cmake/generate_kernel_files.cmake cmake/wgmma_shapes.cmake
+          cmake/wgmma_register_shapes.cmake
   VERBATIM)
 
 # A layer is every source under src/<name>, and links what follows its name.

@@ -1,6 +1,7 @@
 # Script mode: writes OUTPUT, a C++ source that embeds every file under KERNELS and the wgmma wrappers, and a
 # struct of knobs for each family into KNOBS.
 include("${CMAKE_CURRENT_LIST_DIR}/wgmma_shapes.cmake")
+include("${CMAKE_CURRENT_LIST_DIR}/wgmma_register_shapes.cmake")
 
 function(embed name text)
   set(entries "${entries}      {\"${name}\", R\"embedded(${text})embedded\"},\n" PARENT_SCOPE)
@@ -30,6 +31,8 @@ foreach(name IN LISTS names)
 endforeach()
 wgmma_shapes(text)
 embed("ptx/wgmma_shapes.cuh" "${text}")
+wgmma_register_shapes(text)
+embed("ptx/wgmma_register_shapes.cuh" "${text}")
 
 file(WRITE "${OUTPUT}" "#include \"jit/program.hpp\"
 const std::map<std::string, std::string, std::less<>>& tilehound::jit::embedded_files() {

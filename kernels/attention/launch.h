@@ -69,8 +69,8 @@ struct AttentionLaunch {
   int sorted_rounds = 0;
 
   // If max_parts > 1, the tiles of a last round that would leave SMs idle are cut along the keys into at most
-  // that many jobs, each with part_floats of scratch. tilehound_finish then runs, with a grid of (tiles that
-  // were cut, tile_heads * the most queries in a tile).
+  // that many jobs, each with part_floats of scratch. tilehound_finish then runs as a dependent launch, with
+  // a grid of (tiles that were cut, tile_heads * the most queries in a tile).
   int max_parts = 1;
   int part_floats = 0;
   int finish_threads = 0;
@@ -107,7 +107,8 @@ struct AttentionParams {
   int queries = 0;   // Of each sequence; with variable lengths, of the longest.
   int keys = 0;
   AttentionMask mask;
-  float scale = 1;  // Finite and not negative.
+  float scale = 1;        // Finite and not negative.
+  float base2_scale = 0;  // The launcher's: scale * log2(e), but never 0, so that it keeps an infinity.
 
   // Variable lengths: both or neither. batch + 1 ascending token numbers in device memory, from 0 to at most
   // total_queries and total_keys. Sequence b has the tokens from starts[b] up to starts[b + 1].
@@ -129,7 +130,7 @@ struct AttentionParams {
   HeadStrides lse_strides;
 };
 
-// Coordinates are (element, head, token, batch). A head or batch whose stride is 0 has only coordinate 0.
+// Coordinates are (element, head, token, batch).
 //
 // With variable lengths, token t of a sequence that has `length` tokens and ends before token `end` is at
 // (element, head, longest - length + t, end). So TMA's own bounds keep a box out of the next sequence.

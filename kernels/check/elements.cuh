@@ -58,7 +58,7 @@ __device__ inline bool is_poison(Dtype type, const void* array, i64 index) {
 // A thread's wrong elements. They are reported once, at its end, because all of them may be wrong.
 class Tally {
  public:
-  __device__ Tally(Dtype type, const void* output) : type_(type), output_(output) {}
+  __device__ Tally(Dtype type, const void* output, u64 tag = 0) : type_(type), output_(output), tag_(tag) {}
 
   __device__ void add(i64 index, double expected, double tolerance) {
     if (wrong_++ > 0) return;
@@ -69,7 +69,7 @@ class Tally {
 
   __device__ void report(Findings* findings) const {
     if (wrong_ == 0 || atomicAdd(&findings->wrong, wrong_) > 0) return;
-    findings->index = index_;
+    findings->index = index_ | tag_;
     findings->found = load(type_, output_, index_);
     findings->expected = expected_;
     findings->tolerance = tolerance_;
@@ -79,6 +79,7 @@ class Tally {
  private:
   Dtype type_;
   const void* output_;
+  u64 tag_;  // Bits of the reported index that say which of several outputs this is.
   u64 wrong_ = 0;
   i64 index_ = 0;
   double expected_ = 0;

@@ -20,4 +20,20 @@ __device__ __forceinline__ float minimum(float x, float y) {
   return x;
 }
 
+// The special function unit's. They are good to about 2^-22, and subnormal numbers count as zero.
+__device__ __forceinline__ float exp2(float value) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(value));
+  return value;
+}
+
+__device__ __forceinline__ float log2(float value) {
+  asm("lg2.approx.ftz.f32 %0, %0;" : "+f"(value));
+  return value;
+}
+
+__device__ __forceinline__ float reciprocal(float value) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(value));
+  return value;
+}
+
 }  // namespace tilehound::ptx

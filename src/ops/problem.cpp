@@ -3,6 +3,7 @@
 
 #include <algorithm>
 
+#include "ops/attention/problem.hpp"
 #include "ops/fields.hpp"
 #include "ops/gemm/problem.hpp"
 
@@ -11,7 +12,8 @@ namespace tilehound {
 ProblemPtr parse_problem(std::string_view text) {
   const Record record = parse_record(text);
   if (record.name == "gemm") return gemm::parse_fields(record.rest);
-  fail(Cause::kBadInput, "the operation is \"{}\"; expected gemm", record.name);
+  if (record.name == "attention") return attention::parse_fields(record.rest);
+  fail(Cause::kBadInput, "the operation is \"{}\"; expected gemm or attention", record.name);
 }
 
 double limit_us(const Problem& problem, const gpu::Device& device) {

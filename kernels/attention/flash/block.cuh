@@ -1,0 +1,75 @@
+// The constants of this config, and a thread's place in its block.
+#pragma once
+
+#include "attention/flash/plan.h"
+
+namespace tilehound::flash {
+
+constexpr Plan kPlan(Config{}, Config::kind);
+constexpr AttentionLaunch kLaunch = kPlan.launch;
+using Jobs = attention::Scheduler<kLaunch.tile_tokens, Config::pack, Config::tile_keys>;
+
+constexpr Dtype kType = Config::kind.type;
+constexpr int kHeadSize = Config::kind.head_size;
+constexpr int kConsumerWarps = Config::consumers * kGroupWarps;
+constexpr int kKeySlabBytes = Config::tile_keys * kSlabRowBytes;
+constexpr int kQuerySlabBytes = kGroupRows * kSlabRowBytes;
+
+// A thread has two rows of each matrix. Element i is in the row_of(i)-th, at column_of(i) + 2 * (lane % 4).
+using Scores = float[Config::tile_keys / 2];
+using Sums = float[kPlan.width / 2];
+constexpr int row_of(int element) { return element / 2 % 2; }
+constexpr int column_of(int element) { return element / 4 * 8 + element % 2; }
+
+// Swizzle patterns repeat every 1024 bytes.
+extern __shared__ __align__(1024) char shared_memory[];
+
+__device__ __forceinline__ u32 shared_address(int offset) {
+  return static_cast<u32>(__cvta_generic_to_shared(shared_memory)) + offset;
+}
+
+// The shuffle shows the compiler that a value is the same across the warp.
+__device__ __forceinline__ int uniform(int value) { return __shfl_sync(~0U, value, 0); }
+
+__device__ __forceinline__ u32 lane_index() { return threadIdx.x % 32; }
+__device__ __forceinline__ u32 block_rank() { return blockIdx.x % Config::cluster; }
+__device__ __forceinline__ u32 cluster_index() { return blockIdx.x / Config::cluster; }
+
+// A warp's first token, counted from the tile's.
+__device__ __forceinline__ int warp_token(u32 warp) {
+  return block_rank() * kPlan.block_tokens + warp * kPlan.warp_tokens;
+}
+
+// Which of its warp's rows is this thread's first or second.
+__device__ __forceinline__ u32 own_row(int row) { return lane_index() / 4 + 8 * row; }
+
+// Where a warp's rows of Q or O begin in their first slab.
+__device__ __forceinline__ u32 warp_rows_address(int offset, u32 warp) {
+  return shared_address(offset + warp / kGroupWarps * kPlan.group_bytes +
+                        warp % kGroupWarps * kWarpRows * kSlabRowBytes);
+}
+
+// What a lane adds to that, to load or store the 16 columns from 16 * `group` on as four 8x8 matrices.
+__device__ __forceinline__ u32 matrices_offset(int group) {
+  const u32 lane = lane_index();
+  const u32 first = lane % 16 * kSlabRowBytes + (lane / 16 ^ lane % 8) * 16;
+  return group / 4 * kQuerySlabBytes + (first ^ group % 4 * 32);
+}
+
+// The TMA coordinates of a token of Q or O, and of K or V; see AttentionMaps.
+__device__ __forceinline__ int4 query_corner(const AttentionParams& params, const Job& job, int token) {
+  return {0, job.head, params.queries - job.queries + token,
+          params.query_starts == nullptr ? job.sequence : job.query_start + job.queries};
+}
+
+__device__ __forceinline__ int4 key_corner(const AttentionParams& params, const Job& job, int token) {
+  return {0, static_cast<int>(params.schedule.group.quotient(job.head)), params.keys - job.keys + token,
+          params.query_starts == nullptr ? job.sequence : job.key_start + job.keys};
+}
+
+__device__ __forceinline__ int4 in_slab(int4 corner, int slab) {
+  corner.x = slab * kSlabElements;
+  return corner;
+}
+
+}  // namespace tilehound::flash

@@ -1,0 +1,83 @@
+// The two producer threads. Each walks the block's jobs by itself, so neither holds the other back.
+#pragma once
+
+#include "attention/flash/pipeline.cuh"
+#include "ptx/grid.cuh"
+#include "ptx/tma_4d.cuh"
+
+namespace tilehound::flash {
+
+template <class Visit>
+__device__ __forceinline__ void for_each_query_box(int4 corner, u32 group, Visit visit) {
+#pragma unroll 1
+  for (u32 warp = group * kGroupWarps; warp < (group + 1) * kGroupWarps; ++warp) {
+#pragma unroll
+    for (int slab = 0; slab < kPlan.slabs; ++slab) {
+      visit(warp_rows_address(kPlan.query_offset, warp) + slab * kQuerySlabBytes,
+            in_slab({0, corner.y, corner.z + warp_token(warp), corner.w}, slab));
+    }
+  }
+}
+
+__device__ __forceinline__ void load_queries(const AttentionParams& params, const AttentionMaps& maps) {
+  constexpr u32 kBytes = kGroupWarps * kPlan.slabs * kPlan.warp_tokens * Config::pack * kSlabRowBytes;
+  u32 number = 0;
+  Jobs::for_each_job(params, cluster_index(), [&](const Job& job) {
+    Announcements::job(number) = job;
+    const int4 corner = query_corner(params, job, job.token);
+    // The buffer is free only a step before it is needed again, which is too late to go to DRAM.
+    if (!Config::q_registers && number > 0) {
+#pragma unroll 1
+      for (u32 group = 0; group < Config::consumers; ++group) {
+        for_each_query_box(corner, group, [&](u32, int4 box) { ptx::prefetch_box_4d(&maps.q, box); });
+      }
+    }
+#pragma unroll 1
+    for (u32 group = 0; group < Config::consumers; ++group) {
+      const u32 barrier = Announcements::acquire(number, group, kBytes);
+      for_each_query_box(corner, group, [&](u32 address, int4 box) {
+        ptx::load_box_4d(address, &maps.q, box, barrier, ptx::l2_policy<Config::evict == kEvictQueries>());
+      });
+    }
+    ++number;
+  });
+  Announcements::job(number).steps = 0;
+  for (u32 group = 0; group < Config::consumers; ++group) Announcements::acquire(number, group, 0);
+}
+
+// Each block of a cluster loads its share of the tile's keys for all of them.
+__device__ __forceinline__ void load_tile(Ring& ring, const TensorMap* map, int4 corner) {
+  const u32 stage = ring.acquire();
+  const u64 policy = ptx::l2_policy<Config::evict == kEvictKeys>();
+#pragma unroll
+  for (int slab = 0; slab < kPlan.slabs; ++slab) {
+    const u32 address =
+        Ring::address(stage) + slab * kKeySlabBytes + block_rank() * kLaunch.key_box_tokens * kSlabRowBytes;
+    if constexpr (Config::cluster == 1) {
+      ptx::load_box_4d(address, map, in_slab(corner, slab), full_barrier(stage), policy);
+    } else {
+      ptx::multicast_box_4d(address, map, in_slab(corner, slab), full_barrier(stage),
+                            (1 << Config::cluster) - 1, policy);
+    }
+  }
+}
+
+__device__ __forceinline__ void load_keys_and_values(const AttentionParams& params,
+                                                     const AttentionMaps& maps) {
+  Ring ring;
+  int4 previous{0, -1, 0, 0};  // No head is negative.
+  Jobs::for_each_job(params, cluster_index(), [&](const Job& job) {
+    int4 corner = key_corner(params, job, job.first_key + block_rank() * kLaunch.key_box_tokens);
+#pragma unroll 1
+    for (int step = job.steps; step > 0; --step, corner.z += Config::tile_keys) {
+      load_tile(ring, &maps.k, corner);
+      if (previous.y >= 0) load_tile(ring, &maps.v, previous);
+      previous = corner;
+    }
+  });
+  if (previous.y >= 0) load_tile(ring, &maps.v, previous);
+  if (Config::pdl || params.schedule.units > params.schedule.whole_units) ptx::let_next_kernel_start();
+  if constexpr (Config::cluster > 1) ring.drain();
+}
+
+}  // namespace tilehound::flash

@@ -1,0 +1,96 @@
+// A warpgroup's two products: scores = Q @ K^T, and sums += weights @ V. Both only start the tensor cores.
+#pragma once
+
+#include "attention/flash/block.cuh"
+#include "ptx/convert.cuh"
+#include "ptx/mma.cuh"
+#include "ptx/wgmma_registers.cuh"
+
+namespace tilehound::flash {
+
+// Descriptors count in units of 16 bytes, and their start never carries into the upper half.
+__device__ __forceinline__ u64 moved(u64 descriptor, u32 bytes) {
+  return descriptor >> 32 << 32 | (static_cast<u32>(descriptor) + bytes / 16);
+}
+
+template <int kCount>
+__device__ __forceinline__ void pin_all(float (&matrix)[kCount]) {
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) ptx::pin(matrix[i]);
+}
+
+// An initialiser would become a loop, and put the matrix in local memory.
+template <int kCount>
+__device__ __forceinline__ void clear(float (&matrix)[kCount]) {
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) matrix[i] = 0;
+}
+
+class Queries {
+  static constexpr int kGroups = kPlan.width / 16;
+
+ public:
+  __device__ explicit Queries(u32 warp) : warp_(warp) {}
+
+  // Once a job's Q has landed.
+  __device__ __forceinline__ void fetch() {
+    if constexpr (Config::q_registers) {
+#pragma unroll
+      for (int group = 0; group < kGroups; ++group) {
+        ptx::load_matrices<false>(held_[group],
+                                  warp_rows_address(kPlan.query_offset, warp_) + matrices_offset(group));
+      }
+    }
+  }
+
+  __device__ __forceinline__ void multiply(Scores& scores, u32 keys_address) const {
+    const u64 keys = ptx::matrix_descriptor<kSlabRowBytes, 0>(keys_address);
+    const u64 queries = ptx::matrix_descriptor<kSlabRowBytes, 0>(
+        shared_address(kPlan.query_offset + warp_ / kGroupWarps * kPlan.group_bytes));
+    ptx::begin_products();
+#pragma unroll
+    for (int group = 0; group < kGroups; ++group) {
+      const u64 b = moved(keys, group / 4 * kKeySlabBytes + group % 4 * 32);
+      if constexpr (Config::q_registers) {
+        ptx::wgmma_from_registers<kType, true>(scores, held_[group], b, group > 0);
+      } else {
+        ptx::wgmma<kType, true, true>(scores, moved(queries, group / 4 * kQuerySlabBytes + group % 4 * 32), b,
+                                      group > 0);
+      }
+    }
+    ptx::commit_products();
+  }
+
+ private:
+  u32 warp_;
+  u32 held_[kGroups][4];
+};
+
+// The exponentials of one step, rounded. They never leave the registers.
+class Weights {
+  static constexpr int kGroups = Config::tile_keys / 16;
+
+ public:
+  __device__ __forceinline__ void round(const Scores& exponentials) {
+#pragma unroll
+    for (int i = 0; i < 4 * kGroups; ++i) {
+      held_[i / 4][i % 4] = ptx::narrow_pair<kType>(exponentials[2 * i], exponentials[2 * i + 1]);
+    }
+  }
+
+  __device__ __forceinline__ void multiply(Sums& sums, u32 values_address, bool add) const {
+    const u64 values = ptx::matrix_descriptor<kSlabRowBytes, kKeySlabBytes>(values_address);
+    ptx::begin_products();
+#pragma unroll
+    for (int group = 0; group < kGroups; ++group) {
+      ptx::wgmma_from_registers<kType, false>(sums, held_[group], moved(values, group * 16 * kSlabRowBytes),
+                                              add || group > 0);
+    }
+    ptx::commit_products();
+  }
+
+ private:
+  u32 held_[kGroups][4];
+};
+
+}  // namespace tilehound::flash
