@@ -1,0 +1,284 @@
+// Inputs and references for attention. They share no code with the kernels that they check.
+#pragma once
+
+#include "check/attention.h"
+#include "check/elements.cuh"
+#include "ptx/grid.cuh"
+#include "ptx/timer.cuh"
+
+namespace tilehound::check {
+
+// One token of one head. Rows are numbered as if every sequence had the full length.
+struct Row {
+  int sequence;
+  int head;
+  int token;
+};
+
+__device__ inline u64 row_count(const AttentionCase& c, int heads, int longest) {
+  return u64(c.call.batch) * heads * longest;
+}
+
+__device__ inline Row row_at(u64 number, int heads, int longest) {
+  return {int(number / longest / heads), int(number / longest % heads), int(number % longest)};
+}
+
+__device__ inline int length_of(const AttentionCase& c, int sequence, int longest) {
+  if (c.call.query_starts == nullptr) return longest;
+  return c.lengths.start(sequence + 1, longest) - c.lengths.start(sequence, longest);
+}
+
+__device__ inline i64 offset_of(const AttentionCase& c, Row row, int longest, const HeadStrides& strides) {
+  const i64 sequence = c.call.query_starts == nullptr ? row.sequence * strides.batch
+                                                      : c.lengths.start(row.sequence, longest) * strides.token;
+  return sequence + row.head * strides.head + row.token * strides.token;
+}
+
+// The keys that a query sees are those from `first` up to `end`.
+struct Sight {
+  Row first;
+  int end;
+};
+
+__device__ inline Sight sight_of(const AttentionCase& c, Row query) {
+  const AttentionParams& call = c.call;
+  const int keys = length_of(c, query.sequence, call.keys);
+  const int diagonal =
+      query.token + (call.mask.bottom_right ? keys - length_of(c, query.sequence, call.queries) : 0);
+  return {{query.sequence, query.head / (call.heads / call.kv_heads), max(diagonal - call.mask.before, 0)},
+          min(diagonal + call.mask.after + 1, keys)};
+}
+
+// The comparison is written so that NaN fails it.
+__device__ inline void expect_near(Tally& tally, double found, i64 index, double expected, double tolerance) {
+  if (found != expected && !(fabs(found - expected) <= tolerance)) tally.add(index, expected, tolerance);
+}
+
+class Verdicts {
+ public:
+  __device__ explicit Verdicts(const AttentionCase& c)
+      : case_(c), outputs_(c.kind.type, c.call.o), logs_(Dtype::kF32, c.call.lse, kLogSumExpBit) {}
+
+  __device__ void expect_output(Row row, int column, double expected, double tolerance) {
+    const i64 index = offset_of(case_, row, case_.call.queries, case_.call.o_strides) + column;
+    expect_near(outputs_, load(case_.kind.type, case_.call.o, index), index, expected, tolerance);
+  }
+
+  __device__ void expect_log_sum_exp(Row row, double expected, double tolerance) {
+    if (case_.call.lse == nullptr) return;
+    const i64 index = offset_of(case_, row, case_.call.queries, case_.call.lse_strides);
+    expect_near(logs_, case_.call.lse[index], index, expected, isinf(expected) ? 0 : tolerance);
+  }
+
+  __device__ void report(Findings* findings) const {
+    outputs_.report(findings);
+    logs_.report(findings);
+  }
+
+ private:
+  const AttentionCase& case_;
+  Tally outputs_;
+  Tally logs_;
+};
+
+// ---- Lengths
+
+__device__ inline void write_lengths(const AttentionCase& c) {
+  if (c.call.query_starts == nullptr) return;
+  for (u64 i = thread_index(); i <= c.call.batch; i += thread_count()) {
+    const_cast<int*>(c.call.query_starts)[i] = c.lengths.start(i, c.call.queries);
+    const_cast<int*>(c.call.key_starts)[i] = c.lengths.start(i, c.call.keys);
+  }
+}
+
+extern "C" __global__ void write_starts(AttentionCase c) { write_lengths(c); }
+
+// ---- Edges
+
+constexpr int kPiece = 8;  // Elements that a thread handles together.
+
+__device__ inline u32 bits_of(const AttentionCase& c, Row row) {
+  return hash(hash(hash(c.seed, row.sequence), row.head), row.token);
+}
+
+__device__ inline bool looks_forward(const AttentionCase& c, Row query) { return bits_of(c, query) >> 31; }
+
+__device__ inline float edge_value(u32 row_bits, int column) { return int(hash(row_bits, column) % 31) - 15; }
+
+// Which digit a column holds, or -1. They are spread over the head, at places that change with the seed.
+__device__ inline int digit_in(const AttentionCase& c, int column) {
+  const int spacing = c.kind.head_size / kEdgeDigits;
+  return column % spacing == c.seed % spacing && column / spacing < kEdgeDigits ? column / spacing : -1;
+}
+
+// Calls visit(row, first column) for each piece of each row that exists.
+template <class Visit>
+__device__ void for_each_piece(const AttentionCase& c, int heads, int longest, Visit visit) {
+  const u32 pieces = c.kind.head_size / kPiece;
+  for (u64 i = thread_index(); i < row_count(c, heads, longest) * pieces; i += thread_count()) {
+    const Row row = row_at(i / pieces, heads, longest);
+    if (row.token < length_of(c, row.sequence, longest)) visit(row, int(i % pieces) * kPiece);
+  }
+}
+
+template <class Value>
+__device__ void fill(const AttentionCase& c, const void* tensor, const HeadStrides& strides, int heads,
+                     int longest, Value value) {
+  for_each_piece(c, heads, longest, [&](Row row, int first) {
+    uint4 piece;
+#pragma unroll
+    for (int i = 0; i < kPiece; ++i) store(c.kind.type, &piece, i, value(row, first + i));
+    u16* start = static_cast<u16*>(const_cast<void*>(tensor)) + offset_of(c, row, longest, strides);
+    *reinterpret_cast<uint4*>(start + first) = piece;
+  });
+}
+
+// If `late`, the next kernel may start long before anything is written.
+extern "C" __global__ void __launch_bounds__(1024) write_edges(AttentionCase c, bool late) {
+  if (late) {
+    constexpr u64 kDelayNs = 100'000;
+    ptx::let_next_kernel_start();
+    for (const u64 start = ptx::nanoseconds(); ptx::nanoseconds() - start < kDelayNs;) {
+    }
+  }
+  const AttentionParams& call = c.call;
+  write_lengths(c);
+  fill(c, call.q, call.q_strides, call.heads, call.queries, [&](Row row, int column) {
+    const int digit = digit_in(c, column);
+    return digit < 0 ? 0 : (looks_forward(c, row) ? kEdgeUnit : -kEdgeUnit) * (1 << 4 * digit);
+  });
+  fill(c, call.k, call.k_strides, call.kv_heads, call.keys, [&](Row row, int column) {
+    const int digit = digit_in(c, column);
+    return digit < 0 ? 1.0F : row.token >> 4 * digit & 15;
+  });
+  fill(c, call.v, call.v_strides, call.kv_heads, call.keys,
+       [&](Row row, int column) { return edge_value(bits_of(c, row), column); });
+}
+
+extern "C" __global__ void compare_edges(AttentionCase c, Findings* findings) {
+  Verdicts verdicts(c);
+  for_each_piece(c, c.call.heads, c.call.queries, [&](Row query, int first) {
+    const Sight sight = sight_of(c, query);
+    const bool blind = sight.end <= sight.first.token;
+    Row key = sight.first;
+    if (looks_forward(c, query)) key.token = sight.end - 1;
+    for (int column = first; column < first + kPiece; ++column) {
+      // Rounding the weight and the result costs at most 1/8. Any other value differs by 1 or more.
+      verdicts.expect_output(query, column, blind ? 0 : edge_value(bits_of(c, key), column), blind ? 0 : 0.25);
+    }
+    const double logit = (looks_forward(c, query) ? 1.0 : -1.0) * key.token * kEdgeUnit * kEdgeScale;
+    if (first == 0) verdicts.expect_log_sum_exp(query, blind ? log(0.0) : logit, 1e-3 + 0x1p-20 * fabs(logit));
+  });
+  verdicts.report(findings);
+}
+
+// ---- FP64
+
+constexpr int kWarps = kThreads / 32;
+
+// What a warp has made of its share of a row's keys. Weights are relative to exp(highest).
+struct Partial {
+  double highest;
+  double weight;
+  double magnitude;  // The largest sum of a logit's terms without their signs.
+  double sum[32 * kPiece];
+  double squares[32 * kPiece];  // Of the terms of `sum`.
+};
+
+__device__ inline void load_piece(double (&piece)[kPiece], const AttentionCase& c, const void* tensor,
+                                  i64 offset) {
+  const int first = threadIdx.x % 32 * kPiece;
+  uint4 bits{};
+  if (first < c.kind.head_size)
+    bits = *reinterpret_cast<const uint4*>(static_cast<const u16*>(tensor) + offset + first);
+#pragma unroll
+  for (int i = 0; i < kPiece; ++i) piece[i] = load(c.kind.type, &bits, i);
+}
+
+__device__ inline double warp_sum(double value) {
+  for (int lanes = 16; lanes > 0; lanes /= 2) value += __shfl_xor_sync(~0U, value, lanes);
+  return value;
+}
+
+__device__ inline void attend(Partial& partial, const AttentionCase& c, Row query, const Sight& sight) {
+  const AttentionParams& call = c.call;
+  double q[kPiece], k[kPiece], v[kPiece], sum[kPiece]{}, squares[kPiece]{};
+  double highest = -1e300, weight = 0, magnitude = 0;
+  load_piece(q, c, call.q, offset_of(c, query, call.queries, call.q_strides));
+  Row key = sight.first;
+  for (key.token += threadIdx.x / 32; key.token < sight.end; key.token += kWarps) {
+    load_piece(k, c, call.k, offset_of(c, key, call.keys, call.k_strides));
+    load_piece(v, c, call.v, offset_of(c, key, call.keys, call.v_strides));
+    double dot = 0, unsigned_dot = 0;
+#pragma unroll
+    for (int i = 0; i < kPiece; ++i) {
+      dot += q[i] * k[i];
+      unsigned_dot += fabs(q[i] * k[i]);
+    }
+    const double logit = warp_sum(dot) * call.scale;
+    magnitude = fmax(magnitude, warp_sum(unsigned_dot) * call.scale);
+    const double kept = logit > highest ? exp(highest - logit) : 1;
+    const double added = logit > highest ? 1 : exp(logit - highest);
+    highest = fmax(highest, logit);
+    weight = weight * kept + added;
+#pragma unroll
+    for (int i = 0; i < kPiece; ++i) {
+      sum[i] = sum[i] * kept + added * v[i];
+      squares[i] = squares[i] * kept * kept + added * v[i] * added * v[i];
+    }
+  }
+  if (threadIdx.x % 32 == 0) {
+    partial.highest = highest;
+    partial.weight = weight;
+    partial.magnitude = magnitude;
+  }
+#pragma unroll
+  for (int i = 0; i < kPiece; ++i) {
+    partial.sum[threadIdx.x % 32 * kPiece + i] = sum[i];
+    partial.squares[threadIdx.x % 32 * kPiece + i] = squares[i];
+  }
+}
+
+// A kernel rounds each weight, and the result, to the problem's type. The weights' errors are independent, so
+// together they stay within four times their root sum of squares, which is about nine standard deviations. The
+// smaller terms are for fp32 logits and sums, approximate exponentials, and f16's subnormal numbers.
+__device__ inline void judge(Verdicts& verdicts, const Partial (&partials)[kWarps], const AttentionCase& c,
+                             Row query, int keys) {
+  const int column = threadIdx.x;
+  double highest = -1e300, magnitude = 0, weight = 0, sum = 0, squares = 0;
+  for (const Partial& partial : partials) highest = fmax(highest, partial.highest);
+  for (const Partial& partial : partials) {
+    const double factor = exp(partial.highest - highest);
+    magnitude = fmax(magnitude, partial.magnitude);
+    weight += partial.weight * factor;
+    sum += partial.sum[column] * factor;
+    squares += partial.squares[column] * factor * factor;
+  }
+  const double unit = c.kind.type == Dtype::kBf16 ? 0x1p-8 : 0x1p-11;
+  const double arithmetic = 0x1p-13 + 0x1p-21 * magnitude + 0x1p-26 * keys;
+  const double expected = keys > 0 ? sum / weight : 0;
+  const double tolerance = (unit + arithmetic) * (fabs(expected) + 4 * sqrt(squares) / weight) +
+                           0x1p-22 * (1 + sqrt(double(keys)) / weight);
+  verdicts.expect_output(query, column, expected, keys > 0 ? tolerance : 0);
+  if (column == 0) verdicts.expect_log_sum_exp(query, highest + log(weight), 2 * arithmetic);
+}
+
+// A block checks one row out of each `stride` at a time.
+extern "C" __global__ void __launch_bounds__(kThreads)
+    compare_with_reference(AttentionCase c, u64 stride, Findings* findings) {
+  __shared__ Partial partials[kWarps];
+  Verdicts verdicts(c);
+  const u64 rows = row_count(c, c.call.heads, c.call.queries);
+  for (u64 first = blockIdx.x * stride; first < rows; first += gridDim.x * stride) {
+    const Row query = row_at(first + hash(c.seed, first) % min(stride, rows - first), c.call.heads, c.call.queries);
+    if (query.token >= length_of(c, query.sequence, c.call.queries)) continue;
+    const Sight sight = sight_of(c, query);
+    attend(partials[threadIdx.x / 32], c, query, sight);
+    __syncthreads();
+    if (threadIdx.x < c.kind.head_size) judge(verdicts, partials, c, query, sight.end - sight.first.token);
+    __syncthreads();
+  }
+  verdicts.report(findings);
+}
+
+}  // namespace tilehound::check

@@ -1,0 +1,165 @@
+#include "ops/attention/flash_model.hpp"
+
+#include <algorithm>
+
+#include "attention/flash/plan.h"
+#include "ops/attention/kernel.hpp"
+#include "ops/attention/schedule.hpp"
+
+namespace tilehound::attention {
+namespace {
+
+using flash::Knobs;
+
+const std::vector<int>& declared_values(std::string_view knob) {
+  return std::ranges::find(find_family("flash").knobs, knob, &Knob::name)->values;
+}
+
+// Without pointers, but with the mark of variable lengths.
+AttentionParams planned_call(const Shape& shape) {
+  static constexpr int kNeverRead = 0;
+  AttentionParams call = dense_call(shape);
+  if (shape.variable_lengths) call.query_starts = call.key_starts = &kNeverRead;
+  return call;
+}
+
+bool fits_shared_memory(const Query& query, const Knobs& knobs) {
+  return flash::Plan(knobs, query.shape.kind).launch.shared_bytes <= query.device.shared_per_block;
+}
+
+// A store through TMA if that leaves four stages, and then as many stages as help.
+Knobs with_buffers(const Query& query, Knobs knobs) {
+  knobs.stages = 4;
+  knobs.store = knobs.consumers > 1 ? flash::kStoreStaged : flash::kStoreDirect;
+  if (!fits_shared_memory(query, knobs)) knobs.store = flash::kStoreDirect;
+  for (Knobs deeper = knobs; const int stages : {5, 6, 8}) {
+    deeper.stages = stages;
+    if (fits_shared_memory(query, deeper)) knobs = deeper;
+  }
+  return knobs;
+}
+
+// The clocks of an SM for one step of all its warpgroups.
+double step_clocks(const flash::Plan& plan, const Knobs& knobs) {
+  constexpr double kFlopsPerClock = 4096;
+  constexpr double kSoftmaxClocksPerKey = 4.6;  // A warpgroup's; the exponentials alone take 4.
+  constexpr double kStepClocks = 60;
+  constexpr double kLatencyClocks = 300;
+  // Reading Q from shared memory bounds a product of few keys.
+  const double score_columns = knobs.q_registers ? knobs.tile_keys : std::max(knobs.tile_keys * 1.02, 100.0);
+  const double scores = 2.0 * flash::kGroupRows * plan.width * score_columns / kFlopsPerClock;
+  const double values = 2.0 * flash::kGroupRows * plan.width * knobs.tile_keys / kFlopsPerClock;
+  const double softmax = kSoftmaxClocksPerKey * knobs.tile_keys;
+  const double alone = scores + 1.5 * softmax + kLatencyClocks + (knobs.overlap ? 0 : values);
+  return std::max(alone, knobs.consumers * (std::max(scores + values, softmax) + kStepClocks));
+}
+
+// The steps of an average tile.
+double mean_steps(const Shape& shape, const AttentionLaunch& launch, double longest) {
+  const auto queries = static_cast<double>(shape.queries);
+  const double seen = visible_pairs(shape) / queries;
+  if (seen >= static_cast<double>(shape.keys)) return longest;
+  // A slanted edge is covered with whole tiles and whole steps, which line up if a tile is whole steps.
+  const double tokens = std::min<double>(launch.tile_tokens, queries);
+  const double edges = shape.mask.before < kMaxLength && shape.mask.after < kMaxLength ? 2 : 1;
+  const double rounding = launch.tile_tokens % launch.tile_keys == 0 ? 0 : 0.45;
+  return std::clamp((seen + edges * tokens / 2) / launch.tile_keys + rounding, 1.0, longest);
+}
+
+}  // namespace
+
+const char* flash_objection(const Query& query, const Knobs& knobs) {
+  constexpr int kOtherRegisters = 30;
+  const flash::Plan plan(knobs, query.shape.kind);
+  if (!fits_shared_memory(query, knobs)) return "it needs too much shared memory";
+  if (plan.held_registers + kOtherRegisters > plan.consumer_registers) return "it needs too many registers";
+  if (knobs.parts > 1 && !query.scratch) return "it needs scratch memory";
+  return objection(plan.launch, query.shape.kind, planned_call(query.shape));
+}
+
+double flash_us(const Query& query, const Knobs& knobs) {
+  constexpr double kLaunchUs = 3.5;
+  constexpr double kJoinUs = 2.5;
+  constexpr double kJobClocks = 250;
+  constexpr double kL2Share = 0.03;    // Of a step's time, at 128 rows for each load of K and V.
+  constexpr double kSmBytesPerUs = 6e4;  // The most that one SM draws from DRAM.
+  const Shape& shape = query.shape;
+  const gpu::Device& device = query.device;
+  const flash::Plan plan(knobs, shape.kind);
+  const AttentionLaunch& launch = plan.launch;
+  Shape full = shape;
+  full.variable_lengths = false;
+  const AttentionParams call = dense_call(full);
+  const int resident = std::max(device.sms / knobs.cluster, 1);
+  const AttentionSchedule schedule = make_schedule(launch, call, resident, kMaxScratchBytes);
+
+  const auto tiles = static_cast<double>(count_tiles(launch, call));
+  const auto longest = static_cast<double>(longest_steps(launch, call));
+  const double steps = mean_steps(shape, launch, longest);
+  const double cut_rounds = ceil_div(schedule.units - schedule.whole_units, schedule.clusters);
+  const double whole_rounds = schedule.sorted_units > 0 ? std::max(tiles / resident + 0.2, longest / steps)
+                                                        : ceil_div(schedule.whole_units, schedule.clusters);
+  const double own_steps = whole_rounds * steps + cut_rounds * std::ceil(steps / schedule.parts.value);
+
+  const double clocks_per_us = device.sustained_flops / 4096 / device.sms / 1e6;
+  const double step = step_clocks(plan, knobs) * (1 + kL2Share * 2 / (knobs.consumers * knobs.cluster));
+  const double arithmetic = (own_steps * step + (whole_rounds + cut_rounds) * kJobClocks) / clocks_per_us;
+
+  // Heads that share their keys but not their tile find some of them in L2.
+  const double step_bytes = 4.0 * knobs.tile_keys * shape.kind.head_size;
+  const double readers = static_cast<double>(shape.heads / shape.kv_heads / knobs.pack) * schedule.strip_tiles.value;
+  const double memory = std::max(1e6 * tiles * steps * step_bytes / readers / device.sustained_bandwidth,
+                                 own_steps * step_bytes / kSmBytesPerUs / knobs.cluster);
+  return kLaunchUs + std::max(arithmetic, memory) + 0.05 * std::min(arithmetic, memory) +
+         (cut_rounds > 0 ? kJoinUs : 0);
+}
+
+std::vector<Knobs> flash_proposals(const Query& query) {
+  const Shape& shape = query.shape;
+  const bool few_queries = shape.queries * (shape.heads / shape.kv_heads) <= flash::kGroupRows;
+  std::vector<Knobs> proposals;
+  for (const int pack : declared_values("pack")) {
+    if (shape.heads / shape.kv_heads % pack != 0) continue;
+    for (const int consumers : declared_values("consumers")) {
+      for (const int tile_keys : declared_values("tile_keys")) {
+        Knobs knobs = with_buffers(query, {.consumers = consumers,
+                                           .tile_keys = tile_keys,
+                                           .pack = pack,
+                                           .q_registers = consumers > 1,
+                                           .parts = query.scratch ? 128 : 1,
+                                           .evict = few_queries ? flash::kEvictKeys : flash::kEvictNothing,
+                                           .pdl = query.mode == Mode::kOffline});
+        if (flash_objection(query, knobs) != nullptr) knobs.q_registers = 0;
+        proposals.push_back(knobs);
+      }
+    }
+  }
+  return proposals;
+}
+
+std::vector<Knobs> flash_neighbours(const Query& query, const Knobs& knobs) {
+  std::vector<Knobs> found;
+  const auto vary = [&](int Knobs::*knob, std::initializer_list<int> values) {
+    for (const int value : values) (found.emplace_back(knobs).*knob) = value;
+  };
+  vary(&Knobs::cluster, {1, 2});
+  vary(&Knobs::q_registers, {0, 1});
+  vary(&Knobs::overlap, {1, 2});
+  vary(&Knobs::turns, {1, 2, 0});
+  if (query.shape.kind.head_size <= 96) vary(&Knobs::polynomial, {0, 1, 2, 4});
+  if (query.shape.mask.after < kMaxLength) vary(&Knobs::sorted, {4, 8, 2, 16});
+  vary(&Knobs::pack, {knobs.pack * 2, knobs.pack / 2});
+  vary(&Knobs::store, {0, 1});
+  vary(&Knobs::pdl, {0, 1});
+  vary(&Knobs::evict, {0, 1, 2});
+  for (const int change : {16, -16, 32, -32}) {
+    Knobs other = knobs;
+    other.tile_keys += change;
+    found.push_back(with_buffers(query, other));
+  }
+  vary(&Knobs::stages, {knobs.stages + 1, knobs.stages - 1, knobs.stages + 2, knobs.stages - 2, 12});
+  vary(&Knobs::parts, {1, 128});
+  return found;
+}
+
+}  // namespace tilehound::attention

@@ -1,0 +1,113 @@
+#include "ops/attention/trial.hpp"
+
+#include "base/error.hpp"
+#include "ops/attention/trial_checks.hpp"
+#include "vendor/cudnn.hpp"
+
+namespace tilehound::attention {
+namespace {
+
+static_assert(kMaxScratchBytes <= kWorkspaceBytes);
+
+// Sequences of full length that lie end to end are an ordinary batch.
+vendor::HeadStrides vendor_strides(const Shape& shape, const HeadStrides& strides, int64_t tokens) {
+  return {shape.variable_lengths ? tokens * strides.token : strides.batch, strides.head, strides.token};
+}
+
+// Nothing if cuDNN's masks cannot say it.
+std::optional<vendor::Attention> vendor_attention(const Shape& shape) {
+  const AttentionMask& mask = shape.mask;
+  const int64_t shift = mask.bottom_right ? shape.keys - shape.queries : 0;
+  const bool windowed = mask.before < kMaxLength;
+  // A single query at the bottom right has no later key, so its causal mask is not spelled out.
+  const bool causal = mask.after == 0 || (windowed && shift + 1 >= shape.keys);
+  if (!causal && (windowed || mask.after < kMaxLength)) return std::nullopt;
+
+  const AttentionParams call = dense_call(shape);
+  const vendor::Causal alignment = mask.bottom_right ? vendor::Causal::kBottomRight : vendor::Causal::kTopLeft;
+  return vendor::with_simplest_mask({.bf16 = shape.kind.type == Dtype::kBf16,
+                                     .batch = shape.batch,
+                                     .heads = shape.heads,
+                                     .kv_heads = shape.kv_heads,
+                                     .queries = shape.queries,
+                                     .keys = shape.keys,
+                                     .head_size = shape.kind.head_size,
+                                     .scale = call.scale,
+                                     .causal = causal ? alignment : vendor::Causal::kNo,
+                                     .window = windowed ? mask.before + 1 : 0,
+                                     .q = vendor_strides(shape, call.q_strides, shape.queries),
+                                     .k = vendor_strides(shape, call.k_strides, shape.keys),
+                                     .v = vendor_strides(shape, call.v_strides, shape.keys),
+                                     .o = vendor_strides(shape, call.o_strides, shape.queries)});
+}
+
+// Runs `attempt`, and swallows the news that the library is missing or cannot do it.
+void if_available(const std::function<void()>& attempt) {
+  try {
+    attempt();
+  } catch (const Error& error) {
+    if (error.cause() != Cause::kUnavailable) throw;
+  }
+}
+
+class AttentionTrial final : public Trial {
+ public:
+  AttentionTrial(const Shape& shape, Workbench& workbench)
+      : shape_(shape), workbench_(workbench), checker_(shape, workbench) {}
+
+  std::string objection(const jit::Cubin& cubin) override {
+    try {
+      read_launch(cubin);  // The workbench may hold this cubin as another operation's kernel.
+      const AttentionLaunch& launch = workbench_.loaded<Kernel>(cubin).description();
+      const char* reason = attention::objection(launch, shape_.kind, checker_.timed_call(0));
+      return reason == nullptr ? "" : reason;
+    } catch (const Error& error) {
+      if (error.cause() == Cause::kOutOfMemory) throw;
+      return error.what();
+    }
+  }
+
+  void fill_operands(int sets) override { checker_.fill_operands(sets); }
+
+  TimedCall call(const jit::Cubin& cubin) override {
+    return [this, &kernel = workbench_.loaded<Kernel>(cubin)](int set) {
+      kernel.launch(checker_.timed_call(set), workbench_.stream());
+    };
+  }
+
+  std::vector<Rival> rivals() override {
+    std::vector<vendor::AttentionPlan> plans;
+    if (const std::optional<vendor::Attention> attention = vendor_attention(shape_)) {
+      if_available([&] { plans = vendor::Cudnn(workbench_.stream()).plans(*attention, kWorkspaceBytes); });
+    }
+    Rival cudnn{.name = "cudnn"};
+    for (const vendor::AttentionPlan& plan : plans) {
+      const TimedCall choice = [this, plan](int set) {
+        const AttentionParams call = checker_.timed_call(set);
+        plan.attend({call.q, call.k, call.v, call.o}, {workbench_.workspace(), kWorkspaceBytes});
+      };
+      if_available([&] {
+        choice(0);
+        cudnn.choices.push_back({choice, ""});
+      });
+    }
+    return cudnn.choices.empty() ? std::vector<Rival>{} : std::vector{cudnn};
+  }
+
+  std::string check(Check check, const jit::Cubin& cubin) override {
+    return checker_.run(check, workbench_.loaded<Kernel>(cubin));
+  }
+
+ private:
+  Shape shape_;
+  Workbench& workbench_;
+  Checker checker_;
+};
+
+}  // namespace
+
+std::unique_ptr<Trial> make_trial(const Shape& shape, Workbench& workbench) {
+  return std::make_unique<AttentionTrial>(shape, workbench);
+}
+
+}  // namespace tilehound::attention

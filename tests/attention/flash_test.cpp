@@ -1,0 +1,194 @@
+#include <gtest/gtest.h>
+
+#include <algorithm>
+#include <set>
+#include <thread>
+
+#include "attention/shapes.hpp"
+#include "base/error.hpp"
+#include "jit/compiler.hpp"
+#include "jit/pool.hpp"
+#include "ops/attention/kernel.hpp"
+#include "ops/attention/problem.hpp"
+#include "ops/attention/space.hpp"
+#include "ops/workbench.hpp"
+#include "referee/referee.hpp"
+#include "support/gpu.hpp"
+
+namespace tilehound::attention {
+namespace {
+
+struct Variant {
+  AttentionKind kind;
+  Config config;
+};
+
+// A few random feasible configs that have every value of every knob among them.
+std::vector<Variant> variants_with_every_knob_value(const gpu::Device& device) {
+  const Family& family = find_family("flash");
+  std::vector<std::set<int>> missing;
+  for (const Knob& knob : family.knobs) missing.emplace_back(knob.values.begin(), knob.values.end());
+  RandomShapes random(4);
+  std::vector<Variant> variants;
+  while (!std::ranges::all_of(missing, &std::set<int>::empty) && variants.size() < 40) {
+    Variant variant{{variants.size() % 2 == 0 ? Dtype::kBf16 : Dtype::kF16}, {&family}};
+    for (int attempt = 0; attempt < 1000; ++attempt) {
+      variant.kind.head_size = random.one_of({64, 128, 256, 8 * random.between(1, 32)});
+      variant.config.values.clear();
+      for (size_t i = 0; i < missing.size(); ++i) {
+        const std::vector<int> choices = missing[i].empty() || random.between(0, 999) < attempt
+                                             ? family.knobs[i].values
+                                             : std::vector(missing[i].begin(), missing[i].end());
+        variant.config.values.push_back(choices[random.between(0, static_cast<int>(choices.size()) - 1)]);
+      }
+      constexpr int kEveryPack = 16 * 3 * 5 * 7;
+      if (objection({{1, kEveryPack, 1, 1, 1, variant.kind}, device}, variant.config).empty()) break;
+    }
+    for (size_t i = 0; i < missing.size(); ++i) missing[i].erase(variant.config.values[i]);
+    variants.push_back(variant);
+  }
+  EXPECT_LT(variants.size(), 40) << "some knob value is never feasible";
+  return variants;
+}
+
+// Calls `check` with each variant's kernel. A kernel that does not compile is a failure.
+template <class Check>
+void for_each_compiled(const std::vector<Variant>& variants, const gpu::Device& device, Check check) {
+  jit::CompilePool pool(static_cast<int>(std::thread::hardware_concurrency()));
+  std::vector<std::shared_future<jit::CubinPtr>> cubins;
+  cubins.reserve(variants.size());
+  for (const Variant& each : variants) cubins.push_back(pool.submit(program(each.kind, each.config, device)));
+  for (size_t i = 0; i < variants.size(); ++i) {
+    SCOPED_TRACE(formatted("d={} {}", variants[i].kind.head_size, to_string(variants[i].config)));
+    EXPECT_NO_THROW(check(i, cubins[i].get()));
+  }
+}
+
+Variant first_choice(const Shape& shape, const gpu::Device& device) {
+  return {shape.kind, rank({shape, device}, 1).front().config};
+}
+
+TEST(FlashFamily, EveryKnobValueAndTheModelsChoicesCompile) {
+  const gpu::Device device = gpu::named_device("h100");
+  std::vector<Variant> variants = variants_with_every_knob_value(device);
+  for (const int size : {64, 128, 256}) {
+    variants.push_back(first_choice({4, 16, 16, 8192, 8192, {Dtype::kBf16, size}}, device));
+  }
+  for_each_compiled(variants, device, [&](size_t i, const jit::CubinPtr& cubin) {
+    EXPECT_EQ(read_launch(*cubin).kind, variants[i].kind);
+    EXPECT_LE(read_launch(*cubin).shared_bytes, device.shared_per_block);
+  });
+}
+
+TEST(FlashFamily, TheChecksCompile) {
+  EXPECT_NO_THROW(jit::compile(check_program("check/attention.cuh", gpu::named_device("h100"))));
+}
+
+TEST(FlashModel, EveryProblemHasFeasibleChoicesWithAndWithoutScratch) {
+  const gpu::Device device = gpu::named_device("h100");
+  RandomShapes random(5);
+  for (int size = 8; size <= 256; size += 8) {
+    const Query query{random.next({Dtype::kF16, size}, random.between(1, 9)), device, Mode::kMixed, false};
+    SCOPED_TRACE(make_problem(query.shape)->text());
+    EXPECT_EQ(objection(query, general_config(query.shape.kind, device)), "");
+    const Candidate first = rank(query, 3).at(0);
+    EXPECT_GT(first.predicted_us, limit_us(*make_problem(query.shape), device) / 2);
+    EXPECT_NE(to_string(first.config).find("parts=1,"), std::string::npos);
+    EXPECT_FALSE(neighbours(query, first.config).empty());
+  }
+}
+
+TEST(FlashModel, DecodingPacksTheHeadsAndCutsTheKeys) {
+  const std::string config =
+      to_string(first_choice({1, 28, 4, 1, 32768, {Dtype::kBf16, 128}}, gpu::named_device("h100")).config);
+  EXPECT_NE(config.find("pack=7,"), std::string::npos) << config;
+  EXPECT_NE(config.find("parts=128,"), std::string::npos) << config;
+}
+
+TEST(FlashModel, OtherGpusAreToldWhatAttentionNeeds) {
+  EXPECT_THROW(first_choice({1, 1, 1, 1, 1}, gpu::named_device("a100")), Error);
+}
+
+class GpuFlash : public ::testing::Test {
+ protected:
+  void SetUp() override {
+    TILEHOUND_REQUIRE_GPU();
+    referee_ = referee::start_referee({});
+    if (referee_->device().compute != 90) GTEST_SKIP() << "attention needs Hopper";
+  }
+
+  // A fault or a hang costs seconds, so a test stops after a few of them.
+  void expect_right(const Shape& shape, const jit::CubinPtr& cubin) {
+    if (crashes_ >= 3) return;
+    const ProblemPtr problem = make_problem(shape);
+    const Verdict verdict = referee_->verify(*problem, cubin);
+    EXPECT_EQ(verdict.outcome, Outcome::kTimed) << problem->text() << ": " << verdict.reason;
+    if (verdict.outcome == Outcome::kFault || verdict.outcome == Outcome::kTimeout) ++crashes_;
+  }
+
+  std::unique_ptr<referee::Referee> referee_;
+  int crashes_ = 0;
+};
+
+TEST_F(GpuFlash, TheModelsChoicesPassTheReferee) {
+  std::vector<Shape> shapes;
+  std::vector<Variant> variants;
+  for (const char* fields : {"heads=1,q=128,d=128",
+                             "heads=1,q=1,d=64",
+                             "batch=4,heads=17,q=2048,d=128",
+                             "batch=8,heads=32,kv_heads=8,q=1024,d=128,causal",
+                             "batch=3,heads=32,q=1999,d=64,causal",
+                             "batch=3,heads=8,q=2001,d=256,causal",
+                             "batch=2,heads=8,q=3000,d=80,causal,window=512",
+                             "batch=1,heads=32,kv_heads=8,q=1,kv=32768,d=128",
+                             "batch=19,heads=28,kv_heads=4,q=3,kv=4001,d=128,causal,bottom_right",
+                             "heads=4,q=700,kv=200,d=128,causal,bottom_right",
+                             "heads=4,q=200,kv=700,d=128,causal",
+                             "batch=40,heads=8,kv_heads=2,q=600,kv=900,d=128,causal,bottom_right,varlen",
+                             "batch=9,heads=16,kv_heads=1,q=2,kv=9000,d=64,varlen"}) {
+    shapes.push_back(*shape_of(*parse_fields(fields, shapes.size() % 2 == 0 ? Dtype::kBf16 : Dtype::kF16)));
+    variants.push_back(first_choice(shapes.back(), referee_->device()));
+  }
+  for_each_compiled(variants, referee_->device(),
+                    [&](size_t i, const jit::CubinPtr& cubin) { expect_right(shapes[i], cubin); });
+}
+
+TEST_F(GpuFlash, EveryKnobValuePassesTheRefereeOnRandomProblems) {
+  const std::vector<Variant> variants = variants_with_every_knob_value(referee_->device());
+  RandomShapes random(6);
+  for_each_compiled(variants, referee_->device(), [&](size_t i, const jit::CubinPtr& cubin) {
+    for (int repeat = 0; repeat < 8; ++repeat)
+      expect_right(random.next(variants[i].kind, read_launch(*cubin).tile_heads), cubin);
+  });
+}
+
+TEST_F(GpuFlash, TheRefereeRefusesAFlawedKernel) {
+  struct Flaw {
+    const char* file;
+    std::string right;
+    const char* wrong;
+  };
+  const Flaw flaws[] = {
+      {"mask.cuh", "return column >= end;", "return column > end;"},
+      {"softmax.cuh", "if (!raised_) return;", "return;"},
+      {"softmax.cuh", "totals_.weight[row_of(i)] += scores[i];", "if (i != 9) totals_.weight[row_of(i)] += scores[i];"},
+      {"store.cuh", "log_weight * kLn2;", "log_weight;"},
+      {"store.cuh", "return token() < job.queries;", "return token() <= job.queries;"}};
+  const ProblemPtr problem = parse_fields("heads=3,q=1000,d=64,causal", Dtype::kBf16);
+  jit::CompilePool pool(static_cast<int>(std::size(flaws)));
+  std::vector<std::shared_future<jit::CubinPtr>> cubins;
+  for (const Flaw& flaw : flaws) {
+    const std::string path = std::string("attention/flash/") + flaw.file;
+    std::string text = jit::embedded_files().at(path);
+    text.replace(text.find(flaw.right), flaw.right.size(), flaw.wrong);
+    jit::Program flawed = problem->program(referee_->device(), parse_config("flash"));
+    flawed.headers = jit::collect_headers(find_family("flash").source_path, {{path, text}});
+    cubins.push_back(pool.submit(flawed));
+  }
+  for (size_t i = 0; i < cubins.size(); ++i) {
+    EXPECT_EQ(referee_->verify(*problem, cubins[i].get()).outcome, Outcome::kWrong) << flaws[i].wrong;
+  }
+}
+
+}  // namespace
+}  // namespace tilehound::attention
