@@ -86,9 +86,10 @@ void judge(const Problem& problem, const Variation& variation, referee::Referee&
   const referee::Judgement judgement = referee.judge(problem, {}, {variation.cubin.get()});
   const double us = judgement.comparison.us;
   std::cout << (judgement.winner
-                    ? formatted("  = {:.1f} us, {:.0f} TFLOP/s, {:.2f} TB/s, {:.3f} of the baseline's speed: {}\n", us,
-                                problem.flops() / us / 1e6, problem.bytes() / us / 1e6,
-                                speedup(judgement.comparison), variation.changes)
+                    ? formatted(
+                          "  = {:.1f} us, {:.0f} TFLOP/s, {:.2f} TB/s, {:.3f} of the baseline's speed: {}\n",
+                          us, problem.flops() / us / 1e6, problem.bytes() / us / 1e6,
+                          speedup(judgement.comparison), variation.changes)
                     : formatted("  = {}: {}\n", judgement.verdicts.front().reason, variation.changes));
 }
 
@@ -98,7 +99,8 @@ void run(Study& study, referee::Referee& referee) {
   const Variation& first = study.variations.front();
   const Variation* fastest = &first;
   for (const Variation& variation : study.variations) {
-    if (!variation.failure.empty()) std::cout << formatted("  {}: {}\n", variation.changes, variation.failure);
+    if (!variation.failure.empty())
+      std::cout << formatted("  {}: {}\n", variation.changes, variation.failure);
     if (!first.failure.empty()) return;
     if (!variation.failure.empty()) continue;
     std::cout << formatted("  {:.3f} {}\n", referee::median(variation.ratios), variation.changes);

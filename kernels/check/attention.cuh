@@ -29,8 +29,9 @@ __device__ inline int length_of(const AttentionCase& c, int sequence, int longes
 }
 
 __device__ inline i64 offset_of(const AttentionCase& c, Row row, int longest, const HeadStrides& strides) {
-  const i64 sequence = c.call.query_starts == nullptr ? row.sequence * strides.batch
-                                                      : c.lengths.start(row.sequence, longest) * strides.token;
+  const i64 sequence = c.call.query_starts == nullptr
+                           ? row.sequence * strides.batch
+                           : c.lengths.start(row.sequence, longest) * strides.token;
   return sequence + row.head * strides.head + row.token * strides.token;
 }
 
@@ -164,10 +165,12 @@ extern "C" __global__ void compare_edges(AttentionCase c, Findings* findings) {
     if (looks_forward(c, query)) key.token = sight.end - 1;
     for (int column = first; column < first + kPiece; ++column) {
       // Rounding the weight and the result costs at most 1/8. Any other value differs by 1 or more.
-      verdicts.expect_output(query, column, blind ? 0 : edge_value(bits_of(c, key), column), blind ? 0 : 0.25);
+      verdicts.expect_output(query, column, blind ? 0 : edge_value(bits_of(c, key), column),
+                             blind ? 0 : 0.25);
     }
     const double logit = (looks_forward(c, query) ? 1.0 : -1.0) * key.token * kEdgeUnit * kEdgeScale;
-    if (first == 0) verdicts.expect_log_sum_exp(query, blind ? log(0.0) : logit, 1e-3 + 0x1p-20 * fabs(logit));
+    if (first == 0)
+      verdicts.expect_log_sum_exp(query, blind ? log(0.0) : logit, 1e-3 + 0x1p-20 * fabs(logit));
   });
   verdicts.report(findings);
 }
@@ -240,8 +243,8 @@ __device__ inline void attend(Partial& partial, const AttentionCase& c, Row quer
 }
 
 // A kernel rounds each weight, and the result, to the problem's type. The weights' errors are independent, so
-// together they stay within four times their root sum of squares, which is about nine standard deviations. The
-// smaller terms are for fp32 logits and sums, approximate exponentials, and f16's subnormal numbers.
+// together they stay within four times their root sum of squares, which is about nine standard deviations.
+// The smaller terms are for fp32 logits and sums, approximate exponentials, and f16's subnormal numbers.
 __device__ inline void judge(Verdicts& verdicts, const Partial (&partials)[kWarps], const AttentionCase& c,
                              Row query, int keys) {
   const int column = threadIdx.x;
@@ -270,7 +273,8 @@ extern "C" __global__ void __launch_bounds__(kThreads)
   Verdicts verdicts(c);
   const u64 rows = row_count(c, c.call.heads, c.call.queries);
   for (u64 first = blockIdx.x * stride; first < rows; first += gridDim.x * stride) {
-    const Row query = row_at(first + hash(c.seed, first) % min(stride, rows - first), c.call.heads, c.call.queries);
+    const Row query =
+        row_at(first + hash(c.seed, first) % min(stride, rows - first), c.call.heads, c.call.queries);
     if (query.token >= length_of(c, query.sequence, c.call.queries)) continue;
     const Sight sight = sight_of(c, query);
     attend(partials[threadIdx.x / 32], c, query, sight);

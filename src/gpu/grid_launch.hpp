@@ -45,7 +45,8 @@ class GridLaunch {
 };
 
 // How many clusters of `size` blocks run at once. 0 if not even one does.
-inline int resident_clusters(CUfunction function, int size, int threads, int shared_bytes, const Device& device) {
+inline int resident_clusters(CUfunction function, int size, int threads, int shared_bytes,
+                             const Device& device) {
   int resident = 0;
   if (size == 1) {
     check(driver().cuOccupancyMaxActiveBlocksPerMultiprocessor(&resident, function, threads, shared_bytes),

@@ -133,19 +133,15 @@ class GpuFlash : public ::testing::Test {
 TEST_F(GpuFlash, TheModelsChoicesPassTheReferee) {
   std::vector<Shape> shapes;
   std::vector<Variant> variants;
-  for (const char* fields : {"heads=1,q=128,d=128",
-                             "heads=1,q=1,d=64",
-                             "batch=4,heads=17,q=2048,d=128",
-                             "batch=8,heads=32,kv_heads=8,q=1024,d=128,causal",
-                             "batch=3,heads=32,q=1999,d=64,causal",
-                             "batch=3,heads=8,q=2001,d=256,causal",
-                             "batch=2,heads=8,q=3000,d=80,causal,window=512",
-                             "batch=1,heads=32,kv_heads=8,q=1,kv=32768,d=128",
-                             "batch=19,heads=28,kv_heads=4,q=3,kv=4001,d=128,causal,bottom_right",
-                             "heads=4,q=700,kv=200,d=128,causal,bottom_right",
-                             "heads=4,q=200,kv=700,d=128,causal",
-                             "batch=40,heads=8,kv_heads=2,q=600,kv=900,d=128,causal,bottom_right,varlen",
-                             "batch=9,heads=16,kv_heads=1,q=2,kv=9000,d=64,varlen"}) {
+  for (const char* fields :
+       {"heads=1,q=128,d=128", "heads=1,q=1,d=64", "batch=4,heads=17,q=2048,d=128",
+        "batch=8,heads=32,kv_heads=8,q=1024,d=128,causal", "batch=3,heads=32,q=1999,d=64,causal",
+        "batch=3,heads=8,q=2001,d=256,causal", "batch=2,heads=8,q=3000,d=80,causal,window=512",
+        "batch=1,heads=32,kv_heads=8,q=1,kv=32768,d=128",
+        "batch=19,heads=28,kv_heads=4,q=3,kv=4001,d=128,causal,bottom_right",
+        "heads=4,q=700,kv=200,d=128,causal,bottom_right", "heads=4,q=200,kv=700,d=128,causal",
+        "batch=40,heads=8,kv_heads=2,q=600,kv=900,d=128,causal,bottom_right,varlen",
+        "batch=9,heads=16,kv_heads=1,q=2,kv=9000,d=64,varlen"}) {
     shapes.push_back(*shape_of(*parse_fields(fields, shapes.size() % 2 == 0 ? Dtype::kBf16 : Dtype::kF16)));
     variants.push_back(first_choice(shapes.back(), referee_->device()));
   }
@@ -168,12 +164,12 @@ TEST_F(GpuFlash, TheRefereeRefusesAFlawedKernel) {
     std::string right;
     const char* wrong;
   };
-  const Flaw flaws[] = {
-      {"mask.cuh", "return column >= end;", "return column > end;"},
-      {"softmax.cuh", "if (!raised_) return;", "return;"},
-      {"softmax.cuh", "totals_.weight[row_of(i)] += scores[i];", "if (i != 9) totals_.weight[row_of(i)] += scores[i];"},
-      {"store.cuh", "log_weight * kLn2;", "log_weight;"},
-      {"store.cuh", "return token() < job.queries;", "return token() <= job.queries;"}};
+  const Flaw flaws[] = {{"mask.cuh", "return column >= end;", "return column > end;"},
+                        {"softmax.cuh", "if (!raised_) return;", "return;"},
+                        {"softmax.cuh", "totals_.weight[row_of(i)] += scores[i];",
+                         "if (i != 9) totals_.weight[row_of(i)] += scores[i];"},
+                        {"store.cuh", "log_weight * kLn2;", "log_weight;"},
+                        {"store.cuh", "return token() < job.queries;", "return token() <= job.queries;"}};
   const ProblemPtr problem = parse_fields("heads=3,q=1000,d=64,causal", Dtype::kBf16);
   jit::CompilePool pool(static_cast<int>(std::size(flaws)));
   std::vector<std::shared_future<jit::CubinPtr>> cubins;

@@ -65,7 +65,8 @@ TEST(AttentionProblem, TextKeepsEveryVisiblePair) {
     for (int query = 0; query < shape.queries; ++query) {
       for (int key = 0; key < shape.keys; ++key) {
         const bool seen = sees(shape.mask, query, shape.queries, key, shape.keys);
-        ASSERT_EQ(sees(shape_of(*problem)->mask, query, shape.queries, key, shape.keys), seen) << problem->text();
+        ASSERT_EQ(sees(shape_of(*problem)->mask, query, shape.queries, key, shape.keys), seen)
+            << problem->text();
         pairs += seen ? 1 : 0;
       }
     }
@@ -85,7 +86,8 @@ TEST(AttentionCall, WhatTmaCannotDescribeIsRefused) {
   EXPECT_STRNE(objection_after([](auto& call) { call.q_strides.head = 4; }), nullptr);
   EXPECT_STRNE(objection_after([](auto& call) { call.v_strides.token = -128; }), nullptr);
   EXPECT_STRNE(objection_after([](auto& call) { call.scale = -1; }), nullptr);
-  EXPECT_STRNE(objection_after([](auto& call) { call.scale = std::numeric_limits<float>::quiet_NaN(); }), nullptr);
+  EXPECT_STRNE(objection_after([](auto& call) { call.scale = std::numeric_limits<float>::quiet_NaN(); }),
+               nullptr);
   alignas(16) static const char kBytes[16] = {};
   EXPECT_STRNE(objection_after([](auto& call) { call.k = kBytes + 8; }), nullptr);
 }

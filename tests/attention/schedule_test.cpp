@@ -25,12 +25,14 @@ using Jobs = Scheduler<kTiling.tile_tokens, kTiling.tile_heads, kTiling.tile_key
 
 std::vector<int> random_starts(RandomShapes& random, int batch, int longest) {
   std::vector<int> starts{0};
-  for (int i = 0; i < batch; ++i) starts.push_back(starts.back() + random.one_of({0, longest, random.between(0, longest)}));
+  for (int i = 0; i < batch; ++i)
+    starts.push_back(starts.back() + random.one_of({0, longest, random.between(0, longest)}));
   return starts;
 }
 
 // Each query must meet each key that it sees in exactly one job of `jobs`, which are those of one tile.
-void expect_tile_covered(const std::vector<Job>& jobs, const AttentionMask& mask, int first, int queries, int keys) {
+void expect_tile_covered(const std::vector<Job>& jobs, const AttentionMask& mask, int first, int queries,
+                         int keys) {
   const int last = std::min(first + kTiling.tile_tokens, queries) - 1;
   std::vector<int> visits(keys);
   for (const Job& job : jobs) {
@@ -38,7 +40,8 @@ void expect_tile_covered(const std::vector<Job>& jobs, const AttentionMask& mask
     ASSERT_LE(job.key_end, std::min(keys, job.first_key + job.steps * kTiling.tile_keys));
     for (int key = job.first_key; key < job.key_end; ++key) ++visits[key];
   }
-  // What the tile's queries see together is one range, which begins with the first's and ends with the last's.
+  // What the tile's queries see together is one range, which begins with the first's and ends with the
+  // last's.
   for (int key = 0; key < keys; ++key) {
     const bool seen = sees({mask.before, kMaxLength, mask.bottom_right}, first, queries, key, keys) &&
                       sees({kMaxLength, mask.after, mask.bottom_right}, last, queries, key, keys);
@@ -61,7 +64,8 @@ TEST(AttentionSchedule, EveryTileGetsEachOfItsKeysOnce) {
     }
     call.schedule = make_schedule(kTiling, call, random.one_of({1, 7, 132}), kMaxScratchBytes);
     if (call.schedule.paired_units > 0) sections.insert("paired");
-    if (call.schedule.whole_units < call.schedule.units) sections.insert(shape.variable_lengths ? "ragged" : "cut");
+    if (call.schedule.whole_units < call.schedule.units)
+      sections.insert(shape.variable_lengths ? "ragged" : "cut");
 
     std::map<std::tuple<int, int, int>, std::vector<Job>> tiles;
     std::set<int> slots;
@@ -72,7 +76,8 @@ TEST(AttentionSchedule, EveryTileGetsEachOfItsKeysOnce) {
       });
     }
     for (int sequence = 0; sequence < call.batch; ++sequence) {
-      const int queries = shape.variable_lengths ? query_starts[sequence + 1] - query_starts[sequence] : call.queries;
+      const int queries =
+          shape.variable_lengths ? query_starts[sequence + 1] - query_starts[sequence] : call.queries;
       const int keys = shape.variable_lengths ? key_starts[sequence + 1] - key_starts[sequence] : call.keys;
       for (int head = 0; head < call.heads; head += kTiling.tile_heads) {
         for (int token = 0; token < queries; token += kTiling.tile_tokens) {

@@ -16,7 +16,8 @@ class RandomShapes {
 
   // `pack` divides the heads that share their keys.
   Shape next(const AttentionKind& kind = {}, int pack = 1) {
-    Shape shape{.batch = one_of({1, 2, 3, 7}), .kv_heads = one_of({1, 2, 5, 12}), .queries = length(), .kind = kind};
+    Shape shape{
+        .batch = one_of({1, 2, 3, 7}), .kv_heads = one_of({1, 2, 5, 12}), .queries = length(), .kind = kind};
     shape.heads = shape.kv_heads * pack * one_of({1, 1, 3});
     shape.keys = between(0, 1) == 0 ? shape.queries : length();
     shape.mask = {.before = one_of({kMaxLength, kMaxLength, kMaxLength, 0, between(1, 500)}),
@@ -27,7 +28,9 @@ class RandomShapes {
   }
 
  private:
-  int length() { return one_of({1, between(2, 20), 128 * between(1, 8), between(100, 1500), between(100, 1500)}); }
+  int length() {
+    return one_of({1, between(2, 20), 128 * between(1, 8), between(100, 1500), between(100, 1500)});
+  }
 
   std::mt19937 engine_;
 };

@@ -12,13 +12,14 @@ namespace tilehound::flash {
 
 // 2^x within 10^-4 by the adders, for x below 128. It is exactly 0 from -127 down.
 __device__ __forceinline__ float polynomial_exp2(float x) {
-  constexpr float kNoFraction = 0x1.8p23F;  // Adding this leaves the integer part in the last bits.
+  // Adding this leaves the integer part in the last bits, with the bias of an exponent.
+  constexpr float kNoFraction = 0x1.8p23F + 127;
   x = ptx::maximum(x, -127.0F);
   const float whole = __fadd_rd(x, kNoFraction);
   const float fraction = x - (whole - kNoFraction);
   const float power =
       fmaf(fmaf(fmaf(0.0770683F, fraction, 0.2276436F), fraction, 0.6951171F), fraction, 1.0F);
-  return __uint_as_float(__float_as_uint(power) + (__float_as_uint(whole) << 23));
+  return power * __uint_as_float(__float_as_uint(whole) << 23);
 }
 
 // What a row's four lanes have together.

@@ -1,6 +1,7 @@
 #include "ops/attention/flash_model.hpp"
 
 #include <algorithm>
+#include <cmath>
 
 #include "attention/flash/plan.h"
 #include "ops/attention/kernel.hpp"
@@ -81,7 +82,7 @@ double flash_us(const Query& query, const Knobs& knobs) {
   constexpr double kLaunchUs = 3.5;
   constexpr double kJoinUs = 2.5;
   constexpr double kJobClocks = 250;
-  constexpr double kL2Share = 0.03;    // Of a step's time, at 128 rows for each load of K and V.
+  constexpr double kL2Share = 0.03;      // Of a step's time, at 128 rows for each load of K and V.
   constexpr double kSmBytesPerUs = 6e4;  // The most that one SM draws from DRAM.
   const Shape& shape = query.shape;
   const gpu::Device& device = query.device;
@@ -107,9 +108,12 @@ double flash_us(const Query& query, const Knobs& knobs) {
 
   // Heads that share their keys but not their tile find some of them in L2.
   const double step_bytes = 4.0 * knobs.tile_keys * shape.kind.head_size;
-  const double readers = static_cast<double>(shape.heads / shape.kv_heads / knobs.pack) * schedule.strip_tiles.value;
-  const double memory = std::max(1e6 * tiles * steps * step_bytes / readers / device.sustained_bandwidth,
-                                 own_steps * step_bytes / kSmBytesPerUs / knobs.cluster);
+  const double readers =
+      static_cast<double>(shape.heads / shape.kv_heads / knobs.pack) * schedule.strip_tiles.value;
+  const double query_bytes = 4.0 * call.batch * call.heads * call.queries * shape.kind.head_size;
+  const double memory =
+      std::max(1e6 * (tiles * steps * step_bytes / readers + query_bytes) / device.sustained_bandwidth,
+               own_steps * step_bytes / kSmBytesPerUs / knobs.cluster);
   return kLaunchUs + std::max(arithmetic, memory) + 0.05 * std::min(arithmetic, memory) +
          (cut_rounds > 0 ? kJoinUs : 0);
 }

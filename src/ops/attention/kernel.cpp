@@ -56,7 +56,8 @@ const char* layout_objection(const Tensor& tensor) {
   constexpr i64 kTmaStrideLimit = i64{1} << 40;
   if (reinterpret_cast<uintptr_t>(tensor.data) % 16 != 0) return "Q, K, V and O must be aligned to 16 bytes";
   for (const i64 stride : {tensor.strides.batch, tensor.strides.head, tensor.strides.token}) {
-    if (stride < 0 || stride >= kTmaStrideLimit / kElementBytes) return "a stride is negative, or 2^39 or more";
+    if (stride < 0 || stride >= kTmaStrideLimit / kElementBytes)
+      return "a stride is negative, or 2^39 or more";
     if (stride * kElementBytes % 16 != 0) return "the strides of Q, K, V and O must be multiples of 8";
   }
   return nullptr;
@@ -78,8 +79,8 @@ TensorMap describe_to_tma(const Tensor& tensor, const AttentionParams& call, int
 
   CUtensorMap encoded;
   gpu::check(gpu::driver().cuTensorMapEncodeTiled(
-                 &encoded, CU_TENSOR_MAP_DATA_TYPE_UINT16, 4, std::bit_cast<void*>(origin), sizes, strides, box,
-                 every_element, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+                 &encoded, CU_TENSOR_MAP_DATA_TYPE_UINT16, 4, std::bit_cast<void*>(origin), sizes, strides,
+                 box, every_element, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
                  CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
              "describing a tensor to TMA");
   return std::bit_cast<TensorMap>(encoded);
@@ -129,7 +130,8 @@ const char* objection(const AttentionParams& call) {
 const char* objection(const AttentionLaunch& launch, const AttentionKind& kind, const AttentionParams& call) {
   if (launch.kind != kind) return "it was compiled for another type or head size";
   if (const char* reason = objection(call)) return reason;
-  if (call.heads / call.kv_heads % launch.tile_heads != 0) return "it packs heads that do not share their keys";
+  if (call.heads / call.kv_heads % launch.tile_heads != 0)
+    return "it packs heads that do not share their keys";
   return count_tiles(launch, call) > kMaxTiles ? "O has too many tiles" : nullptr;
 }
 

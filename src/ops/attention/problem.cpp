@@ -145,16 +145,20 @@ class Fields {
 
   int number(std::string_view name, int least, int most = kMaxLength) const {
     const auto value = parse_number<int64_t>(name, text(name));
-    if (value < least || value > most) fail(Cause::kBadInput, "{} is {}; expected {} to {}", name, value, least, most);
+    if (value < least || value > most)
+      fail(Cause::kBadInput, "{} is {}; expected {} to {}", name, value, least, most);
     return static_cast<int>(value);
   }
 
-  int64_t size_or(std::string_view name, int64_t otherwise) const { return has(name) ? number(name, 1) : otherwise; }
+  int64_t size_or(std::string_view name, int64_t otherwise) const {
+    return has(name) ? number(name, 1) : otherwise;
+  }
   bool flag(std::string_view name) const { return has(name) && number(name, 0, 1) == 1; }
 
  private:
-  static constexpr const char* kNames[] = {"batch",  "heads",  "kv_heads", "q",     "kv",           "d",     "dtype",
-                                           "causal", "window", "before",   "after", "bottom_right", "varlen"};
+  static constexpr const char* kNames[] = {"batch", "heads",        "kv_heads", "q",      "kv",
+                                           "d",     "dtype",        "causal",   "window", "before",
+                                           "after", "bottom_right", "varlen"};
   std::string assignments_;
   std::map<std::string_view, std::string_view> values_;
 };
@@ -171,12 +175,13 @@ ProblemPtr make_problem(const Shape& shape) {
 
 ProblemPtr parse_fields(std::string_view fields, Dtype type) {
   const Fields given(fields);
-  Shape shape{.batch = given.size_or("batch", 1),
-              .heads = given.number("heads", 1),
-              .queries = given.number("q", 1),
-              .kind = {given.has("dtype") ? gemm::parse_dtype(given.text("dtype")) : type, given.number("d", 1)},
-              .mask = make_mask(given.flag("causal"), given.size_or("window", 0), given.flag("bottom_right")),
-              .variable_lengths = given.flag("varlen")};
+  Shape shape{
+      .batch = given.size_or("batch", 1),
+      .heads = given.number("heads", 1),
+      .queries = given.number("q", 1),
+      .kind = {given.has("dtype") ? gemm::parse_dtype(given.text("dtype")) : type, given.number("d", 1)},
+      .mask = make_mask(given.flag("causal"), given.size_or("window", 0), given.flag("bottom_right")),
+      .variable_lengths = given.flag("varlen")};
   shape.kv_heads = given.size_or("kv_heads", shape.heads);
   shape.keys = given.size_or("kv", shape.queries);
   // A key has to pass every limit that is given.

@@ -12,7 +12,8 @@ bool is_triangular(const AttentionParams& call) {
   const int64_t first_sees =
       (call.mask.bottom_right ? call.keys - call.queries : 0) + int64_t{call.mask.after};
   const int64_t last_sees = std::min<int64_t>(first_sees + call.queries, call.keys);
-  return call.query_starts == nullptr && 2 * first_sees < last_sees && 2 * int64_t{call.mask.before} > last_sees;
+  return call.query_starts == nullptr && 2 * first_sees < last_sees &&
+         2 * int64_t{call.mask.before} > last_sees;
 }
 
 // Into how many parts to cut the tiles of a last round, so that it ends soonest.
@@ -62,15 +63,16 @@ AttentionSchedule make_schedule(const AttentionLaunch& launch, const AttentionPa
 
   if (launch.sorted_rounds > 0 && strip_tiles > 1 && 2 * tiles > resident && is_triangular(call)) {
     const u32 strips = tiles / strip_tiles;
-    schedule.sorted_strips = Divisor(std::min(strips, ceil_div(launch.sorted_rounds * resident, strip_tiles)));
+    schedule.sorted_strips =
+        Divisor(std::min(strips, ceil_div(launch.sorted_rounds * resident, strip_tiles)));
     schedule.sorted_units = schedule.sorted_strips.value * strip_tiles;
     schedule.paired_strips = strips - schedule.sorted_strips.value;
     schedule.paired_units = schedule.paired_strips * schedule.strip_pairs.value;
     schedule.units = schedule.whole_units = schedule.paired_units + schedule.sorted_units;
   } else if (const u32 last = tiles % resident; last > 0 && launch.max_parts > 1) {
     const auto fitting = static_cast<int64_t>(scratch_bytes / sizeof(float) / launch.part_floats / last);
-    const auto parts = static_cast<u32>(
-        best_parts(last, longest_steps(launch, call), resident, std::min<int64_t>(launch.max_parts, fitting)));
+    const auto parts = static_cast<u32>(best_parts(last, longest_steps(launch, call), resident,
+                                                   std::min<int64_t>(launch.max_parts, fitting)));
     if (parts > 1) {
       schedule.parts = Divisor(parts);
       schedule.whole_units = tiles - last;

@@ -26,9 +26,9 @@ std::vector<Candidate> feasible(const Query& query, const std::vector<flash::Kno
   std::vector<Candidate> candidates;
   for (const flash::Knobs& knobs : choices) {
     Config config = gemm::config_of(flash_family(), knobs);
-    const bool declared = std::ranges::equal(config.family->knobs, config.values, [](const Knob& knob, int value) {
-      return std::ranges::count(knob.values, value) > 0;
-    });
+    const bool declared = std::ranges::equal(
+        config.family->knobs, config.values,
+        [](const Knob& knob, int value) { return std::ranges::count(knob.values, value) > 0; });
     if (!declared || flash_objection(query, knobs) != nullptr) continue;
     if (std::ranges::count(candidates, config, &Candidate::config) > 0) continue;
     candidates.push_back({std::move(config), flash_us(query, knobs)});
@@ -41,7 +41,8 @@ std::vector<Candidate> feasible(const Query& query, const std::vector<flash::Kno
 std::vector<Candidate> rank(const Query& query, size_t count) {
   require_hopper(query.device);
   std::vector<Candidate> candidates = feasible(query, flash_proposals(query));
-  if (candidates.empty()) fail(Cause::kBadInput, "the problem has more tiles or larger strides than kernels can index");
+  if (candidates.empty())
+    fail(Cause::kBadInput, "the problem has more tiles or larger strides than kernels can index");
   std::ranges::stable_sort(candidates, {}, &Candidate::predicted_us);
   candidates.resize(std::min(count, candidates.size()));
   return candidates;
@@ -57,8 +58,10 @@ std::vector<Candidate> neighbours(const Query& query, const Config& config) {
 
 std::string objection(const Query& query, const Config& config) {
   const Family& family = *config.family;
-  if (family.operation != "attention") return formatted("{} is a family for {}", family.name, family.operation);
-  if (!is_for(family, query.device)) return formatted("{} does not run on {}", family.name, query.device.name);
+  if (family.operation != "attention")
+    return formatted("{} is a family for {}", family.name, family.operation);
+  if (!is_for(family, query.device))
+    return formatted("{} does not run on {}", family.name, query.device.name);
   if (&family != &flash_family()) return "";
   const char* reason = flash_objection(query, gemm::knobs_of<flash::Knobs>(config));
   return reason == nullptr ? "" : reason;

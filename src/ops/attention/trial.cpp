@@ -24,21 +24,22 @@ std::optional<vendor::Attention> vendor_attention(const Shape& shape) {
   if (!causal && (windowed || mask.after < kMaxLength)) return std::nullopt;
 
   const AttentionParams call = dense_call(shape);
-  const vendor::Causal alignment = mask.bottom_right ? vendor::Causal::kBottomRight : vendor::Causal::kTopLeft;
-  return vendor::with_simplest_mask({.bf16 = shape.kind.type == Dtype::kBf16,
-                                     .batch = shape.batch,
-                                     .heads = shape.heads,
-                                     .kv_heads = shape.kv_heads,
-                                     .queries = shape.queries,
-                                     .keys = shape.keys,
-                                     .head_size = shape.kind.head_size,
-                                     .scale = call.scale,
-                                     .causal = causal ? alignment : vendor::Causal::kNo,
-                                     .window = windowed ? mask.before + 1 : 0,
-                                     .q = vendor_strides(shape, call.q_strides, shape.queries),
-                                     .k = vendor_strides(shape, call.k_strides, shape.keys),
-                                     .v = vendor_strides(shape, call.v_strides, shape.keys),
-                                     .o = vendor_strides(shape, call.o_strides, shape.queries)});
+  const vendor::Causal alignment =
+      mask.bottom_right ? vendor::Causal::kBottomRight : vendor::Causal::kTopLeft;
+  return vendor::Attention{.bf16 = shape.kind.type == Dtype::kBf16,
+                           .batch = shape.batch,
+                           .heads = shape.heads,
+                           .kv_heads = shape.kv_heads,
+                           .queries = shape.queries,
+                           .keys = shape.keys,
+                           .head_size = shape.kind.head_size,
+                           .scale = call.scale,
+                           .causal = causal ? alignment : vendor::Causal::kNo,
+                           .window = windowed ? mask.before + 1 : 0,
+                           .q = vendor_strides(shape, call.q_strides, shape.queries),
+                           .k = vendor_strides(shape, call.k_strides, shape.keys),
+                           .v = vendor_strides(shape, call.v_strides, shape.keys),
+                           .o = vendor_strides(shape, call.o_strides, shape.queries)};
 }
 
 // Runs `attempt`, and swallows the news that the library is missing or cannot do it.

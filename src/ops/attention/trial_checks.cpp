@@ -14,11 +14,13 @@ constexpr const char* kReferenceKernels = "check/attention.cuh";
 constexpr size_t kCheckOffset = 1024;
 
 // What call_watched() watches, in its order.
-constexpr std::array<const char*, 7> kWatchedSpans = {
-    "wrote into or next to an input",       "wrote before the start of O",
-    "wrote past the end of O",              "wrote before the log-sum-exp",
-    "wrote past the end of the log-sum-exp", "wrote before its scratch memory",
-    "wrote past its scratch memory"};
+constexpr std::array<const char*, 7> kWatchedSpans = {"wrote into or next to an input",
+                                                      "wrote before the start of O",
+                                                      "wrote past the end of O",
+                                                      "wrote before the log-sum-exp",
+                                                      "wrote past the end of the log-sum-exp",
+                                                      "wrote before its scratch memory",
+                                                      "wrote past its scratch memory"};
 
 // [batch, token, head, element], as a projection leaves its result.
 HeadStrides token_major(const HeadStrides& dense, int64_t heads, int64_t head_size) {
@@ -52,8 +54,8 @@ Checker::Checker(const Shape& shape, Workbench& workbench)
   const auto keys = static_cast<double>(shape.batch * shape.kv_heads * shape.keys);
   const double row = shape.kind.head_size * size_of(shape.kind.type);
   const double starts = shape.variable_lengths ? static_cast<double>((shape.batch + 1) * sizeof(int)) : 0;
-  const std::array<double, kOperands> bytes = {queries * row, keys * row,    keys * row,             starts,
-                                               starts,        queries * row, queries * sizeof(float)};
+  const std::array<double, kOperands> bytes = {
+      queries * row, keys * row, keys * row, starts, starts, queries * row, queries * sizeof(float)};
   // Once the arena has taken this size, every count is small enough to be an integer.
   workbench.arena(2 * (queries + keys) * row);
   size_t offset = 0;
@@ -111,7 +113,8 @@ void Checker::fill_operands(int sets) {
 }
 
 check::AttentionCase Checker::new_case(std::byte* set) {
-  return {shape_.kind, call_on(set), {.ragged = true, .seed = workbench_.next_seed()}, workbench_.next_seed()};
+  return {
+      shape_.kind, call_on(set), {.ragged = true, .seed = workbench_.next_seed()}, workbench_.next_seed()};
 }
 
 std::string Checker::run(Check check, const Kernel& kernel) {
@@ -228,17 +231,20 @@ void Checker::call_watched(std::byte* set, const AttentionParams& call, const Ke
 std::string Checker::describe_findings(const AttentionParams& call) const {
   const check::Findings findings = workbench_.read_findings();
   for (size_t i = 0; i < kWatchedSpans.size(); ++i) {
-    if (findings.checksums_before[i] != findings.checksums_after[i]) return formatted("it {}", kWatchedSpans[i]);
+    if (findings.checksums_before[i] != findings.checksums_after[i])
+      return formatted("it {}", kWatchedSpans[i]);
   }
   if (findings.wrong == 0) return "";
 
   const bool is_log = (findings.index & check::kLogSumExpBit) != 0;
   const std::string place = place_of(static_cast<i64>(findings.index & ~check::kLogSumExpBit),
                                      is_log ? call.lse_strides : call.o_strides, shape_.variable_lengths);
-  const std::string fault = findings.unwritten ? "was not written"
-                                               : formatted("is {:.9g} instead of {:.9g} +- {:.3g}", findings.found,
-                                                           findings.expected, findings.tolerance);
-  return formatted("{}[{}] {}; wrong elements: {}", is_log ? "the log-sum-exp" : "O", place, fault, findings.wrong);
+  const std::string fault = findings.unwritten
+                                ? "was not written"
+                                : formatted("is {:.9g} instead of {:.9g} +- {:.3g}", findings.found,
+                                            findings.expected, findings.tolerance);
+  return formatted("{}[{}] {}; wrong elements: {}", is_log ? "the log-sum-exp" : "O", place, fault,
+                   findings.wrong);
 }
 
 }  // namespace tilehound::attention
