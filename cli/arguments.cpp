@@ -10,6 +10,7 @@
 
 #include "base/error.hpp"
 #include "commands.hpp"
+#include "gemm/launch.h"
 
 namespace tilehound::cli {
 namespace {
@@ -140,10 +141,17 @@ class Parser {
     sources::Options& options = arguments_.source_options;
     command.add_option("SOURCE", arguments_.sources, "MxNxK, suite:NAME, or a file or model folder")
         ->required(required);
-    command.add_option("--dtype", options.dtype, "The inputs' type (default f16)");
-    command.add_option("--out-dtype", options.out_dtype, "The output's type (default: the inputs')");
+    command.add_option("--dtype", options.dtype,
+                       "The inputs' type: f16 (default), bf16, f32, tf32, e4m3 or e5m2");
+    command.add_option("--out-dtype", options.out_dtype,
+                       "The output's type (default: the inputs', or bf16 for FP8)");
     command.add_option("--layout", options.layout, "tn (default), nn, nt or tt");
-    command.add_option("--epilogue", options.epilogue, "none (default), bias, beta or beta+bias");
+    command.add_option(
+        "--epilogue", options.epilogue,
+        "Steps such as bias+gelu_tanh or swiglu, or an expression such as 'silu(acc + bias) + residual'");
+    command.add_option("--scales", options.scales, "FP8's scales: tensor (default), row or block");
+    command.add_option("--accumulate", options.accumulate, "FP8's sums: accurate (default) or fast");
+    add_number(command, "--groups", options.groups, 1, kMaxGroups, "Share M's rows among this many weights");
     add_text(command, "--tokens", "LIST", tokens_, "A model's token counts: 1,16,512 or serving");
     add_number(command, "--tp", options.tensor_parallel, 1, kMostDevices, "A model's tensor-parallel degree");
     command.add_flag("--training", options.training, "Add both gradients");

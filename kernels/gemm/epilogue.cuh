@@ -34,9 +34,11 @@ struct Epilogue {
 
   const GemmParams& params;
   int batch;
+  int group_end = 0;  // As in Job.
 
+  __device__ int rows() const { return Config::kind.grouped ? group_end : params.m; }
   __device__ int columns() const { return kGated ? params.n / 2 : params.n; }
-  __device__ bool inside(int row, int column) const { return row < params.m && column < columns(); }
+  __device__ bool inside(int row, int column) const { return row < rows() && column < columns(); }
 
   // The value of D[row, column], before rounding. `up` is the other sum of a gated pair.
   __device__ __forceinline__ float finish(float sum, int row, int column, float up = 0) const {

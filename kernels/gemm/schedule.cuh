@@ -11,7 +11,8 @@ struct Job {
   int batch;
   int first_step;
   int steps;
-  int slot;  // The tile of scratch that takes this block's partial sum; -1 for a whole tile.
+  int slot;       // The tile of scratch that takes this block's partial sum; -1 for a whole tile.
+  int group_end;  // Grouped, `batch` is the group, and the tile's rows from this one on are not its own.
 };
 
 // A block's place in its cluster.

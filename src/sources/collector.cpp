@@ -4,6 +4,7 @@
 #include <array>
 #include <utility>
 
+#include "ops/gemm/groups.hpp"
 #include "ops/gemm/problem.hpp"
 #include "sources/text.hpp"
 
@@ -16,6 +17,15 @@ constexpr size_t kMaxWarnings = 100;  // For one source.
 
 // One token, a decoding batch, a large one, and a prefill chunk.
 const std::vector<int64_t> kDefaultTokens = {1, 16, 128, 2048};
+
+bool has_kind(const std::string& dtype) {
+  return is_one_of(dtype, {"f16", "bf16", "f32", "tf32", "e4m3", "e5m2"});
+}
+
+std::string default_output(const std::string& dtype) {
+  return has_kind(dtype) ? std::string(gemm::to_string(gemm::default_output(gemm::parse_dtype(dtype))))
+                         : dtype;
+}
 
 std::string canonical_dtype(const std::string& spelling) {
   if (spelling.empty()) return "";
@@ -50,10 +60,12 @@ std::array<Product, 2> gradients_of(const Product& forward) {
                  {.a_k_major = !kind.a_k_major, .b_k_major = false, .d_row_major = !kind.b_k_major})};
   for (Product& gradient : gradients) {
     gradient.batch = forward.batch;
-    gradient.dtype = gradient.out_dtype = forward.dtype;
+    gradient.dtype = forward.dtype;
+    gradient.out_dtype = default_output(forward.dtype);
     gradient.epilogue = "none";
     gradient.calls = forward.calls;
-    gradient.obstacle = forward.obstacle;
+    gradient.obstacle =
+        forward.groups > 0 ? "the gradients of grouped products are not supported" : forward.obstacle;
   }
   return gradients;
 }
@@ -64,7 +76,6 @@ std::string obstacle_of(const Product& product) {
   if (product.m == 0 || product.n == 0 || product.k == 0 || product.batch == 0) {
     return "a size is 0, so there is nothing to tune";
   }
-  const auto has_kind = [](const std::string& dtype) { return is_one_of(dtype, {"f16", "bf16", "f32"}); };
   if (!has_kind(product.dtype)) return formatted("{} inputs are not supported", product.dtype);
   if (!has_kind(product.out_dtype)) return formatted("{} output is not supported", product.out_dtype);
   return "";
@@ -88,6 +99,9 @@ Collector::Collector(const Options& options) : options_(options) {
   options_.out_dtype = canonical_dtype(options.out_dtype);
   options_.layout = canonical_layout(options.layout);
   options_.epilogue = canonical_epilogue(options.epilogue);
+  if (!options.scales.empty()) options_.scales = gemm::to_string(gemm::parse_scaling(options.scales));
+  if (!options.accumulate.empty())
+    options_.accumulate = gemm::parse_fast_sums(options.accumulate) ? "fast" : "accurate";
   if (options.tensor_parallel < 1) {
     fail(Cause::kBadInput, "--tp is {}; expected 1 or more", options.tensor_parallel);
   }
@@ -116,9 +130,17 @@ Product Collector::filled_in(Product product) {
     product.epilogue = canonical_epilogue(product.epilogue);
   }
   product.dtype = choose("--dtype", product.dtype, options_.dtype, "f16");
-  product.out_dtype = choose("--out-dtype", product.out_dtype, options_.out_dtype, product.dtype);
+  product.out_dtype =
+      choose("--out-dtype", product.out_dtype, options_.out_dtype, default_output(product.dtype));
   product.layout = choose("--layout", canonical_layout(product.layout), options_.layout, "tn");
   product.epilogue = choose("--epilogue", product.epilogue, options_.epilogue, "none");
+  if (is_one_of(product.dtype, {"e4m3", "e5m2"})) {
+    product.scales = choose("--scales", lowercase(product.scales), options_.scales, "tensor");
+    product.accumulate = choose("--accumulate", lowercase(product.accumulate), options_.accumulate, "");
+  } else if (!options_.scales.empty() || !options_.accumulate.empty()) {
+    warn("--scales and --accumulate apply only to FP8 inputs");
+  }
+  if (product.groups == 0 && product.batch == 1) product.groups = options_.groups;
   return product;
 }
 
@@ -150,6 +172,11 @@ void Collector::merge(const Product& product) {
   shape.kind.out = gemm::parse_dtype(product.out_dtype);
   gemm::set_layout(shape.kind, product.layout);
   gemm::set_epilogue(shape.kind, product.epilogue);
+  if (!product.b_dtype.empty()) gemm::set_b_type(shape.kind, gemm::parse_dtype(product.b_dtype));
+  shape.kind.scaling =
+      product.scales.empty() ? gemm::default_scaling(shape.kind.in) : gemm::parse_scaling(product.scales);
+  shape.kind.fast_sums = !product.accumulate.empty() && gemm::parse_fast_sums(product.accumulate);
+  if (product.groups > 0) gemm::set_groups(shape, product.groups);
   if (const std::string reason = gemm::unsupported(shape); !reason.empty()) {
     return merge_unsupported(product, reason);
   }

@@ -57,6 +57,18 @@ void apply_statement(Product& product, Property property, std::string_view value
     case Property::kCalls:
       product.calls = parse_count("calls", value, kMaxCalls);
       return;
+    case Property::kBDtype:
+      product.b_dtype = value;
+      return;
+    case Property::kScales:
+      product.scales = value;
+      return;
+    case Property::kAccumulate:
+      product.accumulate = value;
+      return;
+    case Property::kGroups:
+      product.groups = size("groups");
+      return;
   }
 }
 
@@ -64,7 +76,9 @@ Statement named_statement(std::string_view word) {
   const size_t equals = word.find('=');
   const std::optional<Property> property = property_named(word.substr(0, equals));
   if (!property || property == Property::kShape) {
-    fail(Cause::kBadInput, "{} is unknown; expected m, n, k, batch, dtype, out, layout, epilogue or calls",
+    fail(Cause::kBadInput,
+         "{} is unknown; expected m, n, k, batch, dtype, out, layout, epilogue, calls, b_dtype, scales, "
+         "accumulate or groups",
          in_quotes(word.substr(0, equals)));
   }
   return {*property, std::string(word.substr(equals + 1))};
@@ -74,11 +88,35 @@ Statement named_statement(std::string_view word) {
 Statement bare_statement(std::string_view word) {
   if (known_dtype(word)) return {Property::kDtype, std::string(word)};
   if (is_one_of(word, {"tn", "nn", "nt", "tt"})) return {Property::kLayout, std::string(word)};
-  if (word == "none" || word.starts_with("bias") || word.starts_with("beta")) {
+  if (word == "none" || gemm::starts_with_step(word)) {
     return {Property::kEpilogue, std::string(word)};
   }
   fail(Cause::kBadInput, "{} follows the sizes; expected a type, a layout, an epilogue or name=value",
        in_quotes(word));
+}
+
+// Cuts "epilogue=..." out of `text`, since its brackets, commas and spaces are its own. It ends at a
+// separator outside brackets, or at a space between two words.
+std::optional<Statement> take_epilogue(std::string& text) {
+  constexpr std::string_view kKey = "epilogue";
+  const size_t key = lowercase(text).find(kKey);
+  const size_t equals = key == kNowhere ? kNowhere : text.find_first_not_of(' ', key + kKey.size());
+  if (equals == kNowhere || text[equals] != '=') return {};
+  size_t end = equals + 1;
+  char last = '=';
+  for (int depth = 0; end < text.size(); ++end) {
+    const char c = text[end];
+    if (c == ' ' || c == '\t') continue;
+    const bool new_word =
+        text[end - 1] != last && !contains("=+-*/", {&last, 1}) && !contains("+-*/(", {&c, 1});
+    if (depth == 0 && (new_word || contains(",;|)]", {&c, 1}))) break;
+    depth += int{c == '('} - int{c == ')'};
+    last = c;
+  }
+  std::string value(trimmed(std::string_view(text).substr(equals + 1, end - equals - 1)));
+  std::erase(value, '"');
+  text.replace(key, end - key, " ");
+  return Statement{Property::kEpilogue, std::move(value)};
 }
 
 // Lower case, without a prefix or brackets, and with no space around '='.
@@ -138,7 +176,8 @@ std::optional<std::string> known_dtype(std::string_view spelling) {
   }
   if (is_one_of(key, {"bf16", "bfloat16", "r16bf"})) return "bf16";
   if (is_one_of(key, {"f16", "fp16", "float16", "half", "r16f"})) return "f16";
-  if (is_one_of(key, {"f32", "fp32", "float32", "float", "single", "tf32", "r32f"})) return "f32";
+  if (is_one_of(key, {"f32", "fp32", "float32", "float", "single", "r32f"})) return "f32";
+  if (key == "tf32") return "tf32";
   if (is_one_of(key, {"f64", "fp64", "float64", "double", "r64f"})) return "f64";
   if (is_one_of(key, {"i8", "s8", "int8", "signedchar", "r8i"})) return "i8";
   if (is_one_of(key, {"i32", "s32", "int32", "int", "r32i"})) return "i32";
@@ -177,6 +216,10 @@ std::optional<Property> property_named(std::string_view name) {
   if (is_one_of(key, {"outdtype", "out", "outputdtype"})) return Property::kOutDtype;
   if (key == "layout") return Property::kLayout;
   if (key == "epilogue") return Property::kEpilogue;
+  if (key == "bdtype") return Property::kBDtype;
+  if (key == "scales") return Property::kScales;
+  if (key == "accumulate") return Property::kAccumulate;
+  if (key == "groups") return Property::kGroups;
   if (is_one_of(key, {"calls", "count", "callcount"})) return Property::kCalls;
   return {};
 }
@@ -200,7 +243,9 @@ Product stated_product(const std::vector<Statement>& statements) {
 }
 
 Product typed_product(std::string_view text) {
-  const std::string tidy = tidy_typed(text);
+  std::string without_epilogue(text);
+  const std::optional<Statement> epilogue = take_epilogue(without_epilogue);
+  const std::string tidy = tidy_typed(without_epilogue);
   std::string_view rest = tidy;
   std::vector<Statement> statements;
   if (!contains(rest.substr(0, rest.find_first_of(" \t,;|")), "=")) {
@@ -212,6 +257,7 @@ Product typed_product(std::string_view text) {
                   {Property::kN, std::string(sizes[1])},
                   {Property::kK, std::string(sizes[2])}};
   }
+  if (epilogue) statements.push_back(*epilogue);
   for (const std::string_view word : words(rest, " \t,;|")) {
     Statement statement = contains(word, "=") ? named_statement(word) : bare_statement(word);
     if (std::ranges::count(statements, statement.property, &Statement::property) > 0) {

@@ -24,6 +24,10 @@ struct Product {
   std::string epilogue;  // "none" where the source says that there is none.
   int64_t calls = 1;
   std::string obstacle;  // Why it cannot run, where only the importer can tell.
+  std::string b_dtype;   // These three are for FP8.
+  std::string scales;
+  std::string accumulate;
+  int64_t groups = 0;  // 0 if it is not grouped. M then counts the rows of all groups.
 };
 
 // How the matrices of D[m, n] = A[m, k] @ B[k, n] lie in memory.
@@ -49,7 +53,23 @@ std::optional<std::string> known_dtype(std::string_view spelling);
 void set_recorded_types(Product& product, std::string_view a, std::string_view b, std::string_view out);
 
 // The properties that a user can state, as columns of a table or as name=value.
-enum class Property { kOp, kShape, kM, kN, kK, kBatch, kDtype, kOutDtype, kLayout, kEpilogue, kCalls };
+enum class Property {
+  kOp,
+  kShape,
+  kM,
+  kN,
+  kK,
+  kBatch,
+  kDtype,
+  kOutDtype,
+  kLayout,
+  kEpilogue,
+  kCalls,
+  kBDtype,
+  kScales,
+  kAccumulate,
+  kGroups
+};
 
 // Ignores case, spaces and punctuation, and knows other usual names, such as "Batch count".
 std::optional<Property> property_named(std::string_view name);

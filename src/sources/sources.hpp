@@ -19,6 +19,9 @@ struct Options {
   int tensor_parallel = 1;
   bool training = false;         // Adds both gradients.
   bool separate_layers = false;  // A model's Q, K, V, gate and up, instead of the fused layers.
+  std::string scales;            // For FP8. Empty: the source's own, or else tensor.
+  std::string accumulate;        // For FP8. Empty: accurate.
+  int groups = 0;                // Makes each product a grouped one, with M rows in all.
 };
 
 // "1,16,512" or "serving". Throws Cause::kBadInput.

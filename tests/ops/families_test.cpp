@@ -2,13 +2,9 @@
 
 #include <algorithm>
 
-#include <thread>
-
 #include "base/format.hpp"
-#include "jit/pool.hpp"
+#include "ops/compiled_cases.hpp"
 #include "ops/gemm/kernel.hpp"
-#include "ops/random_cases.hpp"
-#include "referee/referee.hpp"
 #include "support/gpu.hpp"
 
 namespace tilehound {
@@ -45,19 +41,6 @@ std::vector<Case> choices_of_the_model(const Family& family, const gpu::Device& 
   return cases;
 }
 
-// Calls `check` with each case's kernel. A kernel that does not compile is a failure.
-template <class Check>
-void for_each_compiled(const std::vector<Case>& cases, const gpu::Device& device, Check check) {
-  jit::CompilePool pool(static_cast<int>(std::thread::hardware_concurrency()));
-  std::vector<std::shared_future<jit::CubinPtr>> cubins;
-  cubins.reserve(cases.size());
-  for (const Case& each : cases) cubins.push_back(pool.submit(each.problem->program(device, each.config)));
-  for (size_t i = 0; i < cases.size(); ++i) {
-    SCOPED_TRACE(cases[i].problem->text() + " " + to_string(cases[i].config));
-    EXPECT_NO_THROW(check(cases[i], cubins[i].get()));
-  }
-}
-
 TEST(HopperFamily, WhatTheModelAcceptsCompilesAndAcceptsTheCall) {
   const gpu::Device device = gpu::named_device("h100");
   std::vector<Case> cases = a_case_for_every_knob_value(find_family("hopper"), device);
@@ -67,13 +50,6 @@ TEST(HopperFamily, WhatTheModelAcceptsCompilesAndAcceptsTheCall) {
     const GemmLaunch launch = gemm::read_launch(*cubin);
     EXPECT_STREQ(gemm::objection(launch, shape.kind, gemm::dense_call(shape)), nullptr);
     EXPECT_LE(launch.shared_bytes, device.shared_per_block);
-  });
-}
-
-void expect_right(referee::Referee& referee, const std::vector<Case>& cases) {
-  for_each_compiled(cases, referee.device(), [&](const Case& each, const jit::CubinPtr& cubin) {
-    const Verdict verdict = referee.verify(*each.problem, cubin);
-    EXPECT_EQ(verdict.outcome, Outcome::kTimed) << verdict.reason;
   });
 }
 

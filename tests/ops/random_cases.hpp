@@ -41,13 +41,18 @@ class RandomCases {
   }
 
   // Knobs lean to their defaults, since few combinations of rare values are feasible.
+  Config config(const Family& family) {
+    Config config{.family = &family};
+    for (const Knob& each : family.knobs) {
+      const auto last = static_cast<int64_t>(each.values.size()) - 1;
+      config.values.push_back(each.values[between(0, 3) == 0 ? 0 : between(0, last)]);
+    }
+    return config;
+  }
+
   std::optional<Case> with_value(const Family& family, size_t knob, int value, const gpu::Device& device) {
     for (int attempt = 0; attempt < 200'000; ++attempt) {
-      Config config{.family = &family};
-      for (const Knob& each : family.knobs) {
-        const auto last = static_cast<int64_t>(each.values.size()) - 1;
-        config.values.push_back(each.values[between(0, 3) == 0 ? 0 : between(0, last)]);
-      }
+      Config config = this->config(family);
       config.values[knob] = value;
       const ProblemPtr problem = gemm::make_problem(shape());
       if (problem->objection(device, config).empty()) return Case{problem, config};

@@ -32,6 +32,19 @@ TEST(Typed, AProblemsTextAndLabelReadBack) {
   }
 }
 
+TEST(Typed, AnEpilogueKeepsItsBracketsCommasAndSpaces) {
+  for (const char* text :
+       {"8x8x8 epilogue=max(acc, 0) - 2*bias nn", "m=8,n=8,k=8,epilogue = max(acc,0)-2 * bias,layout=nn",
+        "(8, 8, 8, nn, EPILOGUE=\"max (acc,0) - (2*bias)\")"}) {
+    EXPECT_EQ(lines_of(read({text}, {})), Lines{"8 8 8 1 f16 f16 nn max(acc,0)-2*bias *1"}) << text;
+  }
+  for (const char* fields :
+       {"epilogue=bias+swiglu,groups=3", "epilogue=-acc", "epilogue=relu(acc)+acc", "epilogue=bias+acc*2"}) {
+    const ProblemPtr problem = gemm::parse_fields(formatted("m=8,n=16,k=16,{}", fields));
+    EXPECT_EQ(lines_of(read({problem->text(), problem->label()}, {})), Lines{line_of(problem->fields(), 2)});
+  }
+}
+
 TEST(Typed, AMalformedSourceIsNamedAndTheOthersAreRead) {
   const std::map<std::string, std::string> messages = {{"16x4096", "expected MxNxK"},
                                                        {"1x2x3x4", "expected MxNxK"},

@@ -5,6 +5,7 @@
 #pragma once
 
 #include "gemm/epilogue.cuh"
+#include "gemm/groups.cuh"
 #include "gemm/portable/operand.cuh"
 #include "gemm/portable/plan.h"
 #include "gemm/schedule.cuh"
@@ -83,8 +84,9 @@ __device__ __forceinline__ Pipeline make_pipeline(const GemmParams& params, cons
   const int k_end = min(params.k, k_begin + job.steps * Config::tile_k);
   const u16* a = static_cast<const u16*>(params.a) + job.batch * params.stride_a;
   const u16* b = static_cast<const u16*>(params.b) + job.batch * params.stride_b;
-  return {LoaderA({a, params.lda, job.m, params.m, k_begin, k_end}, rings),
-          LoaderB({b, params.ldb, job.n, params.n, k_begin, k_end}, rings + kPlan.a.bytes())};
+  return {
+      LoaderA({a, params.lda, job.m, Config::kind.grouped ? job.group_end : params.m, k_begin, k_end}, rings),
+      LoaderB({b, params.ldb, job.n, params.n, k_begin, k_end}, rings + kPlan.a.bytes())};
 }
 
 // What a warp multiplies for kFragment of K.
@@ -195,6 +197,21 @@ __device__ __forceinline__ void store_strip(const Epilogue& epilogue, const floa
   }
 }
 
+// The same for a gated pair, where the strip has runs of gates and of their ups in turn.
+__device__ __forceinline__ void store_gated_strip(const Epilogue& epilogue, const float* strip, int row,
+                                                  int column) {
+  constexpr int kRun = kGated ? kPlan.b.run : 1;
+  constexpr int kWidth = kWarpN / 2;
+  const int right = threadIdx.x % kWidth;
+  const float* gates = strip + right / kRun * 2 * kRun + right % kRun;
+#pragma unroll 2
+  for (int down = threadIdx.x % kWarpSize / kWidth; down < kFragment; down += kWarpSize / kWidth) {
+    const float* gate = gates + down * kStripStride;
+    epilogue.store(epilogue.finish(*gate, row + down, column / 2 + right, gate[kRun]), row + down,
+                   column / 2 + right);
+  }
+}
+
 // To a row-major tile of scratch, where the strip begins at `target`. Only the first `rows` are inside D.
 __device__ __forceinline__ void save_strip(float* target, const float* strip, int rows) {
   constexpr int kLanesInRow = kWarpN / 4;
@@ -212,10 +229,11 @@ __device__ __forceinline__ void save_strip(float* target, const float* strip, in
 __device__ __forceinline__ void store(const Sums& sums, const GemmParams& params, const Job& job,
                                       char* shared) {
   float* strip = reinterpret_cast<float*>(shared) + threadIdx.x / kWarpSize * kPlan.strip_floats();
+  const Epilogue epilogue{params, job.batch, job.group_end};
 #pragma unroll 1
   for (int top = 0; top < kWarpM; top += kFragment) {
     const int row = warp_row() + top;
-    if (job.m + row >= params.m) break;
+    if (job.m + row >= epilogue.rows()) break;
 #pragma unroll
     for (int i = 0; i < kWarpM / kFragment; ++i) {
       if (i * kFragment == top) write_strip(strip, sums[i]);  // Registers take only constant indices.
@@ -224,20 +242,26 @@ __device__ __forceinline__ void store(const Sums& sums, const GemmParams& params
     if (Tiles::kCutsTiles && job.slot >= 0) {
       float* tile = params.scratch + i64{job.slot} * kTileFloats;
       save_strip(tile + row * Config::tile_n + warp_column(), strip, params.m - job.m - row);
+    } else if constexpr (kGated) {
+      store_gated_strip(epilogue, strip, job.m + row, job.n + warp_column());
     } else {
-      store_strip({params, job.batch}, strip, job.m + row, job.n + warp_column());
+      store_strip(epilogue, strip, job.m + row, job.n + warp_column());
     }
     __syncwarp();
   }
 }
 
 __device__ __forceinline__ void gemm(const GemmParams& params, char* shared) {
-  const Job job = Tiles::job(params.schedule, Tiles::first_index());
+  Job job = Tiles::job(params.schedule, Tiles::first_index());
+  if constexpr (Config::kind.grouped) {
+    follow_previous_kernel();
+    if (!GroupWalk<kLaunch>().find(params, Tiles::first_index(), job)) return;
+  }
   const u32 rings = __cvta_generic_to_shared(shared);
   Pipeline pipeline = make_pipeline(params, job, rings);
   Sums sums = {};
 
-  follow_previous_kernel();  // Nothing above this line touches global memory.
+  follow_previous_kernel();  // Nothing above this line touches A, B or D.
   if (params.k > 0) multiply(sums, pipeline, job.steps, rings);
   store(sums, params, job, shared);
 }

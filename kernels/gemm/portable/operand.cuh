@@ -56,12 +56,19 @@ class Loader {
       : ring_(ring),
         own_(ring + Layout::offset(own_outer(), own_inner())),
         k_left_(panel.k_end - panel.k_begin) {
-    const int side = panel.side_begin + (kOperand.k_major ? own_outer() : own_inner());
+    int side = panel.side_begin + (kOperand.k_major ? own_outer() : own_inner());
+    side_left_ = panel.side_end - side;
+    if constexpr (kOperand.run > 0) {
+      constexpr int kRun = kOperand.run;
+      const int half = panel.side_end / 2;
+      const int column = side / (2 * kRun) * kRun + side % kRun;
+      side = side / kRun % 2 * half + column;
+      side_left_ = half - column;
+    }
     const int k = panel.k_begin + own_k();
     // A matrix of one row may have any stride, but even a copy that reads nothing needs an aligned address.
     ld_ = panel.ld & -i64{kOperand.load_bytes / 2};
     source_ = panel.matrix + (kOperand.k_major ? side * ld_ + k : k * ld_ + side);
-    side_left_ = panel.side_end - side;
   }
 
   // Starts to load the next step, if there is one. With cp.async, the oldest stage must be free.
@@ -97,7 +104,8 @@ class Loader {
   static constexpr int kPiecesInRow = kOperand.inner / kPiece;
   static constexpr int kRowsInPass = kThreads / kPiecesInRow;
   static constexpr int kPasses = kOperand.pieces_per_thread(kThreads);
-  static_assert(kRowsInPass >= 1);
+  static constexpr int kSourceRowsInPass = kOperand.run == 1 ? kRowsInPass / 2 : kRowsInPass;
+  static_assert(kSourceRowsInPass >= 1);
 
   // Where this thread's first piece lies in a tile. A small tile has fewer pieces than the block has threads.
   static __device__ int own_outer() { return threadIdx.x / kPiecesInRow; }
@@ -118,9 +126,9 @@ class Loader {
     const int elements = max(0, min(kOperand.k_major ? k_left : side_left_, kPiece));
     const u16* source = source_;
 #pragma unroll(kWhole || kOperand.through_registers() ? kPasses : 1)
-    for (int pass = 0; pass < kPasses; ++pass, source += kRowsInPass * ld_) {
+    for (int pass = 0; pass < kPasses; ++pass, source += kSourceRowsInPass * ld_) {
       ptx::conceal(source);
-      const bool inside = pass * kRowsInPass < rows;
+      const bool inside = pass * kSourceRowsInPass < rows;
       if constexpr (kOperand.through_registers()) {
         held_[pass][0] = ptx::load_u16_if<0>(inside && elements > 0, source);
         held_[pass][1] = ptx::load_u16_if<1>(inside && elements > 1, source);

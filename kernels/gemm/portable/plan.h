@@ -19,6 +19,8 @@ struct OperandPlan {
   int inner = 0;  // A tile is `outer` rows of `inner` elements that are contiguous in global memory.
   int outer = 0;
   int stages = 0;
+  // Of a gated pair's B: its tile takes this many columns from each half in turn. 0 for any other operand.
+  int run = 0;
 
   // cp.async cannot copy less than 4 bytes.
   constexpr bool through_registers() const { return load_bytes == 2; }
@@ -68,6 +70,8 @@ constexpr Plan make_plan(const Knobs& knobs, const GemmKind& kind) {
             .warp_n = knobs.tile_n,
             .a = operand(kind.a_k_major, knobs.tile_m, knobs.load_a),
             .b = operand(kind.b_k_major, knobs.tile_n, knobs.load_b)};
+  // Whatever one thread loads must lie in one half.
+  if (kind.gated()) plan.b.run = kind.b_k_major ? 1 : 8;
   // A square reads the least shared memory for its products. Failing that, long rows make better stores.
   for (int warps = 1; warps < knobs.warps; warps *= 2) {
     (plan.warp_m >= plan.warp_n ? plan.warp_m : plan.warp_n) /= 2;
@@ -93,7 +97,7 @@ constexpr GemmLaunch make_launch(const Knobs& knobs, const GemmKind& kind) {
           .a_alignment = knobs.load_a,
           .b_alignment = knobs.load_b,
           .d_alignment = knobs.store * size_of(kind.out),
-          .n_multiple = knobs.store};
+          .n_multiple = kind.gated() ? 2 : knobs.store};
 }
 
 }  // namespace tilehound::portable

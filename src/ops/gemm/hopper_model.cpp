@@ -63,6 +63,7 @@ const char* call_objection(const Query& query, const GemmLaunch& launch) {
 
 const char* find_objection(const Query& query, const Knobs& knobs, const Plan& plan) {
   if (size_of(query.shape.kind.in) != 2) return "it takes only 16-bit inputs";
+  if (query.shape.kind.gated() || query.shape.kind.grouped) return "it takes no groups or gated pairs";
   if (const char* reason = geometry_objection(knobs, plan)) return reason;
   if (plan.registers > plan.register_limit) return "its sums do not fit in registers";
   // The assembler holds each wgmma, with 26 registers to spare, to what a thread has at launch.

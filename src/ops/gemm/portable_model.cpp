@@ -65,6 +65,11 @@ const char* objection_to(const Query& query, const Design& design) {
   const gemm::Shape& shape = query.shape;
   if (size_of(shape.kind.in) != 2) return "it takes only 16-bit inputs";
   if (!plan.warps_fit()) return "each warp needs 16 to 64 of the tile's rows and columns";
+  if (knobs.max_parts > 1 && (shape.kind.gated() || shape.kind.grouped))
+    return "groups and gated pairs are not cut along K";
+  if (shape.kind.gated() && knobs.store > 1) return "a gated pair is stored one element at a time";
+  if (plan.b.run == 1 && plan.threads * plan.b.piece() < 2 * plan.b.inner)
+    return "a pass of loads must cover a gate and its up";
   const Limits limits = limits_of(plan, query.device);
   if (data_registers(plan) > limits.data_registers) return "it needs too many registers";
   if (pieces_per_thread(plan) > limits.pieces) return "each thread would have too many loads in a step";
@@ -107,7 +112,7 @@ double mma_flops_per_us(const gpu::Device& device) {
 
 double tensor_us(const Query& query) {
   const gemm::Shape& shape = query.shape;
-  return 2.0 * static_cast<double>(shape.m * shape.n) * static_cast<double>(shape.k * shape.batch) /
+  return 2.0 * static_cast<double>(shape.m * shape.n) * static_cast<double>(shape.k * shape.matrices()) /
          mma_flops_per_us(query.device);
 }
 
@@ -260,7 +265,8 @@ double time_us(const Query& query, const Design& design) {
 // The widest loads and stores that the call allows; they are never slower.
 Knobs widest_knobs(const Query& query) {
   const gemm::Shape& shape = query.shape;
-  const bool pairs = shape.n % 2 == 0 && query.alignment.d >= 2 * size_of(shape.kind.out);
+  const bool pairs =
+      !shape.kind.gated() && shape.n % 2 == 0 && query.alignment.d >= 2 * size_of(shape.kind.out);
   return {.load_a = query.alignment.a, .load_b = query.alignment.b, .store = pairs ? 2 : 1};
 }
 

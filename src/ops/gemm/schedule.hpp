@@ -27,6 +27,12 @@ inline Division divide(const GemmLaunch& launch, int64_t m, int64_t n, int64_t k
   Division division;
   division.rows = ceil_div(m, int64_t{launch.tile_m} * launch.cluster_m);
   division.columns = ceil_div(n, int64_t{launch.tile_n} * launch.cluster_n);
+  if (launch.kind.grouped) {
+    // At most: each group with rows may end in a tile that has only one. Clusters that find no job just exit.
+    const int64_t height = int64_t{launch.tile_m} * launch.cluster_m;
+    division.rows = (m + std::min(m, batch) * (height - 1)) / height;
+    batch = 1;
+  }
   division.tiles = division.rows * division.columns * batch;
   // Steps past K multiply zeros. With them, every block has at least one.
   division.steps = std::max<int64_t>(ceil_div<int64_t>(k, launch.tile_k), launch.cluster_k);
@@ -42,7 +48,7 @@ inline Division divide(const GemmLaunch& launch, int64_t m, int64_t n, int64_t k
 
   if (launch.blocks_per_sm == 0 || division.jobs <= resident) {
     division.clusters = division.jobs;
-  } else if (division.cut_tiles > 0) {
+  } else if (division.cut_tiles > 0 || launch.kind.grouped) {
     division.clusters = resident;
   } else {
     // As few as finish in the same number of waves: they contend less, and waves stay aligned with bands.

@@ -57,8 +57,6 @@ std::string without_kernels(const GemmKind& kind) {
     return formatted("{} inputs are not supported; use f16 or bf16", to_string(kind.in));
 
   if (is_fp8(kind.in)) return formatted("{} inputs are not supported", to_string(kind.in));
-  if (kind.grouped) return "grouped products are not supported";
-  if (kind.gated()) return "gated pairs are not supported";
   return "";
 }
 
@@ -176,8 +174,11 @@ int code_of(const GemmKind& kind) {
 Alignment alignment_of(const GemmKind& kind, const GemmParams& call) {
   const int a_rows = kind.a_k_major ? call.m : call.k;
   const int b_rows = kind.b_k_major ? call.n : call.k;
+  // Where N is contiguous, a gated pair's second half begins within a row.
+  const int half =
+      kind.gated() && !kind.b_k_major ? matrix_alignment(nullptr, kind.in, 2, call.n / 2, 1, 0) : 16;
   return {.a = matrix_alignment(call.a, kind.in, a_rows, call.lda, call.batch, call.stride_a),
-          .b = matrix_alignment(call.b, kind.in, b_rows, call.ldb, call.batch, call.stride_b),
+          .b = std::min(half, matrix_alignment(call.b, kind.in, b_rows, call.ldb, call.batch, call.stride_b)),
           .d = matrix_alignment(call.d, kind.out, call.m, call.ldd, call.batch, call.stride_d),
           .c = kind.reads_c ? matrix_alignment(call.c, kind.out, call.m, call.ldc, call.batch, call.stride_c)
                             : 16};

@@ -1,0 +1,95 @@
+// Fused epilogues, FP8 and groups, in every family that takes them.
+#include <numeric>
+
+#include "ops/compiled_cases.hpp"
+#include "ops/gemm/groups.hpp"
+#include "ops/gemm/kernel.hpp"
+#include "ops/gemm/trial_rivals.hpp"
+#include "support/gpu.hpp"
+
+namespace tilehound::gemm {
+namespace {
+
+// Ragged, and of more than one wave.
+const std::vector<const char*> kEpilogueProblems = {
+    "m=1300,n=4104,k=520,dtype=bf16,epilogue=bias+gelu_tanh",
+    "m=2100,n=4360,k=200,epilogue=bias+silu+residual",
+    "m=13,n=1032,k=2000,dtype=bf16,epilogue=bias+gelu+residual",
+    "m=200,n=520,k=136,batch=3,layout=nn,epilogue=row_scale+column_scale+relu",
+    "m=77,n=107,k=105,out=f32,layout=nt,epilogue=min(exp(acc/4),2)-abs(tanh(-acc))*sigmoid(bias)",
+    "m=2100,n=4400,k=264,dtype=bf16,epilogue=swiglu",
+    "m=24,n=2064,k=2048,epilogue=bias+geglu_tanh+residual",
+    "m=150,n=272,k=72,batch=2,out=f32,epilogue=bias+reglu+column_scale",
+    "m=70,n=214,k=105,layout=nn,epilogue=swiglu"};
+
+const std::vector<const char*> kGroupedProblems = {
+    "m=3268,n=1032,k=264,dtype=bf16,groups=6", "m=100,n=768,k=512,dtype=bf16,groups=128,layout=nn",
+    "m=4000,n=1536,k=256,dtype=bf16,groups=40,epilogue=bias+swiglu",
+    "m=9000,n=776,k=136,groups=8,epilogue=row_scale+residual", "m=50,n=33,k=17,groups=512,out=f32"};
+
+// The model's first choices, and then random feasible configs of each family.
+std::vector<Case> cases_of(const std::vector<const char*>& problems, const gpu::Device& device, size_t chosen,
+                           int drawn) {
+  RandomCases random(5);
+  std::vector<Case> cases;
+  for (const char* fields : problems) {
+    const ProblemPtr problem = parse_fields(fields);
+    for (const Candidate& each : problem->rank({device, {}}, chosen)) cases.push_back({problem, each.config});
+    for (const auto& [family, count] : {std::pair{"hopper", drawn}, {"portable", ceil_div(drawn, 4)}}) {
+      for (int attempt = 0, found = 0; attempt < 5000 && found < count; ++attempt) {
+        const Config config = random.config(find_family(family));
+        if (!problem->objection(device, config).empty()) continue;
+        cases.push_back({problem, config});
+        ++found;
+      }
+    }
+  }
+  return cases;
+}
+
+class Fusion : public ::testing::TestWithParam<const std::vector<const char*>*> {};
+class GpuFusion : public Fusion {};
+
+TEST_P(Fusion, WhatTheModelsAcceptCompilesAndAcceptsTheCall) {
+  const gpu::Device device = gpu::named_device("h100");
+  for_each_compiled(cases_of(*GetParam(), device, 1, 1), device,
+                    [](const Case& each, const jit::CubinPtr& cubin) {
+                      const Shape& shape = *shape_of(*each.problem);
+                      EXPECT_STREQ(objection(read_launch(*cubin), shape.kind, dense_call(shape)), nullptr);
+                    });
+}
+
+TEST_P(GpuFusion, PassesTheReferee) {
+  TILEHOUND_REQUIRE_GPU();
+  const auto referee = referee::start_referee({});
+  expect_right(*referee, cases_of(*GetParam(), referee->device(), 2, 7));
+}
+
+INSTANTIATE_TEST_SUITE_P(Kinds, Fusion, ::testing::Values(&kEpilogueProblems, &kGroupedProblems));
+INSTANTIATE_TEST_SUITE_P(Gpu, GpuFusion, ::testing::Values(&kEpilogueProblems, &kGroupedProblems));
+
+TEST(UnfusedBaseline, CompilesForEveryEpilogue) {
+  std::vector<std::shared_future<jit::CubinPtr>> cubins;
+  jit::CompilePool pool(2);
+  for (const char* fields : kEpilogueProblems)
+    cubins.push_back(
+        pool.submit(unfused_program(shape_of(*parse_fields(fields))->kind, gpu::named_device("a100"))));
+  for (const auto& cubin : cubins) EXPECT_FALSE(cubin.get()->image.empty());
+}
+
+TEST(Groups, ShareAllRowsUnevenly) {
+  for (const auto& [rows, groups] : {std::pair{1, 1}, {3, 512}, {32, 8}, {128, 128}, {65536, 128}}) {
+    Shape shape{rows, 8, 8};
+    set_groups(shape, groups);
+    for (const std::vector<int>& ends : {typical_group_ends(shape), ragged_group_ends(shape, rows)}) {
+      EXPECT_EQ(std::ssize(ends), groups);
+      EXPECT_TRUE(std::ranges::is_sorted(ends) && ends.front() >= 0 && ends.back() == rows);
+      std::vector<int> sizes(ends.size());
+      std::adjacent_difference(ends.begin(), ends.end(), sizes.begin());
+      EXPECT_TRUE(groups == 1 || 2 * groups * std::ranges::max(sizes) > 3 * rows) << rows << " in " << groups;
+    }
+  }
+}
+
+}  // namespace
+}  // namespace tilehound::gemm
