@@ -108,8 +108,7 @@ double flash_us(const Query& query, const Knobs& knobs) {
 
   // Heads that share their keys but not their tile find some of them in L2.
   const double step_bytes = 4.0 * knobs.tile_keys * shape.kind.head_size;
-  const double readers =
-      static_cast<double>(shape.heads / shape.kv_heads / knobs.pack) * schedule.strip_tiles.value;
+  const double readers = static_cast<double>(schedule.group.value) / knobs.pack * schedule.strip_tiles.value;
   const double query_bytes = 4.0 * call.batch * call.heads * call.queries * shape.kind.head_size;
   const double memory =
       std::max(1e6 * (tiles * steps * step_bytes / readers + query_bytes) / device.sustained_bandwidth,

@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "base/error.hpp"
+#include "gpu/grid_launch.hpp"
 #include "ops/gemm/schedule.hpp"
 #include "ops/gemm/stored_launch.hpp"
 #include "ops/gemm/tensor_maps.hpp"
@@ -50,53 +51,9 @@ bool plausible(const GemmLaunch& launch) {
          cuts_soundly && plausible(launch.a_box) && plausible(launch.b_box) && plausible(launch.d_box);
 }
 
-// A CUlaunchConfig with the attributes that it points to.
-class GridLaunch {
- public:
-  GridLaunch(int64_t blocks, int threads, int shared_bytes, int cluster, bool dependent, CUstream stream)
-      : config_{.gridDimX = static_cast<unsigned>(blocks),
-                .gridDimY = 1,
-                .gridDimZ = 1,
-                .blockDimX = static_cast<unsigned>(threads),
-                .blockDimY = 1,
-                .blockDimZ = 1,
-                .sharedMemBytes = static_cast<unsigned>(shared_bytes),
-                .hStream = stream,
-                .attrs = attributes_.data()} {
-    if (cluster > 1)
-      add(CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION).clusterDim = {static_cast<unsigned>(cluster), 1, 1};
-    if (dependent) {
-      add(CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION).programmaticStreamSerializationAllowed = 1;
-    }
-  }
-  GridLaunch(const GridLaunch&) = delete;
-  GridLaunch& operator=(const GridLaunch&) = delete;
-
-  const CUlaunchConfig* get() const { return &config_; }
-
- private:
-  CUlaunchAttributeValue& add(CUlaunchAttributeID id) {
-    attributes_.at(config_.numAttrs).id = id;
-    return attributes_.at(config_.numAttrs++).value;
-  }
-
-  std::array<CUlaunchAttribute, 2> attributes_{};
-  CUlaunchConfig config_;
-};
-
 int count_resident_clusters(CUfunction function, const GemmLaunch& launch, const gpu::Device& device) {
   const int size = cluster_size(launch);
-  int resident = 0;
-  if (size == 1) {
-    gpu::check(gpu::driver().cuOccupancyMaxActiveBlocksPerMultiprocessor(&resident, function, launch.threads,
-                                                                         launch.shared_bytes),
-               "asking how many blocks fit on an SM");
-    resident *= device.sms;
-  } else {
-    const GridLaunch grid(size, launch.threads, launch.shared_bytes, size, false, nullptr);
-    gpu::check(gpu::driver().cuOccupancyMaxActiveClusters(&resident, function, grid.get()),
-               "asking how many clusters fit on the GPU");
-  }
+  int resident = gpu::resident_clusters(function, size, launch.threads, launch.shared_bytes, device);
   if (launch.blocks_per_sm > 0) {
     resident = std::min(resident, launch.blocks_per_sm * (size == 1 ? device.sms : device.clusters.at(size)));
   }
@@ -195,12 +152,12 @@ void Kernel::launch(const GemmParams& call, CUstream stream, int sm_limit) const
   const int size = cluster_size(launch_);
   // Blocks that start early would wait on the very SMs that a limit is to leave free.
   const bool dependent = launch_.dependent_launch != 0 && sm_limit == 0;
-  const GridLaunch grid(int64_t{prepared.params.schedule.clusters} * size, launch_.threads,
-                        launch_.shared_bytes, size, dependent, stream);
+  const gpu::GridLaunch grid(int64_t{prepared.params.schedule.clusters} * size, launch_.threads,
+                             launch_.shared_bytes, size, dependent, stream);
   gpu::check(gpu::driver().cuLaunchKernelEx(grid.get(), main_, arguments, nullptr), "launching a GEMM");
   if (prepared.cut_tiles > 0) {
-    const GridLaunch finish(prepared.cut_tiles * size * launch_.finish_blocks, launch_.finish_threads, 0, 1,
-                            dependent, stream);
+    const gpu::GridLaunch finish(prepared.cut_tiles * size * launch_.finish_blocks, launch_.finish_threads, 0,
+                                 1, dependent, stream);
     gpu::check(gpu::driver().cuLaunchKernelEx(finish.get(), finish_, arguments, nullptr),
                "launching a GEMM's second kernel");
   }
