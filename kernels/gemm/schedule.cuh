@@ -65,8 +65,10 @@ struct Scheduler {
     const Seat seat = own_seat();
     const bool cut = kCutsTiles && index >= schedule.whole_jobs;
     const u32 cut_index = index - schedule.whole_jobs;
-    const u32 cut_tile = schedule.parts.quotient(cut_index);
-    const u32 slice = cut ? cut_index - cut_tile * schedule.parts.value : seat.k;
+    // Neighbouring blocks take the same slice of neighbouring tiles, and so share their operands.
+    const u32 cut_tiles = schedule.parts.quotient(schedule.jobs - schedule.whole_jobs);
+    const u32 slice = cut ? cut_index / cut_tiles : seat.k;
+    const u32 cut_tile = cut_index - slice * cut_tiles;
 
     Job job = whole_tile(schedule, cut ? schedule.whole_jobs + cut_tile : index, seat);
     if (cut || kClusterK > 1) {
@@ -77,14 +79,19 @@ struct Scheduler {
     return job;
   }
 
+  // Moves on to this block's next job, if it has one.
+  static __device__ bool advance(const GemmSchedule& schedule, u32& index) {
+    index += schedule.clusters;
+    return kPersistent && index < schedule.jobs;
+  }
+
   // Calls work(job) for each of this block's jobs. The launcher starts no cluster without one.
   template <class Work>
   static __device__ __forceinline__ void for_each_job(const GemmSchedule& schedule, Work work) {
     u32 index = first_index();
     do {
       work(job(schedule, index));
-      index += schedule.clusters;
-    } while (kPersistent && index < schedule.jobs);
+    } while (advance(schedule, index));
   }
 };
 

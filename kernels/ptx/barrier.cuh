@@ -62,6 +62,12 @@ __device__ __forceinline__ void sync_group() {
   asm volatile("bar.sync %0, %1;" ::"n"(kId), "n"(kThreads) : "memory");
 }
 
+// Counts this thread in such a barrier, and does not wait for it.
+template <int kId, int kThreads>
+__device__ __forceinline__ void pass_group() {
+  asm volatile("bar.arrive %0, %1;" ::"n"(kId), "n"(kThreads) : "memory");
+}
+
 // The two halves of a barrier among all threads of a cluster. Arriving orders no memory access.
 __device__ __forceinline__ void cluster_arrive() {
   asm volatile("barrier.cluster.arrive.relaxed.aligned;" ::: "memory");

@@ -22,6 +22,11 @@ __device__ __forceinline__ u64 matrix_descriptor(u32 address) {
   return (address & 0x3FFFF) >> 4 | u64{kLeadingBytes >> 4} << 16 | (kStrideBytes >> 4) << 32 | kMode << 62;
 }
 
+// The start never carries into the upper half, so one 32-bit addition is enough.
+__device__ __forceinline__ u64 moved_descriptor(u64 descriptor, u32 sixteenths) {
+  return descriptor >> 32 << 32 | static_cast<u32>(descriptor) + sixteenths;
+}
+
 __device__ __forceinline__ void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 
 __device__ __forceinline__ void commit_products() {

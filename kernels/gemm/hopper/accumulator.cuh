@@ -9,21 +9,30 @@ namespace tilehound::hopper {
 constexpr int kQuads = kPlan.quads;
 constexpr int kBlockQuads = kPlan.columns / 8;  // In each 64 rows.
 
+// Where a consumer's operands lie in stage 0.
+struct Factors {
+  u64 rows;
+  u64 columns;
+
+  __device__ explicit Factors(int tile_warp)
+      : rows(RowOperand::descriptor(tile_warp / 4 * kConsumerRows)), columns(ColumnOperand::descriptor(0)) {}
+};
+
 struct Accumulator {
   float sums[kPlan.row_blocks][4 * kBlockQuads];
 
   // Starts the products of one stage. They overwrite the sums, unless `add`.
-  __device__ __forceinline__ void multiply(u32 stage, int warp, bool add) {
-    const u64 rows = RowOperand::descriptor(stage, warp / 4 * kConsumerRows);
-    const u64 columns = ColumnOperand::descriptor(stage, 0);
+  __device__ __forceinline__ void multiply(const Factors& factors, u32 stage, bool add) {
+    const u32 start = stage * (kPlan.stage_bytes / 16);
     ptx::begin_products();
 #pragma unroll
     for (int k = 0; k < Config::tile_k; k += 16) {
 #pragma unroll
       for (int block = 0; block < kPlan.row_blocks; ++block) {
         ptx::wgmma<Config::kind.in, RowOperand::kKMajor, ColumnOperand::kKMajor>(
-            sums[block], rows + RowOperand::step_to(block * kWgmmaRows, k),
-            columns + ColumnOperand::step_to(0, k), add || k > 0);
+            sums[block],
+            ptx::moved_descriptor(factors.rows, start + RowOperand::step_to(block * kWgmmaRows, k)),
+            ptx::moved_descriptor(factors.columns, start + ColumnOperand::step_to(0, k)), add || k > 0);
       }
     }
     ptx::commit_products();

@@ -3,6 +3,7 @@
 
 #include "gemm/hopper/plan.h"
 #include "gemm/schedule.cuh"
+#include "ptx/tma.cuh"
 
 namespace tilehound::hopper {
 
@@ -13,7 +14,15 @@ using Tiles = Scheduler<kLaunch>;
 constexpr bool kMulticasts = Config::cluster_m * Config::cluster_n > 1;
 constexpr bool kSplits = Config::split_k > 1;
 constexpr int kConsumerWarps = kPlan.consumer_warps;
+constexpr int kTileWarps = kPlan.tile_warps;
 constexpr int kConsumerRows = kPlan.row_blocks * kWgmmaRows;
+
+// Named barriers. An id that is not a constant would claim all 16 of the block.
+enum Barrier { kConsumersSetUp, kProducerSetUp, kChunkFilled, kTurn = kChunkFilled + Config::consumers };
+
+constexpr ptx::Eviction eviction_of(Evict matrix) {
+  return (Config::evict & matrix) != 0 ? ptx::Eviction::kFirst : ptx::Eviction::kNormal;
+}
 
 // Swizzle patterns repeat every 1024 bytes.
 extern __shared__ __align__(1024) char shared_memory[];

@@ -1,5 +1,5 @@
-// GEMM for Hopper. One producer thread keeps a ring of shared-memory stages full with TMA; consumer
-// warpgroups multiply them with wgmma. Blocks are persistent, so the producer loads the next tile while the
+// GEMM for Hopper. Two producer threads keep a ring of shared-memory stages full with TMA; consumer
+// warpgroups multiply them with wgmma. Blocks are persistent, so the producers load the next tile while the
 // consumers store the last. family.json has the knobs, and plan.h what follows from them.
 #pragma once
 
@@ -17,37 +17,79 @@ __device__ __forceinline__ void wait_for_operands() {
   if constexpr (Config::pdl == kNextAfterWait) ptx::let_next_kernel_start();
 }
 
-__device__ __forceinline__ void produce(const GemmParams& params, const GemmMaps& maps) {
-  Pipeline pipeline;
-  Scout scout(params, maps);
-  bool waited = false;
-  Tiles::for_each_job(params.schedule, [&](const Job& job) {
-    const OperandA a(params, maps, job);
-    const OperandB b(params, maps, job);
-#pragma unroll 1
-    for (int step = job.first_step; step < job.first_step + job.steps; ++step, pipeline.advance()) {
-      const u32 barrier = pipeline.acquire(a.bytes() + b.bytes());
-      // As late as can be: all the arithmetic above overlaps the previous kernel.
-      if (!waited) wait_for_operands();
-      waited = true;
-      a.load(step, pipeline.stage_address(), barrier);
-      b.load(step, pipeline.stage_address(), barrier);
-      if constexpr (Config::rolling) scout.prefetch_step(params, maps);
+constexpr int kProducerSetUpThreads = 32 * (1 + kProducerWarps);
+
+// Warp 0 makes the barriers. The others arrive at once, and wait only when they can do no more without them.
+__device__ __forceinline__ void begin_set_up(int warp) {
+  if (warp == 0) {
+    if (ptx::elect_one()) {
+      Pipeline::init_barriers();
+      if constexpr (kSplits) Inbox::init_barrier();
+      ptx::publish_barriers();
     }
-  });
-  if constexpr (Config::pdl == kNextAfterLoads) ptx::let_next_kernel_start();
-  if constexpr (kMulticasts) pipeline.drain();
+    __syncwarp();
+    if constexpr (!kMulticasts) ptx::pass_group<kProducerSetUp, kProducerSetUpThreads>();
+  }
+  if constexpr (kMulticasts) ptx::cluster_arrive();
+}
+
+template <Barrier kBarrier, int kThreads>
+__device__ __forceinline__ void wait_for_set_up() {
+  kMulticasts ? ptx::cluster_wait() : ptx::sync_group<kBarrier, kThreads>();
+}
+
+// One lane loads one operand. Its first job's arithmetic overlaps the set-up and the previous kernel.
+template <class Operand>
+__device__ __forceinline__ void produce(const GemmParams& params, const GemmMaps& maps) {
+  if (ptx::elect_one()) Operand::prefetch_maps(maps);
+  u32 index = Tiles::first_index();
+  Job job = Tiles::job(params.schedule, index);
+  Operand operand(params, maps, job);
+  operand.prepare();
+  wait_for_set_up<kProducerSetUp, kProducerSetUpThreads>();
+  if constexpr (kSplits) ptx::cluster_arrive();
+  wait_for_operands();
+
+  if (ptx::elect_one()) {
+    Pipeline pipeline;
+    while (true) {
+      int step = job.first_step;
+#pragma unroll 1
+      do {
+        const u32 barrier = pipeline.acquire(operand.bytes());
+        operand.load(step, pipeline.stage_address(), barrier);
+        pipeline.advance();
+      } while (++step < job.first_step + job.steps);
+      if (!Tiles::advance(params.schedule, index)) break;
+      job = Tiles::job(params.schedule, index);
+      operand = Operand(params, maps, job);
+    }
+    if constexpr (Config::pdl == kNextAfterLoads) ptx::let_next_kernel_start();
+    if constexpr (kMulticasts) pipeline.drain();
+  }
+  __syncwarp();
+  if constexpr (kSplits) ptx::cluster_wait();
+}
+
+// The producers' warpgroup is whole only to give up its registers, but a cluster's barriers count every warp.
+__device__ __forceinline__ void stand_by() {
+  if constexpr (kMulticasts) ptx::cluster_wait();
+  if constexpr (kSplits) {
+    ptx::cluster_arrive();
+    ptx::cluster_wait();
+  }
 }
 
 // One job's sums. What is left of the previous tile is stored while the tensor cores work.
-__device__ __forceinline__ void multiply(Accumulator& sum, Pipeline& pipeline, StagedStore& output, int steps,
-                                         int warp) {
+__device__ __forceinline__ void multiply(Accumulator& sum, const Factors& factors, Pipeline& pipeline,
+                                         const Turns& turns, StagedStore& output, int steps) {
   int previous_stage = 0;
   int step = 0;
+  turns.wait();
 #pragma unroll 1
   do {
     pipeline.wait_until_full();
-    sum.multiply(pipeline.stage_address(), warp, step > 0);
+    sum.multiply(factors, pipeline.stage(), step > 0);
     // This stage's products stay in flight, so the tensor cores are busy while the next stage is awaited.
     ptx::wait_for_products<1>();
     if (step > 0) Pipeline::release(previous_stage);
@@ -55,26 +97,34 @@ __device__ __forceinline__ void multiply(Accumulator& sum, Pipeline& pipeline, S
     previous_stage = pipeline.stage();
     pipeline.advance();
   } while (++step < steps);
+  turns.hand_over();
   output.store_all_deferred();
   sum.wait();
   Pipeline::release(previous_stage);
 }
 
 __device__ __forceinline__ void consume(const GemmParams& params, const GemmMaps& maps, int warp) {
-  Pipeline pipeline;
-  StagedStore output(maps, warp);
+  if constexpr (Config::warm > 0) warm_first_steps(params, maps);
   if (Config::prefetch > 0 && warp == 1 && ptx::elect_one()) prefetch_first_steps(params, maps);
+  if (Config::store != kStoreDirect && warp == 2 && ptx::elect_one()) ptx::prefetch_map(&maps.d);
   __syncwarp();
+  wait_for_set_up<kConsumersSetUp, 32 * kConsumerWarps>();
   // Arriving at the cluster's barrier says that this block's inbox may be written.
   if constexpr (kSplits && !kPlan.inbox_reuses_stages) ptx::cluster_arrive();
 
-  Tiles::for_each_job(params.schedule, [&](const Job& job) {
-    Destination destination(params, job, kSplits ? 0 : warp);
-    if constexpr (Config::store == kStoreDirect) destination.prepare();
+  const int tile_warp = Config::turns ? warp % 4 : warp;
+  const Factors factors(tile_warp);
+  Pipeline pipeline;
+  Turns turns(warp);
+  StagedStore output(maps, warp);
+  Tiles::for_each_job(params.schedule, [&](Job job) {
+    if (!turns.takes_job()) return pipeline.skip(job.steps);
+    Destination destination(params, job, kSplits ? 0 : tile_warp);
+    Config::store == kStoreDirect ? destination.prepare() : StagedStore::prepare(job);
     wait_for_operands();
 
     Accumulator sum;
-    multiply(sum, pipeline, output, job.steps, warp);
+    multiply(sum, factors, pipeline, turns, output, job.steps);
     if constexpr (kSplits) {
       __syncwarp();
       if constexpr (kPlan.inbox_reuses_stages) ptx::cluster_arrive();
@@ -82,32 +132,15 @@ __device__ __forceinline__ void consume(const GemmParams& params, const GemmMaps
       Inbox::send(sum, warp);
       Inbox::add_and_store(destination, warp);
     } else if (Tiles::kCutsTiles && job.slot >= 0) {
-      store_part(sum, params, job, warp);
+      store_part(sum, params, job, tile_warp);
     } else if constexpr (Config::store == kStoreDirect) {
       store_from_registers(sum, destination);
     } else {
       output.store(sum, destination, job);
     }
   });
+  turns.close();
   output.close();
-}
-
-__device__ __forceinline__ void set_up(const GemmParams& params, const GemmMaps& maps, int warp) {
-  if (warp == kConsumerWarps && ptx::elect_one()) {
-    OperandA::prefetch_maps(params, maps);
-    OperandB::prefetch_maps(params, maps);
-    if constexpr (Config::store != kStoreDirect) ptx::prefetch_map(&maps.d);
-  }
-  if (warp == 0 && ptx::elect_one()) {
-    Pipeline::init_barriers();
-    if constexpr (kSplits) Inbox::init_barrier();
-    ptx::publish_barriers();
-  }
-  __syncthreads();
-  if constexpr (kMulticasts) {
-    ptx::cluster_arrive();
-    ptx::cluster_wait();
-  }
 }
 
 extern "C" __device__ const GemmLaunch tilehound_launch = kLaunch;
@@ -116,14 +149,17 @@ extern "C" __global__ void __launch_bounds__(kLaunch.threads, Config::blocks)
     tilehound_kernel(const __grid_constant__ GemmParams params, const __grid_constant__ GemmMaps maps) {
   if constexpr (Config::pdl == kNextAtOnce) ptx::let_next_kernel_start();
   const int warp = warp_index();
-  set_up(params, maps, warp);
+  begin_set_up(warp);
 
   if (warp >= kConsumerWarps) {
     if constexpr (kPlan.moves_registers) ptx::give_up_registers<kPlan.producer_registers>();
-    if constexpr (kSplits) ptx::cluster_arrive();
-    if (warp == kConsumerWarps && ptx::elect_one()) produce(params, maps);
-    __syncwarp();
-    if constexpr (kSplits) ptx::cluster_wait();
+    if (warp == kConsumerWarps) {
+      produce<OperandA>(params, maps);
+    } else if (!kPlan.moves_registers || warp == kConsumerWarps + 1) {
+      produce<OperandB>(params, maps);
+    } else {
+      stand_by();
+    }
   } else {
     if constexpr (kPlan.moves_registers) ptx::claim_registers<kPlan.register_limit>();
     consume(params, maps, warp);

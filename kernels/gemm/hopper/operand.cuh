@@ -20,7 +20,7 @@ class Operand {
       kRowBytes * (kTile.k_major ? kExtent : Config::tile_k);  // A slab or strip.
   static constexpr int kPieces = kTile.bytes / kPieceBytes;
   static constexpr int kStageOffset = kIsA ? 0 : kPlan.a.bytes;
-  static constexpr bool kEvictFirst = (Config::evict & (kIsA ? kEvictA : kEvictB)) != 0;
+  static constexpr ptx::Eviction kEviction = eviction_of(kIsA ? kEvictA : kEvictB);
 
  public:
   static constexpr bool kKMajor = kTile.k_major;
@@ -36,15 +36,20 @@ class Operand {
     if (kKMajor && inside_ - own_row() < kBoxRows) map_ = kIsA ? &maps.a_edge : &maps.b_edge;
   }
 
+  // Does the arithmetic now, while the block is being set up, and not before the first load.
+  __device__ __forceinline__ void prepare() {
+    asm volatile("" : "+r"(start_), "+r"(inside_), "+r"(batch_), "+l"(map_));
+  }
+
   // What lands in this block for each step, from all the blocks that share the tile.
   __device__ u32 bytes() const {
     return 2 * Config::tile_k * (kKMajor ? inside_ : ceil_div<u32>(inside_, kSpan) * kSpan);
   }
 
-  static __device__ void prefetch_maps(const GemmParams& params, const GemmMaps& maps) {
-    const u32 extent = kIsA ? params.m : params.n;
-    if (!kKMajor || extent >= kBoxRows) ptx::prefetch_map(kIsA ? &maps.a : &maps.b);
-    if (kKMajor && extent % kBoxRows != 0) ptx::prefetch_map(kIsA ? &maps.a_edge : &maps.b_edge);
+  // Whether or not they are in use: finding that out takes longer.
+  static __device__ void prefetch_maps(const GemmMaps& maps) {
+    ptx::prefetch_map(kIsA ? &maps.a : &maps.b);
+    if constexpr (kKMajor) ptx::prefetch_map(kIsA ? &maps.a_edge : &maps.b_edge);
   }
 
   // The clusters that read the same tile take turns, so each step is prefetched about once.
@@ -52,32 +57,51 @@ class Operand {
     if (((step + turn_) & turn_mask_) != 0) return;
 #pragma unroll
     for (int piece = 0; piece < kPieces; ++piece) {
-      if (has_box(piece)) ptx::prefetch_box(map_, corner(step, piece), ptx::l2_policy<kEvictFirst>());
+      if (has_box(piece)) ptx::prefetch_box<kEviction>(map_, corner(step, piece));
+    }
+  }
+
+  // All consumer threads prefetch this block's boxes of the job's first steps, a row each. Needs no tensor
+  // map.
+  __device__ __forceinline__ void warm(const GemmParams& params, const Job& job) const {
+    constexpr u32 kRows = Config::warm * kPieces * kBoxRows;
+    const int extent = kIsA ? params.m : params.n;
+    const i64 first = batch_ * (kIsA ? params.stride_a : params.stride_b);
+#pragma unroll
+    for (u32 lap = 0; lap < kRows; lap += 32 * kConsumerWarps) {
+      const u32 i = lap + threadIdx.x;
+      const int step = i / (kPieces * kBoxRows);
+      const ptx::Corner box = corner(job.first_step + step, i / kBoxRows % kPieces);
+      const int outer = box.outer + i % kBoxRows;
+      if (i < kRows && step < job.steps && box.inner < (kKMajor ? params.k : extent) &&
+          outer < (kKMajor ? extent : params.k)) {
+        const i64 index = first + outer * (kIsA ? params.lda : params.ldb) + box.inner;
+        ptx::prefetch_line(static_cast<const u16*>(kIsA ? params.a : params.b) + index);
+      }
     }
   }
 
   __device__ void load(int step, u32 stage, u32 barrier) const {
-    const u64 policy = ptx::l2_policy<kEvictFirst>();
 #pragma unroll
     for (int piece = 0; piece < kPieces; ++piece) {
       if (!has_box(piece)) break;
       const u32 destination = stage + kStageOffset + piece * kPieceBytes + own_row() * kRowBytes;
       if constexpr (kTile.sharers == 1) {
-        ptx::load_box(destination, map_, corner(step, piece), barrier, policy);
+        ptx::load_box<kEviction>(destination, map_, corner(step, piece), barrier);
       } else {
-        ptx::multicast_box(destination, map_, corner(step, piece), barrier, sharers(), policy);
+        ptx::multicast_box<kEviction>(destination, map_, corner(step, piece), barrier, sharers());
       }
     }
   }
 
-  // The tile from its element `first` on, along M or N.
-  static __device__ u64 descriptor(u32 stage, int first) {
-    return ptx::matrix_descriptor < kRowBytes,
-           kKMajor ? 0 : kPieceBytes > (stage + kStageOffset + offset(first, 0));
+  // The tile in stage 0, from its element `first` on, along M or N.
+  static __device__ u64 descriptor(int first) {
+    constexpr int kLeadingBytes = kKMajor ? 0 : kPieceBytes;
+    return ptx::matrix_descriptor<kRowBytes, kLeadingBytes>(shared_address(kStageOffset + offset(first, 0)));
   }
 
   // What to add to a descriptor to move it.
-  static constexpr u64 step_to(int first, int k) { return offset(first, k) / 16; }
+  static constexpr u32 step_to(int first, int k) { return offset(first, k) / 16; }
 
  private:
   static constexpr u32 offset(u32 first, u32 k) {

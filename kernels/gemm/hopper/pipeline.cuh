@@ -1,4 +1,4 @@
-// The ring of shared-memory stages between the producer and the consumers.
+// The ring of shared-memory stages between the producers and the consumers.
 #pragma once
 
 #include "gemm/hopper/block.cuh"
@@ -8,7 +8,7 @@
 namespace tilehound::hopper {
 
 // Each role walks the ring with a Pipeline of its own. A stage is full when all its bytes have landed. It is
-// empty when every consumer warp of every peer has released it.
+// empty when every warp that reads it, in every peer, has released it.
 class Pipeline {
  public:
   // All blocks that work on the same steps. Those in this block's row and column would not do: a block that
@@ -19,8 +19,8 @@ class Pipeline {
   static __device__ void init_barriers() {
 #pragma unroll
     for (int stage = 0; stage < Config::stages; ++stage) {
-      ptx::init_barrier(full_barrier(stage), 1);
-      ptx::init_barrier(empty_barrier(stage), kConsumerWarps * kPeers);
+      ptx::init_barrier(full_barrier(stage), kProducerWarps);
+      ptx::init_barrier(empty_barrier(stage), kTileWarps * kPeers);
     }
   }
 
@@ -34,7 +34,13 @@ class Pipeline {
     }
   }
 
-  // The producer's side. Returns the barrier on which the loads count their bytes.
+  __device__ void skip(u32 steps) {
+    const u32 end = stage_ + steps;
+    stage_ = end % Config::stages;
+    parity_ ^= end / Config::stages % 2;
+  }
+
+  // A producer's side. Returns the barrier on which its loads count their bytes.
   __device__ u32 acquire(u32 bytes) const {
     wait_until_empty();
     ptx::arrive_and_expect(full_barrier(stage_), bytes);
@@ -69,6 +75,42 @@ class Pipeline {
 
   int stage_ = 0;
   u32 parity_ = 0;
+};
+
+// With Config::turns, two consumers take every other job, and one stores its tile while the other multiplies.
+// Each waits for its turn, or it could mistake the other's lap of the ring for its own.
+class Turns {
+ public:
+  __device__ explicit Turns(int warp) : second_(warp >= 4), own_(!second_) {
+    if (Config::turns && second_) hand_over();
+  }
+
+  // Called once for each job.
+  __device__ bool takes_job() {
+    own_ = !own_;
+    return !Config::turns || !own_;
+  }
+
+  __device__ void wait() const {
+    if constexpr (!Config::turns) return;
+    second_ ? ptx::sync_group<kTurn + 1, kThreads>() : ptx::sync_group<kTurn, kThreads>();
+  }
+
+  __device__ void hand_over() const {
+    if constexpr (!Config::turns) return;
+    second_ ? ptx::pass_group<kTurn, kThreads>() : ptx::pass_group<kTurn + 1, kThreads>();
+  }
+
+  // Takes the turn that the last job handed over.
+  __device__ void close() const {
+    if (own_) wait();
+  }
+
+ private:
+  static constexpr int kThreads = 2 * kWarpgroupThreads;
+
+  bool second_;
+  bool own_;  // Whether the next job is this consumer's.
 };
 
 }  // namespace tilehound::hopper

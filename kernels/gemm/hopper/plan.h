@@ -11,6 +11,7 @@ enum NextKernel { kNextAfterExit, kNextAfterWait, kNextAtOnce, kNextAfterLoads }
 enum Evict { kEvictA = 1, kEvictB = 2, kEvictD = 4 };
 
 constexpr int kWarpgroupThreads = 128;
+constexpr int kProducerWarps = 2;  // One for A and one for B: a warp alone cannot keep up with small tiles.
 constexpr int kWgmmaRows = 64;
 constexpr int kSlabK = 64;       // Elements in one 128-byte swizzle span.
 constexpr int kQuadBytes = 512;  // Four accumulators of each thread of a warp.
@@ -39,13 +40,17 @@ struct Plan {
   OperandPlan a;
   OperandPlan b;
 
-  // The tile as wgmma sees it: D's, or with swapped operands its transpose. Consumers divide its rows.
+  // The tile as wgmma sees it: D's, or with swapped operands its transpose. Consumers divide its rows,
+  // unless they take turns.
   int rows = 0;
   int columns = 0;
   int row_blocks = 0;  // wgmmas that one consumer issues for each 16 of K.
   int quads = 0;       // Groups of four accumulators in a thread.
   int consumer_warps = 0;
-  int chunk_columns = 0;  // Of the 64-row pieces in which a tile passes through shared memory to D.
+  int tile_warps = 0;  // Those that work on one tile.
+  // A tile passes through shared memory to D in chunks of 64 rows, each of which is one or more TMA boxes.
+  int chunk_columns = 0;
+  int box_columns = 0;
 
   // Registers of a consumer thread: what it needs by estimate, and what it can have.
   int registers = 0;
@@ -69,10 +74,14 @@ struct Plan {
         b(knobs.tile_n, knobs.tile_k, kind.b_k_major, knobs.cluster_m),
         rows(knobs.swap ? knobs.tile_n : knobs.tile_m),
         columns(knobs.swap ? knobs.tile_m : knobs.tile_n),
-        row_blocks(rows / (kWgmmaRows * knobs.consumers)),
+        row_blocks(rows / (kWgmmaRows * (knobs.turns ? 1 : knobs.consumers))),
         quads(row_blocks * columns / 8),
         consumer_warps(4 * knobs.consumers),
-        chunk_columns(widest_span(columns)) {
+        tile_warps(knobs.turns ? 4 : consumer_warps),
+        chunk_columns(columns < 64 ? ceil_div(columns, 16) * 16 : 64),
+        box_columns(knobs.swap && columns < 64 ? columns
+                    : columns % 16 == 0        ? widest_span(columns)
+                                               : 8) {
     budget_registers(knobs, kind);
     lay_out_shared_memory(knobs);
     describe_launch(knobs, kind);
@@ -84,9 +93,9 @@ struct Plan {
     const int for_loads = kind.reads_c ? (knobs.store == kStoreDirect ? 56 : 88) : kind.bias ? 24 : 0;
     registers = (knobs.store == kStoreDeferred ? 6 : 4) * quads + 32 + for_loads;
     // Each quarter of an SM has 512 registers for a lane, and takes every fourth warp.
-    const int even_share = 512 / ceil_div((consumer_warps + 1) * knobs.blocks, 4) / 8 * 8;
+    const int even_share = 512 / ceil_div((consumer_warps + kProducerWarps) * knobs.blocks, 4) / 8 * 8;
     moves_registers = registers > even_share - 8 && knobs.consumers > 1 && knobs.blocks == 1;
-    producer_registers = knobs.rolling ? 56 : 40;
+    producer_registers = registers > 232 ? 24 : 40;
     // The block keeps what it had at launch: an even share for each warpgroup.
     const int at_launch = 512 / (knobs.consumers + 1) / 8 * 8 * (knobs.consumers + 1);
     const int moved = (at_launch - producer_registers) / knobs.consumers / 8 * 8;
@@ -111,7 +120,7 @@ struct Plan {
   template <class Knobs>
   constexpr void describe_launch(const Knobs& knobs, const GemmKind& kind) {
     launch.kind = kind;
-    launch.threads = 32 * consumer_warps + (moves_registers ? kWarpgroupThreads : 32);
+    launch.threads = 32 * consumer_warps + (moves_registers ? kWarpgroupThreads : 32 * kProducerWarps);
     launch.tile_m = knobs.tile_m;
     launch.tile_n = knobs.tile_n;
     launch.tile_k = knobs.tile_k;
@@ -122,7 +131,7 @@ struct Plan {
     launch.blocks_per_sm = knobs.split_k > 1 ? 0 : knobs.blocks;  // An inbox is filled only once.
     launch.dependent_launch = knobs.pdl != kNextAfterExit;
     launch.max_parts = knobs.parts;
-    launch.finish_threads = knobs.parts > 1 ? 32 * consumer_warps : 0;
+    launch.finish_threads = knobs.parts > 1 ? 32 * tile_warps : 0;
     launch.finish_blocks = knobs.parts > 1 ? quads : 0;
     launch.a_box = a.box;
     launch.b_box = b.box;
@@ -133,7 +142,7 @@ struct Plan {
       launch.n_multiple = knobs.swap ? 1 : 2;
     } else {
       launch.n_multiple = 8;
-      launch.d_box = knobs.swap ? Box{kWgmmaRows, chunk_columns} : Box{chunk_columns, kWgmmaRows};
+      launch.d_box = knobs.swap ? Box{kWgmmaRows, box_columns} : Box{box_columns, kWgmmaRows};
     }
     launch.d_alignment = launch.n_multiple * size_of(kind.out);
   }

@@ -6,6 +6,13 @@
 
 namespace tilehound::hopper {
 
+// The first loads must wait for barriers and tensor maps. These prefetches go at once.
+__device__ __forceinline__ void warm_first_steps(const GemmParams& params, const GemmMaps& maps) {
+  const Job job = Tiles::job(params.schedule, Tiles::first_index());
+  OperandB(params, maps, job).warm(params, job);
+  OperandA(params, maps, job).warm(params, job);
+}
+
 // The first job's first steps. The previous kernel may still be running.
 __device__ __forceinline__ void prefetch_first_steps(const GemmParams& params, const GemmMaps& maps) {
   const Job job = Tiles::job(params.schedule, Tiles::first_index());
@@ -19,40 +26,5 @@ __device__ __forceinline__ void prefetch_first_steps(const GemmParams& params, c
     b.prefetch(job.first_step + step);
   }
 }
-
-// Walks the block's jobs from where prefetch_first_steps ends.
-class Scout {
- public:
-  __device__ Scout(const GemmParams& params, const GemmMaps& maps)
-      : Scout(params, maps, Tiles::job(params.schedule, Tiles::first_index())) {}
-
-  __device__ __forceinline__ void prefetch_step(const GemmParams& params, const GemmMaps& maps) {
-    if (step_ >= end_) {
-      if (!Tiles::kPersistent || index_ + params.schedule.clusters >= params.schedule.jobs) return;
-      index_ += params.schedule.clusters;
-      const Job job = Tiles::job(params.schedule, index_);
-      a_ = OperandA(params, maps, job);
-      b_ = OperandB(params, maps, job);
-      step_ = job.first_step;
-      end_ = step_ + job.steps;
-    }
-    a_.prefetch(step_);
-    b_.prefetch(step_);
-    ++step_;
-  }
-
- private:
-  __device__ Scout(const GemmParams& params, const GemmMaps& maps, const Job& job)
-      : a_(params, maps, job),
-        b_(params, maps, job),
-        step_(job.first_step + Config::prefetch),
-        end_(job.first_step + job.steps) {}
-
-  OperandA a_;
-  OperandB b_;
-  int step_;
-  int end_;
-  u32 index_ = Tiles::first_index();
-};
 
 }  // namespace tilehound::hopper

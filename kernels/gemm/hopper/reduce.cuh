@@ -8,9 +8,9 @@
 namespace tilehound::hopper {
 
 // A unit is one quad of a whole warp. Both ways of adding up keep sums in units, so no thread reorders them.
-constexpr u32 kUnits = kQuads * kConsumerWarps;
+constexpr u32 kUnits = kQuads * kTileWarps;
 
-__device__ __forceinline__ u32 unit_of(u32 quad, u32 warp) { return quad * kConsumerWarps + warp; }
+__device__ __forceinline__ u32 unit_of(u32 quad, u32 warp) { return quad * kTileWarps + warp; }
 
 __device__ __forceinline__ float4 operator+(float4 a, float4 b) {
   return make_float4(a.x + b.x, a.y + b.y, a.z + b.z, a.w + b.w);
@@ -44,14 +44,14 @@ class Inbox {
   static __device__ __forceinline__ void add_and_store(const Destination& from_warp_0, int warp) {
     ptx::wait(barrier(), 0);
 #pragma unroll 4
-    for (u32 first = 0; first < kSlots; first += kConsumerWarps) {
+    for (u32 first = 0; first < kSlots; first += kTileWarps) {
       const u32 slot = first + warp;
       const u32 unit = slot * kSplit + Tiles::own_seat().k;
       if (unit >= kUnits) break;
       float4 total = ptx::load_shared(address(0, slot));
 #pragma unroll
       for (u32 sender = 1; sender < kSplit; ++sender) total = total + ptx::load_shared(address(sender, slot));
-      const Place place = place_of(unit % kConsumerWarps, unit / kConsumerWarps);
+      const Place place = place_of(unit % kTileWarps, unit / kTileWarps);
       from_warp_0.store(place, from_warp_0.finish(place, total));
     }
   }

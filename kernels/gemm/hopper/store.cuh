@@ -42,6 +42,8 @@ class StagedStore {
   static constexpr int kChunkGroups = kChunkColumns / 16;  // A group is two quads: one stmatrix.
   static constexpr int kBlockChunks = ceil_div(kPlan.columns, kChunkColumns);
   static constexpr int kChunks = kPlan.row_blocks * kBlockChunks;
+  static constexpr int kBoxColumns = kPlan.box_columns;
+  static constexpr int kBoxBytes = 2 * kWgmmaRows * kBoxColumns;
 
   struct Chunk {
     u32 groups[kChunkGroups][4];
@@ -49,6 +51,11 @@ class StagedStore {
 
  public:
   __device__ StagedStore(const GemmMaps& maps, int warp) : map_(&maps.d), warp_(warp) {}
+
+  // Finds the job's place now, while the operands are on their way, and not after the last product.
+  static __device__ __forceinline__ void prepare(Job& job) {
+    asm volatile("" : "+r"(job.m), "+r"(job.n), "+r"(job.batch));
+  }
 
   __device__ __forceinline__ void store(const Accumulator& sum, const Destination& destination,
                                         const Job& job) {
@@ -58,7 +65,7 @@ class StagedStore {
     for (int chunk = 0; chunk < kChunks; ++chunk) {
       round(chunks_[chunk], sum, chunk, destination);
       if constexpr (Config::store == kStoreStaged) {
-        fill_buffer(true, chunks_[chunk]);
+        fill_buffer(true, chunk);
         send_buffer();
       }
     }
@@ -68,7 +75,7 @@ class StagedStore {
     if (Config::store == kStoreDeferred && next_ < kChunks) {
       // With a branch for each chunk, the compiler would merge them and index the chunks in local memory.
 #pragma unroll
-      for (int chunk = 0; chunk < kChunks; ++chunk) fill_buffer(chunk == next_, chunks_[chunk]);
+      for (int chunk = 0; chunk < kChunks; ++chunk) fill_buffer(chunk == next_, chunk);
       send_buffer();
     }
   }
@@ -93,24 +100,32 @@ class StagedStore {
   __device__ __forceinline__ void round(Chunk& rounded, const Accumulator& sum, int chunk,
                                         const Destination& tile) const {
     constexpr int kChunkQuads = 2 * kChunkGroups;
-    finish_quads<kChunkQuads>(sum, chunk * kChunkQuads, tile, [&](const Destination&, int i, float4 values) {
+    const int first = chunk / kBlockChunks * kBlockQuads + chunk % kBlockChunks * kChunkQuads;
+    const auto keep = [&](const Destination&, int i, float4 values) {
       rounded.groups[i / 2][i % 2 * 2] = ptx::narrow_pair<Config::kind.out>(values.x, values.y);
       rounded.groups[i / 2][i % 2 * 2 + 1] = ptx::narrow_pair<Config::kind.out>(values.z, values.w);
-    });
+    };
+    if (chunk % kBlockChunks + 1 < kBlockChunks) {
+      finish_quads<kChunkQuads>(sum, first, tile, keep);
+    } else {
+      finish_quads<kBlockQuads - (kBlockChunks - 1) * kChunkQuads>(sum, first, tile, keep);
+    }
   }
 
-  // Writes the chunk as a swizzled box of D, which with swapped operands is its transpose.
-  __device__ __forceinline__ void fill_buffer(bool enabled, const Chunk& chunk) const {
+  // Writes the chunk as swizzled boxes of D, which with swapped operands are its transpose.
+  __device__ __forceinline__ void fill_buffer(bool enabled, int chunk) const {
     constexpr u32 kRowBytes = 2 * kLaunch.d_box.inner;
     const u32 lane = lane_index();
     const u32 row = warp_ % 4 * 16 + lane / 8 % 2 * 8;
 #pragma unroll
     for (int group = 0; group < kChunkGroups; ++group) {
+      if (chunk % kBlockChunks * kChunkColumns + group * 16 >= kPlan.columns) break;
       const u32 column = group * 16 + lane / 16 * 8;
       const u32 offset = Config::swap ? (column + lane % 8) * kRowBytes + 2 * row
-                                      : (row + lane % 8) * kRowBytes + 2 * column;
+                                      : group * 16 / kBoxColumns * kBoxBytes + (row + lane % 8) * kRowBytes +
+                                            2 * (column % kBoxColumns);
       const u32 swizzled = offset ^ (offset >> 3 & (kRowBytes - 16));
-      ptx::store_matrices<bool{Config::swap}>(enabled, buffer() + swizzled, chunk.groups[group]);
+      ptx::store_matrices<bool{Config::swap}>(enabled, buffer() + swizzled, chunks_[chunk].groups[group]);
     }
   }
 
@@ -118,20 +133,23 @@ class StagedStore {
     ptx::fence_for_async_reads();
     // Past the barrier this buffer is complete, and the other one is free to be filled.
     if (is_sender()) ptx::wait_for_store_reads();
-    // An id that is not a constant would claim all 16 barriers of the block.
     if (Config::consumers == 1 || warp_ < 4) {
-      ptx::sync_group<1, kWarpgroupThreads>();
+      ptx::sync_group<kChunkFilled, kWarpgroupThreads>();
     } else if (Config::consumers == 2 || warp_ < 8) {
-      ptx::sync_group<2, kWarpgroupThreads>();
+      ptx::sync_group<kChunkFilled + 1, kWarpgroupThreads>();
     } else {
-      ptx::sync_group<3, kWarpgroupThreads>();
+      ptx::sync_group<kChunkFilled + 2, kWarpgroupThreads>();
     }
     if (is_sender()) {
-      const int row = warp_ / 4 * kConsumerRows + next_ / kBlockChunks * kWgmmaRows;
-      const int column = next_ % kBlockChunks * kChunkColumns;
-      const ptx::Corner corner{job_.n + (Config::swap ? row : column), job_.m + (Config::swap ? column : row),
-                               job_.batch};
-      ptx::store_box(map_, corner, buffer(), ptx::l2_policy<(Config::evict & kEvictD) != 0>());
+      const int row = warp_ % kTileWarps / 4 * kConsumerRows + next_ / kBlockChunks * kWgmmaRows;
+#pragma unroll
+      for (int box = 0; box < kChunkColumns / kBoxColumns; ++box) {
+        const int column = next_ % kBlockChunks * kChunkColumns + box * kBoxColumns;
+        if (box > 0 && column >= kPlan.columns) break;
+        const Place corner = Place{job_.m, job_.n} + from_wgmma(row, column);
+        ptx::store_box<eviction_of(kEvictD)>(map_, {corner.n, corner.m, job_.batch},
+                                             buffer() + box * kBoxBytes);
+      }
       ptx::commit_stores();
     }
     turn_ ^= 1;

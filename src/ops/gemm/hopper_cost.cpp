@@ -40,7 +40,7 @@ class Estimate {
     const double dram = dram_bytes();
     const double dram_us = dram / (rates_.dram_share * query_.device.sustained_bandwidth * 1e-6);
     const double shared = soft_max(soft_max(l2 / rates_.l2_rate, dram_us), power_us(l2, dram));
-    return launch_us() + first_load_us() + soft_max(sm_us() + last_store_us(), shared) + reduction_us();
+    return launch_us() + first_load_us() + soft_max(sm_us(), shared) + last_store_us() + reduction_us();
   }
 
  private:
@@ -78,17 +78,17 @@ class Estimate {
   double step_us() const {
     const double slices = knobs_.tile_k / 16.0;
     const double wgmma = std::max(plan_.columns / 2.0, wgmma_bytes() / 128);
-    const double tensor = sharing_ * knobs_.consumers * plan_.row_blocks * slices * wgmma;
+    const double tensor = sharing_ * plan_.tile_warps / 4 * plan_.row_blocks * slices * wgmma;
     const double chain =
         slices * std::max(rates_.chain_cycles, plan_.row_blocks * wgmma) + rates_.step_cycles;
-    const double boxes = real(pieces(plan_.a) + pieces(plan_.b));
+    const double boxes = real(std::max(pieces(plan_.a), pieces(plan_.b)));
     const double products = rates_.cycle * std::max({tensor, chain, rates_.box_cycles * boxes});
 
-    const double loads =
-        sharing_ * 2 * (tile_m_ + tile_n_) * std::min<double>(knobs_.tile_k, k_) / rates_.sm_rate;
+    const double extents = tile_m_ * narrowness(plan_.a) + tile_n_ * narrowness(plan_.b);
+    const double loads = sharing_ * 2 * extents * std::min<double>(knobs_.tile_k, k_) / rates_.sm_rate;
     const double busy = soft_max(products, loads);
     if (steps_ <= knobs_.stages) return busy;
-    const bool warm = knobs_.rolling != 0 || knobs_.prefetch >= steps_;
+    const bool warm = knobs_.prefetch >= steps_;
     const double lap = (warm ? rates_.warm_latency : rates_.load_latency) + 2 * busy / sharing_;
     return soft_max(busy, lap / knobs_.stages * (1 - knobs_.stages / steps_));
   }
@@ -97,10 +97,21 @@ class Estimate {
     return operand.k_major ? knobs_.tile_k / kSlabK : operand.extent / operand.box.inner;
   }
 
+  // TMA and L2 work in lines, so a box with short rows, or rows that straddle lines, costs more for each
+  // byte.
+  double narrowness(const OperandPlan& operand) const {
+    const int64_t extent = &operand == &plan_.a ? query_.shape.m : query_.shape.n;
+    const bool straddles = (operand.k_major ? query_.shape.k : extent) % kSlabK != 0;
+    return 1 + rates_.narrow_load * (real(kSlabK) / operand.box.inner - 1) +
+           (straddles ? rates_.straddling : 0);
+  }
+
   double store_us() const {
     const double bytes = tile_m_ * tile_n_ * size_of(query_.shape.kind.out) / knobs_.split_k;
     if (knobs_.store != kStoreDirect) {
-      return bytes / rates_.staged_store_rate + rates_.staged_store_latency * kSlabK / plan_.chunk_columns;
+      const double boxes = real(plan_.chunk_columns / plan_.box_columns - 1);
+      const double cost = 1 + boxes * (knobs_.swap != 0 ? rates_.short_store : rates_.narrow_store);
+      return cost * bytes / rates_.staged_store_rate + rates_.staged_store_latency;
     }
     return bytes / (knobs_.swap != 0 ? rates_.swapped_store_rate : rates_.direct_store_rate);
   }
@@ -111,7 +122,10 @@ class Estimate {
     const double products = steps_ * step_us();
     // The first stage must land whole before the first product, and the last product follows the last load.
     const double fill = step_us() / 2;
-    const double exposure = knobs_.store == kStoreDeferred || sharing_ > 1 ? rates_.deferred_exposure : 1;
+    const double exposure = knobs_.turns != 0                ? rates_.turns_exposure
+                            : knobs_.store == kStoreDeferred ? rates_.deferred_exposure
+                            : sharing_ > 1                   ? rates_.shared_exposure
+                                                             : 1;
     const double between = knobs_.split_k > 1 ? rates_.rerun + inbox_us() : rates_.tile_switch;
     const double stores = (rounds_ - 1) * store_us() * sharing_;
     const double crowding =
@@ -130,14 +144,22 @@ class Estimate {
     return rates_.finish_latency + 2 * tiles * 4 * knobs_.tile_m * knobs_.tile_n / rates_.scratch_rate;
   }
 
+  // Loads of the same bytes are merged within a cluster by multicast, and within a GPC if they come together.
+  // A GPC gets about 16 consecutive blocks of a plain grid, but only every seventh or eighth cluster.
   double l2_bytes() const {
-    const auto reads = [&](int64_t clusters, int sharers) {
-      return real(clusters) * (1 + rates_.multicast_cost * (sharers - 1));
+    const int size = blocks_in_cluster(plan_.launch);
+    const double rows = real(std::min<int64_t>(knobs_.band, work_.rows));
+    const double together = std::max(1.0, std::min(16.0, blocks_ / 8) / size);
+    const double a_sharers = std::clamp(together / rows, 1.0, real(work_.columns));
+    const double b_sharers = size > 1 ? 1 : std::min(rows, together);
+    const auto reads = [&](int64_t clusters, int receivers, double sharers) {
+      const double merged = (size > 1 ? rates_.merged_in_clusters : rates_.merged) * (1 - 1 / sharers);
+      return real(clusters) * (1 + rates_.multicast_cost * (receivers - 1)) *
+             std::max(1 / sharers, 1 - merged);
     };
-    return batch_ *
-           (2 * k_ *
-                (m_ * reads(work_.columns, knobs_.cluster_n) + n_ * reads(work_.rows, knobs_.cluster_m)) +
-            output_bytes());
+    const double a = m_ * narrowness(plan_.a) * reads(work_.columns, knobs_.cluster_n, a_sharers);
+    const double b = n_ * narrowness(plan_.b) * reads(work_.rows, knobs_.cluster_m, b_sharers);
+    return batch_ * (2 * k_ * (a + b) + output_bytes());
   }
 
   double output_bytes() const {
@@ -170,7 +192,8 @@ class Estimate {
     const double energy = flops + rates_.power_per_idle_sm * std::max(0.0, paid - flops) +
                           rates_.power_per_l2_byte * l2 + rates_.power_per_dram_byte * dram +
                           rates_.power_per_shared_byte * shared;
-    return energy / (rates_.power_share * query_.device.sustained_flops * 1e-6);
+    const double us = energy / (rates_.power_share * query_.device.sustained_flops * 1e-6);
+    return us * us / (us + rates_.power_delay);
   }
 
   const gemm::Query& query_;
@@ -196,7 +219,7 @@ int blocks_that_fit(const Plan& plan, const gpu::Device& device) {
   if (plan.moves_registers) return 1;
   const int by_memory = device.shared_per_sm / (plan.launch.shared_bytes + gpu::kReservedSharedBytes);
   const int warps_by_registers = 4 * std::min(16, 512 / (ceil_div(plan.registers, 8) * 8));
-  return std::max(1, std::min(by_memory, warps_by_registers / (plan.consumer_warps + 1)));
+  return std::max(1, std::min(by_memory, warps_by_registers / (plan.consumer_warps + kProducerWarps)));
 }
 
 gemm::Division division_of(const gemm::Query& query, const Plan& plan) {

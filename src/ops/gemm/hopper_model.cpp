@@ -25,7 +25,7 @@ std::vector<int> sorted_values(std::string_view knob) {
 }
 
 const char* geometry_objection(const Knobs& knobs, const Plan& plan) {
-  if (plan.row_blocks * kWgmmaRows * knobs.consumers != plan.rows) {
+  if (plan.row_blocks * kWgmmaRows * plan.tile_warps / 4 != plan.rows) {
     return "each consumer needs a multiple of 64 of the tile's rows (its columns, if swapped)";
   }
   for (const OperandPlan& operand : {plan.a, plan.b}) {
@@ -35,12 +35,15 @@ const char* geometry_objection(const Knobs& knobs, const Plan& plan) {
   }
   if (knobs.cluster_m * knobs.cluster_n * knobs.split_k > kMaxCluster)
     return "a cluster has at most 8 blocks";
-  if (knobs.rolling != 0 && knobs.prefetch == 0) return "rolling needs a distance to prefetch at";
+  if (knobs.turns != 0 && (knobs.consumers != 2 || knobs.split_k > 1 || knobs.store == kStoreDeferred)) {
+    return "turns needs two consumers, split_k=1, and store=0 or 1";
+  }
   if (knobs.split_k > 1 && (knobs.parts > 1 || knobs.store != kStoreDirect)) {
     return "split_k goes only with parts=1 and store=0";
   }
-  if (knobs.store != kStoreDirect && (plan.columns % 16 != 0 || size_of(plan.launch.kind.out) != 2)) {
-    return "a store through TMA needs a 16-bit output, and a tile whose sides are multiples of 16";
+  if (knobs.store != kStoreDirect &&
+      ((knobs.swap == 0 && plan.columns % 16 != 0) || size_of(plan.launch.kind.out) != 2)) {
+    return "a store through TMA needs a 16-bit output, and a tile_n that is a multiple of 16";
   }
   return nullptr;
 }
@@ -102,7 +105,10 @@ void choose_details(const Query& query, Knobs& knobs) {
   // Where many blocks share each tile, a prefetch costs each of them little, and may as well go deep.
   const bool shared = !several_rounds && std::min(work.rows, work.columns) >= 4;
   knobs.prefetch = !offline ? 0 : shared ? 16 : 4;
-  knobs.evict = several_rounds ? kEvictD : 0;
+  knobs.evict = several_rounds ? kEvictD : kEvictA | kEvictB;
+  // In one wave, the 16 blocks of a GPC should cover a square. In several, all blocks in flight should.
+  const int square = knobs.tile_m > 2 * knobs.tile_n ? 2 : 2 * knobs.tile_m < knobs.tile_n ? 8 : 4;
+  knobs.band = !several_rounds ? square : knobs.tile_m * knobs.cluster_m > 128 ? 8 : 16;
 
   for (const int store : {kStoreDeferred, kStoreStaged, kStoreDirect}) {
     knobs.store = store;
@@ -131,13 +137,15 @@ Scored complete(const Query& query, Knobs knobs) {
     // Blocks of this kernel on an SM, and blocks to leave room for, counting the next kernel's.
     for (const auto& [blocks, room] : {std::pair{1, 1}, {1, 2}, {2, 2}}) {
       if (room > blocks && query.mode != Mode::kOffline) continue;
-      if (blocks > 1 && knobs.split_k > 1) continue;
+      if (blocks > 1 && (knobs.split_k > 1 || knobs.turns != 0)) continue;
       knobs.blocks = blocks;
       choose_details(query, knobs);
       fit_stages(query, knobs, room);
       const Plan plan(knobs, query.shape.kind);
       if (find_objection(query, knobs, plan) != nullptr) continue;
-      if (knobs.parts > 1 && division_of(query, plan).cut_tiles == 0) continue;
+      const gemm::Division work = division_of(query, plan);
+      if ((knobs.parts > 1 && work.cut_tiles == 0) || (knobs.turns != 0 && work.jobs <= work.clusters))
+        continue;
       const double us = predict_us(query, knobs, plan);
       if (best.us == 0 || us < best.us) best = {knobs, us};
     }
@@ -152,12 +160,18 @@ bool is_snug(int64_t extent, int side, int smaller_side) {
 }
 
 std::vector<Knobs> tile_choices(const Query& query) {
+  struct Team {
+    int rows;
+    int consumers;
+    int turns;
+  };
+  constexpr Team kTeams[] = {{64, 1, 0}, {64, 2, 1}, {128, 2, 0}, {128, 2, 1}, {192, 3, 0}, {256, 2, 0}};
   static const std::vector<int> sides = sorted_values("tile_n");
   std::vector<Knobs> choices;
   for (const int swap : {0, 1}) {
     const int64_t rows_extent = swap != 0 ? query.shape.n : query.shape.m;
     const int64_t columns_extent = swap != 0 ? query.shape.m : query.shape.n;
-    for (const auto& [rows, consumers] : {std::pair{64, 1}, {128, 2}, {192, 3}, {256, 2}}) {
+    for (const auto& [rows, consumers, turns] : kTeams) {
       if (rows >= rows_extent + 64) break;
       int smaller = 0;
       for (const int columns : sides) {
@@ -165,11 +179,12 @@ std::vector<Knobs> tile_choices(const Query& query) {
                     .tile_n = swap != 0 ? rows : columns,
                     .stages = 2,
                     .consumers = consumers,
-                    .swap = swap};
+                    .swap = swap,
+                    .turns = turns};
         if (find_objection(query, knobs, Plan(knobs, query.shape.kind)) != nullptr) continue;
         const bool mirrors_another = swap != 0 && rows == columns;
         if (!mirrors_another && is_snug(columns_extent, columns, smaller)) choices.push_back(knobs);
-        if (columns % 16 == 0 || columns_extent <= columns) smaller = columns;
+        if (swap != 0 || columns % 16 == 0 || columns_extent <= columns) smaller = columns;
       }
     }
   }
@@ -183,8 +198,7 @@ std::vector<Scored> arrangements(const Query& query, Knobs knobs) {
   const int64_t columns = ceil_div<int64_t>(shape.n, knobs.tile_n);
   const int64_t tiles = rows * columns * shape.batch;
   std::vector<Scored> found;
-  for (const auto& [cluster_m, cluster_n] :
-       {std::pair{1, 1}, {2, 1}, {1, 2}, {2, 2}, {4, 1}, {1, 4}, {4, 2}, {2, 4}}) {
+  for (const auto& [cluster_m, cluster_n] : {std::pair{1, 1}, {2, 1}, {1, 2}, {2, 2}, {4, 1}, {1, 4}}) {
     if (cluster_m > rows || cluster_n > columns) continue;
     // Clusters of more than two leave SMs unused, which only a problem of a wave or so can afford.
     if (cluster_m * cluster_n > 2 && tiles > 4 * query.device.sms) continue;
@@ -211,28 +225,31 @@ std::vector<Knobs> variations(const Query& query, const Knobs& knobs) {
   const auto vary = [&](int Knobs::*knob, std::initializer_list<int> values) {
     for (const int value : values) found.emplace_back(knobs).*knob = value;
   };
-  const auto roll = [&](int distance) {
-    vary(&Knobs::prefetch, {distance});
-    found.back().rolling = 1;
+  const auto regroup = [&](int cluster_m, int cluster_n) {
+    vary(&Knobs::cluster_m, {cluster_m});
+    found.back().cluster_n = cluster_n;
   };
 
   const gemm::Division work = division_of(query, plan);
   const bool several_rounds = work.jobs > work.clusters;
   const bool laps = steps_of_a_block(knobs, work) > knobs.stages;
   const bool offline = query.mode == Mode::kOffline;
-  if (laps) roll(knobs.stages > 4 ? 16 : 8);
-  if (laps && !several_rounds) vary(&Knobs::evict, {kEvictA | kEvictB});
-  if (several_rounds) vary(&Knobs::band, {4, 1, 16});
+  regroup(1, 1);
+  if (!offline && !several_rounds) vary(&Knobs::warm, {laps ? 1 : 2});
   if (offline) vary(&Knobs::pdl, {kNextAfterLoads});
-  vary(&Knobs::store, {kStoreStaged, several_rounds ? kStoreDeferred : kStoreDirect});
+  if (work.rows > 1) vary(&Knobs::band, {knobs.band / 2, 2 * knobs.band});
+  vary(&Knobs::evict, {0});
+  if (knobs.split_k == 1) vary(&Knobs::store, {kStoreStaged, several_rounds ? kStoreDeferred : kStoreDirect});
+  if (laps && work.rows > 1) regroup(2, 1);
+  if (laps && work.columns > 1) regroup(1, 2);
   if (!offline) vary(&Knobs::pdl, {kNextAfterWait});
-  if (offline || laps) vary(&Knobs::prefetch, {offline && several_rounds ? 0 : 16, offline ? 4 : 0});
+  if (offline) vary(&Knobs::prefetch, {several_rounds ? 0 : 16, 4});
+  if (!offline) vary(&Knobs::warm, {several_rounds ? 1 : 4});
+  vary(&Knobs::evict, {query.shape.m < query.shape.n ? kEvictB : kEvictA});
+  if (several_rounds) vary(&Knobs::band, {1});
   // Unused stages take up room, and so keep too many blocks of the next kernel off an SM.
-  vary(&Knobs::stages, {2 * knobs.stages, knobs.stages + 1});
-  vary(&Knobs::evict, {several_rounds ? 0 : kEvictD, kEvictB, kEvictA});
-  if (laps) roll(32);
+  vary(&Knobs::stages, {2 * knobs.stages, knobs.stages + 1, knobs.stages - 1});
   if (offline) vary(&Knobs::pdl, {kNextAtOnce});
-  vary(&Knobs::stages, {knobs.stages - 1});
   return found;
 }
 
