@@ -13,7 +13,6 @@ namespace tilehound {
 namespace {
 
 constexpr int kManifestFormat = 1;
-constexpr std::string_view kManifestName = "family.json";
 
 // Names from a manifest become C++ source and config text, so nothing but an identifier may pass.
 std::string identifier(const nlohmann::json& value) {
@@ -50,14 +49,42 @@ Family parse_manifest(const std::string& text, const std::string& folder,
   return family;
 }
 
-std::map<std::string, std::string> read_sources(const std::filesystem::path& folder) {
-  std::map<std::string, std::string> files;
-  for (const auto& entry : std::filesystem::directory_iterator(folder)) {
-    const std::string name = entry.path().filename();
-    const bool source = name.ends_with(".cuh") || name.ends_with(".h");
-    if (source && name.find_first_of("\"\n") == std::string::npos) files[name] = read_file(entry.path());
+// With a slash at its end.
+std::string folder_of(const Family& builtin) {
+  return builtin.source_path.substr(0, builtin.source_path.rfind('/') + 1);
+}
+
+// A copy of a built-in family names its files by their old paths, which would lead to the originals.
+void include_own_files(FamilyFiles& files) {
+  for (auto& [path, text] : files) {
+    for (const Family* builtin : builtin_families()) {
+      const std::string prefix = "#include \"" + folder_of(*builtin);
+      for (size_t at = text.find(prefix); at != std::string::npos; at = text.find(prefix, at + 1)) {
+        const size_t name = at + prefix.size();
+        if (files.contains(text.substr(name, text.find('"', name) - name))) {
+          text.replace(at, prefix.size(), "#include \"");
+        }
+      }
+    }
   }
-  return files;
+}
+
+// The one that the manifest names, or else one whose knobs the family has all of.
+const Family* base_of(const Family& family, const nlohmann::json& manifest) {
+  const bool named = manifest.contains("inherits");
+  if (named && manifest["inherits"].is_null()) return nullptr;
+  const auto has_knob = [&](const Knob& knob) {
+    return std::ranges::count(family.knobs, knob.name, &Knob::name);
+  };
+  for (const Family* builtin : builtin_families()) {
+    if (builtin->operation != family.operation) continue;
+    if (named ? manifest["inherits"] == builtin->name : std::ranges::all_of(builtin->knobs, has_knob)) {
+      return builtin;
+    }
+  }
+  if (!named) return nullptr;
+  fail(Cause::kBadInput, "it inherits {}, which is no built-in family for {}", manifest["inherits"].dump(),
+       family.operation);
 }
 
 struct LoadedFamilies {
@@ -123,18 +150,60 @@ const Family& find_family(std::string_view name) {
   fail(Cause::kBadInput, "the kernel family is \"{}\"; expected one of {}", name, join(names, ", "));
 }
 
-const Family& load_family(const std::filesystem::path& folder) {
-  const std::filesystem::path manifest = folder / kManifestName;
-  const std::string text = read_file(manifest);
+bool is_builtin(const Family& family) { return std::ranges::count(builtin_families(), &family) > 0; }
+
+FamilyFiles read_family_files(const std::filesystem::path& folder) {
+  FamilyFiles files{{std::string(kManifestName), read_file(folder / kManifestName)}};
+  for (const auto& entry : std::filesystem::recursive_directory_iterator(folder)) {
+    const std::string name = entry.path().lexically_relative(folder);
+    const bool source = name.ends_with(".cuh") || name.ends_with(".h");
+    if (source && name.find_first_of("\"\n") == std::string::npos) files[name] = read_file(entry.path());
+  }
+  return files;
+}
+
+FamilyFiles copy_of(const Family& builtin) {
+  const std::string folder = folder_of(builtin);
+  FamilyFiles files{
+      {std::string(kManifestName), jit::embedded_files().at(folder + std::string(kManifestName))}};
+  for (const auto& [path, text] : builtin.headers->files) {
+    if (path.starts_with(folder)) {
+      files[path.substr(folder.size())] = text;
+    } else if (path.starts_with(builtin.operation + "/") && path.ends_with(".cuh")) {
+      files[path] = text;
+    }
+  }
+  include_own_files(files);
+  return files;
+}
+
+Family make_family(FamilyFiles files) {
+  const auto text = files.extract(std::string(kManifestName));
+  if (!text) fail(Cause::kBadInput, "there is no {}", kManifestName);
+  include_own_files(files);
   try {
-    Family family = parse_manifest(text, "", read_sources(folder));
+    Family family = parse_manifest(text.mapped(), "", files);
     if (std::ranges::count(builtin_families(), family.name, &Family::name) > 0) {
       fail(Cause::kBadInput, "the name {} belongs to a built-in family", family.name);
     }
+    const auto manifest = nlohmann::json::parse(text.mapped());
+    family.base = base_of(family, manifest);
+    family.hints = manifest.value("hints", family.hints);
+    for (const std::string& hint : family.hints) with_settings(default_config(family), hint);
+    return family;
+  } catch (const nlohmann::json::exception& error) {
+    throw Error(Cause::kBadInput, error.what());
+  }
+}
+
+const Family& load_family(const std::filesystem::path& folder) {
+  FamilyFiles files = read_family_files(folder);
+  try {
+    Family family = make_family(std::move(files));
     const std::lock_guard lock(loaded_families().mutex);
     return loaded_families().families.emplace_front(std::move(family));
-  } catch (const std::exception& error) {
-    fail(Cause::kBadInput, "{}: {}", manifest.string(), error.what());
+  } catch (const Error& error) {
+    fail(Cause::kBadInput, "{}: {}", (folder / kManifestName).string(), error.what());
   }
 }
 
@@ -148,9 +217,17 @@ std::string to_string(const Config& config) {
 
 Config parse_config(std::string_view text) {
   const Record record = parse_record(text);
-  Config config{.family = &find_family(record.name)};
-  for (const Knob& knob : config.family->knobs) config.values.push_back(knob.values.front());
-  for (const auto& [name, value] : parse_assignments(record.rest)) set_knob(config, name, value);
+  return with_settings(default_config(find_family(record.name)), record.rest);
+}
+
+Config with_settings(Config config, std::string_view settings) {
+  for (const auto& [name, value] : parse_assignments(settings)) set_knob(config, name, value);
+  return config;
+}
+
+Config default_config(const Family& family) {
+  Config config{.family = &family};
+  for (const Knob& knob : family.knobs) config.values.push_back(knob.values.front());
   return config;
 }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <filesystem>
+#include <map>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -24,11 +25,31 @@ struct Family {
   std::vector<Knob> knobs;
   std::string source_path;  // Among `headers`.
   jit::HeadersPtr headers;  // Its hash identifies this version of the family's source.
+
+  // Only for a family from outside.
+  const Family* base = nullptr;    // The built-in family whose cost model it inherits, if any.
+  std::vector<std::string> hints;  // Settings, as "stages=5,store=1", that are worth trying on a fast config.
 };
+
+constexpr std::string_view kManifestName = "family.json";
+
+// A manifest and its sources, by their paths in the family's folder. A file there stands in for the built-in
+// header with the same path.
+using FamilyFiles = std::map<std::string, std::string>;
 
 // Families live as long as the process.
 const std::vector<const Family*>& builtin_families();
 const Family& find_family(std::string_view name);
+
+bool is_builtin(const Family& family);
+
+FamilyFiles read_family_files(const std::filesystem::path& folder);
+
+// A built-in family's files, with the device code that it shares with others of its operation.
+FamilyFiles copy_of(const Family& builtin);
+
+// Throws Cause::kBadInput. find_family does not learn of it.
+Family make_family(FamilyFiles files);
 
 // Reads family.json and the sources beside it, and makes the family known to find_family.
 const Family& load_family(const std::filesystem::path& folder);
@@ -43,6 +64,10 @@ struct Config {
 // "hopper:tile_m=128,tile_n=256,...", with every knob. Parsing gives knobs that are left out their default.
 std::string to_string(const Config& config);
 Config parse_config(std::string_view text);
+
+// `config`, changed by `settings` such as "stages=5,store=1". Throws Cause::kBadInput.
+Config with_settings(Config config, std::string_view settings);
+Config default_config(const Family& family);
 
 // The few lines that instantiate a family: a struct Config with the knobs and the operation's `constants`,
 // which may use names from `operation_header`, and then the family's source.

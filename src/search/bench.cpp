@@ -5,6 +5,7 @@
 #include <span>
 
 #include "base/error.hpp"
+#include "ops/fields.hpp"
 
 namespace tilehound::search {
 namespace {
@@ -14,12 +15,13 @@ constexpr size_t kRankedForPrediction = 32;
 
 using WinnerByProblem = std::map<std::string, db::Winner>;
 
-WinnerByProblem winners_to_bench(const db::Database* database, const Target& target) {
+WinnerByProblem winners_to_bench(const db::Database* database, const Target& target,
+                                 const FamilySet& families) {
   WinnerByProblem chosen;
   if (database == nullptr) return chosen;
   const std::string objective = to_string(target.objective);
   for (const db::Winner& winner : database->winners()) {
-    if (winner.key.gpu != target.device.name) continue;
+    if (winner.key.gpu != target.device.name || !admits(families, winner.config)) continue;
     if (parse_objective(winner.key.objective).constraints != target.objective.constraints) continue;
     if (winner.key.objective == objective || !chosen.contains(winner.key.problem)) {
       chosen[winner.key.problem] = winner;
@@ -40,10 +42,11 @@ class Bench {
         const db::Database* database, const Host& host)
       : entries_(entries),
         configs_(options.configs),
+        families_(options.families),
         target_{referee.device(), options.objective},
         referee_(referee),
         database_(database),
-        winners_(winners_to_bench(configs_.empty() ? database : nullptr, target_)),
+        winners_(winners_to_bench(configs_.empty() ? database : nullptr, target_, families_)),
         run_(host, entries, target_.device) {}
 
   std::vector<Report> run() {
@@ -70,7 +73,7 @@ class Bench {
       attempt(reports[i], [&] {
         const Problem& problem = *reports[i].entry.problem;
         require_room(problem, target_.device);
-        if (ranked.empty()) ranked = problem.rank(target_, kRankedForPrediction);
+        if (ranked.empty()) ranked = rank_among(families_, problem, target_, kRankedForPrediction);
         pending[i] = configs_.empty() ? best_known(ranked, reports[i]) : given(problem, configs_[i]);
         for (const Candidate& candidate : ranked) {
           if (to_string(candidate.config) == reports[i].config)
@@ -102,8 +105,7 @@ class Bench {
   }
 
   PendingCubin given(const Problem& problem, const Config& config) {
-    std::string objection = problem.objection(target_.device, config);
-    if (objection.empty()) objection = problem.breach(target_, config);
+    const std::string objection = objection_to(config, problem, target_);
     if (!objection.empty()) throw Error(Cause::kBadInput, describe({.reason = objection}));
     return run_.submit(problem.program(target_.device, config));
   }
@@ -120,6 +122,7 @@ class Bench {
 
   const std::vector<sources::Entry>& entries_;
   const std::vector<Config>& configs_;
+  const FamilySet& families_;
   const Target target_;
   referee::Referee& referee_;
   const db::Database* database_;
@@ -128,6 +131,10 @@ class Bench {
 };
 
 }  // namespace
+
+bool admits(const FamilySet& families, std::string_view config) {
+  return !families.only || std::ranges::count(families.named, parse_record(config).name, &Family::name) > 0;
+}
 
 std::vector<Report> bench(const std::vector<sources::Entry>& entries, const BenchOptions& options,
                           referee::Referee& referee, const db::Database* database, const Host& host) {

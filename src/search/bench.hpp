@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "db/database.hpp"
+#include "ops/family_set.hpp"
 #include "referee/referee.hpp"
 #include "search/report.hpp"
 #include "search/run.hpp"
@@ -15,7 +16,11 @@ struct BenchOptions {
   // If there are none, each problem gets its winner (this objective's, else any), else the model's first
   // choice.
   std::vector<Config> configs;
+  FamilySet families;
 };
+
+// Whether a stored config is of a family that the set admits. Any is, unless the set is of `only` some.
+bool admits(const FamilySet& families, std::string_view config);
 
 // For each entry in order, a report for each of the configs. `database` may be null.
 std::vector<Report> bench(const std::vector<sources::Entry>& entries, const BenchOptions& options,

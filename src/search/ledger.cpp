@@ -49,10 +49,11 @@ std::vector<Ledger::Line> Ledger::standings() const {
 }
 
 std::vector<Candidate> untried_neighbours(const Problem& problem, const Target& target, const Ledger& ledger,
-                                          const std::function<bool(const Config&)>& compiled) {
+                                          const std::function<bool(const Config&)>& compiled,
+                                          const FamilySet& families) {
   std::vector<Queued> queue;
   const auto enqueue = [&](const Config& parent, size_t place, size_t stride) {
-    for (Candidate& neighbour : problem.neighbours(target, parent)) {
+    for (Candidate& neighbour : neighbours_among(families, problem, target, parent)) {
       const auto same = [&](const Queued& other) { return other.candidate.config == neighbour.config; };
       if (ledger.has(neighbour.config) || std::ranges::any_of(queue, same)) continue;
       const size_t handicap = compiled(neighbour.config) ? 0 : kCompileHandicap;

@@ -6,7 +6,7 @@
 #include <string_view>
 #include <vector>
 
-#include "ops/problem.hpp"
+#include "ops/family_set.hpp"
 #include "ops/result.hpp"
 
 namespace tilehound::search {
@@ -37,6 +37,7 @@ class Ledger {
 // The neighbours of the fastest config, and of the runner-up if it is close, that the ledger lacks, in the
 // order in which to try them. One that is `compiled` goes ahead of a few more promising ones that are not.
 std::vector<Candidate> untried_neighbours(const Problem& problem, const Target& target, const Ledger& ledger,
-                                          const std::function<bool(const Config&)>& compiled);
+                                          const std::function<bool(const Config&)>& compiled,
+                                          const FamilySet& families = {});
 
 }  // namespace tilehound::search

@@ -31,9 +31,27 @@ struct Tuning {
     return {versions_for(problem, referee.versions()), options.command};
   }
 
+  std::vector<Candidate> rank(const Problem& problem, size_t count) const {
+    return rank_among(options.families, problem, target, count);
+  }
+
+  // Whether a family from outside could run the problem, and was never tried on it.
+  bool has_newcomer(const Problem& problem) const {
+    if (options.families.named.empty() || options.families.only) return false;
+    const std::vector<db::Measurement> stored =
+        database.measurements(key(problem), provenance(problem).versions);
+    return std::ranges::any_of(
+        rank(problem, options.families.named.size() + 1), [&](const Candidate& candidate) {
+          const Family& family = *candidate.config.family;
+          return !is_builtin(family) &&
+                 std::ranges::count(stored, family.headers->hash, &db::Measurement::source_hash) == 0;
+        });
+  }
+
   // Whether a search of `width` candidates could only repeat the one that chose `winner`.
   bool settles(const Problem& problem, const std::optional<db::Winner>& winner, int width) const {
-    if (options.force || !winner || winner->candidates < width) return false;
+    if (options.force || options.families.only || !winner || winner->candidates < width) return false;
+    if (has_newcomer(problem)) return false;
     const std::optional<Config> config = known_config(winner->config);
     return config && winner->source_hash == config->family->headers->hash &&
            winner->provenance.versions == provenance(problem).versions;
@@ -72,7 +90,7 @@ class Search {
       report_ = stored_report(report_.entry, *incumbent);
       return;
     }
-    if (!tuning_.options.force) recall_measurements();
+    if (!tuning_.options.force && !tuning_.has_newcomer(problem_)) recall_measurements();
 
     const bool complete = screen(first_round(incumbent)) && refine(3) && refine(4);
     // A search that was cut short must not pass for a wide one, or no later run would finish it.
@@ -81,12 +99,14 @@ class Search {
   }
 
  private:
+  const FamilySet& families() const { return tuning_.options.families; }
+
   void recall_measurements() {
     for (const db::Measurement& stored :
          tuning_.database.measurements(key_, tuning_.provenance(problem_).versions)) {
       const std::optional<Config> config = known_config(stored.config);
-      if (config && stored.source_hash == config->family->headers->hash)
-        ledger_.record(*config, stored.verdict);
+      if (!config || stored.source_hash != config->family->headers->hash) continue;
+      if (!families().only || families().has(*config->family)) ledger_.record(*config, stored.verdict);
     }
   }
 
@@ -124,7 +144,7 @@ class Search {
   // The model's choices, and the winner that this search is to replace.
   std::vector<Config> first_round(const std::optional<db::Winner>& incumbent) {
     Round round = open_round(quota(2));
-    enter(round, problem_.rank(tuning_.target, round.places));
+    enter(round, tuning_.rank(problem_, round.places));
     const std::optional<Config> defender = incumbent ? known_config(incumbent->config) : std::nullopt;
     if (defender && is_untried(*defender, round) &&
         problem_.objection(tuning_.target.device, *defender).empty() && keeps_constraints(*defender)) {
@@ -141,8 +161,8 @@ class Search {
 
     Round round = open_round(quota(quarters) - ledger_.size());
     const auto compiled = [this](const Config& config) { return is_compiled(config); };
-    enter(round, untried_neighbours(problem_, tuning_.target, ledger_, compiled));
-    if (round.configs.size() < round.places) enter(round, problem_.rank(tuning_.target, quota(quarters)));
+    enter(round, untried_neighbours(problem_, tuning_.target, ledger_, compiled, families()));
+    if (round.configs.size() < round.places) enter(round, tuning_.rank(problem_, quota(quarters)));
     return screen(round.configs);
   }
 
@@ -174,7 +194,9 @@ class Search {
       if (judge(heat) || run_.stopped()) return;
     }
     const Config general = problem_.general_config(tuning_.target.device);
-    if ((!ledger_.has(general) && keeps_constraints(general) && judge({general})) || run_.stopped()) return;
+    if ((!families().only && !ledger_.has(general) && keeps_constraints(general) && judge({general})) ||
+        run_.stopped())
+      return;
 
     const Ledger::Line& first = ledger_.lines().at(0);
     fail(Cause::kUnavailable, "all {} kernels were refused (--force tries them again); the first, {}, as {}",
@@ -211,7 +233,8 @@ class Search {
                             .cubin_hash = cubin.hash,
                             .comparison = comparison,
                             .provenance = tuning_.provenance(problem_),
-                            .candidates = width_};
+                            // A search of some families settles nothing for the others.
+                            .candidates = families().only ? 0 : width_};
     tuning_.database.set_winner(winner, cubin);
 
     report_.status = Status::kMeasured;
@@ -269,10 +292,10 @@ class Search {
 };
 
 // Reports the best ranked config that compiles.
-void predict_one(const Target& target, size_t count, Run& run, Report& report) {
+void predict_one(const FamilySet& families, const Target& target, size_t count, Run& run, Report& report) {
   const Problem& problem = *report.entry.problem;
   require_room(problem, target.device);
-  const std::vector<Candidate> ranked = problem.rank(target, count);
+  const std::vector<Candidate> ranked = rank_among(families, problem, target, count);
   std::vector<PendingCubin> pending;
   pending.reserve(ranked.size());
   for (const Candidate& candidate : ranked) {
@@ -334,7 +357,7 @@ std::vector<Report> predict(const std::vector<sources::Entry>& entries, const Tu
 
   Run run(host, entries, device, 0, options.budget);
   run.for_each([&](size_t index) {
-    attempt(reports[index], [&] { predict_one(target, count, run, reports[index]); });
+    attempt(reports[index], [&] { predict_one(options.families, target, count, run, reports[index]); });
   });
   return reports;
 }

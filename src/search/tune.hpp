@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "db/database.hpp"
+#include "ops/family_set.hpp"
 #include "referee/referee.hpp"
 #include "search/report.hpp"
 #include "search/run.hpp"
@@ -18,6 +19,7 @@ struct TuneOptions {
   bool force = false;   // Reuses no measurement and no winner.
   std::optional<Seconds> budget;
   std::string command;  // Stored with each result.
+  FamilySet families;
 };
 
 // One report for each entry, in their order. Each verdict is stored as it arrives, and a later run goes on
