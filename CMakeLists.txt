@@ -65,6 +65,8 @@ add_layer(runtime th_db)
 add_layer(sources th_ops "${TILEHOUND_ZLIB}")
 add_layer(referee th_ops)
 add_layer(search th_referee th_db)
+add_layer(evolve th_search)
+include(cmake/notes.cmake)
 
 # The C library. Hiding the archives' symbols is also what lets Debian's libsqlite3.a, which is compiled for
 # programs, link into a shared library.

@@ -76,6 +76,7 @@ class Parser {
     add_bench_and_verify();
     add_run();
     add_database_commands();
+    add_evolve();
     add_device_option(
         add_command(app_, "doctor", "Show what is installed and what is missing", doctor_command));
   }
@@ -189,11 +190,38 @@ class Parser {
     add_text(command, "--report", "FILE.html", report_, "Also write the results as a web page");
   }
 
+  void add_family_option(CLI::App& command,
+                         const char* help = "Only this family: a folder or a name; may be repeated") {
+    command.add_option("--family", arguments_.families, help)->allow_extra_args(false)->type_name("DIR");
+  }
+
+  void add_evolve() {
+    const auto problems = [this](CLI::App& command) {
+      add_sources(command, true);
+      add_mode(command);
+      add_gpu_option(command, "The GPU to compile for (default: this machine's, else h100)");
+      add_family_option(command,
+                        "The family to start from: a folder or a name (default: the first choice's)");
+      add_number(command, "--candidates", arguments_.candidates, 1, kMostCandidates,
+                 "Kernels to try for each problem when a version's knobs are tuned (default 32)");
+    };
+    const auto machine = [this](CLI::App& command) {
+      add_device_option(command);
+      add_jobs_option(command);
+    };
+    const auto budget = [this](CLI::App& command) {
+      add_text(command, "--budget", "TIME", budget_, "Start nothing more after this long, such as 90s or 2h");
+    };
+    add_evolve_commands(app_, arguments_.evolve,
+                        {std::bind_front(&Parser::add_command, this), problems, machine, budget});
+  }
+
   void add_tune() {
     CLI::App& tune =
         add_command(app_, "tune", "Search for the fastest kernels, verify and store them", tune_command);
     add_sources(tune, true);
     add_mode(tune);
+    add_family_option(tune);
     add_text(tune, "--budget", "TIME", budget_, "Stop after this long, such as 90s, 10m or 1h");
     add_number(tune, "--candidates", arguments_.candidates, 1, kMostCandidates,
                "Kernels to try for each problem (default 32)");
@@ -211,6 +239,7 @@ class Parser {
         add_command(app_, "plan", "Rank configs with the cost model; needs no GPU", plan_command);
     add_sources(plan, true);
     add_mode(plan);
+    add_family_option(plan);
     add_number(plan, "--top", arguments_.top, 1, kMostCandidates, "Configs for each problem (default 5)");
     add_gpu_option(plan, "The GPU to rank for (default: this machine's, else h100)");
     add_device_option(plan);
@@ -220,6 +249,7 @@ class Parser {
     CLI::App& bench = add_command(app_, "bench", "Measure the best known kernels afresh", bench_command);
     add_sources(bench, true);
     add_mode(bench);
+    add_family_option(bench);
     bench.add_option("--config", arguments_.configs, "Measure this config instead; may be repeated")
         ->allow_extra_args(false);
     add_device_option(bench);
@@ -229,6 +259,7 @@ class Parser {
     CLI::App& verify = add_command(app_, "verify", "Check stored winners again", verify_command);
     add_sources(verify, false);
     add_mode(verify, "Only this mode's winners");
+    add_family_option(verify);
     add_device_option(verify);
   }
 

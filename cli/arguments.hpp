@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "evolve_arguments.hpp"
 #include "output.hpp"
 #include "search/tune.hpp"
 #include "sources/sources.hpp"
@@ -35,11 +36,13 @@ struct Arguments {
   std::optional<search::Seconds> budget;
   int top = 5;
   std::vector<std::string> configs;
+  std::vector<std::string> families;
   bool measurements = false;
   std::filesystem::path pack;
   std::filesystem::path report;      // Empty without --report.
   std::filesystem::path record;      // Empty without --record.
   std::vector<std::string> program;  // With its arguments.
+  EvolveArguments evolve;
 
   Objective objective_or_default() const { return objective.value_or(Objective{.constraints = constraints}); }
 };

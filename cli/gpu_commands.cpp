@@ -76,7 +76,8 @@ search::TuneOptions tune_options(const Arguments& arguments) {
           .candidates = arguments.candidates,
           .force = arguments.force,
           .budget = arguments.budget,
-          .command = arguments.command_line};
+          .command = arguments.command_line,
+          .families = load_families(arguments)};
 }
 
 Exit tune_without_gpu(const sources::Workload& workload, const Arguments& arguments) {
@@ -150,7 +151,8 @@ Exit tune_command(const Arguments& arguments) {
 }
 
 Exit bench_command(const Arguments& arguments) {
-  search::BenchOptions options{.objective = arguments.objective_or_default()};
+  search::BenchOptions options{.objective = arguments.objective_or_default(),
+                               .families = load_families(arguments)};
   for (const std::string& text : arguments.configs) options.configs.push_back(parse_config(text));
   const sources::Workload workload = read_workload(arguments);
   if (workload.entries.empty()) return nothing_to_do(workload, arguments);
@@ -172,12 +174,15 @@ Exit verify_command(const Arguments& arguments) {
   const sources::Workload workload = read_workload(arguments);
   if (!arguments.sources.empty() && workload.entries.empty()) return nothing_to_do(workload, arguments);
   const auto database = open_existing(arguments);
+  const FamilySet families = load_families(arguments);
   const auto referee = start_referee(arguments, "verify");
   const std::string gpu = referee->device().name;
 
   std::vector<db::Winner> winners;
   if (database) winners = selected_winners(*database, workload, arguments);
-  std::erase_if(winners, [&](const db::Winner& winner) { return winner.key.gpu != gpu; });
+  std::erase_if(winners, [&](const db::Winner& winner) {
+    return winner.key.gpu != gpu || !search::admits(families, winner.config);
+  });
   if (winners.empty()) {
     fail(Cause::kUnavailable, "{} has no such winner for {}; run `tilehound tune` first",
          arguments.database.string(), gpu);

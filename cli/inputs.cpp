@@ -5,6 +5,7 @@
 
 #include "base/error.hpp"
 #include "console.hpp"
+#include "evolve/adopt.hpp"
 #include "gpu/driver.hpp"
 
 namespace tilehound::cli {
@@ -47,6 +48,20 @@ Exit nothing_to_do(const sources::Workload& workload, const Arguments& arguments
   if (workload.errors.empty()) note("the sources hold no problem that tilehound can run");
   print({}, arguments.format);
   return exit_status(workload, Exit::kFailed);
+}
+
+FamilySet load_families(const Arguments& arguments) {
+  FamilySet families{.named = evolve::load_adopted_families(note), .only = !arguments.families.empty()};
+  if (families.only) families.named.clear();
+  for (const std::string& name : arguments.families) {
+    const bool is_folder =
+        name.find('/') != std::string::npos || std::filesystem::exists(name + "/family.json");
+    if (is_folder && !std::filesystem::exists(name + "/family.json")) {
+      fail(Cause::kBadInput, "--family is {}, which has no family.json", name);
+    }
+    families.named.push_back(is_folder ? &load_family(name) : &find_family(name));
+  }
+  return families;
 }
 
 std::string why_no_gpu() {

@@ -19,6 +19,9 @@ Exit exit_status(const sources::Workload& workload, Exit status);
 // For a workload that has no problem to work on: says so, and prints an empty result.
 Exit nothing_to_do(const sources::Workload& workload, const Arguments& arguments);
 
+// Only those of --family, each a folder or a name. Without it, the built-in families and the adopted ones.
+FamilySet load_families(const Arguments& arguments);
+
 // Why there is no GPU; empty if there is one.
 std::string why_no_gpu();
 

@@ -7,6 +7,7 @@
 #include "arguments.hpp"
 #include "base/error.hpp"
 #include "console.hpp"
+#include "evolve/inspection.hpp"
 #include "jit/pool.hpp"
 #include "referee/referee.hpp"
 
@@ -39,5 +40,8 @@ int main(int argc, char** argv) {
   const std::string_view command = argc > 1 ? argv[1] : "";
   if (command == tilehound::referee::kWorkerCommand) return tilehound::referee::run_worker();
   if (command == tilehound::jit::kCompileWorkerCommand) return tilehound::jit::run_compile_worker();
+  if (command == tilehound::evolve::kProfileWorkerCommand) {
+    return tilehound::evolve::run_profile_worker({argv + 2, argv + argc});
+  }
   return static_cast<int>(tilehound::cli::run(argc, argv));
 }

@@ -19,6 +19,7 @@ LAYERS = [
     "src/sources",
     "src/referee",
     "src/search",
+    "src/evolve",
     "dropin",
     "cli",
 ]

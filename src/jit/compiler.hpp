@@ -15,6 +15,9 @@ std::string compiler_version();
 // With TILEHOUND_DEADLINES=1 in the environment, programs are compiled with that macro defined.
 CubinPtr compile(const Program& program);
 
+// As compile(), but never from the cache, so that `log` gets the warnings and the assembler's report.
+CubinPtr compile_afresh(const Program& program, std::string& log);
+
 // The NVRTC library that is in use. Throws as compiler_version() does.
 std::string compiler_path();
 

@@ -129,7 +129,7 @@ Compiled run_nvrtc(const Job& job) {
   if (size == 0 || nvrtc().nvrtcGetCUBIN(program, image.data()) != NVRTC_SUCCESS) {
     return {Compiled::Kind::kFailed, "NVRTC produced no cubin; the architecture must begin with sm_"};
   }
-  return {Compiled::Kind::kCubin, std::move(image)};
+  return {Compiled::Kind::kCubin, std::move(image), log};
 }
 
 CubinPtr cubin_of(Compiled compiled) {

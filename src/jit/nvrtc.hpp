@@ -24,6 +24,7 @@ struct Compiled {
   };
   Kind kind = Kind::kFailed;
   std::string bytes;  // The image, or the reason.
+  std::string log;    // With an image that comes straight from run_nvrtc.
 };
 
 // These load NVRTC, and throw Cause::kUnavailable if it is missing.

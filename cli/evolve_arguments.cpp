@@ -1,0 +1,84 @@
+#include "evolve_arguments.hpp"
+
+#include <CLI/CLI.hpp>
+
+#include "base/files.hpp"
+#include "evolve_commands.hpp"
+
+namespace tilehound::cli {
+
+void add_evolve_commands(CLI::App& app, EvolveArguments& arguments, const SharedOptions& shared) {
+  if (const std::string named = environment("TILEHOUND_WORKSPACE"); !named.empty())
+    arguments.workspace = named;
+  arguments.author = environment("TILEHOUND_AUTHOR");
+  const auto add = [&](CLI::App& parent, const char* name, const char* help, Exit (*run)(const Arguments&)) {
+    CLI::App& command = shared.command(parent, name, help, run);
+    command
+        .add_option("-w,--workspace", arguments.workspace,
+                    "The workspace (default: TILEHOUND_WORKSPACE, else .)")
+        ->type_name("DIR");
+    return &command;
+  };
+  const auto add_author = [&](CLI::App* command) {
+    command->add_option("--author", arguments.author,
+                        "Who writes the tries, such as a model (default: TILEHOUND_AUTHOR)");
+    shared.machine(*command);
+  };
+  const auto add_try = [&](CLI::App* command) {
+    return command->add_option_function<int>(
+        "--try", [&](int id) { arguments.chosen_try = id; }, "This version's try (default: the best)");
+  };
+
+  CLI::App& evolve = *app.add_subcommand("evolve", "Let an agent rewrite a kernel, under the referee");
+  evolve.require_subcommand(1);
+
+  CLI::App* init = add(evolve, "init", "Make a workspace", evolve_init_command);
+  shared.problems(*init);
+  init->add_option("--from", arguments.from, "Start from this workspace's best version")
+      ->excludes("--family")
+      ->type_name("DIR");
+  init->add_option("--name", arguments.name, "The new family's name (default: evolved)");
+  init->add_option("--held-out", arguments.held_out, "Sources of at least ten problems that decide adoption")
+      ->type_name("SOURCE");
+  init->add_option("--notes", arguments.notes, "A folder of text for the agent to read; may be repeated")
+      ->allow_extra_args(false)
+      ->check(CLI::ExistingDirectory.description(""))
+      ->type_name("DIR");
+
+  CLI::App* tool = add(evolve, "tool", "Call one of the agent's tools, or list them", evolve_tool_command);
+  tool->add_option("WORD", arguments.words,
+                   "The tool, then NAME=VALUE; NAME@FILE reads the value, and NAME@- standard input");
+  add_author(tool);
+
+  CLI::App* score = add(evolve, "score", "Check and time the working copy, or a batch", evolve_score_command);
+  score->add_option("-m,--note", arguments.note, "What was changed");
+  score->add_option("--batch", arguments.batch, "Score this file instead; needs no workspace")
+      ->type_name("FILE");
+  score->add_option("-o,--out", arguments.out, "Where the scored batch goes (default: the same file)")
+      ->needs("--batch")
+      ->type_name("FILE");
+  shared.budget(*score);
+  add_author(score);
+
+  CLI::App* batch =
+      add(evolve, "batch", "Write the tries that wait for a GPU to a file", evolve_batch_command);
+  batch->add_option("FILE", arguments.out, "The batch to write")->required();
+  batch->add_flag("--held-out", arguments.exam, "Then also score the best version on the held-out problems");
+  add_try(batch)->needs("--held-out");
+
+  add(evolve, "import", "Bring a scored batch into the lineage", evolve_import_command)
+      ->add_option("FILE", arguments.batch, "What `evolve score --batch` wrote")
+      ->required();
+
+  add(evolve, "log", "Show the lineage", evolve_log_command)
+      ->add_option("--plot", arguments.out, "Also draw it")
+      ->type_name("FILE.svg");
+
+  CLI::App* adopt =
+      add(evolve, "adopt", "Make a version a family that tune searches, if it wins on the held-out problems",
+          evolve_adopt_command);
+  add_try(adopt);
+  shared.machine(*adopt);
+}
+
+}  // namespace tilehound::cli

@@ -1,0 +1,263 @@
+#include "evolve_commands.hpp"
+
+#include <algorithm>
+#include <cstdio>
+#include <set>
+
+#include "base/error.hpp"
+#include "base/files.hpp"
+#include "console.hpp"
+#include "evolve/adopt.hpp"
+#include "evolve/digest.hpp"
+#include "evolve/held_out.hpp"
+#include "evolve/scoring.hpp"
+#include "inputs.hpp"
+
+namespace tilehound::cli {
+namespace {
+
+using evolve::Batch;
+using evolve::Try;
+using evolve::Workspace;
+
+// Tabs stay, since source may have them.
+void say(std::string_view text) {
+  std::vector<std::string> pieces;
+  for (const std::string_view piece : split(text, '\t')) pieces.push_back(printable(std::string(piece)));
+  std::fputs(join(pieces, "\t").c_str(), stdout);
+  if (!text.ends_with('\n')) std::fputs("\n", stdout);
+  std::fflush(stdout);
+}
+
+std::vector<ProblemPtr> problems_in(const std::vector<std::string>& sources, Arguments arguments) {
+  arguments.sources = sources;
+  const sources::Workload workload = read_workload(arguments);
+  if (!workload.errors.empty()) fail(Cause::kBadInput, "no workspace was made");
+  std::vector<ProblemPtr> problems;
+  for (const sources::Entry& entry : workload.entries) problems.push_back(entry.problem);
+  return problems;
+}
+
+// Sets the task's origin. Without --from and --family, it is the family of the first problem's first choice.
+FamilyFiles first_version(const Arguments& arguments, const Target& target, evolve::Task& task) {
+  if (!arguments.evolve.from.empty()) {
+    const Workspace other(arguments.evolve.from);
+    task.origin = formatted("version {} of {}", *other.best().version, other.task().name);
+    return other.best().files;
+  }
+  if (arguments.families.size() > 1) fail(Cause::kBadInput, "a workspace starts from one --family");
+  const Family& family = arguments.families.empty()
+                             ? *parse_problem(task.problems[0])->rank(target, 1).at(0).config.family
+                             : *load_families(arguments).named.at(0);
+  task.origin = family.name;
+  if (is_builtin(family)) return copy_of(family);
+  const std::filesystem::path folder = arguments.families[0];
+  return read_family_files(
+      std::filesystem::exists(folder / kManifestName) ? folder : evolve::adopted_folder() / family.name);
+}
+
+void require_gpu(const LocalTools& tools, std::string_view what) {
+  if (!tools.machine().referee)
+    fail(Cause::kUnavailable, "{} needs a GPU, and there is no GPU here: {}", what, why_no_gpu());
+}
+
+std::string exam_text(int id, const evolve::Score& score) {
+  return formatted(
+      "On the held-out problems, on {}, try {} is {}\n{}", score.gpu, id,
+      score.refusal.empty() ? evolve::gain_text(score) + " over the first version, both tuned:" : "refused:",
+      evolve::score_details(score));
+}
+
+std::string waiting_text(const Batch& batch) {
+  const auto profiles = std::ranges::count_if(
+      batch.tries, [](const Try& each) { return each.profiled_problem && each.profile.empty(); });
+  const auto tries = std::ranges::count_if(batch.tries, [](const Try& each) { return !each.score; });
+  return formatted("{} to score, {}{}", tries == 1 ? "1 try" : formatted("{} tries", tries),
+                   counted(profiles, "profile"),
+                   batch.exam && !batch.exam->score ? ", and the held-out problems" : "");
+}
+
+void show_scores(const Workspace& workspace, const std::vector<int>& news, const Batch& batch) {
+  for (const int id : news) say(evolve::try_details(workspace.find_try(id), workspace.task()));
+  if (batch.exam && batch.exam->score && batch.exam->examinee)
+    say(exam_text(*batch.exam->examinee, *batch.exam->score));
+  say(formatted("The best version is try {}. Still waiting: {}.", workspace.best().id,
+                waiting_text(workspace.batch())));
+}
+
+Exit score_batch_file(const Arguments& arguments) {
+  const std::string out = arguments.evolve.out.empty() ? arguments.evolve.batch : arguments.evolve.out;
+  Batch batch = evolve::read_record<Batch>(arguments.evolve.batch);
+  const LocalTools tools(arguments);
+  require_gpu(tools, "scoring");
+  catch_interrupts();
+
+  std::set<int> shown;
+  for (const Try& tried : batch.tries) {
+    if (tried.score) shown.insert(tried.id);
+  }
+  const auto save = [&] {
+    evolve::write_record(out, batch);
+    clear_progress();
+    for (const Try& tried : batch.tries) {
+      if (tried.score && shown.insert(tried.id).second) say(evolve::try_headline(tried, batch.task));
+    }
+  };
+  save();
+  evolve::score_batch(batch, tools.machine(), save);
+  if (batch.exam && batch.exam->score) say(exam_text(*batch.exam->examinee, *batch.exam->score));
+  note(formatted("the scores are in {}, for `evolve import`. Left: {}", out, waiting_text(batch)));
+  return interrupted() ? Exit::kFailed : Exit::kDone;
+}
+
+Exit show_answer(const evolve::Answer& answer) {
+  clear_progress();
+  if (answer.failed) {
+    note(answer.text);
+  } else {
+    say(answer.text);
+  }
+  return answer.failed ? Exit::kFailed : Exit::kDone;
+}
+
+std::string tool_list() {
+  std::string text;
+  for (const evolve::Tool& tool : evolve::all_tools()) {
+    text += formatted("{}: {}\n", tool.name, tool.description);
+    for (const evolve::Tool::Parameter& parameter : tool.parameters) {
+      const bool optional = parameter.need == evolve::Tool::Parameter::kOptional;
+      text += formatted("    {:<10} {}\n",
+                        optional ? formatted("[{}]", parameter.name) : std::string(parameter.name),
+                        parameter.meaning);
+    }
+  }
+  return text;
+}
+
+const Try& chosen_version(const Workspace& workspace, const Arguments& arguments) {
+  const Try& tried = workspace.find_try(arguments.evolve.chosen_try.value_or(workspace.best().id));
+  if (!tried.version)
+    fail(Cause::kBadInput, "try {} is not a version; `evolve log` shows which are", tried.id);
+  if (tried.id == 0)
+    fail(Cause::kBadInput, "try 0 is the first version; only one that has beaten it can be adopted");
+  return tried;
+}
+
+}  // namespace
+
+LocalTools::LocalTools(const Arguments& arguments)
+    : pool_(arguments.jobs),
+      toolbox_{.workspace = arguments.evolve.workspace, .author = arguments.evolve.author} {
+  const search::Seconds start = search::steady_time();
+  toolbox_.machine.gpu = arguments.device;
+  toolbox_.machine.host = {
+      .compile = [this](const jit::Program& program) { return pool_.submit(program); },
+      .interrupted =
+          [start, budget = arguments.budget] {
+            return interrupted() || (budget && search::steady_time() - start >= *budget);
+          },
+      .progress = [](const search::Progress& progress) { show_progress("tuning knobs", progress); }};
+  if (!why_no_gpu().empty()) return;
+  toolbox_.machine.referee = [this]() -> referee::Referee& {
+    if (!referee_) referee_ = referee::start_referee({.gpu = machine().gpu, .warn = note});
+    return *referee_;
+  };
+}
+
+Exit evolve_init_command(const Arguments& arguments) {
+  const EvolveArguments& options = arguments.evolve;
+  const Target target{device_to_predict_for(arguments), arguments.objective_or_default()};
+  evolve::Task task{.name = options.name.empty() ? "evolved" : options.name,
+                    .objective = to_string(target.objective),
+                    .gpu = target.device.name,
+                    .candidates = arguments.candidates};
+  for (const std::string& folder : options.notes) task.notes.push_back(std::filesystem::canonical(folder));
+  evolve::divide_problems(problems_in(arguments.sources, arguments), problems_in(options.held_out, arguments),
+                          task);
+
+  const FamilyFiles files = evolve::renamed(first_version(arguments, target, task), task.name);
+  const Family family = make_family(files);
+  for (const auto& list : {task.problems, task.held_out}) {
+    for (const std::string& text : list) {
+      const ProblemPtr problem = parse_problem(text);
+      try {
+        rank_among({.named = {&family}, .only = true}, *problem, target, 1);
+      } catch (const Error& error) {
+        fail(Cause::kBadInput, "{}: {}", problem->label(), error.what());
+      }
+    }
+  }
+  Workspace::create(options.workspace, task, files);
+  if (const std::string why = Workspace(options.workspace).mirror_to_git(); !why.empty()) {
+    note(formatted("the lineage is kept, but not in git: {}", why));
+  }
+  say(formatted("{} starts from {}, with {} scored and {} held out.", options.workspace.string(), task.origin,
+                counted(task.problems.size(), "problem"), task.held_out.size()));
+  return Exit::kDone;
+}
+
+Exit evolve_tool_command(const Arguments& arguments) {
+  const std::vector<std::string>& words = arguments.evolve.words;
+  if (words.empty()) return show_answer({tool_list()});
+  evolve::Json values = evolve::Json::object();
+  for (size_t i = 1; i < words.size(); ++i) {
+    const size_t mark = words[i].find_first_of("=@");
+    if (mark == std::string::npos)
+      fail(Cause::kBadInput, "found \"{}\"; expected NAME=VALUE or NAME@FILE", words[i]);
+    const std::string value = words[i].substr(mark + 1);
+    values[words[i].substr(0, mark)] =
+        words[i][mark] == '=' ? value : read_file(value == "-" ? "/dev/stdin" : value);
+  }
+  return show_answer(LocalTools(arguments).toolbox().call(words[0], values));
+}
+
+Exit evolve_score_command(const Arguments& arguments) {
+  if (!arguments.evolve.batch.empty()) return score_batch_file(arguments);
+  const LocalTools tools(arguments);
+  {
+    Workspace workspace(arguments.evolve.workspace);
+    if (tools.machine().referee && workspace.working_copy() == workspace.checked_out().files) {
+      Batch batch = workspace.batch();
+      evolve::score_batch(batch, tools.machine(), [] {});
+      clear_progress();
+      show_scores(workspace, workspace.take_scores(batch), batch);
+      return Exit::kDone;
+    }
+  }
+  return show_answer(tools.toolbox().call("score", {{"note", arguments.evolve.note}}));
+}
+
+Exit evolve_batch_command(const Arguments& arguments) {
+  const Workspace workspace(arguments.evolve.workspace);
+  std::optional<evolve::Exam> exam;
+  if (arguments.evolve.exam) exam.emplace();
+  if (arguments.evolve.chosen_try) exam->examinee = chosen_version(workspace, arguments).id;
+  const Batch batch = workspace.batch(exam);
+  evolve::write_record(arguments.evolve.out, batch);
+  say(formatted("{} has {}.", arguments.evolve.out, waiting_text(batch)));
+  return Exit::kDone;
+}
+
+Exit evolve_import_command(const Arguments& arguments) {
+  const Batch batch = evolve::read_record<Batch>(arguments.evolve.batch);
+  Workspace workspace(arguments.evolve.workspace);
+  show_scores(workspace, workspace.take_scores(batch), batch);
+  return Exit::kDone;
+}
+
+Exit evolve_adopt_command(const Arguments& arguments) {
+  Workspace workspace(arguments.evolve.workspace);
+  const Try& version = chosen_version(workspace, arguments);
+  if (const LocalTools tools(arguments); !workspace.exam_of(version) && tools.machine().referee) {
+    Batch batch = workspace.batch(evolve::Exam{.examinee = version.id});
+    evolve::score_batch(batch, tools.machine(), [] {});
+    workspace.take_scores(batch);
+    clear_progress();
+  }
+  if (const std::optional<evolve::Score> exam = workspace.exam_of(version)) say(exam_text(version.id, *exam));
+  say(formatted("Adopted as {}. `tilehound tune` now searches it, and what it wins is served.",
+                evolve::adopt(workspace, version).string()));
+  return Exit::kDone;
+}
+
+}  // namespace tilehound::cli

@@ -1,0 +1,36 @@
+// `evolve` and `mcp`, as in commands.hpp.
+#pragma once
+
+#include <memory>
+
+#include "arguments.hpp"
+#include "evolve/tools.hpp"
+#include "jit/pool.hpp"
+
+namespace tilehound::cli {
+
+Exit evolve_init_command(const Arguments& arguments);
+Exit evolve_tool_command(const Arguments& arguments);
+Exit evolve_score_command(const Arguments& arguments);
+Exit evolve_batch_command(const Arguments& arguments);
+Exit evolve_import_command(const Arguments& arguments);
+Exit evolve_log_command(const Arguments& arguments);
+Exit evolve_adopt_command(const Arguments& arguments);
+
+// This machine's compilers and GPU. Its host counts as interrupted once --budget is spent.
+class LocalTools {
+ public:
+  explicit LocalTools(const Arguments& arguments);
+  LocalTools(const LocalTools&) = delete;
+  LocalTools& operator=(const LocalTools&) = delete;
+
+  const evolve::Toolbox& toolbox() const { return toolbox_; }
+  const evolve::Machine& machine() const { return toolbox_.machine; }
+
+ private:
+  jit::CompilePool pool_;
+  std::unique_ptr<referee::Referee> referee_;
+  evolve::Toolbox toolbox_;
+};
+
+}  // namespace tilehound::cli

@@ -1,0 +1,96 @@
+// What a workspace keeps and a batch carries, and their JSON.
+#pragma once
+
+#include <cstdint>
+#include <nlohmann/json.hpp>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "ops/family.hpp"
+
+namespace tilehound::evolve {
+
+using Json = nlohmann::ordered_json;
+
+// Fixed when the workspace is made.
+struct Task {
+  std::string name;                   // Of the family.
+  std::string origin;                 // Where the first version came from.
+  std::string objective;              // to_string(Objective)
+  std::string gpu;                    // To compile for where there is none.
+  std::vector<std::string> problems;  // Problem::text()
+  std::vector<std::string> held_out;  // No tool shows these.
+  int candidates = 32;                // For each problem, when a version's knobs are tuned.
+  double least_gain = 0.005;
+  std::vector<std::string> notes;  // The user's folders, for the knowledge base.
+};
+
+// A gain is the other's time over this one's, from interleaved samples.
+struct Timing {
+  std::string problem;
+  std::vector<std::string> settings;  // Of the fastest configs, the fastest first.
+  double us = 0;
+  double gain = 1;        // Over the rival.
+  double total_gain = 1;  // Over the first version.
+  double noise = 0;       // The standard error of `gain`.
+  double speedup = 0;     // Over the best baseline; 0 without one.
+};
+
+struct Score {
+  int rival = 0;        // The try that was the best version.
+  std::string refusal;  // Why it earns nothing. If there is one, there are no timings.
+  std::string gpu;
+  std::string software;
+  std::vector<Timing> timings;
+  std::vector<std::string> remarks;
+  // Over all problems, as in Timing. The means are geometric.
+  double gain = 0;
+  double total_gain = 0;
+  double noise = 0;
+  double speedup = 0;
+};
+
+struct Try {
+  int id = 0;      // The first version is try 0.
+  int parent = 0;  // The try that it was edited from.
+  std::string note;
+  std::string author;
+  int64_t time = 0;  // Seconds since 1970.
+  FamilyFiles files;
+  std::optional<Score> score;  // Nothing while it waits for a GPU.
+  std::optional<int> version;
+  std::optional<int> profiled_problem;
+  std::string profile;  // Empty while that waits for a GPU.
+};
+
+// A version against the first one, on the held-out problems.
+struct Exam {
+  std::optional<int> examinee;  // A try. Nothing stands for the best one of the batch.
+  std::optional<Score> score;
+};
+
+// All that scoring needs. It returns as the same file, with the scores filled in.
+struct Batch {
+  Task task;
+  int best = 0;
+  std::vector<Try> tries;  // By id: the first version, the best, and those with something to measure.
+  std::optional<Exam> exam;
+};
+
+// Right, and faster than its rival beyond the noise.
+bool is_gain(const Score& score, const Task& task);
+
+// Of the tries that beat the batch's best version, the one that did so by most. Null if none did.
+const Try* champion_of(const Batch& batch);
+
+// For Task, Try, Score and Batch. Reading throws Cause::kBadInput, and names the file.
+template <class Record>
+void write_record(const std::filesystem::path& path, const Record& record);
+template <class Record>
+Record read_record(const std::filesystem::path& path);
+
+// Bytes that are not UTF-8 are replaced.
+std::string json_text(const Json& json, int indent = -1);
+
+}  // namespace tilehound::evolve

@@ -1,0 +1,287 @@
+#include "evolve/scoring.hpp"
+
+#include <algorithm>
+#include <cmath>
+#include <map>
+
+#include "base/error.hpp"
+#include "evolve/containment.hpp"
+#include "evolve/contest.hpp"
+#include "evolve/digest.hpp"
+#include "evolve/external.hpp"
+#include "evolve/inspection.hpp"
+#include "ops/fields.hpp"
+#include "ops/operation.hpp"
+#include "search/tune.hpp"
+
+namespace tilehound::evolve {
+namespace {
+
+constexpr size_t kMostConfigs = 10;
+constexpr size_t kLongestRefusal = 4000;
+
+using Problems = std::vector<ProblemPtr>;
+
+Problems parse_problems(const std::vector<std::string>& texts) {
+  Problems problems(texts.size());
+  std::ranges::transform(texts, problems.begin(), parse_problem);
+  return problems;
+}
+
+std::vector<Config> stored_configs(const Family& family, const std::optional<Score>& score,
+                                   const Problem& problem) {
+  std::vector<Config> configs;
+  if (!score) return configs;
+  const auto timing = std::ranges::find(score->timings, problem.text(), &Timing::problem);
+  if (timing == score->timings.end()) return configs;
+  for (const std::string& settings : timing->settings) {
+    configs.push_back(with_known_settings(default_config(family), settings));
+  }
+  return configs;
+}
+
+void sum_up(Score& score) {
+  const auto count = static_cast<double>(score.timings.size());
+  score.gain = score.total_gain = score.speedup = 1;
+  for (const Timing& timing : score.timings) {
+    score.gain *= std::pow(timing.gain, 1 / count);
+    score.total_gain *= std::pow(timing.total_gain, 1 / count);
+    score.speedup *= std::pow(timing.speedup, 1 / count);
+    score.noise = std::hypot(score.noise, timing.noise / count);
+  }
+}
+
+class Scorer {
+ public:
+  Scorer(Batch& batch, const Machine& machine, const std::function<void()>& save)
+      : batch_(batch),
+        track_{machine.referee(),
+               machine.host,
+               {machine.referee().device(), parse_objective(batch.task.objective)}},
+        gpu_(machine.gpu),
+        save_(save),
+        problems_(parse_problems(batch.task.problems)) {}
+
+  void run() {
+    if (problems_.empty()) fail(Cause::kBadInput, "the batch has no problems");
+    Try& first = find(0);
+    if (!first.score || first.score->gpu != track_.target.device.name) {
+      std::optional<Score> tuned = tune(family_of(first), problems_, /*strict=*/false);
+      if (!tuned) return;
+      if (!tuned->refusal.empty())
+        fail(Cause::kUnavailable, "the first version cannot be scored: {}", tuned->refusal);
+      first.score = std::move(tuned);
+      save_();
+    }
+    score_tries();
+    for (Try& tried : batch_.tries) {
+      if (tried.profiled_problem && tried.profile.empty() && !track_.host.interrupted()) profile(tried);
+    }
+    if (batch_.exam && !batch_.exam->score && !track_.host.interrupted()) examine(*batch_.exam);
+  }
+
+ private:
+  Try& find(int id) {
+    const auto found = std::ranges::find(batch_.tries, id, &Try::id);
+    if (found == batch_.tries.end()) fail(Cause::kBadInput, "the batch lacks try {}", id);
+    return *found;
+  }
+
+  const Family& family_of(const Try& tried) {
+    if (!families_.contains(tried.id)) families_.emplace(tried.id, contained_family(tried.files));
+    return families_.at(tried.id);
+  }
+
+  Score blank_score(int rival) const {
+    const Versions versions = versions_for(*problems_[0], track_.referee.versions());
+    return {.rival = rival,
+            .gpu = track_.target.device.name,
+            .software = formatted("driver {}; {}; {}", versions.driver, versions.compiler, versions.vendor)};
+  }
+
+  Score refused(int rival, std::string_view reason) const {
+    Score score = blank_score(rival);
+    score.refusal = shortened(reason, kLongestRefusal);
+    return score;
+  }
+
+  // The search of `tilehound tune`, over one family. Nothing if it was interrupted. With `strict`, a config
+  // that misbehaves refuses the family, though the search went on to another.
+  std::optional<Score> tune(const Family& family, const Problems& problems, bool strict) {
+    const ScratchFolder scratch;
+    db::Database database(scratch / "tuning.db", db::Database::Access::kWrite);
+    std::vector<sources::Entry> entries;
+    for (const ProblemPtr& problem : problems) entries.push_back({problem});
+    const search::TuneOptions options{.objective = track_.target.objective,
+                                      .candidates = batch_.task.candidates,
+                                      .families = {.named = {&family}, .only = true}};
+    const std::vector<search::Report> reports =
+        search::tune(entries, options, track_.referee, database, track_.host);
+    if (track_.host.interrupted()) return std::nullopt;
+
+    Score score = blank_score(0);
+    for (const search::Report& report : reports) {
+      const Problem& problem = *report.entry.problem;
+      if (report.status != search::Status::kMeasured)
+        return refused(0, formatted("{}: {}", problem.label(), report.reason));
+      Timing timing{.problem = problem.text(),
+                    .settings = {std::string(parse_record(report.config).rest)},
+                    .us = report.comparison.us,
+                    .speedup = speedup(report.comparison)};
+      std::vector<db::Measurement> measured = database.measurements(
+          {problem.text(), track_.target.device.name, to_string(track_.target.objective)},
+          versions_for(problem, track_.referee.versions()));
+      std::ranges::sort(measured, {}, [](const db::Measurement& each) { return each.verdict.us; });
+      for (const auto& [text, hash, verdict] : measured) {
+        const Config config = with_settings(default_config(family), parse_record(text).rest);
+        if (strict && is_fatal(verdict, problem, track_.target.device, config)) {
+          return refused(0, misdeed_text(verdict, problem, config));
+        }
+        if (verdict.outcome == Outcome::kTimed && text != report.config &&
+            timing.settings.size() < kConfigsKept) {
+          timing.settings.push_back(settings_of(config));
+        }
+      }
+      score.timings.push_back(std::move(timing));
+    }
+    sum_up(score);
+    return score;
+  }
+
+  // Every kernel of the batch is submitted before the first is needed, so that the GPU seldom waits.
+  void score_tries() {
+    Try& first = find(0);
+    Try& best = find(batch_.best);
+    Contestant original(track_, family_of(first), problems_, Contestant::kTrusted);
+    Contestant separate_rival(track_, family_of(best), problems_, Contestant::kTrusted);
+    Contestant& rival = best.id == 0 ? original : separate_rival;
+    if (std::ranges::all_of(batch_.tries, [](const Try& tried) { return tried.score.has_value(); })) return;
+    for (size_t i = 0; i < problems_.size(); ++i) {
+      for (Contestant* version : {&rival, &original}) {
+        version->enter(i, stored_configs(family_of(best), best.score, *problems_[i]));
+        version->enter(i, stored_configs(family_of(first), first.score, *problems_[i]));
+      }
+    }
+
+    std::map<int, Contestant> challengers;
+    for (Try& tried : batch_.tries) {
+      if (tried.score) continue;
+      try {
+        Contestant challenger(track_, family_of(tried), problems_, Contestant::kUntrusted);
+        for (size_t i = 0; i < problems_.size(); ++i) {
+          const std::vector<Config> configs =
+              configs_to_time(family_of(tried), best, *problems_[i], track_.target);
+          for (Contestant* each : {&rival, &original, &challenger}) each->enter(i, configs);
+        }
+        challengers.emplace(tried.id, std::move(challenger));
+      } catch (const Error& error) {
+        if (error.cause() != Cause::kBadInput && error.cause() != Cause::kUnavailable) throw;
+        tried.score = refused(best.id, error.what());
+        save_();
+      }
+    }
+
+    for (auto& [id, challenger] : challengers) {
+      if (track_.host.interrupted()) return;
+      find(id).score = compare(challenger, rival, original, best.id);
+      for (size_t i = 0; i < problems_.size(); ++i) {
+        if (rival.has_chosen(i)) best.score.value().timings.at(i).settings = rival.choose(i).settings;
+        if (original.has_chosen(i)) first.score->timings.at(i).settings = original.choose(i).settings;
+      }
+      save_();
+    }
+  }
+
+  Score compare(Contestant& challenger, Contestant& rival, Contestant& original, int rival_id) {
+    Score score = blank_score(rival_id);
+    try {
+      challenger.check_with_deadlines();
+      for (size_t i = 0; i < challenger.problems(); ++i) {
+        score.timings.push_back(time_against(track_, i, challenger, rival, original));
+      }
+    } catch (const Refusal& refusal) {
+      return refused(rival_id, refusal.what());
+    }
+    score.remarks = challenger.remarks();
+    sum_up(score);
+    return score;
+  }
+
+  void profile(Try& tried) {
+    try {
+      const Problem& problem = *problems_.at(*tried.profiled_problem);
+      const std::vector<Config> configs = stored_configs(family_of(tried), tried.score, problem);
+      if (configs.empty()) fail(Cause::kUnavailable, "only a try that passed the referee is profiled");
+      const jit::CubinPtr cubin =
+          track_.host.compile(problem.program(track_.target.device, configs[0])).get();
+      tried.profile = profile_digest(problem, *cubin, gpu_);
+    } catch (const Error& error) {
+      tried.profile = formatted("There is no profile: {}\n", error.what());
+    }
+    save_();
+  }
+
+  // Both are tuned alike, and each is also given the other's fastest configs.
+  void examine(Exam& exam) {
+    const Try* champion = champion_of(batch_);
+    const int id = exam.examinee.value_or(champion != nullptr ? champion->id : batch_.best);
+    if (id == 0) return;
+    const Problems problems = parse_problems(batch_.task.held_out);
+    const Family& family = family_of(find(id));
+    const Family& first = family_of(find(0));
+    std::optional<Score> own = tune(family, problems, /*strict=*/true);
+    if (own && own->refusal.empty()) {
+      const std::optional<Score> theirs = tune(first, problems, /*strict=*/false);
+      if (!theirs) return;
+      if (!theirs->refusal.empty())
+        fail(Cause::kUnavailable, "the first version cannot be scored: {}", theirs->refusal);
+      Contestant examinee(track_, family, problems, Contestant::kUntrusted);
+      Contestant original(track_, first, problems, Contestant::kTrusted);
+      for (size_t i = 0; i < problems.size(); ++i) {
+        for (Contestant* each : {&examinee, &original}) {
+          each->enter(i, stored_configs(family, own, *problems[i]));
+          each->enter(i, stored_configs(first, theirs, *problems[i]));
+        }
+      }
+      own = compare(examinee, original, original, 0);
+    }
+    if (!own) return;
+    exam = {id, own};
+    save_();
+  }
+
+  Batch& batch_;
+  const Track track_;
+  const int gpu_;
+  const std::function<void()>& save_;
+  const Problems problems_;
+  std::map<int, Family> families_;  // By try.
+};
+
+}  // namespace
+
+std::vector<Config> configs_to_time(const Family& family, const Try& best, const Problem& problem,
+                                    const Target& target) {
+  std::vector<Config> configs = stored_configs(family, best.score, problem);
+  if (configs.empty())
+    configs = {rank_among({.named = {&family}, .only = true}, problem, target, 1).at(0).config};
+
+  // Those that the best version has been timed at go last.
+  const Family known = contained_family(best.files);
+  const std::vector<Config> old = own_variations(carried_to(known, configs[0]));
+  std::vector<Config> variations = own_variations(configs[0]);
+  std::ranges::stable_partition(variations, [&](const Config& config) {
+    return std::ranges::count(old, carried_to(known, config)) == 0;
+  });
+  for (Config& config : variations) {
+    if (configs.size() < kMostConfigs && std::ranges::count(configs, config) == 0)
+      configs.push_back(std::move(config));
+  }
+  return configs;
+}
+
+void score_batch(Batch& batch, const Machine& machine, const std::function<void()>& save) {
+  Scorer(batch, machine, save).run();
+}
+
+}  // namespace tilehound::evolve

@@ -1,0 +1,48 @@
+// All that an agent can do. The shell, MCP and the built-in agent call the same tools.
+#pragma once
+
+#include <filesystem>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "evolve/machine.hpp"
+#include "evolve/records.hpp"
+
+namespace tilehound::evolve {
+
+struct Tool {
+  struct Parameter {
+    std::string_view name;
+    enum Type { kText, kInteger } type = kText;
+    enum Need { kRequired, kOptional } need = kRequired;
+    std::string_view meaning;
+  };
+  struct Call;
+
+  std::string_view name;
+  std::string_view description;
+  std::vector<Parameter> parameters;
+  std::string (*run)(Call&) = nullptr;
+};
+
+const std::vector<Tool>& all_tools();
+
+// As JSON Schema.
+Json schema_of(const Tool& tool);
+
+struct Answer {
+  std::string text;
+  bool failed = false;  // The agent's mistake, or something that this machine lacks.
+};
+
+struct Toolbox {
+  std::filesystem::path workspace;
+  Machine machine;
+  std::string author;  // Recorded with each try.
+
+  // A number may come as text. Throws only for what no other call would mend, such as a full disk.
+  Answer call(std::string_view tool, const Json& arguments) const;
+};
+
+}  // namespace tilehound::evolve

@@ -1,0 +1,109 @@
+#include "base/files.hpp"
+#include "evolve/containment.hpp"
+#include "evolve/edits.hpp"
+#include "evolve/inspection.hpp"
+#include "stage.hpp"
+#include "support/errors.hpp"
+
+namespace tilehound::evolve {
+namespace {
+
+using Tools = Stage;
+
+TEST_F(Tools, ReadAndSearchTheFamilyTheHeadersAndTheNotes) {
+  EXPECT_EQ(use("read", {{"path", "kernel.cuh"}}), "1\t// takes 10 us\n");
+  EXPECT_TRUE(has(use("read", {{"path", "ptx/barrier.cuh"}, {"from", "2"}, {"lines", 1}}),
+                  "2\t#pragma once\n[there are"));
+  EXPECT_TRUE(
+      has(use("search", {{"text", "SQUARE"}, {"under", "notes/papers"}}), "notes/papers/tiling.md:1: Tiles"));
+  EXPECT_TRUE(has(use("search", {{"text", "setmaxnreg"}}), "notes/hopper.md"));
+  EXPECT_TRUE(has(use("list"), "The family:\n  family.json"));
+}
+
+TEST_F(Tools, RefuseEveryPathOutsideTheWorkspace) {
+  const std::filesystem::path outside = folder.write("outside.h", "private\n");
+  for (const std::string& path :
+       {outside.string(), std::string("../../outside.h"), std::string("a/../../../outside.h"),
+        std::string("notes/papers/../outside.h"), std::string("../workspace.json"), std::string("")}) {
+    for (const Answer& answer :
+         {toolbox.call("read", {{"path", path}}), toolbox.call("write", {{"path", path}, {"text", "x"}}),
+          toolbox.call("edit", {{"path", path}, {"old", "private"}, {"new", "x"}})}) {
+      EXPECT_TRUE(answer.failed && has(answer.text, "outside the workspace")) << path << ": " << answer.text;
+    }
+  }
+  EXPECT_TRUE(toolbox.call("write", {{"path", "run.sh"}, {"text", "x"}}).failed);
+
+  std::filesystem::create_symlink(outside, folder / "papers/link.md");
+  EXPECT_FALSE(has(use("search", {{"text", "private"}, {"under", "notes/papers"}}), "link.md"));
+  std::filesystem::create_symlink(outside, toolbox.workspace / "family/link.h");
+  EXPECT_TRUE(has(toolbox.call("write", {{"path", "link.h"}, {"text", "x"}}).text, "is a link"));
+  EXPECT_EQ(read_file(outside), "private\n");
+}
+
+TEST_F(Tools, RefuseEveryWayToIncludeAFileFromOutside) {
+  const std::string outside = folder.write("outside.h", "");
+  for (const std::string& source :
+       {"#include \"" + outside + "\"", "#include <" + outside + ">", "  #  include \"" + outside + "\"",
+        "#define F \"" + outside + "\"\n#include F", "#inc\\\nlude \"" + outside + "\"",
+        "#/**/include \"" + outside + "\"", "#/*\n*/include \"" + outside + "\"",
+        "%:include \"" + outside + "\"", "#include_next \"" + outside + "\"", "#import \"" + outside + "\"",
+        "#embed \"" + outside + "\"", "#line 1 \"" + outside + "\"", "# 1 \"" + outside + "\"",
+        "#\finclude \"" + outside + "\"", "#if __has_include(\"" + outside + "\")\n#endif",
+        std::string("#include \"../outside.h\"")}) {
+    EXPECT_TRUE(toolbox.call("write", {{"path", "kernel.cuh"}, {"text", source + "\n"}}).failed) << source;
+  }
+  EXPECT_TRUE(has(submit("#include \"outside.h\""), "neither in the family nor a built-in header"));
+}
+
+TEST_F(Tools, NameWhatIsWrongWithACall) {
+  const std::pair<Answer, const char*> cases[] = {
+      {toolbox.call("shell", {}), "there is no tool \"shell\""},
+      {toolbox.call("read", {}), "read needs path"},
+      {toolbox.call("read", Json::array({1})), "must be a JSON object"},
+      {toolbox.call("read", {{"path", 3}}), "path must be a string"},
+      {toolbox.call("read", {{"path", "kernel.cuh"}, {"from", 1.5}}), "expected a whole number"},
+      {toolbox.call("list", {{"all", 1}}), "no parameter \"all\""},
+      {toolbox.call("checkout", {{"try", 5}}), "there is no try 5"},
+      {toolbox.call("compile", {{"problem", 3}}), "expected 1 to 2"},
+      {toolbox.call("edit", {{"path", "kernel.cuh"}, {"old", "/"}, {"new", ""}}), "more than once"},
+      {toolbox.call("patch", {{"edits", "kernel.cuh\n<<<<<<< SEARCH\nx\n"}}), "lacks its"}};
+  for (const auto& [answer, message] : cases)
+    EXPECT_TRUE(answer.failed && has(answer.text, message)) << answer.text;
+}
+
+TEST_F(Tools, APatchIsMadeWholeOrNotAtAll) {
+  const std::string fits = to_string(
+      {{"kernel.cuh", kFirstLine, "// new\n"}, {"ptx/grid.cuh", "#pragma once\n", "#pragma once\n// own\n"}});
+  EXPECT_TRUE(has(toolbox.call("patch", {{"edits", fits + to_string({{"kernel.cuh", "absent", ""}})}}).text,
+                  "edit 3 of 3"));
+  EXPECT_TRUE(has(use("diff"), "the same as try 0"));
+  use("patch", {{"edits", "Here it is:\n```\n" + fits + "```\n"}});
+  EXPECT_TRUE(has(use("diff"), "@@ kernel.cuh\n-// takes 10 us\n+// new\n@@ ptx/grid.cuh"));
+  use("checkout");
+  EXPECT_FALSE(workspace().working_copy().contains("ptx/grid.cuh"));
+}
+
+TEST(Edits, LeadFromAnyFilesToAnyOthersAndSurviveTheirText) {
+  std::mt19937 random(3);
+  const auto random_text = [&] {
+    std::string text;
+    for (size_t line = random() % 30; line > 0; --line) text += formatted("line {}\n", random() % 4);
+    return text;
+  };
+  for (int i = 0; i < 200; ++i) {
+    const FamilyFiles from{{"a.h", random_text()}};
+    const FamilyFiles to{{"a.h", random_text()}, {"b.h", "new\n" + random_text()}};
+    ASSERT_EQ(with_edits(from, parse_edits(to_string(edits_between(from, to)))), to);
+  }
+}
+
+TEST(Containment, AdmitsACopyOfEveryBuiltInFamily) {
+  for (const Family* builtin : builtin_families()) {
+    const Family copy = contained_family(renamed(copy_of(*builtin), "copy"));
+    EXPECT_EQ(copy.base, builtin);
+    EXPECT_EQ(copy.headers->files.size(), builtin->headers->files.size()) << builtin->name;
+  }
+}
+
+}  // namespace
+}  // namespace tilehound::evolve
