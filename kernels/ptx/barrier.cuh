@@ -68,6 +68,17 @@ __device__ __forceinline__ void pass_group() {
   asm volatile("bar.arrive %0, %1;" ::"n"(kId), "n"(kThreads) : "memory");
 }
 
+// The same two with an id that is known only at run time, which claims all 16 barriers of the block.
+template <int kThreads>
+__device__ __forceinline__ void sync_group(int id) {
+  asm volatile("bar.sync %0, %1;" ::"r"(id), "n"(kThreads) : "memory");
+}
+
+template <int kThreads>
+__device__ __forceinline__ void pass_group(int id) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(id), "n"(kThreads) : "memory");
+}
+
 // The two halves of a barrier among all threads of a cluster. Arriving orders no memory access.
 __device__ __forceinline__ void cluster_arrive() {
   asm volatile("barrier.cluster.arrive.relaxed.aligned;" ::: "memory");

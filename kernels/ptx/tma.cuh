@@ -21,14 +21,6 @@ __device__ __forceinline__ u64 evict_first() {
   return policy;
 }
 
-template <bool kEvictFirst>
-__device__ __forceinline__ u64 l2_policy() {
-  if constexpr (kEvictFirst) return evict_first();
-  u64 policy;
-  asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(policy));
-  return policy;
-}
-
 __device__ __forceinline__ void prefetch_map(const TensorMap* map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(map) : "memory");
 }

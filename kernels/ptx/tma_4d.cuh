@@ -11,31 +11,56 @@ __device__ __forceinline__ void prefetch_box_4d(const TensorMap* map, int4 corne
                : "memory");
 }
 
-__device__ __forceinline__ void load_box_4d(u32 destination, const TensorMap* map, int4 corner, u32 barrier,
-                                            u64 policy) {
-  asm volatile(
-      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
-      "[%0], [%1, {%2,%3,%4,%5}], [%6], %7;" ::"r"(destination),
-      "l"(map), "r"(corner.x), "r"(corner.y), "r"(corner.z), "r"(corner.w), "r"(barrier), "l"(policy)
-      : "memory");
+template <Eviction kEviction>
+__device__ __forceinline__ void load_box_4d(u32 destination, const TensorMap* map, int4 corner, u32 barrier) {
+  if constexpr (kEviction == Eviction::kNormal) {
+    asm volatile(
+        "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes "
+        "[%0], [%1, {%2,%3,%4,%5}], [%6];" ::"r"(destination),
+        "l"(map), "r"(corner.x), "r"(corner.y), "r"(corner.z), "r"(corner.w), "r"(barrier)
+        : "memory");
+  } else {
+    asm volatile(
+        "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
+        "[%0], [%1, {%2,%3,%4,%5}], [%6], %7;" ::"r"(destination),
+        "l"(map), "r"(corner.x), "r"(corner.y), "r"(corner.z), "r"(corner.w), "r"(barrier), "l"(evict_first())
+        : "memory");
+  }
 }
 
+template <Eviction kEviction>
 __device__ __forceinline__ void multicast_box_4d(u32 destination, const TensorMap* map, int4 corner,
-                                                 u32 barrier, u16 ranks, u64 policy) {
-  asm volatile(
-      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
-      ".L2::cache_hint [%0], [%1, {%2,%3,%4,%5}], [%6], %7, %8;" ::"r"(destination),
-      "l"(map), "r"(corner.x), "r"(corner.y), "r"(corner.z), "r"(corner.w), "r"(barrier), "h"(ranks),
-      "l"(policy)
-      : "memory");
+                                                 u32 barrier, u16 ranks) {
+  if constexpr (kEviction == Eviction::kNormal) {
+    asm volatile(
+        "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster "
+        "[%0], [%1, {%2,%3,%4,%5}], [%6], %7;" ::"r"(destination),
+        "l"(map), "r"(corner.x), "r"(corner.y), "r"(corner.z), "r"(corner.w), "r"(barrier), "h"(ranks)
+        : "memory");
+  } else {
+    asm volatile(
+        "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
+        ".L2::cache_hint [%0], [%1, {%2,%3,%4,%5}], [%6], %7, %8;" ::"r"(destination),
+        "l"(map), "r"(corner.x), "r"(corner.y), "r"(corner.z), "r"(corner.w), "r"(barrier), "h"(ranks),
+        "l"(evict_first())
+        : "memory");
+  }
 }
 
-__device__ __forceinline__ void store_box_4d(const TensorMap* map, int4 corner, u32 source, u64 policy) {
-  asm volatile(
-      "cp.async.bulk.tensor.4d.global.shared::cta.bulk_group.L2::cache_hint [%0, {%1,%2,%3,%4}], [%5], %6;" ::
-          "l"(map),
-      "r"(corner.x), "r"(corner.y), "r"(corner.z), "r"(corner.w), "r"(source), "l"(policy)
-      : "memory");
+template <Eviction kEviction>
+__device__ __forceinline__ void store_box_4d(const TensorMap* map, int4 corner, u32 source) {
+  if constexpr (kEviction == Eviction::kNormal) {
+    asm volatile(
+        "cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%0, {%1,%2,%3,%4}], [%5];" ::"l"(map),
+        "r"(corner.x), "r"(corner.y), "r"(corner.z), "r"(corner.w), "r"(source)
+        : "memory");
+  } else {
+    asm volatile(
+        "cp.async.bulk.tensor.4d.global.shared::cta.bulk_group.L2::cache_hint [%0, {%1,%2,%3,%4}], [%5], "
+        "%6;" ::"l"(map),
+        "r"(corner.x), "r"(corner.y), "r"(corner.z), "r"(corner.w), "r"(source), "l"(evict_first())
+        : "memory");
+  }
 }
 
 }  // namespace tilehound::ptx

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "attention/flash/plan.h"
+#include "ptx/tma_4d.cuh"
 
 namespace tilehound::flash {
 
@@ -14,6 +15,10 @@ constexpr int kHeadSize = Config::kind.head_size;
 constexpr int kConsumerWarps = Config::consumers * kGroupWarps;
 constexpr int kKeySlabBytes = Config::tile_keys * kSlabRowBytes;
 constexpr int kQuerySlabBytes = kGroupRows * kSlabRowBytes;
+
+constexpr ptx::Eviction eviction_of(Evict tensors) {
+  return Config::evict == tensors ? ptx::Eviction::kFirst : ptx::Eviction::kNormal;
+}
 
 // A thread has two rows of each matrix. Element i is in the row_of(i)-th, at column_of(i) + 2 * (lane % 4).
 using Scores = float[Config::tile_keys / 2];
@@ -54,6 +59,19 @@ __device__ __forceinline__ u32 matrices_offset(int group) {
   const u32 lane = lane_index();
   const u32 first = lane % 16 * kSlabRowBytes + (lane / 16 ^ lane % 8) * 16;
   return group / 4 * kQuerySlabBytes + (first ^ group % 4 * 32);
+}
+
+// The keys at which a job's steps begin.
+struct Walk {
+  int first = 0;
+  int last = 0;
+  int stride = 0;
+};
+
+__device__ __forceinline__ Walk walk_of(int first_key, int steps, bool backwards) {
+  const int last_key = first_key + (steps - 1) * Config::tile_keys;
+  return Config::mirror && backwards ? Walk{last_key, first_key, -Config::tile_keys}
+                                     : Walk{first_key, last_key, Config::tile_keys};
 }
 
 // The TMA coordinates of a token of Q or O, and of K or V; see AttentionMaps.

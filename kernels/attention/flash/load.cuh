@@ -3,7 +3,6 @@
 
 #include "attention/flash/pipeline.cuh"
 #include "ptx/grid.cuh"
-#include "ptx/tma_4d.cuh"
 
 namespace tilehound::flash {
 
@@ -36,7 +35,7 @@ __device__ __forceinline__ void load_queries(const AttentionParams& params, cons
     for (u32 group = 0; group < Config::consumers; ++group) {
       const u32 barrier = Announcements::acquire(number, group, kBytes);
       for_each_query_box(corner, group, [&](u32 address, int4 box) {
-        ptx::load_box_4d(address, &maps.q, box, barrier, ptx::l2_policy<Config::evict == kEvictQueries>());
+        ptx::load_box_4d<eviction_of(kEvictQueries)>(address, &maps.q, box, barrier);
       });
     }
     ++number;
@@ -48,16 +47,15 @@ __device__ __forceinline__ void load_queries(const AttentionParams& params, cons
 // Each block of a cluster loads its share of the tile's keys for all of them.
 __device__ __forceinline__ void load_tile(Ring& ring, const TensorMap* map, int4 corner) {
   const u32 stage = ring.acquire();
-  const u64 policy = ptx::l2_policy<Config::evict == kEvictKeys>();
 #pragma unroll
   for (int slab = 0; slab < kPlan.slabs; ++slab) {
     const u32 address =
         Ring::address(stage) + slab * kKeySlabBytes + block_rank() * kLaunch.key_box_tokens * kSlabRowBytes;
     if constexpr (Config::cluster == 1) {
-      ptx::load_box_4d(address, map, in_slab(corner, slab), full_barrier(stage), policy);
+      ptx::load_box_4d<eviction_of(kEvictKeys)>(address, map, in_slab(corner, slab), full_barrier(stage));
     } else {
-      ptx::multicast_box_4d(address, map, in_slab(corner, slab), full_barrier(stage),
-                            (1 << Config::cluster) - 1, policy);
+      ptx::multicast_box_4d<eviction_of(kEvictKeys)>(address, map, in_slab(corner, slab), full_barrier(stage),
+                                                     (1 << Config::cluster) - 1);
     }
   }
 }
@@ -67,9 +65,10 @@ __device__ __forceinline__ void load_keys_and_values(const AttentionParams& para
   Ring ring;
   int4 previous{0, -1, 0, 0};  // No head is negative.
   Jobs::for_each_job(params, cluster_index(), [&](const Job& job) {
-    int4 corner = key_corner(params, job, job.first_key + block_rank() * kLaunch.key_box_tokens);
+    const Walk walk = walk_of(job.first_key, job.steps, job.second);
+    int4 corner = key_corner(params, job, walk.first + block_rank() * kLaunch.key_box_tokens);
 #pragma unroll 1
-    for (int step = job.steps; step > 0; --step, corner.z += Config::tile_keys) {
+    for (int step = job.steps; step > 0; --step, corner.z += walk.stride) {
       load_tile(ring, &maps.k, corner);
       if (previous.y >= 0) load_tile(ring, &maps.v, previous);
       previous = corner;

@@ -3,7 +3,6 @@
 
 #include "attention/flash/block.cuh"
 #include "ptx/barrier.cuh"
-#include "ptx/named_barrier.cuh"
 #include "ptx/shared.cuh"
 
 namespace tilehound::flash {
@@ -112,11 +111,11 @@ class Turn {
   }
 
   __device__ void await() const {
-    if constexpr (kTaken) ptx::wait_in_group<2 * kGroupThreads>(own_);
+    if constexpr (kTaken) ptx::sync_group<2 * kGroupThreads>(own_);
   }
 
   __device__ void pass() const {
-    if constexpr (kTaken) ptx::signal_group<2 * kGroupThreads>(next_);
+    if constexpr (kTaken) ptx::pass_group<2 * kGroupThreads>(next_);
   }
 
   // The last turn, after which nobody waits for the first warpgroup's.

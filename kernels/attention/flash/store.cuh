@@ -5,7 +5,6 @@
 #include "ptx/convert.cuh"
 #include "ptx/grid.cuh"
 #include "ptx/shared.cuh"
-#include "ptx/tma_4d.cuh"
 #include "ptx/wgmma.cuh"
 
 namespace tilehound::flash {
@@ -73,8 +72,8 @@ __device__ __forceinline__ void store_staged(const Sums& sums, const float (&fac
   if (ptx::elect_one()) {
 #pragma unroll
     for (int slab = 0; slab < kPlan.slabs; ++slab) {
-      ptx::store_box_4d(map, in_slab(corner, slab), buffer + slab * kQuerySlabBytes,
-                        ptx::l2_policy<Config::evict == kEvictQueries>());
+      ptx::store_box_4d<eviction_of(kEvictQueries)>(map, in_slab(corner, slab),
+                                                    buffer + slab * kQuerySlabBytes);
     }
     ptx::commit_stores();
   }
