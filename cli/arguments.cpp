@@ -140,7 +140,9 @@ class Parser {
 
   void add_sources(CLI::App& command, bool required) {
     sources::Options& options = arguments_.source_options;
-    command.add_option("SOURCE", arguments_.sources, "MxNxK, suite:NAME, or a file or model folder")
+    command
+        .add_option("SOURCE", arguments_.sources,
+                    "MxNxK, attention:FIELDS, suite:NAME, or a file or model folder")
         ->required(required);
     command.add_option("--dtype", options.dtype,
                        "The inputs' type: f16 (default), bf16, f32, tf32, e4m3 or e5m2");
@@ -157,6 +159,8 @@ class Parser {
     add_number(command, "--tp", options.tensor_parallel, 1, kMostDevices, "A model's tensor-parallel degree");
     command.add_flag("--training", options.training, "Add both gradients");
     command.add_flag("--separate-layers", options.separate_layers, "Do not fuse a model's projections");
+    command.add_flag("--attention", options.attention, "Add a model's attention");
+    add_text(command, "--context", "LIST", contexts_, "The same, with these cache lengths (default 4096)");
   }
 
   void add_mode(CLI::App& command, const char* help = "mixed (default), offline or server") {
@@ -306,6 +310,10 @@ class Parser {
       fail(Cause::kBadInput, "--report is \"{}\"; expected a file name that ends in .html", *report_);
     }
     if (tokens_) arguments_.source_options.tokens = sources::parse_tokens(*tokens_);
+    if (contexts_) {
+      arguments_.source_options.attention = true;
+      arguments_.source_options.contexts = sources::parse_contexts(*contexts_);
+    }
     // The two cores that are left feed the GPU, and run the search.
     if (arguments_.jobs == 0) arguments_.jobs = std::clamp(usable_cores() - 2, 1, kMostJobs);
 
@@ -332,7 +340,7 @@ class Parser {
   CLI::App app_{"Finds, verifies and stores the fastest GPU kernels for your shapes.", "tilehound"};
   Arguments arguments_;
   // As typed.
-  std::optional<std::string> database_, pack_, record_, report_, tokens_, mode_, gap_, budget_;
+  std::optional<std::string> database_, pack_, record_, report_, tokens_, contexts_, mode_, gap_, budget_;
   bool json_ = false;
   bool csv_ = false;
 };

@@ -90,7 +90,7 @@ double own_us(const search::Report& report) {
 
 std::string speedup_figure(const std::vector<search::Report>& reports) {
   constexpr double kRow = 20;
-  constexpr double kLabelsEnd = 340;
+  constexpr double kLetterWidth = 7;
   std::vector<const search::Report*> shown;
   for (const search::Report& report : reports) {
     if (speedup(report.comparison) > 0) shown.push_back(&report);
@@ -104,14 +104,19 @@ std::string speedup_figure(const std::vector<search::Report>& reports) {
   const auto gain = [](const search::Report* report) { return speedup(report->comparison); };
   std::ranges::stable_sort(shown, std::greater{}, gain);
 
-  const LogScale x{std::min(gain(shown.back()), 0.98), std::max(gain(shown.front()), 1.1), kLabelsEnd + 70,
+  double labels_end = 340;
+  for (const search::Report* report : shown) {
+    const double width = kLetterWidth * static_cast<double>(report->entry.problem->label().size());
+    labels_end = std::clamp(width, labels_end, kChartWidth * 2 / 3);
+  }
+  const LogScale x{std::min(gain(shown.back()), 0.98), std::max(gain(shown.front()), 1.1), labels_end + 70,
                    kChartWidth - 60};
   std::string shapes;
   double top = 0;
   for (const search::Report* report : shown) {
     const double tip = x(gain(report));
     const bool rightwards = gain(report) >= 1;
-    shapes += svg_text(kLabelsEnd, top + 14, "end", report->entry.problem->label());
+    shapes += svg_text(labels_end, top + 14, "end", report->entry.problem->label());
     shapes +=
         formatted(R"(<rect x="{:.1f}" y="{}" width="{:.1f}" height="14" class="{}"/>)", std::min(tip, x(1)),
                   top + 3, std::abs(tip - x(1)), verdict_class(report->comparison));

@@ -15,6 +15,8 @@ constexpr Operation kGemmOperation{
 
 constexpr Operation kAttentionOperation{
     .title = "attention",
+    .legend =
+        "Attention has a batch b, heads h (of queries / of keys), queries q, keys kv and a head size d.",
     .baselines = "the fastest engine that cuDNN offers for its fused attention (cudnn)."};
 
 std::string cudnn_version_if_any() {

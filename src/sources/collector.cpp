@@ -154,13 +154,31 @@ void Collector::add(const Product& stated) {
   };
   if (product.m) return merge_with_gradients();
 
-  used_tokens_ = true;
-  if (options_.tokens.empty()) warn("no --tokens given, so M is 1, 16, 128 and 2048");
-  for (const int64_t tokens : options_.tokens.empty() ? kDefaultTokens : options_.tokens) {
+  for (const int64_t tokens : token_counts()) {
     product.m = tokens;
     merge_with_gradients();
     check_limits();
   }
+}
+
+void Collector::add_attention(ProblemPtr problem, int64_t calls) {
+  found_anything_ = true;
+  if (options_.training) warn("--training adds no gradients of attention, which is forward only");
+  merge(std::move(problem), calls);
+  check_limits();
+}
+
+void Collector::add_unsupported(Unsupported problem) {
+  found_anything_ = true;
+  problem.reason = printable(problem.reason);
+  workload_.unsupported.push_back(std::move(problem));
+}
+
+const std::vector<int64_t>& Collector::token_counts() {
+  used_tokens_ = true;
+  if (!options_.tokens.empty()) return options_.tokens;
+  warn("no --tokens given, so M is 1, 16, 128 and 2048");
+  return kDefaultTokens;
 }
 
 void Collector::merge(const Product& product) {
@@ -181,10 +199,13 @@ void Collector::merge(const Product& product) {
     return merge_unsupported(product, reason);
   }
 
-  ProblemPtr problem = gemm::make_problem(shape);
+  merge(gemm::make_problem(shape), product.calls);
+}
+
+void Collector::merge(ProblemPtr problem, int64_t calls) {
   const auto [place, is_new] = entry_index_.try_emplace(problem->text(), workload_.entries.size());
   if (is_new) workload_.entries.push_back({std::move(problem), 0});
-  add_calls(workload_.entries[place->second].calls, product.calls);
+  add_calls(workload_.entries[place->second].calls, calls);
 }
 
 void Collector::merge_unsupported(const Product& product, const std::string& reason) {
@@ -235,6 +256,9 @@ Workload Collector::finish() {
     }
     if ((options_.tensor_parallel > 1 || options_.separate_layers) && !saw_model_) {
       workload_.warnings.emplace_back("--tp and separate layers apply only to a model's config.json");
+    }
+    if (options_.attention && !saw_model_) {
+      workload_.warnings.emplace_back("--attention and --context apply only to a model's config.json");
     }
   }
   return std::move(workload_);

@@ -26,6 +26,13 @@ class Collector {
   // Fills in what is open from the options, adds gradients if asked, and merges. Throws Cause::kBadInput.
   void add(const Product& product);
 
+  // Merges it. It has no gradients. Throws Cause::kBadInput if there are too many shapes.
+  void add_attention(ProblemPtr problem, int64_t calls);
+  void add_unsupported(Unsupported problem);
+
+  // The options' token counts, or else the usual ones.
+  const std::vector<int64_t>& token_counts();
+
   // Runs `read`, and keeps what it throws as the error of `line`. Throws only to abandon the source, when it
   // has too many errors or shapes.
   template <class Read>
@@ -46,7 +53,7 @@ class Collector {
   // Whether this source has given a product or an error.
   bool found_anything() const { return found_anything_; }
 
-  // For an importer that has applied Options::tensor_parallel and Options::separate_layers.
+  // For an importer that has applied the options that are only for models.
   void note_model() { saw_model_ = true; }
 
   Workload finish();
@@ -55,6 +62,7 @@ class Collector {
   void check_limits() const;
   Product filled_in(Product product);
   void merge(const Product& product);
+  void merge(ProblemPtr problem, int64_t calls);
   void merge_unsupported(const Product& product, const std::string& reason);
 
   Options options_;

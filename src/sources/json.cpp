@@ -4,6 +4,7 @@
 #include <nlohmann/json.hpp>
 
 #include "ops/gemm/shape.hpp"
+#include "sources/attention.hpp"
 #include "sources/importers.hpp"
 #include "sources/text.hpp"
 
@@ -126,6 +127,11 @@ void read_object(std::string_view text, int64_t line, Collector& collector) {
   }
   collector.attempt(line, [&] {
     if (has_any(object, {"dtype_a", "dtype_b", "dtype_d"})) return collector.add(cutlass_product(object));
+    if (has_any(object, {"op", "heads"})) {
+      NamedValues row;
+      for (const auto& [key, value] : object.items()) row.emplace_back(key, scalar_text(value));
+      if (is_attention_row(row)) return read_attention_row(row, collector);
+    }
     if (has_any(object, {"m", "n", "k", "M", "N", "K", "shape"}))
       return collector.add(listed_product(object));
     fail(Cause::kBadInput, "this object is neither a problem (m, n, k) nor a model's config (hidden_size)");

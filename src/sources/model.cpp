@@ -3,6 +3,7 @@
 #include <numeric>
 
 #include "ops/gemm/shape.hpp"
+#include "sources/attention.hpp"
 #include "sources/model_config.hpp"
 #include "sources/text.hpp"
 
@@ -141,6 +142,7 @@ void read_model(const Json& config, Collector& collector) {
       collector.warn("the weights are f32; --dtype bf16 reads them as 16-bit");
   }
   for (const Product& product : layers.products()) collector.add(product);
+  if (collector.options().attention) read_model_attention(model, collector);
 }
 
 }  // namespace tilehound::sources

@@ -62,7 +62,8 @@ std::optional<Architecture> known_architecture(std::string_view type) {
                         .qkv_bias = true,
                         .output_bias = true,
                         .mlp_bias = true,
-                        .weights_transposed = type == "gpt2"};
+                        .weights_transposed = type == "gpt2",
+                        .encoder = is_one_of(type, {"bert", "roberta"})};
   }
   return {};
 }
@@ -137,6 +138,38 @@ void describe_attention(const Json& config, ModelConfig& model) {
     fail(Cause::kBadInput, "the config has no head_dim, and it does not follow from hidden_size; add it");
   }
   model.head_dim = model.hidden / model.heads;
+}
+
+int64_t count_window_layers(const Json& config, int64_t layers) {
+  if (const Json& types = member(config, "layer_types"); types.is_array() && !types.empty()) {
+    return std::ranges::count(types, "sliding_attention", scalar_text);
+  }
+  const std::string type = first_text(config, {"model_type"});
+  if (type.starts_with("qwen")) {  // The first max_window_layers have none.
+    if (!flag_or(config, {"use_sliding_window"}, false)) return 0;
+    return std::max<int64_t>(layers - optional_size(config, {"max_window_layers"}), 0);
+  }
+  // The last layer of each period has none.
+  int64_t period = plain_number(scalar_text(member(config, "sliding_window_pattern"))).value_or(0);
+  if (period == 0) period = type == "gemma2" ? 2 : type.starts_with("gemma3") ? 6 : 0;
+  return period > 0 ? layers - layers / period : layers;
+}
+
+void describe_masks(const Json& config, ModelConfig& model) {
+  const auto is_set = [&](const char* key) {
+    return !is_one_of(scalar_text(member(config, key)), {"", "false"});
+  };
+  model.window = plain_number(scalar_text(member(config, "sliding_window"))).value_or(0);
+  if (model.window > 0) model.window_layers = count_window_layers(config, model.attention_layers);
+
+  const std::string type = first_text(config, {"model_type"});
+  const std::pair<bool, const char*> extras[] = {{is_set("attn_logit_softcapping"), "soft-capped logits"},
+                                                 {is_set("attention_chunk_size"), "chunks"},
+                                                 {is_set("alibi") || type == "bloom", "ALiBi"},
+                                                 {type == "gpt_oss", "sinks"}};
+  for (const auto& [present, extra] : extras) {
+    if (present) model.attention_remarks.push_back(formatted("its attention is read without its {}", extra));
+  }
 }
 
 // Counts the layers with attention, and returns how many have an MLP of either kind.
@@ -255,7 +288,10 @@ ModelConfig describe_model(const Json& outer) {
   describe_architecture(config, model);
   describe_types(outer, config, model);
   const int64_t mlp_layers = count_layers(config, layers, model);
-  if (model.attention_layers > 0) describe_attention(config, model);
+  if (model.attention_layers > 0) {
+    describe_attention(config, model);
+    describe_masks(config, model);
+  }
   if (mlp_layers > 0) describe_mlp(config, mlp_layers, model);
 
   for (const char* part : {"vision_config", "audio_config", "index_n_heads", "num_nextn_predict_layers"}) {

@@ -16,6 +16,7 @@ struct Architecture {
   bool output_bias = false;
   bool mlp_bias = false;
   bool weights_transposed = false;  // Stored as [K, N].
+  bool encoder = false;             // Its attention is not causal, and it has no cache.
 };
 
 // Attention whose keys and values, and perhaps queries, pass through a low rank.
@@ -49,6 +50,9 @@ struct ModelConfig {
   int64_t kv_heads = 0;
   int64_t head_dim = 0;
   LatentAttention latent;
+  int64_t window = 0;
+  int64_t window_layers = 0;                   // Those of the attention layers that have the sliding window.
+  std::vector<std::string> attention_remarks;  // What the attention does beyond tilehound's.
 
   int64_t dense_layers = 0;
   int64_t inner = 0;

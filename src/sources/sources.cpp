@@ -3,7 +3,9 @@
 #include <algorithm>
 #include <filesystem>
 
+#include "attention/launch.h"
 #include "ops/gemm/shape.hpp"
+#include "sources/attention.hpp"
 #include "sources/importers.hpp"
 #include "sources/text.hpp"
 
@@ -77,11 +79,13 @@ void read_source(const std::string& source, Collector& collector) {
   }
   if (fs::exists(status) || failure == std::errc::permission_denied) return read_stream(source, collector);
 
+  if (is_typed_attention(source)) return read_typed_attention(source, collector);
   const std::string extension = fs::path(source).extension();
   const bool names_file = contains(source, "/") || (extension.size() > 1 && !is_digit(extension[1]));
   if (names_file ||
       !(looks_typed(source) || starts_with_digit(source) || lowercase(source).starts_with("gemm:"))) {
-    fail(Cause::kBadInput, "no such file; a source is MxNxK, suite:NAME, a file, a model's folder or -");
+    fail(Cause::kBadInput,
+         "no such file; a source is MxNxK, attention:FIELDS, suite:NAME, a file, a model's folder or -");
   }
   collector.add(typed_product(source));
 }
@@ -108,6 +112,22 @@ std::vector<int64_t> parse_tokens(const std::string& text) {
   if (tokens.empty())
     fail(Cause::kBadInput, "--tokens is empty; expected counts such as 1,16,512, or serving");
   return tokens;
+}
+
+std::vector<int64_t> parse_contexts(const std::string& text) {
+  constexpr size_t kMostContexts = 100;
+  std::vector<int64_t> contexts;
+  for (const std::string_view word : words(text, ",; \t\n")) {
+    if (!plain_number(word) || word.starts_with('0')) {
+      fail(Cause::kBadInput, "--context has {}; expected lengths such as 4096,32768", in_quotes(word));
+    }
+    const int64_t length = parse_count("a length in --context", word, kMaxLength);
+    if (std::ranges::count(contexts, length) == 0) contexts.push_back(length);
+  }
+  if (contexts.empty() || contexts.size() > kMostContexts) {
+    fail(Cause::kBadInput, "--context has {} lengths; expected 1 to {}", contexts.size(), kMostContexts);
+  }
+  return contexts;
 }
 
 Workload read(const std::vector<std::string>& sources, const Options& options) {

@@ -17,15 +17,19 @@ struct Options {
   std::string epilogue;
   std::vector<int64_t> tokens;  // For sources without an M, such as a model.
   int tensor_parallel = 1;
-  bool training = false;         // Adds both gradients.
-  bool separate_layers = false;  // A model's Q, K, V, gate and up, instead of the fused layers.
-  std::string scales;            // For FP8. Empty: the source's own, or else tensor.
-  std::string accumulate;        // For FP8. Empty: accurate.
-  int groups = 0;                // Makes each product a grouped one, with M rows in all.
+  bool training = false;          // Adds both gradients.
+  bool separate_layers = false;   // A model's Q, K, V, gate and up, instead of the fused layers.
+  std::string scales;             // For FP8. Empty: the source's own, or else tensor.
+  std::string accumulate;         // For FP8. Empty: accurate.
+  int groups = 0;                 // Makes each product a grouped one, with M rows in all.
+  bool attention = false;         // Adds a model's attention.
+  std::vector<int64_t> contexts;  // The keys in its cache while it decodes.
 };
 
 // "1,16,512" or "serving". Throws Cause::kBadInput.
 std::vector<int64_t> parse_tokens(const std::string& text);
+// "4096,32768". Throws Cause::kBadInput.
+std::vector<int64_t> parse_contexts(const std::string& text);
 
 struct Entry {
   ProblemPtr problem;

@@ -1,6 +1,7 @@
 // The built-in lists of shapes. Published figures refer to them by name, so their contents never change.
 #include <span>
 
+#include "sources/attention.hpp"
 #include "sources/importers.hpp"
 #include "sources/text.hpp"
 
@@ -117,7 +118,10 @@ void read_suite(std::string_view name, Collector& collector) {
   if (name == "llm") return add_llm(collector);
   if (name == "training") return add_training(collector);
   if (name == "ragged") return add_ragged(collector);
-  fail(Cause::kBadInput, "there is no suite {}; expected grid, grid-sample, llm, training or ragged",
+  if (read_attention_suite(name, collector)) return;
+  fail(Cause::kBadInput,
+       "there is no suite {}; expected grid, grid-sample, llm, training, ragged, attention or "
+       "attention-decode",
        in_quotes(name));
 }
 

@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "sources/attention.hpp"
 #include "sources/importers.hpp"
 #include "sources/text.hpp"
 
@@ -57,11 +58,14 @@ std::optional<Header> as_header(std::string_view line) {
   for (const char separator : {',', ';', '\t', '|', ' '}) {
     Header header{separator, split_cells(line, separator).values};
     for (const std::string& name : header.names) header.columns.push_back(property_named(name));
-    const bool has_sizes = header.has(Property::kN) && header.has(Property::kK);
+    const bool has_sizes =
+        (header.has(Property::kN) && header.has(Property::kK)) || has_attention_columns(header.names);
     if (has_sizes) std::ranges::replace(header.columns, Property::kShape, std::optional<Property>());
     // Between spaces, the words of a title such as "sizes as M N K" must not pass for columns.
     const auto unknown = static_cast<size_t>(std::ranges::count(header.columns, std::optional<Property>()));
-    if (separator == ' ' && (!has_sizes || (!header.columns.front() && unknown > 1))) continue;
+    const bool begins_well =
+        header.columns.empty() || header.columns.front() || is_attention_column(header.names.front());
+    if (separator == ' ' && (!has_sizes || (!begins_well && unknown > 1))) continue;
     const bool splits_better = header.names.size() == 1 && line.find_first_of(";\t|") != kNowhere;
     if (has_sizes || (header.has(Property::kShape) && !splits_better)) return header;
   }
@@ -114,21 +118,26 @@ class TableReader {
   }
 
   void begin_table(Header header, int64_t number) {
+    const bool for_attention = has_attention_columns(header.names);
     std::vector<std::string> ignored;
     for (size_t at = 0; at < header.names.size(); ++at) {
       const std::string& name = header.names[at];
       if (header.columns[at] && std::ranges::count(header.columns, header.columns[at]) > 1) {
         fail(Cause::kBadInput, "line {} has two columns for {}; keep one", number, in_quotes(name));
       }
+      if (for_attention && is_attention_column(name)) continue;
       if (!header.columns[at] && !name.empty() && !is_result_column(name)) ignored.push_back(in_quotes(name));
     }
     if (!ignored.empty()) collector_.warn(formatted("ignored columns: {}", join(ignored, ", ")));
     header_ = std::move(header);
+    has_attention_ = for_attention;
   }
 
   void read_typed(std::string_view line, int64_t number) {
+    const std::string_view text = trimmed(line.substr(0, line.find('#')));
+    if (is_typed_attention(text) && contains(text, "=")) return read_typed_attention(text, collector_);
     if (!collector_.found_anything() && !looks_typed(line)) return skip_note(line, number);
-    collector_.add(typed_product(trimmed(line.substr(0, line.find('#')))));
+    collector_.add(typed_product(text));
   }
 
   std::vector<std::string> whole_row(std::string row) {
@@ -150,6 +159,11 @@ class TableReader {
            cells.size(), header_->columns.size(), in_quotes({&header_->separator, 1}));
     }
     if (is_note(cells)) return skip_note(line, number);
+    if (has_attention_) {
+      NamedValues row;
+      for (size_t at = 0; at < cells.size(); ++at) row.emplace_back(header_->names[at], cells[at]);
+      if (is_attention_row(row)) return read_attention_row(row, collector_);
+    }
     std::vector<Statement> statements;
     for (size_t at = 0; at < cells.size(); ++at) {
       if (header_->columns[at]) statements.push_back({*header_->columns[at], std::move(cells[at])});
@@ -172,13 +186,15 @@ class TableReader {
   Input& input_;
   Collector& collector_;
   std::optional<Header> header_;
+  bool has_attention_ = false;
 };
 
 }  // namespace
 
 bool is_table(std::string_view head) {
   return std::ranges::any_of(words(head, "\n"), [](std::string_view line) {
-    return looks_typed(line) || as_header(plain_punctuation(line));
+    return looks_typed(line) || (is_typed_attention(line) && contains(line, "=")) ||
+           as_header(plain_punctuation(line));
   });
 }
 

@@ -86,6 +86,7 @@ TEST_F(Commands, BadUsageExitsWithTwoAndNamesTheCause) {
       {{"plan", "8x8x8", "--top", "0"}, "--top"},
       {{"shapes", "8x8x8", "--layout", "xy"}, "xy"},
       {{"shapes", "8x8x8", "--tokens", "many"}, "many"},
+      {{"shapes", "8x8x8", "--context", "4,096"}, "--context"},
       {{"shapes", "8x8x8", "--json", "--csv"}, "exclude"},
       {{"bench", "--config", "nonesuch:a=1", "8x8x8"}, "nonesuch"},
   };
@@ -108,6 +109,18 @@ TEST_F(Commands, ShapesReadsItsOwnCsv) {
   const Result csv = run({"shapes", "16x32x64", "1x2x3", "--training", "--csv"});
   EXPECT_EQ(run({"shapes", folder.write("shapes.csv", csv.out), "--json"}).rows(),
             run({"shapes", "16x32x64", "1x2x3", "--training", "--json"}).rows());
+}
+
+TEST_F(Commands, ShapesReadsItsOwnAttentionProblems) {
+  for (const char* format : {"--csv", "--json"}) {
+    const Result first =
+        run({"shapes", format, "attention:heads=8,q=3,kv=99,d=64,causal,window=5,bottom_right", "8x8x8",
+             "attention:batch=2,heads=8,kv_heads=1,q=9,d=8,bf16,varlen"});
+    EXPECT_TRUE(contains(first.out, "causal window=5 bottom_right")) << first;
+    const Result second = run({"shapes", format, folder.write("problems", first.out)});
+    EXPECT_EQ(second.out, first.out);
+    EXPECT_EQ(second.err, "");
+  }
 }
 
 TEST_F(Commands, AMalformedShapeLeavesTheOthersDoneAndExitsWithTwo) {

@@ -1,5 +1,6 @@
 // The HTML report. The times here are chosen for easy arithmetic.
 #include "base/files.hpp"
+#include "listings.hpp"
 #include "program.hpp"
 #include "report_page.hpp"
 #include "support/environment.hpp"
@@ -29,6 +30,20 @@ TEST(ReportPage, TimeSavedIsWeightedByCallsAndIncludesLosses) {
   expect_parts(report_page(two_measured_problems()),
                {"800.0 µs saved", "33.3% of", "2.40 ms with the best", "1.60 ms with tilehound", "1.155×",
                 "1 of 2 won", "0 tied, 1 lost", "Speedup by shape", "Roofline", R"(data-value="-200")"});
+}
+
+TEST(ReportPage, NamesEachOperationAndItsBaseline) {
+  PageContent content = two_measured_problems();
+  EXPECT_FALSE(contains(report_page(content), "cuDNN"));
+  content.reports[1].entry.problem = parse_problem("attention:heads=8,q=512,d=64");
+  content.reports[1].comparison.baselines = {{"cudnn", 100}};
+  expect_parts(report_page(content), {"GEMM and attention performance", "The GEMM baseline",
+                                      "The attention baseline", "<td>cudnn</td>"});
+  content.reports.erase(content.reports.begin());
+  EXPECT_TRUE(contains(report_page(content), "Attention performance"));
+  for (const char* absent : {"GEMM", "cuBLASLt", "M×N×K"})
+    EXPECT_FALSE(contains(report_page(content), absent));
+  EXPECT_FALSE(contains(versions_for(content.reports, *content.versions).vendor, "cuBLAS"));
 }
 
 TEST(ReportPage, AWorkloadThatGetsSlowerIsSaidToLoseTime) {
