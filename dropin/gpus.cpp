@@ -76,7 +76,7 @@ bool keeps_partial_sums_exact(const vendor::Algorithm& algorithm) {
          (scheme == CUBLASLT_REDUCTION_SCHEME_NONE || scheme == CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE);
 }
 
-Fate fate_of(const runtime::Choice& choice) {
+Fate fate_of(const runtime::Choice<runtime::Gemm>& choice) {
   if (choice.source == runtime::Source::kWinner) return Fate::kWinner;
   if (choice.source == runtime::Source::kRange) return Fate::kRange;
   if (choice.source == runtime::Source::kCublasLt) return Fate::kLtAlgorithm;

@@ -1,4 +1,4 @@
-/* tilehound's C API: tuned GEMM kernels for NVIDIA GPUs. C99, and no CUDA headers are needed.
+/* tilehound's C API: tuned GEMM and attention for NVIDIA GPUs. C99, and no CUDA headers are needed.
  *
  * No function exits, prints or throws. All but tilehound_destroy may be called from many threads at once.
  *
@@ -247,5 +247,7 @@ TILEHOUND_API tilehound_status tilehound_get_stats(const tilehound_context* cont
 #ifdef __cplusplus
 }
 #endif
+
+#include <tilehound/attention.h>
 
 #endif

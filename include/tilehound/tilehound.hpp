@@ -50,6 +50,23 @@ class Context {
     return result;
   }
 
+  void attention(const tilehound_attention_args& args, void* stream = nullptr) const {
+    require(tilehound_attention(get(), &args, stream));
+  }
+
+  size_t attention_scratch_bytes(const tilehound_attention_args& args) const {
+    size_t bytes = 0;
+    require(tilehound_attention_scratch_bytes(get(), &args, &bytes));
+    return bytes;
+  }
+
+  tilehound_choice attention_choice(const tilehound_attention_args& args) const {
+    tilehound_choice result = {};
+    result.struct_size = sizeof result;
+    require(tilehound_attention_choice(get(), &args, &result));
+    return result;
+  }
+
   tilehound_stats stats() const {
     tilehound_stats result = {};
     result.struct_size = sizeof result;

@@ -6,52 +6,10 @@
 #include <cstring>
 #include <tuple>
 
+#include "runtime/fields.hpp"
+
 namespace tilehound::runtime {
 namespace {
-
-// A tensor map's limit for a stride, and far more than a GPU's memory.
-constexpr int64_t kMaxSpanBytes = int64_t{1} << 40;
-
-size_t read_struct_size(const void* given, size_t least, const char* name) {
-  constexpr size_t kMostBytes = 4096;  // Beyond any future version, so the field was not set.
-  if (given == nullptr) fail(Cause::kBadInput, "the {} pointer is null", name);
-  size_t size = 0;
-  std::memcpy(&size, given, sizeof size);
-  if (size < least || size > kMostBytes || size % alignof(size_t) != 0) {
-    fail(Cause::kBadInput, "struct_size is {}; set it to sizeof({})", size, name);
-  }
-  return size;
-}
-
-template <class Struct>
-Struct read_struct(const Struct* given, Struct defaults, size_t least, const char* name) {
-  const size_t size = read_struct_size(given, least, name);
-  const auto* bytes = reinterpret_cast<const char*>(given);
-  for (size_t offset = sizeof(Struct); offset < size; ++offset) {
-    if (bytes[offset] != 0) {
-      throw Refusal(TILEHOUND_UNSUPPORTED,
-                    formatted("{} sets a field at byte {} that this library does not know; upgrade tilehound",
-                              name, offset));
-    }
-  }
-  std::memcpy(&defaults, bytes, std::min(size, sizeof(Struct)));
-  return defaults;
-}
-
-// `meanings` are in the order of the constants, which count from `first`.
-template <class T, size_t kCount>
-T read_constant(int32_t value, const char* field, const char* expected, const std::array<T, kCount>& meanings,
-                int32_t first = 0) {
-  if (value < first || static_cast<size_t>(value - first) >= kCount) {
-    fail(Cause::kBadInput, "{} is {}; expected {}", field, value, expected);
-  }
-  return meanings[static_cast<size_t>(value - first)];
-}
-
-Dtype read_type(int32_t value, const char* field) {
-  return read_constant(value, field, "TILEHOUND_F16, TILEHOUND_BF16 or TILEHOUND_F32",
-                       std::array{Dtype::kF16, Dtype::kBf16, Dtype::kF32}, TILEHOUND_F16);
-}
 
 GemmKind read_kind(const tilehound_gemm_args& args) {
   const auto [a_k_major, b_k_major] =
@@ -71,21 +29,6 @@ GemmKind read_kind(const tilehound_gemm_args& args) {
   if (const std::string why = gemm::unsupported(kind); !why.empty())
     throw Refusal(TILEHOUND_UNSUPPORTED, why);
   return kind;
-}
-
-int read_extent(int64_t value, const char* field) {
-  if (value < 0) fail(Cause::kBadInput, "{} is {}; it cannot be negative", field, value);
-  if (value > gemm::kMaxExtent) {
-    throw Refusal(TILEHOUND_UNSUPPORTED,
-                  formatted("{} is {}; the limit is {}, so split the call", field, value, gemm::kMaxExtent));
-  }
-  return static_cast<int>(value);
-}
-
-void check_alignment(const void* pointer, std::string_view field, int bytes) {
-  if (reinterpret_cast<uintptr_t>(pointer) % static_cast<uintptr_t>(bytes) != 0) {
-    fail(Cause::kBadInput, "{} is {}, which is not aligned to {} bytes", field, pointer, bytes);
-  }
 }
 
 // A batch of matrices as they lie in memory: each has `lines` runs of `length` contiguous elements.
@@ -215,10 +158,10 @@ Call read_call(const tilehound_gemm_args* given, Purpose purpose) {
   const auto args = read_struct(given, tilehound_default_gemm_args(), offsetof(tilehound_gemm_args, alpha),
                                 "tilehound_gemm_args");
   Call call{.kind = read_kind(args)};
-  call.params.m = read_extent(args.m, "m");
-  call.params.n = read_extent(args.n, "n");
-  call.params.k = read_extent(args.k, "k");
-  call.params.batch = read_extent(args.batch, "batch");
+  call.params.m = read_extent(args.m, "m", gemm::kMaxExtent);
+  call.params.n = read_extent(args.n, "n", gemm::kMaxExtent);
+  call.params.k = read_extent(args.k, "k", gemm::kMaxExtent);
+  call.params.batch = read_extent(args.batch, "batch", gemm::kMaxExtent);
   if (call.empty()) return call;
 
   // Without a product alpha keeps its default, so that an infinite one cannot turn the empty sum into NaN.
@@ -226,15 +169,7 @@ Call read_call(const tilehound_gemm_args* given, Purpose purpose) {
   if (call.params.k > 0) read_factors(args, purpose, call);
   read_output(args, purpose, call);
 
-  if (args.scratch_bytes > 0) {
-    if (args.scratch == nullptr && purpose == Purpose::kLaunch) {
-      fail(Cause::kBadInput, "scratch is null, but scratch_bytes is {}; set both or neither",
-           args.scratch_bytes);
-    }
-    check_alignment(args.scratch, "scratch", 16);
-    call.params.scratch = static_cast<float*>(args.scratch);
-    call.scratch_bytes = args.scratch_bytes;
-  }
+  read_scratch(args, purpose, call);
   return call;
 }
 

@@ -1,20 +1,20 @@
 #include "runtime/builder.hpp"
 
 #include "jit/compiler.hpp"
-#include "ops/gemm/space.hpp"
-#include "runtime/catalog.hpp"
 
 namespace tilehound::runtime {
 
-Builder::Builder(const gpu::Device& device, bool background, Compile compile, Warnings& warnings)
+template <class Op>
+Builder<Op>::Builder(const gpu::Device& device, bool background, Compile compile, Warnings& warnings)
     : device_(device), compile_(compile), warnings_(warnings) {
   if (background) worker_ = std::jthread([this](const std::stop_token& stop) { work(stop); });
 }
 
-const Build& Builder::request(const GemmKind& kind, const Config& config) {
+template <class Op>
+const Build<Op>& Builder<Op>::request(const typename Op::Kind& kind, const Config& config) {
   std::unique_lock lock(mutex_);
   const auto [place, added] = builds_.try_emplace({code_of(kind), to_string(config)}, kind, config);
-  Build& build = place->second;
+  Build<Op>& build = place->second;
   if (!in_background()) {
     lock.unlock();
     run(build);
@@ -25,12 +25,13 @@ const Build& Builder::request(const GemmKind& kind, const Config& config) {
   return build;
 }
 
-void Builder::run(Build& build) {
+template <class Op>
+void Builder<Op>::run(Build<Op>& build) {
   const std::lock_guard lock(build.running_);
   if (build.finished()) return;
   try {
     build.binary_.emplace(to_string(build.config_),
-                          compile_(gemm::program(build.kind_, build.config_, device_)));
+                          compile_(Op::program(build.kind_, build.config_, device_)));
     compiled_.fetch_add(1, std::memory_order_relaxed);
     if (const std::string warning = jit::cache_warning();
         !warning.empty() && !warned_of_cache_.exchange(true)) {
@@ -43,15 +44,19 @@ void Builder::run(Build& build) {
   build.finished_.store(true, std::memory_order_release);
 }
 
-void Builder::work(const std::stop_token& stop) {
+template <class Op>
+void Builder<Op>::work(const std::stop_token& stop) {
   std::unique_lock lock(mutex_);
   while (queued_.wait(lock, stop, [&] { return !queue_.empty(); }) && !stop.stop_requested()) {
-    Build& build = *queue_.front();
+    Build<Op>& build = *queue_.front();
     queue_.pop_front();
     lock.unlock();
     run(build);
     lock.lock();
   }
 }
+
+template class Builder<Gemm>;
+template class Builder<Attention>;
 
 }  // namespace tilehound::runtime

@@ -15,29 +15,34 @@
 
 namespace tilehound::runtime {
 
+template <class Op>
+class Builder;
+
 // One config for one kind, compiled at most once. Reading it takes no lock.
+template <class Op>
 class Build {
  public:
-  Build(const GemmKind& kind, Config config) : kind_(kind), config_(std::move(config)) {}
+  Build(const typename Op::Kind& kind, Config config) : kind_(kind), config_(std::move(config)) {}
 
   bool finished() const { return finished_.load(std::memory_order_acquire); }
   // Null until it has finished, and if it failed.
-  const Binary* binary() const { return finished() && binary_ ? &*binary_ : nullptr; }
+  const Binary<Op>* binary() const { return finished() && binary_ ? &*binary_ : nullptr; }
   // Once it has finished without a binary.
   const std::string& failure() const { return failure_; }
 
  private:
-  friend class Builder;
+  friend class Builder<Op>;
 
-  GemmKind kind_;
+  typename Op::Kind kind_;
   Config config_;
   std::mutex running_;
   std::atomic<bool> finished_ = false;
-  std::optional<Binary> binary_;
+  std::optional<Binary<Op>> binary_;
   std::string failure_;
 };
 
 // Thread-safe.
+template <class Op>
 class Builder {
  public:
   // jit::compile, or a test's.
@@ -47,13 +52,13 @@ class Builder {
 
   // In the background it returns at once; otherwise the build has finished. A caller waits only for the build
   // that it asked for.
-  const Build& request(const GemmKind& kind, const Config& config);
+  const Build<Op>& request(const typename Op::Kind& kind, const Config& config);
 
   bool in_background() const { return worker_.joinable(); }
   uint64_t compiled() const { return compiled_.load(std::memory_order_relaxed); }
 
  private:
-  void run(Build& build);
+  void run(Build<Op>& build);
   void work(const std::stop_token& stop);
 
   const gpu::Device& device_;
@@ -63,8 +68,8 @@ class Builder {
   std::atomic<bool> warned_of_cache_ = false;
 
   std::mutex mutex_;  // Guards builds_ and queue_, and is never held while compiling.
-  std::map<std::pair<int, std::string>, Build> builds_;
-  std::deque<Build*> queue_;
+  std::map<std::pair<int, std::string>, Build<Op>> builds_;
+  std::deque<Build<Op>*> queue_;
   std::condition_variable_any queued_;
   std::jthread worker_;  // Last, so that it is joined before the rest goes.
 };

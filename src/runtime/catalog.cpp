@@ -6,21 +6,12 @@
 #include <numeric>
 #include <tuple>
 
-#include "ops/gemm/constraints.hpp"
-#include "ops/gemm/problem.hpp"
-
 namespace tilehound::runtime {
 namespace {
 
-auto sort_key(const gemm::Shape& shape) {
-  return std::tuple(shape.n, shape.k, shape.batch, code_of(shape.kind), shape.m);
-}
-
-auto tuned_key(const Tuned& tuned) { return sort_key(tuned.shape); }
-
-bool differ_only_in_m(gemm::Shape left, const gemm::Shape& right) {
-  left.m = right.m;
-  return left == right;
+template <class Op>
+auto tuned_key(const Tuned<Op>& tuned) {
+  return std::pair(Op::series(tuned.shape), Op::tokens(tuned.shape));
 }
 
 // A winner is fast near where it was measured: down to half of that M, or to 1 if it all fits the smallest
@@ -28,12 +19,13 @@ bool differ_only_in_m(gemm::Shape left, const gemm::Shape& right) {
 bool in_range(int64_t m, int64_t tuned_m) { return tuned_m <= 16 || 2 * m >= tuned_m; }
 
 // In doublings, summed over the sizes.
-double distance_between(const gemm::Shape& left, const gemm::Shape& right) {
+template <class Op>
+double distance_between(const typename Op::Shape& left, const typename Op::Shape& right) {
   const auto apart = [](int64_t a, int64_t b) {
     return std::abs(std::log2(static_cast<double>(a + 1) / static_cast<double>(b + 1)));
   };
-  return apart(left.m, right.m) + apart(left.n, right.n) + apart(left.k, right.k) +
-         apart(left.batch, right.batch);
+  const auto sizes = Op::sizes(left);
+  return std::inner_product(sizes.begin(), sizes.end(), Op::sizes(right).begin(), 0.0, std::plus{}, apart);
 }
 
 bool is_loss(const Comparison& comparison) {
@@ -85,8 +77,9 @@ void warn_if_stale(const db::Winner& winner, const std::string& driver_version, 
 
 }  // namespace
 
-Catalog::Catalog(const db::Snapshot& snapshot, const gpu::Device& device, Mode preferred,
-                 const std::string& driver_version, Warnings& warnings, const Constraints& constraints)
+template <class Op>
+Catalog<Op>::Catalog(const db::Snapshot& snapshot, const gpu::Device& device, Mode preferred,
+                     const std::string& driver_version, Warnings& warnings, const Constraints& constraints)
     : device_(device), constraints_(constraints) {
   // A newer tilehound may have stored operations, types or launch descriptions that this one does not know.
   auto attempt = [&, warned = false](const auto& add) mutable {
@@ -103,7 +96,7 @@ Catalog::Catalog(const db::Snapshot& snapshot, const gpu::Device& device, Mode p
   for (const db::Winner& winner : snapshot.winners) {
     attempt([&] {
       const ProblemPtr problem = parse_problem(winner.key.problem);
-      const gemm::Shape* shape = gemm::shape_of(*problem);
+      const Shape* shape = Op::shape_of(*problem);
       if (shape == nullptr) return;
       const Objective objective = parse_objective(winner.key.objective);
       if (objective.constraints != constraints) {
@@ -130,55 +123,64 @@ Catalog::Catalog(const db::Snapshot& snapshot, const gpu::Device& device, Mode p
                   describe(*other_constraints), describe(constraints)));
   }
   for (const db::GeneralKernel& kernel : snapshot.general) {
-    attempt([&] { general_.push_back(add_binary(kernel.config, kernel.cubin)); });
+    attempt([&] {
+      if (Op::shape_of(*parse_problem(kernel.key.problem)) == nullptr) return;
+      general_.push_back(add_binary(kernel.config, kernel.cubin));
+    });
   }
-  std::ranges::stable_sort(winners_, {}, [&](const Tuned& tuned) {
+  std::ranges::stable_sort(winners_, {}, [&](const Tuned<Op>& tuned) {
     return std::tuple(tuned_key(tuned), tuned.mode != preferred, tuned.mode);
   });
 }
 
-const Binary* Catalog::add_binary(const std::string& config, const jit::CubinPtr& cubin) {
+template <class Op>
+const Binary<Op>* Catalog<Op>::add_binary(const std::string& config, const jit::CubinPtr& cubin) {
   return &binaries_.try_emplace(cubin->hash + config, config, cubin).first->second;
 }
 
-bool Catalog::admits(const Binary& binary, const Call& call, Scratch scratch) const {
+template <class Op>
+bool Catalog<Op>::admits(const Binary<Op>& binary, const Call& call, Scratch scratch) const {
   if (!binary.takes(call, scratch)) return false;
   return !constraints_.any() ||
-         (gemm::breach(constraints_, binary.description(), call.shape()) == nullptr &&
-          gemm::breach(constraints_, binary.family(), call.shape(), device_) == nullptr);
+         Op::keeps(constraints_, binary.description(), binary.family(), call.shape(), device_);
 }
 
-std::span<const Tuned> Catalog::covering(const gemm::Shape& shape) const {
-  const auto first = std::ranges::lower_bound(winners_, sort_key(shape), {}, tuned_key);
-  if (first == winners_.end() || !differ_only_in_m(first->shape, shape) ||
-      !in_range(shape.m, first->shape.m)) {
+template <class Op>
+std::span<const Tuned<Op>> Catalog<Op>::covering(const Shape& shape) const {
+  const std::pair key(Op::series(shape), Op::tokens(shape));
+  const auto first = std::ranges::lower_bound(winners_, key, {}, tuned_key<Op>);
+  if (first == winners_.end() || Op::series(first->shape) != key.first ||
+      !in_range(key.second, Op::tokens(first->shape))) {
     return {};
   }
-  return {first,
-          std::find_if(first, winners_.end(), [&](const Tuned& next) { return next.shape != first->shape; })};
+  return {first, std::find_if(first, winners_.end(),
+                              [&](const Tuned<Op>& next) { return next.shape != first->shape; })};
 }
 
-bool Catalog::tuned_at_any_m(const gemm::Shape& shape) const {
-  gemm::Shape smallest = shape;
-  smallest.m = 0;
-  const auto first = std::ranges::lower_bound(winners_, sort_key(smallest), {}, tuned_key);
-  return first != winners_.end() && differ_only_in_m(first->shape, shape);
+template <class Op>
+bool Catalog<Op>::tuned_at_any_m(const Shape& shape) const {
+  return std::ranges::binary_search(winners_, Op::series(shape), {},
+                                    [](const Tuned<Op>& tuned) { return Op::series(tuned.shape); });
 }
 
-const Binary* Catalog::stand_in(const Call& call, Scratch scratch) const {
-  const Binary* nearest = nullptr;
+template <class Op>
+const Binary<Op>* Catalog<Op>::stand_in(const Call& call, Scratch scratch) const {
+  const Binary<Op>* nearest = nullptr;
   double least = std::numeric_limits<double>::infinity();
-  for (const Tuned& tuned : winners_) {
+  for (const Tuned<Op>& tuned : winners_) {
     if (!admits(*tuned.binary, call, scratch)) continue;
-    if (const double distance = distance_between(tuned.shape, call.shape()); distance < least) {
+    if (const double distance = distance_between<Op>(tuned.shape, call.shape()); distance < least) {
       least = distance;
       nearest = tuned.binary;
     }
   }
   if (nearest != nullptr) return nearest;
-  const auto general =
-      std::ranges::find_if(general_, [&](const Binary* binary) { return admits(*binary, call, scratch); });
+  const auto general = std::ranges::find_if(
+      general_, [&](const Binary<Op>* binary) { return admits(*binary, call, scratch); });
   return general != general_.end() ? *general : nullptr;
 }
+
+template class Catalog<Gemm>;
+template class Catalog<Attention>;
 
 }  // namespace tilehound::runtime

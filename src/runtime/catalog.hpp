@@ -1,4 +1,5 @@
-// What a database or pack has for one GPU, arranged for look-up. It never changes once it is made.
+// What a database or pack has for one GPU and operation, arranged for look-up. It never changes once it is
+// made. M stands for any operation's Op::tokens.
 #pragma once
 
 #include <map>
@@ -11,12 +12,11 @@
 
 namespace tilehound::runtime {
 
-using gemm::code_of;
-
+template <class Op>
 struct Tuned {
-  gemm::Shape shape;
+  typename Op::Shape shape;
   Mode mode = Mode::kMixed;
-  const Binary* binary = nullptr;
+  const Binary<Op>* binary = nullptr;
   // Against the best baseline, tuned or not.
   bool lost = false;           // It beat the binary by more than the noise.
   std::string vendor_recipe;   // Its recipe, if it won and has one.
@@ -27,8 +27,12 @@ struct Tuned {
   double noise = 0;
 };
 
+template <class Op>
 class Catalog {
  public:
+  using Call = typename Op::Call;
+  using Shape = typename Op::Shape;
+
   // Warns of results that are stale, and skips those that this version cannot run, and those that were
   // tuned under other constraints. `device` must outlive it.
   Catalog(const db::Snapshot& snapshot, const gpu::Device& device, Mode preferred,
@@ -37,27 +41,27 @@ class Catalog {
   const Constraints& constraints() const { return constraints_; }
 
   // Whether a kernel, stored or not, takes the call and keeps the constraints.
-  bool admits(const Binary& binary, const Call& call, Scratch scratch) const;
+  bool admits(const Binary<Op>& binary, const Call& call, Scratch scratch) const;
 
-  std::span<const Tuned> winners() const { return winners_; }
+  std::span<const Tuned<Op>> winners() const { return winners_; }
 
   // The winners whose range covers the shape's M, the preferred mode's first. All were tuned at one M: the
   // nearest that is not smaller. Allocates nothing.
-  std::span<const Tuned> covering(const gemm::Shape& shape) const;
+  std::span<const Tuned<Op>> covering(const Shape& shape) const;
 
-  bool tuned_at_any_m(const gemm::Shape& shape) const;
+  bool tuned_at_any_m(const Shape& shape) const;
 
   // The nearest problem's winner that takes the call, or else a general kernel, or else null.
-  const Binary* stand_in(const Call& call, Scratch scratch) const;
+  const Binary<Op>* stand_in(const Call& call, Scratch scratch) const;
 
  private:
-  const Binary* add_binary(const std::string& config, const jit::CubinPtr& cubin);
+  const Binary<Op>* add_binary(const std::string& config, const jit::CubinPtr& cubin);
 
   const gpu::Device& device_;
   Constraints constraints_;
-  std::map<std::string, Binary> binaries_;  // Many winners share one.
-  std::vector<Tuned> winners_;              // By problem, then M, then preference.
-  std::vector<const Binary*> general_;
+  std::map<std::string, Binary<Op>> binaries_;  // Many winners share one.
+  std::vector<Tuned<Op>> winners_;              // By problem, then M, then preference.
+  std::vector<const Binary<Op>*> general_;
 };
 
 }  // namespace tilehound::runtime

@@ -1,7 +1,5 @@
 #include "runtime/engine.hpp"
 
-#include "jit/compiler.hpp"
-
 namespace tilehound::runtime {
 namespace {
 
@@ -36,17 +34,12 @@ std::optional<db::Database> open_database(const Options& options) {
   return std::optional<db::Database>(std::in_place, path, db::Database::Access::kRead);
 }
 
-std::string_view explain(Miss miss) {
-  switch (miss) {
-    case Miss::kOutOfRange:
-      return "no winner covers this M";
-    case Miss::kOperands:
-      return "the winner cannot take these pointers or strides";
-    case Miss::kScratch:
-      return "the winner needs more scratch memory";
-    default:
-      return "it has no winner on this GPU";
-  }
+template <class Op>
+tilehound_choice public_choice(const Prepared<Op>& prepared) {
+  return {.source = static_cast<int32_t>(prepared.choice.source),
+          .miss = static_cast<int32_t>(prepared.choice.miss),
+          .config = prepared.choice.binary->config().c_str(),
+          .scratch_bytes = prepared.scratch_bytes};
 }
 
 }  // namespace
@@ -66,40 +59,36 @@ Engine::Engine(const Options& options, const std::optional<db::Database>& databa
   const CompilePolicy policy = options.compile.value_or(pack ? CompilePolicy::kOff : CompilePolicy::kSync);
 
   const InsideContext inside(context_);
-  kernels_.reset(new Kernels{
-      Catalog(snapshot, device_, options.mode, gpu::driver_version(), warnings_, options.constraints)});
-  auto& [catalog, builder, router, vendor] = *kernels_;
-  if (policy != CompilePolicy::kOff) {
-    builder.emplace(device_, policy == CompilePolicy::kBackground, jit::compile, warnings_);
-  }
-  router.emplace(catalog, builder ? &*builder : nullptr, device_, options.mode);
+  loaded_.reset(new Loaded{{snapshot, device_, options, policy, warnings_},
+                           {snapshot, device_, options, policy, warnings_}});
   // cuBLASLt takes an SM count only as a hint, and promises no order of sums.
   if (options.cublaslt.value_or(!pack) && !options.constraints.any())
-    vendor = VendorPlans(catalog, warnings_);
+    loaded_->vendor = VendorPlans(loaded_->gemm.catalog(), warnings_);
 }
 
 Engine::~Engine() {
   const InsideContext inside(context_);
-  kernels_.reset();
+  loaded_.reset();
 }
 
-Choice Engine::gemm(const Call& call, CUstream stream) {
-  if (call.empty()) return counted({});
+Choice<Gemm> Engine::gemm(const Call& call, CUstream stream) {
+  if (call.empty()) return counted<Gemm>({});
   const InsideContext inside(context_);
-  const std::span<const Tuned> covering = kernels_->catalog.covering(call.shape());
+  const std::span<const Tuned<Gemm>> covering = loaded_->gemm.catalog().covering(call.shape());
   if (const VendorPlan* plan = vendor_plan(call, covering); plan != nullptr && plan->launch(call, stream)) {
-    return counted({.source = Source::kCublasLt});
+    return counted<Gemm>({.source = Source::kCublasLt});
   }
-  const Prepared prepared = prepare(call, covering);
-  if (prepared.kernel == nullptr) refuse(call, counted(prepared.choice));
+  const Prepared<Gemm> prepared = loaded_->gemm.prepare(call, covering);
+  if (prepared.kernel == nullptr) loaded_->gemm.refuse(call, counted(prepared.choice));
   prepared.kernel->launch(call.params, stream, constraints().sms);
   return counted(prepared.choice);
 }
 
-Choice Engine::gemm_if_tuned(const Call& call, CUstream stream, AlgorithmFilter allowed) {
-  const std::span<const Tuned> covering = kernels_->catalog.covering(call.shape());
+Choice<Gemm> Engine::gemm_if_tuned(const Call& call, CUstream stream, AlgorithmFilter allowed) {
+  const std::span<const Tuned<Gemm>> covering = loaded_->gemm.catalog().covering(call.shape());
   if (covering.empty()) {
-    return {.miss = kernels_->catalog.tuned_at_any_m(call.shape()) ? Miss::kOutOfRange : Miss::kUntuned};
+    return {.miss =
+                loaded_->gemm.catalog().tuned_at_any_m(call.shape()) ? Miss::kOutOfRange : Miss::kUntuned};
   }
   const InsideContext inside(context_);
   const VendorPlan* plan = vendor_plan(call, covering);
@@ -109,8 +98,8 @@ Choice Engine::gemm_if_tuned(const Call& call, CUstream stream, AlgorithmFilter 
   if (covering.front().lost) return {};
 
   Miss miss = Miss::kOperands;
-  for (const Tuned& tuned : covering) {
-    if (tuned.lost || !kernels_->catalog.admits(*tuned.binary, call, Scratch::kAllowed)) continue;
+  for (const Tuned<Gemm>& tuned : covering) {
+    if (tuned.lost || !loaded_->gemm.catalog().admits(*tuned.binary, call, Scratch::kAllowed)) continue;
     if (call.params.m < tuned.lowest_supported_m) return {.miss = Miss::kOutOfRange};
     const gemm::Kernel& kernel = tuned.binary->kernel(device_);
     if (kernel.scratch_bytes(call.params) <= call.scratch_bytes) {
@@ -125,57 +114,53 @@ Choice Engine::gemm_if_tuned(const Call& call, CUstream stream, AlgorithmFilter 
 tilehound_choice Engine::choice(const Call& call) {
   if (call.empty()) return {.config = ""};
   const InsideContext inside(context_);
-  const std::span<const Tuned> covering = kernels_->catalog.covering(call.shape());
+  const std::span<const Tuned<Gemm>> covering = loaded_->gemm.catalog().covering(call.shape());
   if (const VendorPlan* plan = vendor_plan(call, covering)) {
     return {.source = TILEHOUND_SOURCE_CUBLASLT, .config = "cublaslt", .scratch_bytes = plan->scratch_bytes};
   }
-  const auto [choice, kernel, scratch_bytes] = prepare(call, covering);
-  if (kernel == nullptr) refuse(call, choice);
-  return {.source = static_cast<int32_t>(choice.source),
-          .miss = static_cast<int32_t>(choice.miss),
-          .config = choice.binary->config().c_str(),
-          .scratch_bytes = scratch_bytes};
+  const Prepared<Gemm> prepared = loaded_->gemm.prepare(call, covering);
+  if (prepared.kernel == nullptr) loaded_->gemm.refuse(call, prepared.choice);
+  return public_choice(prepared);
 }
 
-const VendorPlan* Engine::vendor_plan(const Call& call, std::span<const Tuned> covering) const {
-  return covering.empty() ? nullptr : kernels_->vendor.find(call, covering.front());
+const VendorPlan* Engine::vendor_plan(const Call& call, std::span<const Tuned<Gemm>> covering) const {
+  return covering.empty() ? nullptr : loaded_->vendor.find(call, covering.front());
 }
 
-Engine::Prepared Engine::prepare(const Call& call, std::span<const Tuned> covering) {
-  const auto load = [&](Scratch scratch) -> Prepared {
-    const Choice choice = kernels_->router->choose(call, covering, scratch);
-    if (choice.binary == nullptr) return {choice};
-    const gemm::Kernel& kernel = choice.binary->kernel(device_);
-    return {choice, &kernel, kernel.scratch_bytes(call.params)};
-  };
-  // A kernel that can use scratch memory often needs none at this M, so it is asked even if there is none.
-  const Prepared best = load(Scratch::kAllowed);
-  return best.scratch_bytes <= call.scratch_bytes ? best : load(Scratch::kNone);
-}
-
-void Engine::refuse(const Call& call, const Choice& choice) const {
-  std::string way_out =
-      "compiling is off; tune it and export again, or set compile to TILEHOUND_COMPILE_SYNC";
-  if (choice.build != nullptr) {
-    const bool failed = choice.build->finished() && choice.build->binary() == nullptr;
-    way_out = failed                               ? "none could be compiled: " + choice.build->failure()
-              : kernels_->builder->in_background() ? "one is being compiled; call again later"
-                                                   : "neither does any that can be compiled; split the call";
+void Engine::attend(const AttentionCall& call, CUstream stream) {
+  if (call.empty()) {
+    counted<Attention>({});
+    return;
   }
-  if (constraints().any()) {
-    way_out +=
-        formatted(" (constraints: {}; these may need A and B aligned to 16 bytes)", describe(constraints()));
-  }
-  const std::string_view epilogue = gemm::epilogue_name(call.kind);
-  throw Refusal(
-      TILEHOUND_NO_KERNEL,
-      formatted("no kernel for {}x{}x{} {} to {} {}{}{} on {}: {}, no stored kernel takes the call, and {}",
-                call.params.m, call.params.n, call.params.k, gemm::to_string(call.kind.in),
-                gemm::to_string(call.kind.out), gemm::layout_name(call.kind), epilogue.empty() ? "" : " ",
-                epilogue, device_.name, explain(choice.miss), way_out));
+  const InsideContext inside(context_);
+  const Prepared<Attention> prepared = prepare(call);
+  if (prepared.kernel == nullptr) refuse(call, counted(prepared.choice));
+  prepared.kernel->launch(call.params, stream);
+  counted(prepared.choice);
 }
 
-Choice Engine::counted(const Choice& choice) {
+tilehound_choice Engine::choice(const AttentionCall& call) {
+  if (call.empty()) return {.config = ""};
+  const InsideContext inside(context_);
+  const Prepared<Attention> prepared = prepare(call);
+  if (prepared.kernel == nullptr) refuse(call, prepared.choice);
+  return public_choice(prepared);
+}
+
+Prepared<Attention> Engine::prepare(const AttentionCall& call) {
+  if (constraints().any()) return {{.miss = Miss::kUntuned}};
+  return loaded_->attention.prepare(call, loaded_->attention.catalog().covering(call.shape()));
+}
+
+void Engine::refuse(const AttentionCall& call, const Choice<Attention>& choice) const {
+  if (!constraints().any()) loaded_->attention.refuse(call, choice);
+  throw Refusal(TILEHOUND_NO_KERNEL,
+                formatted("no attention kernel keeps the constraints ({}); use a context without them",
+                          describe(constraints())));
+}
+
+template <class Op>
+Choice<Op> Engine::counted(const Choice<Op>& choice) {
   auto& calls = calls_[static_cast<size_t>(choice.source)][static_cast<size_t>(choice.miss)];
   calls.fetch_add(1, std::memory_order_relaxed);
   return choice;
@@ -203,7 +188,7 @@ tilehound_stats Engine::stats() const {
           .miss_out_of_range = by_miss[TILEHOUND_MISS_OUT_OF_RANGE],
           .miss_operands = by_miss[TILEHOUND_MISS_OPERANDS],
           .miss_scratch = by_miss[TILEHOUND_MISS_SCRATCH],
-          .kernels_compiled = kernels_->builder ? kernels_->builder->compiled() : 0};
+          .kernels_compiled = loaded_->gemm.compiled() + loaded_->attention.compiled()};
 }
 
 }  // namespace tilehound::runtime

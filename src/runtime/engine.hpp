@@ -6,7 +6,7 @@
 #include <optional>
 
 #include "gpu/handles.hpp"
-#include "runtime/router.hpp"
+#include "runtime/kernels.hpp"
 #include "runtime/vendor_plans.hpp"
 
 namespace tilehound::runtime {
@@ -20,46 +20,41 @@ class Engine {
   ~Engine();
 
   // These throw a Refusal if no kernel is at hand.
-  Choice gemm(const Call& call, CUstream stream);
+  Choice<Gemm> gemm(const Call& call, CUstream stream);
   tilehound_choice choice(const Call& call);
+  void attend(const AttentionCall& call, CUstream stream);
+  tilehound_choice choice(const AttentionCall& call);
 
   // For a caller that has a GEMM of its own to fall back on: it launches only what tuning found fastest, and
   // compiles and counts nothing. The call is not empty. With Source::kNone nothing was launched; if there is
   // no miss either, a baseline won the problem and cannot be run from here.
   using AlgorithmFilter = bool (*)(const vendor::Algorithm& algorithm);
-  Choice gemm_if_tuned(const Call& call, CUstream stream, AlgorithmFilter allowed);
+  Choice<Gemm> gemm_if_tuned(const Call& call, CUstream stream, AlgorithmFilter allowed);
 
-  tilehound_winner winner(const Call& call) const { return kernels_->router->winner(call); }
+  tilehound_winner winner(const Call& call) const { return loaded_->gemm.router().winner(call); }
   tilehound_stats stats() const;
 
  private:
-  // A choice whose kernel is on the GPU, and fits the call's scratch memory.
-  struct Prepared {
-    Choice choice;
-    const gemm::Kernel* kernel = nullptr;  // Null if none is at hand.
-    size_t scratch_bytes = 0;
-  };
-
   // All that holds something on the GPU, and so is made and destroyed inside its context.
-  struct Kernels {
-    Catalog catalog;
-    std::optional<Builder> builder;
-    std::optional<Router> router;
+  struct Loaded {
+    Kernels<Gemm> gemm;
+    Kernels<Attention> attention;
     VendorPlans vendor;
   };
 
   Engine(const Options& options, const std::optional<db::Database>& database);
 
-  const Constraints& constraints() const { return kernels_->catalog.constraints(); }
-  const VendorPlan* vendor_plan(const Call& call, std::span<const Tuned> covering) const;
-  Prepared prepare(const Call& call, std::span<const Tuned> covering);
-  [[noreturn]] void refuse(const Call& call, const Choice& choice) const;
-  Choice counted(const Choice& choice);
+  const Constraints& constraints() const { return loaded_->gemm.catalog().constraints(); }
+  const VendorPlan* vendor_plan(const Call& call, std::span<const Tuned<Gemm>> covering) const;
+  Prepared<Attention> prepare(const AttentionCall& call);
+  [[noreturn]] void refuse(const AttentionCall& call, const Choice<Attention>& choice) const;
+  template <class Op>
+  Choice<Op> counted(const Choice<Op>& choice);
 
   Warnings warnings_;
   gpu::Context context_;
   gpu::Device device_;
-  std::unique_ptr<Kernels> kernels_;
+  std::unique_ptr<Loaded> loaded_;
 
   static constexpr size_t kSources = static_cast<size_t>(Source::kCublasLt) + 1;
   static constexpr size_t kMisses = static_cast<size_t>(Miss::kScratch) + 1;

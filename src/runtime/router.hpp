@@ -1,9 +1,6 @@
 // Which of tilehound's own kernels a call gets. It needs no GPU.
 #pragma once
 
-#include <array>
-
-#include "ops/gemm/space.hpp"
 #include "runtime/append_only_map.hpp"
 #include "runtime/builder.hpp"
 #include "runtime/catalog.hpp"
@@ -27,25 +24,25 @@ enum class Miss {
   kScratch = TILEHOUND_MISS_SCRATCH,
 };
 
+template <class Op>
 struct Choice {
-  const Binary* binary = nullptr;  // Null if no kernel is at hand.
+  const Binary<Op>* binary = nullptr;  // Null if no kernel is at hand.
   Source source = Source::kNone;
   Miss miss = Miss::kNone;
-  const Build* build = nullptr;  // What was asked of the compiler, if anything.
+  const Build<Op>* build = nullptr;  // What was asked of the compiler, if anything.
 };
 
-// What the cost model is asked about a call. M is rounded up to 8, 16, 24, 32, 48, 64, 96, 128 and so on,
-// which bounds the kernels that a growing M can compile; the alignment is that of the call as it is.
-gemm::Query first_choice_query(const Call& call, const gpu::Device& device, Mode mode, Scratch scratch);
-
 // Thread-safe. For a call like an earlier one, choose() allocates nothing and takes no lock.
+template <class Op>
 class Router {
  public:
+  using Call = typename Op::Call;
+
   // Without a builder, nothing is compiled.
-  Router(const Catalog& catalog, Builder* builder, const gpu::Device& device, Mode mode);
+  Router(const Catalog<Op>& catalog, Builder<Op>* builder, const gpu::Device& device, Mode mode);
 
   // `covering` is the catalog's for this call.
-  Choice choose(const Call& call, std::span<const Tuned> covering, Scratch scratch);
+  Choice<Op> choose(const Call& call, std::span<const Tuned<Op>> covering, Scratch scratch);
 
   // What choose() would find among the winners, with scratch memory, but only at an M that the winner's
   // measurements support. It compiles nothing.
@@ -54,7 +51,9 @@ class Router {
  private:
   // Calls with equal keys share a route. A route never changes, so each attempt has a key of its own.
   struct Key {
-    std::array<int, 8> words;
+    typename Op::RouteKey call;
+    Scratch scratch;
+    int attempt;
 
     bool operator==(const Key&) const = default;
     size_t hash() const;
@@ -62,18 +61,18 @@ class Router {
 
   // For calls that get no winner: the build once it has a binary, and until then the stand-in.
   struct Route {
-    const Build* build = nullptr;
-    const Binary* stand_in = nullptr;
+    const Build<Op>* build = nullptr;
+    const Binary<Op>* stand_in = nullptr;
     bool last_resort = false;  // The build is of the general config, and no attempt follows.
   };
 
   Route route(const Call& call, Scratch scratch);
   Route attempt(const Call& call, Scratch scratch, int number);
   Route plan(const Call& call, Scratch scratch, int number) const;
-  Miss why_missed(const Call& call, std::span<const Tuned> covering) const;
+  Miss why_missed(const Call& call, std::span<const Tuned<Op>> covering) const;
 
-  const Catalog& catalog_;
-  Builder* builder_;
+  const Catalog<Op>& catalog_;
+  Builder<Op>* builder_;
   const gpu::Device& device_;
   Mode mode_;
   AppendOnlyMap<Key, Route> routes_;

@@ -34,10 +34,10 @@ bool is_as_tuned(const Call& call, const gemm::Shape& tuned) {
                              is_as_allocated);
 }
 
-VendorPlans::VendorPlans(const Catalog& catalog, Warnings& warnings) {
+VendorPlans::VendorPlans(const Catalog<Gemm>& catalog, Warnings& warnings) {
   std::optional<vendor::Lt> lt;
   try {
-    for (const Tuned& winner : catalog.winners()) {
+    for (const Tuned<Gemm>& winner : catalog.winners()) {
       const std::optional<vendor::Algorithm> algorithm = vendor::parse_recipe(winner.vendor_recipe);
       if (!algorithm) continue;
       if (const std::string version = vendor::cublas_version(); winner.vendor_version != version) {
@@ -60,7 +60,7 @@ VendorPlans::VendorPlans(const Catalog& catalog, Warnings& warnings) {
   }
 }
 
-const VendorPlan* VendorPlans::find(const Call& call, const Tuned& winner) const {
+const VendorPlan* VendorPlans::find(const Call& call, const Tuned<Gemm>& winner) const {
   const auto place = plans_.find(&winner);
   if (place == plans_.end() || !is_as_tuned(call, winner.shape)) return nullptr;
   const size_t needed = place->second.scratch_bytes;

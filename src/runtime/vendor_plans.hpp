@@ -28,13 +28,13 @@ class VendorPlans {
 
   // Loads cuBLASLt only if a winner has a recipe. All is prepared here, because a call may be inside a
   // capture, where cuBLASLt cannot start up. What goes wrong is a warning.
-  VendorPlans(const Catalog& catalog, Warnings& warnings);
+  VendorPlans(const Catalog<Gemm>& catalog, Warnings& warnings);
 
   // Null if the winner's own kernel is to run.
-  const VendorPlan* find(const Call& call, const Tuned& winner) const;
+  const VendorPlan* find(const Call& call, const Tuned<Gemm>& winner) const;
 
  private:
-  std::unordered_map<const Tuned*, VendorPlan> plans_;
+  std::unordered_map<const Tuned<Gemm>*, VendorPlan> plans_;
 };
 
 }  // namespace tilehound::runtime

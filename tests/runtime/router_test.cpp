@@ -65,19 +65,19 @@ class Routing : public ::testing::Test {
   }
 
   // Without a compiler, compiling is off.
-  void start(Builder::Compile compile = nullptr, bool background = false, Mode mode = Mode::kMixed) {
+  void start(Builder<Gemm>::Compile compile = nullptr, bool background = false, Mode mode = Mode::kMixed) {
     catalog.emplace(snapshot, device, mode, "driver", sink, constraints);
     if (compile != nullptr) builder.emplace(device, background, compile, sink);
     router.emplace(*catalog, builder ? &*builder : nullptr, device, mode);
   }
 
-  Choice choose(const Case& spec, Scratch scratch = Scratch::kAllowed) {
+  Choice<Gemm> choose(const Case& spec, Scratch scratch = Scratch::kAllowed) {
     const Call call = call_for(spec);
     return router->choose(call, catalog->covering(call.shape()), scratch);
   }
 
   std::string config_for(const Case& spec, Scratch scratch = Scratch::kAllowed) {
-    const Binary* binary = choose(spec, scratch).binary;
+    const Binary<Gemm>* binary = choose(spec, scratch).binary;
     return binary != nullptr ? binary->config() : "none";
   }
 
@@ -89,9 +89,9 @@ class Routing : public ::testing::Test {
                   static_cast<std::vector<std::string>*>(list)->emplace_back(message);
                 },
                 &warnings};
-  std::optional<Catalog> catalog;
-  std::optional<Builder> builder;
-  std::optional<Router> router;
+  std::optional<Catalog<Gemm>> catalog;
+  std::optional<Builder<Gemm>> builder;
+  std::optional<Router<Gemm>> router;
 };
 
 TEST_F(Routing, AWinnerServesDownToTheNextOneButNotBelowHalf) {
@@ -190,7 +190,7 @@ TEST_F(Routing, ThePreferredModeComesFirstAndAnyOtherWillDo) {
 TEST_F(Routing, TheNearestKernelThatTakesTheCallStandsInAndThenTheGeneralOne) {
   add({16, 4096, 4096}, "skinny", kAligned + ", .min_k = 1");
   add({4096, 4096, 4096}, "square", kCutting + kAligned + ", .min_k = 1");
-  snapshot.general.push_back({{}, "general", described_as("")});
+  snapshot.general.push_back({{"gemm:m=1,n=1,k=1"}, "general", described_as("")});
   start();
   EXPECT_EQ(config_for({32, 1024, 4096}), "skinny");
   EXPECT_EQ(config_for({8192, 1024, 4096}), "square");
@@ -246,7 +246,7 @@ TEST_F(Routing, ChoicesAreWarmAgainAfterBackgroundCompilesFail) {
     failures_left = failures;
     start(compile_after_failures, true);
     for (int attempt = 0; attempt <= failures; ++attempt) {
-      const Build* build = choose(spec).build;
+      const Build<Gemm>* build = choose(spec).build;
       while (!build->finished()) std::this_thread::yield();
     }
     const size_t before = allocations_so_far();
@@ -273,7 +273,7 @@ TEST_F(Routing, ACompileHoldsUpNoOtherThread) {
 TEST_F(Routing, AStandInServesUntilTheBackgroundCompileEnds) {
   add({64, 64, 64}, "stored");
   start(compile_when_told, true);
-  const Choice first = choose({1000, 64, 64});
+  const Choice<Gemm> first = choose({1000, 64, 64});
   compile_started.acquire();
   EXPECT_EQ(first.source, Source::kStandIn);
   EXPECT_EQ(config_for({1000, 64, 64}), "stored");

@@ -15,6 +15,7 @@ struct tilehound_context {
 };
 
 static_assert(TILEHOUND_MAX_SCRATCH_BYTES == tilehound::gemm::kMaxScratchBytes);
+static_assert(TILEHOUND_MAX_SCRATCH_BYTES >= tilehound::attention::kMaxScratchBytes);
 
 namespace {
 
@@ -68,6 +69,26 @@ T& required(T* pointer, const char* name) {
   return *pointer;
 }
 
+template <class Args>
+tilehound_status query_scratch(tilehound_context* context, const Args* args, size_t* bytes) {
+  return guarded([&] {
+    required(bytes, "bytes") = 0;
+    auto call = runtime::read_call(args, runtime::Purpose::kQuery);
+    call.params.scratch = nullptr;
+    call.scratch_bytes = TILEHOUND_MAX_SCRATCH_BYTES;
+    *bytes = required(context, "context").engine.choice(call).scratch_bytes;
+  });
+}
+
+template <class Args>
+tilehound_status query_choice(tilehound_context* context, const Args* args, tilehound_choice* choice) {
+  return guarded([&] {
+    const auto call = runtime::read_call(args, runtime::Purpose::kQuery);
+    const tilehound_choice known = required(context, "context").engine.choice(call);
+    runtime::write_struct(choice, &known, sizeof known, "tilehound_choice");
+  });
+}
+
 }  // namespace
 
 const char* tilehound_last_error() { return last_error.data(); }
@@ -90,22 +111,12 @@ tilehound_status tilehound_gemm(tilehound_context* context, const tilehound_gemm
 
 tilehound_status tilehound_gemm_scratch_bytes(tilehound_context* context, const tilehound_gemm_args* args,
                                               size_t* bytes) {
-  return guarded([&] {
-    required(bytes, "bytes") = 0;
-    runtime::Call call = runtime::read_call(args, runtime::Purpose::kQuery);
-    call.params.scratch = nullptr;
-    call.scratch_bytes = TILEHOUND_MAX_SCRATCH_BYTES;
-    *bytes = required(context, "context").engine.choice(call).scratch_bytes;
-  });
+  return query_scratch(context, args, bytes);
 }
 
 tilehound_status tilehound_gemm_choice(tilehound_context* context, const tilehound_gemm_args* args,
                                        tilehound_choice* choice) {
-  return guarded([&] {
-    const runtime::Call call = runtime::read_call(args, runtime::Purpose::kQuery);
-    const tilehound_choice known = required(context, "context").engine.choice(call);
-    runtime::write_struct(choice, &known, sizeof known, "tilehound_choice");
-  });
+  return query_choice(context, args, choice);
 }
 
 tilehound_status tilehound_gemm_winner(const tilehound_context* context, const tilehound_gemm_args* args,
@@ -115,6 +126,24 @@ tilehound_status tilehound_gemm_winner(const tilehound_context* context, const t
     const tilehound_winner known = required(context, "context").engine.winner(call);
     runtime::write_struct(winner, &known, sizeof known, "tilehound_winner");
   });
+}
+
+tilehound_status tilehound_attention(tilehound_context* context, const tilehound_attention_args* args,
+                                     void* stream) {
+  return guarded([&] {
+    const runtime::AttentionCall call = runtime::read_call(args, runtime::Purpose::kLaunch);
+    required(context, "context").engine.attend(call, static_cast<CUstream>(stream));
+  });
+}
+
+tilehound_status tilehound_attention_scratch_bytes(tilehound_context* context,
+                                                   const tilehound_attention_args* args, size_t* bytes) {
+  return query_scratch(context, args, bytes);
+}
+
+tilehound_status tilehound_attention_choice(tilehound_context* context, const tilehound_attention_args* args,
+                                            tilehound_choice* choice) {
+  return query_choice(context, args, choice);
 }
 
 tilehound_status tilehound_get_stats(const tilehound_context* context, tilehound_stats* stats) {

@@ -1,0 +1,92 @@
+/* Fused attention, forward only, on Hopper GPUs. tilehound.h includes this, and its rules hold here. */
+#ifndef TILEHOUND_ATTENTION_H
+#define TILEHOUND_ATTENTION_H
+
+#include <tilehound/tilehound.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+/* In elements. The elements of one head of one token are contiguous. */
+typedef struct tilehound_strides {
+  int64_t batch; /* Not used with variable lengths. */
+  int64_t head;
+  int64_t token;
+} tilehound_strides;
+
+/* Which key lies on the diagonal with query i. It matters only if there are not as many keys as queries. */
+enum {
+  TILEHOUND_TOP_LEFT = 0,    /* Key i, as in PyTorch. */
+  TILEHOUND_BOTTOM_RIGHT = 1 /* Key i + keys - queries, as in FlashAttention, and as a KV cache needs. */
+};
+
+/* O = softmax(scale * Q @ K^T, over the visible keys) @ V, for each head of each sequence. A query that sees
+ * no key gives zeros.
+ *
+ * Pointers are to device memory. Q, K, V and O, and their strides, are aligned to 16 bytes. The strides of Q,
+ * K and V may be 0. Nothing may overlap O or the log-sum-exp. If batch, heads or queries is 0, nothing is
+ * launched. */
+typedef struct tilehound_attention_args {
+  size_t struct_size;
+  int32_t type;      /* F16 or BF16, of Q, K, V and O. */
+  int32_t head_size; /* A multiple of 8, up to 256. */
+  int64_t batch;
+  int64_t heads;
+  int64_t kv_heads; /* Divides heads. Head h of Q uses head h / (heads / kv_heads) of K and V. */
+  int64_t queries;  /* Of each sequence; with variable lengths, no sequence has more. */
+  int64_t keys;     /* The same. At least 1. */
+  const void* q;
+  tilehound_strides q_strides;
+  const void* k;
+  tilehound_strides k_strides;
+  const void* v;
+  tilehound_strides v_strides;
+  void* o;
+  tilehound_strides o_strides;
+
+  /* The rest have defaults, which are zero. */
+  float scale;       /* Not negative. 0 means 1 / sqrt(head_size). */
+  int32_t causal;    /* 1: a query sees no key past its diagonal. */
+  int32_t alignment; /* TILEHOUND_TOP_LEFT or TILEHOUND_BOTTOM_RIGHT. */
+  int32_t window;    /* A query sees only the keys that are less than this far from its diagonal. 0: all. */
+  /* Variable lengths: both or neither. Each is batch + 1 ascending token numbers, from 0 to at most the
+   * total. Sequence b has the tokens from starts[b] up to starts[b + 1], and may have none. The GPU reads
+   * them unchecked, so a captured call may be replayed with other lengths. */
+  const int32_t* query_starts;
+  const int32_t* key_starts;
+  int64_t total_queries; /* The tokens that Q and O have room for. */
+  int64_t total_keys;    /* Those of K and V. */
+  /* Optional: each query's log(sum(exp(logit))), or minus infinity if it sees no key. */
+  float* lse;
+  tilehound_strides lse_strides;
+  /* As in tilehound_gemm_args. With it, a few queries against many keys are spread over the whole GPU. */
+  void* scratch;
+  size_t scratch_bytes;
+} tilehound_attention_args;
+
+static inline tilehound_attention_args tilehound_default_attention_args(void) {
+  tilehound_attention_args args;
+  memset(&args, 0, sizeof args);
+  args.struct_size = sizeof args;
+  return args;
+}
+
+/* These three are as tilehound_gemm, tilehound_gemm_scratch_bytes and tilehound_gemm_choice, with the keys in
+ * the place of M. */
+TILEHOUND_API tilehound_status tilehound_attention(tilehound_context* context,
+                                                   const tilehound_attention_args* args, void* stream);
+
+TILEHOUND_API tilehound_status tilehound_attention_scratch_bytes(tilehound_context* context,
+                                                                 const tilehound_attention_args* args,
+                                                                 size_t* bytes);
+
+TILEHOUND_API tilehound_status tilehound_attention_choice(tilehound_context* context,
+                                                          const tilehound_attention_args* args,
+                                                          tilehound_choice* choice);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif

@@ -1,0 +1,160 @@
+#include "runtime/attention_arguments.hpp"
+
+#include <algorithm>
+#include <cmath>
+
+#include "ops/attention/kernel.hpp"
+#include "runtime/fields.hpp"
+
+namespace tilehound::runtime {
+namespace {
+
+int read_length(int64_t value, const char* field) { return read_extent(value, field, kMaxLength); }
+
+AttentionMask read_mask(const tilehound_attention_args& args) {
+  if (args.window < 0) fail(Cause::kBadInput, "window is {}; expected 0 for none, or more", args.window);
+  return attention::make_mask(
+      read_constant(args.causal, "causal", "0 or 1", std::array{false, true}), args.window,
+      read_constant(args.alignment, "alignment", "TILEHOUND_TOP_LEFT or TILEHOUND_BOTTOM_RIGHT",
+                    std::array{false, true}));
+}
+
+// One tensor as it lies in memory.
+struct Heads {
+  const char* name;
+  const void* pointer;
+  tilehound_strides strides;
+  std::array<int64_t, 3> counts;  // Sequences, heads and tokens.
+  int64_t length;                 // The contiguous elements of one head of one token.
+  int element_bytes;
+  int alignment;
+};
+
+// With canonical strides.
+HeadStrides checked_strides(const Heads& tensor, Purpose purpose) {
+  if (tensor.pointer == nullptr && purpose == Purpose::kLaunch) {
+    fail(Cause::kBadInput, "{} is null, but this call uses it", tensor.name);
+  }
+  check_alignment(tensor.pointer, tensor.name, tensor.element_bytes);
+  bool aligned = reinterpret_cast<uintptr_t>(tensor.pointer) % static_cast<uintptr_t>(tensor.alignment) == 0;
+  std::array<int64_t, 3> strides{tensor.strides.batch, tensor.strides.head, tensor.strides.token};
+  auto span = static_cast<double>(tensor.length);
+  for (size_t i = 0; i < strides.size(); ++i) {
+    if (tensor.counts[i] <= 1) strides[i] = tensor.length;
+    if (strides[i] < 0)
+      fail(Cause::kBadInput, "{}_strides has {}; it cannot be negative", tensor.name, strides[i]);
+    aligned = aligned && strides[i] % (tensor.alignment / tensor.element_bytes) == 0;
+    span += static_cast<double>(strides[i]) * static_cast<double>(tensor.counts[i] - 1);
+  }
+  if (span * tensor.element_bytes >= static_cast<double>(kMaxSpanBytes)) {
+    fail(Cause::kBadInput, "{0} spans 1 TiB or more; check its sizes and {0}_strides", tensor.name);
+  }
+  if (!aligned) {
+    throw Refusal(
+        TILEHOUND_UNSUPPORTED,
+        formatted("{} is {}, with strides {}, {} and {}; all must be aligned to {} bytes, so copy it",
+                  tensor.name, tensor.pointer, strides[0], strides[1], strides[2], tensor.alignment));
+  }
+  return {strides[0], strides[1], strides[2]};
+}
+
+// Each stride must clear all that the smaller ones span, as in any slice of a permuted array.
+HeadStrides checked_output_strides(const Heads& tensor, Purpose purpose) {
+  const HeadStrides strides = checked_strides(tensor, purpose);
+  std::array steps{std::pair<int64_t, int64_t>{strides.batch, tensor.counts[0]},
+                   std::pair<int64_t, int64_t>{strides.head, tensor.counts[1]},
+                   std::pair<int64_t, int64_t>{strides.token, tensor.counts[2]}};
+  std::ranges::sort(steps);
+  int64_t span = tensor.length;
+  for (const auto& [stride, count] : steps) {
+    if (count > 1 && stride < span) {
+      fail(Cause::kBadInput, "with {}_strides {}, {} and {}, its rows land on or between each other",
+           tensor.name, strides.batch, strides.head, strides.token);
+    }
+    span += stride * (count - 1);
+  }
+  return strides;
+}
+
+void read_starts(const tilehound_attention_args& args, AttentionParams& params) {
+  if (args.query_starts == nullptr || args.key_starts == nullptr) {
+    fail(Cause::kBadInput, "only one of query_starts and key_starts is set; set both or neither");
+  }
+  check_alignment(args.query_starts, "query_starts", sizeof(int32_t));
+  check_alignment(args.key_starts, "key_starts", sizeof(int32_t));
+  params.query_starts = args.query_starts;
+  params.key_starts = args.key_starts;
+  params.total_queries = read_length(args.total_queries, "total_queries");
+  params.total_keys = read_length(args.total_keys, "total_keys");
+  if (params.total_queries == 0 || params.total_keys == 0) {
+    fail(Cause::kBadInput, "total_queries is {} and total_keys is {}; with variable lengths, set both",
+         params.total_queries, params.total_keys);
+  }
+  params.queries = std::min(params.queries, params.total_queries);
+  params.keys = std::min(params.keys, params.total_keys);
+}
+
+void read_tensors(const tilehound_attention_args& args, Purpose purpose, AttentionParams& params) {
+  const bool packed = params.query_starts != nullptr;
+  const int64_t batch = packed ? 1 : params.batch;
+  const std::array<int64_t, 3> rows{batch, params.heads, packed ? params.total_queries : params.queries};
+  const std::array<int64_t, 3> cache{batch, params.kv_heads, packed ? params.total_keys : params.keys};
+  if (args.o != nullptr && (args.o == args.q || args.o == args.k || args.o == args.v)) {
+    fail(Cause::kBadInput, "o is the same memory as q, k or v; it needs its own");
+  }
+  constexpr int kBytes = 2;
+  constexpr int kAlignment = 16;
+  const int64_t size = args.head_size;
+  params.q_strides = checked_strides({"q", args.q, args.q_strides, rows, size, kBytes, kAlignment}, purpose);
+  params.k_strides = checked_strides({"k", args.k, args.k_strides, cache, size, kBytes, kAlignment}, purpose);
+  params.v_strides = checked_strides({"v", args.v, args.v_strides, cache, size, kBytes, kAlignment}, purpose);
+  params.o_strides =
+      checked_output_strides({"o", args.o, args.o_strides, rows, size, kBytes, kAlignment}, purpose);
+  if (args.lse != nullptr) {
+    params.lse_strides = checked_output_strides(
+        {"lse", args.lse, args.lse_strides, rows, 1, sizeof(float), sizeof(float)}, purpose);
+  }
+  std::tie(params.q, params.k, params.v, params.o, params.lse) =
+      std::tie(args.q, args.k, args.v, args.o, args.lse);
+}
+
+}  // namespace
+
+AttentionCall read_call(const tilehound_attention_args* given, Purpose purpose) {
+  const auto args = read_struct(given, tilehound_default_attention_args(),
+                                offsetof(tilehound_attention_args, scale), "tilehound_attention_args");
+  AttentionCall call{.kind = {read_type(args.type, "type"), args.head_size}};
+  if (const std::string why = attention::unsupported(call.kind); !why.empty()) {
+    throw Refusal(TILEHOUND_UNSUPPORTED, why);
+  }
+  AttentionParams& params = call.params;
+  params.batch = read_length(args.batch, "batch");
+  params.heads = read_length(args.heads, "heads");
+  params.kv_heads = read_length(args.kv_heads, "kv_heads");
+  params.queries = read_length(args.queries, "queries");
+  params.keys = read_length(args.keys, "keys");
+  params.mask = read_mask(args);
+  if (params.batch == 0 || params.heads == 0) params.queries = 0;
+  if (call.empty()) return call;
+
+  if (params.kv_heads == 0 || params.heads % params.kv_heads != 0) {
+    fail(Cause::kBadInput, "kv_heads is {}; expected a divisor of heads, which is {}", params.kv_heads,
+         params.heads);
+  }
+  if (params.keys == 0) throw Refusal(TILEHOUND_UNSUPPORTED, "keys is 0, so fill o with zeros instead");
+  if (!std::isfinite(args.scale) || args.scale < 0) {
+    fail(Cause::kBadInput, "scale is {}; expected a finite number that is not negative", args.scale);
+  }
+  params.scale = args.scale > 0 ? args.scale : 1 / std::sqrt(static_cast<float>(args.head_size));
+  if (args.query_starts != nullptr || args.key_starts != nullptr) read_starts(args, params);
+  if (const std::string why = attention::unsupported(call.shape()); !why.empty()) {
+    throw Refusal(TILEHOUND_UNSUPPORTED, why);
+  }
+  params.mask = attention::canonical(call.shape()).mask;
+  read_tensors(args, purpose, params);
+  read_scratch(args, purpose, call);
+  if (const char* why = attention::objection(params)) throw Refusal(TILEHOUND_UNSUPPORTED, why);
+  return call;
+}
+
+}  // namespace tilehound::runtime

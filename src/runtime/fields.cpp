@@ -1,0 +1,36 @@
+#include "runtime/fields.hpp"
+
+namespace tilehound::runtime {
+
+size_t read_struct_size(const void* given, size_t least, const char* name) {
+  constexpr size_t kMostBytes = 4096;  // Beyond any future version, so the field was not set.
+  if (given == nullptr) fail(Cause::kBadInput, "the {} pointer is null", name);
+  size_t size = 0;
+  std::memcpy(&size, given, sizeof size);
+  if (size < least || size > kMostBytes || size % alignof(size_t) != 0) {
+    fail(Cause::kBadInput, "struct_size is {}; set it to sizeof({})", size, name);
+  }
+  return size;
+}
+
+Dtype read_type(int32_t value, const char* field) {
+  return read_constant(value, field, "TILEHOUND_F16, TILEHOUND_BF16 or TILEHOUND_F32",
+                       std::array{Dtype::kF16, Dtype::kBf16, Dtype::kF32}, TILEHOUND_F16);
+}
+
+int read_extent(int64_t value, const char* field, int64_t most) {
+  if (value < 0) fail(Cause::kBadInput, "{} is {}; it cannot be negative", field, value);
+  if (value > most) {
+    throw Refusal(TILEHOUND_UNSUPPORTED,
+                  formatted("{} is {}; the limit is {}, so split the call", field, value, most));
+  }
+  return static_cast<int>(value);
+}
+
+void check_alignment(const void* pointer, std::string_view field, int bytes) {
+  if (reinterpret_cast<uintptr_t>(pointer) % static_cast<uintptr_t>(bytes) != 0) {
+    fail(Cause::kBadInput, "{} is {}, which is not aligned to {} bytes", field, pointer, bytes);
+  }
+}
+
+}  // namespace tilehound::runtime
