@@ -1,5 +1,6 @@
 // The C API for Python. Tensors arrive as addresses; tilehound/_native.pyi describes each name.
 #include <nanobind/nanobind.h>
+#include <nanobind/stl/array.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
@@ -15,6 +16,7 @@ namespace {
 
 using Address = uintptr_t;
 using Args = tilehound_gemm_args;
+using Attention = tilehound_attention_args;
 
 // Compiling takes a while, and a launch waits when the stream's queue is full.
 using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
@@ -57,6 +59,14 @@ class Gpu {
     args.scratch = pointer(scratch);
     args.scratch_bytes = scratch_bytes;
     context_.gemm(args, pointer(stream));
+  }
+
+  size_t prepare_attention(const Attention& call) const { return context_.attention_scratch_bytes(call); }
+
+  void attend(Attention call, Address scratch, size_t scratch_bytes, Address stream) const {
+    call.scratch = pointer(scratch);
+    call.scratch_bytes = scratch_bytes;
+    context_.attention(call, pointer(stream));
   }
 
   nb::dict stats() const {
@@ -134,6 +144,52 @@ void bind_call(nb::module_& module) {
       .def_ro("beta", &Args::beta);
 }
 
+// An address, and the strides of the batch, the heads and the tokens.
+using Placement = std::array<int64_t, 4>;
+
+void make_attention(Attention* call, int32_t dtype, const std::array<int64_t, 6>& sizes,
+                    const std::array<Placement, 4>& tensors, float scale, bool causal, bool bottom_right,
+                    int32_t window) {
+  const auto [batch, heads, kv_heads, queries, keys, head_size] = sizes;
+  const auto& [q, k, v, o] = tensors;
+  *call = {.struct_size = sizeof(Attention),
+           .type = dtype,
+           .head_size = static_cast<int32_t>(head_size),
+           .batch = batch,
+           .heads = heads,
+           .kv_heads = kv_heads,
+           .queries = queries,
+           .keys = keys,
+           .q = pointer(q[0]),
+           .q_strides = {q[1], q[2], q[3]},
+           .k = pointer(k[0]),
+           .k_strides = {k[1], k[2], k[3]},
+           .v = pointer(v[0]),
+           .v_strides = {v[1], v[2], v[3]},
+           .o = pointer(o[0]),
+           .o_strides = {o[1], o[2], o[3]},
+           .scale = scale,
+           .causal = int32_t{causal},
+           .alignment = bottom_right ? TILEHOUND_BOTTOM_RIGHT : TILEHOUND_TOP_LEFT,
+           .window = window};
+}
+
+void cut_into_sequences(Attention& call, int64_t batch, Address query_starts, Address key_starts,
+                        int64_t longest_queries, int64_t longest_keys) {
+  call.batch = batch;
+  call.query_starts = static_cast<const int32_t*>(pointer(query_starts));
+  call.key_starts = static_cast<const int32_t*>(pointer(key_starts));
+  call.total_queries = std::exchange(call.queries, longest_queries);
+  call.total_keys = std::exchange(call.keys, longest_keys);
+}
+
+void bind_attention(nb::module_& module) {
+  nb::class_<Attention>(module, "Attention")
+      .def("__init__", make_attention)
+      .def("cut", cut_into_sequences)
+      .def("__bytes__", [](const Attention& call) { return nb::bytes(&call, sizeof call); });
+}
+
 // A failure that PyTorch can make up for gets a type of its own. The rest become RuntimeError.
 void bind_refusal(nb::module_& module) {
   PyObject* refusal = PyErr_NewException("tilehound._native.Refusal", PyExc_RuntimeError, nullptr);
@@ -156,6 +212,7 @@ void bind_refusal(nb::module_& module) {
 NB_MODULE(_native, module) {
   nb::set_leak_warnings(false);  // A Gpu is never destroyed.
   bind_call(module);
+  bind_attention(module);
   bind_refusal(module);
   nb::class_<tilehound_winner>(module, "Winner")
       .def_ro("miss", &tilehound_winner::miss)
@@ -165,6 +222,8 @@ NB_MODULE(_native, module) {
       .def("winner", &Gpu::winner)
       .def("prepare", &Gpu::prepare, WithoutGil())
       .def("launch", &Gpu::launch, WithoutGil())
+      .def("prepare_attention", &Gpu::prepare_attention, WithoutGil())
+      .def("attend", &Gpu::attend, WithoutGil())
       .def("stats", &Gpu::stats)
       .def("take_warnings", &Gpu::take_warnings);
   // A CUDA graph may run a context's kernels until the process ends, so Python does not own it.

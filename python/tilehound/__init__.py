@@ -1,4 +1,4 @@
-"""Tuned GEMM kernels for NVIDIA GPUs. `tune` and `stats` work without PyTorch; the rest imports it."""
+"""Tuned GEMM and attention for NVIDIA GPUs. `tune` and `stats` work without PyTorch; the rest imports it."""
 
 import sys
 from importlib import import_module
@@ -7,13 +7,33 @@ from typing import TYPE_CHECKING
 from ._gpus import constrain, stats
 from ._tune import TuneError, tune
 
-__all__ = ["TuneError", "addmm", "constrain", "linear", "matmul", "patch", "stats", "tune"]
+__all__ = [
+    "TuneError",
+    "addmm",
+    "constrain",
+    "linear",
+    "matmul",
+    "patch",
+    "register_transformers",
+    "scaled_dot_product_attention",
+    "stats",
+    "tune",
+    "varlen_attention",
+]
 
 # Importing PyTorch takes seconds, which the console command must not pay.
 if TYPE_CHECKING or sys.modules.get("torch") is not None:
+    from ._attention import scaled_dot_product_attention, varlen_attention
     from ._functions import addmm, linear, matmul
     from ._patch import patch
+    from ._transformers import register_transformers
 else:
+    _MODULES = {
+        "patch": "._patch",
+        "register_transformers": "._transformers",
+        "scaled_dot_product_attention": "._attention",
+        "varlen_attention": "._attention",
+    }
 
     def __getattr__(name: str) -> object:
         if name not in __all__:
@@ -22,7 +42,5 @@ else:
             import_module("torch")
         except ImportError as error:
             raise ImportError(f"tilehound.{name} needs PyTorch; pip install torch") from error
-        globals()[name] = getattr(
-            import_module("._patch" if name == "patch" else "._functions", __name__), name
-        )
+        globals()[name] = getattr(import_module(_MODULES.get(name, "._functions"), __name__), name)
         return globals()[name]

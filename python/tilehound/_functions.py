@@ -36,30 +36,44 @@ _KNOWN_TYPES = (*PLAIN_TYPES, FakeTensor, FunctionalTensor)
 
 def _dtype_of(tensor: Tensor) -> torch.dtype:
     """As a product sees it: under autocast, the type that it is cast to."""
-    castable = tensor.is_floating_point() and tensor.dtype != torch.float64
-    if castable and torch.is_autocast_enabled(_cuda.DEVICE_TYPE):
-        return torch.get_autocast_dtype(_cuda.DEVICE_TYPE)
+    device_type = "cuda" if tensor.is_cuda else "cpu"
+    if (
+        torch.is_autocast_enabled(device_type)
+        and tensor.is_floating_point()
+        and tensor.dtype != torch.float64
+    ):
+        return torch.get_autocast_dtype(device_type)
     return tensor.dtype
 
 
-def _cast(tensor: Tensor) -> Tensor:
+def autocast(tensor: Tensor) -> Tensor:
     return tensor.to(_dtype_of(tensor))
 
 
-def _objection(first: Tensor, *others: Tensor | None) -> str | None:
-    """Why tilehound cannot take these tensors, whatever their sizes."""
-    # The operator has no forward derivative or batching rule, and TorchScript could not load it elsewhere.
+def is_ordinary(*tensors: Tensor | None) -> bool:
+    """Whether tilehound's operators may be called on these, here."""
+    # They have no forward derivative or batching rule, and TorchScript could not load them elsewhere.
     if (
         torch._C._are_functorch_transforms_active()
         or forward_ad._current_level >= 0
         or torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
     ):
+        return False
+    for tensor in tensors:
+        if tensor is not None and (
+            type(tensor) not in _KNOWN_TYPES or tensor.layout != torch.strided or tensor.is_nested
+        ):
+            return False
+    return True
+
+
+def _objection(first: Tensor, *others: Tensor | None) -> str | None:
+    """Why tilehound cannot take these tensors, whatever their sizes."""
+    if not is_ordinary(first, *others):
         return "tensor"
     for tensor in (first, *others):
         if tensor is None:
             continue
-        if type(tensor) not in _KNOWN_TYPES or tensor.layout != torch.strided or tensor.is_nested:
-            return "tensor"
         if tensor.device.type != _cuda.DEVICE_TYPE or tensor.device != first.device:
             return "device"
         if _dtype_of(tensor) not in DTYPES or _dtype_of(tensor) != _dtype_of(first):
@@ -67,7 +81,7 @@ def _objection(first: Tensor, *others: Tensor | None) -> str | None:
     return None
 
 
-def _count_fallback(reason: str) -> None:
+def count_fallback(reason: str) -> None:
     # A compiled graph that read the count would be compiled again whenever the count changed.
     if not torch.compiler.is_compiling():
         _gpus.fallbacks[reason] += 1
@@ -105,7 +119,7 @@ def _matmul_into(a: Tensor, b: Tensor, out: Tensor) -> Tensor:
     ):
         reason = "tensor"
     if reason is not None:
-        _count_fallback(reason)
+        count_fallback(reason)
         return torch.matmul(a, b, out=out)
 
     left, right, shape = _as_factors(a, b)
@@ -136,9 +150,9 @@ def matmul(a: Tensor, b: Tensor, *, out: Tensor | None = None) -> Tensor:
         return result
     reason = _objection(a, b) or (None if _can_multiply(a, b) else "shape")
     if reason is not None:
-        _count_fallback(reason)
+        count_fallback(reason)
         return torch.matmul(a, b)
-    left, right, shape = _as_factors(_cast(a), _cast(b))
+    left, right, shape = _as_factors(autocast(a), autocast(b))
     return gemm(left, right, None, None, 1.0, 0.0, False).view(shape)
 
 
@@ -146,9 +160,9 @@ def addmm(c: Tensor, a: Tensor, b: Tensor, *, beta: float = 1, alpha: float = 1)
     """As torch.addmm: beta * c + alpha * a @ b."""
     reason = _objection(a, b, c) or (None if a.dim() == b.dim() == 2 and _can_multiply(a, b) else "shape")
     if reason is not None:
-        _count_fallback(reason)
+        count_fallback(reason)
         return torch.addmm(c, a, b, beta=beta, alpha=alpha)
-    c, a, b = _cast(c), _cast(a), _cast(b)
+    c, a, b = autocast(c), autocast(a), autocast(b)
     if beta == 1 and c.shape == b.shape[1:]:
         return gemm(a, b, None, c, float(alpha), 0.0, False)
     return gemm(a, b, c.expand(a.shape[0], b.shape[1]), None, float(alpha), float(beta), False)
@@ -188,11 +202,11 @@ def linear_by_operator(
     """x @ w.T + bias + residual, the long way."""
     reason = _objection_to_linear(x, w, bias, tuned_only)
     if reason is not None:
-        _count_fallback(reason)
+        count_fallback(reason)
         result = functional.linear(x, w, bias)
         return result if residual is None else result + residual
 
-    x, w, bias = _cast(x), _cast(w), None if bias is None else _cast(bias)
+    x, w, bias = autocast(x), autocast(w), None if bias is None else autocast(bias)
     shape = (*x.shape[:-1], w.shape[0])
     if (
         residual is not None

@@ -3,6 +3,7 @@
 import os
 import threading
 import warnings
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,7 +16,9 @@ _MOST_SMS = 4096
 _SOURCES = ("winner", "range", "first_choice", "stand_in")
 
 # The calls that were left to PyTorch, by reason.
-fallbacks = dict.fromkeys(("device", "dtype", "tensor", "shape", "no_kernel", "slower", *_MISSES.values()), 0)
+fallbacks = dict.fromkeys(
+    ("device", "dtype", "tensor", "shape", "mask", "no_kernel", "slower", *_MISSES.values()), 0
+)
 
 # What the short path has decided under the present contexts.
 plans: dict[tuple[object, ...], Any] = {}
@@ -127,11 +130,19 @@ def prepare(
     """The context and the scratch bytes for the call, or the reason to leave it to PyTorch."""
     if tuned_only and (reason := why_no_winner(ordinal, call, addresses)):
         return reason
+    return _prepared(ordinal, lambda gpu: gpu.prepare(call, *addresses))
+
+
+def prepare_attention(ordinal: int, call: _native.Attention) -> tuple[_native.Gpu, int] | str:
+    return _prepared(ordinal, lambda gpu: gpu.prepare_attention(call))
+
+
+def _prepared(ordinal: int, scratch_bytes: Callable[[_native.Gpu], int]) -> tuple[_native.Gpu, int] | str:
     gpu = _gpu(ordinal)
     if gpu is None:
         return "no_kernel"
     try:
-        return gpu, gpu.prepare(call, *addresses)
+        return gpu, scratch_bytes(gpu)
     except _native.Refusal as refusal:
         if constraints().batch_invariant:
             raise  # PyTorch's bits would differ.

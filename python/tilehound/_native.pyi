@@ -1,5 +1,7 @@
 """The C API, which tilehound.h documents. `a`, `b`, `c`, `bias` and `d` are addresses; 0 is null."""
 
+from collections.abc import Sequence
+
 class Refusal(RuntimeError):
     """The call is sound, but there is no driver or kernel for it."""
 
@@ -41,6 +43,25 @@ class Call:
     alpha: float
     beta: float
 
+class Attention:
+    """tilehound_attention_args, without a log-sum-exp or scratch memory."""
+
+    def __init__(
+        self,
+        dtype: int,
+        sizes: Sequence[int],  # Batch, heads, kv_heads, queries, keys and head size.
+        tensors: Sequence[Sequence[int]],  # For Q, K, V and O: the address, and the three strides.
+        scale: float,
+        causal: bool,
+        bottom_right: bool,
+        window: int,
+        /,
+    ) -> None: ...
+    def cut(self, batch: int, query_starts: int, key_starts: int, queries: int, keys: int, /) -> None:
+        """Makes `batch` sequences of variable lengths, at most these, from the call's only one."""
+
+    def __bytes__(self) -> bytes: ...
+
 class Winner:
     miss: int
     speedup: float
@@ -66,6 +87,8 @@ class Gpu:
         stream: int,
         /,
     ) -> None: ...
+    def prepare_attention(self, call: Attention, /) -> int: ...
+    def attend(self, call: Attention, scratch: int, scratch_bytes: int, stream: int, /) -> None: ...
     def stats(self) -> dict[str, int]: ...
     def take_warnings(self) -> list[str]: ...
 

@@ -16,6 +16,28 @@ def assert_exact(result: Tensor, expected: Tensor) -> None:
     torch.testing.assert_close(result, expected.to(result.dtype), rtol=0, atol=0)
 
 
+def plain_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    causal: bool = False,
+    bottom_right: bool = False,
+    window: int = 0,
+    scale: float | None = None,
+) -> Tensor:
+    """The formula as it is written, on [..., head, token, element], in the tensors' own type."""
+    k, v = (each.repeat_interleave(q.shape[-3] // k.shape[-3], -3) for each in (k, v))
+    queries, keys = q.shape[-2], k.shape[-2]
+    shift = keys - queries if bottom_right else 0
+    seen = torch.ones(queries, keys, dtype=torch.bool, device=q.device)
+    if causal:
+        seen = seen.tril(shift)
+    if window:
+        seen = seen.tril(shift + window - 1).triu(shift - window + 1)
+    logits = (q * (q.shape[-1] ** -0.5 if scale is None else scale)) @ k.mT
+    return logits.masked_fill(~seen, -torch.inf).softmax(-1).nan_to_num(0) @ v
+
+
 @contextmanager
 def counting(**expected: int) -> Iterator[None]:
     """The named counts must grow by so much, and `own` and `fallback` not at all unless they are named."""

@@ -1,21 +1,24 @@
 """A stand-in for the C API on host memory, so that all of the Python layer runs without a GPU."""
 
 import ctypes
+import math
+import struct
 from collections import Counter
 from types import SimpleNamespace
 
 import torch
+from checks import plain_attention
 from torch import Tensor
 
-from tilehound._native import Call
+from tilehound._native import Attention, Call
 
 UNTUNED, OPERANDS = 1, 3  # TILEHOUND_MISS_...
 
 
-def _view(call: Call, address: int, shape: tuple[int, ...], strides: tuple[int, ...]) -> Tensor:
+def _view(dtype_code: int, address: int, shape: tuple[int, ...], strides: tuple[int, ...]) -> Tensor:
     span = 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
     memory = (ctypes.c_uint16 * span).from_address(address)
-    dtype = {1: torch.float16, 2: torch.bfloat16}[call.dtype]
+    dtype = {1: torch.float16, 2: torch.bfloat16}[dtype_code]
     return torch.frombuffer(memory, dtype=dtype).as_strided(shape, strides)
 
 
@@ -24,7 +27,9 @@ def _matrices(
 ) -> Tensor:
     lines, length = (rows, columns) if by_rows else (columns, rows)
     assert lines == 1 or ld >= length, "the C API refuses a leading dimension that does not hold a line"
-    return _view(call, address, (call.batch, rows, columns), (stride, ld, 1) if by_rows else (stride, 1, ld))
+    return _view(
+        call.dtype, address, (call.batch, rows, columns), (stride, ld, 1) if by_rows else (stride, 1, ld)
+    )
 
 
 def evaluate(call: Call, a: int, b: int, c: int, bias: int, d: int) -> None:
@@ -36,8 +41,35 @@ def evaluate(call: Call, a: int, b: int, c: int, bias: int, d: int) -> None:
     if call.beta != 0:
         result += call.beta * _matrices(call, c, call.m, call.n, True, call.ldc, call.stride_c).double()
     if bias:
-        result += _view(call, bias, (call.n,), (1,)).double()
+        result += _view(call.dtype, bias, (call.n,), (1,)).double()
     _matrices(call, d, call.m, call.n, True, call.ldd, call.stride_d).copy_(result)
+
+
+def evaluate_attention(call: Attention) -> None:
+    """What attention.h says that a call computes, from the bytes of its struct alone."""
+    fields = struct.unpack_from("Nii5q16qfiii4q", bytes(call))
+    _, dtype, size, batch, heads, kv_heads, queries, keys = fields[:8]
+    q, k, v, o = (fields[at : at + 4] for at in range(8, 24, 4))
+    scale, causal, bottom_right, window, query_starts, key_starts, total_queries, total_keys = fields[24:]
+    assert size % 8 == 0 and size <= 256 and keys > 0 and 0 <= scale < math.inf
+
+    def sequence(tensor: tuple[int, ...], index: int, is_cache: bool) -> Tensor:
+        address, batch_stride, *strides = tensor
+        assert address % 16 == 0 and all(stride % 8 == 0 for stride in (batch_stride, *strides))
+        offset, length = index * batch_stride, keys if is_cache else queries
+        if starts := key_starts if is_cache else query_starts:
+            first, end = (ctypes.c_int32 * 2).from_address(starts + 4 * index)
+            assert end - first <= length and end <= (total_keys if is_cache else total_queries)
+            offset, length = first * strides[1], end - first
+        shape = (kv_heads if is_cache else heads, length, size)
+        return _view(dtype, address + 2 * offset, shape, (*strides, 1)) if length else torch.empty(shape)
+
+    for index in range(batch):
+        inputs = sequence(q, index, False), sequence(k, index, True), sequence(v, index, True)
+        result = plain_attention(
+            *(each.double() for each in inputs), causal, bottom_right, window, scale or None
+        )
+        sequence(o, index, False).copy_(result)
 
 
 class SimulatedGpu:
@@ -46,6 +78,7 @@ class SimulatedGpu:
     def __init__(self) -> None:
         self.speedups: dict[tuple[int, int, int], float] = {}  # The winners, by M, N and K.
         self.launches: list[tuple[Call, tuple[int, ...]]] = []
+        self.attentions = 0
 
     def winner(self, call: Call, *addresses: int) -> SimpleNamespace:
         speedup = self.speedups.get((call.m, call.n, call.k))
@@ -63,8 +96,17 @@ class SimulatedGpu:
             evaluate(call, a, b, c, bias, d)
         self.launches.append((call, (a, b, c, bias, d)))
 
+    def prepare_attention(self, call: Attention) -> int:
+        return self.SCRATCH_BYTES
+
+    def attend(self, call: Attention, scratch: int, scratch_bytes: int, stream: int) -> None:
+        assert scratch_bytes == self.SCRATCH_BYTES and scratch % 16 == 0
+        with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
+            evaluate_attention(call)
+        self.attentions += 1
+
     def stats(self) -> dict[str, int]:
-        return Counter(
+        return Counter(first_choice=self.attentions) + Counter(
             "first_choice" if self.winner(call, *addresses).miss else "winner"
             for call, addresses in self.launches
         )

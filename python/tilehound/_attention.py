@@ -1,0 +1,110 @@
+"""PyTorch's and FlashAttention's rules for shapes and masks, around tilehound::attention."""
+
+import math
+
+from torch import Tensor
+from torch.nn import functional
+
+from ._attention_operator import Attention, attend
+from ._functions import autocast, count_fallback, is_ordinary
+
+
+def scale_for(q: Tensor, scale: float | None) -> float:
+    if scale is None:
+        return 1 / math.sqrt(max(q.shape[-1], 1))
+    if not math.isfinite(scale):
+        raise ValueError(f"the scale is {scale}; expected a finite number")
+    return float(scale)
+
+
+def _fits_operator(q: Tensor, k: Tensor, v: Tensor, enable_gqa: bool) -> bool:
+    """PyTorch also broadcasts in ways that no model uses, and has its own errors for malformed calls."""
+    if not q.dim() == k.dim() == v.dim() >= 2 or k.shape[:-1] != v.shape[:-1] or q.shape[-1] != k.shape[-1]:
+        return False
+    if q.dim() == 2:
+        return not enable_gqa
+    heads, kv_heads = q.shape[-3], k.shape[-3]
+    shares_heads = kv_heads == 1 or (enable_gqa and kv_heads > 0 and heads % kv_heads == 0)
+    shares_batch = all(theirs in (own, 1) for own, theirs in zip(q.shape[:-3], k.shape[:-3], strict=True))
+    return (heads == kv_heads or shares_heads) and shares_batch
+
+
+def _as_batch(tensor: Tensor, batch: tuple[int, ...]) -> Tensor:
+    if tensor.dim() == 4 and tensor.shape[0] == batch[0]:
+        return tensor
+    inner = tensor.shape[-3:] if tensor.dim() > 2 else (1, *tensor.shape)
+    return tensor.expand(*batch, *inner).reshape(math.prod(batch), *inner)
+
+
+def scaled_dot_product_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    """As torch.nn.functional's, on [..., head, token, element], but with no gradient.
+
+    Under `is_causal`, query i sees the keys up to key i, however many more there are.
+    """
+    ordinary = is_ordinary(q, k, v)
+    if not ordinary or not _fits_operator(q, k, v, enable_gqa):
+        count_fallback("shape" if ordinary else "tensor")
+        return functional.scaled_dot_product_attention(
+            q, k, v, is_causal=is_causal, scale=scale, enable_gqa=enable_gqa
+        )
+    queries, keys, values = (_as_batch(autocast(each), q.shape[:-3]) for each in (q, k, v))
+    # As in PyTorch, the result lies as the queries do, so that a model's transpose back is free.
+    by_token = bool(q.dim() == 4 and q.stride(1) < q.stride(2))
+    result = attend(Attention(queries, keys, values, scale_for(q, scale), is_causal, False, 0, by_token))
+    return result if q.dim() == 4 else result.view(*q.shape[:-1], v.shape[-1])
+
+
+def varlen_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+    *,
+    causal: bool = False,
+    softmax_scale: float | None = None,
+    window: int | None = None,
+) -> Tensor:
+    """As FlashAttention's flash_attn_varlen_func, on [token, head, element], but with no gradient.
+
+    Sequence b has the tokens from cu_seqlens[b] up to cu_seqlens[b + 1], and at most max_seqlen of them.
+    Its last query lies on the diagonal with its last key. A query sees only keys that are less than `window`
+    from its diagonal, and under `causal` none past it. One that sees no key gives zeros.
+    """
+    if not q.dim() == k.dim() == v.dim() == 3:
+        raise ValueError(
+            f"q, k and v are {tuple(q.shape)}, {tuple(k.shape)} and {tuple(v.shape)}; "
+            "expected [token, head, element] for each"
+        )
+    if window is not None and window < 1:
+        raise ValueError(f"window is {window}; expected 1 or more, or None")
+    longest = [int(each) if isinstance(each, Tensor) else each for each in (max_seqlen_q, max_seqlen_k)]
+    for name, length, tensor in zip(("max_seqlen_q", "max_seqlen_k"), longest, (q, k), strict=True):
+        if length < 0 or (length == 0 and tensor.shape[0] > 0):
+            raise ValueError(f"{name} is {length}; expected the longest sequence's length, or more")
+    queries, keys, values = (autocast(each).transpose(0, 1).unsqueeze(0) for each in (q, k, v))
+    call = Attention(
+        queries,
+        keys,
+        values,
+        scale_for(q, softmax_scale),
+        causal,
+        bottom_right=True,
+        window=window or 0,
+        by_token=True,
+        query_starts=cu_seqlens_q,
+        key_starts=cu_seqlens_k,
+        longest_queries=longest[0],
+        longest_keys=longest[1],
+    )
+    return attend(call).squeeze(0).transpose(0, 1)

@@ -1,0 +1,94 @@
+"""tilehound as an attention implementation of Hugging Face's transformers.
+
+The masks are those of its "sdpa", so whatever tilehound cannot take goes there unchanged.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor, nn
+
+from ._attention import scale_for
+from ._functions import autocast, count_fallback, is_ordinary
+from ._masks import Band, Pattern, attend_by_pattern, find_pattern
+
+NAME = "tilehound"
+
+# Arguments that change the result, and that "sdpa" would drop without a word.
+_LACKING = {
+    "softcap": "soft-capped logits",
+    "s_aux": "attention sinks",
+    "indices": "sparse attention",
+    "block_indices": "sparse attention",
+}
+
+
+@dataclass
+class _Reading:
+    """Goes with a mask, whose layers all want the same answer. A mask that a model derives has none."""
+
+    window: int
+    done: bool = False
+    pattern: Pattern | None = None
+
+
+def _make_mask(**given: Any) -> Tensor | None:
+    from transformers.masking_utils import sdpa_mask
+    from transformers.utils.import_utils import is_tracing
+
+    # Under a compiler "sdpa" spells out even a plain causal mask.
+    plain = given.get("allow_is_causal_skip") and given.get("attention_mask") is None
+    if plain and given.get("local_size") is None and given["q_length"] == given["kv_length"]:
+        return None
+    mask: Tensor | None = sdpa_mask(**given)
+    if mask is not None and not is_tracing(mask):
+        vars(mask)[NAME] = _Reading(given.get("local_size") or 0)
+    return mask
+
+
+def _pattern_of(mask: Tensor | None, q: Tensor, k: Tensor, causal: bool) -> Pattern | None:
+    from transformers.utils.import_utils import is_tracing
+
+    if mask is None:  # A single query follows all its keys. More queries begin where the keys do.
+        return Pattern(Band(bool(causal and q.shape[2] > 1), False, 0), slice(None))
+    if is_tracing(mask) or mask.shape != (q.shape[0], 1, q.shape[2], k.shape[2]):
+        return None
+    reading: _Reading | None = vars(mask).get(NAME)
+    if reading is None:
+        return None
+    if not reading.done:
+        reading.pattern, reading.done = find_pattern(mask, reading.window), True
+    return reading.pattern
+
+
+def _attention(
+    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor | None, **given: Any
+) -> tuple[Tensor, None]:
+    from transformers.integrations.sdpa_attention import sdpa_attention_forward
+
+    for name, feature in _LACKING.items():
+        if given.get(name) is not None:
+            raise NotImplementedError(
+                f"tilehound has no {feature}, which {type(module).__name__} needs; "
+                'use attn_implementation="eager"'
+            )
+    causal = given.get("is_causal")
+    if causal is None:
+        causal = getattr(module, "is_causal", True)
+    pattern = None
+    if is_ordinary(query, key, value) and not given.get("dropout") and given.get("position_bias") is None:
+        pattern = _pattern_of(attention_mask, query, key, causal)
+    if pattern is None:
+        count_fallback("mask")
+        return sdpa_attention_forward(module, query, key, value, attention_mask, **given)[0], None
+    scale = scale_for(query, given.get("scaling"))
+    return attend_by_pattern(autocast(query), autocast(key), autocast(value), scale, pattern), None
+
+
+def register_transformers() -> str:
+    """Lets transformers take attn_implementation="tilehound", and returns that name."""
+    from transformers import AttentionInterface, AttentionMaskInterface
+
+    AttentionInterface.register(NAME, _attention)
+    AttentionMaskInterface.register(NAME, _make_mask)
+    return NAME

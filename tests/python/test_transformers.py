@@ -1,0 +1,127 @@
+"""Masks that are tensors, and the models of transformers, where it is installed."""
+
+import random
+from typing import Any
+
+import pytest
+import torch
+from checks import counting
+from torch import Tensor
+from torch.nn import functional
+
+import tilehound
+from tilehound._masks import attend_by_pattern, find_pattern
+
+
+def causal_mask(kept: Tensor, queries: int, offset: int, window: int) -> Tensor:
+    """`kept` is [batch, key], and the first query follows `offset` keys."""
+    band = torch.ones(queries, kept.shape[1], dtype=torch.bool, device=kept.device).tril(offset)
+    return ((band.triu(offset - window + 1) if window else band) & kept[:, None])[:, None]
+
+
+def assert_same_attention(mask: Tensor, window: int) -> bool:
+    """Whether a pattern was found. If so, it must give what the mask does."""
+    pattern = find_pattern(mask, window)
+    if pattern is None:
+        return False
+    batch, _, queries, keys = mask.shape
+    q = torch.randn(batch, 4, queries, 64, device=mask.device).half()
+    k, v = torch.randn(2, batch, 2, keys, 64, device=mask.device).half()
+    expected = functional.scaled_dot_product_attention(
+        q.double(), k.double(), v.double(), mask, enable_gqa=True
+    )
+    result = attend_by_pattern(q, k, v, 0.125, pattern)
+    assert result.is_contiguous()
+    torch.testing.assert_close(result.transpose(1, 2).double(), expected.nan_to_num(0), rtol=0, atol=0.005)
+    return True
+
+
+def test_padding_caches_and_windows_are_recognised(device: str) -> None:
+    tokens = torch.arange(12, device=device)
+    left, right = (
+        tokens >= torch.tensor([[0], [5]], device=device),
+        tokens < torch.tensor([[12], [3]], device=device),
+    )
+    for window in (0, 4):
+        for kept, queries, offset in [
+            (left, 12, 0),
+            (right, 12, 0),
+            (left, 3, 9),
+            (left, 3, 6),
+            (right, 1, 11),
+        ]:
+            assert assert_same_attention(causal_mask(kept, queries, offset, window), window), (
+                queries,
+                offset,
+            )
+        assert assert_same_attention(causal_mask(left[:1], 3, 6, window), window)
+    assert assert_same_attention(right[:, None, None].expand(-1, 1, 5, -1), 0)
+
+
+def test_no_mask_is_taken_for_another(simulated: object) -> None:
+    draw, found = random.Random(1), []
+    for _ in range(100):
+        queries, keys, window = draw.randint(1, 4), draw.randint(1, 6), draw.choice([0, 2])
+        mask = causal_mask(torch.rand(2, keys) < 0.8, queries, draw.randint(-1, keys), window)
+        found.append(assert_same_attention(mask ^ (torch.rand(mask.shape) < 0.05), window))
+    assert 20 < sum(found) < 80
+
+
+def small_model(kind: str, device: str, **options: Any) -> Any:
+    transformers = pytest.importorskip("transformers", minversion="5")
+    sizes = {"hidden_size": 256, "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 64}
+    config = transformers.AutoConfig.for_model(
+        kind,
+        vocab_size=100,
+        intermediate_size=256,
+        num_hidden_layers=2,
+        initializer_range=0.1,
+        **sizes,
+        **options,
+    )
+    model = transformers.AutoModelForCausalLM.from_config(
+        config, attn_implementation=tilehound.register_transformers(), dtype=torch.float16
+    )
+    return model.to(device).eval()
+
+
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+@pytest.mark.parametrize("kind", ["llama", "mistral"])
+def test_a_model_generates_as_with_sdpa(device: str, kind: str, cache: str) -> None:
+    model = small_model(kind, device, **({"sliding_window": 6} if kind == "mistral" else {}))
+    prompts = torch.randint(3, 100, (2, 9), device=device)
+    for padding in (0, 4):
+        kept = torch.arange(9, device=device) >= torch.tensor([[0], [padding]], device=device)
+        logits = {}
+        for name, own in (("sdpa", 0), ("tilehound", 6)):
+            model.set_attn_implementation(name)
+            with counting(own=own):
+                output = model.generate(
+                    prompts,
+                    attention_mask=kept.long(),
+                    max_new_tokens=3,
+                    prefix_allowed_tokens_fn=lambda *_: [7],
+                    cache_implementation=cache,
+                    disable_compile=True,
+                    pad_token_id=0,
+                    output_logits=True,
+                    return_dict_in_generate=True,
+                )
+            logits[name] = torch.stack(output.logits)
+        torch.testing.assert_close(logits["tilehound"], logits["sdpa"], rtol=0, atol=0.05)
+
+
+@torch.no_grad()
+def test_a_compiled_model_keeps_the_kernel_and_other_masks_go_to_sdpa(device: str) -> None:
+    model, prompt = small_model("llama", device), torch.randint(3, 100, (1, 8), device=device)
+    with counting(own=2):
+        torch.compile(model, backend="eager", fullgraph=True)(prompt)
+    two_documents = torch.arange(8, device=device)[None] % 4
+    with counting(fallback=2, fallback_mask=2):
+        packed = model(prompt, position_ids=two_documents, use_cache=False).logits
+    torch.testing.assert_close(packed[:, 4:], model(prompt[:, 4:]).logits, rtol=0, atol=0.05)
+
+
+def test_soft_capped_logits_are_refused(device: str) -> None:
+    with pytest.raises(NotImplementedError, match="soft-capped"):
+        small_model("gemma2", device)(torch.ones(1, 4, dtype=torch.long, device=device))
