@@ -29,7 +29,7 @@ TEST(ProblemText, NamesWhatIsWrong) {
                                                        {"gemm:m=1,n=1,k=99999999999999999999", "too large"},
                                                        {"gemm:m=1,n=1,k=1,m=2", "m is given twice"},
                                                        {"gemm:m=1,n=1,k=1,q=2", "no \"q\""},
-                                                       {"gemm:m=1,n=1,k=1,dtype=f32", "f32 inputs"},
+                                                       {"gemm:m=1,n=1,k=1,dtype=f32,out=f16", "f32 inputs"},
                                                        {"gemm:m=1,n=1,k=1,out=bf16", "not bf16"}};
   for (const auto& each : cases) {
     EXPECT_TRUE(fails_with(Cause::kBadInput, each.second, [&] { parse_problem(each.first); }));

@@ -40,7 +40,7 @@ TEST(Arguments, EachFaultIsNamed) {
       {[](Args& args) { args.layout = -1; }, "layout is -1"},
       {[](Args& args) { args.b_type = TILEHOUND_BF16; }, "of one type", TILEHOUND_UNSUPPORTED},
       {[](Args& args) { args.d_type = TILEHOUND_BF16; }, "not bf16", TILEHOUND_UNSUPPORTED},
-      {[](Args& args) { args.a_type = args.b_type = args.d_type = TILEHOUND_F32; }, "f32",
+      {[](Args& args) { args.a_type = args.b_type = TILEHOUND_F32; }, "give f32 output",
        TILEHOUND_UNSUPPORTED},
       {[](Args& args) { args.k = -1; }, "k is -1"},
       {[](Args& args) { args.batch = -2; }, "batch is -2"},

@@ -80,7 +80,7 @@ TEST(Model, QuantisedLayersAreUnsupportedUnlessADtypeIsGiven) {
   const std::string spared =
       replaced(fp8, "\"fp8\"", R"("mxfp4", "modules_to_not_convert": ["layers.*.self_attn"])");
   EXPECT_EQ(read_bytes(spared, {.tokens = {7}}).entries.size(), 3);
-  EXPECT_EQ(layers_of(replaced(kDense, "bfloat16", "float32"))[0], "!7 576 256 1 f32 f32 tn *3");
+  EXPECT_EQ(layers_of(replaced(kDense, "bfloat16", "float32"))[0], "7 576 256 1 f32 f32 tn *3");
 }
 
 TEST(Model, LayersThatAreNotUnderstoodAreNamed) {

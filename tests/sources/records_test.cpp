@@ -10,7 +10,7 @@ namespace {
 
 // The logs, the trace and the tables in data/ all describe this run.
 const Lines kRun = {"24 96 64 1 bf16 bf16 tn bias *2", "40 32 48 4 f16 f16 nn *1",
-                    "96 64 24 1 bf16 bf16 nt *1", "!30 13 7 1 f32 f32 nn *1"};
+                    "96 64 24 1 bf16 bf16 nt *1", "30 13 7 1 f32 f32 nn *1"};
 
 const Lines kFixtures = {"shapes.csv",    "shapes.txt", "cublaslt.log", "cublas.log",
                          "tunableop.csv", "trace.json", "cutlass.json", "config.json"};
@@ -101,7 +101,9 @@ TEST(Records, AFileCutAnywhereGivesOnlyWholeCalls) {
       const Workload workload = read_bytes(text.substr(0, size));
       // A trace that stops between an autocast wrapper and its call leaves the wrapper's f32 product.
       for (const Entry& entry : workload.entries) {
-        ASSERT_TRUE(mentions(kRun, line_of(entry.problem->fields(), entry.calls))) << name << " at " << size;
+        const std::string line = line_of(entry.problem->fields(), entry.calls);
+        ASSERT_TRUE(line == "40 32 48 4 f32 f32 nn *1" || mentions(kRun, line))
+            << name << " at " << size << ": " << line;
       }
       ASSERT_EQ(workload.errors, Lines{}) << name << " at " << size;
     }

@@ -22,6 +22,8 @@ const char* sm_breach(int sms, const GemmLaunch& launch, const Shape& shape) {
 // leaves TMA only an A whose stride is not M.
 std::string_view invariant_family(const Shape& shape, const gpu::Device& device) {
   const GemmKind& kind = shape.kind;
+  if (size_of(kind.in) == 4)
+    return "simt";  // One chain in the order of K too, and the only family for these.
   if (kind.in != Dtype::kF16 && kind.in != Dtype::kBf16) return "";
   const bool suits_tma =
       kind.a_k_major && shape.k > 0 && shape.k % 8 == 0 && (kind.b_k_major || shape.n % 8 == 0);

@@ -33,9 +33,11 @@ class Model {
 
 const Model& hopper_model();
 const Model& portable_model();
+const Model& simt_model();
 
-// Its loads and stores work at any alignment.
+// Their loads and stores work at any alignment.
 Config portable_general_config(const GemmKind& kind, const gpu::Device& device);
+Config simt_general_config();
 
 // The build turns each family.json into a struct with an int for each knob, in "knobs/<family>.hpp".
 template <class Knobs>

@@ -9,7 +9,7 @@
 namespace tilehound::gemm {
 namespace {
 
-std::array<const Model*, 2> builtin_models() { return {&hopper_model(), &portable_model()}; }
+std::array<const Model*, 3> builtin_models() { return {&hopper_model(), &portable_model(), &simt_model()}; }
 
 const Model* model_of(const Family& family) {
   for (const Model* model : builtin_models()) {
@@ -97,6 +97,12 @@ std::vector<Candidate> neighbours(const Query& asked, const Config& config) {
   return candidates;
 }
 
+double predict_us(const Query& asked, const Config& config) {
+  const gpu::Device part = allowed_part(asked);
+  const Model* model = model_of(*config.family);
+  return model == nullptr ? 0 : model->predict_us(moved_to(part, asked), config);
+}
+
 std::string objection(const Query& query, const Config& config) {
   const Family& family = *config.family;
   if (family.operation != "gemm") return formatted("{} is a family for {}", family.name, family.operation);
@@ -109,7 +115,7 @@ std::string objection(const Query& query, const Config& config) {
 }
 
 Config general_config(const GemmKind& kind, const gpu::Device& device) {
-  return portable_general_config(kind, device);
+  return size_of(kind.in) == 4 ? simt_general_config() : portable_general_config(kind, device);
 }
 
 // Names only the later fields that are set, so that a plain kind reads as one.

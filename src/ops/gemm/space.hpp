@@ -22,6 +22,9 @@ struct Query {
 std::vector<Candidate> rank(const Query& asked, size_t count);
 std::vector<Candidate> neighbours(const Query& asked, const Config& config);
 
+// For a config without objection. 0 if its family has no model.
+double predict_us(const Query& asked, const Config& config);
+
 // Why `config` cannot run the query; empty if it can. A family without a model is taken at its word, and its
 // launch description decides.
 std::string objection(const Query& query, const Config& config);

@@ -1,0 +1,104 @@
+// From a thread's sums to D: directly, or through scratch and a second kernel where K was cut into parts.
+#pragma once
+
+#include "gemm/epilogue.cuh"
+#include "gemm/schedule.cuh"
+#include "gemm/simt/product.cuh"
+
+namespace tilehound::simt {
+
+constexpr GemmLaunch kLaunch = make_launch(Config{}, Config::kind);
+constexpr int kTileFloats = Config::tile_m * Config::tile_n;
+
+using Tiles = Scheduler<kLaunch>;
+
+// Sums of one row, of which the i-th is in column `first + Columns::offset(i)`.
+template <class Columns, int kCount>
+__device__ __forceinline__ void store_row(const Epilogue& epilogue, const float (&sums)[kCount], int row,
+                                          int first) {
+  float values[kCount];
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) values[i] = epilogue.finish(sums[i], row, first + Columns::offset(i));
+#pragma unroll
+  for (int i = 0; i < kCount; i += Config::store) {
+    const int column = first + Columns::offset(i);
+    if constexpr (Config::store == 1) {
+      epilogue.store(values[i], row, column);
+    } else if constexpr (Config::store == 2) {
+      epilogue.store_pair(values[i], values[i + 1], row, column);
+    } else if (epilogue.inside(row, column)) {
+      float* target = static_cast<float*>(epilogue.params.d) + epilogue.d_index(row, column);
+      *reinterpret_cast<float4*>(target) =
+          make_float4(values[i], values[i + 1], values[i + 2], values[i + 3]);
+    }
+  }
+}
+
+// To a row of a tile of scratch, from this thread's first column on. Adding zero makes a copy: a wide store
+// of the sums themselves would tie each to a register bank, and half of the products would conflict.
+__device__ __forceinline__ void save_row(float* first, const float (&sums)[kThreadN]) {
+  constexpr int kWidth = smaller(kQuad, kThreadN);
+  using Run = Runs<1, kWidth, kWidth>::Run;
+#pragma unroll
+  for (int i = 0; i < kThreadN; i += kWidth) {
+    Run run;
+#pragma unroll
+    for (int j = 0; j < kWidth; ++j) run.values[j] = sums[i + j] + 0.0F;
+    *reinterpret_cast<Run*>(first + Slice::Columns::offset(i)) = run;
+  }
+}
+
+__device__ __forceinline__ void store(const Sums& sums, const GemmParams& params, const Job& job) {
+#pragma unroll
+  for (int i = 0; i < kThreadM; ++i) {
+    const int row = Slice::row() + Slice::Rows::offset(i);
+    if (job.m + row >= params.m) break;
+    if (Tiles::kCutsTiles && job.slot >= 0) {
+      save_row(params.scratch + i64{job.slot} * kTileFloats + row * Config::tile_n + Slice::column(),
+               sums[i]);
+    } else {
+      store_row<Slice::Columns>({params, job.batch}, sums[i], job.m + row, job.n + Slice::column());
+    }
+  }
+}
+
+__device__ __forceinline__ void add(float (&sums)[kQuad], float4 more) {
+  sums[0] += more.x;
+  sums[1] += more.y;
+  sums[2] += more.z;
+  sums[3] += more.w;
+}
+
+// Adds up the parts of the tiles that were cut, always in the same order. A thread has four neighbours of a
+// row, and its group's share of their parts.
+__device__ __forceinline__ void add_parts(const GemmParams& params) {
+  constexpr u32 kGroups = kPlan.finish_groups;
+  constexpr u32 kLanes = kPlan.finish_lanes;
+  constexpr u32 kBlocksInTile = kTileFloats / (kLanes * kQuad);
+  const GemmSchedule& schedule = params.schedule;
+  const u32 group = threadIdx.x / kLanes;
+  const u32 cut_tile = blockIdx.x / kBlocksInTile;
+  const u32 element = (blockIdx.x % kBlocksInTile * kLanes + threadIdx.x % kLanes) * kQuad;
+  const Job tile = Tiles::whole_tile(schedule, schedule.whole_jobs + cut_tile, {});
+  const int row = tile.m + element / Config::tile_n;
+  const int column = tile.n + element % Config::tile_n;
+  const bool inside = row < params.m && column < params.n;
+
+  float sums[kQuad] = {};
+  const float* parts = params.scratch + i64{cut_tile} * schedule.parts.value * kTileFloats + element;
+#pragma unroll 8
+  for (u32 part = group; part < (inside ? schedule.parts.value : 0); part += kGroups) {
+    add(sums, *reinterpret_cast<const float4*>(parts + part * kTileFloats));
+  }
+  if constexpr (kGroups > 1) {
+    __shared__ float4 shares[kGroups * kLanes];
+    shares[threadIdx.x] = make_float4(sums[0], sums[1], sums[2], sums[3]);
+    __syncthreads();
+    if (group > 0) return;
+#pragma unroll
+    for (u32 other = 1; other < kGroups; ++other) add(sums, shares[other * kLanes + threadIdx.x]);
+  }
+  if (inside) store_row<Runs<1, kQuad, kQuad>>({params, tile.batch}, sums, row, column);
+}
+
+}  // namespace tilehound::simt

@@ -1,0 +1,332 @@
+// Which configs of the SIMT family are feasible, and how long they should take.
+//
+// The times come from counting instructions and bytes. They are good for ordering configs and no more.
+#include <algorithm>
+#include <cmath>
+#include <optional>
+
+#include "gemm/simt/plan.h"
+#include "knobs/simt.hpp"
+#include "ops/gemm/model.hpp"
+#include "ops/gemm/schedule.hpp"
+
+namespace tilehound::simt {
+namespace {
+
+using gemm::Query;
+
+// ---- Feasibility
+
+constexpr int kOtherRegisters = 44;  // Addresses and counters, typically.
+constexpr int kMostDataRegisters = 208;
+constexpr int kMostPasses = 32;  // The compiler works out addresses ahead of their loads.
+
+int held_registers(const OperandPlan& operand) {
+  return operand.async || operand.stages == 0 ? 0 : operand.passes() * operand.piece;
+}
+
+// Sums, two slices of operands, and elements on their way to shared memory.
+int data_registers(const Knobs& knobs, const Plan& plan) {
+  const int slice = plan.tensor_cores ? 2 * knobs.thread_m + knobs.thread_n : knobs.thread_m + knobs.thread_n;
+  const int addresses = knobs.stages == 0 ? 4 * slice : 0;
+  return knobs.thread_m * knobs.thread_n + 2 * slice + held_registers(plan.a) + held_registers(plan.b) +
+         addresses;
+}
+
+const char* objection_to(const Query& query, const Knobs& knobs) {
+  const gemm::Shape& shape = query.shape;
+  if (const char* reason = contradiction(knobs, shape.kind)) return reason;
+  const Plan plan = make_plan(knobs, shape.kind);
+  const GemmLaunch launch = make_launch(knobs, shape.kind);
+  if (data_registers(knobs, plan) > kMostDataRegisters) return "it needs too many registers";
+  if (knobs.stages > 0 && plan.a.passes() + plan.b.passes() > kMostPasses) {
+    return "each thread would have too many loads in a step";
+  }
+  if (launch.shared_bytes > query.device.shared_per_block) return "it needs too much shared memory";
+  if (knobs.pdl != 0 && query.device.compute < 90) return "dependent launch needs sm_90 or later";
+  if (knobs.max_parts > 1 && !query.scratch) return "it needs scratch memory";
+  if (shape.k > 0 && query.alignment.a < launch.a_alignment) return "A is not aligned well enough for it";
+  if (shape.k > 0 && query.alignment.b < launch.b_alignment) return "B is not aligned well enough for it";
+  if (query.alignment.d < launch.d_alignment) return "D is not aligned well enough for it";
+  if (shape.n % launch.n_multiple != 0) return "N is not a multiple of the width of its stores";
+  const int64_t tiles = ceil_div<int64_t>(shape.m, knobs.tile_m) * ceil_div<int64_t>(shape.n, knobs.tile_n);
+  if (tiles > gemm::kMaxExtent / shape.batch) return "D has too many tiles";
+  return gemm::breach(query.constraints, launch, shape);
+}
+
+// ---- Time
+
+constexpr double kLaunchUs = 1.85;
+constexpr double kFinishUs = 2;
+constexpr double kLoadLatency = 900;     // Cycles.
+constexpr double kL2BytesPerCycle = 28;  // For each SM, when all of them are loading.
+constexpr double kSchedulers = 4;
+
+// Units that work side by side still get in each other's way: a share of the shorter times shows.
+double side_by_side(std::initializer_list<double> times) {
+  double sum = 0;
+  for (const double time : times) sum += time;
+  return std::lerp(std::max(times), sum, 0.1);
+}
+
+// An A100's schedulers take two cycles over an FFMA.
+double ffma_cycles(const gpu::Device& device) { return device.compute == 80 ? 2 : 1; }
+
+double cycles_per_us(const gpu::Device& device) { return device.compute == 80 ? 1400 : 1850; }
+
+int blocks_on_sm(const Query& query, const Knobs& knobs, const Plan& plan) {
+  if (knobs.persistent != 0) return 1;
+  const int registers = ceil_div(data_registers(knobs, plan) + kOtherRegisters, 8) * 8;
+  const int shared = 4 * (plan.a.floats() + plan.b.floats()) + gpu::kReservedSharedBytes;
+  return std::clamp(std::min({65536 / (registers * plan.threads), 1536 / plan.threads,
+                              query.device.shared_per_sm / shared}),
+                    1, 16);
+}
+
+// What one step asks of one warp.
+struct Demand {
+  double instructions = 0;
+  double pipe_cycles = 0;  // In L1 and shared memory, which all warps of an SM share.
+};
+
+// `count` elements for each of `lanes` lanes, for every value of K.
+Demand reading(const OperandPlan& operand, int count, int lanes) {
+  if (operand.stages == 0) {
+    return {3.0 * count * operand.depth, 1.0 * count * operand.depth * (operand.k_major ? lanes : 1)};
+  }
+  const double reads = ceil_div(count, kQuad) * operand.depth;
+  return {reads, reads * (count >= kQuad ? 2 : 1)};
+}
+
+Demand loading(const OperandPlan& operand) {
+  if (operand.stages == 0) return {};
+  const double stores = operand.k_major ? operand.piece : 1;
+  const double lines = operand.k_major ? 1.0 * kWarpSize / operand.pieces_in_row() : operand.piece;
+  const bool conflicts = operand.k_major && operand.stride == operand.side;
+  return {operand.passes() * (3 + (operand.async ? 0 : stores)),
+          operand.passes() * (lines + operand.piece * (conflicts ? operand.pieces_in_row() : 1))};
+}
+
+// A block's step, in cycles: how long it keeps an SM busy, and how long it takes with the SM to itself.
+struct Step {
+  double busy = 0;
+  double alone = 0;
+};
+
+Step step_of(const Query& query, const Knobs& knobs, const Plan& plan) {
+  constexpr double kLoopInstructions = 45;
+  constexpr double kRegisterConflicts = 1.1;
+  const double warps = 1.0 * plan.threads / kWarpSize;
+  const double products = 1.0 * knobs.thread_m * knobs.thread_n * knobs.tile_k;
+  const double multiplying =
+      plan.tensor_cores ? products / 3.5 : products * ffma_cycles(query.device) * kRegisterConflicts;
+  Demand demand{.instructions = multiplying * (knobs.unroll != 0 ? 1 : 1.05) + kLoopInstructions};
+  const double read_share = plan.tensor_cores ? 0.25 : 1;
+  for (const Demand read : {reading(plan.a, knobs.thread_m, 4), reading(plan.b, knobs.thread_n, 8)}) {
+    demand.instructions += read.instructions * read_share;
+    demand.pipe_cycles += read.pipe_cycles * read_share;
+  }
+  double burst = 0;
+  for (const Demand load : {loading(plan.a), loading(plan.b)}) {
+    demand.instructions += load.instructions;
+    burst += warps * load.pipe_cycles;
+  }
+
+  const auto lines = static_cast<double>(std::min<int64_t>(knobs.tile_m, query.shape.m) +
+                                         std::min<int64_t>(knobs.tile_n, query.shape.n));
+  const double l2 = lines * knobs.tile_k * size_of(query.shape.kind.in) / kL2BytesPerCycle;
+  const double busy =
+      side_by_side({demand.instructions * warps / kSchedulers, demand.pipe_cycles * warps + burst, l2});
+  // A warp that is alone on its scheduler has nobody to fill its stalls.
+  const double working = std::max(busy, demand.instructions * 1.25) + burst / 2;
+  const int ahead = std::min(plan.a.stages, plan.b.stages) - 1;
+  return {busy, ahead > 0 ? side_by_side({working, kLoadLatency / ahead}) : working + kLoadLatency};
+}
+
+gemm::Division divide_call(const Query& query, const Knobs& knobs) {
+  const gemm::Shape& shape = query.shape;
+  const int64_t resident =
+      int64_t{blocks_on_sm(query, knobs, make_plan(knobs, shape.kind))} * query.device.sms;
+  return gemm::divide(make_launch(knobs, shape.kind), shape.m, shape.n, shape.k, shape.batch, resident);
+}
+
+double time_us(const Query& query, const Knobs& knobs) {
+  const gemm::Shape& shape = query.shape;
+  const Plan plan = make_plan(knobs, shape.kind);
+  const int64_t blocks = blocks_on_sm(query, knobs, plan);
+  const gemm::Division division = divide_call(query, knobs);
+  const Step step = step_of(query, knobs, plan);
+  const double tile_bytes =
+      4.0 * knobs.tile_n * static_cast<double>(std::min<int64_t>(knobs.tile_m, shape.m));
+  const double store = tile_bytes / kL2BytesPerCycle;
+
+  // The busiest SM's cycles for `jobs` jobs of `steps` steps.
+  const auto cycles = [&](int64_t jobs, int64_t steps) {
+    const double busy = static_cast<double>(steps) * step.busy + store;
+    const double alone = kLoadLatency + static_cast<double>(steps) * step.alone + store;
+    const auto wave = [&](int64_t together) {
+      return together == 0 ? 0 : std::max(alone, static_cast<double>(together) * busy + kLoadLatency);
+    };
+    const int64_t on_sm = ceil_div<int64_t>(jobs, query.device.sms);
+    const int64_t waves = on_sm / blocks;
+    return static_cast<double>(waves) * wave(blocks) + wave(on_sm % blocks);
+  };
+  const int64_t parts = division.cut_tiles * division.parts;
+  const double sm_us = (cycles(division.tiles - division.cut_tiles, division.steps) +
+                        cycles(parts, ceil_div(division.steps, division.parts))) /
+                       cycles_per_us(query.device);
+
+  const auto m = static_cast<double>(shape.m);
+  const auto n = static_cast<double>(shape.n);
+  const double bytes =
+      ((m + n) * static_cast<double>(shape.k) * size_of(shape.kind.in) + m * n * size_of(shape.kind.out)) *
+      static_cast<double>(shape.batch);
+  const double finish_us = parts == 0 ? 0
+                                      : kFinishUs + static_cast<double>(parts) * store / query.device.sms /
+                                                        cycles_per_us(query.device);
+  return kLaunchUs + side_by_side({sm_us, 1e6 * bytes / (0.9 * query.device.sustained_bandwidth)}) +
+         finish_us;
+}
+
+// ---- The search space
+
+struct Timed {
+  Knobs knobs;
+  double us = 0;
+};
+
+// The widest loads and stores that the call allows; they are never slower.
+Knobs widest_knobs(const Query& query) {
+  const gemm::Shape& shape = query.shape;
+  const auto load = [&](int alignment) { return alignment >= 16 && size_of(shape.kind.in) == 4 ? kQuad : 1; };
+  const auto stores = [&](int width) {
+    return shape.n % width == 0 && query.alignment.d >= width * size_of(shape.kind.out);
+  };
+  return {.load_a = load(query.alignment.a),
+          .load_b = load(query.alignment.b),
+          .store = stores(kQuad) ? kQuad
+                   : stores(2)   ? 2
+                                 : 1,
+          .persistent = static_cast<int>(query.constraints.sms > 0)};
+}
+
+// Every tile, and way to share it among threads, that is worth timing.
+std::vector<Knobs> blocks_for(const Query& query) {
+  std::vector<Knobs> blocks;
+  Knobs knobs = widest_knobs(query);
+  for (knobs.tile_m = 16; knobs.tile_m <= 256; knobs.tile_m *= 2) {
+    for (knobs.tile_n = 16; knobs.tile_n <= 256; knobs.tile_n *= 2) {
+      if (knobs.tile_m >= std::max<int64_t>(64, 2 * query.shape.m)) continue;
+      if (knobs.tile_n >= std::max<int64_t>(64, 2 * query.shape.n)) continue;
+      for (const auto& [rows, columns] :
+           {std::pair{2, 4}, {4, 4}, {4, 8}, {8, 4}, {8, 8}, {8, 16}, {16, 8}}) {
+        knobs.thread_m = rows;
+        knobs.thread_n = columns;
+        if (contradiction(knobs, query.shape.kind) == nullptr) blocks.push_back(knobs);
+      }
+    }
+  }
+  return blocks;
+}
+
+// The best step, pipeline and, if `cut`, parts for a block.
+std::optional<Timed> complete(const Query& query, Knobs knobs, bool cut) {
+  std::optional<Timed> best;
+  knobs.pdl = static_cast<int>(query.device.compute >= 90 && (cut || query.mode == Mode::kOffline));
+  for (const int tile_k : {16, 8, 32}) {
+    // A longer step than this no longer fits in the instruction cache.
+    if (knobs.thread_m * knobs.thread_n * tile_k > 2048) continue;
+    knobs.tile_k = tile_k;
+    for (const auto& [async, stages] : {std::pair{kAsyncUntransposed, 3}, {kAsyncNone, 2}, {kAsyncBoth, 4}}) {
+      knobs.async = async;
+      knobs.stages = stages;
+      for (knobs.max_parts = cut ? 2 : 1; knobs.max_parts <= (cut ? 128 : 1); knobs.max_parts *= 2) {
+        if (objection_to(query, knobs) != nullptr) break;
+        const int64_t made = divide_call(query, knobs).parts;
+        if (cut && made == 1) break;
+        if (const double us = time_us(query, knobs); !best || us < best->us) best = Timed{knobs, us};
+        if (made < knobs.max_parts) break;  // A higher limit would change nothing.
+      }
+    }
+  }
+  return best;
+}
+
+class SimtModel final : public gemm::Model {
+ public:
+  const Family& family() const override { return family_; }
+
+  const char* objection(const Query& query, const Config& config) const override {
+    return objection_to(query, gemm::knobs_of<Knobs>(config));
+  }
+
+  double predict_us(const Query& query, const Config& config) const override {
+    return time_us(query, gemm::knobs_of<Knobs>(config));
+  }
+
+  // 16-bit inputs are only for the ladder: tensor cores are always faster.
+  std::vector<Candidate> propose(const Query& query, size_t count) const override {
+    if (size_of(query.shape.kind.in) != 4) return {};
+    std::vector<Timed> found;
+    for (const Knobs& block : blocks_for(query)) {
+      for (const bool cut : {false, true}) {
+        if (const std::optional<Timed> best = complete(query, block, cut)) found.push_back(*best);
+      }
+    }
+    // Only a D that is larger than any GPU's memory has too many of the largest tiles.
+    if (found.empty()) found.push_back({widest_knobs(query), time_us(query, widest_knobs(query))});
+    std::ranges::stable_sort(found, {}, &Timed::us);
+    std::vector<Candidate> candidates(std::min(found.size(), count));
+    for (size_t i = 0; i < candidates.size(); ++i)
+      candidates[i] = {gemm::config_of(family_, found[i].knobs), found[i].us};
+    return candidates;
+  }
+
+  std::vector<Config> neighbours(const Query& query, const Config& config) const override {
+    const auto knobs = gemm::knobs_of<Knobs>(config);
+    std::vector<Knobs> found;
+    const auto vary = [&](int Knobs::*knob, std::initializer_list<int> values) {
+      for (const int value : values) found.emplace_back(knobs).*knob = value;
+    };
+    const auto pipeline = [&](int async, int stages) {
+      vary(&Knobs::async, {async});
+      found.back().stages = stages;
+    };
+    const GemmKind& kind = query.shape.kind;
+    vary(&Knobs::tile_k, {knobs.tile_k / 2, knobs.tile_k * 2});
+    pipeline(kAsyncNone, 2);
+    if (kind.a_k_major || kind.b_k_major) pipeline(kAsyncBoth, 3);
+    if (!kind.a_k_major || !kind.b_k_major) pipeline(kAsyncUntransposed, 3);
+    if (knobs.max_parts > 1) vary(&Knobs::max_parts, {knobs.max_parts / 2, knobs.max_parts * 2});
+    vary(&Knobs::unroll, {1 - knobs.unroll});
+    vary(&Knobs::pdl, {1 - knobs.pdl});
+    if (knobs.async != kAsyncNone) vary(&Knobs::stages, {2, 3, 4});
+    if (query.shape.m > int64_t{8} * knobs.tile_m) vary(&Knobs::band, {4, 16});
+    std::vector<Config> configs(found.size());
+    std::ranges::transform(found, configs.begin(),
+                           [&](const Knobs& next) { return gemm::config_of(family_, next); });
+    return configs;
+  }
+
+ private:
+  const Family& family_ = find_family("simt");
+};
+
+}  // namespace
+}  // namespace tilehound::simt
+
+namespace tilehound::gemm {
+
+const Model& simt_model() {
+  static const simt::SimtModel model;
+  return model;
+}
+
+Config simt_general_config() {
+  return config_of(
+      simt_model().family(),
+      simt::Knobs{
+          .tile_m = 64, .tile_n = 64, .thread_m = 4, .thread_n = 8, .load_a = 1, .load_b = 1, .store = 1});
+}
+
+}  // namespace tilehound::gemm
