@@ -35,6 +35,7 @@ file(GLOB_RECURSE kernel_files CONFIGURE_DEPENDS kernels/*)
 add_custom_command(
   OUTPUT "${generated}/embedded.cpp"
   BYPRODUCTS "${generated}/knobs/hopper.hpp" "${generated}/knobs/portable.hpp" "${generated}/knobs/flash.hpp"
+             "${generated}/knobs/simt.hpp"
   COMMAND "${CMAKE_COMMAND}" "-DKERNELS=${PROJECT_SOURCE_DIR}/kernels" "-DOUTPUT=${generated}/embedded.cpp"
           "-DKNOBS=${generated}/knobs" -P "${PROJECT_SOURCE_DIR}/cmake/generate_kernel_files.cmake"
   DEPENDS ${kernel_files} cmake/generate_kernel_files.cmake cmake/wgmma_shapes.cmake
@@ -67,6 +68,16 @@ add_layer(referee th_ops)
 add_layer(search th_referee th_db)
 add_layer(evolve th_search)
 include(cmake/notes.cmake)
+
+file(GLOB_RECURSE standalone_files CONFIGURE_DEPENDS standalone/* src/ops/* src/gpu/*)
+add_custom_command(
+  OUTPUT "${generated}/standalone.cpp"
+  COMMAND "${CMAKE_COMMAND}" "-DROOT=${PROJECT_SOURCE_DIR}" "-DOUTPUT=${generated}/standalone.cpp"
+          -P "${PROJECT_SOURCE_DIR}/cmake/embed_standalone.cmake"
+  DEPENDS ${standalone_files} cmake/embed_standalone.cmake
+  VERBATIM)
+add_layer(emit th_evolve)
+target_sources(th_emit PRIVATE "${generated}/standalone.cpp")
 
 # The C library. Hiding the archives' symbols is also what lets Debian's libsqlite3.a, which is compiled for
 # programs, link into a shared library.

@@ -74,6 +74,7 @@ class Parser {
     add_tune();
     add_shapes_and_plan();
     add_bench_and_verify();
+    add_explain_and_emit();
     add_run();
     add_database_commands();
     add_evolve();
@@ -265,6 +266,36 @@ class Parser {
     add_mode(verify, "Only this mode's winners");
     add_family_option(verify);
     add_device_option(verify);
+  }
+
+  CLI::App& add_kernel_command(const char* name, const char* help, Exit (*run)(const Arguments&)) {
+    CLI::App& command = add_command(app_, name, help, run);
+    add_sources(command, true);
+    add_mode(command, "Whose winner to prefer: mixed (default), offline or server");
+    command.add_option("--config", arguments_.configs, "This config instead of the winner")
+        ->expected(1)
+        ->allow_extra_args(false);
+    add_family_option(command);
+    add_gpu_option(command, "The GPU whose kernel to take (default: this machine's, else h100)");
+    add_device_option(command);
+    add_jobs_option(command);
+    return command;
+  }
+
+  void add_explain_and_emit() {
+    CLI::App& explain = add_kernel_command(
+        "explain", "Describe a kernel, or measure what each optimisation buys", explain_command);
+    CLI::Option* show = explain.add_option("--show", arguments_.show, "Print its code instead")
+                            ->check(CLI::IsMember({"source", "ptx", "sass"}));
+    explain
+        .add_flag("--ladder", arguments_.ladder,
+                  "Climb to it from a naive kernel, one optimisation at a time")
+        ->excludes(show);
+
+    CLI::App& emit = add_kernel_command("emit", "Write a kernel as standalone CUDA source, with its launcher",
+                                        emit_command);
+    emit.add_option("-o,--output", arguments_.output, "The folder to write")->type_name("DIR")->required();
+    emit.add_flag("--force", arguments_.force, "Replace files that differ");
   }
 
   void add_run() {

@@ -37,6 +37,9 @@ struct Arguments {
   int top = 5;
   std::vector<std::string> configs;
   std::vector<std::string> families;
+  std::string show;  // Empty without --show.
+  bool ladder = false;
+  std::filesystem::path output;
   bool measurements = false;
   std::filesystem::path pack;
   std::filesystem::path report;      // Empty without --report.

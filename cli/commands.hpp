@@ -12,6 +12,9 @@ Exit tune_command(const Arguments& arguments);
 Exit bench_command(const Arguments& arguments);
 Exit verify_command(const Arguments& arguments);
 
+Exit explain_command(const Arguments& arguments);
+Exit emit_command(const Arguments& arguments);
+
 // Becomes the program, and so returns only if that cannot start.
 Exit run_command(const Arguments& arguments);
 

@@ -13,11 +13,6 @@ constexpr auto kRight = Listing::Column::kRight;
 
 constexpr size_t kLossesNamed = 10;
 
-std::string choice_name(search::Choice choice) {
-  if (choice == search::Choice::kWinner) return "winner";
-  return choice == search::Choice::kFirstChoice ? "first_choice" : "given";
-}
-
 std::vector<Row> report_rows(const std::vector<Report>& reports, const Target& target) {
   std::vector<std::string> baselines;
   for (const Report& report : reports) collect_baseline_names(report.comparison, baselines);
@@ -118,6 +113,11 @@ std::string objective_text(const Objective& objective) {
   if (objective.mode == Mode::kServer) text += formatted(" (gap {} us)", objective.gap_us);
   if (objective.constraints.any()) text += formatted(" ({})", describe(objective.constraints));
   return text;
+}
+
+std::string choice_name(search::Choice choice) {
+  if (choice == search::Choice::kWinner) return "winner";
+  return choice == search::Choice::kFirstChoice ? "first_choice" : "given";
 }
 
 std::string status_name(Status status) {

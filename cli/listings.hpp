@@ -19,6 +19,7 @@ Row target_row(const Objective& objective, const std::string& gpu);
 // "mixed", or "server (gap 5000 us)".
 std::string objective_text(const Objective& objective);
 
+std::string choice_name(search::Choice choice);
 std::string status_name(search::Status status);
 
 // Adds those that `names` lacks, so that every row can have the same keys.

@@ -20,6 +20,7 @@ LAYERS = [
     "src/referee",
     "src/search",
     "src/evolve",
+    "src/emit",
     "dropin",
     "cli",
 ]

@@ -21,6 +21,9 @@ CubinPtr compile_afresh(const Program& program, std::string& log);
 // The NVRTC library that is in use. Throws as compiler_version() does.
 std::string compiler_path();
 
+// The program's PTX, compiled afresh. Throws as compile() does.
+std::string compile_to_ptx(const Program& program);
+
 // Why a compiled kernel could not be cached, for a front end to show. Empty if that has not happened.
 std::string cache_warning();
 

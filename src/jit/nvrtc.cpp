@@ -13,7 +13,8 @@
 // clang-format off
 #define TILEHOUND_NVRTC_ENTRIES(X) \
   X(nvrtcVersion) X(nvrtcGetErrorString) X(nvrtcCreateProgram) X(nvrtcDestroyProgram) X(nvrtcCompileProgram) \
-  X(nvrtcGetProgramLogSize) X(nvrtcGetProgramLog) X(nvrtcGetCUBINSize) X(nvrtcGetCUBIN)
+  X(nvrtcGetProgramLogSize) X(nvrtcGetProgramLog) X(nvrtcGetCUBINSize) X(nvrtcGetCUBIN) \
+  X(nvrtcGetPTXSize) X(nvrtcGetPTX)
 // clang-format on
 
 namespace tilehound::jit {
@@ -96,7 +97,7 @@ std::string job_key(const Job& job) {
                                 join(job.options, " "), job.headers->hash, job.source));
 }
 
-Compiled run_nvrtc(const Job& job) {
+Compiled run_nvrtc(const Job& job, std::string* ptx) {
   std::vector<const char*> names;
   std::vector<const char*> texts;
   std::vector<const char*> options;
@@ -124,6 +125,10 @@ Compiled run_nvrtc(const Job& job) {
   }
 
   size_t size = 0;
+  if (ptx != nullptr && nvrtc().nvrtcGetPTXSize(program, &size) == NVRTC_SUCCESS && size > 0) {
+    ptx->resize(size - 1);  // The size counts the terminator.
+    nvrtc().nvrtcGetPTX(program, ptx->data());
+  }
   nvrtc().nvrtcGetCUBINSize(program, &size);
   std::string image(size, '\0');
   if (size == 0 || nvrtc().nvrtcGetCUBIN(program, image.data()) != NVRTC_SUCCESS) {
@@ -135,6 +140,12 @@ Compiled run_nvrtc(const Job& job) {
 CubinPtr cubin_of(Compiled compiled) {
   if (compiled.kind != Compiled::Kind::kCubin) throw Error(Cause::kCompile, compiled.bytes);
   return make_cubin(std::move(compiled.bytes));
+}
+
+std::string compile_to_ptx(const Program& program) {
+  std::string ptx;
+  cubin_of(run_nvrtc(make_job(program), &ptx));
+  return ptx;
 }
 
 std::string encode(const Compiled& compiled) { return static_cast<char>(compiled.kind) + compiled.bytes; }

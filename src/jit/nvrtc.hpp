@@ -30,7 +30,7 @@ struct Compiled {
 // These load NVRTC, and throw Cause::kUnavailable if it is missing.
 Job make_job(const Program& program);
 std::string job_key(const Job& job);  // Covers the compiler too.
-Compiled run_nvrtc(const Job& job);
+Compiled run_nvrtc(const Job& job, std::string* ptx = nullptr);
 
 // Throws Cause::kCompile with the reason if there is no cubin.
 CubinPtr cubin_of(Compiled compiled);

@@ -17,16 +17,6 @@ bool take_token(std::string_view& text, std::string_view token) {
   return true;
 }
 
-std::vector<std::string> quoted_includes(std::string_view text) {
-  std::vector<std::string> names;
-  for (std::string_view line : split(text, '\n')) {
-    if (take_token(line, "#") && take_token(line, "include") && take_token(line, "\"")) {
-      names.emplace_back(line.substr(0, line.find('"')));
-    }
-  }
-  return names;
-}
-
 const std::string* find_header(const std::string& name, const std::map<std::string, std::string>& extra) {
   if (const auto found = extra.find(name); found != extra.end()) return &found->second;
   const auto found = embedded_files().find(name);
@@ -34,6 +24,11 @@ const std::string* find_header(const std::string& name, const std::map<std::stri
 }
 
 }  // namespace
+
+std::string_view quoted_include(std::string_view line) {
+  const bool includes = take_token(line, "#") && take_token(line, "include") && take_token(line, "\"");
+  return includes ? line.substr(0, line.find('"')) : "";
+}
 
 HeadersPtr collect_headers(std::string_view root, const std::map<std::string, std::string>& extra) {
   std::vector<std::string> pending = {std::string(root)};
@@ -47,7 +42,10 @@ HeadersPtr collect_headers(std::string_view root, const std::map<std::string, st
     // A missing file may be inside an #if for the host. If it is needed, the compiler says so, with the line.
     const std::string* text = find_header(name, extra);
     if (text == nullptr || !headers.files.emplace(name, *text).second) continue;
-    for (std::string& included : quoted_includes(*text)) pending.push_back(std::move(included));
+    for (const std::string_view line : split(*text, '\n')) {
+      if (const std::string_view included = quoted_include(line); !included.empty())
+        pending.emplace_back(included);
+    }
   }
 
   std::string listing;

@@ -19,6 +19,9 @@ using HeadersPtr = std::shared_ptr<const Headers>;
 // Everything under kernels/, embedded at build time.
 const std::map<std::string, std::string, std::less<>>& embedded_files();
 
+// The file that a line includes with quotes; empty if it does not.
+std::string_view quoted_include(std::string_view line);
+
 // `root` and all that it includes with quotes, directly or not. Files come from `extra` first, then from the
 // embedded ones. The hash therefore changes only with files that the program can see.
 HeadersPtr collect_headers(std::string_view root, const std::map<std::string, std::string>& extra = {});
@@ -40,5 +43,8 @@ CubinPtr make_cubin(std::string image);
 // The initial bytes of an `extern "C" __device__` variable, read from the ELF image with no GPU.
 // Throws Cause::kCompile if the image is damaged.
 std::optional<std::string> read_variable(const Cubin& cubin, std::string_view name);
+
+// The registers that each thread of a kernel has at launch. Nothing if there is no such kernel.
+std::optional<int> read_registers(const Cubin& cubin, std::string_view kernel);
 
 }  // namespace tilehound::jit

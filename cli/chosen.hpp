@@ -1,0 +1,28 @@
+// The one kernel that explain and emit speak of.
+#pragma once
+
+#include <optional>
+
+#include "inputs.hpp"
+#include "search/report.hpp"
+
+namespace tilehound::cli {
+
+struct Chosen {
+  sources::Entry entry;
+  Target target;  // With a winner, the objective is the one that it won under.
+  search::Choice choice = search::Choice::kFirstChoice;
+  Config config;
+  jit::Program program;
+  jit::CubinPtr cubin;                   // Of `program`.
+  std::optional<Comparison> comparison;  // A winner's stored figures.
+};
+
+// For each problem --config, else its winner (this mode's, else any), else the cost model's first choice. A
+// config that cannot run a problem is bad input.
+std::vector<Chosen> choose_kernels(const sources::Workload& workload, const Arguments& arguments);
+
+// "the winner", "the given config" or "the cost model's first choice".
+std::string choice_text(search::Choice choice);
+
+}  // namespace tilehound::cli

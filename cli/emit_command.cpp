@@ -1,0 +1,65 @@
+// emit: kernels as folders of source files.
+#include "base/error.hpp"
+#include "base/files.hpp"
+#include "chosen.hpp"
+#include "commands.hpp"
+#include "console.hpp"
+#include "emit/emit.hpp"
+#include "listings.hpp"
+
+namespace tilehound::cli {
+namespace {
+
+// People edit what they emit, so no file is replaced unless it is asked for.
+void require_room_for(const std::filesystem::path& folder, const emit::Files& files) {
+  for (const auto& [name, text] : files) {
+    std::error_code ignored;
+    if (!std::filesystem::exists(std::filesystem::symlink_status(folder / name, ignored)) ||
+        read_file(folder / name) == text)
+      continue;
+    fail(Cause::kBadInput,
+         "{} is there already, and differs; name another folder, or replace it with --force",
+         (folder / name).string());
+  }
+}
+
+}  // namespace
+
+Exit emit_command(const Arguments& arguments) {
+  if (arguments.output.empty()) fail(Cause::kBadInput, "the folder's name is empty");
+  const sources::Workload workload = read_workload(arguments);
+  if (workload.entries.empty()) return nothing_to_do(workload, arguments);
+  const std::vector<Chosen> kernels = choose_kernels(workload, arguments);
+
+  Listing listing{.columns = {{"problem"}, {"kernel"}, {"folder"}, {"config"}}};
+  std::vector<std::pair<std::filesystem::path, emit::Files>> folders;
+  for (const Chosen& chosen : kernels) {
+    const Problem& problem = *chosen.entry.problem;
+    const double tuned_us = chosen.comparison ? chosen.comparison->us : 0;
+    const std::string name = emit::name_of(problem);
+    const auto& [folder, files] = folders.emplace_back(
+        kernels.size() == 1 ? arguments.output : arguments.output / name,
+        emit::standalone_files({problem, chosen.target, chosen.config, *chosen.cubin, tuned_us}));
+    if (!arguments.force) require_room_for(folder, files);
+
+    const std::string config = to_string(chosen.config);
+    listing.lines.push_back({problem.label(), choice_text(chosen.choice), folder.string(), config});
+    Row& row = listing.rows.emplace_back(entry_row(chosen.entry));
+    append(row, target_row(chosen.target.objective, chosen.target.device.name));
+    append(row, {{"config", config},
+                 {"kernel", choice_name(chosen.choice)},
+                 {"tilehound_us", known(tuned_us)},
+                 {"name", name},
+                 {"folder", folder.string()}});
+  }
+  for (const auto& [folder, files] : folders) {
+    for (const auto& [name, text] : files) write_file_atomically(folder / name, text);
+  }
+  listing.summary.push_back(
+      formatted("For the {}. In a folder, `make && ./example` checks and times its kernel.",
+                kernels.front().target.device.name));
+  print(listing, arguments.format);
+  return exit_status(workload, Exit::kDone);
+}
+
+}  // namespace tilehound::cli

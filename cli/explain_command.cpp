@@ -1,0 +1,268 @@
+// explain: a kernel in words, its code, or the ladder that leads up to it.
+#include <algorithm>
+#include <cstdio>
+
+#include "base/error.hpp"
+#include "chosen.hpp"
+#include "commands.hpp"
+#include "console.hpp"
+#include "emit/listing.hpp"
+#include "jit/compiler.hpp"
+#include "jit/pool.hpp"
+#include "listings.hpp"
+#include "ops/guide.hpp"
+#include "search/ladder.hpp"
+
+namespace tilehound::cli {
+namespace {
+
+void write_out(const std::string& text) { std::fwrite(text.data(), 1, text.size(), stdout); }
+
+std::string heading(const Chosen& chosen) {
+  return formatted("{} on {}, mode {}", chosen.entry.problem->label(), chosen.target.device.name,
+                   objective_text(chosen.target.objective));
+}
+
+Row chosen_row(const Chosen& chosen) {
+  Row row = entry_row(chosen.entry);
+  append(row, target_row(chosen.target.objective, chosen.target.device.name));
+  return row;
+}
+
+double teraflops(const Problem& problem, double us) { return us > 0 ? problem.flops() / us / 1e6 : 0; }
+
+// ---- In words
+
+struct Facts {
+  Footprint footprint;
+  int registers = 0;
+  int blocks_per_sm = 0;
+  double limit_us = 0;
+  bool limited_by_memory = false;
+  double predicted_us = 0;
+  double us = 0;  // Measured if possible, else predicted. 0 if neither.
+};
+
+int blocks_that_fit(const Footprint& footprint, int registers, const gpu::Device& device) {
+  constexpr int kRegistersOnSm = 65536;
+  constexpr int kRegisterUnit = 8;
+  constexpr int kMostBlocks = 16;  // Some GPUs allow more.
+  const int threads_on_sm = device.compute % 10 == 0 && device.compute < 120 ? 2048 : 1536;
+  const int threads = (footprint.threads + 31) / 32 * 32;
+  const int allotted = (std::max(registers, 1) + kRegisterUnit - 1) / kRegisterUnit * kRegisterUnit;
+  return std::min({kRegistersOnSm / (allotted * threads), threads_on_sm / threads, kMostBlocks,
+                   device.shared_per_sm / (footprint.shared_bytes + gpu::kReservedSharedBytes)});
+}
+
+Facts facts_of(const Chosen& chosen) {
+  const Problem& problem = *chosen.entry.problem;
+  const gpu::Device& device = chosen.target.device;
+  const Guide& guide = guide_of(problem);
+  Facts facts{.footprint = guide.footprint(problem, *chosen.cubin),
+              .registers = jit::read_registers(*chosen.cubin, "tilehound_kernel").value_or(0),
+              .limit_us = limit_us(problem, device),
+              .limited_by_memory = problem.bytes() / device.sustained_bandwidth >
+                                   problem.flops() / problem.relative_rate(device) / device.sustained_flops,
+              .predicted_us = guide.predict_us(problem, chosen.target, chosen.config)};
+  facts.blocks_per_sm = blocks_that_fit(facts.footprint, facts.registers, device);
+  facts.us = chosen.comparison ? chosen.comparison->us : facts.predicted_us;
+  return facts;
+}
+
+std::string time_text(const Chosen& chosen, const Facts& facts) {
+  if (facts.us == 0) return "unknown; `tilehound bench` measures it";
+  const Problem& problem = *chosen.entry.problem;
+  std::string text = formatted("{} us, {}: {:.1f} TFLOP/s, {:.0f} GB/s", microseconds_text(facts.us),
+                               chosen.comparison ? "measured when it was tuned" : "predicted",
+                               teraflops(problem, facts.us), problem.bytes() / facts.us / 1e3);
+  if (const Baseline* best = chosen.comparison ? best_baseline(*chosen.comparison) : nullptr) {
+    text += formatted("; {:.3f}x {} ({} us)", speedup(*chosen.comparison), best->name,
+                      microseconds_text(best->us));
+  }
+  return text;
+}
+
+std::string description(const Chosen& chosen, const Facts& facts) {
+  const Family& family = *chosen.config.family;
+  Listing knobs{.columns = {{"knob"}, {"value", Listing::Column::kRight}, {"meaning"}}};
+  for (size_t i = 0; i < family.knobs.size(); ++i) {
+    knobs.lines.push_back(
+        {family.knobs[i].name, std::to_string(chosen.config.values[i]), family.knobs[i].meaning});
+  }
+  const Footprint& footprint = facts.footprint;
+  std::string text = formatted("{}: {}\n{}\n\n{}\n", heading(chosen), choice_text(chosen.choice),
+                               to_string(chosen.config), to_table(knobs));
+  text += formatted("work       {}\n", footprint.work);
+  text += formatted(
+      "resources  {} threads with {} registers each, and {} bytes of shared memory; {} on an SM{}\n",
+      footprint.threads, facts.registers, footprint.shared_bytes,
+      "room for " + counted(facts.blocks_per_sm, "block"),
+      footprint.cluster > 1 ? formatted("; clusters of {}", footprint.cluster) : "");
+  text += formatted("time       {}\n", time_text(chosen, facts));
+  text += formatted("limit      {} us, set by {} and a launch", microseconds_text(facts.limit_us),
+                    facts.limited_by_memory ? "memory bandwidth" : "arithmetic");
+  if (facts.us > 0) {
+    text += formatted("; the {} time is {:.2f}x that", chosen.comparison ? "measured" : "predicted",
+                      facts.us / facts.limit_us);
+  }
+  return printable(text + "\n");
+}
+
+Row facts_row(const Chosen& chosen, const Facts& facts) {
+  Row row = chosen_row(chosen);
+  append(row, {{"config", to_string(chosen.config)}, {"kernel", choice_name(chosen.choice)}});
+  const Comparison comparison = chosen.comparison.value_or(Comparison{});
+  std::vector<std::string> baselines;
+  collect_baseline_names(comparison, baselines);
+  append(row, comparison_row(comparison, baselines));
+  append(row, {{"predicted_us", known(facts.predicted_us)},
+               {"limit_us", facts.limit_us},
+               {"limited_by", facts.limited_by_memory ? "memory" : "arithmetic"},
+               {"threads", int64_t{facts.footprint.threads}},
+               {"registers", int64_t{facts.registers}},
+               {"shared_bytes", int64_t{facts.footprint.shared_bytes}},
+               {"blocks_per_sm", int64_t{facts.blocks_per_sm}},
+               {"cluster", int64_t{facts.footprint.cluster}},
+               {"work", facts.footprint.work}});
+  return row;
+}
+
+// ---- As code
+
+std::string code_of(const Chosen& chosen, std::string_view form) {
+  if (form == "ptx") return jit::compile_to_ptx(chosen.program);
+  return form == "sass" ? emit::sass_listing(*chosen.cubin) : emit::source_listing(chosen.program);
+}
+
+void describe_kernels(const std::vector<Chosen>& kernels, const Arguments& arguments) {
+  Listing listing;
+  for (const Chosen& chosen : kernels) {
+    const Facts facts = facts_of(chosen);
+    if (arguments.format != Format::kTable) {
+      Row& row = listing.rows.emplace_back(facts_row(chosen, facts));
+      if (!arguments.show.empty()) row.emplace_back(arguments.show, code_of(chosen, arguments.show));
+      continue;
+    }
+    if (&chosen != &kernels.front()) write_out("\n");
+    write_out(arguments.show.empty() ? description(chosen, facts)
+                                     : formatted("// {}\n// {}\n\n{}", heading(chosen),
+                                                 to_string(chosen.config), code_of(chosen, arguments.show)));
+  }
+  print(listing, arguments.format);
+}
+
+// ---- The ladder
+
+double rung_us(const search::Report& report) {
+  if (report.status == search::Status::kMeasured) return report.comparison.us;
+  return report.status == search::Status::kPredicted ? report.predicted_us : 0;
+}
+
+std::string rung_remark(const search::Rung& rung) {
+  if (!rung.step.objection.empty()) return "left out: " + rung.step.objection;
+  if (rung.report.status == search::Status::kFailed) return "failed: " + rung.report.reason;
+  return rung.report.status == search::Status::kNotReached ? "not reached" : rung.step.meaning;
+}
+
+std::string ratio_text(double ratio) { return ratio > 0 ? formatted("{:.2f}x", ratio) : "-"; }
+
+Listing ladder_listing(const Chosen& chosen, const std::vector<search::Rung>& rungs, bool measured) {
+  constexpr auto kRight = Listing::Column::kRight;
+  const Problem& problem = *chosen.entry.problem;
+  const double limit = limit_us(problem, chosen.target.device);
+  Listing listing{.columns = {{"step"},
+                              {measured ? "us" : "predicted us", kRight},
+                              {"TFLOP/s", kRight},
+                              {"gain", kRight},
+                              {"of limit", kRight},
+                              {"what changes"}},
+                  .summary = {formatted("{}: {}.", heading(chosen),
+                                        measured ? "each time is of a kernel that passed the referee's checks"
+                                                 : "every time is predicted, and nothing was run")}};
+  std::vector<std::string> baselines;
+  for (const search::Rung& rung : rungs) collect_baseline_names(rung.report.comparison, baselines);
+
+  const search::Report* previous = nullptr;
+  for (const search::Rung& rung : rungs) {
+    const search::Report& report = rung.report;
+    const double us = rung_us(report);
+    // A prediction says nothing about a measurement.
+    const double gain =
+        us > 0 && previous != nullptr && previous->status == report.status ? rung_us(*previous) / us : 0;
+    if (us > 0) previous = &report;
+    const bool guessed = measured && report.status == search::Status::kPredicted;
+    listing.lines.push_back({rung.step.name, (guessed ? "predicted " : "") + microseconds_text(us),
+                             us > 0 ? formatted("{:.1f}", teraflops(problem, us)) : "-", ratio_text(gain),
+                             us > 0 ? formatted("{:.1f}%", 100 * limit / us) : "-", rung_remark(rung)});
+
+    Row& row = listing.rows.emplace_back(chosen_row(chosen));
+    append(row, {{"step", rung.step.name}, {"meaning", rung.step.meaning}, {"config", report.config}});
+    append(row, comparison_row(report.comparison, baselines));
+    append(row, {{"predicted_us", known(report.predicted_us)},
+                 {"limit_us", limit},
+                 {"gain", known(gain)},
+                 {"status", rung.step.objection.empty() ? status_name(report.status) : "left_out"},
+                 {"reason", known(rung.step.objection + report.reason)}});
+  }
+  if (const Baseline* best = best_baseline(rungs.back().report.comparison)) {
+    listing.summary.push_back(formatted("Beside the last step, the best baseline ({}) took {} us.",
+                                        best->name, microseconds_text(best->us)));
+  }
+  return listing;
+}
+
+Exit climb_ladders(const std::vector<Chosen>& kernels, const Arguments& arguments) {
+  // A GPU that is named is one to predict for.
+  const bool measured = arguments.gpu.empty() && why_no_gpu().empty();
+  const auto referee = measured ? referee::start_referee({.gpu = arguments.device, .warn = note}) : nullptr;
+  jit::CompilePool pool(arguments.jobs);
+  catch_interrupts();
+  const search::Host host{
+      .compile = [&](const jit::Program& program) { return pool.submit(program); },
+      .interrupted = interrupted,
+      .progress = [](const search::Progress& progress) { show_progress("climbing", progress); }};
+
+  Exit status = Exit::kDone;
+  Listing all;
+  for (const Chosen& chosen : kernels) {
+    std::vector<LadderStep> steps =
+        guide_of(*chosen.entry.problem).ladder(*chosen.entry.problem, chosen.target.device);
+    steps.push_back({choice_name(chosen.choice), to_string(chosen.config), chosen.config});
+    const std::vector<search::Rung> rungs =
+        search::climb(chosen.entry, steps, chosen.target, referee.get(), host);
+    clear_progress();
+    const Listing listing = ladder_listing(chosen, rungs, measured);
+    if (arguments.format == Format::kTable) {
+      if (&chosen != &kernels.front()) write_out("\n");
+      print(listing, Format::kTable);
+    } else {
+      all.rows.insert(all.rows.end(), listing.rows.begin(), listing.rows.end());
+      all.summary.insert(all.summary.end(), listing.summary.begin(), listing.summary.end());
+    }
+    for (const search::Rung& rung : rungs) {
+      if (rung.report.status != search::Status::kFailed) continue;
+      note(formatted("{}: {}", rung.report.config, rung.report.reason));
+      status = Exit::kFailed;
+    }
+    if (interrupted()) {
+      note("interrupted");
+      status = Exit::kFailed;
+      break;
+    }
+  }
+  print(all, arguments.format);
+  return status;
+}
+
+}  // namespace
+
+Exit explain_command(const Arguments& arguments) {
+  const sources::Workload workload = read_workload(arguments);
+  if (workload.entries.empty()) return nothing_to_do(workload, arguments);
+  const std::vector<Chosen> kernels = choose_kernels(workload, arguments);
+  if (arguments.ladder) return exit_status(workload, climb_ladders(kernels, arguments));
+  describe_kernels(kernels, arguments);
+  return exit_status(workload, Exit::kDone);
+}
+
+}  // namespace tilehound::cli

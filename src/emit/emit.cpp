@@ -1,0 +1,109 @@
+#include "emit/emit.hpp"
+
+#include <algorithm>
+#include <cctype>
+
+#include "base/error.hpp"
+#include "base/hash.hpp"
+#include "ops/guide.hpp"
+#include "referee/race.hpp"
+
+namespace tilehound::emit {
+namespace {
+
+using Values = std::map<std::string, std::string, std::less<>>;
+
+std::string operation_name(const Problem& problem) {
+  return std::get<std::string>(problem.fields().at(0).second);
+}
+
+std::string filled_in(std::string_view pattern, const Values& values) {
+  std::string text;
+  bool is_name = false;
+  for (const std::string_view piece : split(pattern, '@')) {
+    const auto value = values.find(piece);
+    if (is_name && value == values.end()) fail(Cause::kInternal, "there is no value for @{}@", piece);
+    text += is_name ? value->second : piece;
+    is_name = !is_name;
+  }
+  return text;
+}
+
+// A family may define its entry points in any namespace, but nvcc's host code looks for them in the global
+// one.
+std::string using_directives(const jit::Program& program, const Family& family) {
+  constexpr std::string_view kKeyword = "namespace ";
+  std::string directives;
+  for (const std::string_view line : split(program.headers->files.at(family.source_path), '\n')) {
+    if (!line.starts_with(kKeyword) || !line.ends_with('{') || line == "namespace {") continue;
+    const std::string_view name =
+        line.substr(kKeyword.size(), line.find_first_of(" {", kKeyword.size()) - kKeyword.size());
+    directives += formatted("using namespace {};\n", name);
+  }
+  return directives;
+}
+
+Values values_of(const Request& request, const jit::Program& program) {
+  const auto& [problem, target, config, cubin, tuned_us] = request;
+  const Mode mode = target.objective.mode == Mode::kOffline ? Mode::kOffline : Mode::kMixed;
+  const bool comparable = tuned_us > 0 && mode == target.objective.mode;
+  std::vector<std::string> clusters;
+  for (const int count : target.device.clusters) clusters.push_back(std::to_string(count));
+  Values values{{"name", name_of(problem)},
+                {"label", problem.label()},
+                {"config", to_string(config)},
+                {"gpu", target.device.name},
+                {"architecture", program.architecture.substr(program.architecture.find('_') + 1)},
+                {"clusters", join(clusters, ", ")},
+                {"sm_limit", std::to_string(target.objective.constraints.sms)},
+                {"program", program.source + using_directives(program, *config.family)},
+                {"finish", jit::read_registers(cubin, "tilehound_finish") ? "tilehound_finish" : "nullptr"},
+                {"mode", std::string(to_string(mode))},
+                {"calls", std::to_string(referee::calls_per_sample(problem, {target.device, {.mode = mode}},
+                                                                   referee::kFullSample))},
+                {"tuned_us", formatted("{:.6g}", comparable ? tuned_us : 0)}};
+  for (auto& [name, text] : guide_of(problem).standalone_values(problem)) values[name] = std::move(text);
+  return values;
+}
+
+}  // namespace
+
+std::string name_of(const Problem& problem) {
+  constexpr size_t kLongest = 64;
+  const std::string operation = operation_name(problem);
+  const std::string label = problem.label();
+  std::string name = label.starts_with(operation) ? label : operation + " " + label;
+  // Where more than blanks is lost, two problems could come to share a name.
+  const bool plain = name.size() <= kLongest && name.find_first_of("_*/.(") == std::string::npos;
+  std::ranges::replace_if(
+      name, [](unsigned char c) { return std::isalnum(c) == 0; }, '_');
+  name.resize(std::min(name.size(), kLongest));
+  if (!plain) name += "_" + content_hash(problem.text()).substr(0, 6);
+  name.erase(std::unique(name.begin(), name.end(), [](char a, char b) { return a == '_' && b == '_'; }),
+             name.end());
+  return name;
+}
+
+Files standalone_files(const Request& request) {
+  const std::string operation = operation_name(request.problem);
+  const jit::Program program = request.problem.program(request.target.device, request.config);
+  const Values values = values_of(request, program);
+
+  Files known = embedded_sources();
+  known.insert(program.headers->files.begin(), program.headers->files.end());
+  Files files;
+  for (const char* name : {"kernel.h", "kernel.cu", "launcher.cpp", "example.cu", "Makefile", "README.md"}) {
+    auto pattern = known.find(formatted("templates/{}/{}.in", operation, name));
+    if (pattern == known.end()) pattern = known.find(formatted("templates/{}.in", name));
+    if (pattern == known.end())
+      fail(Cause::kUnavailable, "tilehound cannot emit the kernels of {}", operation);
+    files[name] = known[name] = filled_in(pattern->second, values);
+  }
+  for (const char* root : {"kernel.cu", "launcher.cpp", "example.cu"}) {
+    const jit::HeadersPtr headers = jit::collect_headers(root, known);
+    files.insert(headers->files.begin(), headers->files.end());
+  }
+  return files;
+}
+
+}  // namespace tilehound::emit

@@ -1,0 +1,34 @@
+// A kernel as a folder of source files that nvcc builds with nothing else.
+//
+// The kernel's headers and the operation's launcher are the very files that tilehound itself uses. What is
+// written around them comes from standalone/templates/, where @name@ stands for a value.
+#pragma once
+
+#include <map>
+#include <string>
+
+#include "ops/problem.hpp"
+
+namespace tilehound::emit {
+
+struct Request {
+  const Problem& problem;
+  const Target& target;
+  const Config& config;
+  const jit::Cubin& cubin;  // Of the config.
+  double tuned_us = 0;      // 0 if it was not measured.
+};
+
+// By their paths in the folder.
+using Files = std::map<std::string, std::string>;
+
+// A C++ identifier, and a folder's name: "gemm_16x4096x4096_f16_tn".
+std::string name_of(const Problem& problem);
+
+// Throws Cause::kUnavailable for an operation that has no folder under standalone/templates/.
+Files standalone_files(const Request& request);
+
+// standalone/, and the launchers' sources by their paths under src/. Embedded at build time.
+const Files& embedded_sources();
+
+}  // namespace tilehound::emit

@@ -1,0 +1,67 @@
+// What an operation can say about its kernels, for people. `explain` and `emit` know operations only through
+// this.
+#pragma once
+
+#include <map>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "ops/problem.hpp"
+
+namespace tilehound {
+
+// From a kernel's launch description.
+struct Footprint {
+  int threads = 0;
+  int shared_bytes = 0;
+  int cluster = 1;   // Blocks.
+  std::string work;  // A sentence on how the problem is divided.
+};
+
+// One optimisation, switched on in the config of the step before.
+struct LadderStep {
+  std::string name;
+  std::string meaning;
+  Config config;
+  std::string objection;  // Why this problem cannot take the step; empty if it can.
+};
+
+// Makes the steps of a ladder in turn. One that the problem cannot take is listed, and then left out.
+class LadderBuilder {
+ public:
+  LadderBuilder(const Problem& problem, const gpu::Device& device) : problem_(problem), device_(device) {}
+
+  // `config` is a whole config's text.
+  void start(std::string name, std::string meaning, std::string_view config);
+  // `knobs` is "name=value,...".
+  void add(std::string name, std::string meaning, std::string_view knobs);
+  // Goes back to the last step that the problem could take, of whichever family.
+  void resume();
+
+  const Family& family() const { return *base_.family; }
+  const std::vector<LadderStep>& steps() const { return steps_; }
+
+ private:
+  const Problem& problem_;
+  const gpu::Device& device_;
+  Config base_;
+  std::vector<LadderStep> steps_;
+};
+
+class Guide {
+ public:
+  virtual ~Guide() = default;
+
+  virtual Footprint footprint(const Problem& problem, const jit::Cubin& kernel) const = 0;
+  // Only for a config without objection. 0 if its family has no cost model.
+  virtual double predict_us(const Problem& problem, const Target& target, const Config& config) const = 0;
+  // From the plainest kernel that the built-in families have.
+  virtual std::vector<LadderStep> ladder(const Problem& problem, const gpu::Device& device) const = 0;
+  // What the operation's templates under standalone/ need to know of a problem, as C++ source.
+  virtual std::map<std::string, std::string> standalone_values(const Problem& problem) const = 0;
+};
+
+const Guide& guide_of(const Problem& problem);
+
+}  // namespace tilehound

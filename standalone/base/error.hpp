@@ -1,0 +1,31 @@
+// Stands in for tilehound's errors, without its formatting library. Every failure is a std::runtime_error.
+#pragma once
+
+#include <sstream>
+#include <stdexcept>
+#include <string>
+#include <string_view>
+
+namespace tilehound {
+
+enum class Cause { kBadInput, kUnavailable, kOutOfMemory, kGpu, kCompile, kInternal };
+
+// Each {} takes the next argument.
+template <class... Args>
+std::string formatted(std::string_view pattern, const Args&... arguments) {
+  std::ostringstream text;
+  [[maybe_unused]] const auto put = [&](const auto& argument) {
+    text << pattern.substr(0, pattern.find('{')) << argument;
+    pattern.remove_prefix(pattern.find('}') + 1);
+  };
+  (put(arguments), ...);
+  text << pattern;
+  return text.str();
+}
+
+template <class... Args>
+[[noreturn]] void fail(Cause /*cause*/, std::string_view pattern, const Args&... arguments) {
+  throw std::runtime_error(formatted(pattern, arguments...));
+}
+
+}  // namespace tilehound
