@@ -130,10 +130,14 @@ struct AttentionParams {
   HeadStrides lse_strides;
 };
 
-// Coordinates are (element, head, token, batch).
+// Coordinates are (element, head, token, batch, 0).
 //
 // With variable lengths, token t of a sequence that has `length` tokens and ends before token `end` is at
-// (element, head, longest - length + t, end). So TMA's own bounds keep a box out of the next sequence.
+// (element, head, kRaggedEnd - length + t, end, kRaggedEnd). The third dimension ends at kRaggedEnd, so TMA's
+// own bounds keep a box out of the next sequence. The last takes kRaggedEnd tokens off again, modulo 2^64
+// bytes: TMA has no negative strides, and faults if a map starts outside the memory.
+constexpr int kRaggedEnd = 1 << 30;
+
 struct AttentionMaps {
   TensorMap q;
   TensorMap k;

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "attention/flash/plan.h"
-#include "ptx/tma_4d.cuh"
+#include "ptx/tma_5d.cuh"
 
 namespace tilehound::flash {
 
@@ -74,18 +74,25 @@ __device__ __forceinline__ Walk walk_of(int first_key, int steps, bool backwards
                                      : Walk{first_key, last_key, Config::tile_keys};
 }
 
-// The TMA coordinates of a token of Q or O, and of K or V; see AttentionMaps.
-__device__ __forceinline__ int4 query_corner(const AttentionParams& params, const Job& job, int token) {
-  return {0, job.head, params.queries - job.queries + token,
-          params.query_starts == nullptr ? job.sequence : job.query_start + job.queries};
+// TMA's coordinates of a token of a sequence; see AttentionMaps.
+using Corner = ptx::Corner5d;
+
+__device__ __forceinline__ Corner corner_of(const AttentionParams& params, int sequence, int start,
+                                            int length, int head, int token) {
+  if (params.query_starts == nullptr) return {0, head, token, sequence, 0};
+  return {0, head, kRaggedEnd - length + token, start + length, kRaggedEnd};
 }
 
-__device__ __forceinline__ int4 key_corner(const AttentionParams& params, const Job& job, int token) {
-  return {0, static_cast<int>(params.schedule.group.quotient(job.head)), params.keys - job.keys + token,
-          params.query_starts == nullptr ? job.sequence : job.key_start + job.keys};
+__device__ __forceinline__ Corner query_corner(const AttentionParams& params, const Job& job, int token) {
+  return corner_of(params, job.sequence, job.query_start, job.queries, job.head, token);
 }
 
-__device__ __forceinline__ int4 in_slab(int4 corner, int slab) {
+__device__ __forceinline__ Corner key_corner(const AttentionParams& params, const Job& job, int token) {
+  return corner_of(params, job.sequence, job.key_start, job.keys, params.schedule.group.quotient(job.head),
+                   token);
+}
+
+__device__ __forceinline__ Corner in_slab(Corner corner, int slab) {
   corner.x = slab * kSlabElements;
   return corner;
 }

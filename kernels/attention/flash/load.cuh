@@ -7,13 +7,13 @@
 namespace tilehound::flash {
 
 template <class Visit>
-__device__ __forceinline__ void for_each_query_box(int4 corner, u32 group, Visit visit) {
+__device__ __forceinline__ void for_each_query_box(Corner corner, u32 group, Visit visit) {
 #pragma unroll 1
   for (u32 warp = group * kGroupWarps; warp < (group + 1) * kGroupWarps; ++warp) {
 #pragma unroll
     for (int slab = 0; slab < kPlan.slabs; ++slab) {
       visit(warp_rows_address(kPlan.query_offset, warp) + slab * kQuerySlabBytes,
-            in_slab({0, corner.y, corner.z + warp_token(warp), corner.w}, slab));
+            in_slab({0, corner.y, corner.z + warp_token(warp), corner.w, corner.v}, slab));
     }
   }
 }
@@ -23,19 +23,19 @@ __device__ __forceinline__ void load_queries(const AttentionParams& params, cons
   u32 number = 0;
   Jobs::for_each_job(params, cluster_index(), [&](const Job& job) {
     Announcements::job(number) = job;
-    const int4 corner = query_corner(params, job, job.token);
+    const Corner corner = query_corner(params, job, job.token);
     // The buffer is free only a step before it is needed again, which is too late to go to DRAM.
     if (!Config::q_registers && number > 0) {
 #pragma unroll 1
       for (u32 group = 0; group < Config::consumers; ++group) {
-        for_each_query_box(corner, group, [&](u32, int4 box) { ptx::prefetch_box_4d(&maps.q, box); });
+        for_each_query_box(corner, group, [&](u32, Corner box) { ptx::prefetch_box_5d(&maps.q, box); });
       }
     }
 #pragma unroll 1
     for (u32 group = 0; group < Config::consumers; ++group) {
       const u32 barrier = Announcements::acquire(number, group, kBytes);
-      for_each_query_box(corner, group, [&](u32 address, int4 box) {
-        ptx::load_box_4d<eviction_of(kEvictQueries)>(address, &maps.q, box, barrier);
+      for_each_query_box(corner, group, [&](u32 address, Corner box) {
+        ptx::load_box_5d<eviction_of(kEvictQueries)>(address, &maps.q, box, barrier);
       });
     }
     ++number;
@@ -45,16 +45,16 @@ __device__ __forceinline__ void load_queries(const AttentionParams& params, cons
 }
 
 // Each block of a cluster loads its share of the tile's keys for all of them.
-__device__ __forceinline__ void load_tile(Ring& ring, const TensorMap* map, int4 corner) {
+__device__ __forceinline__ void load_tile(Ring& ring, const TensorMap* map, Corner corner) {
   const u32 stage = ring.acquire();
 #pragma unroll
   for (int slab = 0; slab < kPlan.slabs; ++slab) {
     const u32 address =
         Ring::address(stage) + slab * kKeySlabBytes + block_rank() * kLaunch.key_box_tokens * kSlabRowBytes;
     if constexpr (Config::cluster == 1) {
-      ptx::load_box_4d<eviction_of(kEvictKeys)>(address, map, in_slab(corner, slab), full_barrier(stage));
+      ptx::load_box_5d<eviction_of(kEvictKeys)>(address, map, in_slab(corner, slab), full_barrier(stage));
     } else {
-      ptx::multicast_box_4d<eviction_of(kEvictKeys)>(address, map, in_slab(corner, slab), full_barrier(stage),
+      ptx::multicast_box_5d<eviction_of(kEvictKeys)>(address, map, in_slab(corner, slab), full_barrier(stage),
                                                      (1 << Config::cluster) - 1);
     }
   }
@@ -63,10 +63,10 @@ __device__ __forceinline__ void load_tile(Ring& ring, const TensorMap* map, int4
 __device__ __forceinline__ void load_keys_and_values(const AttentionParams& params,
                                                      const AttentionMaps& maps) {
   Ring ring;
-  int4 previous{0, -1, 0, 0};  // No head is negative.
+  Corner previous = corner_of(params, 0, 0, 0, -1, 0);  // No head is negative.
   Jobs::for_each_job(params, cluster_index(), [&](const Job& job) {
     const Walk walk = walk_of(job.first_key, job.steps, job.second);
-    int4 corner = key_corner(params, job, walk.first + block_rank() * kLaunch.key_box_tokens);
+    Corner corner = key_corner(params, job, walk.first + block_rank() * kLaunch.key_box_tokens);
 #pragma unroll 1
     for (int step = job.steps; step > 0; --step, corner.z += walk.stride) {
       load_tile(ring, &maps.k, corner);

@@ -56,7 +56,7 @@ __device__ __forceinline__ void store_from_registers(const Sums& sums, int row, 
 
 // Each warp has a buffer and a box of its own, so it waits for no other.
 __device__ __forceinline__ void store_staged(const Sums& sums, const float (&factor)[2], const TensorMap* map,
-                                             int4 corner, u32 warp) {
+                                             Corner corner, u32 warp) {
   const u32 buffer = warp_rows_address(kPlan.output_offset, warp);
   ptx::wait_for_store_reads();
   __syncwarp();
@@ -72,7 +72,7 @@ __device__ __forceinline__ void store_staged(const Sums& sums, const float (&fac
   if (ptx::elect_one()) {
 #pragma unroll
     for (int slab = 0; slab < kPlan.slabs; ++slab) {
-      ptx::store_box_4d<eviction_of(kEvictQueries)>(map, in_slab(corner, slab),
+      ptx::store_box_5d<eviction_of(kEvictQueries)>(map, in_slab(corner, slab),
                                                     buffer + slab * kQuerySlabBytes);
     }
     ptx::commit_stores();

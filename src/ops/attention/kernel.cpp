@@ -14,6 +14,8 @@ namespace tilehound::attention {
 namespace {
 
 constexpr i64 kElementBytes = 2;
+// kRaggedEnd times this is a multiple of 2^64.
+constexpr i64 kTokenStrideLimit = i64{1} << 34;
 
 // Keeps a stranger's description from dividing by zero or overflowing in the launcher.
 bool is_plausible(const AttentionLaunch& launch) {
@@ -60,7 +62,7 @@ const char* layout_objection(const Tensor& tensor) {
       return "a stride is negative, or 2^39 or more";
     if (stride * kElementBytes % 16 != 0) return "the strides of Q, K, V and O must be multiples of 8";
   }
-  return nullptr;
+  return tensor.strides.token < kTokenStrideLimit ? nullptr : "the stride between tokens is 2^34 or more";
 }
 
 TensorMap describe_to_tma(const Tensor& tensor, const AttentionParams& call, int head_size, int box_heads,
@@ -68,25 +70,27 @@ TensorMap describe_to_tma(const Tensor& tensor, const AttentionParams& call, int
   const auto bytes = [](i64 stride) { return static_cast<cuuint64_t>(stride * kElementBytes); };
   const bool variable = call.query_starts != nullptr;
   const cuuint64_t token_bytes = bytes(tensor.strides.token);
-  const cuuint64_t sizes[] = {static_cast<cuuint64_t>(head_size), static_cast<cuuint64_t>(tensor.heads),
-                              static_cast<cuuint64_t>(tensor.longest),
-                              static_cast<cuuint64_t>(variable ? tensor.total + 1 : call.batch)};
+  const auto count = [](int value) { return static_cast<cuuint64_t>(value); };
+  const cuuint64_t sizes[] = {
+      count(head_size), count(tensor.heads), count(variable ? kRaggedEnd : tensor.longest),
+      count(variable ? tensor.total + 1 : call.batch), count(variable ? kRaggedEnd + 1 : 1)};
   const cuuint64_t strides[] = {bytes(tensor.strides.head), token_bytes,
-                                variable ? token_bytes : bytes(tensor.strides.batch)};
-  const cuuint32_t box[] = {64, static_cast<cuuint32_t>(box_heads), static_cast<cuuint32_t>(box_tokens), 1};
-  const cuuint32_t every_element[] = {1, 1, 1, 1};
-  const uintptr_t origin = reinterpret_cast<uintptr_t>(tensor.data) - (variable ? sizes[2] * token_bytes : 0);
+                                variable ? token_bytes : bytes(tensor.strides.batch),
+                                variable ? bytes(kTokenStrideLimit - tensor.strides.token) : 0};
+  const cuuint32_t box[] = {64, static_cast<cuuint32_t>(box_heads), static_cast<cuuint32_t>(box_tokens), 1,
+                            1};
+  const cuuint32_t every_element[] = {1, 1, 1, 1, 1};
 
   CUtensorMap encoded;
   gpu::check(gpu::driver().cuTensorMapEncodeTiled(
-                 &encoded, CU_TENSOR_MAP_DATA_TYPE_UINT16, 4, std::bit_cast<void*>(origin), sizes, strides,
+                 &encoded, CU_TENSOR_MAP_DATA_TYPE_UINT16, 5, const_cast<void*>(tensor.data), sizes, strides,
                  box, every_element, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
                  CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
              "describing a tensor to TMA");
   return std::bit_cast<TensorMap>(encoded);
 }
 
-// A limit on a length says nothing once it passes the total, and would move a map's origin far out.
+// No sequence is longer than all of them together, and the schedule is better for knowing that.
 AttentionParams with_tight_lengths(AttentionParams call) {
   if (call.query_starts == nullptr) return call;
   call.queries = std::clamp(call.total_queries, 1, call.queries);
