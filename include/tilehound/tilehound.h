@@ -101,7 +101,9 @@ TILEHOUND_API void tilehound_destroy(tilehound_context* context);
 
 /* ---- GEMM ---- */
 
-enum { TILEHOUND_F16 = 1, TILEHOUND_BF16 = 2, TILEHOUND_F32 = 3 };
+/* F32 inputs are multiplied exactly. TF32 inputs are floats too, which may be rounded to 10 bits of fraction.
+ */
+enum { TILEHOUND_F16 = 1, TILEHOUND_BF16 = 2, TILEHOUND_F32 = 3, TILEHOUND_TF32 = 4 };
 
 enum {
   TILEHOUND_LAYOUT_TN = 0, /* a[m * lda + k], b[n * ldb + k]: x @ w.T */
@@ -117,9 +119,9 @@ enum {
  * and B are not read. If beta is 0, C is not read. */
 typedef struct tilehound_gemm_args {
   size_t struct_size;
-  int32_t a_type; /* F16 or BF16. */
+  int32_t a_type; /* F16, BF16, F32 or TF32. */
   int32_t b_type; /* The same as A's. */
-  int32_t d_type; /* A's, or F32. Also that of C and the bias. */
+  int32_t d_type; /* A's if that has 16 bits, or F32. Also that of C and the bias. */
   int32_t layout;
   int64_t m;
   int64_t n;

@@ -108,7 +108,7 @@ def _launch(o: Tensor, call: Attention) -> str | None:
     """None once the attention is on the stream, or else the reason to leave it to PyTorch."""
     if o.device.type != _cuda.DEVICE_TYPE:
         return "device"
-    if o.dtype not in DTYPES:
+    if o.dtype not in (torch.float16, torch.bfloat16):
         return "dtype"
     size = o.shape[3]
     if size != call.q.shape[3] or size % 8 != 0 or size > _MAX_HEAD_SIZE:

@@ -8,10 +8,21 @@ from torch import Tensor
 from ._gpus import Addresses
 from ._native import Call
 
-DTYPES = {torch.float16: 1, torch.bfloat16: 2}  # TILEHOUND_F16 and TILEHOUND_BF16.
+DTYPES = {torch.float16: 1, torch.bfloat16: 2, torch.float32: 3}  # TILEHOUND_F16, _BF16 and _F32.
 
 # TILEHOUND_LAYOUT_..., by whether A and B are contiguous in K.
 _LAYOUTS = {(True, True): 0, (True, False): 1, (False, False): 2, (False, True): 3}
+
+
+def allows_tf32() -> bool:
+    """If so, PyTorch's own float32 products are several times faster than exact ones, and are left to it."""
+    settings = torch.backends.cuda.matmul
+    # Once a program has used the newer setting, reading the older one raises.
+    return (
+        settings.fp32_precision == "tf32"
+        if hasattr(settings, "fp32_precision")
+        else bool(settings.allow_tf32)
+    )
 
 
 class Matrix(NamedTuple):

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from . import _cuda, _gpus
-from ._calls import DTYPES, translate
+from ._calls import DTYPES, allows_tf32, translate
 
 _library = torch.library.Library("tilehound", "DEF")
 _library.define(
@@ -52,7 +52,7 @@ def _launch(
     """None once the product is on the stream, or else the reason to leave it to PyTorch."""
     if a.device.type != _cuda.DEVICE_TYPE:
         return "device"
-    if a.dtype not in DTYPES:
+    if a.dtype not in DTYPES or (a.dtype == torch.float32 and allows_tf32()):
         return "dtype"
     if a.numel() == 0 or b.numel() == 0:
         return "shape"

@@ -20,7 +20,7 @@ from torch.compiler import is_dynamo_compiling
 from torch.nn import functional
 
 from . import _cuda, _gpus
-from ._calls import DTYPES, translate
+from ._calls import DTYPES, allows_tf32, translate
 from ._gpus import fallbacks, plans
 from ._native import Call, Gpu
 
@@ -84,6 +84,8 @@ def product(x: Tensor, w: Tensor, bias: Tensor | None, is_linear: bool, tuned_on
         return None
     dtype = x.dtype
     if _is_any_autocast_enabled() and dtype != torch.get_autocast_dtype(_cuda.DEVICE_TYPE):
+        return None
+    if dtype is torch.float32 and allows_tf32():
         return None
     try:
         key: tuple[object, ...]

@@ -14,8 +14,8 @@ size_t read_struct_size(const void* given, size_t least, const char* name) {
 }
 
 Dtype read_type(int32_t value, const char* field) {
-  return read_constant(value, field, "TILEHOUND_F16, TILEHOUND_BF16 or TILEHOUND_F32",
-                       std::array{Dtype::kF16, Dtype::kBf16, Dtype::kF32}, TILEHOUND_F16);
+  return read_constant(value, field, "TILEHOUND_F16, TILEHOUND_BF16, TILEHOUND_F32 or TILEHOUND_TF32",
+                       std::array{Dtype::kF16, Dtype::kBf16, Dtype::kF32, Dtype::kTf32}, TILEHOUND_F16);
 }
 
 int read_extent(int64_t value, const char* field, int64_t most) {

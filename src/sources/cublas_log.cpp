@@ -37,8 +37,8 @@ std::optional<LoggedCall> begin_logged_call(std::string_view line, int64_t numbe
 void add_logged_argument(LoggedCall& call, std::string_view line) {
   const std::string_view name = between(line, "i!  ", ':').value_or("");
   const size_t value = line.find("val=");
-  if (value != kNowhere &&
-      is_one_of(name, {"transa", "transb", "m", "n", "k", "Atype", "Btype", "Ctype", "batchCount"})) {
+  if (value != kNowhere && is_one_of(name, {"transa", "transb", "m", "n", "k", "Atype", "Btype", "Ctype",
+                                            "computeType", "batchCount"})) {
     call.garbled |= !call.arguments.emplace(name, trimmed(line.substr(value + 4))).second;
   }
 }
@@ -75,6 +75,7 @@ std::optional<Product> logged_product(const LoggedCall& call) {
   const std::string_view type = type_by_letter(call.function.front());
   set_recorded_types(product, call.value("Atype", type), call.value("Btype", type),
                      call.value("Ctype", type));
+  set_recorded_compute(product, call.value("computeType"));
   if (batched && !contains(call.function, "strided")) {
     product.obstacle = "batches given as arrays of pointers are not supported";
   }

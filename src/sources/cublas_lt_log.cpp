@@ -82,6 +82,7 @@ std::optional<Product> lt_product(std::string_view call) {
                        beta->substr(0, beta->find('e')).find_first_of("123456789") != kNowhere;
   set_lt_epilogue(product, lt_field(*compute, "epilogue=", "DEFAULT"), reads_c, d->row_major);
   set_recorded_types(product, a->type, b->type, d->type);
+  set_recorded_compute(product, lt_field(*compute, "computeType=", ""));
   if (!a->strided || !b->strided || !d->strided) {
     product.obstacle = "tiled orders and arrays of pointers are not supported";
   }

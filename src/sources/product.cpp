@@ -204,6 +204,10 @@ void set_recorded_types(Product& product, std::string_view a, std::string_view b
   }
 }
 
+void set_recorded_compute(Product& product, std::string_view compute) {
+  if (product.dtype == "f32" && contains(compute, "FAST_TF32")) product.dtype = "tf32";
+}
+
 std::optional<Property> property_named(std::string_view name) {
   const std::string key = squeezed(name.substr(0, name.find('(')));  // "M (tokens)"
   if (key == "op") return Property::kOp;

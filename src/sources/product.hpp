@@ -51,6 +51,8 @@ std::optional<std::string> known_dtype(std::string_view spelling);
 
 // The types as a library's record names them. One that is unknown, or a mixed pair, becomes the obstacle.
 void set_recorded_types(Product& product, std::string_view a, std::string_view b, std::string_view out);
+// After the types. `compute` is cuBLAS's compute type, by which a program asks for TF32.
+void set_recorded_compute(Product& product, std::string_view compute);
 
 // The properties that a user can state, as columns of a table or as name=value.
 enum class Property {

@@ -130,23 +130,25 @@ TEST_F(Explaining, EmitWritesTheWinnerAndKeepsEditedFilesUnlessForced) {
   EXPECT_NE(read_file(folder / "out/kernel.cu"), "mine");
 }
 
-// One program of two kernels, of two families.
+// One program with kernels of two families, and another operation's launcher.
 TEST_F(Explaining, EmittedKernelsBuildWithNvccAloneAndLinkTogether) {
-  const nlohmann::json rows =
-      run({"emit", "16x64x4096", "33x35x37", "--epilogue", "bias+gelu", "-o", folder / "out", "--json"})
-          .rows();
-  ASSERT_EQ(rows.size(), 2);
+  const nlohmann::json rows = run({"emit", "16x64x4096", "33x35x37", "attention:heads=2,q=64,d=64",
+                                   "--epilogue", "bias+gelu", "-o", folder / "out", "--json"})
+                                  .rows();
+  ASSERT_EQ(rows.size(), 3);
   if (!is_installed("nvcc")) GTEST_SKIP() << "needs nvcc";
   const std::string first = rows[0]["folder"];
   const std::string second = rows[1]["folder"];
+  const std::string third = rows[2]["folder"];
   const auto nvcc = [](const std::string& include, Words words) {
     words.insert(words.begin(), {"nvcc", "-std=c++20", "--expt-relaxed-constexpr", "-gencode",
                                  "arch=compute_90a,code=sm_90a", "-I" + include});
     EXPECT_NO_THROW(output_of(words));
   };
   nvcc(second, {"-c", second + "/kernel.cu", "-o", folder / "second.o"});
+  nvcc(third, {"-c", third + "/launcher.cpp", "-o", folder / "third.o"});
   nvcc(first, {first + "/example.cu", first + "/kernel.cu", first + "/launcher.cpp", folder / "second.o",
-               "-o", folder / "example"});
+               folder / "third.o", "-o", folder / "example"});
 }
 
 class GpuExplaining : public ::testing::Test {
@@ -171,6 +173,8 @@ TEST_F(GpuExplaining, EmittedExamplesAreRightAndNoticeAWrongKernel) {
   const std::vector<Words> problems = {
       {"200x1024x512"},
       {"128x128x16384", "--dtype", "f32", "--layout", "nn"},
+      {"attention:heads=4,kv_heads=2,q=300,kv=500,d=64,causal"},
+      {"300x256x128", "--groups", "5", "--epilogue", "bias+swiglu"},
       {"33x105x107", "--dtype", "bf16", "--epilogue", "silu(acc + bias) + residual"}};
   const auto build_and_run = [](const std::filesystem::path& place) {
     output_of({"make", "-C", place});
@@ -178,7 +182,7 @@ TEST_F(GpuExplaining, EmittedExamplesAreRightAndNoticeAWrongKernel) {
   };
   std::vector<std::future<std::string>> outputs;
   for (Words words : problems) {
-    const std::filesystem::path place = folder / words[0];
+    const std::filesystem::path place = folder / std::to_string(outputs.size());
     words.insert(words.begin(), {"emit", "-o", place});
     ASSERT_TRUE(ended(run(words), 0));
     outputs.push_back(std::async(std::launch::async, build_and_run, place));

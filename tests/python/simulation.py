@@ -17,8 +17,8 @@ UNTUNED, OPERANDS = 1, 3  # TILEHOUND_MISS_...
 
 def _view(dtype_code: int, address: int, shape: tuple[int, ...], strides: tuple[int, ...]) -> Tensor:
     span = 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
-    memory = (ctypes.c_uint16 * span).from_address(address)
-    dtype = {1: torch.float16, 2: torch.bfloat16}[dtype_code]
+    dtype = {1: torch.float16, 2: torch.bfloat16, 3: torch.float32}[dtype_code]
+    memory = (ctypes.c_uint8 * (span * dtype.itemsize)).from_address(address)
     return torch.frombuffer(memory, dtype=dtype).as_strided(shape, strides)
 
 

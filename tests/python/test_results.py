@@ -137,7 +137,7 @@ def test_cpu_tensors_go_to_pytorch_and_are_counted() -> None:
 def test_other_types_and_empty_and_sparse_tensors_go_to_pytorch(device: str) -> None:
     a = whole_numbers(8, 8, device=device)
     with counting(fallback=4, fallback_dtype=1, fallback_shape=2, fallback_tensor=1):
-        assert_exact(tilehound.matmul(a.float(), a.float()), a @ a)
+        assert_exact(tilehound.matmul(a.double(), a.double()), a @ a)
         assert tilehound.linear(a[:0], a).shape == (0, 8)
         assert_exact(tilehound.linear(a[:, :0], a[:, :0], a[0]), a[0].expand(8, 8))
         assert_exact(tilehound.matmul(a.float().to_sparse(), a.float()), a @ a)

@@ -36,7 +36,7 @@ TEST(Arguments, EachFaultIsNamed) {
       {[](Args& args) { args.struct_size = 0; }, "struct_size is 0"},
       {[](Args& args) { args.struct_size = 1 << 20; }, "sizeof(tilehound_gemm_args)"},
       {[](Args& args) { args.a_type = 0; }, "a_type is 0"},
-      {[](Args& args) { args.d_type = 4; }, "d_type is 4"},
+      {[](Args& args) { args.d_type = 99; }, "d_type is 99"},
       {[](Args& args) { args.layout = -1; }, "layout is -1"},
       {[](Args& args) { args.b_type = TILEHOUND_BF16; }, "of one type", TILEHOUND_UNSUPPORTED},
       {[](Args& args) { args.d_type = TILEHOUND_BF16; }, "not bf16", TILEHOUND_UNSUPPORTED},

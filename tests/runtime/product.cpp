@@ -24,6 +24,8 @@ const gpu::Context& primary_context() {
   return *context;
 }
 
+size_t bytes_of(int32_t type) { return type == TILEHOUND_F32 || type == TILEHOUND_TF32 ? 4 : 2; }
+
 // A batch of rows x columns matrices, somewhere in the arena.
 struct Matrix {
   int32_t type;
@@ -34,7 +36,7 @@ struct Matrix {
   int64_t ld = 0;
   int64_t stride = 0;
 
-  size_t element_bytes() const { return type == TILEHOUND_F32 ? 4 : 2; }
+  size_t element_bytes() const { return bytes_of(type); }
   size_t at(int64_t matrix, int64_t row, int64_t column) const {
     return start + element_bytes() * (matrix * stride + (row_major ? row * ld + column : column * ld + row));
   }
@@ -117,7 +119,7 @@ std::vector<int8_t> fill_matrix(const Matrix& matrix, int64_t batch, std::minstd
 
 float load_element(const std::byte* place, int32_t type) {
   uint32_t bits = 0;
-  std::memcpy(&bits, place, type == TILEHOUND_F32 ? 4 : 2);
+  std::memcpy(&bits, place, bytes_of(type));
   if (type == TILEHOUND_F16) return static_cast<float>(std::bit_cast<_Float16>(static_cast<uint16_t>(bits)));
   return std::bit_cast<float>(type == TILEHOUND_BF16 ? bits << 16 : bits);
 }
@@ -144,7 +146,7 @@ void store_element(std::byte* place, int32_t type, float value) {
   auto bits = std::bit_cast<uint32_t>(value);
   if (type == TILEHOUND_F16) bits = std::bit_cast<uint16_t>(static_cast<_Float16>(value));
   if (type == TILEHOUND_BF16) bits = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
-  std::memcpy(place, &bits, type == TILEHOUND_F32 ? 4 : 2);
+  std::memcpy(place, &bits, bytes_of(type));
 }
 
 Product::Product(const Case& spec, size_t scratch_bytes, Arena& arena, CUstream stream)

@@ -125,6 +125,13 @@ TEST(CublasLtLog, BetaOrderAndEpilogueAreRead) {
   EXPECT_TRUE(mentions(first("[Trace]", "[Api]"), "CUBLASLT_LOG_LEVEL=2"));
 }
 
+TEST(CublasLtLog, OnlyF32InputsBecomeTf32AndOnlyIfTheCallAsks) {
+  Lines expected = kRun;
+  expected.back() = "30 13 7 1 tf32 f32 nn *1";
+  EXPECT_EQ(lines_of(read_bytes(replaced(fixture("cublaslt.log"), "COMPUTE_32F", "COMPUTE_32F_FAST_TF32"))),
+            expected);
+}
+
 TEST(CublasLtLog, CallsAreNotCountedAgainFromACublasLogInTheSameFile) {
   EXPECT_EQ(lines_of(read_bytes(fixture("cublas.log") + fixture("cublaslt.log"))), kRun);
 }
