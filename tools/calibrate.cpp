@@ -78,7 +78,7 @@ std::vector<Group> read_groups(const std::string& path) {
 // its configs share counts less.
 double loss(const std::vector<Group>& groups, const Rates& rates) {
   constexpr double kSharedWeight = 0.25;
-  const auto robust = [](double error) { return std::sqrt(error * error + 0.0004); };
+  const auto robust = [](double error) { return std::sqrt(error * error + 0.0001); };
   double total = 0;
   std::vector<std::pair<double, double>> errors;
   for (const Group& group : groups) {

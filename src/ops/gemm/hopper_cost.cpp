@@ -39,17 +39,24 @@ class Estimate {
     const double l2 = l2_bytes();
     const double dram = dram_bytes();
     const double dram_us = dram / (rates_.dram_share * query_.device.sustained_bandwidth * 1e-6);
-    const double shared = soft_max(soft_max(l2 / rates_.l2_rate, dram_us), power_us(l2, dram));
-    return launch_us() + first_load_us() + soft_max(sm_us(), shared) + last_store_us() + reduction_us();
+    const double shared = soft_max(l2 / rates_.l2_rate, dram_us);
+    // The first stage competes with the rest of the first lap.
+    const double ramp = rates_.ramp * dram_us * std::min(1.0, knobs_.stages / steps_);
+    const double busy = sm_us();
+    const double slowdown = std::pow(std::max(1.0, power_us(l2, dram) / busy), rates_.throttling);
+    const double work = soft_max(ramp + busy * slowdown, shared);
+    return launch_us() + first_load_us() + work + last_store_us() + reduction_us();
   }
 
  private:
   static double real(int64_t value) { return static_cast<double>(value); }
 
-  double soft_max(double a, double b) const {
+  double soft_max(double a, double b) const { return soft_max(a, b, rates_.softness); }
+
+  static double soft_max(double a, double b, double softness) {
     const double high = std::max(a, b);
     const double ratio = std::min(a, b) / high;
-    return high * (1 + rates_.softness * ratio * ratio * ratio);
+    return high * (1 + softness * ratio * ratio * ratio);
   }
 
   bool overlaps() const { return knobs_.pdl != kNextAfterExit && query_.mode == Mode::kOffline; }
@@ -86,11 +93,10 @@ class Estimate {
 
     const double extents = tile_m_ * narrowness(plan_.a) + tile_n_ * narrowness(plan_.b);
     const double loads = sharing_ * 2 * extents * std::min<double>(knobs_.tile_k, k_) / rates_.sm_rate;
-    const double busy = soft_max(products, loads);
+    const double busy = soft_max(products, loads, rates_.step_softness);
     if (steps_ <= knobs_.stages) return busy;
-    const bool warm = knobs_.prefetch >= steps_;
-    const double lap = (warm ? rates_.warm_latency : rates_.load_latency) + 2 * busy / sharing_;
-    return soft_max(busy, lap / knobs_.stages * (1 - knobs_.stages / steps_));
+    const double lap = rates_.load_latency + 2 * busy / sharing_;
+    return soft_max(busy, lap / knobs_.stages * (1 - knobs_.stages / steps_), rates_.lap_softness);
   }
 
   int pieces(const OperandPlan& operand) const {
@@ -186,11 +192,7 @@ class Estimate {
   double power_us(double l2, double dram) const {
     const double flops = 2 * batch_ * m_ * n_ * k_;
     const double shared = flops / (2 * 16 * kWgmmaRows * plan_.columns) * wgmma_bytes();
-    // Tensor cores multiply whole tiles, and SMs without work still draw power.
-    const double paid =
-        2 * sharing_ * steps_ * knobs_.tile_m * knobs_.tile_n * knobs_.tile_k * query_.device.sms;
-    const double energy = flops + rates_.power_per_idle_sm * std::max(0.0, paid - flops) +
-                          rates_.power_per_l2_byte * l2 + rates_.power_per_dram_byte * dram +
+    const double energy = flops + rates_.power_per_l2_byte * l2 + rates_.power_per_dram_byte * dram +
                           rates_.power_per_shared_byte * shared;
     const double us = energy / (rates_.power_share * query_.device.sustained_flops * 1e-6);
     return us * us / (us + rates_.power_delay);

@@ -102,13 +102,11 @@ void choose_details(const Query& query, Knobs& knobs) {
   const bool several_rounds = work.jobs > work.clusters;
   const bool offline = query.mode == Mode::kOffline;
   knobs.pdl = offline ? kNextAfterWait : kNextAfterExit;
-  // Where many blocks share each tile, a prefetch costs each of them little, and may as well go deep.
-  const bool shared = !several_rounds && std::min(work.rows, work.columns) >= 4;
-  knobs.prefetch = !offline ? 0 : shared ? 16 : 4;
+  knobs.prefetch = offline ? 4 : 0;
   knobs.evict = several_rounds ? kEvictD : kEvictA | kEvictB;
   // In one wave, the 16 blocks of a GPC should cover a square. In several, all blocks in flight should.
-  const int square = knobs.tile_m > 2 * knobs.tile_n ? 2 : 2 * knobs.tile_m < knobs.tile_n ? 8 : 4;
-  knobs.band = !several_rounds ? square : knobs.tile_m * knobs.cluster_m > 128 ? 8 : 16;
+  knobs.band = several_rounds ? 8 : 4;
+  knobs.warm = !offline && knobs.tile_m + knobs.tile_n <= 96 && query.shape.k <= 256 ? 4 : 0;
 
   for (const int store : {kStoreDeferred, kStoreStaged, kStoreDirect}) {
     knobs.store = store;
@@ -235,17 +233,15 @@ std::vector<Knobs> variations(const Query& query, const Knobs& knobs) {
   const bool laps = steps_of_a_block(knobs, work) > knobs.stages;
   const bool offline = query.mode == Mode::kOffline;
   regroup(1, 1);
-  if (!offline && !several_rounds) vary(&Knobs::warm, {laps ? 1 : 2});
-  if (offline) vary(&Knobs::pdl, {kNextAfterLoads});
-  if (work.rows > 1) vary(&Knobs::band, {knobs.band / 2, 2 * knobs.band});
-  vary(&Knobs::evict, {0});
-  if (knobs.split_k == 1) vary(&Knobs::store, {kStoreStaged, several_rounds ? kStoreDeferred : kStoreDirect});
   if (laps && work.rows > 1) regroup(2, 1);
   if (laps && work.columns > 1) regroup(1, 2);
+  if (!offline && !laps) vary(&Knobs::warm, {knobs.warm == 0 ? 4 : 0});
+  if (offline) vary(&Knobs::pdl, {kNextAfterLoads});
+  if (work.rows > 1) vary(&Knobs::band, {2 * knobs.band, knobs.band / 2});
+  if (knobs.split_k == 1) vary(&Knobs::store, {kStoreStaged, several_rounds ? kStoreDeferred : kStoreDirect});
   if (!offline) vary(&Knobs::pdl, {kNextAfterWait});
-  if (offline) vary(&Knobs::prefetch, {several_rounds ? 0 : 16, 4});
-  if (!offline) vary(&Knobs::warm, {several_rounds ? 1 : 4});
-  vary(&Knobs::evict, {query.shape.m < query.shape.n ? kEvictB : kEvictA});
+  if (offline) vary(&Knobs::prefetch, {several_rounds ? 0 : 16, 8});
+  vary(&Knobs::evict, {query.shape.m < query.shape.n ? kEvictB : kEvictA, 0});
   if (several_rounds) vary(&Knobs::band, {1});
   // Unused stages take up room, and so keep too many blocks of the next kernel off an SM.
   vary(&Knobs::stages, {2 * knobs.stages, knobs.stages + 1, knobs.stages - 1});
@@ -269,11 +265,20 @@ class HopperModel final : public gemm::Model {
 
   std::vector<Candidate> propose(const Query& query, size_t count) const override {
     // Arrangements of one tile are alike, and the model errs alike on them: a short list takes only a few.
-    const size_t for_each_tile = std::max<size_t>(3, count / 16);
+    constexpr size_t kLeastForEachTile = 3;
+    const size_t for_each_tile = std::max(kLeastForEachTile, count / 16);
     std::vector<Scored> all;
     for (const Knobs& tile : tile_choices(query)) {
-      const std::vector<Scored> found = arrangements(query, tile);
-      std::copy_n(found.begin(), std::min(for_each_tile, found.size()), std::back_inserter(all));
+      const auto first = static_cast<std::ptrdiff_t>(all.size());
+      for (const Scored& next : arrangements(query, tile)) {
+        // Clusters make little difference, and are left to neighbours() unless the list is long.
+        const auto splits_alike = [&](const Scored& other) {
+          return other.knobs.split_k == next.knobs.split_k && other.knobs.parts == next.knobs.parts;
+        };
+        if (for_each_tile == kLeastForEachTile && std::any_of(all.begin() + first, all.end(), splits_alike))
+          continue;
+        if (all.size() < first + for_each_tile) all.push_back(next);
+      }
     }
     std::ranges::stable_sort(all, {}, &Scored::us);
     all.resize(std::min(count, all.size()));
