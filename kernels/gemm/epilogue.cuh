@@ -9,18 +9,24 @@ namespace tilehound {
 
 constexpr bool kGated = Config::kind.gated();
 
-// What an element's row, or its column, gives the epilogue. A factor multiplies the sum.
+// What an element's row, and its column, give the epilogue: just as they were loaded, so that they can be
+// fetched long before their use. A factor is an FP8 operand's scale.
 struct RowTerms {
-  float factor = 1;  // Includes alpha.
+  float factor = 1;
   float scale = 0;
 };
 
 struct ColumnTerms {
   float factor = 1;
   float up_factor = 1;
-  float bias = 0;
-  float up_bias = 0;
+  u32 bias = 0;
+  u32 up_bias = 0;
   float scale = 0;
+};
+
+struct LineTerms {
+  RowTerms row;
+  ColumnTerms column;
 };
 
 // For one matrix of a batch, or one group. Rows and columns are D's; outside D, terms are meaningless, and
@@ -28,7 +34,9 @@ struct ColumnTerms {
 // then store them.
 struct Epilogue {
   static constexpr Dtype kOut = Config::kind.out;
-  static constexpr bool kRowFactors = Config::kind.scaling == Scaling::kRow;
+  static constexpr bool kBias = Config::kind.bias;
+  static constexpr bool kTensorFactors = Config::kind.scaling == Scaling::kTensor;
+  static constexpr bool kLineFactors = Config::kind.scaling == Scaling::kRow;
   static constexpr bool kRowScales = Config::kind.formula.uses(Op::kRowScale);
   static constexpr bool kColumnScales = Config::kind.formula.uses(Op::kColumnScale);
 
@@ -42,16 +50,15 @@ struct Epilogue {
 
   // The value of D[row, column], before rounding. `up` is the other sum of a gated pair.
   __device__ __forceinline__ float finish(float sum, int row, int column, float up = 0) const {
-    const float c = c_at(row, column);
-    return combine(sum, up, row_terms(row), column_terms(column), c);
+    const u32 c = c_bits(row, column);
+    return combine(sum, up, {row_terms(row), column_terms(column)}, c);
   }
 
   // The same in pieces, for a family that fetches terms ahead.
   __device__ __forceinline__ RowTerms row_terms(int row) const {
-    RowTerms terms{.factor = params.alpha};
-    if constexpr (Config::kind.scaling == Scaling::kTensor)
-      terms.factor *= *first_scale(params.a_scales) * *first_scale(params.b_scales);
-    if constexpr (kRowFactors) terms.factor *= line_scale(params.a_scales, row, row < params.m);
+    RowTerms terms;
+    if constexpr (kTensorFactors) terms.factor = *first_scale(params.a_scales);
+    if constexpr (kLineFactors) terms.factor = line_scale(params.a_scales, row, row < params.m);
     if constexpr (kRowScales) {
       const i64 first = Config::kind.grouped ? 0 : i64{batch} * params.m;
       terms.scale = row < params.m ? params.row_scale[first + row] : 0.0F;
@@ -62,28 +69,30 @@ struct Epilogue {
   __device__ __forceinline__ ColumnTerms column_terms(int column) const {
     const bool wanted = column < columns();
     ColumnTerms terms;
-    if constexpr (kRowFactors) terms.factor = line_scale(params.b_scales, column, wanted);
-    if constexpr (kRowFactors && kGated)
+    if constexpr (kTensorFactors) terms.factor = terms.up_factor = *first_scale(params.b_scales);
+    if constexpr (kLineFactors) terms.factor = line_scale(params.b_scales, column, wanted);
+    if constexpr (kLineFactors && kGated)
       terms.up_factor = line_scale(params.b_scales, columns() + column, wanted);
-    if constexpr (Config::kind.bias) terms.bias = bias_at(column, wanted);
-    if constexpr (Config::kind.bias && kGated) terms.up_bias = bias_at(columns() + column, wanted);
+    if constexpr (kBias) terms.bias = bias_bits(column, wanted);
+    if constexpr (kBias && kGated) terms.up_bias = bias_bits(columns() + column, wanted);
     if constexpr (kColumnScales) terms.scale = wanted ? params.column_scale[column] : 0.0F;
     return terms;
   }
 
-  __device__ __forceinline__ float c_at(int row, int column) const {
+  __device__ __forceinline__ u32 c_bits(int row, int column) const {
     if constexpr (!Config::kind.reads_c) return 0;
     const i64 index = batch * params.stride_c + row * params.ldc + column;
-    return inside(row, column) ? ptx::load_element<kOut>(params.c, index) : 0.0F;
+    return inside(row, column) ? ptx::load_bits<kOut>(params.c, index) : 0;
   }
 
-  __device__ __forceinline__ float combine(float sum, float up, RowTerms row, ColumnTerms column,
-                                           float c) const {
-    return evaluate({.acc = row.factor * sum * column.factor,
-                     .up = row.factor * up * column.up_factor,
-                     .bias = column.bias,
-                     .up_bias = column.up_bias,
-                     .residual = c,
+  __device__ __forceinline__ float combine(float sum, float up, const LineTerms& lines, u32 c) const {
+    const auto& [row, column] = lines;
+    const float factor = params.alpha * row.factor;
+    return evaluate({.acc = factor * column.factor * sum,
+                     .up = factor * column.up_factor * up,
+                     .bias = ptx::from_bits<kOut>(column.bias),
+                     .up_bias = ptx::from_bits<kOut>(column.up_bias),
+                     .residual = ptx::from_bits<kOut>(c),
                      .row_scale = row.scale,
                      .column_scale = column.scale},
                     params.beta);
@@ -110,9 +119,9 @@ struct Epilogue {
     return wanted ? first_scale(scales)[i64{line} * scales.line_stride] : 0.0F;
   }
 
-  __device__ float bias_at(int index, bool wanted) const {
+  __device__ u32 bias_bits(int index, bool wanted) const {
     const i64 first = Config::kind.grouped ? batch * params.stride_bias : 0;
-    return wanted ? ptx::load_element<kOut>(params.bias, first + index) : 0.0F;
+    return wanted ? ptx::load_bits<kOut>(params.bias, first + index) : 0;
   }
 };
 

@@ -53,4 +53,35 @@ class GroupWalk {
   u32 first_tile_ = 0;  // and the index of its first job.
 };
 
+// One block's jobs, grouped or not.
+template <const GemmLaunch& kLaunch>
+class JobWalk {
+  using Tiles = Scheduler<kLaunch>;
+
+ public:
+  // False if there is no job, which only groups can cause.
+  __device__ __forceinline__ bool find(const GemmParams& params, Job& job) {
+    if constexpr (kLaunch.kind.grouped) return groups_.find(params, index_, job);
+    job = Tiles::job(params.schedule, index_);
+    return true;
+  }
+
+  __device__ __forceinline__ bool find_next(const GemmParams& params, Job& job) {
+    return Tiles::advance(params.schedule, index_) && find(params, job);
+  }
+
+  template <class Work>
+  __device__ __forceinline__ void for_each(const GemmParams& params, Work work) {
+    do {
+      Job job{};
+      if (!find(params, job)) break;
+      work(job);
+    } while (Tiles::advance(params.schedule, index_));
+  }
+
+ private:
+  u32 index_ = Tiles::first_index();
+  GroupWalk<kLaunch> groups_;
+};
+
 }  // namespace tilehound

@@ -70,7 +70,8 @@ struct GemmKind {
   bool operator==(const GemmKind&) const = default;
 };
 
-// A TMA box, in elements. The swizzle is as wide as the inner side. All zero where a matrix needs no map.
+// A TMA box, in elements, or in pairs of FP8 elements. The swizzle is as wide as the inner side. All zero
+// where a matrix needs no map.
 struct Box {
   int inner = 0;
   int outer = 0;
@@ -208,12 +209,24 @@ struct alignas(64) TensorMap {
 // Coordinates are (inner, outer, batch); a matrix whose batch stride is 0 has only batch 0. A box that hangs
 // over an edge is slow, so a K-major operand has a second map, whose box has just the rows that are left over
 // after its last whole box.
+//
+// Grouped, A has no second map. A gated pair's B comes with 8 rows of each half in turn: its coordinates are
+// (inner, 0, 0, outer / 16, batch). FP8's inner coordinates count pairs.
 struct GemmMaps {
   TensorMap a;
   TensorMap b;
   TensorMap d;
   TensorMap a_edge;
   TensorMap b_edge;
+};
+
+// What a kernel takes instead if it declares c_box.
+template <bool kWithC>
+struct GemmMapsWith : GemmMaps {};
+
+template <>
+struct GemmMapsWith<true> : GemmMaps {
+  TensorMap c;
 };
 
 }  // namespace tilehound

@@ -44,11 +44,18 @@ __device__ __forceinline__ void copy_async_if(bool wanted, u32 target, const voi
 // Makes a group, which may be empty, of this thread's copies since the last one.
 __device__ __forceinline__ void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
+// This thread arrives at the barrier once its copies so far have landed.
+__device__ __forceinline__ void arrive_after_copies(u32 barrier) {
+  asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(barrier) : "memory");
+}
+
 // Returns once all but the newest kPending of this thread's groups have landed.
 template <int kPending>
 __device__ __forceinline__ void wait_for_copies() {
   asm volatile("cp.async.wait_group %0;" : : "n"(kPending) : "memory");
 }
+
+__device__ __forceinline__ void wait_for_all_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 // `wanted ? source[kIndex] : 0`, with no branch. The value has a register of its own, so that the thread need
 // not wait for it before its first use.

@@ -40,6 +40,17 @@ __device__ __forceinline__ float load_element(const void* array, i64 index) {
   }
 }
 
+// The same in two halves. A thread waits for a load only where it first computes with the value.
+template <Dtype kType>
+__device__ __forceinline__ u32 load_bits(const void* array, i64 index) {
+  return kType == Dtype::kF32 ? static_cast<const u32*>(array)[index] : static_cast<const u16*>(array)[index];
+}
+
+template <Dtype kType>
+__device__ __forceinline__ float from_bits(u32 bits) {
+  return kType == Dtype::kF32 ? __uint_as_float(bits) : widen<kType>(bits);
+}
+
 template <Dtype kType>
 __device__ __forceinline__ void store_element(void* array, i64 index, float value) {
   if constexpr (kType == Dtype::kF32) {

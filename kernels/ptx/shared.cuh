@@ -28,6 +28,18 @@ __device__ __forceinline__ float4 load_shared(u32 address) {
   return value;
 }
 
+__device__ __forceinline__ float2 load_shared_pair(u32 address) {
+  float2 value;
+  asm volatile("ld.shared.v2.f32 {%0,%1}, [%2];" : "=f"(value.x), "=f"(value.y) : "r"(address));
+  return value;
+}
+
+__device__ __forceinline__ float load_shared_float(u32 address) {
+  float value;
+  asm volatile("ld.shared.f32 %0, [%1];" : "=f"(value) : "r"(address));
+  return value;
+}
+
 // If `enabled`, a warp stores four 8x8 matrices of 16-bit elements. Lane 8i+j gives the address of row j of
 // matrix i.
 template <bool kTransposed>

@@ -14,6 +14,11 @@
 
 namespace tilehound::ptx {
 
+// The same for 32 of K, with both operands K-major. Parsing its overloads takes a fifth of a kernel's compile
+// time, so they exist only where TILEHOUND_FP8 is defined.
+template <Dtype kA, Dtype kB, int kCount>
+__device__ void wgmma_fp8(float (&d)[kCount], u64 a, u64 b, bool add);
+
 // A swizzled operand in shared memory. Adding bytes / 16 to the result moves its start.
 template <int kSwizzleBytes, int kLeadingBytes>
 __device__ __forceinline__ u64 matrix_descriptor(u32 address) {

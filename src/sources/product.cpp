@@ -199,6 +199,12 @@ void set_recorded_types(Product& product, std::string_view a, std::string_view b
   };
   product.dtype = name(a);
   product.out_dtype = out == a ? product.dtype : name(out);
+  if (is_one_of(product.dtype, {"e4m3", "e5m2"})) {
+    product.obstacle = formatted(
+        "{} inputs are not read from records, whose scales are unknown; type the shape, with --dtype and "
+        "--scales",
+        product.dtype);
+  }
   if (const std::string other = b == a ? product.dtype : name(b); other != product.dtype) {
     product.obstacle = formatted("operands of two types ({} and {}) are not supported", product.dtype, other);
   }

@@ -27,6 +27,17 @@ const std::vector<const char*> kGroupedProblems = {
     "m=4000,n=1536,k=256,dtype=bf16,groups=40,epilogue=bias+swiglu",
     "m=9000,n=776,k=136,groups=8,epilogue=row_scale+residual", "m=50,n=33,k=17,groups=512,out=f32"};
 
+const std::vector<const char*> kFp8Problems = {
+    "m=16,n=32,k=32,dtype=e4m3",
+    "m=1500,n=4104,k=1168,dtype=e4m3,scales=block",
+    "m=21,n=904,k=4096,dtype=e4m3,scales=block,out=f32,epilogue=residual",
+    "m=300,n=1000,k=656,batch=2,dtype=e5m2,b_dtype=e4m3,scales=row,out=f16,epilogue=bias",
+    "m=700,n=2056,k=2048,dtype=e5m2,accumulate=fast",
+    "m=333,n=1280,k=640,dtype=e4m3,scales=block,epilogue=swiglu+residual",
+    "m=2000,n=776,k=512,dtype=e4m3,scales=block,groups=9",
+    "m=90,n=1056,k=400,dtype=e4m3,scales=row,groups=30,epilogue=swiglu",
+    "m=500,n=256,k=384,dtype=e4m3,groups=4"};
+
 // The model's first choices, and then random feasible configs of each family.
 std::vector<Case> cases_of(const std::vector<const char*>& problems, const gpu::Device& device, size_t chosen,
                            int drawn) {
@@ -62,11 +73,14 @@ TEST_P(Fusion, WhatTheModelsAcceptCompilesAndAcceptsTheCall) {
 TEST_P(GpuFusion, PassesTheReferee) {
   TILEHOUND_REQUIRE_GPU();
   const auto referee = referee::start_referee({});
+  if (GetParam() == &kFp8Problems && referee->device().compute != 90) GTEST_SKIP() << "FP8 needs sm_90";
   expect_right(*referee, cases_of(*GetParam(), referee->device(), 2, 7));
 }
 
-INSTANTIATE_TEST_SUITE_P(Kinds, Fusion, ::testing::Values(&kEpilogueProblems, &kGroupedProblems));
-INSTANTIATE_TEST_SUITE_P(Gpu, GpuFusion, ::testing::Values(&kEpilogueProblems, &kGroupedProblems));
+INSTANTIATE_TEST_SUITE_P(Kinds, Fusion,
+                         ::testing::Values(&kEpilogueProblems, &kGroupedProblems, &kFp8Problems));
+INSTANTIATE_TEST_SUITE_P(Gpu, GpuFusion,
+                         ::testing::Values(&kEpilogueProblems, &kGroupedProblems, &kFp8Problems));
 
 TEST(UnfusedBaseline, CompilesForEveryEpilogue) {
   std::vector<std::shared_future<jit::CubinPtr>> cubins;

@@ -8,6 +8,8 @@ namespace tilehound::hopper {
 
 constexpr int kQuads = kPlan.quads;
 constexpr int kBlockQuads = kPlan.columns / 8;  // In each 64 rows.
+// A gated pair's quad is two gates and then their ups, and gives only the first two values.
+constexpr int kQuadValues = kGated ? 2 : 4;
 
 // Where a consumer's operands lie in stage 0.
 struct Factors {
@@ -16,6 +18,21 @@ struct Factors {
 
   __device__ explicit Factors(int tile_warp)
       : rows(RowOperand::descriptor(tile_warp / 4 * kConsumerRows)), columns(ColumnOperand::descriptor(0)) {}
+
+  // Starts the product of 64 rows and 32 bytes of K.
+  __device__ __forceinline__ void multiply(float (&sums)[4 * kBlockQuads], u32 stage, int block, int k,
+                                           bool add) const {
+    constexpr Dtype kA = Config::kind.in;
+    constexpr Dtype kB = Config::kind.b_type();
+    const u32 start = stage * (kPlan.stage_bytes / 16);
+    const u64 first = ptx::moved_descriptor(rows, start + RowOperand::step_to(block * kWgmmaRows, k));
+    const u64 second = ptx::moved_descriptor(columns, start + ColumnOperand::step_to(0, k));
+    if constexpr (is_fp8(kA)) {
+      ptx::wgmma_fp8<Config::swap ? kB : kA, Config::swap ? kA : kB>(sums, first, second, add);
+    } else {
+      ptx::wgmma<kA, RowOperand::kKMajor, ColumnOperand::kKMajor>(sums, first, second, add);
+    }
+  }
 };
 
 struct Accumulator {
@@ -23,17 +40,12 @@ struct Accumulator {
 
   // Starts the products of one stage. They overwrite the sums, unless `add`.
   __device__ __forceinline__ void multiply(const Factors& factors, u32 stage, bool add) {
-    const u32 start = stage * (kPlan.stage_bytes / 16);
     ptx::begin_products();
 #pragma unroll
     for (int k = 0; k < Config::tile_k; k += 16) {
 #pragma unroll
-      for (int block = 0; block < kPlan.row_blocks; ++block) {
-        ptx::wgmma<Config::kind.in, RowOperand::kKMajor, ColumnOperand::kKMajor>(
-            sums[block],
-            ptx::moved_descriptor(factors.rows, start + RowOperand::step_to(block * kWgmmaRows, k)),
-            ptx::moved_descriptor(factors.columns, start + ColumnOperand::step_to(0, k)), add || k > 0);
-      }
+      for (int block = 0; block < kPlan.row_blocks; ++block)
+        factors.multiply(sums[block], stage, block, k, add || k > 0);
     }
     ptx::commit_products();
   }
@@ -45,6 +57,11 @@ struct Accumulator {
   }
 
   __device__ __forceinline__ float4 quad(int index) const {
+    if constexpr (kGated && !Config::swap) {
+      // wgmma has the gates of two rows in one quad, and their ups in the next.
+      const float* gates = &sums[index / kBlockQuads][index % kBlockQuads / 2 * 8 + index % 2 * 2];
+      return make_float4(gates[0], gates[1], gates[4], gates[5]);
+    }
     const float* first = &sums[index / kBlockQuads][index % kBlockQuads * 4];
     return make_float4(first[0], first[1], first[2], first[3]);
   }
@@ -64,9 +81,18 @@ __device__ __forceinline__ Place from_wgmma(int row, int column) {
 
 // From a lane's quad 0 in warp 0 to that lane's quad in this warp.
 __device__ __forceinline__ Place place_of(u32 warp, u32 quad) {
-  return from_wgmma(warp / 4 * kConsumerRows + quad / kBlockQuads * kWgmmaRows + warp % 4 * 16,
-                    quad % kBlockQuads * 8);
+  const u32 row = warp / 4 * kConsumerRows + quad / kBlockQuads * kWgmmaRows + warp % 4 * 16;
+  if constexpr (kGated && !Config::swap) return from_wgmma(row + quad % 2 * 8, quad % kBlockQuads / 2 * 8);
+  return from_wgmma(kGated ? row / 2 : row, quad % kBlockQuads * 8);
 }
+
+__device__ __forceinline__ Place corner_of(const Job& job) { return {job.m, kGated ? job.n / 2 : job.n}; }
+
+// All that the epilogue reads for a quad's values.
+struct QuadTerms {
+  LineTerms lines[kQuadValues];
+  u32 c[kQuadValues];
+};
 
 // A job's tile of D, as seen from this lane's quad 0 in `warp`. A quad is two neighbouring columns of wgmma's
 // tile, in two rows 8 apart.
@@ -75,9 +101,9 @@ class Destination {
 
  public:
   __device__ __forceinline__ Destination(const GemmParams& params, const Job& job, u32 warp)
-      : epilogue_{params, job.batch},
-        origin_(Place{job.m, job.n} + place_of(warp, 0) + from_wgmma(lane_index() / 4, lane_index() % 4 * 2)),
-        room_{params.m - origin_.m, params.n - origin_.n},
+      : epilogue_{params, job.batch, job.group_end},
+        origin_(corner_of(job) + place_of(warp, 0) + from_wgmma(lane_index() / 4, lane_index() % 4 * 2)),
+        room_{epilogue_.rows() - origin_.m, epilogue_.columns() - origin_.n},
         ldd_(params.ldd),
         d_(static_cast<char*>(params.d) + size_of(kOut) * epilogue_.d_index(origin_.m, origin_.n)) {}
 
@@ -102,14 +128,35 @@ class Destination {
 
   __device__ __forceinline__ bool inside(Place place) const { return place.m < room_.m && place.n < room_.n; }
 
-  __device__ __forceinline__ float4 finish(Place quad, float4 sums) const {
-    return make_float4(finish(element(quad, 0), sums.x), finish(element(quad, 1), sums.y),
-                       finish(element(quad, 2), sums.z), finish(element(quad, 3), sums.w));
+  __device__ __forceinline__ LineTerms fetch_lines(Place place) const {
+    return {epilogue_.row_terms(origin_.m + place.m), epilogue_.column_terms(origin_.n + place.n)};
+  }
+
+  __device__ __forceinline__ QuadTerms fetch(Place quad) const {
+    QuadTerms terms;
+#pragma unroll
+    for (int i = 0; i < kQuadValues; ++i) {
+      const Place place = element(quad, i);
+      terms.lines[i] = fetch_lines(place);
+      terms.c[i] = epilogue_.c_bits(origin_.m + place.m, origin_.n + place.n);
+    }
+    return terms;
+  }
+
+  __device__ __forceinline__ float4 finish(const QuadTerms& terms, float4 sums) const {
+    const auto value = [&](int i, float sum, float up) {
+      return epilogue_.combine(sum, up, terms.lines[i], terms.c[i]);
+    };
+    if constexpr (kGated) {
+      return make_float4(value(0, sums.x, sums.z), value(1, sums.y, sums.w), 0, 0);
+    } else {
+      return make_float4(value(0, sums.x, 0), value(1, sums.y, 0), value(2, sums.z, 0), value(3, sums.w, 0));
+    }
   }
 
   __device__ __forceinline__ void store(Place quad, float4 values) const {
     store_neighbours(element(quad, 0), element(quad, 1), values.x, values.y);
-    store_neighbours(element(quad, 2), element(quad, 3), values.z, values.w);
+    if constexpr (!kGated) store_neighbours(element(quad, 2), element(quad, 3), values.z, values.w);
   }
 
  private:
@@ -118,10 +165,6 @@ class Destination {
   }
 
   __device__ __forceinline__ i64 index(Place place) const { return place.m * ldd_ + place.n; }
-
-  __device__ __forceinline__ float finish(Place place, float sum) const {
-    return epilogue_.finish(sum, origin_.m + place.m, origin_.n + place.n);
-  }
 
   __device__ __forceinline__ void store_neighbours(Place first, Place second, float x, float y) const {
     if constexpr (Config::swap) {

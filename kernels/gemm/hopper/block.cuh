@@ -1,8 +1,8 @@
 // The constants of this config, and a thread's place in its block.
 #pragma once
 
+#include "gemm/groups.cuh"
 #include "gemm/hopper/plan.h"
-#include "gemm/schedule.cuh"
 #include "ptx/tma.cuh"
 
 namespace tilehound::hopper {
@@ -10,6 +10,7 @@ namespace tilehound::hopper {
 constexpr Plan kPlan(Config{}, Config::kind);
 constexpr GemmLaunch kLaunch = kPlan.launch;
 using Tiles = Scheduler<kLaunch>;
+using Maps = GemmMapsWith<kPlan.c_source == kCStaged>;
 
 constexpr bool kMulticasts = Config::cluster_m * Config::cluster_n > 1;
 constexpr bool kSplits = Config::split_k > 1;

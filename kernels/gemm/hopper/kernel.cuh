@@ -3,6 +3,7 @@
 // consumers store the last. family.json has the knobs, and plan.h what follows from them.
 #pragma once
 
+#include "gemm/hopper/fp8.cuh"
 #include "gemm/hopper/pipeline.cuh"
 #include "gemm/hopper/prefetch.cuh"
 #include "gemm/hopper/reduce.cuh"
@@ -17,7 +18,7 @@ __device__ __forceinline__ void wait_for_operands() {
   if constexpr (Config::pdl == kNextAfterWait) ptx::let_next_kernel_start();
 }
 
-constexpr int kProducerSetUpThreads = 32 * (1 + kProducerWarps);
+constexpr int kProducerSetUpThreads = 32 * (1 + kPlan.producer_warps);
 
 // Warp 0 makes the barriers. The others arrive at once, and wait only when they can do no more without them.
 __device__ __forceinline__ void begin_set_up(int warp) {
@@ -38,34 +39,40 @@ __device__ __forceinline__ void wait_for_set_up() {
   kMulticasts ? ptx::cluster_wait() : ptx::sync_group<kBarrier, kThreads>();
 }
 
-// One lane loads one operand. Its first job's arithmetic overlaps the set-up and the previous kernel.
-template <class Operand>
-__device__ __forceinline__ void produce(const GemmParams& params, const GemmMaps& maps) {
+enum Producer { kOfA, kOfB, kOfScales };
+
+// One lane loads one operand, and B's also loads C. Its first job's arithmetic overlaps the set-up and the
+// previous kernel.
+template <Producer kRole, class Operand>
+__device__ __forceinline__ void produce(const GemmParams& params, const Maps& maps) {
   if (ptx::elect_one()) Operand::prefetch_maps(maps);
-  u32 index = Tiles::first_index();
-  Job job = Tiles::job(params.schedule, index);
+  if constexpr (Config::kind.grouped) wait_for_operands();
+  JobWalk<kLaunch> jobs;
+  Job job{};
+  const bool has_jobs = jobs.find(params, job);
   Operand operand(params, maps, job);
   operand.prepare();
   wait_for_set_up<kProducerSetUp, kProducerSetUpThreads>();
   if constexpr (kSplits) ptx::cluster_arrive();
   wait_for_operands();
 
-  if (ptx::elect_one()) {
+  if (has_jobs && (kRole == kOfScales || ptx::elect_one())) {
     Pipeline pipeline;
     while (true) {
       int step = job.first_step;
 #pragma unroll 1
       do {
-        const u32 barrier = pipeline.acquire(operand.bytes());
-        operand.load(step, pipeline.stage_address(), barrier);
+        operand.fill(pipeline, step);
+        if constexpr (kRole == kOfB) Residual::prefetch(maps, job, step);
         pipeline.advance();
       } while (++step < job.first_step + job.steps);
-      if (!Tiles::advance(params.schedule, index)) break;
-      job = Tiles::job(params.schedule, index);
+      kRole == kOfB ? Residual::load(pipeline, maps, params, job) : Residual::pass(pipeline, job);
+      if (!jobs.find_next(params, job)) break;
       operand = Operand(params, maps, job);
     }
     if constexpr (Config::pdl == kNextAfterLoads) ptx::let_next_kernel_start();
     if constexpr (kMulticasts) pipeline.drain();
+    if constexpr (kRole == kOfScales) ptx::wait_for_all_copies();
   }
   __syncwarp();
   if constexpr (kSplits) ptx::cluster_wait();
@@ -103,6 +110,24 @@ __device__ __forceinline__ void multiply(Accumulator& sum, const Factors& factor
   Pipeline::release(previous_stage);
 }
 
+// The same for FP8 whose sums are promoted.
+__device__ __forceinline__ void multiply_in_slabs(Accumulator& sum, const Factors& factors,
+                                                  Pipeline& pipeline, const Turns& turns, StagedStore& output,
+                                                  int steps, int tile_warp) {
+  sum = {};
+  turns.wait();
+#pragma unroll 1
+  do {
+    pipeline.wait_until_full();
+    multiply_and_promote(sum, factors, pipeline.stage(), tile_warp);
+    Pipeline::release(pipeline.stage());
+    output.store_one_deferred();
+    pipeline.advance();
+  } while (--steps > 0);
+  turns.hand_over();
+  output.store_all_deferred();
+}
+
 __device__ __forceinline__ void consume(const GemmParams& params, const GemmMaps& maps, int warp) {
   if constexpr (Config::warm > 0) warm_first_steps(params, maps);
   if (Config::prefetch > 0 && warp == 1 && ptx::elect_one()) prefetch_first_steps(params, maps);
@@ -116,27 +141,34 @@ __device__ __forceinline__ void consume(const GemmParams& params, const GemmMaps
   const Factors factors(tile_warp);
   Pipeline pipeline;
   Turns turns(warp);
-  StagedStore output(maps, warp);
-  Tiles::for_each_job(params.schedule, [&](Job job) {
-    if (!turns.takes_job()) return pipeline.skip(job.steps);
+  StagedStore output(params, maps, warp);
+  if constexpr (Config::kind.grouped) wait_for_operands();
+  JobWalk<kLaunch>().for_each(params, [&](Job job) {
+    if (!turns.takes_job()) return pipeline.skip(job.steps + Residual::steps(job));
     Destination destination(params, job, kSplits ? 0 : tile_warp);
     Config::store == kStoreDirect ? destination.prepare() : StagedStore::prepare(job);
     wait_for_operands();
+    const TileTerms terms(destination);
+    const Inbox inbox(destination, warp);
 
     Accumulator sum;
-    multiply(sum, factors, pipeline, turns, output, job.steps);
+    if constexpr (kPlan.partial_sums > 0) {
+      multiply_in_slabs(sum, factors, pipeline, turns, output, job.steps, tile_warp);
+    } else {
+      multiply(sum, factors, pipeline, turns, output, job.steps);
+    }
     if constexpr (kSplits) {
       __syncwarp();
       if constexpr (kPlan.inbox_reuses_stages) ptx::cluster_arrive();
       ptx::cluster_wait();
       Inbox::send(sum, warp);
-      Inbox::add_and_store(destination, warp);
+      inbox.add_and_store(destination, warp);
     } else if (Tiles::kCutsTiles && job.slot >= 0) {
       store_part(sum, params, job, tile_warp);
     } else if constexpr (Config::store == kStoreDirect) {
-      store_from_registers(sum, destination);
+      store_from_registers(sum, destination, terms);
     } else {
-      output.store(sum, destination, job);
+      output.store(sum, destination, terms, job, pipeline);
     }
   });
   turns.close();
@@ -146,17 +178,20 @@ __device__ __forceinline__ void consume(const GemmParams& params, const GemmMaps
 extern "C" __device__ const GemmLaunch tilehound_launch = kLaunch;
 
 extern "C" __global__ void __launch_bounds__(kLaunch.threads, Config::blocks)
-    tilehound_kernel(const __grid_constant__ GemmParams params, const __grid_constant__ GemmMaps maps) {
+    tilehound_kernel(const __grid_constant__ GemmParams params, const __grid_constant__ Maps maps) {
   if constexpr (Config::pdl == kNextAtOnce) ptx::let_next_kernel_start();
   const int warp = warp_index();
   begin_set_up(warp);
 
   if (warp >= kConsumerWarps) {
     if constexpr (kPlan.moves_registers) ptx::give_up_registers<kPlan.producer_registers>();
-    if (warp == kConsumerWarps) {
-      produce<OperandA>(params, maps);
-    } else if (!kPlan.moves_registers || warp == kConsumerWarps + 1) {
-      produce<OperandB>(params, maps);
+    const int role = warp - kConsumerWarps;
+    if (role == kOfA) {
+      produce<kOfA, OperandA>(params, maps);
+    } else if (role == kOfB || kLaunch.threads == 32 * (kConsumerWarps + kProducerWarps)) {
+      produce<kOfB, OperandB>(params, maps);
+    } else if (kBlockScales && role == kOfScales) {
+      produce<kOfScales, ScaleLoader>(params, maps);
     } else {
       stand_by();
     }

@@ -1,8 +1,8 @@
 // How a tile of A or B gets into a stage, and how wgmma finds it there.
 #pragma once
 
-#include "gemm/hopper/block.cuh"
-#include "ptx/tma.cuh"
+#include "gemm/hopper/pipeline.cuh"
+#include "ptx/tma_pairs.cuh"
 #include "ptx/wgmma.cuh"
 
 namespace tilehound::hopper {
@@ -21,18 +21,25 @@ class Operand {
   static constexpr int kPieces = kTile.bytes / kPieceBytes;
   static constexpr int kStageOffset = kIsA ? 0 : kPlan.a.bytes;
   static constexpr ptx::Eviction kEviction = eviction_of(kIsA ? kEvictA : kEvictB);
+  static constexpr bool kPairs = !kIsA && Config::kind.gated();
+  static constexpr int kPacked = is_fp8(Config::kind.in) ? 2 : 1;  // Elements in 16 bits.
 
  public:
   static constexpr bool kKMajor = kTile.k_major;
 
   __device__ Operand(const GemmParams& params, const GemmMaps& maps, const Job& job)
       : start_(kIsA ? job.m : job.n),
-        inside_(max(0, min(kExtent, (kIsA ? params.m : params.n) - start_))),
+        inside_(max(0, min(kExtent, (!kIsA                  ? params.n
+                                     : Config::kind.grouped ? job.group_end
+                                                            : params.m) -
+                                        start_))),
         batch_((kIsA ? params.stride_a : params.stride_b) == 0 ? 0 : job.batch),
         turn_(kIsA ? job.n / u32{Config::tile_n * Config::cluster_n}
                    : job.m / u32{Config::tile_m * Config::cluster_m}),
         turn_mask_((kIsA ? params.schedule.a_readers : params.schedule.b_readers) - 1),
         map_(kIsA ? &maps.a : &maps.b) {
+    // A group may end anywhere, so its boxes are whole, and reach into the next group.
+    if (kIsA && Config::kind.grouped) inside_ = ceil_div<u32>(inside_, kBoxRows) * kBoxRows;
     if (kKMajor && inside_ - own_row() < kBoxRows) map_ = kIsA ? &maps.a_edge : &maps.b_edge;
   }
 
@@ -73,15 +80,18 @@ class Operand {
       const int step = i / (kPieces * kBoxRows);
       const ptx::Corner box = corner(job.first_step + step, i / kBoxRows % kPieces);
       const int outer = box.outer + i % kBoxRows;
-      if (i < kRows && step < job.steps && box.inner < (kKMajor ? params.k : extent) &&
+      if (i < kRows && step < job.steps && box.inner < (kKMajor ? params.k / kPacked : extent) &&
           outer < (kKMajor ? extent : params.k)) {
-        const i64 index = first + outer * (kIsA ? params.lda : params.ldb) + box.inner;
+        const int line = kPairs ? outer / 8 % 2 * (params.n / 2) + outer / 16 * 8 + outer % 8 : outer;
+        const i64 index = (first + line * (kIsA ? params.lda : params.ldb)) / kPacked + box.inner;
         ptx::prefetch_line(static_cast<const u16*>(kIsA ? params.a : params.b) + index);
       }
     }
   }
 
-  __device__ void load(int step, u32 stage, u32 barrier) const {
+  __device__ void fill(const Pipeline& pipeline, int step) const {
+    const u32 barrier = pipeline.acquire(bytes());
+    const u32 stage = pipeline.stage_address();
 #pragma unroll
     for (int piece = 0; piece < kPieces; ++piece) {
       if (!has_box(piece)) break;
@@ -125,10 +135,15 @@ class Operand {
 
   __device__ bool has_box(int piece) const { return (kKMajor ? own_row() : piece * kSpan) < inside_; }
 
-  __device__ ptx::Corner corner(int step, int piece) const {
+  __device__ auto corner(int step, int piece) const {
     const int k = step * Config::tile_k;
-    if constexpr (kKMajor) return {k + piece * kSpan, start_ + own_row(), batch_};
-    return {start_ + piece * kSpan, k + own_row(), batch_};
+    const ptx::Corner corner = kKMajor ? ptx::Corner{k + piece * kSpan, start_ + own_row(), batch_}
+                                       : ptx::Corner{start_ + piece * kSpan, k + own_row(), batch_};
+    if constexpr (kPairs) {
+      return ptx::PairCorner{corner};
+    } else {
+      return corner;
+    }
   }
 
   int start_;

@@ -19,7 +19,7 @@ class Pipeline {
   static __device__ void init_barriers() {
 #pragma unroll
     for (int stage = 0; stage < Config::stages; ++stage) {
-      ptx::init_barrier(full_barrier(stage), kProducerWarps);
+      ptx::init_barrier(full_barrier(stage), kProducerWarps + 32 * (kPlan.producer_warps - kProducerWarps));
       ptx::init_barrier(empty_barrier(stage), kTileWarps * kPeers);
     }
   }
@@ -40,7 +40,12 @@ class Pipeline {
     parity_ ^= end / Config::stages % 2;
   }
 
-  // A producer's side. Returns the barrier on which its loads count their bytes.
+  // A producer's side. A new barrier counts as having completed a phase of parity 1, so the first lap does
+  // not wait.
+  __device__ void wait_until_empty() const { ptx::wait(empty_barrier(stage_), parity_ ^ 1); }
+  __device__ u32 full_barrier() const { return full_barrier(stage_); }
+
+  // Returns the barrier on which its loads count their bytes.
   __device__ u32 acquire(u32 bytes) const {
     wait_until_empty();
     ptx::arrive_and_expect(full_barrier(stage_), bytes);
@@ -69,9 +74,6 @@ class Pipeline {
   static __device__ u32 empty_barrier(int stage) { return full_barrier(Config::stages + stage); }
 
   static __device__ u32 peer(u32 index) { return Tiles::rank({0, 0, Tiles::own_seat().k}) + index; }
-
-  // A new barrier counts as having completed a phase of parity 1, so the first lap does not wait.
-  __device__ void wait_until_empty() const { ptx::wait(empty_barrier(stage_), parity_ ^ 1); }
 
   int stage_ = 0;
   u32 parity_ = 0;

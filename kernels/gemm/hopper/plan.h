@@ -9,11 +9,14 @@ namespace tilehound::hopper {
 enum Store { kStoreDirect, kStoreStaged, kStoreDeferred };
 enum NextKernel { kNextAfterExit, kNextAfterWait, kNextAtOnce, kNextAfterLoads };
 enum Evict { kEvictA = 1, kEvictB = 2, kEvictD = 4 };
+// How C is fetched: into registers before the main loop or after it, or through the stages.
+enum CSource { kCNone, kCEarly, kCLate, kCStaged };
 
 constexpr int kWarpgroupThreads = 128;
 constexpr int kProducerWarps = 2;  // One for A and one for B: a warp alone cannot keep up with small tiles.
 constexpr int kWgmmaRows = 64;
-constexpr int kSlabK = 64;       // Elements in one 128-byte swizzle span.
+constexpr int kSlabK = 64;      // Elements in one 128-byte swizzle span. FP8 counts in pairs, as does tile_k.
+constexpr int kEarlyQuads = 8;  // A thread may fetch all the terms of this many before its main loop.
 constexpr int kQuadBytes = 512;  // Four accumulators of each thread of a warp.
 
 // The widest swizzle span, in elements, into which `extent` divides.
@@ -47,10 +50,18 @@ struct Plan {
   int row_blocks = 0;  // wgmmas that one consumer issues for each 16 of K.
   int quads = 0;       // Groups of four accumulators in a thread.
   int consumer_warps = 0;
-  int tile_warps = 0;  // Those that work on one tile.
+  int tile_warps = 0;      // Those that work on one tile.
+  int output_columns = 0;  // What is left of the columns once a gated pair is multiplied.
   // A tile passes through shared memory to D in chunks of 64 rows, each of which is one or more TMA boxes.
   int chunk_columns = 0;
   int box_columns = 0;
+
+  CSource c_source = kCNone;
+  int c_chunks_in_stage = 1;  // Of each consumer.
+  int c_steps = 0;
+  int partial_sums = 0;                 // FP8's sets of them; 0 if its sums are not promoted.
+  int column_scales = 0;                // B's block scales that a slab has; 0 without block scales.
+  int producer_warps = kProducerWarps;  // Block scales have one of their own.
 
   // Registers of a consumer thread: what it needs by estimate, and what it can have.
   int registers = 0;
@@ -58,12 +69,14 @@ struct Plan {
   bool moves_registers = false;  // From the producer to the consumers, with setmaxnreg.
   int producer_registers = 0;    // What it then keeps.
 
-  // Shared memory, in bytes: the stages, then the staging buffers or the inbox, then the barriers.
+  // Shared memory, in bytes: the stages, then the staging buffers or the inbox, then block scales and the
+  // barriers.
   int stage_bytes = 0;
   int chunk_bytes = 0;
   int inbox_slots = 0;  // Quads that one block of a split tile adds up.
   bool inbox_reuses_stages = false;
   int output_offset = 0;
+  int scale_offset = 0;
   int barrier_offset = 0;
 
   GemmLaunch launch;
@@ -78,10 +91,12 @@ struct Plan {
         quads(row_blocks * columns / 8),
         consumer_warps(4 * knobs.consumers),
         tile_warps(knobs.turns ? 4 : consumer_warps),
-        chunk_columns(columns < 64 ? ceil_div(columns, 16) * 16 : 64),
+        output_columns(knobs.swap ? columns : kind.output_columns(columns)),
+        chunk_columns(output_columns < 64 ? ceil_div(output_columns, 16) * 16 : 64),
         box_columns(knobs.swap && columns < 64 ? columns
-                    : columns % 16 == 0        ? widest_span(columns)
+                    : output_columns % 16 == 0 ? widest_span(output_columns)
                                                : 8) {
+    plan_fusion(knobs, kind);
     budget_registers(knobs, kind);
     lay_out_shared_memory(knobs);
     describe_launch(knobs, kind);
@@ -89,11 +104,48 @@ struct Plan {
 
  private:
   template <class Knobs>
+  constexpr void plan_fusion(const Knobs& knobs, const GemmKind& kind) {
+    if (kind.reads_c)
+      c_source = knobs.store != kStoreDirect ? kCStaged : quads <= kEarlyQuads ? kCEarly : kCLate;
+    if (c_source == kCStaged) {
+      const int fit = (a.bytes + b.bytes) / (2 * 16 * tile_warps * chunk_columns);
+      c_chunks_in_stage = fit > 1 ? fit : 1;
+      c_steps = ceil_div(row_blocks * ceil_div(output_columns, chunk_columns), c_chunks_in_stage);
+    }
+    if (is_fp8(kind.in) && !kind.fast_sums) {
+      // Small ones are all made at once, and waited for together.
+      const int in_stage = knobs.tile_k / kSlabK * row_blocks;
+      partial_sums = in_stage * columns <= 64 ? in_stage : 1;
+    }
+    if (kind.scaling == Scaling::kBlock) {
+      column_scales = 2 * ceil_div(knobs.tile_n, 64);
+      ++producer_warps;
+    }
+  }
+
+  // What the epilogue's terms take up, beside the sums.
+  template <class Knobs>
+  constexpr int term_registers(const Knobs& knobs, const GemmKind& kind) const {
+    const int factors = int{kind.scaling == Scaling::kRow};
+    const int of_row = factors + int{kind.formula.uses(Op::kRowScale)};
+    const int of_column =
+        (factors + int{kind.bias}) * (kind.gated() ? 2 : 1) + int{kind.formula.uses(Op::kColumnScale)};
+    const int down = 2 * row_blocks * (knobs.swap ? of_column : of_row);
+    const int across = ceil_div(output_columns, 32) * (knobs.swap ? of_row : of_column);
+    const int of_c = c_source == kCEarly ? 4 * quads + 8 : c_source == kCLate ? 56 : 0;
+    const bool computes = down + across + of_c > 0 || c_source == kCStaged || !kind.formula.empty();
+    // A deferred tile's registers are free by then, and a large one has enough of them.
+    const int at_work = computes && (knobs.store != kStoreDeferred || quads < 32) ? 24 : 0;
+    return down + across + of_c + at_work + (!kind.grouped ? 0 : knobs.store == kStoreStaged ? 24 : 8);
+  }
+
+  template <class Knobs>
   constexpr void budget_registers(const Knobs& knobs, const GemmKind& kind) {
-    const int for_loads = kind.reads_c ? (knobs.store == kStoreDirect ? 56 : 88) : kind.bias ? 24 : 0;
-    registers = (knobs.store == kStoreDeferred ? 6 : 4) * quads + 32 + for_loads;
+    const int deferred = knobs.store == kStoreDeferred ? row_blocks * output_columns / 4 : 0;
+    registers =
+        4 * quads + deferred + partial_sums * columns / 2 + column_scales + 32 + term_registers(knobs, kind);
     // Each quarter of an SM has 512 registers for a lane, and takes every fourth warp.
-    const int even_share = 512 / ceil_div((consumer_warps + kProducerWarps) * knobs.blocks, 4) / 8 * 8;
+    const int even_share = 512 / ceil_div((consumer_warps + producer_warps) * knobs.blocks, 4) / 8 * 8;
     moves_registers = registers > even_share - 8 && knobs.consumers > 1 && knobs.blocks == 1;
     producer_registers = registers > 232 && for_loads == 0 ? 24 : 40;
     // The block keeps what it had at launch: an even share for each warpgroup.
@@ -113,17 +165,19 @@ struct Plan {
     // A small inbox gets room of its own, which spares its blocks a cluster barrier after the main loop.
     inbox_reuses_stages = inbox > 34 * 1024 && inbox <= all_stages;
     output_offset = inbox_reuses_stages ? 0 : all_stages;
-    barrier_offset = inbox_reuses_stages ? all_stages : all_stages + inbox + staging;
+    scale_offset = inbox_reuses_stages ? all_stages : all_stages + inbox + staging;
+    const int scales = column_scales > 0 ? knobs.tile_k / kSlabK * (knobs.tile_m + column_scales) : 0;
+    barrier_offset = scale_offset + 4 * knobs.stages * scales;
     launch.shared_bytes = barrier_offset + 8 * (2 * knobs.stages + 1);
   }
 
   template <class Knobs>
   constexpr void describe_launch(const Knobs& knobs, const GemmKind& kind) {
     launch.kind = kind;
-    launch.threads = 32 * consumer_warps + (moves_registers ? kWarpgroupThreads : 32 * kProducerWarps);
+    launch.threads = 32 * consumer_warps + (moves_registers ? kWarpgroupThreads : 32 * producer_warps);
     launch.tile_m = knobs.tile_m;
     launch.tile_n = knobs.tile_n;
-    launch.tile_k = knobs.tile_k;
+    launch.tile_k = is_fp8(kind.in) ? 2 * knobs.tile_k : knobs.tile_k;
     launch.cluster_m = knobs.cluster_m;
     launch.cluster_n = knobs.cluster_n;
     launch.cluster_k = knobs.split_k;
@@ -145,6 +199,11 @@ struct Plan {
       launch.d_box = knobs.swap ? Box{kWgmmaRows, box_columns} : Box{box_columns, kWgmmaRows};
     }
     launch.d_alignment = launch.n_multiple * size_of(kind.out);
+    if (kind.gated()) launch.n_multiple = 16;
+    if (c_source == kCStaged) {
+      launch.c_box = launch.d_box;
+      launch.c_alignment = 16;
+    }
   }
 };
 

@@ -21,8 +21,17 @@ __device__ __forceinline__ float4 operator+(float4 a, float4 b) {
 class Inbox {
   static constexpr u32 kSplit = Config::split_k;
   static constexpr u32 kSlots = kPlan.inbox_slots;
+  static constexpr u32 kRounds = ceil_div<u32>(kSlots, kTileWarps);
+  static constexpr bool kFetchesEarly = kSplits && kRounds <= 4;
 
  public:
+  // Made before the main loop. If this warp will finish only a few units, it fetches their terms now.
+  __device__ __forceinline__ Inbox(const Destination& from_warp_0, int warp) {
+#pragma unroll
+    for (u32 round = 0; kFetchesEarly && round < kRounds; ++round)
+      terms_[round] = from_warp_0.fetch(place_of_unit(own_unit(round * kTileWarps + warp)));
+  }
+
   // Called by one thread.
   static __device__ void init_barrier() {
     const u32 own_units = (kUnits + kSplit - 1 - Tiles::own_seat().k) / kSplit;
@@ -41,27 +50,33 @@ class Inbox {
     }
   }
 
-  static __device__ __forceinline__ void add_and_store(const Destination& from_warp_0, int warp) {
+  __device__ __forceinline__ void add_and_store(const Destination& from_warp_0, int warp) const {
     ptx::wait(barrier(), 0);
 #pragma unroll 4
     for (u32 first = 0; first < kSlots; first += kTileWarps) {
       const u32 slot = first + warp;
-      const u32 unit = slot * kSplit + Tiles::own_seat().k;
+      const u32 unit = own_unit(slot);
       if (unit >= kUnits) break;
       float4 total = ptx::load_shared(address(0, slot));
 #pragma unroll
       for (u32 sender = 1; sender < kSplit; ++sender) total = total + ptx::load_shared(address(sender, slot));
-      const Place place = place_of(unit % kTileWarps, unit / kTileWarps);
-      from_warp_0.store(place, from_warp_0.finish(place, total));
+      const Place place = place_of_unit(unit);
+      const QuadTerms terms = kFetchesEarly ? terms_[first / kTileWarps] : from_warp_0.fetch(place);
+      from_warp_0.store(place, from_warp_0.finish(terms, total));
     }
   }
 
  private:
+  static __device__ u32 own_unit(u32 slot) { return slot * kSplit + Tiles::own_seat().k; }
+  static __device__ Place place_of_unit(u32 unit) { return place_of(unit % kTileWarps, unit / kTileWarps); }
+
   static __device__ u32 barrier() { return shared_address(kPlan.barrier_offset + 16 * Config::stages); }
 
   static __device__ u32 address(u32 sender, u32 slot) {
     return shared_address(kPlan.output_offset + (sender * kSlots + slot) * kQuadBytes + 16 * lane_index());
   }
+
+  QuadTerms terms_[kFetchesEarly ? kRounds : 1];
 };
 
 // Through scratch memory and a second kernel. No block waits for another, so they need not be resident
@@ -85,6 +100,7 @@ __device__ __forceinline__ void add_parts_and_store(const GemmParams& params, u3
   const Destination destination(params, job, warp);
   const Place place = place_of(0, quad);
   if (!destination.inside(place)) return;
+  const QuadTerms terms = destination.fetch(place);
 
   constexpr u32 kGroup = 8;  // Loads in flight together.
   const u32 parts = schedule.parts.value;
@@ -98,7 +114,7 @@ __device__ __forceinline__ void add_parts_and_store(const GemmParams& params, u3
 #pragma unroll
     for (u32 i = 0; i < kGroup; ++i) total = total + sums[i];
   }
-  destination.store(place, destination.finish(place, total));
+  destination.store(place, destination.finish(terms, total));
 }
 
 }  // namespace tilehound::hopper

@@ -1,25 +1,30 @@
 // The ways of a finished tile into D: straight from registers, or through shared memory and TMA.
 #pragma once
 
-#include "gemm/hopper/accumulator.cuh"
+#include "gemm/hopper/residual.cuh"
+#include "gemm/hopper/terms.cuh"
 #include "ptx/barrier.cuh"
 #include "ptx/shared.cuh"
 
 namespace tilehound::hopper {
 
 // Applies the epilogue to kCount quads from `first` on, and calls use(destination, i, values) for the i-th.
+// `c` is their chunk of a staged C.
 template <int kCount, class Use>
 __device__ __forceinline__ void finish_quads(const Accumulator& sum, int first, const Destination& tile,
-                                             Use use) {
+                                             const TileTerms& tile_terms, Chunk& c, Use use) {
   constexpr int kGroup = 4;  // Quads whose loads of C are in flight together.
-  constexpr bool kNeedsAddresses = Config::store == kStoreDirect || Config::kind.reads_c || Config::kind.bias;
 #pragma unroll
   for (int group = 0; group < kCount; group += kGroup) {
-    const Destination destination = kNeedsAddresses ? tile.afresh() : tile;
+    const Destination destination = Config::store == kStoreDirect ? tile.afresh() : tile;
     float4 values[kGroup];
 #pragma unroll
     for (int i = group; i < group + kGroup; ++i) {
-      if (i < kCount) values[i - group] = destination.finish(place_of(0, first + i), sum.quad(first + i));
+      if (i >= kCount) break;
+      QuadTerms terms = tile_terms.of_quad(first + i, destination);
+#pragma unroll
+      for (int j = 0; Residual::kStaged && j < kQuadValues; ++j) terms.c[j] = c.pair(i, j / 2) >> j % 2 * 16;
+      values[i - group] = destination.finish(terms, sum.quad(first + i));
     }
 #pragma unroll
     for (int i = group; i < group + kGroup; ++i) {
@@ -29,28 +34,23 @@ __device__ __forceinline__ void finish_quads(const Accumulator& sum, int first, 
 }
 
 // The shortest way, and the only one for any type and alignment.
-__device__ __forceinline__ void store_from_registers(const Accumulator& sum, const Destination& tile) {
-  finish_quads<kQuads>(sum, 0, tile, [](const Destination& destination, int quad, float4 values) {
-    destination.store(place_of(0, quad), values);
-  });
+__device__ __forceinline__ void store_from_registers(const Accumulator& sum, const Destination& tile,
+                                                     const TileTerms& terms) {
+  Chunk unused;
+  finish_quads<kQuads>(sum, 0, tile, terms, unused,
+                       [](const Destination& destination, int quad, float4 values) {
+                         destination.store(place_of(0, quad), values);
+                       });
 }
 
 // A consumer's rows leave in chunks of 64 rows, through two buffers that take turns. Deferred, the rounded
 // tile waits in registers, and one chunk leaves during each step of the next tile.
 class StagedStore {
-  static constexpr int kChunkColumns = kPlan.chunk_columns;
-  static constexpr int kChunkGroups = kChunkColumns / 16;  // A group is two quads: one stmatrix.
-  static constexpr int kBlockChunks = ceil_div(kPlan.columns, kChunkColumns);
-  static constexpr int kChunks = kPlan.row_blocks * kBlockChunks;
-  static constexpr int kBoxColumns = kPlan.box_columns;
-  static constexpr int kBoxBytes = 2 * kWgmmaRows * kBoxColumns;
-
-  struct Chunk {
-    u32 groups[kChunkGroups][4];
-  };
+  static constexpr int kChunks = Chunk::kInTile;
 
  public:
-  __device__ StagedStore(const GemmMaps& maps, int warp) : map_(&maps.d), warp_(warp) {}
+  __device__ StagedStore(const GemmParams& params, const GemmMaps& maps, int warp)
+      : params_(params), map_(&maps.d), warp_(warp) {}
 
   // Finds the job's place now, while the operands are on their way, and not after the last product.
   static __device__ __forceinline__ void prepare(Job& job) {
@@ -58,12 +58,14 @@ class StagedStore {
   }
 
   __device__ __forceinline__ void store(const Accumulator& sum, const Destination& destination,
-                                        const Job& job) {
+                                        const TileTerms& terms, const Job& job, Pipeline& pipeline) {
     job_ = job;
     next_ = 0;
 #pragma unroll
     for (int chunk = 0; chunk < kChunks; ++chunk) {
-      round(chunks_[chunk], sum, chunk, destination);
+      Residual::take(chunks_[chunk], pipeline, chunk, warp_ % kTileWarps);
+      round(chunks_[chunk], sum, chunk, destination, terms);
+      Residual::give_back(pipeline, chunk);
       if constexpr (Config::store == kStoreStaged) {
         fill_buffer(true, chunk);
         send_buffer();
@@ -97,36 +99,32 @@ class StagedStore {
     return shared_address(kPlan.output_offset + (warp_ / 4 * 2 + turn_) * kPlan.chunk_bytes);
   }
 
-  __device__ __forceinline__ void round(Chunk& rounded, const Accumulator& sum, int chunk,
-                                        const Destination& tile) const {
-    constexpr int kChunkQuads = 2 * kChunkGroups;
-    const int first = chunk / kBlockChunks * kBlockQuads + chunk % kBlockChunks * kChunkQuads;
-    const auto keep = [&](const Destination&, int i, float4 values) {
-      rounded.groups[i / 2][i % 2 * 2] = ptx::narrow_pair<Config::kind.out>(values.x, values.y);
-      rounded.groups[i / 2][i % 2 * 2 + 1] = ptx::narrow_pair<Config::kind.out>(values.z, values.w);
+  // `values` comes with the chunk of C, if that is staged.
+  __device__ __forceinline__ void round(Chunk& values, const Accumulator& sum, int chunk,
+                                        const Destination& tile, const TileTerms& terms) const {
+    constexpr int kChunkQuads = 8 * Chunk::kGroups / kQuadValues;
+    const int first = chunk / Chunk::kInBlock * kBlockQuads + chunk % Chunk::kInBlock * kChunkQuads;
+    const auto keep = [&](const Destination&, int i, float4 quad) {
+      values.pair(i, 0) = ptx::narrow_pair<Config::kind.out>(quad.x, quad.y);
+      if constexpr (!kGated) values.pair(i, 1) = ptx::narrow_pair<Config::kind.out>(quad.z, quad.w);
     };
-    if (chunk % kBlockChunks + 1 < kBlockChunks) {
-      finish_quads<kChunkQuads>(sum, first, tile, keep);
+    if (chunk % Chunk::kInBlock + 1 < Chunk::kInBlock) {
+      finish_quads<kChunkQuads>(sum, first, tile, terms, values, keep);
     } else {
-      finish_quads<kBlockQuads - (kBlockChunks - 1) * kChunkQuads>(sum, first, tile, keep);
+      finish_quads<kBlockQuads - (Chunk::kInBlock - 1) * kChunkQuads>(sum, first, tile, terms, values, keep);
     }
   }
 
-  // Writes the chunk as swizzled boxes of D, which with swapped operands are its transpose.
   __device__ __forceinline__ void fill_buffer(bool enabled, int chunk) const {
-    constexpr u32 kRowBytes = 2 * kLaunch.d_box.inner;
-    const u32 lane = lane_index();
-    const u32 row = warp_ % 4 * 16 + lane / 8 % 2 * 8;
 #pragma unroll
-    for (int group = 0; group < kChunkGroups; ++group) {
-      if (chunk % kBlockChunks * kChunkColumns + group * 16 >= kPlan.columns) break;
-      const u32 column = group * 16 + lane / 16 * 8;
-      const u32 offset = Config::swap ? (column + lane % 8) * kRowBytes + 2 * row
-                                      : group * 16 / kBoxColumns * kBoxBytes + (row + lane % 8) * kRowBytes +
-                                            2 * (column % kBoxColumns);
-      const u32 swizzled = offset ^ (offset >> 3 & (kRowBytes - 16));
-      ptx::store_matrices<bool{Config::swap}>(enabled, buffer() + swizzled, chunks_[chunk].groups[group]);
+    for (int group = 0; 16 * group < Chunk::columns(chunk); ++group) {
+      ptx::store_matrices<bool{Config::swap}>(enabled, buffer() + Chunk::group_offset(warp_, group),
+                                              chunks_[chunk].groups[group]);
     }
+  }
+
+  __device__ bool ends_group(ptx::Corner corner) const {
+    return Config::kind.grouped && corner.outer + kLaunch.d_box.outer > job_.group_end;
   }
 
   __device__ __forceinline__ void send_buffer() {
@@ -140,22 +138,23 @@ class StagedStore {
     } else {
       ptx::sync_group<kChunkFilled + 2, kWarpgroupThreads>();
     }
+    const int consumer = warp_ % kTileWarps / 4;
+    if constexpr (Config::kind.grouped) {
+      Chunk::for_each_box(job_, consumer, next_, [&](ptx::Corner corner, u32 offset) {
+        if (ends_group(corner)) store_box_of_group(params_, job_.group_end, corner, buffer() + offset);
+      });
+    }
     if (is_sender()) {
-      const int row = warp_ % kTileWarps / 4 * kConsumerRows + next_ / kBlockChunks * kWgmmaRows;
-#pragma unroll
-      for (int box = 0; box < kChunkColumns / kBoxColumns; ++box) {
-        const int column = next_ % kBlockChunks * kChunkColumns + box * kBoxColumns;
-        if (box > 0 && column >= kPlan.columns) break;
-        const Place corner = Place{job_.m, job_.n} + from_wgmma(row, column);
-        ptx::store_box<eviction_of(kEvictD)>(map_, {corner.n, corner.m, job_.batch},
-                                             buffer() + box * kBoxBytes);
-      }
+      Chunk::for_each_box(job_, consumer, next_, [&](ptx::Corner corner, u32 offset) {
+        if (!ends_group(corner)) ptx::store_box<eviction_of(kEvictD)>(map_, corner, buffer() + offset);
+      });
       ptx::commit_stores();
     }
     turn_ ^= 1;
     ++next_;
   }
 
+  const GemmParams& params_;
   const TensorMap* map_;
   int warp_;
   // Never read before the first tile, but left undefined they lead the assembler to mix up two tiles' jobs.

@@ -48,6 +48,26 @@ int64_t busy_groups(const Shape& shape) {
   return busy;
 }
 
+double expected_busy_groups(const Shape& shape) {
+  const auto groups = static_cast<double>(shape.batch);
+  return std::max(1.0, -groups * std::expm1(-static_cast<double>(shape.m) / groups));
+}
+
+double expected_tiles_in_group(const Shape& shape, int height) {
+  const double tiles = static_cast<double>(shape.m) / expected_busy_groups(shape) / height;
+  return tiles < 1 ? 1 + tiles * tiles / 2 : tiles + 0.5;
+}
+
+Division expected_division(const GemmLaunch& launch, const Shape& shape, int64_t resident) {
+  Division division = divide(launch, shape.m, shape.n, shape.k, shape.batch, resident);
+  if (!shape.kind.grouped) return division;
+  const double rows = expected_tiles_in_group(shape, launch.tile_m * launch.cluster_m);
+  division.rows = std::lround(rows);
+  division.tiles = division.jobs = std::lround(rows * expected_busy_groups(shape)) * division.columns;
+  division.clusters = std::min(division.clusters, division.jobs);
+  return division;
+}
+
 std::vector<int> ragged_group_ends(const Shape& shape, u32 seed) {
   std::vector<double> weights(shape.batch);
   for (size_t group = 0; group < weights.size(); ++group) {

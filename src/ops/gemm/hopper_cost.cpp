@@ -4,6 +4,8 @@
 #include <bit>
 #include <cmath>
 
+#include "ops/gemm/groups.hpp"
+
 namespace tilehound::hopper {
 namespace {
 
@@ -31,7 +33,7 @@ class Estimate {
       steps_ = rounds_ * job_steps;
     }
     // Rows past the edge are not loaded.
-    tile_m_ = std::min<double>(knobs.tile_m, m_);
+    tile_m_ = query.shape.kind.grouped ? knobs.tile_m : std::min<double>(knobs.tile_m, m_);
     tile_n_ = std::min<double>(knobs.tile_n, n_);
   }
 
@@ -82,12 +84,21 @@ class Estimate {
   // Bytes that one wgmma reads from shared memory, which delivers 128 a cycle.
   double wgmma_bytes() const { return 32.0 * (kWgmmaRows + plan_.columns); }
 
+  // A consumer waits for each set of FP8's partial sums, and adds it up, before it starts the next.
+  double promotion_cycles() const {
+    constexpr double kWaitCycles = 100;
+    if (plan_.partial_sums == 0) return 0;
+    const double sets = real(knobs_.tile_k / kSlabK * plan_.row_blocks);
+    const double for_each_sum = plan_.column_scales > 0 && knobs_.swap != 0 ? 2 : 1;
+    return sets * (kWaitCycles / plan_.partial_sums + for_each_sum * plan_.columns / 2);
+  }
+
   double step_us() const {
     const double slices = knobs_.tile_k / 16.0;
     const double wgmma = std::max(plan_.columns / 2.0, wgmma_bytes() / 128);
     const double tensor = sharing_ * plan_.tile_warps / 4 * plan_.row_blocks * slices * wgmma;
-    const double chain =
-        slices * std::max(rates_.chain_cycles, plan_.row_blocks * wgmma) + rates_.step_cycles;
+    const double chain = slices * std::max(rates_.chain_cycles, plan_.row_blocks * wgmma) +
+                         rates_.step_cycles + promotion_cycles();
     const double boxes = real(std::max(pieces(plan_.a), pieces(plan_.b)));
     const double products = rates_.cycle * std::max({tensor, chain, rates_.box_cycles * boxes});
 
@@ -113,13 +124,17 @@ class Estimate {
   }
 
   double store_us() const {
-    const double bytes = tile_m_ * tile_n_ * size_of(query_.shape.kind.out) / knobs_.split_k;
+    const double bytes =
+        tile_m_ * query_.shape.kind.output_columns(tile_n_) * size_of(query_.shape.kind.out) / knobs_.split_k;
     if (knobs_.store != kStoreDirect) {
       const double boxes = real(plan_.chunk_columns / plan_.box_columns - 1);
       const double cost = 1 + boxes * (knobs_.swap != 0 ? rates_.short_store : rates_.narrow_store);
       return cost * bytes / rates_.staged_store_rate + rates_.staged_store_latency;
     }
-    return bytes / (knobs_.swap != 0 ? rates_.swapped_store_rate : rates_.direct_store_rate);
+    // Loads of C that follow the main loop are waited for, four quads at a time.
+    constexpr double kLateLoadUs = 3;
+    const double loads = plan_.c_source == kCLate ? kLateLoadUs * plan_.quads / 4 / knobs_.split_k : 0;
+    return loads + bytes / (knobs_.swap != 0 ? rates_.swapped_store_rate : rates_.direct_store_rate);
   }
 
   double last_store_us() const { return work_.cut_tiles > 0 ? 0 : store_us() * sharing_; }
@@ -169,7 +184,8 @@ class Estimate {
   }
 
   double output_bytes() const {
-    return m_ * n_ * size_of(query_.shape.kind.out) * (query_.shape.kind.reads_c ? 2 : 1);
+    return m_ * query_.shape.kind.output_columns(n_) * size_of(query_.shape.kind.out) *
+           (query_.shape.kind.reads_c ? 2 : 1);
   }
 
   // The tiles in flight share their loads. Between waves, an operand is read again unless it stayed in L2.
@@ -203,10 +219,12 @@ class Estimate {
   const Plan& plan_;
   const Rates& rates_;
   gemm::Division work_;
-  double m_ = real(query_.shape.m);
+  // Groups count as a batch of their mean size, and FP8 as 16-bit pairs.
+  double batch_ =
+      query_.shape.kind.grouped ? gemm::expected_busy_groups(query_.shape) : real(query_.shape.batch);
+  double m_ = real(query_.shape.m) / (query_.shape.kind.grouped ? batch_ : 1);
   double n_ = real(query_.shape.n);
-  double k_ = real(query_.shape.k);
-  double batch_ = real(query_.shape.batch);
+  double k_ = real(query_.shape.k) * size_of(query_.shape.kind.in) / 2;
   double blocks_ = 0;   // Resident at once.
   double sharing_ = 0;  // Blocks on the busiest SM.
   double rounds_ = 0;   // Jobs of the busiest block.
@@ -221,14 +239,14 @@ int blocks_that_fit(const Plan& plan, const gpu::Device& device) {
   if (plan.moves_registers) return 1;
   const int by_memory = device.shared_per_sm / (plan.launch.shared_bytes + gpu::kReservedSharedBytes);
   const int warps_by_registers = 4 * std::min(16, 512 / (ceil_div(plan.registers, 8) * 8));
-  return std::max(1, std::min(by_memory, warps_by_registers / (plan.consumer_warps + kProducerWarps)));
+  return std::max(1, std::min(by_memory, warps_by_registers / (plan.consumer_warps + plan.producer_warps)));
 }
 
 gemm::Division division_of(const gemm::Query& query, const Plan& plan) {
   const GemmLaunch& launch = plan.launch;
   const int64_t resident =
       int64_t{query.device.clusters.at(blocks_in_cluster(launch))} * std::max(1, launch.blocks_per_sm);
-  return gemm::divide(launch, query.shape.m, query.shape.n, query.shape.k, query.shape.batch, resident);
+  return gemm::expected_division(launch, query.shape, resident);
 }
 
 double predict_us(const gemm::Query& query, const Knobs& knobs, const Plan& plan, const Rates& rates) {

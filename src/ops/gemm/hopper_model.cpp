@@ -48,6 +48,24 @@ const char* geometry_objection(const Knobs& knobs, const Plan& plan) {
   return nullptr;
 }
 
+const char* fusion_objection(const Knobs& knobs, const Plan& plan) {
+  const GemmKind& kind = plan.launch.kind;
+  if (size_of(kind.in) == 4) return "it takes no f32 inputs";
+  if (kind.gated()) {
+    if (!kind.b_k_major) return "a gated pair's weights must be contiguous in K";
+    if (plan.b.box.outer % 16 != 0) return "a block loads a gated pair 16 columns at a time";
+    if (knobs.store != kStoreDirect && (knobs.swap != 0 || knobs.tile_n % 32 != 0))
+      return "a gated pair's store through TMA needs swap=0, and a tile_n that is a multiple of 32";
+  }
+  if (kind.grouped && (knobs.split_k > 1 || knobs.parts > 1)) return "groups are not cut along K";
+  if (kind.grouped && (knobs.prefetch > 0 || knobs.warm > 0))
+    return "groups are unknown until the previous kernel has ended";
+  if (plan.column_scales > 0 && knobs.tile_n % 64 != 0 && 64 % knobs.tile_n != 0)
+    return "block scales need a tile_n that divides 64, or is a multiple of it";
+  if (knobs.turns != 0 && plan.c_steps >= knobs.stages) return "with turns, C must not fill all the stages";
+  return nullptr;
+}
+
 const char* call_objection(const Query& query, const GemmLaunch& launch) {
   const gemm::Shape& shape = query.shape;
   if (shape.k < launch.min_k) return "TMA cannot describe a K of 0";
@@ -57,6 +75,7 @@ const char* call_objection(const Query& query, const GemmLaunch& launch) {
   if (query.alignment.d < launch.d_alignment || shape.n % launch.n_multiple != 0) {
     return "the rows of D are not aligned well enough for its stores";
   }
+  if (query.alignment.c < launch.c_alignment) return "TMA needs C aligned to 16 bytes";
   if (launch.max_parts > 1 && !query.scratch) return "it needs scratch memory";
   if (const char* reason = gemm::breach(query.constraints, launch, shape)) return reason;
   const int64_t tiles = ceil_div<int64_t>(shape.m, launch.tile_m) * ceil_div<int64_t>(shape.n, launch.tile_n);
@@ -65,8 +84,7 @@ const char* call_objection(const Query& query, const GemmLaunch& launch) {
 }
 
 const char* find_objection(const Query& query, const Knobs& knobs, const Plan& plan) {
-  if (size_of(query.shape.kind.in) != 2) return "it takes only 16-bit inputs";
-  if (query.shape.kind.gated() || query.shape.kind.grouped) return "it takes no groups or gated pairs";
+  if (const char* reason = fusion_objection(knobs, plan)) return reason;
   if (const char* reason = geometry_objection(knobs, plan)) return reason;
   if (plan.registers > plan.register_limit) return "its sums do not fit in registers";
   // The assembler holds each wgmma, with 26 registers to spare, to what a thread has at launch.
@@ -102,11 +120,12 @@ void choose_details(const Query& query, Knobs& knobs) {
   const bool several_rounds = work.jobs > work.clusters;
   const bool offline = query.mode == Mode::kOffline;
   knobs.pdl = offline ? kNextAfterWait : kNextAfterExit;
-  knobs.prefetch = offline ? 4 : 0;
+  const bool foreseeable = !query.shape.kind.grouped;
+  knobs.prefetch = offline && foreseeable ? 4 : 0;
   knobs.evict = several_rounds ? kEvictD : kEvictA | kEvictB;
   // In one wave, the 16 blocks of a GPC should cover a square. In several, all blocks in flight should.
   knobs.band = several_rounds ? 8 : 4;
-  knobs.warm = !offline && knobs.tile_m + knobs.tile_n <= 96 && query.shape.k <= 256 ? 4 : 0;
+  knobs.warm = !offline && foreseeable && knobs.tile_m + knobs.tile_n <= 96 && query.shape.k <= 256 ? 4 : 0;
 
   for (const int store : {kStoreDeferred, kStoreStaged, kStoreDirect}) {
     knobs.store = store;
@@ -128,7 +147,8 @@ struct Scored {
 // Its time is 0 if nothing is feasible.
 Scored complete(const Query& query, Knobs knobs) {
   Scored best;
-  const int64_t k_of_a_block = ceil_div<int64_t>(query.shape.k, knobs.split_k);
+  const int64_t k_of_a_block =
+      ceil_div<int64_t>(query.shape.k * size_of(query.shape.kind.in) / 2, knobs.split_k);
   for (const int tile_k : {64, 128, 256}) {
     if (tile_k > 64 && (tile_k > k_of_a_block || (knobs.tile_m + knobs.tile_n) * tile_k > 192 * 128)) break;
     knobs.tile_k = tile_k;
@@ -165,10 +185,14 @@ std::vector<Knobs> tile_choices(const Query& query) {
   };
   constexpr Team kTeams[] = {{64, 1, 0}, {64, 2, 1}, {128, 2, 0}, {128, 2, 1}, {192, 3, 0}, {256, 2, 0}};
   static const std::vector<int> sides = sorted_values("tile_n");
+  // Groups have any size, so each usual height is of use, up to that of the largest group that is likely.
+  const bool grouped = query.shape.kind.grouped;
+  const int64_t m =
+      grouped ? std::min(query.shape.m, 4 * query.shape.m / query.shape.batch + 8) : query.shape.m;
   std::vector<Knobs> choices;
   for (const int swap : {0, 1}) {
-    const int64_t rows_extent = swap != 0 ? query.shape.n : query.shape.m;
-    const int64_t columns_extent = swap != 0 ? query.shape.m : query.shape.n;
+    const int64_t rows_extent = swap != 0 ? query.shape.n : m;
+    const int64_t columns_extent = swap != 0 ? m : query.shape.n;
     for (const auto& [rows, consumers, turns] : kTeams) {
       if (rows >= rows_extent + 64) break;
       int smaller = 0;
@@ -181,7 +205,9 @@ std::vector<Knobs> tile_choices(const Query& query) {
                     .turns = turns};
         if (find_objection(query, knobs, Plan(knobs, query.shape.kind)) != nullptr) continue;
         const bool mirrors_another = swap != 0 && rows == columns;
-        if (!mirrors_another && is_snug(columns_extent, columns, smaller)) choices.push_back(knobs);
+        const bool useful = grouped && swap != 0 ? smaller < m && columns % (columns < 64 ? 8 : 16) == 0
+                                                 : is_snug(columns_extent, columns, smaller);
+        if (!mirrors_another && useful) choices.push_back(knobs);
         if (swap != 0 || columns % 16 == 0 || columns_extent <= columns) smaller = columns;
       }
     }

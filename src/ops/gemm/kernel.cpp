@@ -26,8 +26,8 @@ bool uses_maps(const GemmLaunch& launch) {
 
 // All that a schedule and tensor maps depend on, apart from addresses.
 auto geometry_of(const GemmParams& call) {
-  return std::tie(call.m, call.n, call.k, call.batch, call.lda, call.ldb, call.ldd, call.stride_a,
-                  call.stride_b, call.stride_d);
+  return std::tie(call.m, call.n, call.k, call.batch, call.lda, call.ldb, call.ldc, call.ldd, call.stride_c,
+                  call.stride_a, call.stride_b, call.stride_d);
 }
 
 bool within(int value, int low, int high) { return value >= low && value <= high; }
@@ -48,7 +48,8 @@ bool plausible(const GemmLaunch& launch) {
          all_within({launch.a_alignment, launch.b_alignment, launch.d_alignment}, 1, 16) &&
          cluster_size(launch) <= kMaxClusterSize && within(launch.threads, 1, 1024) &&
          launch.shared_bytes >= 0 && within(launch.blocks_per_sm, 0, 32) && launch.n_multiple >= 1 &&
-         cuts_soundly && plausible(launch.a_box) && plausible(launch.b_box) && plausible(launch.d_box);
+         cuts_soundly && plausible(launch.a_box) && plausible(launch.b_box) && plausible(launch.d_box) &&
+         plausible(launch.c_box);
 }
 
 int count_resident_clusters(CUfunction function, const GemmLaunch& launch, const gpu::Device& device) {
@@ -87,6 +88,10 @@ const char* objection(const GemmLaunch& launch, const GemmKind& kind, const Gemm
   if (call.k > 0 && alignment.a < launch.a_alignment) return "A is not aligned well enough for it";
   if (call.k > 0 && alignment.b < launch.b_alignment) return "B is not aligned well enough for it";
   if (alignment.d < launch.d_alignment) return "D is not aligned well enough for it";
+  if (alignment.c < launch.c_alignment) return "C is not aligned well enough for it";
+  if (is_fp8(kind.in) && call.k % 16 != 0) return "FP8 needs a K that is a multiple of 16";
+  if (kind.scaling == Scaling::kBlock && kind.gated() && call.n % (2 * kScaleBlock) != 0)
+    return "each half of a gated pair must be whole blocks of scales";
   const int64_t tiles = ceil_div(call.m, launch.tile_m * launch.cluster_m) *
                         int64_t{ceil_div(call.n, launch.tile_n * launch.cluster_n)};
   if (static_cast<double>(tiles) * call.batch * cluster_size(launch) > kMaxBlocks)

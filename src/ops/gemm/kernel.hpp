@@ -41,7 +41,7 @@ class Kernel {
     GemmParams params;  // With its schedule.
     int sm_limit = 0;
     int64_t cut_tiles = 0;
-    GemmMaps maps{};
+    GemmMapsWith<true> maps{};
   };
 
   Arguments prepare(const GemmParams& call, int sm_limit) const;

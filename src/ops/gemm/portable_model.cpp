@@ -8,6 +8,7 @@
 
 #include "gemm/portable/plan.h"
 #include "knobs/portable.hpp"
+#include "ops/gemm/groups.hpp"
 #include "ops/gemm/model.hpp"
 #include "ops/gemm/schedule.hpp"
 
@@ -197,7 +198,9 @@ Phase store_phase(const Query& query, const Design& design) {
 // Operands that fit in L2 are read once. Otherwise each wave reads the rows and columns that its tiles cover.
 double dram_us(const Query& query, const Knobs& knobs, const gemm::Division& division, int64_t resident) {
   const gemm::Shape& shape = query.shape;
-  const auto m = static_cast<double>(shape.m);
+  const double batch =
+      shape.kind.grouped ? gemm::expected_busy_groups(shape) : static_cast<double>(shape.batch);
+  const double m = static_cast<double>(shape.m * shape.matrices()) / batch;
   const auto n = static_cast<double>(shape.n);
   const double line_bytes = 2.0 * static_cast<double>(shape.k);
   double read = (m + n) * line_bytes;
@@ -210,8 +213,7 @@ double dram_us(const Query& query, const Knobs& knobs, const gemm::Division& div
     read = std::max(read, tiles / wave * lines * line_bytes);
   }
   const double written = m * n * size_of(shape.kind.out) * (shape.kind.reads_c ? 2 : 1);
-  return (read + written) * static_cast<double>(shape.batch) /
-         (kDramShare * query.device.sustained_bandwidth * 1e-6);
+  return (read + written) * batch / (kDramShare * query.device.sustained_bandwidth * 1e-6);
 }
 
 // The second kernel: its launch, the parts' way to L2 and back, and a wait for every eight of them.
@@ -225,9 +227,8 @@ double finish_us(const Query& query, const Knobs& knobs, const gemm::Division& d
 }
 
 gemm::Division divide_call(const Query& query, const Design& design) {
-  const gemm::Shape& shape = query.shape;
   const int64_t resident = int64_t{blocks_on_sm(design, query.device)} * query.device.sms;
-  return gemm::divide(design.launch, shape.m, shape.n, shape.k, shape.batch, resident);
+  return gemm::expected_division(design.launch, query.shape, resident);
 }
 
 double time_us(const Query& query, const Design& design) {

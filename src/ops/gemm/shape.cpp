@@ -44,12 +44,6 @@ std::string unsupported_fp8(const GemmKind& kind) {
   return "";
 }
 
-// Kinds that the contract and the referee know, and no family takes.
-std::string without_kernels(const GemmKind& kind) {
-  if (is_fp8(kind.in)) return formatted("{} inputs are not supported", to_string(kind.in));
-  return "";
-}
-
 }  // namespace
 
 std::string_view to_string(Dtype type) {
@@ -117,7 +111,7 @@ std::string unsupported(const GemmKind& kind) {
   if (std::string reason = is_fp8(kind.in) ? unsupported_fp8(kind) : ""; !reason.empty()) return reason;
   if (kind.grouped && !kind.a_k_major)
     return formatted("groups need the tn or nn layout, not {}", layout_name(kind));
-  return without_kernels(kind);
+  return "";
 }
 
 std::string unsupported(const Shape& shape) {

@@ -115,7 +115,10 @@ std::string objection(const Query& query, const Config& config) {
 }
 
 Config general_config(const GemmKind& kind, const gpu::Device& device) {
-  return size_of(kind.in) == 4 ? simt_general_config() : portable_general_config(kind, device);
+  if (size_of(kind.in) == 4) return simt_general_config();
+  if (!is_fp8(kind.in)) return portable_general_config(kind, device);
+  // TMA is FP8's only loader. Swapped, a direct store takes any D.
+  return parse_config("hopper:tile_m=64,tile_n=128,swap=1");
 }
 
 // Names only the later fields that are set, so that a plain kind reads as one.
@@ -136,7 +139,9 @@ std::string kind_source(const GemmKind& kind) {
 jit::Program program(const GemmKind& kind, const Config& config, const gpu::Device& device) {
   const std::string constants =
       kind_source(kind) + formatted("  static constexpr int compute = {};\n", device.compute);
-  return instantiate(config, "gemm/launch.h", constants, gpu::architecture(device));
+  jit::Program program = instantiate(config, "gemm/launch.h", constants, gpu::architecture(device));
+  if (is_fp8(kind.in)) program.source.insert(0, "#define TILEHOUND_FP8\n");
+  return program;
 }
 
 }  // namespace tilehound::gemm

@@ -19,6 +19,7 @@ struct StridedMatrices {
   i64 leading;
   int batch;
   i64 stride;
+  bool gated = false;  // Its rows are those of two halves.
 };
 
 CUtensorMapSwizzle swizzle_of(int bytes) {
@@ -33,32 +34,51 @@ void encode_map(TensorMap& map, const StridedMatrices& matrix, Box box) {
   // A stride that is never stepped over may be anything in the call, but TMA wants a multiple of 16.
   const cuuint64_t row_bytes =
       matrix.outer > 1 ? matrix.leading * element : ceil_div<cuuint64_t>(matrix.inner * element, 16) * 16;
-  const cuuint64_t sizes[] = {static_cast<cuuint64_t>(matrix.inner), static_cast<cuuint64_t>(matrix.outer),
-                              static_cast<cuuint64_t>(batched ? matrix.batch : 1)};
-  const cuuint64_t strides[] = {row_bytes, batched ? matrix.stride * element : row_bytes};
-  const cuuint32_t box_sizes[] = {static_cast<cuuint32_t>(box.inner), static_cast<cuuint32_t>(box.outer), 1};
-  const cuuint32_t every_element[] = {1, 1, 1};
+  const auto inner = static_cast<cuuint64_t>(matrix.inner);
+  const auto outer = static_cast<cuuint64_t>(matrix.outer);
+  const auto batch = static_cast<cuuint64_t>(batched ? matrix.batch : 1);
+  const cuuint64_t batch_bytes = batched ? matrix.stride * element : row_bytes;
+  const auto box_inner = static_cast<cuuint32_t>(box.inner);
+  const auto box_outer = static_cast<cuuint32_t>(box.outer);
+  struct Dimensions {
+    cuuint32_t count;
+    cuuint64_t sizes[5];
+    cuuint64_t strides[4];
+    cuuint32_t box[5];
+  };
+  const Dimensions dimensions =
+      matrix.gated
+          ? Dimensions{5,
+                       {inner, 8, 2, outer / 16, batch},
+                       {row_bytes, outer / 2 * row_bytes, 8 * row_bytes, batch_bytes},
+                       {box_inner, 8, 2, box_outer / 16, 1}}
+          : Dimensions{3, {inner, outer, batch}, {row_bytes, batch_bytes}, {box_inner, box_outer, 1}};
+  const cuuint32_t every_element[] = {1, 1, 1, 1, 1};
 
   CUtensorMap encoded;
   gpu::check(gpu::driver().cuTensorMapEncodeTiled(
-                 &encoded, element == 2 ? CU_TENSOR_MAP_DATA_TYPE_UINT16 : CU_TENSOR_MAP_DATA_TYPE_UINT32, 3,
-                 const_cast<void*>(matrix.data), sizes, strides, box_sizes, every_element,
-                 CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle_of(box.inner * size_of(matrix.type)),
-                 CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
+                 &encoded, element == 2 ? CU_TENSOR_MAP_DATA_TYPE_UINT16 : CU_TENSOR_MAP_DATA_TYPE_UINT32,
+                 dimensions.count, const_cast<void*>(matrix.data), dimensions.sizes, dimensions.strides,
+                 dimensions.box, every_element, CU_TENSOR_MAP_INTERLEAVE_NONE,
+                 swizzle_of(box.inner * size_of(matrix.type)), CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+                 CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
              "describing a matrix to TMA");
   map = std::bit_cast<TensorMap>(encoded);
 }
 
-// `matrix` comes as if K-major.
-void encode_operand(TensorMap& map, TensorMap& edge, StridedMatrices matrix, bool k_major, Box box) {
+// `matrix` comes as if K-major. Without `edge`, every box is whole.
+void encode_operand(TensorMap& map, TensorMap* edge, StridedMatrices matrix, bool k_major, Box box) {
   if (box.inner == 0) return;
-  if (!k_major) {
-    std::swap(matrix.inner, matrix.outer);
-    encode_map(map, matrix, box);
-    return;
+  if (is_fp8(matrix.type)) {
+    matrix.type = Dtype::kF16;
+    matrix.inner /= 2;
+    matrix.leading /= 2;
+    matrix.stride /= 2;
   }
+  if (!k_major) std::swap(matrix.inner, matrix.outer);
+  if (!k_major || edge == nullptr) return encode_map(map, matrix, box);
   if (matrix.outer >= box.outer) encode_map(map, matrix, box);
-  if (const int rest = matrix.outer % box.outer; rest > 0) encode_map(edge, matrix, {box.inner, rest});
+  if (const int rest = matrix.outer % box.outer; rest > 0) encode_map(*edge, matrix, {box.inner, rest});
 }
 
 void move_map(TensorMap& map, const void* from, const void* to) {
@@ -71,23 +91,30 @@ void move_map(TensorMap& map, const void* from, const void* to) {
 
 }  // namespace
 
-void encode_maps(const GemmLaunch& launch, const GemmParams& call, GemmMaps& maps) {
+void encode_maps(const GemmLaunch& launch, const GemmParams& call, AllMaps& maps) {
   const GemmKind& kind = launch.kind;
-  encode_operand(maps.a, maps.a_edge, {call.a, kind.in, call.k, call.m, call.lda, call.batch, call.stride_a},
-                 kind.a_k_major, launch.a_box);
-  encode_operand(maps.b, maps.b_edge, {call.b, kind.in, call.k, call.n, call.ldb, call.batch, call.stride_b},
+  encode_operand(maps.a, kind.grouped ? nullptr : &maps.a_edge,
+                 {call.a, kind.in, call.k, call.m, call.lda, call.batch, call.stride_a}, kind.a_k_major,
+                 launch.a_box);
+  encode_operand(maps.b, &maps.b_edge,
+                 {call.b, kind.in, call.k, call.n, call.ldb, call.batch, call.stride_b, kind.gated()},
                  kind.b_k_major, launch.b_box);
-  if (launch.d_box.inner > 0) {
-    encode_map(maps.d, {call.d, kind.out, call.n, call.m, call.ldd, call.batch, call.stride_d}, launch.d_box);
-  }
+  const int columns = kind.output_columns(call.n);
+  if (launch.d_box.inner > 0)
+    encode_map(maps.d, {call.d, kind.out, columns, call.m, call.ldd, call.batch, call.stride_d},
+               launch.d_box);
+  if (launch.c_box.inner > 0)
+    encode_map(maps.c, {call.c, kind.out, columns, call.m, call.ldc, call.batch, call.stride_c},
+               launch.c_box);
 }
 
-void move_maps(const GemmParams& from, const GemmParams& to, GemmMaps& maps) {
+void move_maps(const GemmParams& from, const GemmParams& to, AllMaps& maps) {
   move_map(maps.a, from.a, to.a);
   move_map(maps.a_edge, from.a, to.a);
   move_map(maps.b, from.b, to.b);
   move_map(maps.b_edge, from.b, to.b);
   move_map(maps.d, from.d, to.d);
+  move_map(maps.c, from.c, to.c);
 }
 
 }  // namespace tilehound::gemm
