@@ -147,7 +147,7 @@ struct Plan {
     // Each quarter of an SM has 512 registers for a lane, and takes every fourth warp.
     const int even_share = 512 / ceil_div((consumer_warps + producer_warps) * knobs.blocks, 4) / 8 * 8;
     moves_registers = registers > even_share - 8 && knobs.consumers > 1 && knobs.blocks == 1;
-    producer_registers = registers > 232 && for_loads == 0 ? 24 : 40;
+    producer_registers = registers > 232 && term_registers(knobs, kind) == 0 ? 24 : 40;
     // The block keeps what it had at launch: an even share for each warpgroup.
     const int at_launch = 512 / (knobs.consumers + 1) / 8 * 8 * (knobs.consumers + 1);
     const int moved = (at_launch - producer_registers) / knobs.consumers / 8 * 8;
