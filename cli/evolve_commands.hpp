@@ -16,6 +16,9 @@ Exit evolve_batch_command(const Arguments& arguments);
 Exit evolve_import_command(const Arguments& arguments);
 Exit evolve_log_command(const Arguments& arguments);
 Exit evolve_adopt_command(const Arguments& arguments);
+Exit evolve_run_command(const Arguments& arguments);
+Exit evolve_export_command(const Arguments& arguments);
+Exit mcp_command(const Arguments& arguments);
 
 // This machine's compilers and GPU. Its host counts as interrupted once --budget is spent.
 class LocalTools {

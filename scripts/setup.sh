@@ -94,6 +94,7 @@ else
   need_command ninja ninja-build
   need_command python3 python3
   need_header CLI/CLI.hpp libcli11-dev
+  need_header curl/curl.h libcurl4-openssl-dev
   need_header fmt/core.h libfmt-dev
   need_header gtest/gtest.h libgtest-dev
   need_header nlohmann/json.hpp nlohmann-json3-dev

@@ -96,13 +96,12 @@ std::string lineage_digest(const Workspace& workspace, size_t count) {
                           workspace.best().id, workspace.checked_out().id);
 }
 
-std::string task_digest(const Workspace& workspace) {
-  const Task& task = workspace.task();
+std::string task_digest(const Task& task, const Try& best) {
   std::string text =
       formatted("Make the CUDA kernel family \"{}\" faster on {}, in timing mode {}, on these problems:\n",
                 task.name, task.gpu, task.objective);
-  const Try& best = workspace.best();
-  if (best.score) return text + score_details(*best.score) + std::string(kRules);
+  if (best.score && best.score->refusal.empty())
+    return text + score_details(*best.score) + std::string(kRules);
   for (size_t i = 0; i < task.problems.size(); ++i) {
     text += formatted("  {}. {}\n", i + 1, parse_problem(task.problems[i])->label());
   }

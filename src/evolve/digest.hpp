@@ -26,8 +26,8 @@ std::string try_details(const Try& tried, const Task& task);
 // The headlines of the versions, and of the latest `count` tries.
 std::string lineage_digest(const Workspace& workspace, size_t count);
 
-// What the agent is to do, and by which rules.
-std::string task_digest(const Workspace& workspace);
+// What the agent is to do, and by which rules, with the times of `best`.
+std::string task_digest(const Task& task, const Try& best);
 
 // Cut to about `limit` bytes, with a word on what is missing.
 std::string shortened(std::string_view text, size_t limit);

@@ -86,6 +86,7 @@ std::string compile_digest(const jit::Program& program) {
       if (!has("Compiling entry") && !has("Used ")) continue;
       line.remove_prefix(line.find(':') + 1);
     }
+    if (line.starts_with("ptxas  ")) line.remove_prefix(std::min(line.find('.') + 1, line.size()));
     if (!line.empty()) text += formatted("{}\n", line);
   }
   return text;

@@ -24,6 +24,7 @@ TILEHOUND_RECORD(Score, rival, refusal, gpu, software, gain, total_gain, noise, 
 TILEHOUND_RECORD(Try, id, parent, note, author, time, version, score, profiled_problem, profile, files)
 TILEHOUND_RECORD(Exam, examinee, score)
 TILEHOUND_RECORD(Batch, task, best, exam, tries)
+TILEHOUND_RECORD(RunState, first_try, tokens, seconds, spent_budget)
 #undef TILEHOUND_RECORD
 #undef TILEHOUND_FIELD
 
@@ -106,10 +107,23 @@ template void write_record(const std::filesystem::path&, const Task&);
 template void write_record(const std::filesystem::path&, const Try&);
 template void write_record(const std::filesystem::path&, const Score&);
 template void write_record(const std::filesystem::path&, const Batch&);
+template void write_record(const std::filesystem::path&, const RunState&);
+template RunState read_record(const std::filesystem::path&);
 template Task read_record(const std::filesystem::path&);
 template Try read_record(const std::filesystem::path&);
 template Score read_record(const std::filesystem::path&);
 template Batch read_record(const std::filesystem::path&);
+
+Json parse_untrusted(std::string_view text) {
+  constexpr int kDeepest = 64;
+  bool too_deep = false;
+  const auto keep = [&](int depth, Json::parse_event_t /*event*/, Json& /*value*/) {
+    too_deep = too_deep || depth > kDeepest;
+    return !too_deep;
+  };
+  Json parsed = Json::parse(text, keep, /*allow_exceptions=*/false);
+  return too_deep ? Json(Json::value_t::discarded) : parsed;
+}
 
 std::string json_text(const Json& json, int indent) {
   return json.dump(indent, ' ', false, Json::error_handler_t::replace);

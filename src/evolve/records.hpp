@@ -78,17 +78,28 @@ struct Batch {
   std::optional<Exam> exam;
 };
 
+// What the built-in agent's run has spent.
+struct RunState {
+  int first_try = 0;
+  int64_t tokens = 0;
+  double seconds = 0;
+  std::string spent_budget;  // "tries", "tokens" or "time"; empty until the run has ended on one.
+};
+
 // Right, and faster than its rival beyond the noise.
 bool is_gain(const Score& score, const Task& task);
 
 // Of the tries that beat the batch's best version, the one that did so by most. Null if none did.
 const Try* champion_of(const Batch& batch);
 
-// For Task, Try, Score and Batch. Reading throws Cause::kBadInput, and names the file.
+// For Task, Try, Score, Batch and RunState. Reading throws Cause::kBadInput, and names the file.
 template <class Record>
 void write_record(const std::filesystem::path& path, const Record& record);
 template <class Record>
 Record read_record(const std::filesystem::path& path);
+
+// Discarded if it is not JSON, or is nested so deep that copying it could overflow the stack.
+Json parse_untrusted(std::string_view text);
 
 // Bytes that are not UTF-8 are replaced.
 std::string json_text(const Json& json, int indent = -1);

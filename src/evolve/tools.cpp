@@ -123,7 +123,7 @@ std::string precheck(const Call& call, const FamilyFiles& files) {
   return "unfit: " + shortened(refusal, kLongestNote);
 }
 
-std::string task_tool(Call& call) { return task_digest(call.workspace); }
+std::string task_tool(Call& call) { return task_digest(call.workspace.task(), call.workspace.best()); }
 
 std::string list_tool(Call& call) {
   const FamilyFiles own = call.workspace.working_copy();

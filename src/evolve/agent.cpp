@@ -1,0 +1,208 @@
+#include "evolve/agent.hpp"
+
+#include <algorithm>
+#include <fstream>
+
+#include "base/error.hpp"
+#include "evolve/digest.hpp"
+#include "evolve/edits.hpp"
+#include "evolve/overseer.hpp"
+#include "evolve/prompts.hpp"
+
+namespace tilehound::evolve {
+namespace {
+
+constexpr int64_t kBytesPerToken = 3;  // Of source code, on the safe side.
+constexpr size_t kLeastRoom = 2000;
+constexpr int kMostIdleReplies = 3;
+constexpr size_t kNoteFromReply = 300;
+
+// The workspace is the agent's memory. So its context is bounded, and a crash survived, in the same way: by a
+// new conversation that opens with a briefing.
+class Agent {
+ public:
+  Agent(const Toolbox& toolbox, const AgentOptions& options, const ModelClient::Say& say)
+      : toolbox_(toolbox),
+        options_(options),
+        say_(say),
+        client_(
+            options.endpoint, [this] { return is_out_of_time() || toolbox_.machine.host.interrupted(); },
+            say),
+        tries_(Workspace(toolbox.workspace).tries().size()),
+        overseer_(tries_),
+        single_reply_(options.single_reply),
+        room_(static_cast<size_t>((options.context_tokens - options.reply_tokens) * kBytesPerToken)) {
+    if (std::filesystem::exists(state_file())) state_ = read_record<RunState>(state_file());
+    if (state_.first_try > 0 && state_.spent_budget.empty()) {
+      say(formatted("resuming the run that began at try {}", state_.first_try));
+    } else {
+      state_ = {.first_try = static_cast<int>(tries_)};
+    }
+    start_ = search::steady_time() - search::Seconds{state_.seconds};
+  }
+
+  RunState run() {
+    for (save(); state_.spent_budget.empty() && !toolbox_.machine.host.interrupted(); save()) {
+      try {
+        single_reply_ ? take_single_reply() : take_turn();
+      } catch (const ContextOverflow& overflow) {
+        room_ = std::min(room_, json_text(messages_).size()) * 2 / 3;
+        if (room_ < kLeastRoom)
+          fail(Cause::kUnavailable, "the model's context is too small: {}", overflow.what());
+        say_("the conversation did not fit the model; starting a shorter one");
+        messages_.clear();
+      } catch (const Error&) {
+        save();
+        throw;
+      }
+      review();
+    }
+    return state_;
+  }
+
+ private:
+  std::filesystem::path state_file() const { return toolbox_.workspace / "run.json"; }
+  bool is_out_of_time() const { return options_.time && search::steady_time() - start_ >= *options_.time; }
+  bool is_out_of_tries() const { return static_cast<int64_t>(tries_) - state_.first_try >= options_.tries; }
+
+  void save() {
+    state_.seconds = (search::steady_time() - start_).count();
+    if (state_.tokens >= options_.tokens) state_.spent_budget = "tokens";
+    if (is_out_of_time()) state_.spent_budget = "time";
+    if (is_out_of_tries()) state_.spent_budget = "tries";
+    write_record(state_file(), state_);
+  }
+
+  void add_to_transcript(const Json& message) const {
+    std::ofstream(toolbox_.workspace / "transcript.jsonl", std::ios::app) << json_text(message) << '\n';
+  }
+
+  void tell(const std::string& text) {
+    messages_.push_back({{"role", "user"}, {"content", text}});
+    add_to_transcript(messages_.back());
+  }
+
+  std::optional<ModelReply> ask(std::string_view system) {
+    const int64_t most = std::min(options_.reply_tokens, options_.tokens - state_.tokens);
+    std::optional<ModelReply> reply = client_.ask(system, messages_, !single_reply_, most);
+    if (!reply) return reply;
+    const auto bytes = static_cast<int64_t>(json_text(messages_).size() + json_text(reply->message).size());
+    state_.tokens += reply->tokens > 0 ? reply->tokens : bytes / kBytesPerToken;
+    add_to_transcript(reply->message);
+    return reply;
+  }
+
+  void announce_new_tries(const Workspace& workspace) {
+    for (; tries_ < workspace.tries().size(); ++tries_) {
+      say_(split(try_headline(workspace.tries()[tries_], workspace.task()), '\n')[0]);
+    }
+  }
+
+  void review() {
+    const Workspace workspace(toolbox_.workspace);
+    announce_new_tries(workspace);
+    if (const std::optional<std::string> advice = overseer_.intervene(workspace)) {
+      say_("supervisor: " + *advice);
+      advice_ = formatted("\nYour supervisor says: {}\n", *advice);
+      workspace.check_out(workspace.best());
+      messages_.clear();
+    }
+  }
+
+  void take_turn() {
+    if (json_text(messages_).size() > room_) messages_.clear();
+    if (messages_.empty()) {
+      const Workspace workspace(toolbox_.workspace);
+      const std::string unscored = difference(workspace.checked_out().files, workspace.working_copy());
+      tell(briefing(workspace, room_ / 3) + advice_ +
+           (unscored.empty() ? ""
+                             : "\nYour edits that are not scored yet:\n" + shortened(unscored, room_ / 8)));
+    }
+    const std::optional<ModelReply> reply = ask(kToolsPrompt);
+    if (!reply) return;
+    if (reply->cut_off || reply->calls.empty()) return prompt_again(*reply);
+
+    idle_replies_ = 0;
+    std::vector<Answer> answers;
+    for (const ToolCall& call : reply->calls) {
+      const bool may_go_on = !is_out_of_tries() && !is_out_of_time() && !toolbox_.machine.host.interrupted();
+      Answer answer = may_go_on ? toolbox_.call(call.name, call.arguments) : Answer{"The run is over.", true};
+      answer.text = shortened(answer.text, room_ / 3);
+      overseer_.saw_call(call, answer);
+      add_to_transcript({{"role", "tool"}, {"name", call.name}, {"content", answer.text}});
+      answers.push_back(std::move(answer));
+      announce_new_tries(Workspace(toolbox_.workspace));
+    }
+    messages_.push_back(reply->message);
+    client_.dialect().add_answers(messages_, reply->calls, answers);
+  }
+
+  // The calls of a reply that was cut off may be incomplete, so they neither run nor stay in the
+  // conversation.
+  void prompt_again(const ModelReply& reply) {
+    if (!reply.cut_off && ++idle_replies_ >= kMostIdleReplies) {
+      say_("the model calls no tools, so each reply is now taken as one try");
+      single_reply_ = true;
+      return;
+    }
+    if (reply.cut_off) overseer_.saw_call({.name = "nothing"}, {.failed = true});
+    messages_.push_back(
+        {{"role", "assistant"},
+         {"content", reply.text.find_first_not_of(" \n") == std::string::npos ? "..." : reply.text}});
+    tell(reply.cut_off ? "Your reply was cut off, so nothing in it was done. Take smaller steps."
+                       : "Go on, by calling a tool.");
+  }
+
+  void take_single_reply() {
+    messages_.clear();
+    {
+      const Workspace workspace(toolbox_.workspace);
+      workspace.check_out(workspace.best());
+      const std::string opening = briefing(workspace, room_ / 2) + advice_;
+      tell(opening + source_listing(workspace.best().files, room_ - std::min(room_ / 2, opening.size())) +
+           "\nNow give your edits.");
+    }
+    const std::optional<ModelReply> reply = ask(kSingleReplyPrompt);
+    if (!reply) return;
+    const std::string note = reply->text.substr(0, std::min(reply->text.find("\n<<<<<<<"), kNoteFromReply));
+    Answer answer = reply->cut_off ? Answer{"the reply was cut off", true}
+                                   : toolbox_.call("patch", {{"edits", reply->text}});
+    if (!answer.failed) answer = toolbox_.call("score", {{"note", note}});
+
+    // A reply that leads to no kernel is remembered too, and counts against the budget.
+    Workspace workspace(toolbox_.workspace);
+    if (!answer.failed) return;
+    if (workspace.tries().size() > tries_) throw Error(Cause::kUnavailable, answer.text);
+    workspace.check_out(workspace.best());
+    workspace.add_try({.note = note,
+                       .author = toolbox_.author,
+                       .files = workspace.best().files,
+                       .score = Score{.rival = workspace.best().id, .refusal = "unusable: " + answer.text}});
+  }
+
+  const Toolbox& toolbox_;
+  const AgentOptions& options_;
+  const ModelClient::Say& say_;
+  ModelClient client_;
+  size_t tries_;  // In the workspace.
+  Overseer overseer_;
+  bool single_reply_;
+  size_t room_;  // For a conversation, in bytes.
+  RunState state_;
+  search::Seconds start_{};
+  Json messages_ = Json::array();
+  std::string advice_;
+  int idle_replies_ = 0;
+};
+
+}  // namespace
+
+RunState run_agent(const Toolbox& toolbox, const AgentOptions& options, const ModelClient::Say& say) {
+  if ((options.context_tokens - options.reply_tokens) * kBytesPerToken < static_cast<int64_t>(kLeastRoom)) {
+    fail(Cause::kBadInput, "a context of {} tokens leaves no room beside a reply of {}; lower --reply-tokens",
+         options.context_tokens, options.reply_tokens);
+  }
+  return Agent(toolbox, options, say).run();
+}
+
+}  // namespace tilehound::evolve
