@@ -10,7 +10,7 @@ cuda_wheels=(nvidia-cuda-runtime==13.0.96 nvidia-cuda-crt==13.0.88 nvidia-cuda-c
 # For their headers only. The second is the smallest wheel that has cudnn.h.
 cudnn_wheels=(--no-deps nvidia-cudnn-frontend==1.18.0 nvidia-cudnn-jit-cu13==9.19.0.56)
 lint_wheels=(ruff==0.17.8 mypy==2.5.0)
-python_wheels=(nanobind==3.1.0 pytest==9.1.1)
+python_wheels=(nanobind==3.1.0 pytest==9.1.1 mcp==2.4.1)
 
 packages=()
 need_command() { command -v "$1" >/dev/null || packages+=("$2"); }
@@ -59,8 +59,10 @@ has_toolkit() {
 install_python() {
   local folder=$PWD/build/python-env wheels=("${python_wheels[@]}")
   [[ -f $folder/installed && $(<"$folder/installed") == "${python_wheels[*]}" ]] && return
-  rm -rf "$folder"
-  if python3 -c 'import torch' &>/dev/null || ! command -v micromamba >/dev/null; then
+  [[ -f $folder/installed ]] || rm -rf "$folder"
+  if [[ -d $folder ]]; then
+    rm "$folder/installed" # Only the list of wheels has changed.
+  elif python3 -c 'import torch' &>/dev/null || ! command -v micromamba >/dev/null; then
     python3 -c 'import ensurepip' &>/dev/null || packages+=(python3-venv)
     [[ -f $(python3 -c 'import sysconfig; print(sysconfig.get_path("include"))')/Python.h ]] ||
       packages+=(python3-dev)

@@ -11,6 +11,7 @@ __all__ = [
     "TuneError",
     "addmm",
     "constrain",
+    "judge",
     "linear",
     "matmul",
     "patch",
@@ -25,10 +26,12 @@ __all__ = [
 if TYPE_CHECKING or sys.modules.get("torch") is not None:
     from ._attention import scaled_dot_product_attention, varlen_attention
     from ._functions import addmm, linear, matmul
+    from ._judge import judge
     from ._patch import patch
     from ._transformers import register_transformers
 else:
     _MODULES = {
+        "judge": "._judge",
         "patch": "._patch",
         "register_transformers": "._transformers",
         "scaled_dot_product_attention": "._attention",

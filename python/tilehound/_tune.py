@@ -35,6 +35,12 @@ def _text(value: object) -> str:
     return _DTYPE_NAMES.get(str(value), str(value))
 
 
+def _source_words(source: object) -> list[str]:
+    if isinstance(source, Iterable) and not isinstance(source, str):
+        return [_text(each) for each in source]
+    return [_text(source)]
+
+
 def _flags(options: dict[str, object]) -> Iterator[str]:
     for name, value in options.items():
         flag = "--" + name.replace("_", "-")
@@ -95,10 +101,8 @@ def tune(source: "Source | Iterable[Source] | torch.nn.Module", **options: objec
     pytorch = sys.modules.get("torch")
     if pytorch is not None and isinstance(source, pytorch.nn.Module):
         table, sources = _layer_table(source, options.pop("dtype", None)), ["-"]
-    elif isinstance(source, Iterable) and not isinstance(source, str):
-        sources = [_text(each) for each in source]
     else:
-        sources = [_text(source)]
+        sources = _source_words(source)
 
     database = options.get("db")
     mode = _text(options.get("mode") or _gpus.MODES[0]).lower()
