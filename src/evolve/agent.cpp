@@ -123,6 +123,7 @@ class Agent {
     if (reply->cut_off || reply->calls.empty()) return prompt_again(*reply);
 
     idle_replies_ = 0;
+    has_called_tools_ = true;
     std::vector<Answer> answers;
     for (const ToolCall& call : reply->calls) {
       const bool may_go_on = !is_out_of_tries() && !is_out_of_time() && !toolbox_.machine.host.interrupted();
@@ -140,17 +141,29 @@ class Agent {
   // The calls of a reply that was cut off may be incomplete, so they neither run nor stay in the
   // conversation.
   void prompt_again(const ModelReply& reply) {
-    if (!reply.cut_off && ++idle_replies_ >= kMostIdleReplies) {
+    const bool is_idle = reply.calls.empty() && (!reply.cut_off || !has_called_tools_);
+    if (is_idle && ++idle_replies_ >= kMostIdleReplies) {
       say_("the model calls no tools, so each reply is now taken as one try");
       single_reply_ = true;
       return;
     }
-    if (reply.cut_off) overseer_.saw_call({.name = "nothing"}, {.failed = true});
+    if (reply.cut_off) overseer_.saw_cut_off_reply();
     messages_.push_back(
         {{"role", "assistant"},
          {"content", reply.text.find_first_not_of(" \n") == std::string::npos ? "..." : reply.text}});
     tell(reply.cut_off ? "Your reply was cut off, so nothing in it was done. Take smaller steps."
                        : "Go on, by calling a tool.");
+  }
+
+  // Edits, or else one block of code, which is the whole of the family's source.
+  Answer apply(const std::string& text) const {
+    constexpr std::string_view kFence = "```";
+    const size_t start = text.find('\n', text.find(kFence));
+    const size_t end = text.find(kFence, start);
+    if (end == std::string::npos || text.find("<<<<<<<") != std::string::npos)
+      return toolbox_.call("patch", {{"edits", text}});
+    const std::string source = make_family(Workspace(toolbox_.workspace).best().files).source_path;
+    return toolbox_.call("write", {{"path", source}, {"text", text.substr(start + 1, end - start - 1)}});
   }
 
   void take_single_reply() {
@@ -164,9 +177,8 @@ class Agent {
     }
     const std::optional<ModelReply> reply = ask(kSingleReplyPrompt);
     if (!reply) return;
-    const std::string note = reply->text.substr(0, std::min(reply->text.find("\n<<<<<<<"), kNoteFromReply));
-    Answer answer = reply->cut_off ? Answer{"the reply was cut off", true}
-                                   : toolbox_.call("patch", {{"edits", reply->text}});
+    const std::string note = reply->text.substr(0, std::min(reply->text.find('\n', 1), kNoteFromReply));
+    Answer answer = reply->cut_off ? Answer{"the reply was cut off", true} : apply(reply->text);
     if (!answer.failed) answer = toolbox_.call("score", {{"note", note}});
 
     // A reply that leads to no kernel is remembered too, and counts against the budget.
@@ -193,6 +205,7 @@ class Agent {
   Json messages_ = Json::array();
   std::string advice_;
   int idle_replies_ = 0;
+  bool has_called_tools_ = false;
 };
 
 }  // namespace

@@ -47,7 +47,7 @@ std::optional<std::string> Overseer::trouble(const Workspace& workspace) const {
       return formatted("You called {} {} times with the same result.", split(call, ' ')[0], count);
   }
   if (failures_in_a_row_ >= kMostFailedCalls)
-    return formatted("Your last {} calls all failed.", failures_in_a_row_);
+    return formatted("Your last {} steps all failed.", failures_in_a_row_);
   if (calls_ >= kMostCallsWithoutTry) return formatted("You made {} calls and scored nothing.", calls_);
   return std::nullopt;
 }

@@ -16,6 +16,7 @@ class Overseer {
   explicit Overseer(size_t first_try) : first_try_(first_try) {}
 
   void saw_call(const ToolCall& call, const Answer& answer);
+  void saw_cut_off_reply() { ++failures_in_a_row_; }
 
   // What it noticed, and a direction that differs each time. The agent then starts afresh from the best
   // version.

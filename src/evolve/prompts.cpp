@@ -21,7 +21,7 @@ const std::string_view kSingleReplyPrompt =
     "then with edits in exactly this form:\n\n"
     "kernel.cuh\n<<<<<<< SEARCH\nlines copied exactly from the file, which occur once\n=======\nthe lines "
     "that replace "
-    "them\n>>>>>>> REPLACE";
+    "them\n>>>>>>> REPLACE\n\nOr give the whole new source of the first file, in one block of code.";
 
 namespace {
 

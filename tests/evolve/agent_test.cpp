@@ -200,11 +200,18 @@ TEST_P(Agents, WithoutToolCallsMakeATryOfEachReply) {
   options_.tries = 4;
   const std::string edit =
       "Halve it.\n```\n" + to_string({{"kernel.cuh", kFirstLine, "// takes 5 us\n"}}) + "```";
-  play({reply("Hello."), reply(""), reply("Hello?"), reply("No idea."), reply(edit, {}, true),
+  play({reply("Hello."), reply(""), reply("Hel", {}, true), reply("No idea."), reply(edit, {}, true),
         reply(to_string({{"../x.h", "", "// x\n"}})), reply(edit)});
   EXPECT_EQ(standings(), (std::vector<std::string>{"version", "refused", "refused", "refused", "version"}));
   EXPECT_FALSE(server_->requests().back().body.contains("tools"));
   EXPECT_TRUE(has(sent(6), "outside the workspace") && has(sent(6), "// takes 10 us"));
+}
+
+TEST_P(Agents, TakeABlockOfCodeForTheWholeSource) {
+  options_.single_reply = true;
+  play({reply("All new.\n```cuda\n// takes 5 us\n```\nDone.")});
+  EXPECT_EQ(workspace().best().files.at("kernel.cuh"), "// takes 5 us\n");
+  EXPECT_EQ(workspace().best().note, "All new.");
 }
 
 TEST_P(Agents, TheProgramResumesAfterAKill) {
