@@ -226,7 +226,7 @@ Exit climb_ladders(const std::vector<Chosen>& kernels, const Arguments& argument
   Listing all;
   for (const Chosen& chosen : kernels) {
     std::vector<LadderStep> steps =
-        guide_of(*chosen.entry.problem).ladder(*chosen.entry.problem, chosen.target.device);
+        guide_of(*chosen.entry.problem).ladder(*chosen.entry.problem, chosen.target);
     steps.push_back({choice_name(chosen.choice), to_string(chosen.config), chosen.config});
     const std::vector<search::Rung> rungs =
         search::climb(chosen.entry, steps, chosen.target, referee.get(), host);

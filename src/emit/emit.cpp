@@ -97,6 +97,8 @@ Files standalone_files(const Request& request) {
     if (pattern == known.end()) pattern = known.find(formatted("templates/{}.in", name));
     if (pattern == known.end())
       fail(Cause::kUnavailable, "tilehound cannot emit the kernels of {}", operation);
+    if (known.contains(name))
+      fail(Cause::kBadInput, "the family has a file {}, as emit has; rename it", name);
     files[name] = known[name] = filled_in(pattern->second, values);
   }
   for (const char* root : {"kernel.cu", "launcher.cpp", "example.cu"}) {

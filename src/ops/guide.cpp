@@ -10,14 +10,14 @@ namespace tilehound {
 
 void LadderBuilder::start(std::string name, std::string meaning, std::string_view config) {
   base_ = parse_config(config);
-  steps_.push_back({std::move(name), std::move(meaning), base_, problem_.objection(device_, base_)});
+  steps_.push_back({std::move(name), std::move(meaning), base_, objection_to(base_, problem_, target_)});
 }
 
 void LadderBuilder::add(std::string name, std::string meaning, std::string_view knobs) {
   Config config = with_known_settings(base_, knobs);
-  std::string objection = problem_.objection(device_, config);
+  std::string objection = objection_to(config, problem_, target_);
   // While nothing runs yet, a later step may be what makes it run.
-  if (objection.empty() || !problem_.objection(device_, base_).empty()) base_ = config;
+  if (objection.empty() || !objection_to(base_, problem_, target_).empty()) base_ = config;
   steps_.push_back({std::move(name), std::move(meaning), std::move(config), std::move(objection)});
 }
 

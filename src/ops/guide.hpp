@@ -30,7 +30,7 @@ struct LadderStep {
 // Makes the steps of a ladder in turn. One that the problem cannot take is listed, and then left out.
 class LadderBuilder {
  public:
-  LadderBuilder(const Problem& problem, const gpu::Device& device) : problem_(problem), device_(device) {}
+  LadderBuilder(const Problem& problem, const Target& target) : problem_(problem), target_(target) {}
 
   // `config` is a whole config's text.
   void start(std::string name, std::string meaning, std::string_view config);
@@ -44,7 +44,7 @@ class LadderBuilder {
 
  private:
   const Problem& problem_;
-  const gpu::Device& device_;
+  const Target& target_;
   Config base_;
   std::vector<LadderStep> steps_;
 };
@@ -57,7 +57,7 @@ class Guide {
   // Only for a config without objection. 0 if its family has no cost model.
   virtual double predict_us(const Problem& problem, const Target& target, const Config& config) const = 0;
   // From the plainest kernel that the built-in families have.
-  virtual std::vector<LadderStep> ladder(const Problem& problem, const gpu::Device& device) const = 0;
+  virtual std::vector<LadderStep> ladder(const Problem& problem, const Target& target) const = 0;
   // What the operation's templates under standalone/ need to know of a problem, as C++ source.
   virtual std::map<std::string, std::string> standalone_values(const Problem& problem) const = 0;
 };

@@ -114,7 +114,7 @@ TEST(SimtFamily, KeepsAnSmLimitAndBatchInvariance) {
 TEST(GemmLadder, EachStepChangesTheOneBeforeAndAnUnalignedProblemLeavesSomeOut) {
   const auto left_out = [](const char* text, const char* gpu) {
     const ProblemPtr problem = parse_problem(text);
-    const std::vector<LadderStep> steps = guide_of(*problem).ladder(*problem, gpu::named_device(gpu));
+    const std::vector<LadderStep> steps = guide_of(*problem).ladder(*problem, {gpu::named_device(gpu), {}});
     std::set<std::string> names;
     std::set<std::string> configs;
     for (const LadderStep& step : steps) {

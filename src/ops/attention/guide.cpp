@@ -37,9 +37,9 @@ class AttentionGuide final : public Guide {
                     gemm::knobs_of<flash::Knobs>(config));
   }
 
-  std::vector<LadderStep> ladder(const Problem& problem, const gpu::Device& device) const override {
+  std::vector<LadderStep> ladder(const Problem& problem, const Target& target) const override {
     const Shape& shape = *shape_of(problem);
-    LadderBuilder ladder(problem, device);
+    LadderBuilder ladder(problem, target);
     ladder.start("fused", "One warpgroup does a step's scores, softmax and values in turn.",
                  "flash:consumers=1,tile_keys=64,stages=2,overlap=0,turns=0,rescale=0,sorted=0");
     ladder.add("deeper pipeline", "K and V load a whole step ahead.", "stages=4");

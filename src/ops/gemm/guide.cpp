@@ -77,8 +77,8 @@ class GemmGuide final : public Guide {
                             config);
   }
 
-  std::vector<LadderStep> ladder(const Problem& problem, const gpu::Device& device) const override {
-    LadderBuilder ladder(problem, device);
+  std::vector<LadderStep> ladder(const Problem& problem, const Target& target) const override {
+    LadderBuilder ladder(problem, target);
     climb_to_shared_memory(ladder);
     if (size_of(shape_of(problem)->kind.in) == 4) {
       climb_on_cuda_cores(ladder);
