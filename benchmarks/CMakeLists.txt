@@ -5,3 +5,7 @@ target_link_options(host_overhead PRIVATE ${static_cxx_runtime})
 add_executable(compare_configs compare_configs.cpp)
 target_link_libraries(compare_configs PRIVATE th_referee)
 target_link_options(compare_configs PRIVATE ${static_cxx_runtime})
+
+add_executable(repeat_winners repeat_winners.cpp)
+target_link_libraries(repeat_winners PRIVATE th_db)
+target_link_options(repeat_winners PRIVATE ${static_cxx_runtime})
