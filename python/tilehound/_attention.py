@@ -58,7 +58,9 @@ def scaled_dot_product_attention(
     queries, keys, values = (_as_batch(autocast(each), q.shape[:-3]) for each in (q, k, v))
     # As in PyTorch, the result lies as the queries do, so that a model's transpose back is free.
     by_token = bool(q.dim() == 4 and q.stride(1) < q.stride(2))
-    result = attend(Attention(queries, keys, values, scale_for(q, scale), is_causal, False, 0, by_token))
+    result = attend(
+        Attention(queries, keys, values, scale_for(q, scale), bool(is_causal), False, 0, by_token)
+    )
     return result if q.dim() == 4 else result.view(*q.shape[:-1], v.shape[-1])
 
 
@@ -98,7 +100,7 @@ def varlen_attention(
         keys,
         values,
         scale_for(q, softmax_scale),
-        causal,
+        bool(causal),
         bottom_right=True,
         window=window or 0,
         by_token=True,

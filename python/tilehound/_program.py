@@ -13,7 +13,7 @@ def share_cuda_libraries() -> None:
     """Lets the program and the library find this Python's NVIDIA wheels, even if it was not activated."""
     folders = [folder for folder in os.environ.get("TILEHOUND_CUDA_LIBS", "").split(":") if folder]
     for entry in sys.path:
-        for package in ("cu13", "cublas", "cuda_nvrtc"):
+        for package in ("cu13", "cublas", "cuda_nvrtc", "cuda_runtime", "cudnn"):
             folder = Path(entry, "nvidia", package, "lib")
             if folder.is_absolute() and os.access(folder, os.X_OK) and str(folder) not in folders:
                 folders.append(str(folder))

@@ -65,10 +65,12 @@ def evaluate_attention(call: Attention) -> None:
         return _view(dtype, address + 2 * offset, shape, (*strides, 1)) if length else torch.empty(shape)
 
     for index in range(batch):
-        inputs = sequence(q, index, False), sequence(k, index, True), sequence(v, index, True)
-        result = plain_attention(
-            *(each.double() for each in inputs), causal, bottom_right, window, scale or None
+        inputs = (
+            sequence(q, index, False).double(),
+            sequence(k, index, True).double(),
+            sequence(v, index, True).double(),
         )
+        result = plain_attention(*inputs, causal, bottom_right, window, scale or None)
         sequence(o, index, False).copy_(result)
 
 

@@ -34,10 +34,10 @@ def check(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
     with counting(own=1):
         result = scaled_dot_product_attention(q, k, v, **options)
 
-    def formula(*inputs: Tensor) -> Tensor:
-        if inputs[0].dtype == torch.float64 and options.get("scale", 1) > 0:
-            return functional.scaled_dot_product_attention(*inputs, None, **options)
-        return plain_attention(*inputs, options.get("is_causal", False), scale=options.get("scale"))
+    def formula(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        if q.dtype == torch.float64 and options.get("scale", 1) > 0:
+            return functional.scaled_dot_product_attention(q, k, v, **options)
+        return plain_attention(q, k, v, options.get("is_causal", False), scale=options.get("scale"))
 
     assert_right(result, formula, q, k, v, about=(q.shape, q.stride(), k.shape, k.stride(), options))
     return result
@@ -49,11 +49,9 @@ def starts_of(lengths: list[int], device: str) -> Tensor:
 
 def by_sequence(queries: list[int], keys: list[int], causal: bool, window: int = 0) -> Callable[..., Tensor]:
     def formula(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        pieces = zip(q.split(queries), k.split(keys), v.split(keys), strict=True)
-        results = (
-            plain_attention(*(t.transpose(0, 1) for t in each), causal, True, window) for each in pieces
-        )
-        return torch.cat([each.transpose(0, 1) for each in results])
+        q, k, v = (each.transpose(0, 1) for each in (q, k, v))
+        pieces = zip(q.split(queries, 1), k.split(keys, 1), v.split(keys, 1), strict=True)
+        return torch.cat([plain_attention(*each, causal, True, window) for each in pieces], 1).transpose(0, 1)
 
     return formula
 
