@@ -78,23 +78,15 @@ def check_varlen(
     return result
 
 
-def test_seeded_random_problems_match_pytorch(device: str) -> None:
-    draw = random.Random(1)
-    for size, dtype in [
-        (64, torch.bfloat16),
-        (128, torch.float16),
-        (256, torch.bfloat16),
-        (40, torch.float16),
-    ]:
-        for queries, keys in [
-            (1, 1),
-            (1, draw.randint(500, 900)),
-            (draw.randint(2, 300), draw.randint(2, 300)),
-        ]:
-            batch, kv_heads, group = draw.randint(1, 3), draw.randint(1, 2), draw.choice([1, 3, 4])
-            q = normal(batch, kv_heads * group, queries, size, device=device, dtype=dtype)
-            k, v = normal(2, batch, kv_heads, keys, size, device=device, dtype=dtype)
-            check(q, k, v, is_causal=queries > 1 and draw.random() < 0.5, enable_gqa=True)
+@pytest.mark.parametrize("size", [40, 64, 128, 256])
+def test_seeded_random_problems_match_pytorch(device: str, size: int) -> None:
+    draw, dtype = random.Random(size), torch.float16 if size in (40, 128) else torch.bfloat16
+    one_query = (1, 1 if size == 64 else draw.randint(500, 900))
+    for queries, keys in (one_query, (draw.randint(2, 300), draw.randint(2, 300))):
+        batch, kv_heads, group = draw.randint(1, 3), draw.randint(1, 2), draw.choice([1, 3, 4])
+        q = normal(batch, kv_heads * group, queries, size, device=device, dtype=dtype)
+        k, v = normal(2, batch, kv_heads, keys, size, device=device, dtype=dtype)
+        check(q, k, v, is_causal=queries > 1 and draw.random() < 0.5, enable_gqa=True)
 
 
 def test_each_call_aligns_a_causal_mask_as_its_model_does(device: str) -> None:

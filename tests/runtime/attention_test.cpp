@@ -1,7 +1,9 @@
 #include <random>
+#include <thread>
 
 #include "db/database.hpp"
 #include "jit/compiler.hpp"
+#include "jit/pool.hpp"
 #include "ops/attention/problem.hpp"
 #include "runtime/allocations.hpp"
 #include "runtime/attention_case.hpp"
@@ -156,6 +158,27 @@ class GpuAttentionCalls : public OnGpu {
     return Context({.struct_size = sizeof(tilehound_options), .path = path.c_str()});
   }
 
+  // Compiles the cases' first choices into the disk cache, on all cores.
+  static void compile_ahead(const std::vector<AttentionCase>& cases) {
+    const Target target{gpu::query_device(0)};
+    jit::CompilePool pool(static_cast<int>(std::clamp(std::thread::hardware_concurrency(), 1U, 16U)));
+    std::vector<std::shared_future<jit::CubinPtr>> cubins;
+    for (const AttentionCase& spec : cases) {
+      const AttentionCall call = call_for_attention(spec);
+      const Scratch scratch = spec.scratch ? Scratch::kAllowed : Scratch::kNone;
+      const Config config = Attention::rank(call, target, scratch, 1).front().config;
+      cubins.push_back(pool.submit(attention::program(call.kind, config, target.device)));
+    }
+    for (const auto& cubin : cubins) EXPECT_NO_THROW(cubin.get());
+  }
+
+  void expect_all_right(const std::vector<AttentionCase>& cases) {
+    compile_ahead(cases);
+    const Context context = open();
+    for (const AttentionCase& spec : cases) expect_right(context, spec);
+    EXPECT_EQ(context.stats().first_choice, cases.size());
+  }
+
   void expect_right(const Context& context, const AttentionCase& spec) {
     const AttentionOnGpu attention(spec);
     context.attention(attention.args(), stream.get());
@@ -165,24 +188,22 @@ class GpuAttentionCalls : public OnGpu {
 };
 
 TEST_F(GpuAttentionCalls, InputsThatBrokeOtherLibrariesAreRight) {
-  const Context context = open();
+  std::vector<AttentionCase> cases = {{}, {.queries = {130}, .keys = {257}, .scale = 40}};
   for (const int32_t alignment : {int32_t{TILEHOUND_TOP_LEFT}, kBottomRight}) {
     // Sequences without queries or keys, and queries that see no key.
-    expect_right(context, {.queries = {5, 0, 200, 7, 1},
-                           .keys = {9, 40, 10, 0, 1},
-                           .causal = true,
-                           .alignment = alignment,
-                           .packed = true});
-    expect_right(context,
-                 {.queries = {130}, .keys = {3}, .causal = true, .alignment = alignment, .window = 2});
-    expect_right(context, {.queries = {130}, .keys = {257}, .causal = true, .alignment = alignment});
+    cases.push_back({.queries = {5, 0, 200, 7, 1},
+                     .keys = {9, 40, 10, 0, 1},
+                     .causal = true,
+                     .alignment = alignment,
+                     .packed = true});
+    cases.push_back({.queries = {130}, .keys = {3}, .causal = true, .alignment = alignment, .window = 2});
+    cases.push_back({.queries = {130}, .keys = {257}, .causal = true, .alignment = alignment});
   }
-  expect_right(context, {});
-  expect_right(context, {.queries = {130}, .keys = {257}, .scale = 40});
+  expect_all_right(cases);
 }
 
 TEST_F(GpuAttentionCalls, SeededRandomCallsAreRight) {
-  const Context context = open();
+  std::vector<AttentionCase> cases;
   std::mt19937 random(1);
   const auto up_to = [&](int most) { return 1 + static_cast<int>(random() % most); };
   for (int round = 0; round < 12; ++round) {
@@ -196,21 +217,24 @@ TEST_F(GpuAttentionCalls, SeededRandomCallsAreRight) {
                        .window = up_to(3) == 1 ? up_to(150) : 0,
                        .packed = up_to(2) == 1};
     for (int& keys : spec.keys) keys = spec.packed ? up_to(500) : keys;
-    expect_right(context, spec);
+    cases.push_back(spec);
   }
-  EXPECT_EQ(context.stats().first_choice, 12);
+  expect_all_right(cases);
 }
 
 TEST_F(GpuAttentionCalls, DecodingIsRightWithAndWithoutScratchAndInAGraph) {
   const Context context = open();
   const AttentionCase decode{.keys = {9001}, .heads = 8, .head_size = 128};
+  AttentionCase without_scratch = decode;
+  without_scratch.scratch = false;
+  compile_ahead({decode, without_scratch});
   const AttentionOnGpu attention(decode);
   const gpu::Graph graph =
       gpu::capture(stream.get(), [&] { context.attention(attention.args(), stream.get()); });
   gpu::check(gpu::driver().cuGraphLaunch(graph.get(), stream.get()), "replaying");
   EXPECT_TRUE(attention.is_right(stream.get()));
   EXPECT_GT(context.attention_scratch_bytes(attention.args()), 0);
-  expect_right(context, {.keys = {9001}, .heads = 8, .head_size = 128, .scratch = false});
+  expect_right(context, without_scratch);
 
   Engine engine({.path = ""});
   const auto attend = [&] { engine.attend(read_call(&attention.args(), Purpose::kLaunch), stream.get()); };
