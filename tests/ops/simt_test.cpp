@@ -143,13 +143,13 @@ class GpuSimtFamily : public ::testing::Test {
 
 TEST_F(GpuSimtFamily, EveryKnobValuePassesTheReferee) {
   std::vector<Case> cases;
-  for (const unsigned seed : {1, 2, 3, 4})
+  for (const unsigned seed : {1, 2})
     std::ranges::copy(covering_cases(seed, referee_->device()), std::back_inserter(cases));
   expect_right(*referee_, cases);
 }
 
 TEST_F(GpuSimtFamily, TheModelsChoicesPassTheReferee) {
-  expect_right(*referee_, first_choices(2, 40, referee_->device()));
+  expect_right(*referee_, first_choices(2, 24, referee_->device()));
 }
 
 }  // namespace

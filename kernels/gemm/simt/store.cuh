@@ -12,27 +12,42 @@ constexpr int kTileFloats = Config::tile_m * Config::tile_n;
 
 using Tiles = Scheduler<kLaunch>;
 
-// Sums of one row, of which the i-th is in column `first + Columns::offset(i)`.
+// A thread's columns of D, of which the i-th is `first + Columns::offset(i)`. All its rows share their terms.
 template <class Columns, int kCount>
-__device__ __forceinline__ void store_row(const Epilogue& epilogue, const float (&sums)[kCount], int row,
-                                          int first) {
-  float values[kCount];
+struct RowWriter {
+  const Epilogue epilogue;
+  const int first;
+  ColumnTerms terms[kCount];
+
+  __device__ __forceinline__ RowWriter(const Epilogue& epilogue, int first)
+      : epilogue(epilogue), first(first) {
 #pragma unroll
-  for (int i = 0; i < kCount; ++i) values[i] = epilogue.finish(sums[i], row, first + Columns::offset(i));
+    for (int i = 0; i < kCount; ++i) terms[i] = epilogue.column_terms(first + Columns::offset(i));
+  }
+
+  __device__ __forceinline__ void write(const float (&sums)[kCount], int row) const {
+    const RowTerms row_terms = epilogue.row_terms(row);
+    float values[kCount];
 #pragma unroll
-  for (int i = 0; i < kCount; i += Config::store) {
-    const int column = first + Columns::offset(i);
-    if constexpr (Config::store == 1) {
-      epilogue.store(values[i], row, column);
-    } else if constexpr (Config::store == 2) {
-      epilogue.store_pair(values[i], values[i + 1], row, column);
-    } else if (epilogue.inside(row, column)) {
-      float* target = static_cast<float*>(epilogue.params.d) + epilogue.d_index(row, column);
-      *reinterpret_cast<float4*>(target) =
-          make_float4(values[i], values[i + 1], values[i + 2], values[i + 3]);
+    for (int i = 0; i < kCount; ++i) {
+      values[i] = epilogue.combine(sums[i], 0, {row_terms, terms[i]},
+                                   epilogue.c_bits(row, first + Columns::offset(i)));
+    }
+#pragma unroll
+    for (int i = 0; i < kCount; i += Config::store) {
+      const int column = first + Columns::offset(i);
+      if constexpr (Config::store == 1) {
+        epilogue.store(values[i], row, column);
+      } else if constexpr (Config::store == 2) {
+        epilogue.store_pair(values[i], values[i + 1], row, column);
+      } else if (epilogue.inside(row, column)) {
+        float* target = static_cast<float*>(epilogue.params.d) + epilogue.d_index(row, column);
+        *reinterpret_cast<float4*>(target) =
+            make_float4(values[i], values[i + 1], values[i + 2], values[i + 3]);
+      }
     }
   }
-}
+};
 
 // To a row of a tile of scratch, from this thread's first column on. Adding zero makes a copy: a wide store
 // of the sums themselves would tie each to a register bank, and half of the products would conflict.
@@ -48,17 +63,25 @@ __device__ __forceinline__ void save_row(float* first, const float (&sums)[kThre
   }
 }
 
-__device__ __forceinline__ void store(const Sums& sums, const GemmParams& params, const Job& job) {
+// Calls visit(sums, row in the tile) for each of this thread's rows that is inside D.
+template <class Visit>
+__device__ __forceinline__ void for_each_row(const Sums& sums, int rows, Visit visit) {
 #pragma unroll
   for (int i = 0; i < kThreadM; ++i) {
     const int row = Slice::row() + Slice::Rows::offset(i);
-    if (job.m + row >= params.m) break;
-    if (Tiles::kCutsTiles && job.slot >= 0) {
-      save_row(params.scratch + i64{job.slot} * kTileFloats + row * Config::tile_n + Slice::column(),
-               sums[i]);
-    } else {
-      store_row<Slice::Columns>({params, job.batch}, sums[i], job.m + row, job.n + Slice::column());
-    }
+    if (row >= rows) break;
+    visit(sums[i], row);
+  }
+}
+
+__device__ __forceinline__ void store(const Sums& sums, const GemmParams& params, const Job& job) {
+  if (Tiles::kCutsTiles && job.slot >= 0) {
+    float* first = params.scratch + i64{job.slot} * kTileFloats + Slice::column();
+    for_each_row(sums, params.m - job.m,
+                 [&](const auto& own, int row) { save_row(first + row * Config::tile_n, own); });
+  } else {
+    const RowWriter<Slice::Columns, kThreadN> writer({params, job.batch}, job.n + Slice::column());
+    for_each_row(sums, params.m - job.m, [&](const auto& own, int row) { writer.write(own, job.m + row); });
   }
 }
 
@@ -98,7 +121,7 @@ __device__ __forceinline__ void add_parts(const GemmParams& params) {
 #pragma unroll
     for (u32 other = 1; other < kGroups; ++other) add(sums, shares[other * kLanes + threadIdx.x]);
   }
-  if (inside) store_row<Runs<1, kQuad, kQuad>>({params, tile.batch}, sums, row, column);
+  if (inside) RowWriter<Runs<1, kQuad, kQuad>, kQuad>({params, tile.batch}, column).write(sums, row);
 }
 
 }  // namespace tilehound::simt

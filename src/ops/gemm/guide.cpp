@@ -24,12 +24,14 @@ void climb_to_shared_memory(LadderBuilder& ladder) {
   ladder.add("double buffering", "The next step loads while this one is multiplied.", "stages=2");
 }
 
-void climb_on_cuda_cores(LadderBuilder& ladder) {
-  ladder.add("wide loads", "One load brings 16 bytes.", "load_a=4,load_b=4");
-  ladder.add("larger register tiles", "8x16 sums a thread need a quarter fewer reads of shared memory.",
-             "tile_n=256,thread_n=16");
+void climb_on_cuda_cores(LadderBuilder& ladder, const GemmKind& kind) {
   ladder.add("cp.async", "Copies go straight to shared memory, past the registers.", "async=2");
   ladder.add("deeper pipeline", "Two steps are on their way, not one.", "stages=3");
+  ladder.add(
+      "wide loads", "One load brings 16 bytes. To be transposed, they go through registers again.",
+      kind.a_k_major && kind.b_k_major ? "load_a=4,load_b=4,async=0,stages=2" : "load_a=4,load_b=4,async=1");
+  ladder.add("larger register tiles", "16x8 sums a thread need a quarter fewer reads of shared memory.",
+             "tile_m=256,thread_m=16");
   ladder.add("wide stores", "One store writes 16 bytes.", "store=4");
 }
 
@@ -80,8 +82,8 @@ class GemmGuide final : public Guide {
   std::vector<LadderStep> ladder(const Problem& problem, const Target& target) const override {
     LadderBuilder ladder(problem, target);
     climb_to_shared_memory(ladder);
-    if (size_of(shape_of(problem)->kind.in) == 4) {
-      climb_on_cuda_cores(ladder);
+    if (const GemmKind& kind = shape_of(problem)->kind; size_of(kind.in) == 4) {
+      climb_on_cuda_cores(ladder, kind);
     } else {
       climb_on_tensor_cores(ladder);
       climb_on_hopper(ladder);

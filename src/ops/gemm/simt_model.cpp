@@ -19,7 +19,7 @@ using gemm::Query;
 
 constexpr int kOtherRegisters = 44;  // Addresses and counters, typically.
 constexpr int kMostDataRegisters = 208;
-constexpr int kMostPasses = 32;  // The compiler works out addresses ahead of their loads.
+constexpr int kMostPasses = 24;  // The compiler works out addresses ahead of their loads.
 
 int held_registers(const OperandPlan& operand) {
   return operand.async || operand.stages == 0 ? 0 : operand.passes() * operand.piece;
@@ -28,9 +28,10 @@ int held_registers(const OperandPlan& operand) {
 // Sums, two slices of operands, and elements on their way to shared memory.
 int data_registers(const Knobs& knobs, const Plan& plan) {
   const int slice = plan.tensor_cores ? 2 * knobs.thread_m + knobs.thread_n : knobs.thread_m + knobs.thread_n;
-  const int addresses = knobs.stages == 0 ? 4 * slice : 0;
+  // Addresses of direct reads, or rounded copies of a slice.
+  const int extra = knobs.stages == 0 ? 4 * slice : plan.tensor_cores ? slice : 0;
   return knobs.thread_m * knobs.thread_n + 2 * slice + held_registers(plan.a) + held_registers(plan.b) +
-         addresses;
+         extra;
 }
 
 const char* objection_to(const Query& query, const Knobs& knobs) {
@@ -115,11 +116,11 @@ struct Step {
 
 Step step_of(const Query& query, const Knobs& knobs, const Plan& plan) {
   constexpr double kLoopInstructions = 45;
-  constexpr double kRegisterConflicts = 1.1;
+  const double conflicts = knobs.thread_n > 8 ? 1.13 : 1.11;  // Of register banks, counted in the SASS.
   const double warps = 1.0 * plan.threads / kWarpSize;
   const double products = 1.0 * knobs.thread_m * knobs.thread_n * knobs.tile_k;
   const double multiplying =
-      plan.tensor_cores ? products / 3.5 : products * ffma_cycles(query.device) * kRegisterConflicts;
+      plan.tensor_cores ? products / 3.5 : products * ffma_cycles(query.device) * conflicts;
   Demand demand{.instructions = multiplying * (knobs.unroll != 0 ? 1 : 1.05) + kLoopInstructions};
   const double read_share = plan.tensor_cores ? 0.25 : 1;
   for (const Demand read : {reading(plan.a, knobs.thread_m, 4), reading(plan.b, knobs.thread_n, 8)}) {
@@ -137,10 +138,12 @@ Step step_of(const Query& query, const Knobs& knobs, const Plan& plan) {
   const double l2 = lines * knobs.tile_k * size_of(query.shape.kind.in) / kL2BytesPerCycle;
   const double busy =
       side_by_side({demand.instructions * warps / kSchedulers, demand.pipe_cycles * warps + burst, l2});
-  // A warp that is alone on its scheduler has nobody to fill its stalls.
-  const double working = std::max(busy, demand.instructions * 1.25) + burst / 2;
+  // A warp that is alone on its scheduler has nobody to fill its stalls, and all wait to issue long runs of
+  // copies.
+  const double working =
+      std::max(busy, demand.instructions * 1.25) + burst * (knobs.async == kAsyncBoth ? 0.4 : 0.1);
   const int ahead = std::min(plan.a.stages, plan.b.stages) - 1;
-  return {busy, ahead > 0 ? side_by_side({working, kLoadLatency / ahead}) : working + kLoadLatency};
+  return {busy, ahead > 0 ? std::max(working, kLoadLatency / ahead + 0.2 * working) : working + kLoadLatency};
 }
 
 gemm::Division divide_call(const Query& query, const Knobs& knobs) {
@@ -298,6 +301,8 @@ class SimtModel final : public gemm::Model {
     if (kind.a_k_major || kind.b_k_major) pipeline(kAsyncBoth, 3);
     if (!kind.a_k_major || !kind.b_k_major) pipeline(kAsyncUntransposed, 3);
     if (knobs.max_parts > 1) vary(&Knobs::max_parts, {knobs.max_parts / 2, knobs.max_parts * 2});
+    // The stores also decide which registers the compiler gives the sums.
+    vary(&Knobs::store, {knobs.store / 2});
     vary(&Knobs::unroll, {1 - knobs.unroll});
     vary(&Knobs::pdl, {1 - knobs.pdl});
     if (knobs.async != kAsyncNone) vary(&Knobs::stages, {2, 3, 4});
