@@ -2,6 +2,7 @@
 #pragma once
 
 #include "gemm/schedule.cuh"
+#include "ptx/async_copy.cuh"
 
 namespace tilehound {
 
@@ -14,11 +15,21 @@ class GroupWalk {
   static constexpr u32 kClusterRows = Tiles::kClusterM * Tiles::kTileM;
 
  public:
+  // Called by a whole warp. A walk would otherwise wait for L2 at every eighth group.
+  static __device__ __forceinline__ void prefetch(const GemmParams& params) {
+#pragma unroll 1
+    for (int group = threadIdx.x % 32 * 8; group < params.batch; group += 32 * 8)
+      ptx::prefetch_into_l1(params.group_ends + group);
+  }
+
   // False if there are no more jobs. `index` must not be less than in the last call.
   __device__ __forceinline__ bool find(const GemmParams& params, u32 index, Job& job) {
+    if (group_ == params.batch) return false;
+    int stated_end = params.group_ends[group_];
 #pragma unroll 1
     for (; group_ < params.batch; ++group_) {
-      const int end = max(begin_, min(params.group_ends[group_], params.m));
+      const int end = max(begin_, min(stated_end, params.m));
+      stated_end = params.group_ends[min(group_ + 1, params.batch - 1)];  // Ahead of its use.
       const u32 rows = ceil_div<u32>(end - begin_, kClusterRows);
       const u32 tiles = rows * params.schedule.columns;
       if (index - first_tile_ < tiles) {

@@ -57,6 +57,10 @@ __device__ __forceinline__ void wait_for_copies() {
 
 __device__ __forceinline__ void wait_for_all_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
+__device__ __forceinline__ void prefetch_into_l1(const void* address) {
+  asm volatile("prefetch.global.L1 [%0];" ::"l"(address) : "memory");
+}
+
 // `wanted ? source[kIndex] : 0`, with no branch. The value has a register of its own, so that the thread need
 // not wait for it before its first use.
 template <int kIndex>

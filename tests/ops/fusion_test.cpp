@@ -19,6 +19,7 @@ const std::vector<const char*> kEpilogueProblems = {
     "m=77,n=107,k=105,out=f32,layout=nt,epilogue=min(exp(acc/4),2)-abs(tanh(-acc))*sigmoid(bias)",
     "m=2100,n=4400,k=264,dtype=bf16,epilogue=swiglu",
     "m=24,n=2064,k=2048,epilogue=bias+geglu_tanh+residual",
+    "m=200,n=20048,k=128,dtype=bf16,epilogue=swiglu+residual",
     "m=150,n=272,k=72,batch=2,out=f32,epilogue=bias+reglu+column_scale",
     "m=70,n=214,k=105,layout=nn,epilogue=swiglu"};
 

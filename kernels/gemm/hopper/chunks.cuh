@@ -7,15 +7,17 @@
 
 namespace tilehound::hopper {
 
-// A lane's part of a chunk, as pairs of 16-bit values. A group is 16 columns: one stmatrix or ldmatrix.
+// A lane's part of a chunk, as pairs of 16-bit values. A group is what one stmatrix or ldmatrix moves.
 struct Chunk {
   static constexpr int kColumns = kPlan.chunk_columns;
-  static constexpr int kGroups = kColumns / 16;
+  static constexpr int kRows = kPlan.chunk_rows;
+  static constexpr int kGroupColumns = kPlan.group_columns;
+  static constexpr int kGroups = kColumns / kGroupColumns;
   static constexpr int kInBlock = ceil_div(kPlan.output_columns, kColumns);
   static constexpr int kInTile = kPlan.row_blocks * kInBlock;  // Of one consumer.
   static constexpr int kBoxColumns = kPlan.box_columns;
-  static constexpr int kBoxBytes = 2 * kWgmmaRows * kBoxColumns;
-  static constexpr u32 kRowBytes = 2 * (Config::swap ? kWgmmaRows : kBoxColumns);
+  static constexpr int kBoxBytes = 2 * kRows * kBoxColumns;
+  static constexpr u32 kRowBytes = 2 * (Config::swap ? kRows : kBoxColumns);
 
   u32 groups[kGroups][4];
 
@@ -36,6 +38,7 @@ struct Chunk {
   // Of the row that this lane addresses when its warp moves a group.
   static __device__ __forceinline__ u32 group_offset(int warp, int group) {
     const u32 lane = lane_index();
+    if constexpr (kGroupColumns == 32) return swizzled((group * 32 + lane) * kRowBytes + warp % 4 * 16);
     const u32 row = warp % 4 * 16 + lane / 8 % 2 * 8;
     const u32 column = group * 16 + lane / 16 * 8;
     return swizzled(Config::swap ? (column + lane % 8) * kRowBytes + 2 * row
@@ -46,7 +49,7 @@ struct Chunk {
   // Calls visit(corner, offset) for each box of a consumer's chunk.
   template <class Visit>
   static __device__ __forceinline__ void for_each_box(const Job& job, int consumer, u32 chunk, Visit visit) {
-    const int row = consumer * kConsumerRows + chunk / kInBlock * kWgmmaRows;
+    const int row = (consumer * kPlan.row_blocks + chunk / kInBlock) * kRows;
 #pragma unroll
     for (int box = 0; box < kColumns / kBoxColumns; ++box) {
       const int column = chunk % kInBlock * kColumns + box * kBoxColumns;

@@ -18,6 +18,14 @@ __device__ __forceinline__ void wait_for_operands() {
   if constexpr (Config::pdl == kNextAfterWait) ptx::let_next_kernel_start();
 }
 
+// A grouped product's jobs depend on an operand.
+__device__ __forceinline__ void wait_for_groups(const GemmParams& params) {
+  if constexpr (Config::kind.grouped) {
+    wait_for_operands();
+    GroupWalk<kLaunch>::prefetch(params);
+  }
+}
+
 constexpr int kProducerSetUpThreads = 32 * (1 + kPlan.producer_warps);
 
 // Warp 0 makes the barriers. The others arrive at once, and wait only when they can do no more without them.
@@ -46,7 +54,7 @@ enum Producer { kOfA, kOfB, kOfScales };
 template <Producer kRole, class Operand>
 __device__ __forceinline__ void produce(const GemmParams& params, const Maps& maps) {
   if (ptx::elect_one()) Operand::prefetch_maps(maps);
-  if constexpr (Config::kind.grouped) wait_for_operands();
+  wait_for_groups(params);
   JobWalk<kLaunch> jobs;
   Job job{};
   const bool has_jobs = jobs.find(params, job);
@@ -142,7 +150,7 @@ __device__ __forceinline__ void consume(const GemmParams& params, const GemmMaps
   Pipeline pipeline;
   Turns turns(warp);
   StagedStore output(params, maps, warp);
-  if constexpr (Config::kind.grouped) wait_for_operands();
+  wait_for_groups(params);
   JobWalk<kLaunch>().for_each(params, [&](Job job) {
     if (!turns.takes_job()) return pipeline.skip(job.steps + Residual::steps(job));
     Destination destination(params, job, kSplits ? 0 : tile_warp);

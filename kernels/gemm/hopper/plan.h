@@ -53,6 +53,9 @@ struct Plan {
   int tile_warps = 0;      // Those that work on one tile.
   int output_columns = 0;  // What is left of the columns once a gated pair is multiplied.
   // A tile passes through shared memory to D in chunks of 64 rows, each of which is one or more TMA boxes.
+  // A swapped gated pair leaves half the rows, and one stmatrix then covers twice the columns.
+  int chunk_rows = 0;
+  int group_columns = 0;
   int chunk_columns = 0;
   int box_columns = 0;
 
@@ -92,7 +95,9 @@ struct Plan {
         consumer_warps(4 * knobs.consumers),
         tile_warps(knobs.turns ? 4 : consumer_warps),
         output_columns(knobs.swap ? columns : kind.output_columns(columns)),
-        chunk_columns(output_columns < 64 ? ceil_div(output_columns, 16) * 16 : 64),
+        chunk_rows(knobs.swap ? kind.output_columns(kWgmmaRows) : kWgmmaRows),
+        group_columns(16 * kWgmmaRows / chunk_rows),
+        chunk_columns(output_columns < 64 ? ceil_div(output_columns, group_columns) * group_columns : 64),
         box_columns(knobs.swap && columns < 64 ? columns
                     : output_columns % 16 == 0 ? widest_span(output_columns)
                                                : 8) {
@@ -108,7 +113,7 @@ struct Plan {
     if (kind.reads_c)
       c_source = knobs.store != kStoreDirect ? kCStaged : quads <= kEarlyQuads ? kCEarly : kCLate;
     if (c_source == kCStaged) {
-      const int fit = (a.bytes + b.bytes) / (2 * 16 * tile_warps * chunk_columns);
+      const int fit = (a.bytes + b.bytes) / (tile_warps / 4 * 2 * chunk_rows * chunk_columns);
       c_chunks_in_stage = fit > 1 ? fit : 1;
       c_steps = ceil_div(row_blocks * ceil_div(output_columns, chunk_columns), c_chunks_in_stage);
     }
@@ -141,7 +146,7 @@ struct Plan {
 
   template <class Knobs>
   constexpr void budget_registers(const Knobs& knobs, const GemmKind& kind) {
-    const int deferred = knobs.store == kStoreDeferred ? row_blocks * output_columns / 4 : 0;
+    const int deferred = knobs.store == kStoreDeferred ? kind.output_columns(2 * quads) : 0;
     registers =
         4 * quads + deferred + partial_sums * columns / 2 + column_scales + 32 + term_registers(knobs, kind);
     // Each quarter of an SM has 512 registers for a lane, and takes every fourth warp.
@@ -157,7 +162,7 @@ struct Plan {
   template <class Knobs>
   constexpr void lay_out_shared_memory(const Knobs& knobs) {
     stage_bytes = a.bytes + b.bytes;
-    chunk_bytes = 2 * kWgmmaRows * chunk_columns;
+    chunk_bytes = 2 * chunk_rows * chunk_columns;
     inbox_slots = ceil_div(quads * consumer_warps, knobs.split_k);
     const int all_stages = knobs.stages * stage_bytes;
     const int inbox = knobs.split_k > 1 ? knobs.split_k * inbox_slots * kQuadBytes : 0;
@@ -196,7 +201,7 @@ struct Plan {
       launch.n_multiple = knobs.swap ? 1 : 2;
     } else {
       launch.n_multiple = 8;
-      launch.d_box = knobs.swap ? Box{kWgmmaRows, box_columns} : Box{box_columns, kWgmmaRows};
+      launch.d_box = knobs.swap ? Box{chunk_rows, box_columns} : Box{box_columns, chunk_rows};
     }
     launch.d_alignment = launch.n_multiple * size_of(kind.out);
     if (kind.gated()) launch.n_multiple = 16;

@@ -47,7 +47,7 @@ class Residual {
         const int count = min(kInStage, Chunk::kInTile - first);
         int columns = 0;
         for (int i = 0; i < count; ++i) columns += Chunk::columns(first + i);
-        const u32 barrier = pipeline.acquire(2 * kConsumers * kWgmmaRows * columns);
+        const u32 barrier = pipeline.acquire(2 * kConsumers * Chunk::kRows * columns);
 #pragma unroll 1
         for (int i = 0; i < kConsumers * count; ++i) {
           Chunk::for_each_box(job, i % kConsumers, first + i / kConsumers,
@@ -73,7 +73,7 @@ class Residual {
       const u32 start =
           pipeline.stage_address() + (chunk % kInStage * kConsumers + tile_warp / 4) * kPlan.chunk_bytes;
 #pragma unroll
-      for (int group = 0; 16 * group < Chunk::columns(chunk); ++group)
+      for (int group = 0; group * Chunk::kGroupColumns < Chunk::columns(chunk); ++group)
         ptx::load_matrices<bool{Config::swap}>(c.groups[group],
                                                start + Chunk::group_offset(tile_warp, group));
     }

@@ -117,7 +117,7 @@ class StagedStore {
 
   __device__ __forceinline__ void fill_buffer(bool enabled, int chunk) const {
 #pragma unroll
-    for (int group = 0; 16 * group < Chunk::columns(chunk); ++group) {
+    for (int group = 0; group * Chunk::kGroupColumns < Chunk::columns(chunk); ++group) {
       ptx::store_matrices<bool{Config::swap}>(enabled, buffer() + Chunk::group_offset(warp_, group),
                                               chunks_[chunk].groups[group]);
     }

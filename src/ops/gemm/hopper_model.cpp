@@ -54,8 +54,8 @@ const char* fusion_objection(const Knobs& knobs, const Plan& plan) {
   if (kind.gated()) {
     if (!kind.b_k_major) return "a gated pair's weights must be contiguous in K";
     if (plan.b.box.outer % 16 != 0) return "a block loads a gated pair 16 columns at a time";
-    if (knobs.store != kStoreDirect && (knobs.swap != 0 || knobs.tile_n % 32 != 0))
-      return "a gated pair's store through TMA needs swap=0, and a tile_n that is a multiple of 32";
+    if (knobs.store != kStoreDirect && knobs.tile_n % 32 != 0)
+      return "a gated pair's store through TMA needs a tile_n that is a multiple of 32";
   }
   if (kind.grouped && (knobs.split_k > 1 || knobs.parts > 1)) return "groups are not cut along K";
   if (kind.grouped && (knobs.prefetch > 0 || knobs.warm > 0))
@@ -203,7 +203,13 @@ std::vector<Knobs> tile_choices(const Query& query) {
                     .consumers = consumers,
                     .swap = swap,
                     .turns = turns};
-        if (find_objection(query, knobs, Plan(knobs, query.shape.kind)) != nullptr) continue;
+        // Only a staged C leaves a large tile enough registers.
+        const auto feasible_with = [&](int store) {
+          knobs.store = store;
+          return find_objection(query, knobs, Plan(knobs, query.shape.kind)) == nullptr;
+        };
+        if (!feasible_with(kStoreDirect) && !(query.shape.kind.reads_c && feasible_with(kStoreStaged)))
+          continue;
         const bool mirrors_another = swap != 0 && rows == columns;
         const bool useful = grouped && swap != 0 ? smaller < m && columns % (columns < 64 ? 8 : 16) == 0
                                                  : is_snug(columns_extent, columns, smaller);
@@ -267,7 +273,7 @@ std::vector<Knobs> variations(const Query& query, const Knobs& knobs) {
   if (knobs.split_k == 1) vary(&Knobs::store, {kStoreStaged, several_rounds ? kStoreDeferred : kStoreDirect});
   if (!offline) vary(&Knobs::pdl, {kNextAfterWait});
   if (offline) vary(&Knobs::prefetch, {several_rounds ? 0 : 16, 8});
-  vary(&Knobs::evict, {query.shape.m < query.shape.n ? kEvictB : kEvictA, 0});
+  vary(&Knobs::evict, {query.shape.m < query.shape.n || query.shape.kind.grouped ? kEvictB : kEvictA, 0});
   if (several_rounds) vary(&Knobs::band, {1});
   // Unused stages take up room, and so keep too many blocks of the next kernel off an SM.
   vary(&Knobs::stages, {2 * knobs.stages, knobs.stages + 1, knobs.stages - 1});
