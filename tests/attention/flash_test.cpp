@@ -164,12 +164,12 @@ TEST_F(GpuFlash, TheRefereeRefusesAFlawedKernel) {
     std::string right;
     const char* wrong;
   };
-  const Flaw flaws[] = {{"mask.cuh", "return column >= end;", "return column > end;"},
-                        {"softmax.cuh", "if (!raised_) return;", "return;"},
-                        {"softmax.cuh", "totals_.weight[row_of(i)] += scores[i];",
-                         "if (i != 9) totals_.weight[row_of(i)] += scores[i];"},
-                        {"store.cuh", "log_weight * kLn2;", "log_weight;"},
-                        {"store.cuh", "return token() < job.queries;", "return token() <= job.queries;"}};
+  const Flaw flaws[] = {
+      {"mask.cuh", "return column >= end;", "return column > end;"},
+      {"softmax.cuh", "sums[i] *= factor;", ";"},
+      {"softmax.cuh", "totals_.weight[row] += added_[row];", "totals_.weight[row] += 1.03F * added_[row];"},
+      {"store.cuh", "log_weight * kLn2;", "log_weight;"},
+      {"store.cuh", "return token() < job.queries;", "return token() <= job.queries;"}};
   const ProblemPtr problem = parse_fields("heads=3,q=1000,d=64,causal", Dtype::kBf16);
   jit::CompilePool pool(static_cast<int>(std::size(flaws)));
   std::vector<std::shared_future<jit::CubinPtr>> cubins;

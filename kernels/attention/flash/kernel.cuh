@@ -15,7 +15,12 @@ namespace tilehound::flash {
 class Consumer {
  public:
   __device__ Consumer(const AttentionParams& params, const AttentionMaps& maps, u32 warp)
-      : params_(params), maps_(maps), warp_(warp), turn_(group()), queries_(warp) {
+      : params_(params),
+        maps_(maps),
+        warp_(warp),
+        turn_(group()),
+        softmax_(params.base2_scale),
+        queries_(warp) {
     clear(scores_);
     clear(sums_);
   }
@@ -51,21 +56,19 @@ class Consumer {
   __device__ __forceinline__ void first_step_of_block() {
     const u32 keys = ring_.take();
     turn_.await();
-    queries_.multiply(scores_, Ring::address(keys));
+    queries_.multiply(scores_, keys);
     turn_.pass();
     await_scores<0>(keys, true);
-    softmax_.start(scores_, params_.base2_scale);
-    weights_.round(scores_);
+    softmax_.prepare_first(scores_);
+    softmax_.finish_first(scores_, weights_);
   }
 
   __device__ __forceinline__ void next_step() {
     key_ += walk_.stride;
     const u32 values = multiply(false);
-    softmax_.update(scores_, params_.base2_scale);
-    if constexpr (Config::overlap == kOverlapToEnd) finish_softmax();
+    softmax_.prepare_next(scores_);
     if constexpr (Config::overlap) await_sums(values);
-    softmax_.rescale(sums_);
-    weights_.round(scores_);
+    softmax_.finish_next(scores_, weights_, sums_);
     has_sums_ = true;
   }
 
@@ -73,10 +76,10 @@ class Consumer {
   __device__ __forceinline__ void first_step_of_job() {
     const u32 values = multiply(true);
     const Totals totals = softmax_.totals();
-    softmax_.start(scores_, params_.base2_scale);
-    if constexpr (Config::overlap) finish_softmax();
+    softmax_.prepare_first(scores_);
+    if constexpr (Config::overlap) hold_instruction_order();
     if constexpr (Config::overlap) await_sums(values);
-    weights_.round(scores_);
+    softmax_.finish_first(scores_, weights_);
     store(sums_, totals, params_, maps_, Announcements::job(number_ - 1), warp_);
     has_sums_ = false;
   }
@@ -85,7 +88,7 @@ class Consumer {
     turn_.await();
     if (number_ == 0) return turn_.pass_finally();
     const u32 values = ring_.take();
-    weights_.multiply(sums_, Ring::address(values), has_sums_);
+    weights_.multiply(sums_, values, has_sums_);
     turn_.pass_finally();
     await_sums(values);
     store(sums_, softmax_.totals(), params_, maps_, Announcements::job(number_ - 1), warp_);
@@ -97,16 +100,14 @@ class Consumer {
   __device__ __forceinline__ u32 multiply(bool first) {
     const u32 keys = ring_.take();
     turn_.await();
-    if constexpr (Config::overlap) queries_.multiply(scores_, Ring::address(keys));
-    if constexpr (Config::overlap && Config::turns == kTurnOfFirstProduct) turn_.pass();
+    if constexpr (Config::overlap) queries_.multiply(scores_, keys);
     const u32 values = ring_.take();
-    weights_.multiply(sums_, Ring::address(values), has_sums_);
+    weights_.multiply(sums_, values, has_sums_);
     if constexpr (!Config::overlap) {
-      if constexpr (Config::turns == kTurnOfFirstProduct) turn_.pass();
       await_sums(values);
-      queries_.multiply(scores_, Ring::address(keys));
+      queries_.multiply(scores_, keys);
     }
-    if constexpr (Config::turns == kTurnOfBothProducts) turn_.pass();
+    turn_.pass();
     await_scores<Config::overlap ? 1 : 0>(keys, first);
     return values;
   }
@@ -118,13 +119,6 @@ class Consumer {
     Ring::release(keys);
     if (Config::q_registers ? first : key_ == walk_.last) Announcements::release_queries(group());
     mask_.apply(scores_, key_, params_, Announcements::job(number_), warp_);
-  }
-
-  // Left to itself, the assembler waits for the sums before most of the exponentials.
-  __device__ __forceinline__ void finish_softmax() {
-    pin_all(scores_);
-    softmax_.pin();
-    hold_instruction_order();
   }
 
   __device__ __forceinline__ void await_sums(u32 values) {

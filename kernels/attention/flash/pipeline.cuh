@@ -17,7 +17,9 @@ __device__ __forceinline__ u32 empty_barrier(u32 buffer) { return full_barrier(b
 // A barrier that nobody arrives at. Waiting for the phase before its first returns at once, but the assembler
 // cannot know that, and moves no instruction across the loop.
 constexpr u32 kIdleBuffer = Config::stages + Config::consumers;
-__device__ __forceinline__ void hold_instruction_order() { ptx::wait(full_barrier(kIdleBuffer), 1); }
+__device__ __forceinline__ void hold_instruction_order(float not_negative = 0) {
+  ptx::wait(full_barrier(kIdleBuffer), !(not_negative < 0));
+}
 
 // Called by one thread.
 __device__ __forceinline__ void init_barriers() {
@@ -103,7 +105,7 @@ struct Announcements {
 
 // The right to start products goes round the warpgroups, so that one's softmax meets the others' products.
 class Turn {
-  static constexpr bool kTaken = Config::turns != kNoTurns && Config::consumers > 1;
+  static constexpr bool kTaken = Config::turns && Config::consumers > 1;
 
  public:
   __device__ explicit Turn(int group) : own_(1 + group), next_(own_ == Config::consumers ? 1 : own_ + 1) {

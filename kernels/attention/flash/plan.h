@@ -7,9 +7,7 @@ namespace tilehound::flash {
 
 using attention::Job;
 
-enum Overlap { kNoOverlap, kOverlapInPart, kOverlapToEnd };
-enum Turns { kNoTurns, kTurnOfBothProducts, kTurnOfFirstProduct };
-enum Rescale { kRescaleAlways, kRescaleByMaximum, kRescaleByBound };
+enum Rescale { kRescaleAlways, kRescaleByBound, kRescaleBySum };
 enum Store { kStoreDirect, kStoreStaged };
 enum Evict { kEvictNothing, kEvictQueries, kEvictKeys };
 
@@ -57,7 +55,7 @@ struct Plan {
         output_offset(query_offset + knobs.consumers * group_bytes),
         job_offset(output_offset + (knobs.store == kStoreStaged ? knobs.consumers * group_bytes : 0)),
         barrier_offset(job_offset + kAnnouncedJobs * static_cast<int>(sizeof(Job))),
-        held_registers(width / 2 + knobs.tile_keys / 2 + knobs.tile_keys / 4 +
+        held_registers(width / 2 + knobs.tile_keys / 2 + knobs.tile_keys / 4 + knobs.lead +
                        (knobs.q_registers ? width / 4 : 0)),
         consumer_registers(knobs.consumers == 1   ? 255
                            : knobs.consumers == 2 ? 240
@@ -75,6 +73,7 @@ struct Plan {
                .tile_keys = knobs.tile_keys,
                .query_box_tokens = warp_tokens,
                .key_box_tokens = knobs.tile_keys / knobs.cluster,
+               .wide_fetches = knobs.wide,
                .sorted_rounds = knobs.sorted,
                .max_parts = knobs.parts,
                .part_floats = knobs.cluster * block_tokens * knobs.pack * part_row_floats,

@@ -13,6 +13,12 @@ __device__ __forceinline__ u64 moved(u64 descriptor, u32 bytes) {
   return descriptor >> 32 << 32 | (static_cast<u32>(descriptor) + bytes / 16);
 }
 
+template <int kLeadingBytes>
+__device__ __forceinline__ u64 stage_descriptor(u32 stage) {
+  const u64 first = ptx::matrix_descriptor<kSlabRowBytes, kLeadingBytes>(shared_address(0));
+  return first >> 32 << 32 | (static_cast<u32>(first) + stage * (kPlan.stage_bytes / 16));
+}
+
 template <int kCount>
 __device__ __forceinline__ void pin_all(float (&matrix)[kCount]) {
 #pragma unroll
@@ -43,8 +49,8 @@ class Queries {
     }
   }
 
-  __device__ __forceinline__ void multiply(Scores& scores, u32 keys_address) const {
-    const u64 keys = ptx::matrix_descriptor<kSlabRowBytes, 0>(keys_address);
+  __device__ __forceinline__ void multiply(Scores& scores, u32 stage) const {
+    const u64 keys = stage_descriptor<0>(stage);
     const u64 queries = ptx::matrix_descriptor<kSlabRowBytes, 0>(
         shared_address(kPlan.query_offset + warp_ / kGroupWarps * kPlan.group_bytes));
     ptx::begin_products();
@@ -71,15 +77,10 @@ class Weights {
   static constexpr int kGroups = Config::tile_keys / 16;
 
  public:
-  __device__ __forceinline__ void round(const Scores& exponentials) {
-#pragma unroll
-    for (int i = 0; i < 4 * kGroups; ++i) {
-      held_[i / 4][i % 4] = ptx::narrow_pair<kType>(exponentials[2 * i], exponentials[2 * i + 1]);
-    }
-  }
+  __device__ __forceinline__ void set(int pair, u32 rounded) { held_[pair / 4][pair % 4] = rounded; }
 
-  __device__ __forceinline__ void multiply(Sums& sums, u32 values_address, bool add) const {
-    const u64 values = ptx::matrix_descriptor<kSlabRowBytes, kKeySlabBytes>(values_address);
+  __device__ __forceinline__ void multiply(Sums& sums, u32 stage, bool add) const {
+    const u64 values = stage_descriptor<kKeySlabBytes>(stage);
     ptx::begin_products();
 #pragma unroll
     for (int group = 0; group < kGroups; ++group) {

@@ -1,32 +1,25 @@
 // The running softmax of a thread's two rows, in base 2: a weight is 2^(scale * score - level).
 //
-// The level need not be the row's maximum; it only has to keep the weights in range. So it stays put until a
-// weight would pass 2^kHeadroom, and most steps neither exchange maxima between lanes nor rescale the sums.
+// The level need not be the row's maximum; it only has to keep the weights in range. So a job's first step
+// sets it, and later steps try it as it is. Only if their weights add up to too much do they look for a
+// maximum, rescale the sums and start again. The usual step compares no scores and exchanges nothing.
 #pragma once
 
-#include "attention/flash/block.cuh"
+#include "attention/flash/pipeline.cuh"
+#include "attention/flash/products.cuh"
 #include "ptx/math.cuh"
-#include "ptx/wgmma.cuh"
 
 namespace tilehound::flash {
-
-// 2^x within 10^-4 by the adders, for x below 128. It is exactly 0 from -127 down.
-__device__ __forceinline__ float polynomial_exp2(float x) {
-  // Adding this leaves the integer part in the last bits, with the bias of an exponent.
-  constexpr float kNoFraction = 0x1.8p23F + 127;
-  x = ptx::maximum(x, -127.0F);
-  const float whole = __fadd_rd(x, kNoFraction);
-  const float fraction = x - (whole - kNoFraction);
-  const float power =
-      fmaf(fmaf(fmaf(0.0770683F, fraction, 0.2276436F), fraction, 0.6951171F), fraction, 1.0F);
-  return power * __uint_as_float(__float_as_uint(whole) << 23);
-}
 
 // What a row's four lanes have together.
 template <class Join>
 __device__ __forceinline__ float across_row(float value, Join join) {
   value = join(value, __shfl_xor_sync(~0U, value, 1));
   return join(value, __shfl_xor_sync(~0U, value, 2));
+}
+
+__device__ __forceinline__ float highest_across_row(float value) {
+  return across_row(value, [](float a, float b) { return fmaxf(a, b); });
 }
 
 // The level of a row that has seen no key. It is finite, so that differences of levels are too.
@@ -39,53 +32,77 @@ struct Totals {
 
 class Softmax {
   static constexpr int kCount = Config::tile_keys / 2;
-  static constexpr float kHeadroom = Config::rescale == kRescaleAlways ? 0 : 8;
+  static constexpr int kLead = Config::rescale == kRescaleBySum ? attention::least(Config::lead, kCount) : 0;
+  // No weight is larger than a thread's sum of them, so this keeps each well within its type.
+  static constexpr float kMostWeight = kType == Dtype::kF16 ? 0x1p15F : 0x1p24F;
 
  public:
+  __device__ explicit Softmax(float scale) : scale_(scale) {}
+
   __device__ const Totals& totals() const { return totals_; }
 
-  __device__ __forceinline__ void pin() {
-    ptx::pin(totals_.weight[0]);
-    ptx::pin(totals_.weight[1]);
-  }
-
-  // Both turn scores into weights. The first step of a job has no sums to rescale.
-  __device__ __forceinline__ void start(Scores& scores, float scale) {
+  // A job's first step. Like the others, it has a part that leaves the weights and the sums alone, and so can
+  // run beside their product.
+  __device__ __forceinline__ void prepare_first(const Scores& scores) {
 #pragma unroll
-    for (int row = 0; row < 2; ++row) {
-      totals_.level[row] = fmaxf(row_maximum(scores, row) * scale, kLowestLevel);
-      totals_.weight[row] = 0;
-    }
-    exponentiate(scores, scale);
+    for (int row = 0; row < 2; ++row) totals_.level[row] = fmaxf(highest(scores, row), kLowestLevel);
   }
 
-  __device__ __forceinline__ void update(Scores& scores, float scale) {
-    raised_ = Config::rescale == kRescaleAlways ||
-              __any_sync(~0U, may_overflow(scores, 0, scale) | may_overflow(scores, 1, scale));
-    if (raised_) {
+  __device__ __forceinline__ void finish_first(const Scores& scores, Weights& weights) {
+    exponentiate<0>(scores, weights, totals_.weight);
+  }
+
+  __device__ __forceinline__ void prepare_next(const Scores& scores) {
+    if constexpr (kLead > 0) {
+#pragma unroll
+      for (int i = 0; i < kLead; ++i) {
+        lead_[i] = weight_of(scores, i);
+        added_[row_of(i)] = i % 2 == 0 && i < 4 ? lead_[i] : added_[row_of(i)] + lead_[i];
+      }
+      hold_instruction_order(added_[0] + added_[1]);
+    }
+    if constexpr (Config::rescale != kRescaleBySum) {
 #pragma unroll
       for (int row = 0; row < 2; ++row) {
-        // A row decides for itself, so its result does not depend on what else is in the warp.
-        const float old = totals_.level[row];
-        const float highest = row_maximum(scores, row) * scale;
-        totals_.level[row] = highest - old > kHeadroom ? highest : old;
-        factor_[row] = ptx::exp2(old - totals_.level[row]);
-        totals_.weight[row] *= factor_[row];
+        highest_[row] =
+            Config::rescale == kRescaleAlways ? highest(scores, row) : own_bound(scores, row) * scale_;
       }
     }
-    exponentiate(scores, scale);
   }
 
-  // Brings the sums of earlier steps to the level of the last update.
-  __device__ __forceinline__ void rescale(Sums& sums) const {
-    if (!raised_) return;
+  __device__ __forceinline__ void finish_next(const Scores& scores, Weights& weights, Sums& sums) {
+    if constexpr (Config::rescale == kRescaleBySum) {
+      exponentiate<kLead>(scores, weights, added_);
+      if (__any_sync(~0U, fmaxf(added_[0], added_[1]) > kMostWeight)) {
 #pragma unroll
-    for (int i = 0; i < kPlan.width / 2; ++i) sums[i] *= factor_[row_of(i)];
+        for (int row = 0; row < 2; ++row) {
+          // A row decides for itself, so its result does not depend on what else is in the warp.
+          const bool overflows = highest_across_row(added_[row]) > kMostWeight;
+          const float level = highest(scores, row);
+          raise(sums, row, overflows ? level : totals_.level[row]);
+        }
+        exponentiate<0>(scores, weights, added_);
+      }
+    } else {
+      if (Config::rescale == kRescaleAlways) {
+#pragma unroll
+        for (int row = 0; row < 2; ++row) raise(sums, row, fmaxf(highest_[row], totals_.level[row]));
+      } else if (__any_sync(~0U, fmaxf(highest_[0] - totals_.level[0], highest_[1] - totals_.level[1]) > 8)) {
+#pragma unroll
+        for (int row = 0; row < 2; ++row) {
+          const float level = highest(scores, row);
+          raise(sums, row, level - totals_.level[row] > 8 ? level : totals_.level[row]);
+        }
+      }
+      exponentiate<0>(scores, weights, added_);
+    }
+#pragma unroll
+    for (int row = 0; row < 2; ++row) totals_.weight[row] += added_[row];
   }
 
  private:
-  // Two chains, because each maximum has to wait for the one before.
-  static __device__ __forceinline__ float own_maximum(const Scores& scores, int row) {
+  // The row's largest scaled score. Two chains, because each maximum has to wait for the one before.
+  __device__ __forceinline__ float highest(const Scores& scores, int row) const {
     float even = scores[2 * row];
     float odd = scores[2 * row + 1];
 #pragma unroll
@@ -93,15 +110,9 @@ class Softmax {
       even = fmaxf(even, scores[i]);
       odd = fmaxf(odd, scores[i + 1]);
     }
-    return fmaxf(even, odd);
+    return __fmul_rn(highest_across_row(fmaxf(even, odd)), scale_);
   }
 
-  static __device__ __forceinline__ float row_maximum(const Scores& scores, int row) {
-    return across_row(own_maximum(scores, row), [](float a, float b) { return fmaxf(a, b); });
-  }
-
-  // The larger of the maximum and 0. Positive floats are ordered as their bits are, and integers have a
-  // maximum of three.
   static __device__ __forceinline__ float own_bound(const Scores& scores, int row) {
     int bound[2] = {0, 0};
 #pragma unroll
@@ -111,25 +122,38 @@ class Softmax {
     return __int_as_float(max(bound[0], bound[1]));
   }
 
-  __device__ __forceinline__ bool may_overflow(const Scores& scores, int row, float scale) const {
-    const float highest =
-        Config::rescale == kRescaleByBound ? own_bound(scores, row) : own_maximum(scores, row);
-    return __fmul_rn(highest, scale) - totals_.level[row] > kHeadroom;
-  }
-
-  __device__ __forceinline__ void exponentiate(Scores& scores, float scale) {
+  __device__ __forceinline__ void raise(Sums& sums, int row, float level) {
+    const float factor = ptx::exp2(totals_.level[row] - level);
+    totals_.level[row] = level;
+    totals_.weight[row] *= factor;
 #pragma unroll
-    for (int i = 0; i < kCount; ++i) {
-      const float exponent = fmaf(scores[i], scale, -totals_.level[row_of(i)]);
-      const bool by_polynomial = (i + 1) * Config::polynomial / 16 > i * Config::polynomial / 16;
-      scores[i] = by_polynomial ? polynomial_exp2(exponent) : ptx::exp2(exponent);
-      totals_.weight[row_of(i)] += scores[i];
+    for (int i = 0; i < kPlan.width / 2; ++i) {
+      if (row_of(i) == row) sums[i] *= factor;
     }
   }
 
+  __device__ __forceinline__ float weight_of(const Scores& scores, int i) const {
+    return ptx::exp2(fmaf(scores[i], scale_, -totals_.level[row_of(i)]));
+  }
+
+  // The scores stay as they are. `added` gets each row's sum of the weights.
+  template <int kKnown>
+  __device__ __forceinline__ void exponentiate(const Scores& scores, Weights& weights,
+                                               float (&added)[2]) const {
+#pragma unroll
+    for (int i = 0; i < kCount; i += 2) {
+      const float low = i < kKnown ? lead_[i] : weight_of(scores, i);
+      const float high = i < kKnown ? lead_[i + 1] : weight_of(scores, i + 1);
+      if (i >= kKnown) added[row_of(i)] = i < 4 ? low + high : added[row_of(i)] + (low + high);
+      weights.set(i / 2, ptx::narrow_pair<kType>(low, high));
+    }
+  }
+
+  float scale_;
   Totals totals_;
-  float factor_[2] = {1, 1};
-  bool raised_ = false;
+  float highest_[2];
+  float added_[2];
+  float lead_[kLead > 0 ? kLead : 1];
 };
 
 }  // namespace tilehound::flash

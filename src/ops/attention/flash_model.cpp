@@ -12,6 +12,8 @@ namespace {
 
 using flash::Knobs;
 
+constexpr double kFlopsPerClock = 4096;  // Of an SM.
+
 const std::vector<int>& declared_values(std::string_view knob) {
   return std::ranges::find(find_family("flash").knobs, knob, &Knob::name)->values;
 }
@@ -40,19 +42,19 @@ Knobs with_buffers(const Query& query, Knobs knobs) {
   return knobs;
 }
 
-// The clocks of an SM for one step of all its warpgroups.
+// The clocks of an SM for one step of all its warpgroups: the slowest of the tensor cores, the exponentials,
+// and one warpgroup's own chain of instructions. Limits that lie close together cost more than either.
 double step_clocks(const flash::Plan& plan, const Knobs& knobs) {
-  constexpr double kFlopsPerClock = 4096;
-  constexpr double kSoftmaxClocksPerKey = 4.6;  // A warpgroup's; the exponentials alone take 4.
-  constexpr double kStepClocks = 60;
-  constexpr double kLatencyClocks = 300;
-  // Reading Q from shared memory bounds a product of few keys.
-  const double score_columns = knobs.q_registers ? knobs.tile_keys : std::max(knobs.tile_keys * 1.02, 100.0);
-  const double scores = 2.0 * flash::kGroupRows * plan.width * score_columns / kFlopsPerClock;
-  const double values = 2.0 * flash::kGroupRows * plan.width * knobs.tile_keys / kFlopsPerClock;
-  const double softmax = kSoftmaxClocksPerKey * knobs.tile_keys;
-  const double alone = scores + 1.5 * softmax + kLatencyClocks + (knobs.overlap ? 0 : values);
-  return std::max(alone, knobs.consumers * (std::max(scores + values, softmax) + kStepClocks));
+  constexpr double kExponentialClocksPerKey = 4.4;
+  constexpr double kSoftmaxClocksPerKey = 6.6;
+  constexpr double kWaitingClocks = 130;
+  constexpr double kStepClocks = 80;
+  constexpr double kSharpness = 8;
+  const double products = 4.0 * flash::kGroupRows * plan.width * knobs.tile_keys / kFlopsPerClock;
+  const double shared =
+      knobs.consumers * (std::max(products, kExponentialClocksPerKey * knobs.tile_keys) + kStepClocks);
+  const double chain = products + kSoftmaxClocksPerKey * knobs.tile_keys + kWaitingClocks;
+  return std::pow(std::pow(shared, kSharpness) + std::pow(chain, kSharpness), 1 / kSharpness);
 }
 
 // The steps of an average tile.
@@ -81,9 +83,10 @@ const char* flash_objection(const Query& query, const Knobs& knobs) {
 double flash_us(const Query& query, const Knobs& knobs) {
   constexpr double kLaunchUs = 3.5;
   constexpr double kJoinUs = 2.5;
-  constexpr double kJobClocks = 250;
-  constexpr double kL2Share = 0.03;      // Of a step's time, at 128 rows for each load of K and V.
-  constexpr double kSmBytesPerUs = 6e4;  // The most that one SM draws from DRAM.
+  constexpr double kClockRatio = 1.17;              // To the clock of a large GEMM, which draws more power.
+  constexpr double kJobClocksPerColumn[] = {7, 3};  // By the way of storing.
+  constexpr double kL2Share = 0.03;                 // Of a step's time, at 128 rows for each load of K and V.
+  constexpr double kSmBytesPerUs = 6e4;             // The most that one SM draws from DRAM.
   const Shape& shape = query.shape;
   const gpu::Device& device = query.device;
   const flash::Plan plan(knobs, shape.kind);
@@ -102,9 +105,12 @@ double flash_us(const Query& query, const Knobs& knobs) {
                                                         : ceil_div(schedule.whole_units, schedule.clusters);
   const double own_steps = whole_rounds * steps + cut_rounds * std::ceil(steps / schedule.parts.value);
 
-  const double clocks_per_us = device.sustained_flops / 4096 / device.sms / 1e6;
-  const double step = step_clocks(plan, knobs) * (1 + kL2Share * 2 / (knobs.consumers * knobs.cluster));
-  const double arithmetic = (own_steps * step + (whole_rounds + cut_rounds) * kJobClocks) / clocks_per_us;
+  const double clocks_per_us = kClockRatio * device.sustained_flops / kFlopsPerClock / device.sms / 1e6;
+  const double step = step_clocks(plan, knobs) * (knobs.q_registers ? 1 : 1.025) *
+                      (1 + kL2Share * 2 / (knobs.consumers * knobs.cluster));
+  const double arithmetic =
+      (own_steps * step + (whole_rounds + cut_rounds) * kJobClocksPerColumn[knobs.store] * plan.width) /
+      clocks_per_us;
 
   // Heads that share their keys but not their tile find some of them in L2.
   const double step_bytes = 4.0 * knobs.tile_keys * shape.kind.head_size;
@@ -133,7 +139,11 @@ std::vector<Knobs> flash_proposals(const Query& query) {
                                            .evict = few_queries ? flash::kEvictKeys : flash::kEvictNothing,
                                            .pdl = query.mode == Mode::kOffline});
         if (flash_objection(query, knobs) != nullptr) knobs.q_registers = 0;
+        if (consumers == 2 && shape.kind.head_size <= 64) knobs.turns = 0;
         proposals.push_back(knobs);
+        // Multicast saves energy, which limits only large heads. Ragged sequences would not fill its tiles.
+        knobs.cluster = 2;
+        if (shape.kind.head_size > 64 && !shape.variable_lengths && !few_queries) proposals.push_back(knobs);
       }
     }
   }
@@ -147,10 +157,9 @@ std::vector<Knobs> flash_neighbours(const Query& query, const Knobs& knobs) {
   };
   vary(&Knobs::cluster, {1, 2});
   vary(&Knobs::q_registers, {0, 1});
-  vary(&Knobs::overlap, {1, 2});
-  vary(&Knobs::turns, {1, 2, 0});
-  if (query.shape.kind.head_size <= 96) vary(&Knobs::polynomial, {0, 1, 2, 4});
-  if (query.shape.mask.after < kMaxLength) vary(&Knobs::sorted, {4, 8, 2, 16});
+  vary(&Knobs::lead, {0, 8, 16});
+  vary(&Knobs::turns, {0, 1});
+  if (query.shape.mask.after < kMaxLength) vary(&Knobs::sorted, {2, 4, 1, 8});
   vary(&Knobs::pack, {knobs.pack * 2, knobs.pack / 2});
   vary(&Knobs::store, {0, 1});
   vary(&Knobs::pdl, {0, 1});
