@@ -33,30 +33,47 @@ __attribute__((destructor)) void on_unload() {
 // cuBLAS runs a GEMM through cublasLtMatmul, which must not count as another call.
 thread_local bool inside_gemm = false;
 
-template <class Translate, class Function, class... Arguments>
-cublasStatus_t serve_or_pass_on(const Translate& translate, Function original, Arguments... arguments) {
+struct BlasCall {
+  const Blas& blas;
+  cublasHandle_t handle;
+  const BlasGemm& gemm;
+  cublasGemmAlgo_t algorithm;
+
+  std::optional<Signature> signature() const { return signature_of(blas, handle, gemm, algorithm); }
+  Translation translation() const {
+    return translate(blas, handle, gemm, algorithm, server().workspace(handle));
+  }
+};
+
+struct LtCall {
+  const Lt& lt;
+  cublasLtHandle_t handle;
+  const LtGemm& gemm;
+
+  std::optional<Signature> signature() const { return signature_of(lt, handle, gemm); }
+  Translation translation() const { return handle != nullptr ? translate(lt, gemm) : Fate::kDegenerate; }
+};
+
+template <class Call, class Function, class... Arguments>
+cublasStatus_t serve_or_pass_on(const Call& call, Function original, Arguments... arguments) {
   if (original == nullptr) return CUBLAS_STATUS_NOT_INITIALIZED;
   if (inside_gemm) return original(arguments...);
   inside_gemm = true;
-  const cublasStatus_t status = server().serve(translate()) ? CUBLAS_STATUS_SUCCESS : original(arguments...);
+  const std::optional<Signature> signature = call.signature();
+  const bool served = !server().declines(signature) && server().serve(call.translation(), signature);
+  const cublasStatus_t status = served ? CUBLAS_STATUS_SUCCESS : original(arguments...);
   inside_gemm = false;
   return status;
-}
-
-auto translator(const Blas& blas, cublasHandle_t handle, const BlasGemm& gemm, cublasGemmAlgo_t algorithm) {
-  return [&blas, handle, &gemm, algorithm] {
-    return translate(blas, handle, gemm, algorithm, server().workspace(handle));
-  };
 }
 
 template <class Function, class... Arguments>
 cublasStatus_t change_workspace(const std::optional<vendor::Workspace>& workspace, Function original,
                                 cublasHandle_t handle, Arguments... arguments) {
   if (original == nullptr) return CUBLAS_STATUS_NOT_INITIALIZED;
-  // Forgotten first: once a handle is destroyed, another thread may get its address.
-  server().set_workspace(handle, std::nullopt);
+  // Noted first: once a handle is destroyed, another thread may get its address.
+  server().set_workspace(handle, workspace);
   const cublasStatus_t status = original(handle, arguments...);
-  if (workspace && status == CUBLAS_STATUS_SUCCESS) server().set_workspace(handle, workspace);
+  if (workspace && status != CUBLAS_STATUS_SUCCESS) server().set_workspace(handle, std::nullopt);
   return status;
 }
 
@@ -81,9 +98,9 @@ TILEHOUND_REPLACEMENT cublasGemmEx(cublasHandle_t handle, cublasOperation_t tran
   const Matrix out{c, c_type, ldc};
   const BlasGemm gemm{transa,           transb,           m,   n,   k,      alpha, beta,
                       {a, a_type, lda}, {b, b_type, ldb}, out, out, compute};
-  return serve_or_pass_on(translator(blas, handle, gemm, algorithm), blas.cublasGemmEx, handle, transa,
-                          transb, m, n, k, alpha, a, a_type, lda, b, b_type, ldb, beta, c, c_type, ldc,
-                          compute, algorithm);
+  return serve_or_pass_on(BlasCall{blas, handle, gemm, algorithm}, blas.cublasGemmEx, handle, transa, transb,
+                          m, n, k, alpha, a, a_type, lda, b, b_type, ldb, beta, c, c_type, ldc, compute,
+                          algorithm);
 }
 
 TILEHOUND_REPLACEMENT cublasGemmStridedBatchedEx(
@@ -96,7 +113,7 @@ TILEHOUND_REPLACEMENT cublasGemmStridedBatchedEx(
   const Matrix second{b, b_type, ldb, stride_b};
   const Matrix out{c, c_type, ldc, stride_c};
   const BlasGemm gemm{transa, transb, m, n, k, alpha, beta, first, second, out, out, compute, batch};
-  return serve_or_pass_on(translator(blas, handle, gemm, algorithm), blas.cublasGemmStridedBatchedEx, handle,
+  return serve_or_pass_on(BlasCall{blas, handle, gemm, algorithm}, blas.cublasGemmStridedBatchedEx, handle,
                           transa, transb, m, n, k, alpha, a, a_type, lda, stride_a, b, b_type, ldb, stride_b,
                           beta, c, c_type, ldc, stride_c, batch, compute, algorithm);
 }
@@ -109,8 +126,8 @@ TILEHOUND_REPLACEMENT cublasHgemm(cublasHandle_t handle, cublasOperation_t trans
   const Matrix second{b, CUDA_R_16F, ldb};
   const Matrix out{c, CUDA_R_16F, ldc};
   const BlasGemm gemm{transa, transb, m, n, k, alpha, beta, first, second, out, out, CUBLAS_COMPUTE_16F};
-  return serve_or_pass_on(translator(blas, handle, gemm, CUBLAS_GEMM_DEFAULT), blas.cublasHgemm, handle,
-                          transa, transb, m, n, k, alpha, a, lda, b, ldb, beta, c, ldc);
+  return serve_or_pass_on(BlasCall{blas, handle, gemm, CUBLAS_GEMM_DEFAULT}, blas.cublasHgemm, handle, transa,
+                          transb, m, n, k, alpha, a, lda, b, ldb, beta, c, ldc);
 }
 
 TILEHOUND_REPLACEMENT cublasLtMatmul(cublasLtHandle_t handle, cublasLtMatmulDesc_t operation,
@@ -123,9 +140,9 @@ TILEHOUND_REPLACEMENT cublasLtMatmul(cublasLtHandle_t handle, cublasLtMatmulDesc
   const LtGemm gemm{operation, alpha, a,        a_layout, b,        b_layout,
                     beta,      c,     c_layout, d,        d_layout, {workspace, workspace_bytes},
                     stream};
-  return serve_or_pass_on([&] { return handle != nullptr ? translate(lt, gemm) : Fate::kDegenerate; },
-                          lt.cublasLtMatmul, handle, operation, alpha, a, a_layout, b, b_layout, beta, c,
-                          c_layout, d, d_layout, algorithm, workspace, workspace_bytes, stream);
+  return serve_or_pass_on(LtCall{lt, handle, gemm}, lt.cublasLtMatmul, handle, operation, alpha, a, a_layout,
+                          b, b_layout, beta, c, c_layout, d, d_layout, algorithm, workspace, workspace_bytes,
+                          stream);
 }
 
 TILEHOUND_REPLACEMENT cublasSetWorkspace_v2(cublasHandle_t handle, void* workspace, size_t bytes) {

@@ -180,18 +180,68 @@ bool read_epilogue(OperationAttributes& operation, BlasGemm& gemm) {
          (gemm.batch == 1 || operation.get<int64_t>(CUBLASLT_MATMUL_DESC_BIAS_BATCH_STRIDE) == 0);
 }
 
+template <class Getter, class T>
+bool ask(cublasHandle_t handle, Getter getter, T& value) {
+  return handle != nullptr && getter != nullptr && getter(handle, &value) == CUBLAS_STATUS_SUCCESS;
+}
+
+template <class... Fields>
+Signature make_signature(const void* handle, Fields... fields) {
+  return {handle, {static_cast<int32_t>(fields)...}};
+}
+
 }  // namespace
+
+size_t Signature::hash() const {
+  auto hash = reinterpret_cast<uintptr_t>(handle);
+  for (const int32_t field : fields) hash = hash * 31 + static_cast<uint32_t>(field);
+  return hash * 0x9E3779B97F4A7C15 >> 32;
+}
+
+std::optional<Signature> signature_of(const Blas& blas, cublasHandle_t handle, const BlasGemm& gemm,
+                                      cublasGemmAlgo_t algorithm) {
+  cublasPointerMode_t pointer_mode{};
+  cublasMath_t math{};
+  int sm_target = 0;
+  if (!ask(handle, blas.cublasGetPointerMode_v2, pointer_mode) || pointer_mode != CUBLAS_POINTER_MODE_HOST ||
+      !ask(handle, blas.cublasGetMathMode, math) || !ask(handle, blas.cublasGetSmCountTarget, sm_target) ||
+      !has_known_types(gemm) || !is_valid_product(gemm)) {
+    return std::nullopt;
+  }
+  return make_signature(handle, gemm.m, gemm.n, gemm.k, gemm.batch, gemm.transa, gemm.transb, gemm.a.type,
+                        gemm.d.type, gemm.compute, read_scalar(gemm.beta, gemm.compute) != 0, sm_target, math,
+                        algorithm);
+}
+
+std::optional<Signature> signature_of(const Lt& lt, cublasLtHandle_t handle, const LtGemm& gemm) {
+  OperationAttributes operation(lt.cublasLtMatmulDescGetAttribute, gemm.operation);
+  Attributes a(lt.cublasLtMatrixLayoutGetAttribute, gemm.a_layout);
+  Attributes d(lt.cublasLtMatrixLayoutGetAttribute, gemm.d_layout);
+  if (operation.get<int32_t>(CUBLASLT_MATMUL_DESC_POINTER_MODE) != CUBLASLT_POINTER_MODE_HOST ||
+      operation.get<cudaDataType>(CUBLASLT_MATMUL_DESC_SCALE_TYPE) != CUDA_R_32F || !operation.readable() ||
+      gemm.beta == nullptr) {
+    return std::nullopt;
+  }
+  constexpr int kOfLt = -1;  // No M of the other kind of call, whose handle may be the same.
+  return make_signature(
+      handle, kOfLt, a.get<int64_t>(CUBLASLT_MATRIX_LAYOUT_ROWS), a.get<int64_t>(CUBLASLT_MATRIX_LAYOUT_COLS),
+      d.get<int64_t>(CUBLASLT_MATRIX_LAYOUT_COLS), d.get<int32_t>(CUBLASLT_MATRIX_LAYOUT_BATCH_COUNT),
+      operation.get<int32_t>(CUBLASLT_MATMUL_DESC_TRANSA),
+      operation.get<int32_t>(CUBLASLT_MATMUL_DESC_TRANSB), a.get<int32_t>(CUBLASLT_MATRIX_LAYOUT_TYPE),
+      d.get<int32_t>(CUBLASLT_MATRIX_LAYOUT_TYPE), read_scalar(gemm.beta, CUBLAS_COMPUTE_32F) != 0,
+      operation.get<int32_t>(CUBLASLT_MATMUL_DESC_EPILOGUE),
+      operation.get<int32_t>(CUBLASLT_MATMUL_DESC_SM_COUNT_TARGET));
+}
 
 Translation translate(const Blas& blas, cublasHandle_t handle, const BlasGemm& gemm,
                       cublasGemmAlgo_t algorithm, const std::optional<vendor::Workspace>& workspace) {
-  const auto ask = [handle](auto getter, auto& value) {
-    return handle != nullptr && getter != nullptr && getter(handle, &value) == CUBLAS_STATUS_SUCCESS;
-  };
   Request request{.may_allocate = !workspace};
   cublasPointerMode_t pointer_mode{};
   cublasMath_t math{};
-  if (!ask(blas.cublasGetStream_v2, request.stream) || !ask(blas.cublasGetPointerMode_v2, pointer_mode) ||
-      !ask(blas.cublasGetMathMode, math) || !ask(blas.cublasGetSmCountTarget, request.sm_target)) {
+  if (!ask(handle, blas.cublasGetStream_v2, request.stream) ||
+      !ask(handle, blas.cublasGetPointerMode_v2, pointer_mode) ||
+      !ask(handle, blas.cublasGetMathMode, math) ||
+      !ask(handle, blas.cublasGetSmCountTarget, request.sm_target)) {
     return Fate::kDegenerate;
   }
   // The other math modes concern only f32 and f64 inputs.

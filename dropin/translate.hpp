@@ -1,6 +1,7 @@
 // cuBLAS's calls in tilehound's terms. It needs no GPU.
 #pragma once
 
+#include <array>
 #include <optional>
 #include <variant>
 
@@ -67,5 +68,20 @@ using Translation = std::variant<Request, Fate>;
 Translation translate(const Blas& blas, cublasHandle_t handle, const BlasGemm& gemm,
                       cublasGemmAlgo_t algorithm, const std::optional<vendor::Workspace>& workspace);
 Translation translate(const Lt& lt, const LtGemm& gemm);
+
+// What decides whether a call has been tuned, which is much quicker to read than the whole call. Calls with
+// one signature may differ in other ways, so it is only ever a reason to leave a call to cuBLAS.
+struct Signature {
+  const void* handle = nullptr;  // It stands for its GPU.
+  std::array<int32_t, 14> fields{};
+
+  bool operator==(const Signature&) const = default;
+  size_t hash() const;
+};
+
+// Nothing if the call cannot be read.
+std::optional<Signature> signature_of(const Blas& blas, cublasHandle_t handle, const BlasGemm& gemm,
+                                      cublasGemmAlgo_t algorithm);
+std::optional<Signature> signature_of(const Lt& lt, cublasLtHandle_t handle, const LtGemm& gemm);
 
 }  // namespace tilehound::dropin

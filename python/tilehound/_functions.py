@@ -196,6 +196,17 @@ def _objection_to_linear(x: Tensor, w: Tensor, bias: Tensor | None, tuned_only: 
     return None
 
 
+def lasting_objection(x: Tensor, w: Tensor, bias: Tensor | None) -> str:
+    """Why no good winner takes a linear layer's calls of this size. "" if one may."""
+    key = (x.numel(), w.shape, _dtype_of(x), x.device, bias is None)
+    reason: str | None = _gpus.plans.get(key)
+    if reason is not None:
+        return reason
+    if _objection_to_linear(x, w, bias, False) is not None:
+        return ""
+    return _gpus.remember(key, _objection_to_linear(x, w, bias, True) or "")
+
+
 def linear_by_operator(
     x: Tensor, w: Tensor, bias: Tensor | None, residual: Tensor | None, tuned_only: bool
 ) -> Tensor:

@@ -5,10 +5,13 @@ import threading
 import warnings
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
+from weakref import WeakValueDictionary
 
 from . import _native
 from ._program import share_cuda_libraries
+
+Plan = TypeVar("Plan")
 
 MODES = ("mixed", "offline", "server")  # In the order of TILEHOUND_MODE_...
 _MISSES = {1: "untuned", 2: "out_of_range", 3: "operands"}  # By TILEHOUND_MISS_...
@@ -22,6 +25,29 @@ fallbacks = dict.fromkeys(
 
 # What the short path has decided under the present contexts.
 plans: dict[tuple[object, ...], Any] = {}
+_MAX_PLANS = 16384  # A few MB.
+
+
+def remember(key: tuple[object, ...], plan: Plan) -> Plan:
+    """With too many plans, all are forgotten, and made again as needed."""
+    if len(plans) >= _MAX_PLANS:
+        plans.clear()
+    plans[key] = plan
+    return plan
+
+
+class Verdicts(dict[int, str]):
+    """A layer's reasons to leave calls to PyTorch. They go when the plans do, and a copy has none."""
+
+    def __init__(self) -> None:
+        with _lock:
+            _verdicts[id(self)] = self
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return Verdicts, ()
+
+
+_verdicts: WeakValueDictionary[int, Verdicts] = WeakValueDictionary()
 
 
 class Constraints(NamedTuple):
@@ -47,14 +73,20 @@ class Addresses(NamedTuple):
     d: int = 0
 
 
+def _forget() -> None:
+    _present.clear()
+    plans.clear()
+    for verdicts in list(_verdicts.values()):
+        verdicts.clear()
+
+
 def serve(database: Path | None, mode: str) -> None:
     """Makes the next call on each GPU read the winners afresh."""
     global _database, _mode
     with _lock:
         _database = None if database is None else str(database.absolute())
         _mode = mode
-        _present.clear()
-        plans.clear()
+        _forget()
 
 
 def constrain(*, sms: int | None = None, batch_invariant: bool = False) -> None:
@@ -68,8 +100,7 @@ def constrain(*, sms: int | None = None, batch_invariant: bool = False) -> None:
         raise ValueError(f"sms is {sms!r}; expected a whole number from 1 to {_MOST_SMS}, or None")
     with _lock:
         _constraints = Constraints(sms or 0, bool(batch_invariant))
-        _present.clear()
-        plans.clear()
+        _forget()
 
 
 def constraints() -> Constraints:

@@ -1,29 +1,57 @@
 """Puts a model's linear layers on tilehound."""
 
 import warnings
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from torch import Tensor, nn
+from torch._C import _is_any_autocast_enabled
+from torch.compiler import is_dynamo_compiling
+from torch.nn import functional
 
-from ._functions import linear_by_operator
-from ._short_path import product
+from ._functions import lasting_objection, linear_by_operator
+from ._gpus import Verdicts, fallbacks
+from ._short_path import is_watched, product
 
 Model = TypeVar("Model", bound=nn.Module)
+
+_MAX_VERDICTS = 256  # For each layer.
 
 
 class TunedLinear(nn.Linear):
     """A linear layer that uses a winner where it has a good one, and PyTorch elsewhere."""
 
+    # By the input's size, which is negative under autocast. A layer gets its own at its first call.
+    _verdicts = Verdicts()
+
     def forward(self, input: Tensor) -> Tensor:
-        # Module.__getattr__ is slow enough to pay for the look-up of a plan. Pruning and sharding move
-        # parameters out of this dictionary.
-        parameters = self._parameters
-        weight: Tensor | None = parameters.get("weight")
-        if weight is None:
-            weight = self.weight
-        bias = parameters["bias"] if "bias" in parameters else self.bias  # noqa: SIM401
+        # A call that PyTorch gets must cost no more than without the patch. Module.__getattr__ is slow enough
+        # to pay for the look-up of a verdict, but for no further function call.
+        parameters: dict[str, Any] = self._parameters
+        try:
+            weight, bias = parameters["weight"], parameters["bias"]
+        except KeyError:  # Pruning and sharding move parameters out of that dictionary.
+            weight, bias = self.weight, self.bias
+        if not is_dynamo_compiling() and type(input) is Tensor:
+            size = -input.numel() if _is_any_autocast_enabled() else input.numel()
+            reason = self._verdicts.get(size)
+            if reason is None and not is_watched():
+                reason = self._note(size, lasting_objection(input, weight, bias))
+            if reason:
+                fallbacks[reason] += 1
+                return functional.linear(input, weight, bias)
         result = product(input, weight, bias, True, True)
         return linear_by_operator(input, weight, bias, None, True) if result is None else result
+
+    def _note(self, size: int, reason: str) -> str:
+        if self._verdicts is TunedLinear._verdicts or len(self._verdicts) >= _MAX_VERDICTS:
+            vars(self)["_verdicts"] = Verdicts()
+        self._verdicts[size] = reason
+        return reason
+
+    def _apply(self, *arguments: Any, **options: Any) -> Any:
+        """Behind `to` and its like. Another type or device has other winners."""
+        self._verdicts.clear()
+        return super()._apply(*arguments, **options)  # type: ignore[no-untyped-call]
 
 
 def linear_layers(model: nn.Module) -> list[nn.Linear]:

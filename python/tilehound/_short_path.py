@@ -26,7 +26,6 @@ from ._native import Call, Gpu
 
 PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
-_MAX_PLANS = 16384  # A few MB. Beyond it, all are forgotten and made again as needed.
 _LONG_WAY = ""
 
 
@@ -114,9 +113,7 @@ def product(x: Tensor, w: Tensor, bias: Tensor | None, is_linear: bool, tuned_on
 
     plan = plans.get(key)
     if plan is None:
-        if len(plans) >= _MAX_PLANS:
-            plans.clear()
-        plan = plans[key] = _plan(x, w, bias, is_linear, tuned_only)
+        plan = _gpus.remember(key, _plan(x, w, bias, is_linear, tuned_only))
     if isinstance(plan, str):
         if plan == _LONG_WAY:
             return None

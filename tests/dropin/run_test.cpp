@@ -89,6 +89,15 @@ TEST(Run, CallsThatAreNotServedReachCublasUntouchedAndAreCountedOnce) {
                           " 1 passed on: not tuned for the program's SM count", " 1 passed on: pedantic"});
 }
 
+TEST(Run, RepeatedCallsWithNoWinnerKeepTheirReasons) {
+  const Words steps{"linear", "bias", "relu", "invalid", "sms=8", "linear", "sms=0"};
+  const Words command = with_fake(steps + steps + steps);
+  const Result result = run_with_drop_in(command);
+  EXPECT_EQ(result.out, run_without_drop_in(command).out);
+  expect_summary(result, {"served 0 of 15 ", " 6 passed on: not tuned;", " 3 passed on: an epilogue",
+                          " 3 passed on: empty or invalid", " 3 passed on: not tuned for the program's SM"});
+}
+
 TEST(Run, ConstraintsReachTheProgramAndACallThatEscapesThemIsAWarning) {
   const Words printenv{"--", "printenv", "TILEHOUND_SMS", "TILEHOUND_BATCH_INVARIANT"};
   EXPECT_EQ(cli::run(Words{"run", "--sms", "100", "--batch-invariant"} + printenv).out, "100\n1\n");

@@ -48,13 +48,13 @@ class LtTranslation : public ::testing::Test {
               0);
   }
 
-  Translation translation() {
-    const float alpha = 2;
-    const float beta = 3;
-    return translate(lt_of(nullptr),
-                     {&operation_, &alpha, &memory_[0], &layouts_[0], &memory_[1], &layouts_[1], &beta,
-                      &memory_[2], &layouts_[2], &memory_[3], &layouts_[3]});
+  LtGemm call() {
+    static const float kAlpha = 2;
+    return {&operation_, &kAlpha,     &memory_[0],  &layouts_[0], &memory_[1], &layouts_[1],
+            &beta_,      &memory_[2], &layouts_[2], &memory_[3],  &layouts_[3]};
   }
+
+  Translation translation() { return translate(lt_of(nullptr), call()); }
 
   // What becomes of a plain call with this one change.
   template <class... Change>
@@ -67,6 +67,7 @@ class LtTranslation : public ::testing::Test {
     return std::holds_alternative<Fate>(result) ? std::optional(std::get<Fate>(result)) : std::nullopt;
   }
 
+  float beta_ = 3;
   std::optional<SharedLibrary> library_;
   cublasLtMatmulDescOpaque_t operation_{};
   std::array<cublasLtMatrixLayoutOpaque_t, 4> layouts_{};
@@ -114,6 +115,33 @@ TEST_F(LtTranslation, ABatchKeepsItsStridesAndSharesOneBias) {
 TEST_F(LtTranslation, AnSmCountTargetIsKept) {
   set(CUBLASLT_MATMUL_DESC_SM_COUNT_TARGET, 64);
   EXPECT_EQ(std::get<Request>(translation()).sm_target, 64);
+}
+
+TEST_F(LtTranslation, EachProblemHasItsOwnSignature) {
+  std::vector<std::optional<Signature>> seen;
+  const auto expect_new = [&] {
+    const std::optional<Signature> signature = signature_of(lt_of(nullptr), nullptr, call());
+    ASSERT_TRUE(signature.has_value());
+    EXPECT_EQ(std::ranges::count(seen, signature), 0) << "after " << seen.size() << " others";
+    seen.push_back(signature);
+  };
+  for (int bits = 0; bits < 32; ++bits) {
+    const auto operation = [&](int bit) { return (bits & bit) != 0 ? CUBLAS_OP_T : CUBLAS_OP_N; };
+    describe(8 << (bits & 1), 8 << (bits >> 1 & 1), 8 << (bits >> 2 & 1), operation(8), operation(16));
+    expect_new();
+  }
+  beta_ = 0;
+  expect_new();
+  set(CUBLASLT_MATMUL_DESC_EPILOGUE, CUBLASLT_EPILOGUE_BIAS);
+  expect_new();
+  set(CUBLASLT_MATMUL_DESC_SM_COUNT_TARGET, 100);
+  expect_new();
+  set(0, CUBLASLT_MATRIX_LAYOUT_TYPE, CUDA_R_16F);
+  expect_new();
+  set(3, CUBLASLT_MATRIX_LAYOUT_TYPE, CUDA_R_32F);
+  expect_new();
+  set(3, CUBLASLT_MATRIX_LAYOUT_BATCH_COUNT, 2);
+  expect_new();
 }
 
 TEST_F(LtTranslation, WhatIsNotFullyUnderstoodIsLeftToCublas) {

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn.utils import prune
 
 import tilehound
+from tilehound import _gpus, _patch
 
 
 def two_layers() -> nn.Sequential:
@@ -53,6 +54,41 @@ def test_only_a_winner_that_is_not_slower_runs(
         result = tilehound.patch(layer)(x)
     assert_exact(result, expected)
     assert result.requires_grad == grad
+
+
+def test_a_declined_size_is_remembered_until_something_changes(
+    simulated: SimulatedGpu, monkeypatch: pytest.MonkeyPatch
+) -> None:
+    layer, x = tilehound.patch(two_layers()[0]).requires_grad_(False), whole_numbers(4, 8)
+    with counting(fallback=1, fallback_untuned=1):
+        layer(x)
+    simulated.speedups = {(4, 16, 8): 1.1, (2, 16, 8): 1.1}
+    with monkeypatch.context() as context, counting(fallback=2, fallback_untuned=2):
+        context.setattr(_patch, "product", None)
+        context.setattr(_patch, "lasting_objection", None)
+        layer(x)
+        layer(x.view(2, 2, 8))
+    with counting(own=2):
+        layer(x[:2])
+        layer.half()(x.half())
+    with counting(fallback=1):
+        layer.bfloat16()(x)
+    _gpus.serve(None, "mixed")
+    layer(x)
+    layer(x[:3])
+    tilehound.constrain(batch_invariant=True)
+    layer(x[:3])
+    assert [call.m for call, _ in simulated.launches] == [2, 4, 4, 3]
+
+
+def test_autocast_has_verdicts_of_its_own(simulated: SimulatedGpu) -> None:
+    layer, x = tilehound.patch(two_layers()[0]).float(), whole_numbers(4, 8).float()
+    with counting(own=1, fallback=2):
+        layer(x)
+        simulated.speedups = {(4, 16, 8): 1.1}
+        with torch.autocast("cpu", torch.bfloat16):
+            layer(x)
+        layer(x)
 
 
 def test_operands_that_the_winner_cannot_take_go_to_pytorch(simulated: SimulatedGpu) -> None:
