@@ -75,9 +75,10 @@ class Verdict {
   }
 
   bool report() const {
-    std::printf("%s: %d of %d sampled elements differ from an FP64 reference\n",
-                wrong_ == 0 ? "right" : "WRONG", wrong_, compared_);
-    return wrong_ == 0;
+    const bool right = compared_ > 0 && wrong_ == 0;
+    std::printf("%s: %d of %d sampled elements differ from an FP64 reference\n", right ? "right" : "WRONG",
+                wrong_, compared_);
+    return right;
   }
 
  private:

@@ -130,6 +130,21 @@ TEST_F(Explaining, EmitWritesTheWinnerAndKeepsEditedFilesUnlessForced) {
   EXPECT_NE(read_file(folder / "out/kernel.cu"), "mine");
 }
 
+TEST_F(Explaining, EmitTakesAFamilyFromOutside) {
+  folder.write("mine/family.json", R"({"format": 1, "name": "mine", "operation": "gemm", "source": "mine.cuh",
+      "compute": [80, 999], "knobs": [{"name": "rows", "values": [7], "meaning": "Rows."}]})");
+  const std::string source = R"(extern "C" __device__ const tilehound::GemmLaunch tilehound_launch{
+    .threads = 32, .tile_m = tilehound::Config::rows, .tile_n = 1, .tile_k = 1};
+extern "C" __global__ void tilehound_kernel(tilehound::GemmParams) {}
+)";
+  folder.write("mine/mine.cuh", "#include \"gemm/launch.h\"\n" + source);
+  EXPECT_TRUE(
+      contains(run({"explain", "64x64x64", "--family", folder / "mine"}).out, "10 x 64 tiles of 7x1"));
+  ASSERT_TRUE(ended(run({"emit", "64x64x64", "--family", folder / "mine", "-o", folder / "out"}), 0));
+  EXPECT_TRUE(read_file(folder / "out/mine.cuh").ends_with(source));
+  EXPECT_FALSE(contains(read_file(folder / "out/kernel.cu"), "void*)tilehound_finish"));
+}
+
 // One program with kernels of two families, and another operation's launcher.
 TEST_F(Explaining, EmittedKernelsBuildWithNvccAloneAndLinkTogether) {
   const nlohmann::json rows = run({"emit", "16x64x4096", "33x35x37", "attention:heads=2,q=64,d=64",

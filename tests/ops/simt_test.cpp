@@ -124,7 +124,8 @@ TEST(GemmLadder, EachStepChangesTheOneBeforeAndAnUnalignedProblemLeavesSomeOut) 
     EXPECT_EQ(steps.back().objection, "");
     return names;
   };
-  const std::set<std::string> hopper{"TMA and wgmma", "warp specialisation", "TMA stores", "multicast"};
+  const std::set<std::string> hopper{"TMA and wgmma", "warp specialisation", "larger tile", "TMA stores",
+                                     "multicast"};
   EXPECT_TRUE(left_out("gemm:m=2048,n=2048,k=2048", "h100").empty());
   EXPECT_TRUE(left_out("gemm:m=2048,n=2048,k=2048,dtype=f32", "h100").empty());
   EXPECT_EQ(left_out("gemm:m=2048,n=2048,k=2048", "a100"), hopper);

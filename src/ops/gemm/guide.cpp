@@ -39,7 +39,7 @@ void climb_on_tensor_cores(LadderBuilder& ladder) {
   ladder.start("tensor cores", "mma.sync multiplies 16x8x16 at once, from swizzled shared memory.",
                "portable:stages=2,load_a=2,load_b=2,store=1,band=1");
   ladder.add("cp.async", "Copies of 16 bytes go straight to shared memory, past the registers.",
-             "load_a=16,load_b=16,store=2");
+             "load_a=16,load_b=16");
   ladder.add("deeper pipeline", "Three steps are on their way, not one.", "stages=4");
 }
 
@@ -47,9 +47,9 @@ void climb_on_hopper(LadderBuilder& ladder) {
   ladder.start("TMA and wgmma",
                "One thread asks for whole tiles, and a warpgroup multiplies them where they lie.",
                "hopper:tile_m=128,tile_n=128,consumers=1,stages=4,band=1");
-  ladder.add("warp specialisation",
-             "The loading warp leaves the registers to two warpgroups, and a tile twice as wide.",
-             "tile_n=256,consumers=2");
+  ladder.add("warp specialisation", "Two warpgroups only multiply, while a third warp only loads.",
+             "consumers=2");
+  ladder.add("larger tile", "128x256 moves a quarter fewer bytes for each product.", "tile_n=256");
   ladder.add("TMA stores", "The output leaves through shared memory, in whole rows.", "store=1");
   ladder.add("multicast", "Two blocks share each tile of B, which halves its reads from L2.", "cluster_m=2");
 }
