@@ -1,4 +1,4 @@
-// Looks for races in every GEMM kernel that wins anywhere in a database:
+// Looks for races in every GEMM config that wins anywhere in a database, compiled from today's source:
 //
 //   repeat_winners DATABASE
 //
@@ -10,6 +10,7 @@
 
 #include "base/error.hpp"
 #include "db/database.hpp"
+#include "jit/compiler.hpp"
 #include "ops/gemm/kernel.hpp"
 #include "ops/gemm/problem.hpp"
 #include "ops/gemm/trial_operands.hpp"
@@ -102,8 +103,11 @@ bool repeat_winners(const char* path) {
   for (const db::Winner& winner : database.winners()) {
     const ProblemPtr problem = parse_problem(winner.key.problem);
     const gemm::Shape* shape = gemm::shape_of(*problem);
-    if (shape == nullptr || shape->kind.grouped || !seen.insert(winner.cubin_hash).second) continue;
-    const gemm::Kernel kernel(*database.cubin(winner.cubin_hash), workbench.device());
+    if (shape == nullptr || shape->kind.grouped || winner.key.gpu != workbench.device().name) continue;
+    const jit::CubinPtr cubin =
+        jit::compile(problem->program(workbench.device(), parse_config(winner.config)));
+    if (!seen.insert(cubin->hash).second) continue;
+    const gemm::Kernel kernel(*cubin, workbench.device());
     if (const int64_t deviations = count_deviations(kernel, workbench, squatters); deviations > 0) {
       std::cout << formatted("{} repeats differ: {} for {}\n", deviations, winner.config, problem->label());
       ++unsteady;
