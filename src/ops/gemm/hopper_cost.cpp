@@ -50,6 +50,38 @@ class Estimate {
     return launch_us() + first_load_us() + work + last_store_us() + reduction_us();
   }
 
+  void add_traits(Profile& profile) const {
+    const double total = profile.predicted_us;
+    const double l2 = l2_bytes();
+    const double dram = dram_bytes();
+    profile.add("start_share", (launch_us() + first_load_us()) / total);
+    profile.add("sm_share", sm_us() / total);
+    profile.add("l2_share", l2 / rates_.l2_rate / total);
+    profile.add("dram_share", 1e6 * dram / query_.device.sustained_bandwidth / total);
+    profile.add("power_share", power_us(l2, dram) / total);
+    profile.add("store_share", rounds_ * store_us() * sharing_ / total);
+    profile.add("reduction_share", reduction_us() / total);
+
+    const double jobs = real(work_.jobs * blocks_in_cluster(plan_.launch));
+    profile.add("blocks_per_sm", blocks_ / query_.device.sms);
+    profile.add("busy_share", jobs / (std::ceil(jobs / query_.device.sms) * query_.device.sms));
+    profile.add_log("rounds", rounds_);
+    profile.add_flag("one_round", rounds_ <= 1);
+    profile.add_log("steps", steps_);
+    profile.add("laps", std::min(steps_ / knobs_.stages, 4.0));
+    profile.add_log("step_us", step_us());
+    profile.add_log("cut_parts", work_.parts);
+    profile.add_log("cluster", blocks_in_cluster(plan_.launch));
+    profile.add_log("band_height", std::min<int64_t>(knobs_.band, work_.rows));
+    profile.add_log("wgmma_columns", plan_.columns);
+    profile.add("row_blocks", plan_.row_blocks);
+    profile.add_log("store_columns", plan_.box_columns);
+    profile.add_log("narrowest_box", std::min(plan_.a.box.inner, plan_.b.box.inner));
+    profile.add("shared_memory", real(plan_.launch.shared_bytes) / query_.device.shared_per_sm);
+    profile.add_flag("room_for_next", has_room_for_next());
+    profile.add_flag("moves_registers", plan_.moves_registers);
+  }
+
  private:
   static double real(int64_t value) { return static_cast<double>(value); }
 
@@ -251,6 +283,11 @@ gemm::Division division_of(const gemm::Query& query, const Plan& plan) {
 
 double predict_us(const gemm::Query& query, const Knobs& knobs, const Plan& plan, const Rates& rates) {
   return Estimate(query, knobs, plan, rates).total_us();
+}
+
+void add_traits(const gemm::Query& query, const Knobs& knobs, const Plan& plan, Profile& profile) {
+  const Rates rates;
+  Estimate(query, knobs, plan, rates).add_traits(profile);
 }
 
 }  // namespace tilehound::hopper

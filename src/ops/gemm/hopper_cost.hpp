@@ -23,4 +23,6 @@ gemm::Division division_of(const gemm::Query& query, const Plan& plan);
 
 double predict_us(const gemm::Query& query, const Knobs& knobs, const Plan& plan, const Rates& rates = {});
 
+void add_traits(const gemm::Query& query, const Knobs& knobs, const Plan& plan, Profile& profile);
+
 }  // namespace tilehound::hopper

@@ -106,11 +106,13 @@ int64_t steps_of_a_block(const Knobs& knobs, const gemm::Division& work) {
 void fit_stages(const Query& query, Knobs& knobs, int blocks) {
   static const std::vector<int> depths = sorted_values("stages");
   knobs.stages = depths.back();
-  const int64_t useful = steps_of_a_block(knobs, division_of(query, Plan(knobs, query.shape.kind)));
+  const Plan plan(knobs, query.shape.kind);
+  const int64_t useful = steps_of_a_block(knobs, division_of(query, plan));
   const int room = std::min(query.device.shared_per_block,
                             query.device.shared_per_sm / blocks - gpu::kReservedSharedBytes);
   for (size_t i = depths.size() - 1; i > 0; knobs.stages = depths[--i]) {
-    if (depths[i - 1] < useful && Plan(knobs, query.shape.kind).launch.shared_bytes <= room) return;
+    if (depths[i - 1] >= useful || knobs.stages * plan.stage_bytes > room) continue;
+    if (Plan(knobs, query.shape.kind).launch.shared_bytes <= room) return;
   }
 }
 
@@ -141,34 +143,56 @@ void choose_details(const Query& query, Knobs& knobs) {
 struct Scored {
   Knobs knobs;
   double us = 0;
+  int room = 1;
 };
 
-// Completes a choice of tile, cluster and split with the depth, stages and blocks that the model likes best.
-// Its time is 0 if nothing is feasible.
-Scored complete(const Query& query, Knobs knobs) {
-  Scored best;
+// Whether a knob that has a cost would do nothing.
+bool is_idle(const Knobs& knobs, const gemm::Division& work) {
+  return (knobs.parts > 1 && work.cut_tiles == 0) || (knobs.turns != 0 && work.jobs <= work.clusters);
+}
+
+// With its details and stages, leaving room for `room` blocks on an SM. Its time is 0 if it is of no use.
+Scored finished(const Query& query, Knobs knobs, int room) {
+  choose_details(query, knobs);
+  fit_stages(query, knobs, room);
+  const Plan plan(knobs, query.shape.kind);
+  if (find_objection(query, knobs, plan) != nullptr || is_idle(knobs, division_of(query, plan))) return {};
+  return {knobs, predict_us(query, knobs, plan), room};
+}
+
+bool suits_tile_k(const Query& query, const Knobs& knobs, int tile_k) {
   const int64_t k_of_a_block =
       ceil_div<int64_t>(query.shape.k * size_of(query.shape.kind.in) / 2, knobs.split_k);
+  return tile_k == 64 || (tile_k <= k_of_a_block && (knobs.tile_m + knobs.tile_n) * tile_k <= 192 * 128);
+}
+
+// Completes a choice of tile and split with the depth and blocks that the model likes best.
+Scored complete(const Query& query, Knobs knobs) {
+  Scored best;
   for (const int tile_k : {64, 128, 256}) {
-    if (tile_k > 64 && (tile_k > k_of_a_block || (knobs.tile_m + knobs.tile_n) * tile_k > 192 * 128)) break;
+    if (!suits_tile_k(query, knobs, tile_k)) break;
     knobs.tile_k = tile_k;
     // Blocks of this kernel on an SM, and blocks to leave room for, counting the next kernel's.
     for (const auto& [blocks, room] : {std::pair{1, 1}, {1, 2}, {2, 2}}) {
       if (room > blocks && query.mode != Mode::kOffline) continue;
       if (blocks > 1 && (knobs.split_k > 1 || knobs.turns != 0)) continue;
       knobs.blocks = blocks;
-      choose_details(query, knobs);
-      fit_stages(query, knobs, room);
-      const Plan plan(knobs, query.shape.kind);
-      if (find_objection(query, knobs, plan) != nullptr) continue;
-      const gemm::Division work = division_of(query, plan);
-      if ((knobs.parts > 1 && work.cut_tiles == 0) || (knobs.turns != 0 && work.jobs <= work.clusters))
-        continue;
-      const double us = predict_us(query, knobs, plan);
-      if (best.us == 0 || us < best.us) best = {knobs, us};
+      const Scored next = finished(query, knobs, room);
+      if (next.us > 0 && (best.us == 0 || next.us < best.us)) best = next;
     }
   }
   return best;
+}
+
+// A twentieth of the work of complete(), and near enough to say which choices are worth that.
+Scored sketch(const Query& query, Knobs knobs) {
+  constexpr int kBytesForStages = 200 * 1024;
+  knobs.tile_k = suits_tile_k(query, knobs, 128) ? 128 : 64;
+  knobs.stages = std::clamp(kBytesForStages / (2 * (knobs.tile_m + knobs.tile_n) * knobs.tile_k), 2, 12);
+  knobs.store = knobs.split_k > 1 ? kStoreDirect : kStoreDeferred;
+  const Plan plan(knobs, query.shape.kind);
+  if (knobs.parts + knobs.turns > 1 && is_idle(knobs, division_of(query, plan))) return {};
+  return {knobs, predict_us(query, knobs, plan)};
 }
 
 // Of the tile sides that cover `extent` with equally many tiles, only the smallest is of use.
@@ -221,30 +245,52 @@ std::vector<Knobs> tile_choices(const Query& query) {
   return choices;
 }
 
-// Every sensible cluster and split of one tile, the best first.
-std::vector<Scored> arrangements(const Query& query, Knobs knobs) {
-  const gemm::Shape& shape = query.shape;
-  const int64_t rows = ceil_div<int64_t>(shape.m, knobs.tile_m);
-  const int64_t columns = ceil_div<int64_t>(shape.n, knobs.tile_n);
-  const int64_t tiles = rows * columns * shape.batch;
+int64_t tile_count(const gemm::Shape& shape, const Knobs& knobs) {
+  return ceil_div<int64_t>(shape.m, knobs.tile_m) * ceil_div<int64_t>(shape.n, knobs.tile_n) * shape.batch;
+}
+
+// Every tile with every sensible split, the most promising first.
+std::vector<Scored> sketches(const Query& query) {
+  const int64_t k = query.shape.k;
   std::vector<Scored> found;
-  for (const auto& [cluster_m, cluster_n] : {std::pair{1, 1}, {2, 1}, {1, 2}, {2, 2}, {4, 1}, {1, 4}}) {
-    if (cluster_m > rows || cluster_n > columns) continue;
-    // Clusters of more than two leave SMs unused, which only a problem of a wave or so can afford.
-    if (cluster_m * cluster_n > 2 && tiles > 4 * query.device.sms) continue;
+  for (Knobs knobs : tile_choices(query)) {
+    const int64_t tiles = tile_count(query.shape, knobs);
     for (const auto& [split_k, parts] : {std::pair{1, 1}, {1, 32}, {2, 1}, {3, 1}, {4, 1}, {6, 1}, {8, 1}}) {
-      if (split_k > 1 && (shape.k < 128 * split_k || tiles * split_k > 2 * query.device.sms)) continue;
-      if (cluster_m * cluster_n * split_k > kMaxCluster || (parts > 1 && shape.k < 1024)) continue;
-      if (query.device.clusters.at(cluster_m * cluster_n * split_k) == 0) continue;
-      knobs.cluster_m = cluster_m;
-      knobs.cluster_n = cluster_n;
+      if (split_k > 1 && (k < 128 * split_k || tiles * split_k > 2 * query.device.sms || knobs.turns != 0))
+        continue;
+      if (query.device.clusters.at(split_k) == 0 || (parts > 1 && (k < 1024 || !query.scratch))) continue;
       knobs.split_k = split_k;
       knobs.parts = parts;
-      if (const Scored scored = complete(query, knobs); scored.us > 0) found.push_back(scored);
+      if (const Scored next = sketch(query, knobs); next.us > 0) found.push_back(next);
     }
   }
   std::ranges::stable_sort(found, {}, &Scored::us);
   return found;
+}
+
+// A completed choice in every sensible cluster, the best first.
+std::vector<Scored> in_clusters(const Query& query, const Scored& alone) {
+  std::vector<Scored> found{alone};
+  Knobs knobs = alone.knobs;
+  for (const auto& [cluster_m, cluster_n] : {std::pair{2, 1}, {1, 2}, {2, 2}, {4, 1}, {1, 4}}) {
+    if (int64_t{cluster_m - 1} * knobs.tile_m >= query.shape.m ||
+        int64_t{cluster_n - 1} * knobs.tile_n >= query.shape.n)
+      continue;
+    // Clusters of more than two leave SMs unused, which only a problem of a wave or so can afford.
+    if (cluster_m * cluster_n > 2 && tile_count(query.shape, knobs) > 4 * query.device.sms) continue;
+    const int size = cluster_m * cluster_n * knobs.split_k;
+    if (size > kMaxCluster || query.device.clusters.at(size) == 0) continue;
+    knobs.cluster_m = cluster_m;
+    knobs.cluster_n = cluster_n;
+    if (const Scored next = finished(query, knobs, alone.room); next.us > 0) found.push_back(next);
+  }
+  std::ranges::stable_sort(found, {}, &Scored::us);
+  return found;
+}
+
+bool have_one_tile(const Knobs& left, const Knobs& right) {
+  return left.tile_m == right.tile_m && left.tile_n == right.tile_n && left.swap == right.swap &&
+         left.turns == right.turns;
 }
 
 // Changes to the knobs that the cost model cannot judge, in the order in which they have most often helped.
@@ -295,29 +341,35 @@ class HopperModel final : public gemm::Model {
     return hopper::predict_us(query, knobs, Plan(knobs, query.shape.kind));
   }
 
+  void add_traits(const Query& query, const Config& config, Profile& profile) const override {
+    const auto knobs = gemm::knobs_of<Knobs>(config);
+    hopper::add_traits(query, knobs, Plan(knobs, query.shape.kind), profile);
+  }
+
   std::vector<Candidate> propose(const Query& query, size_t count) const override {
     // Arrangements of one tile are alike, and the model errs alike on them: a short list takes only a few.
     constexpr size_t kLeastForEachTile = 3;
+    constexpr size_t kLeastCompleted = 24;
     const size_t for_each_tile = std::max(kLeastForEachTile, count / 16);
     std::vector<Scored> all;
-    for (const Knobs& tile : tile_choices(query)) {
-      const auto first = static_cast<std::ptrdiff_t>(all.size());
-      for (const Scored& next : arrangements(query, tile)) {
-        // Clusters make little difference, and are left to neighbours() unless the list is long.
-        const auto splits_alike = [&](const Scored& other) {
-          return other.knobs.split_k == next.knobs.split_k && other.knobs.parts == next.knobs.parts;
-        };
-        if (for_each_tile == kLeastForEachTile && std::any_of(all.begin() + first, all.end(), splits_alike))
-          continue;
-        if (all.size() < first + for_each_tile) all.push_back(next);
-      }
+    size_t completed = 0;
+    for (const Scored& sketched : sketches(query)) {
+      const Scored alone = complete(query, sketched.knobs);
+      if (alone.us == 0) continue;
+      const std::vector<Scored> clustered = in_clusters(query, alone);
+      // Clusters make little difference, and are left to neighbours() unless the list is long.
+      std::copy_n(clustered.begin(), for_each_tile == kLeastForEachTile ? 1 : clustered.size(),
+                  std::back_inserter(all));
+      if (++completed >= std::max(kLeastCompleted, count + count / 2)) break;
     }
     std::ranges::stable_sort(all, {}, &Scored::us);
-    all.resize(std::min(count, all.size()));
-    std::vector<Candidate> candidates(all.size());
-    std::ranges::transform(all, candidates.begin(), [&](const Scored& scored) {
-      return Candidate{gemm::config_of(family(), scored.knobs), scored.us};
-    });
+
+    std::vector<Candidate> candidates;
+    for (auto next = all.begin(); next != all.end() && candidates.size() < count; ++next) {
+      const auto alike = [&](const Scored& other) { return have_one_tile(other.knobs, next->knobs); };
+      if (static_cast<size_t>(std::count_if(all.begin(), next, alike)) >= for_each_tile) continue;
+      candidates.push_back({gemm::config_of(family(), next->knobs), next->us});
+    }
     return candidates;
   }
 

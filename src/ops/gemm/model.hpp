@@ -23,6 +23,9 @@ class Model {
   // Only for configs without objection.
   virtual double predict_us(const Query& query, const Config& config) const = 0;
 
+  // The terms of that prediction, and whatever else helps a policy to correct it.
+  virtual void add_traits(const Query& /*query*/, const Config& /*config*/, Profile& /*profile*/) const {}
+
   // The best `count` feasible configs, in any order, or more. Knobs that the model cannot judge get a sound
   // default, and are left to neighbours().
   virtual std::vector<Candidate> propose(const Query& query, size_t count) const = 0;

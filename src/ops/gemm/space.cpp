@@ -5,9 +5,12 @@
 
 #include "base/error.hpp"
 #include "ops/gemm/model.hpp"
+#include "ops/gemm/traits.hpp"
 
 namespace tilehound::gemm {
 namespace {
+
+constexpr size_t kShortList = 32;
 
 std::array<const Model*, 3> builtin_models() { return {&hopper_model(), &portable_model(), &simt_model()}; }
 
@@ -63,6 +66,8 @@ std::vector<Candidate> rank(const Query& asked, size_t count) {
   std::vector<Candidate> candidates;
   for (const Model* model : builtin_models()) {
     if (!runs_on(model->family(), query.device) || family_breach(query, model->family()) != nullptr) continue;
+    // Where another family fills a short list, the portable one's best would hardly ever be on it.
+    if (model == &portable_model() && count <= kShortList && candidates.size() >= count) continue;
     std::ranges::move(model->propose(query, count), std::back_inserter(candidates));
   }
   if (query.constraints.any()) {  // A model's last resort may break them.
@@ -112,6 +117,19 @@ std::string objection(const Query& query, const Config& config) {
   const Model* model = model_of(family);
   const char* reason = model == nullptr ? nullptr : model->objection(query, config);
   return reason == nullptr ? "" : reason;
+}
+
+Profile profile(const Query& asked, const Config& config) {
+  constexpr size_t kUsualTraits = 64;
+  const Model* model = model_of(*config.family);
+  if (model == nullptr) return {};
+  const gpu::Device part = allowed_part(asked);
+  const Query query = moved_to(part, asked);
+  Profile found{.predicted_us = model->predict_us(query, config)};
+  found.traits.reserve(kUsualTraits);
+  add_common_traits(query, config, found);
+  model->add_traits(query, config, found);
+  return found;
 }
 
 Config general_config(const GemmKind& kind, const gpu::Device& device) {

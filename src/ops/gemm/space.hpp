@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "ops/gemm/shape.hpp"
-#include "ops/problem.hpp"
+#include "ops/profile.hpp"
 
 namespace tilehound::gemm {
 
@@ -28,6 +28,9 @@ double predict_us(const Query& asked, const Config& config);
 // Why `config` cannot run the query; empty if it can. A family without a model is taken at its word, and its
 // launch description decides.
 std::string objection(const Query& query, const Config& config);
+
+// For a config without objection. Empty if its family has no model.
+Profile profile(const Query& asked, const Config& config);
 
 // Runs every valid call of this kind, with no scratch.
 Config general_config(const GemmKind& kind, const gpu::Device& device);
