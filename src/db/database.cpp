@@ -1,17 +1,26 @@
 #include "db/database.hpp"
 
+#include <algorithm>
+#include <chrono>
 #include <cstdlib>
-#include <ctime>
 #include <mutex>
+#include <set>
+#include <tuple>
 
 #include "base/error.hpp"
 #include "base/files.hpp"
 #include "db/file.hpp"
+#include "ops/family.hpp"
 
 namespace tilehound::db {
 namespace {
 
-int64_t seconds_now() { return std::time(nullptr); }
+// Times order the measurements, also after a merge. So each is later than the last, whatever the clock does.
+constexpr double kTick = 1e-6;
+
+double seconds_now() {
+  return std::chrono::duration<double>(std::chrono::system_clock::now().time_since_epoch()).count();
+}
 
 // The id of the row with these values, which is added if there is none.
 template <class... Values>
@@ -62,13 +71,13 @@ jit::CubinPtr read_cubin(Connection& sql, const std::string& hash) {
   return cubin;
 }
 
-void write_winner(Connection& sql, const Winner& winner, const jit::Cubin& cubin) {
+void write_winner(Connection& sql, const Winner& winner, const jit::Cubin& cubin,
+                  double stored_at = seconds_now()) {
   const int64_t key = intern_key(sql, winner.key);
   write_cubin(sql, cubin);
   sql.run("INSERT OR REPLACE INTO winners VALUES (?, ?, ?, ?, ?, ?, ?, ?)", key,
           intern_config(sql, winner.config, winner.source_hash), intern_provenance(sql, winner.provenance),
-          cubin.hash, winner.comparison.us, winner.comparison.noise, int64_t{winner.candidates},
-          seconds_now());
+          cubin.hash, winner.comparison.us, winner.comparison.noise, int64_t{winner.candidates}, stored_at);
   sql.run("DELETE FROM baselines WHERE key_id = ?", key);
   int64_t position = 0;
   for (const Baseline& baseline : winner.comparison.baselines) {
@@ -107,6 +116,68 @@ std::vector<Winner> read_winners(Connection& sql, Rows keys) {
     winners.push_back(std::move(*winner));
   }
   return winners;
+}
+
+void replace_winner(Connection& sql, const Winner& winner, const jit::Cubin& cubin, double stored_at) {
+  const std::optional<Winner> previous = read_winner(sql, find_key(sql, winner.key));
+  write_winner(sql, winner, cubin, stored_at);
+  if (previous) {
+    sql.run("DELETE FROM cubins WHERE hash = ?1 AND NOT EXISTS (SELECT 1 FROM winners WHERE cubin_hash = ?1)",
+            previous->cubin_hash);
+  }
+}
+
+size_t merge_measurements(Connection& from, Connection& to) {
+  Rows rows = from.query(
+      "SELECT problem, gpu, objective, config, source_hash, driver, compiler, vendor, command, outcome, us, "
+      "reason, stored_at FROM measurements JOIN keys ON keys.id = key_id JOIN configs ON configs.id = "
+      "config_id "
+      "JOIN provenances ON provenances.id = provenance_id");
+  size_t added = 0;
+  while (rows.next()) {
+    const int64_t key = intern_key(to, {rows.text(0), rows.text(1), rows.text(2)});
+    const int64_t config = intern_config(to, rows.text(3), rows.text(4));
+    const int64_t provenance =
+        intern_provenance(to, {{rows.text(5), rows.text(6), rows.text(7)}, rows.text(8)});
+    const std::string outcome = rows.text(9);
+    const std::string reason = rows.text(11);
+    const auto with_row = [&](const char* sql) {
+      return to.integer(sql, key, config, provenance, outcome, rows.real(10), reason, rows.real(12));
+    };
+    if (with_row("SELECT id FROM measurements WHERE key_id = ? AND config_id = ? AND provenance_id = ? AND "
+                 "outcome = ? AND us = ? AND reason = ? AND stored_at = ?") != 0) {
+      continue;
+    }
+    with_row("INSERT INTO measurements VALUES (NULL, ?, ?, ?, ?, ?, ?, ?)");
+    ++added;
+  }
+  return added;
+}
+
+double time_of_winner(Connection& sql, int64_t key) {
+  Rows row = sql.query("SELECT stored_at FROM winners WHERE key_id = ?", key);
+  return row.next() ? row.real(0) : 0;
+}
+
+// The lesser is kept. The order is total, which is what makes merging independent of its own order.
+auto precedence(const Winner& winner, double stored_at) {
+  const bool stale = std::ranges::none_of(
+      builtin_families(), [&](const Family* family) { return family->headers->hash == winner.source_hash; });
+  return std::tuple(stale, winner.comparison.us, -winner.candidates, -stored_at, winner.config,
+                    winner.cubin_hash, winner.provenance.command, winner.comparison.noise);
+}
+
+size_t merge_winners(Connection& from, Connection& to) {
+  size_t taken = 0;
+  for (const Winner& offered : read_winners(from, from.query("SELECT key_id FROM winners"))) {
+    const double stored_at = time_of_winner(from, find_key(from, offered.key));
+    const int64_t key = find_key(to, offered.key);
+    const std::optional<Winner> held = read_winner(to, key);
+    if (held && precedence(*held, time_of_winner(to, key)) <= precedence(offered, stored_at)) continue;
+    replace_winner(to, offered, *read_cubin(from, offered.cubin_hash), stored_at);
+    ++taken;
+  }
+  return taken;
 }
 
 }  // namespace
@@ -148,41 +219,66 @@ void Database::add_measurements(const Key& key, const Provenance& provenance,
   state_->write([&](Connection& sql) {
     const int64_t key_id = intern_key(sql, key);
     const int64_t provenance_id = intern_provenance(sql, provenance);
+    Rows latest = sql.query("SELECT max(stored_at) FROM measurements WHERE key_id = ?", key_id);
+    double time = std::max(seconds_now(), latest.next() ? latest.real(0) : 0);
     for (const auto& [config, source_hash, verdict] : batch) {
       sql.run("INSERT INTO measurements VALUES (NULL, ?, ?, ?, ?, ?, ?, ?)", key_id,
               intern_config(sql, config, source_hash), provenance_id, to_string(verdict.outcome), verdict.us,
-              verdict.reason, seconds_now());
+              verdict.reason, time += kTick);
     }
   });
 }
 
 std::vector<Measurement> Database::measurements(const Key& key, const Versions& versions) const {
   return state_->read([&](Connection& sql) {
-    // Beside max(), SQLite takes the other columns from the row that has the maximum.
+    // Older files have times in whole seconds. Within one, a refusal follows the timing that led to the
+    // check.
     Rows rows = sql.query(
-        "SELECT config, source_hash, outcome, us, reason, max(measurements.id) AS latest FROM measurements "
+        "SELECT config, source_hash, outcome, us, reason FROM measurements "
         "JOIN configs ON configs.id = config_id JOIN provenances ON provenances.id = provenance_id "
-        "WHERE key_id = ? AND driver = ? AND compiler = ? AND vendor = ? GROUP BY config_id ORDER BY latest",
+        "WHERE key_id = ? AND driver = ? AND compiler = ? AND vendor = ? "
+        "ORDER BY stored_at DESC, outcome = 'timed', config, source_hash, outcome, us, reason",
         find_key(sql, key), versions.driver, versions.compiler, versions.vendor);
     std::vector<Measurement> found;
+    std::set<std::pair<std::string, std::string>> seen;
     while (rows.next()) {
+      if (!seen.emplace(rows.text(0), rows.text(1)).second) continue;
       found.push_back(
           {rows.text(0), rows.text(1), {parse_outcome(rows.text(2)), rows.real(3), rows.text(4)}});
+    }
+    std::ranges::reverse(found);
+    return found;
+  });
+}
+
+std::vector<std::pair<Key, Versions>> Database::measured_keys() const {
+  return state_->read([](Connection& sql) {
+    Rows rows = sql.query(
+        "SELECT problem, gpu, objective, driver, compiler, vendor FROM measurements JOIN keys ON keys.id = "
+        "key_id "
+        "JOIN provenances ON provenances.id = provenance_id GROUP BY 1, 2, 3, 4, 5, 6 ORDER BY 1, 2, 3, "
+        "max(stored_at)");
+    std::vector<std::pair<Key, Versions>> found;
+    while (rows.next()) {
+      found.push_back(
+          {{rows.text(0), rows.text(1), rows.text(2)}, {rows.text(3), rows.text(4), rows.text(5)}});
     }
     return found;
   });
 }
 
 void Database::set_winner(const Winner& winner, const jit::Cubin& cubin) {
-  state_->write([&](Connection& sql) {
-    const std::optional<Winner> previous = read_winner(sql, find_key(sql, winner.key));
-    write_winner(sql, winner, cubin);
-    if (previous) {
-      sql.run(
-          "DELETE FROM cubins WHERE hash = ?1 AND NOT EXISTS (SELECT 1 FROM winners WHERE cubin_hash = ?1)",
-          previous->cubin_hash);
-    }
+  state_->write([&](Connection& sql) { replace_winner(sql, winner, cubin, seconds_now()); });
+}
+
+Database::Merged Database::merge(const Database& other) {
+  Merged merged;
+  if (std::error_code error; std::filesystem::equivalent(other.state_->path, state_->path, error))
+    return merged;
+  other.state_->read([&](Connection& from) {
+    state_->write([&](Connection& to) { merged = {merge_measurements(from, to), merge_winners(from, to)}; });
   });
+  return merged;
 }
 
 std::optional<Winner> Database::winner(const Key& key) const {
@@ -208,7 +304,8 @@ Snapshot Database::snapshot(const std::string& gpu) const {
       return cubin;
     };
     snapshot.winners = read_winners(
-        sql, sql.query("SELECT id FROM winners JOIN keys ON id = key_id WHERE gpu = ? ORDER BY id", gpu));
+        sql, sql.query("SELECT id FROM winners JOIN keys ON id = key_id WHERE gpu = ? ORDER BY objective, id",
+                       gpu));
     for (const Winner& winner : snapshot.winners) load(winner.cubin_hash);
 
     Rows rows = sql.query(

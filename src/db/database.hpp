@@ -50,7 +50,7 @@ struct GeneralKernel {
 
 // All that serving one GPU model needs, as it was at one moment.
 struct Snapshot {
-  std::vector<Winner> winners;
+  std::vector<Winner> winners;  // By objective, so a plain one comes before its variants.
   std::vector<GeneralKernel> general;
   std::map<std::string, jit::CubinPtr> cubins;  // By hash.
   std::vector<std::string> other_gpus;          // Those that have winners too.
@@ -70,6 +70,8 @@ class Database {
   // The latest for each config and source hash, among those taken with `versions`.
   std::vector<Measurement> measurements(const Key& key, const Versions& versions) const;
 
+  std::vector<std::pair<Key, Versions>> measured_keys() const;
+
   // Replaces the key's winner.
   void set_winner(const Winner& winner, const jit::Cubin& cubin);
   std::optional<Winner> winner(const Key& key) const;
@@ -79,6 +81,14 @@ class Database {
   jit::CubinPtr cubin(const std::string& hash) const;
 
   Snapshot snapshot(const std::string& gpu) const;
+
+  // Adds what this database lacks of `other`, in one transaction. Of two winners, one from this version's
+  // source stays, or else the faster. The result depends neither on the order of merges nor on repeats.
+  struct Merged {
+    size_t measurements = 0;
+    size_t winners = 0;
+  };
+  Merged merge(const Database& other);
 
   // Writes a new pack, atomically. The winners are of this database, and share one objective. It replaces no
   // file but another pack. Throws Cause::kBadInput for such a path, or for several objectives.

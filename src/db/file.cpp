@@ -19,7 +19,7 @@ constexpr int64_t kDatabaseId = 0x54486462;  // "THdb"
 constexpr int64_t kPackId = 0x5448706B;      // "THpk"
 constexpr int64_t kFormat = 1;
 
-// Times are in seconds since 1970.
+// Times are in seconds since 1970, and may have a fraction.
 constexpr const char* kSchema = R"(
 CREATE TABLE keys (
   id INTEGER PRIMARY KEY, problem TEXT NOT NULL, gpu TEXT NOT NULL, objective TEXT NOT NULL,
