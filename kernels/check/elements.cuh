@@ -67,7 +67,15 @@ class Tally {
     tolerance_ = tolerance;
   }
 
+  __device__ void weigh(float error, float tolerance) {
+    if (error <= tolerance && error > largest_error_ * tolerance) largest_error_ = error / tolerance;
+  }
+
   __device__ void report(Findings* findings) const {
+    // Floats that are not negative are ordered as their bits are.
+    if (largest_error_ > findings->largest_error) {
+      atomicMax(reinterpret_cast<int*>(&findings->largest_error), __float_as_int(largest_error_));
+    }
     if (wrong_ == 0 || atomicAdd(&findings->wrong, wrong_) > 0) return;
     findings->index = index_ | tag_;
     findings->found = load(type_, output_, index_);
@@ -84,6 +92,7 @@ class Tally {
   i64 index_ = 0;
   double expected_ = 0;
   double tolerance_ = 0;
+  float largest_error_ = 0;
 };
 
 }  // namespace tilehound::check

@@ -79,6 +79,7 @@ __device__ __forceinline__ void compare_element(const DenseGemm& gemm, const Err
   const bool right =
       undefined ? !is_poison(gemm.kind.out, gemm.d, index) : overflows || fabs(found - expected) <= tolerance;
   if (!right) tally.add(index, expected, tolerance);
+  tally.weigh(fabs(found - expected), tolerance);
 }
 
 // ---- Exact checks ----

@@ -52,6 +52,8 @@ struct Findings {
   double expected;
   double tolerance;
   bool unwritten;  // It still has the bits that Workbench::poison gave it.
+
+  float largest_error;  // Of a right element, as a share of its tolerance.
 };
 
 }  // namespace tilehound::check

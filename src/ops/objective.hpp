@@ -1,6 +1,7 @@
 // What "fast" means. It is stored with every result.
 #pragma once
 
+#include <limits>
 #include <string>
 #include <string_view>
 
@@ -23,11 +24,47 @@ struct Constraints {
 
 constexpr int kMostSms = 4096;
 
+// What a call costs besides time.
+struct Usage {
+  double workspace_mib = 0;
+  double kernels = 0;
+  double error = 0;  // The largest on random inputs, as a share of what the referee allows.
+
+  bool operator==(const Usage&) const = default;
+};
+
+struct Resource {
+  const char* name;
+  double Usage::*member;
+  double least;  // Every call takes this much, so it carries no penalty.
+};
+constexpr Resource kResources[] = {{"workspace_mib", &Usage::workspace_mib, 0},
+                                   {"kernels", &Usage::kernels, 1},
+                                   {"error", &Usage::error, 0}};
+
+constexpr double kNoLimit = std::numeric_limits<double>::infinity();
+
 struct Objective {
   Mode mode = Mode::kMixed;
   int gap_us = 5000;  // Mean idle time before a call. Only Mode::kServer has one.
   Constraints constraints;
+  bool warm = false;  // Every call has the same operands, and finds in L2 what the last left there.
+  Usage penalties;    // For each unit, as a share of the kernel's time.
+  Usage limits{kNoLimit, kNoLimit, kNoLimit};
+
+  bool minds(double Usage::*resource) const {
+    return penalties.*resource > 0 || limits.*resource != kNoLimit;
+  }
+  bool operator==(const Objective&) const = default;
 };
+
+// What a kernel's time is multiplied by when it is ranked.
+double penalty_factor(const Objective& objective, const Usage& usage);
+// Which limit that is beyond; empty if none.
+std::string excess(const Objective& objective, const Usage& usage);
+
+// The settings that only a reward file gives, as in "warm=1,limit_kernels=1"; empty if there are none.
+std::string reward_settings(const Objective& objective);
 
 std::string_view to_string(Mode mode);
 Mode parse_mode(std::string_view text);

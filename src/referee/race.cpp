@@ -22,11 +22,11 @@ int calls_per_sample(const Problem& problem, const Target& target, SampleLength 
       std::clamp<double>(length.us / limit_us(problem, target.device), 1, length.max_calls));
 }
 
-double least_possible_us(const Problem& problem, const gpu::Device& device, int calls) {
+double least_possible_us(const Problem& problem, const gpu::Device& device, int calls, bool warm) {
   // Boost clocks can exceed the datasheet's.
   constexpr double kBoost = 1.15;
-  // The last of the output may still be in L2 when the clock stops.
-  const double bytes = problem.bytes() - static_cast<double>(device.l2_bytes) / calls;
+  // The last of the output may still be in L2 when the clock stops, and warm operands all the time.
+  const double bytes = problem.bytes() - static_cast<double>(device.l2_bytes) / (warm ? 1 : calls);
   const double peak_flops = device.peak_flops * problem.relative_rate(device);
   const double arithmetic = peak_flops > 0 ? problem.flops() / peak_flops : 0;
   const double traffic = device.peak_bandwidth > 0 ? bytes / device.peak_bandwidth : 0;

@@ -36,7 +36,7 @@ constexpr SampleLength kFullSample{32, 600};
 int calls_per_sample(const Problem& problem, const Target& target, SampleLength length);
 
 // No call can be faster than this on average over `calls`, by the datasheet.
-double least_possible_us(const Problem& problem, const gpu::Device& device, int calls);
+double least_possible_us(const Problem& problem, const gpu::Device& device, int calls, bool warm = false);
 
 // After a heat, the best `places` go on, if they are within `margin` of the leader.
 struct Heat {

@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "base/format.hpp"
+#include "ops/usage.hpp"
 #include "ops/workbench.hpp"
 #include "referee/statistics.hpp"
 #include "referee/trace.hpp"
@@ -21,6 +22,7 @@ struct NamedCheck {
 constexpr NamedCheck kChecksBeforeTiming[] = {{Check::kExact, "small integers"},
                                               {Check::kCancellation, "sums that cancel, which need fp32"},
                                               {Check::kRandom, "random inputs against FP64"}};
+constexpr NamedCheck kErrorCheck[] = {kChecksBeforeTiming[2]};
 constexpr NamedCheck kChecksAfterTiming[] = {
     {Check::kNewValues, "new values at the same addresses"},
     {Check::kLateWriter, "inputs that the previous kernel writes late"}};
@@ -104,21 +106,25 @@ std::unique_ptr<Stopwatch> Session::stopwatch(std::vector<TimedCall> contenders,
 std::vector<Verdict> Session::time_kernels(const std::vector<jit::CubinPtr>& kernels, SampleLength length,
                                            const std::vector<Heat>& heats) {
   std::vector<Verdict> verdicts(kernels.size());
+  std::vector<double> penalties(kernels.size());
   std::vector<size_t> fit;
   std::vector<TimedCall> contenders;
   for (size_t i = 0; i < kernels.size(); ++i) {
-    verdicts[i] = {.outcome = Outcome::kUnfit, .reason = objection(*kernels[i])};
-    if (!verdicts[i].reason.empty()) continue;
+    verdicts[i] = admit(*kernels[i], penalties[i]);
+    if (has_failed(verdicts[i])) continue;
     fit.push_back(i);
     contenders.push_back(trial_->call(*kernels[i]));
   }
   if (fit.empty()) return verdicts;
 
   const int calls = calls_per_sample(*problem_, target_, length);
-  const double floor_us = least_possible_us(*problem_, target_.device, calls);
+  const double floor_us = least_possible_us(*problem_, target_.device, calls, target_.objective.warm);
   trial_->fill_operands(calls);
   const std::vector<RaceTime> times = race(*stopwatch(contenders, calls), heats, floor_us);
-  for (size_t i = 0; i < fit.size(); ++i) verdicts[fit[i]] = timed(times[i], floor_us);
+  for (size_t i = 0; i < fit.size(); ++i) {
+    verdicts[fit[i]] = timed(times[i], floor_us);
+    verdicts[fit[i]].us *= penalties[fit[i]];
+  }
   return verdicts;
 }
 
@@ -150,7 +156,7 @@ Verdict Session::compare(const jit::Cubin& kernel, Comparison& comparison) {
     comparison.baselines.push_back(
         {baselines_[i].name, median(watch->samples(lanes[i])), baselines_[i].choice.recipe});
   }
-  const double floor_us = least_possible_us(*problem_, target_.device, calls);
+  const double floor_us = least_possible_us(*problem_, target_.device, calls, target_.objective.warm);
   return timed({comparison.us, comparison.us + watch->deducted_us() >= floor_us}, floor_us);
 }
 
@@ -166,10 +172,27 @@ std::string Session::objection(const jit::Cubin& kernel) {
   return keeps_constraints_ ? trial_->objection(kernel) : kUnconstrainable;
 }
 
-Verdict Session::check_before_timing(const jit::Cubin& kernel) {
+Verdict Session::admit(const jit::Cubin& kernel, double& penalty) {
   if (std::string reason = objection(kernel); !reason.empty()) {
     return {.outcome = Outcome::kUnfit, .reason = std::move(reason)};
   }
+  const Objective& objective = target_.objective;
+  Usage usage{.kernels = 1};
+  if (objective.minds(&Usage::workspace_mib) || objective.minds(&Usage::kernels)) {
+    usage = usage_of(*problem_, kernel, track_.workbench);
+  }
+  if (objective.minds(&Usage::error)) {
+    if (Verdict verdict = run_checks(*trial_, kErrorCheck, kernel); has_failed(verdict)) return verdict;
+    usage.error = track_.workbench.read_findings().largest_error;
+  }
+  penalty = penalty_factor(objective, usage);
+  const std::string reason = excess(objective, usage);
+  return reason.empty() ? passed() : Verdict{.outcome = Outcome::kUnfit, .reason = reason};
+}
+
+Verdict Session::check_before_timing(const jit::Cubin& kernel) {
+  double penalty = 1;
+  if (Verdict admission = admit(kernel, penalty); has_failed(admission)) return admission;
   const Verdict verdict = run_checks(*trial_, kChecksBeforeTiming, kernel);
   return has_failed(verdict) ? verdict : check_other_token_counts(kernel);
 }

@@ -19,7 +19,7 @@ class Session {
   // Runs no candidate. Throws Cause::kOutOfMemory.
   Session(Track& track, ProblemPtr problem, const Objective& objective);
 
-  // Time the kernels and check nothing: many roughly, or a few with care.
+  // Time the kernels and check nothing: many roughly, or a few with care. Times include penalties.
   std::vector<Verdict> screen(const std::vector<jit::CubinPtr>& kernels);
   std::vector<Verdict> race_finalists(const std::vector<jit::CubinPtr>& kernels);
 
@@ -45,6 +45,8 @@ class Session {
   Verdict timed(RaceTime time, double floor_us) const;
 
   std::string objection(const jit::Cubin& kernel);
+  // Passes a kernel without objection that keeps the objective's limits, and says what its time counts for.
+  Verdict admit(const jit::Cubin& kernel, double& penalty);
   Verdict check_before_timing(const jit::Cubin& kernel);
   Verdict check_other_token_counts(const jit::Cubin& kernel);
   Verdict check_after_timing(const jit::Cubin& kernel);

@@ -35,20 +35,26 @@ class Dealer {
 // Mode::kOffline and Mode::kMixed: events around one launch of a graph, after L2 has been flushed.
 class GraphStopwatch final : public Stopwatch {
  public:
-  GraphStopwatch(Track& track, bool mixed, const std::vector<TimedCall>& contenders, int calls)
-      : track_(track), dealer_(track.random), contenders_(contenders.size()), calls_(calls), mixed_(mixed) {
+  GraphStopwatch(Track& track, const Objective& objective, const std::vector<TimedCall>& contenders,
+                 int calls)
+      : track_(track),
+        dealer_(track.random),
+        contenders_(contenders.size()),
+        calls_(calls),
+        mixed_(objective.mode == Mode::kMixed),
+        warm_(objective.warm) {
     const Phase phase("capture");
     const auto add_lane = [&](const TimedCall& call) {
       gpu::Graph graph = gpu::capture(track.workbench.stream(), [&] {
         for (int set = 0; set < calls; ++set) {
-          if (mixed) track.workbench.launch_spacer();
-          call(set);
+          if (mixed_) track.workbench.launch_spacer();
+          call(warm_ ? 0 : set);
         }
       });
       lanes_.push_back({std::move(graph), {}});
     };
     for (const TimedCall& call : contenders) add_lane(call);
-    if (mixed) add_lane([](int) {});
+    if (mixed_) add_lane([](int) {});
   }
 
   ~GraphStopwatch() override {
@@ -108,6 +114,8 @@ class GraphStopwatch final : public Stopwatch {
     if (spent_us_ == 0) launch(order.back());
     for (size_t i = 0; i < order.size(); ++i) {
       track_.workbench.flush_l2();
+      // A kernel warms L2 itself, so that it depends on no other's cache hints.
+      if (warm_) launch(order[i]);
       gpu::check(driver.cuEventRecord(event(2 * i), stream), "starting the GPU's clock");
       launch(order[i]);
       gpu::check(driver.cuEventRecord(event(2 * i + 1), stream), "stopping the GPU's clock");
@@ -119,6 +127,7 @@ class GraphStopwatch final : public Stopwatch {
   size_t contenders_;
   int calls_;
   bool mixed_;
+  bool warm_;
   std::vector<Lane> lanes_;  // The contenders, and in Mode::kMixed then the spacers alone.
   double spent_us_ = 0;
 };
@@ -126,12 +135,13 @@ class GraphStopwatch final : public Stopwatch {
 // Mode::kServer: the host's clock from a call to its completion, after the GPU has idled.
 class HostStopwatch final : public Stopwatch {
  public:
-  HostStopwatch(Track& track, int gap_us, std::vector<TimedCall> contenders)
+  HostStopwatch(Track& track, int gap_us, bool warm, std::vector<TimedCall> contenders)
       : track_(track),
         dealer_(track.random),
         gaps_(gap_us - gap_us / 2, int64_t{gap_us} + gap_us / 2),
         calls_(std::move(contenders)),
-        samples_(calls_.size()) {
+        samples_(calls_.size()),
+        warm_(warm) {
     // A first call pays for things that a server pays for only once.
     for (const TimedCall& call : calls_) call(0);
   }
@@ -155,6 +165,7 @@ class HostStopwatch final : public Stopwatch {
  private:
   double time_after(std::chrono::microseconds gap, const TimedCall& call) const {
     track_.workbench.flush_l2();
+    if (warm_) call(0);
     track_.workbench.synchronize();
     std::this_thread::sleep_for(gap);
     const auto start = std::chrono::steady_clock::now();
@@ -168,6 +179,7 @@ class HostStopwatch final : public Stopwatch {
   std::uniform_int_distribution<int64_t> gaps_;
   std::vector<TimedCall> calls_;
   std::vector<std::vector<double>> samples_;
+  bool warm_;
   double spent_us_ = 0;
 };
 
@@ -176,9 +188,9 @@ class HostStopwatch final : public Stopwatch {
 std::unique_ptr<Stopwatch> make_stopwatch(Track& track, const Objective& objective,
                                           std::vector<TimedCall> contenders, int calls) {
   if (objective.mode == Mode::kServer) {
-    return std::make_unique<HostStopwatch>(track, objective.gap_us, std::move(contenders));
+    return std::make_unique<HostStopwatch>(track, objective.gap_us, objective.warm, std::move(contenders));
   }
-  return std::make_unique<GraphStopwatch>(track, objective.mode == Mode::kMixed, contenders, calls);
+  return std::make_unique<GraphStopwatch>(track, objective, contenders, calls);
 }
 
 }  // namespace tilehound::referee

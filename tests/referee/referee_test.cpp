@@ -108,7 +108,7 @@ TEST_F(GpuReferee, EveryPlantedFlawIsRefusedWithItsReason) {
 }
 
 TEST_F(GpuReferee, TheFastestRightFinalistIsComparedWithThreeBaselinesInEveryMode) {
-  for (const Objective objective : {kOffline, {Mode::kMixed}, {Mode::kServer, 0}, {Mode::kServer, 200}}) {
+  for (const Objective& objective : {kOffline, {Mode::kMixed}, {Mode::kServer, 0}, {Mode::kServer, 200}}) {
     SCOPED_TRACE(to_string(objective));
     const Judgement judgement =
         referee_->judge(*problem_, objective, {kernel(Flaw::kDoesNothing), kernel(Flaw::kNone)});
@@ -127,7 +127,7 @@ TEST_F(GpuReferee, TheFastestRightFinalistIsComparedWithThreeBaselinesInEveryMod
 
 TEST_F(GpuReferee, NoModeReportsLessThanAKernelsOwnDelay) {
   // The kernel waits 30 us by the GPU's own clock, so no load on the machine can make it quicker.
-  for (const Objective objective : {kOffline, {Mode::kMixed}, {Mode::kServer, 0}}) {
+  for (const Objective& objective : {kOffline, {Mode::kMixed}, {Mode::kServer, 0}}) {
     EXPECT_GT(referee_->screen(*problem_, objective, {kernel(Flaw::kSlow)}).at(0).us, 28)
         << to_string(objective);
   }
