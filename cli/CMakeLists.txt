@@ -3,6 +3,7 @@ add_library(th_cli STATIC arguments.cpp console.cpp db_commands.cpp doctor_comma
             inputs.cpp listings.cpp output.cpp plan_commands.cpp report_charts.cpp report_page.cpp run_command.cpp)
 target_sources(th_cli PRIVATE evolve_agents.cpp evolve_arguments.cpp evolve_commands.cpp evolve_log.cpp)
 target_sources(th_cli PRIVATE chosen.cpp emit_command.cpp explain_command.cpp)
+target_sources(th_cli PRIVATE search_arguments.cpp train_command.cpp)
 target_link_libraries(th_cli PUBLIC th_emit)
 target_include_directories(th_cli PUBLIC .)
 target_link_libraries(th_cli PUBLIC th_evolve th_sources th_dropin_settings)

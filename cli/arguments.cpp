@@ -72,6 +72,7 @@ class Parser {
         "options.");
     add_common_options(app_);
     add_tune();
+    add_train();
     add_shapes_and_plan();
     add_bench_and_verify();
     add_explain_and_emit();
@@ -168,6 +169,7 @@ class Parser {
     add_text(command, "--mode", "MODE", mode_, help);
     add_text(command, "--gap", "TIME", gap_, "Mean idle time before a call in server mode (default 5ms)");
     add_constraints(command);
+    add_reward_option(command, arguments_.search);
   }
 
   void add_constraints(CLI::App& command) {
@@ -227,7 +229,7 @@ class Parser {
     add_sources(tune, true);
     add_mode(tune);
     add_family_option(tune);
-    add_text(tune, "--budget", "TIME", budget_, "Stop after this long, such as 90s, 10m or 1h");
+    add_text(tune, "--budget", "TIME", budget_, "Stop after 90s, 10m or 1h, or after 2000candidates in all");
     add_number(tune, "--candidates", arguments_.candidates, 1, kMostCandidates,
                "Kernels to try for each problem (default 32)");
     tune.add_flag("--force", arguments_.force, "Measure again what is stored already");
@@ -235,16 +237,32 @@ class Parser {
     add_device_option(tune);
     add_jobs_option(tune);
     add_report_option(tune);
+    add_tune_options(tune, arguments_.search);
+    add_shard_option(tune, arguments_.search);
+  }
+
+  void add_train() {
+    CLI::App& train =
+        add_command(app_, "train", "Improve the policy: on a GPU, or from measurements", train_command);
+    add_sources(train, false);
+    add_mode(train);
+    add_train_options(train, arguments_.search);
+    add_text(train, "--budget", "TIME", budget_, "Stop after this long, such as 90s, 10m or 1h");
+    add_device_option(train);
+    add_jobs_option(train);
   }
 
   void add_shapes_and_plan() {
-    add_sources(add_command(app_, "shapes", "Show the problems that the sources hold", shapes_command), true);
+    CLI::App& shapes = add_command(app_, "shapes", "Show the problems that the sources hold", shapes_command);
+    add_sources(shapes, true);
+    add_shard_option(shapes, arguments_.search);
 
-    CLI::App& plan =
-        add_command(app_, "plan", "Rank configs with the cost model; needs no GPU", plan_command);
+    CLI::App& plan = add_command(app_, "plan", "Rank configs; needs no GPU", plan_command);
     add_sources(plan, true);
     add_mode(plan);
     add_family_option(plan);
+    add_strategy_options(plan, arguments_.search);
+    add_shard_option(plan, arguments_.search);
     add_number(plan, "--top", arguments_.top, 1, kMostCandidates, "Configs for each problem (default 5)");
     add_gpu_option(plan, "The GPU to rank for (default: this machine's, else h100)");
     add_device_option(plan);
@@ -255,6 +273,8 @@ class Parser {
     add_sources(bench, true);
     add_mode(bench);
     add_family_option(bench);
+    add_strategy_options(bench, arguments_.search);
+    add_shard_option(bench, arguments_.search);
     bench.add_option("--config", arguments_.configs, "Measure this config instead; may be repeated")
         ->allow_extra_args(false);
     add_device_option(bench);
@@ -308,7 +328,7 @@ class Parser {
   }
 
   void add_database_commands() {
-    CLI::App& db = *app_.add_subcommand("db", "Look into a database, or export a pack");
+    CLI::App& db = *app_.add_subcommand("db", "Look into a database, merge others into it, or export a pack");
     db.require_subcommand(1);
     add_common_options(db);
 
@@ -317,6 +337,10 @@ class Parser {
     list.add_flag("--measurements", arguments_.measurements, "Show the measurements instead");
     add_mode(list, "Only this mode's");
     add_gpu_option(list, "Only this GPU's");
+
+    add_command(db, "merge", "Add other databases' measurements and winners to this one", merge_command)
+        .add_option("FILE", arguments_.search.files, "Databases or packs, which stay as they are")
+        ->required();
 
     CLI::App& pack = add_command(db, "export", "Write winners and their kernels to a pack", export_command);
     add_text(pack, "OUT", "FILE", pack_, "The pack to write")->required();
@@ -348,7 +372,14 @@ class Parser {
     // The two cores that are left feed the GPU, and run the search.
     if (arguments_.jobs == 0) arguments_.jobs = std::clamp(usable_cores() - 2, 1, kMostJobs);
 
-    if (!budget_) return;
+    if (arguments_.search.method == search::Method::kExhaustive &&
+        app_.get_subcommand("tune")->count("--candidates") == 0) {
+      arguments_.candidates = kMostCandidates;
+    }
+
+    if (!budget_ ||
+        (arguments_.command == tune_command && take_candidate_budget(*budget_, arguments_.search)))
+      return;
     arguments_.budget = parse_duration("--budget", *budget_);
     if (*arguments_.budget == Seconds{0} || *arguments_.budget > kLongestBudget) {
       fail(Cause::kBadInput, "--budget is {}; expected more than 0 and at most 1000h", *budget_);
@@ -356,6 +387,12 @@ class Parser {
   }
 
   void convert_objective() {
+    if (const std::optional<search::Reward>& reward = arguments_.search.reward) {
+      arguments_.objective = reward->objective;
+      arguments_.constraints = reward->objective.constraints;
+      arguments_.gap_given = true;
+      arguments_.command_line += " # " + to_json(*reward);
+    }
     if (mode_)
       arguments_.objective = Objective{.mode = parse_mode(*mode_), .constraints = arguments_.constraints};
     if (!gap_) return;

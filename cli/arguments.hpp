@@ -9,6 +9,7 @@
 #include "evolve_arguments.hpp"
 #include "output.hpp"
 #include "search/tune.hpp"
+#include "search_arguments.hpp"
 #include "sources/sources.hpp"
 
 namespace tilehound::cli {
@@ -46,6 +47,7 @@ struct Arguments {
   std::filesystem::path record;      // Empty without --record.
   std::vector<std::string> program;  // With its arguments.
   EvolveArguments evolve;
+  SearchArguments search;
 
   Objective objective_or_default() const { return objective.value_or(Objective{.constraints = constraints}); }
 };

@@ -11,6 +11,7 @@ Exit plan_command(const Arguments& arguments);
 Exit tune_command(const Arguments& arguments);
 Exit bench_command(const Arguments& arguments);
 Exit verify_command(const Arguments& arguments);
+Exit train_command(const Arguments& arguments);
 
 Exit explain_command(const Arguments& arguments);
 Exit emit_command(const Arguments& arguments);
@@ -20,6 +21,7 @@ Exit run_command(const Arguments& arguments);
 
 Exit list_command(const Arguments& arguments);
 Exit export_command(const Arguments& arguments);
+Exit merge_command(const Arguments& arguments);
 
 Exit doctor_command(const Arguments& arguments);
 

@@ -51,6 +51,7 @@ Listing measurements_listing(const db::Database& database, const std::vector<db:
     const Objective objective = parse_objective(winner.key.objective);
     Row common = fields_row(problem->fields());
     append(common, target_row(objective, winner.key.gpu));
+    common.emplace_back("problem", winner.key.problem);
     for (const db::Measurement& stored : database.measurements(winner.key, winner.provenance.versions)) {
       const std::string outcome(to_string(stored.verdict.outcome));
       listing.lines.push_back({problem->label(), winner.key.gpu, objective_text(objective), outcome,
@@ -76,7 +77,7 @@ void keep_one_objective(std::vector<db::Winner>& winners, const Arguments& argum
   if (!stored.contains(wanted)) {
     fail(Cause::kBadInput,
          "a pack holds one mode, and there are winners for {}; choose with --mode, --gap, --sms and "
-         "--batch-invariant",
+         "--batch-invariant, or with --reward",
          choices);
   }
   note(formatted("there are winners for {}; exporting those for {}", choices, wanted));

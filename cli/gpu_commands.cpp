@@ -5,12 +5,14 @@
 #include "base/files.hpp"
 #include "commands.hpp"
 #include "console.hpp"
+#include "gpu/driver.hpp"
 #include "inputs.hpp"
 #include "jit/compiler.hpp"
 #include "jit/pool.hpp"
 #include "listings.hpp"
 #include "report_page.hpp"
 #include "search/bench.hpp"
+#include "search/replay.hpp"
 #include "search/tune.hpp"
 
 namespace tilehound::cli {
@@ -77,7 +79,37 @@ search::TuneOptions tune_options(const Arguments& arguments) {
           .force = arguments.force,
           .budget = arguments.budget,
           .command = arguments.command_line,
-          .families = load_families(arguments)};
+          .families = load_families(arguments),
+          .strategy = strategy_options(arguments.search),
+          .total_candidates = arguments.search.total_candidates,
+          .reward = arguments.search.reward.value_or(search::Reward{})};
+}
+
+std::vector<std::unique_ptr<referee::Referee>> start_referees(const Arguments& arguments) {
+  std::vector<std::unique_ptr<referee::Referee>> referees;
+  if (!arguments.search.replay.empty()) {
+    referees.push_back(search::replay_referee(search::read_table(arguments.search.replay)));
+  } else if (arguments.search.devices.empty()) {
+    referees.push_back(start_referee(arguments, "tune"));
+  } else {
+    int present = 0;
+    gpu::check(gpu::driver().cuDeviceGetCount(&present), "counting the GPUs");
+    for (const int device : parse_devices(arguments.search.devices, present)) {
+      referees.push_back(referee::start_referee({.gpu = device, .warn = note}));
+    }
+  }
+  return referees;
+}
+
+void add_reward_summary(const std::vector<Report>& reports, const Arguments& arguments, Listing& listing) {
+  const std::optional<search::Reward>& reward = arguments.search.reward;
+  if (const std::optional<double> gain = reward ? overall_speedup(*reward, reports) : std::nullopt) {
+    listing.summary.push_back(formatted("By the reward, {}: {:.3f}x.",
+                                        reward->aggregate == search::Aggregate::kWorst
+                                            ? "the worst speedup"
+                                            : "the speedup of the weighted time",
+                                        *gain));
+  }
 }
 
 Exit tune_without_gpu(const sources::Workload& workload, const Arguments& arguments) {
@@ -102,13 +134,18 @@ Exit tune_on_gpu(const sources::Workload& workload, const Arguments& arguments) 
   }
   const search::TuneOptions options = tune_options(arguments);
   db::Database database(arguments.database, db::Database::Access::kWrite);
-  const auto referee = start_referee(arguments, "tune");
+  const auto owned = start_referees(arguments);
+  std::vector<referee::Referee*> referees(owned.size());
+  std::ranges::transform(owned, referees.begin(), [](const auto& each) { return each.get(); });
+  const referee::Referee* referee = referees[0];
 
   jit::CompilePool pool(arguments.jobs);
-  const std::vector<Report> reports =
-      search::tune(workload.entries, options, *referee, database, console_host("tuning", pool));
+  search::Host host = console_host("tuning", pool);
+  if (!arguments.search.replay.empty()) search::skip_compiling(host);
+  const std::vector<Report> reports = search::tune(workload.entries, options, referees, database, host);
   Listing listing = measured_listing(reports, {referee->device(), options.objective},
                                      versions_for(reports, referee->versions()).vendor);
+  add_reward_summary(reports, arguments, listing);
   listing.summary.push_back(formatted("Winners and measurements are in {}.", arguments.database.string()));
   const Exit status = conclude(reports, listing, arguments);
   write_report(reports, workload, {referee->device(), options.objective},
@@ -144,6 +181,7 @@ Listing verified_listing(const std::vector<Report>& reports, const std::vector<d
 Exit tune_command(const Arguments& arguments) {
   const sources::Workload workload = read_workload(arguments);
   if (workload.entries.empty()) return nothing_to_do(workload, arguments);
+  if (!arguments.search.replay.empty()) return exit_status(workload, tune_on_gpu(workload, arguments));
   jit::compiler_version();  // A missing compiler is one error, not one for each problem.
   const bool has_gpu = why_no_gpu().empty();
   return exit_status(workload,
@@ -152,7 +190,8 @@ Exit tune_command(const Arguments& arguments) {
 
 Exit bench_command(const Arguments& arguments) {
   search::BenchOptions options{.objective = arguments.objective_or_default(),
-                               .families = load_families(arguments)};
+                               .families = load_families(arguments),
+                               .strategy = strategy_options(arguments.search)};
   for (const std::string& text : arguments.configs) options.configs.push_back(parse_config(text));
   const sources::Workload workload = read_workload(arguments);
   if (workload.entries.empty()) return nothing_to_do(workload, arguments);
@@ -162,8 +201,9 @@ Exit bench_command(const Arguments& arguments) {
   jit::CompilePool pool(arguments.jobs);
   const std::vector<Report> reports =
       search::bench(workload.entries, options, *referee, database.get(), console_host("measuring", pool));
-  const Listing listing = measured_listing(reports, {referee->device(), options.objective},
-                                           versions_for(reports, referee->versions()).vendor);
+  Listing listing = measured_listing(reports, {referee->device(), options.objective},
+                                     versions_for(reports, referee->versions()).vendor);
+  add_reward_summary(reports, arguments, listing);
   const Exit status = conclude(reports, listing, arguments);
   write_report(reports, workload, {referee->device(), options.objective},
                versions_for(reports, referee->versions()), arguments);

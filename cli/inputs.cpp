@@ -15,6 +15,7 @@ namespace {
 bool is_wanted_objective(const std::string& stored, const Arguments& arguments) {
   if (!arguments.objective && !arguments.constraints.any()) return true;
   const Objective objective = parse_objective(stored);
+  if (arguments.search.reward) return objective == arguments.search.reward->objective;
   if (arguments.constraints.any() && objective.constraints != arguments.constraints) return false;
   if (!arguments.objective) return true;
   return objective.mode == arguments.objective->mode &&
@@ -37,6 +38,12 @@ sources::Workload read_workload(const Arguments& arguments) {
   for (const sources::Unsupported& problem : workload.unsupported) {
     note(formatted("unsupported: {}: {}", fields_text(problem.fields), problem.reason));
   }
+  if (const std::optional<search::Reward>& reward = arguments.search.reward) {
+    for (const std::string& weight : idle_weights(*reward, workload.entries)) {
+      note(formatted("the reward's weight {} is for none of these problems", weight));
+    }
+  }
+  keep_shard(workload.entries, arguments.search.shard);
   return workload;
 }
 
@@ -45,9 +52,12 @@ Exit exit_status(const sources::Workload& workload, Exit status) {
 }
 
 Exit nothing_to_do(const sources::Workload& workload, const Arguments& arguments) {
-  if (workload.errors.empty()) note("the sources hold no problem that tilehound can run");
+  // An array may have more tasks than there are problems.
+  const bool sharded = arguments.search.shard.count > 1;
+  if (workload.errors.empty())
+    note(sharded ? "this shard has no problem" : "the sources hold no problem that tilehound can run");
   print({}, arguments.format);
-  return exit_status(workload, Exit::kFailed);
+  return exit_status(workload, sharded ? Exit::kDone : Exit::kFailed);
 }
 
 FamilySet load_families(const Arguments& arguments) {

@@ -105,13 +105,15 @@ Row target_row(const Objective& objective, const std::string& gpu) {
           {"gap_us", gap},
           {"gpu", gpu},
           {"sms", sms},
-          {"batch_invariant", int64_t{objective.constraints.batch_invariant}}};
+          {"batch_invariant", int64_t{objective.constraints.batch_invariant}},
+          {"objective", to_string(objective)}};
 }
 
 std::string objective_text(const Objective& objective) {
   std::string text(to_string(objective.mode));
   if (objective.mode == Mode::kServer) text += formatted(" (gap {} us)", objective.gap_us);
   if (objective.constraints.any()) text += formatted(" ({})", describe(objective.constraints));
+  if (const std::string more = reward_settings(objective); !more.empty()) text += formatted(" ({})", more);
   return text;
 }
 

@@ -26,6 +26,7 @@ Exit shapes_command(const Arguments& arguments) {
 
 Exit plan_command(const Arguments& arguments) {
   const FamilySet families = load_families(arguments);
+  const search::StrategyOptions strategy = strategy_options(arguments.search);
   const Target target{device_to_predict_for(arguments), arguments.objective_or_default()};
   const sources::Workload workload = read_workload(arguments);
   if (workload.entries.empty()) return nothing_to_do(workload, arguments);
@@ -38,7 +39,8 @@ Exit plan_command(const Arguments& arguments) {
   for (const sources::Entry& entry : workload.entries) {
     const double limit = limit_us(*entry.problem, target.device);
     int64_t rank = 0;
-    for (const Candidate& candidate : rank_among(families, *entry.problem, target, arguments.top)) {
+    for (const Candidate& candidate :
+         search::first_guesses(strategy, families, *entry.problem, target, arguments.top)) {
       const std::string config = to_string(candidate.config);
       ++rank;
       listing.lines.push_back({entry.problem->label(), std::to_string(rank),
@@ -46,7 +48,7 @@ Exit plan_command(const Arguments& arguments) {
       Row& row = listing.rows.emplace_back(entry_row(entry));
       append(row, {{"rank", rank},
                    {"config", config},
-                   {"predicted_us", candidate.predicted_us},
+                   {"predicted_us", known(candidate.predicted_us)},
                    {"limit_us", limit}});
       append(row, target_row(target.objective, target.device.name));
     }

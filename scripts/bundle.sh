@@ -32,5 +32,5 @@ cp -a "$build"/lib/*.so* "$build"/lib/fake-* "$bundle/lib"
 "$source/scripts/install-with-example.sh" "$build" "$bundle" >/dev/null
 strip "$bundle"/bin/* "$bundle"/lib/*.so.*.* "$bundle"/lib/libtilehound_{cudnn,dropin}.so
 
-tar -C "$source" -c --exclude='tests/*.[ch]pp' docs examples tests | tar -C "$bundle" -x
+tar -C "$source" -c --exclude='tests/*.[ch]pp' data/search docs examples tests | tar -C "$bundle" -x
 echo "$bundle ($(du -sh "$bundle" | cut -f 1)): copy it to the GPU host, and run its run-tests"

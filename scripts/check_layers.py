@@ -14,6 +14,7 @@ LAYERS = [
     "src/jit",
     "src/vendor",
     "src/ops",
+    "src/policy",
     "src/db",
     "src/runtime",
     "src/sources",

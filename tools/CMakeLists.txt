@@ -1,2 +1,6 @@
 add_executable(calibrate calibrate.cpp)
 target_link_libraries(calibrate PRIVATE th_ops)
+
+add_executable(study study.cpp)
+target_link_libraries(study PRIVATE th_search)
+target_link_options(study PRIVATE ${static_cxx_runtime})

@@ -114,7 +114,7 @@ def tune(source: "Source | Iterable[Source] | torch.nn.Module", **options: objec
     status, output, messages = _run(["tune", "--json", *_flags(options), "--", *sources], table)
     rows: list[dict[str, Any]] = json.loads(output) if output and status >= 0 else []
     if rows:
-        _gpus.serve(None if database is None else Path(_text(database)), mode)
+        _gpus.serve(None if database is None else Path(_text(database)), rows[0].get("mode", mode))
         _gpus.constrain(sms=rows[0]["sms"], batch_invariant=bool(rows[0]["batch_invariant"]))
     if status == 2:
         raise ValueError(messages)

@@ -30,12 +30,6 @@ WinnerByProblem winners_to_bench(const db::Database* database, const Target& tar
   return chosen;
 }
 
-PendingCubin already_compiled(jit::CubinPtr cubin) {
-  std::promise<jit::CubinPtr> promise;
-  promise.set_value(std::move(cubin));
-  return promise.get_future().share();
-}
-
 class Bench {
  public:
   Bench(const std::vector<sources::Entry>& entries, const BenchOptions& options, referee::Referee& referee,
@@ -43,6 +37,7 @@ class Bench {
       : entries_(entries),
         configs_(options.configs),
         families_(options.families),
+        strategy_(options.strategy),
         target_{referee.device(), options.objective},
         referee_(referee),
         database_(database),
@@ -73,7 +68,8 @@ class Bench {
       attempt(reports[i], [&] {
         const Problem& problem = *reports[i].entry.problem;
         require_room(problem, target_.device);
-        if (ranked.empty()) ranked = rank_among(families_, problem, target_, kRankedForPrediction);
+        if (ranked.empty())
+          ranked = first_guesses(strategy_, families_, problem, target_, kRankedForPrediction);
         pending[i] = configs_.empty() ? best_known(ranked, reports[i]) : given(problem, configs_[i]);
         for (const Candidate& candidate : ranked) {
           if (to_string(candidate.config) == reports[i].config)
@@ -123,6 +119,7 @@ class Bench {
   const std::vector<sources::Entry>& entries_;
   const std::vector<Config>& configs_;
   const FamilySet& families_;
+  const StrategyOptions& strategy_;
   const Target target_;
   referee::Referee& referee_;
   const db::Database* database_;

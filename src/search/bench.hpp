@@ -8,15 +8,17 @@
 #include "referee/referee.hpp"
 #include "search/report.hpp"
 #include "search/run.hpp"
+#include "search/strategy.hpp"
 
 namespace tilehound::search {
 
 struct BenchOptions {
   Objective objective;
-  // If there are none, each problem gets its winner (this objective's, else any), else the model's first
+  // If there are none, each problem gets its winner (this objective's, else any), else the strategy's first
   // choice.
   std::vector<Config> configs;
   FamilySet families;
+  StrategyOptions strategy;
 };
 
 // Whether a stored config is of a family that the set admits. Any is, unless the set is of `only` some.

@@ -17,14 +17,16 @@ class Pace {
   // A narrower search would save little, since judging is then most of the work.
   static constexpr int kNarrowest = 4;
 
-  Pace(const std::vector<double>& costs, int candidates, std::optional<Seconds> budget);
+  // `gains` is empty, or has what each problem stands to gain.
+  Pace(const std::vector<double>& costs, int candidates, std::optional<Seconds> budget,
+       const std::vector<double>& gains = {});
 
   void advance(size_t problem, size_t steps);
   void finish(size_t problem);
   size_t finished() const { return finished_; }
 
-  // The candidates that each unfinished problem can have, if all are to be done within the budget.
-  int width(Seconds elapsed) const;
+  // The candidates that an unfinished problem can have, if all are to be done within the budget.
+  int width(Seconds elapsed, size_t problem = 0) const;
   // Nothing until some work has been done.
   std::optional<Seconds> time_left(Seconds elapsed) const;
 
@@ -32,6 +34,7 @@ class Pace {
   struct Share {
     double cost = 0;
     double spent = 0;
+    double claim = 0;  // Its part of the screening that the budget allows, against the others'.
   };
 
   std::vector<Share> shares_;

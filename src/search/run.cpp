@@ -33,6 +33,12 @@ std::string identity_of(const jit::Program& program) {
 
 }  // namespace
 
+PendingCubin already_compiled(jit::CubinPtr cubin) {
+  std::promise<jit::CubinPtr> promise;
+  promise.set_value(std::move(cubin));
+  return promise.get_future().share();
+}
+
 Seconds steady_time() { return std::chrono::steady_clock::now().time_since_epoch(); }
 
 void require_room(const Problem& problem, const gpu::Device& device) {
@@ -45,11 +51,12 @@ void require_room(const Problem& problem, const gpu::Device& device) {
 }
 
 std::vector<size_t> work_order(const std::vector<sources::Entry>& entries, const gpu::Device& device,
-                               bool has_budget) {
+                               bool has_budget, const std::vector<double>& gains) {
   std::vector<size_t> order(entries.size());
   std::iota(order.begin(), order.end(), 0);
   if (has_budget) {
     std::ranges::stable_sort(order, std::greater{}, [&](size_t i) {
+      if (!gains.empty()) return gains[i];
       return static_cast<double>(entries[i].calls) * limit_us(*entries[i].problem, device);
     });
   } else {
@@ -59,19 +66,24 @@ std::vector<size_t> work_order(const std::vector<sources::Entry>& entries, const
 }
 
 Run::Run(const Host& host, const std::vector<sources::Entry>& entries, const gpu::Device& device,
-         int candidates, std::optional<Seconds> budget)
+         int candidates, std::optional<Seconds> budget, const std::vector<double>& gains)
     : host_(host),
       start_(host.clock()),
       budget_(budget),
-      order_(work_order(entries, device, budget.has_value())),
-      pace_(step_costs(entries, device), candidates, budget) {}
+      order_(work_order(entries, device, budget.has_value(), gains)),
+      pace_(step_costs(entries, device), candidates, budget, gains) {}
 
 void Run::for_each(const std::function<void(size_t)>& work) {
+  for_each(1, [&](size_t entry, size_t /*gpu*/) { work(entry); });
+}
+
+void Run::for_each(size_t gpus, const std::function<void(size_t entry, size_t gpu)>& work) {
+  gpus_ = std::vector<std::mutex>(gpus);
   std::atomic<size_t> next = 0;
-  const auto take_problems = [&] {
+  const auto take_problems = [&](size_t gpu) {
     try {
       for (size_t i = next++; i < order_.size() && !closing(); i = next++) {
-        work(order_[i]);
+        work(order_[i], gpu);
         const std::lock_guard lock(mutex_);
         pace_.finish(order_[i]);
       }
@@ -81,10 +93,11 @@ void Run::for_each(const std::function<void(size_t)>& work) {
     }
   };
 
-  size_t in_flight = std::min(order_.size(), kMostInFlight);
+  size_t in_flight = kMostInFlight;
   if (budget_) in_flight = std::min(in_flight, 1 + static_cast<size_t>(*budget_ / kBudgetPerProblemInFlight));
-  std::vector<std::future<void>> threads(in_flight);
-  for (auto& thread : threads) thread = std::async(std::launch::async, take_problems);
+  std::vector<std::future<void>> threads(std::min(order_.size(), in_flight * gpus));
+  for (size_t i = 0; i < threads.size(); ++i)
+    threads[i] = std::async(std::launch::async, take_problems, i % gpus);
   for (const auto& thread : threads) {
     while (thread.wait_for(kPollInterval) != std::future_status::ready) host_.progress(progress());
   }
@@ -99,9 +112,9 @@ bool Run::stopped() const { return past(1); }
 
 bool Run::closing() const { return past(kClosingShare); }
 
-int Run::width() const {
+int Run::width(size_t entry) const {
   const std::lock_guard lock(mutex_);
-  return pace_.width(elapsed());
+  return pace_.width(elapsed(), entry);
 }
 
 void Run::advance(size_t entry, size_t candidates) {
@@ -123,6 +136,7 @@ PendingCubin Run::submit(const jit::Program& program) {
 }
 
 bool Run::was_submitted(const jit::Program& program) const {
+  if (host_.compiles_at_once) return true;
   const std::string identity = identity_of(program);
   const std::lock_guard lock(mutex_);
   return submitted_.contains(identity);

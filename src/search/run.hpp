@@ -18,6 +18,8 @@ namespace tilehound::search {
 
 using PendingCubin = std::shared_future<jit::CubinPtr>;
 
+PendingCubin already_compiled(jit::CubinPtr cubin);
+
 struct Progress {
   size_t done = 0;
   size_t total = 0;
@@ -33,25 +35,31 @@ struct Host {
   std::function<bool()> interrupted = [] { return false; };
   std::function<void(const Progress&)> progress = [](const Progress&) {};
   std::function<Seconds()> clock = steady_time;
+  bool compiles_at_once = false;  // Then a search need not prefer the kernels that the run has already.
 };
 
 // Throws Cause::kOutOfMemory if the operands alone are more than the GPU holds.
 void require_room(const Problem& problem, const gpu::Device& device);
 
-// The order in which to take `entries`. With a budget, the heaviest are first. Without, they are shuffled, so
-// that problems that wait for the compiler mix with those that keep the GPU busy.
+// The order in which to take `entries`. With a budget, those with most to gain, or else the heaviest, are
+// first. Without, they are shuffled, so that problems that wait for the compiler mix with those that keep the
+// GPU busy.
 std::vector<size_t> work_order(const std::vector<sources::Entry>& entries, const gpu::Device& device,
-                               bool has_budget);
+                               bool has_budget, const std::vector<double>& gains = {});
 
 class Run {
  public:
-  // `candidates` is how many each problem is to screen.
+  // `candidates` is how many each problem is to screen. With `gains`, which has one for each entry, a budget
+  // that is too short for that goes to the problems with most to gain.
   Run(const Host& host, const std::vector<sources::Entry>& entries, const gpu::Device& device,
-      int candidates = 0, std::optional<Seconds> budget = std::nullopt);
+      int candidates = 0, std::optional<Seconds> budget = std::nullopt,
+      const std::vector<double>& gains = {});
 
   // Calls `work` with the index of each entry, until stopped(). An exception stops the run, and is thrown
   // here.
   void for_each(const std::function<void(size_t)>& work);
+  // The same, with the GPU that is to measure all of that entry's kernels.
+  void for_each(size_t gpus, const std::function<void(size_t entry, size_t gpu)>& work);
 
   // The rest is for `work`, and thread-safe.
 
@@ -60,7 +68,7 @@ class Run {
   // What is left of the budget is for finishing the problems in flight.
   bool closing() const;
 
-  int width() const;
+  int width(size_t entry) const;
   void advance(size_t entry, size_t candidates);
 
   PendingCubin submit(const jit::Program& program);
@@ -71,7 +79,7 @@ class Run {
   jit::CubinPtr await(const PendingCubin& cubin, bool (Run::*until)() const = &Run::stopped) const;
 
   // Held during each call of the referee. The wait can be long, so ask stopped() afterwards.
-  std::unique_lock<std::mutex> take_gpu() { return std::unique_lock(gpu_); }
+  std::unique_lock<std::mutex> take_gpu(size_t gpu = 0) { return std::unique_lock(gpus_[gpu]); }
 
  private:
   Seconds elapsed() const { return host_.clock() - start_; }
@@ -83,7 +91,7 @@ class Run {
   const std::optional<Seconds> budget_;
   const std::vector<size_t> order_;
   std::atomic<bool> failed_ = false;
-  std::mutex gpu_;
+  std::vector<std::mutex> gpus_;
 
   mutable std::mutex mutex_;  // For what follows.
   Pace pace_;

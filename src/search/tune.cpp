@@ -1,10 +1,11 @@
 #include "search/tune.hpp"
 
 #include <algorithm>
+#include <array>
 
 #include "base/error.hpp"
 #include "ops/operation.hpp"
-#include "search/ledger.hpp"
+#include "search/allotment.hpp"
 
 namespace tilehound::search {
 namespace {
@@ -20,15 +21,16 @@ constexpr size_t kUnrationedSearches = 32;
 struct Tuning {
   const TuneOptions& options;
   const Target target;
-  referee::Referee& referee;
+  const Versions versions;
   db::Database& database;
+  const std::unique_ptr<Strategy> strategy = make_strategy(options.strategy, options.families);
 
   db::Key key(const Problem& problem) const {
     return {problem.text(), target.device.name, to_string(target.objective)};
   }
 
   db::Provenance provenance(const Problem& problem) const {
-    return {versions_for(problem, referee.versions()), options.command};
+    return {versions_for(problem, versions), options.command};
   }
 
   std::vector<Candidate> rank(const Problem& problem, size_t count) const {
@@ -56,6 +58,21 @@ struct Tuning {
     return config && winner->source_hash == config->family->headers->hash &&
            winner->provenance.versions == provenance(problem).versions;
   }
+
+  // Whether its winners are as good as those of any search of their width.
+  bool is_thorough() const {
+    const Method method = options.strategy.method;
+    return !options.families.only && method != Method::kModel && method != Method::kRandom;
+  }
+
+  double gain(const sources::Entry& entry, const std::optional<db::Winner>& winner) const {
+    double us = limit_us(*entry.problem, target.device);
+    Report unused{.entry = entry};  // The search will fail in the same way, and report it.
+    attempt(unused, [&] {
+      us = winner ? winner->comparison.us : std::max(us, rank(*entry.problem, 1).at(0).predicted_us);
+    });
+    return possible_gain(options.reward, entry, target.device, us);
+  }
 };
 
 // The configs to screen together.
@@ -71,20 +88,28 @@ struct Compiled {
   bool complete = true;  // False if the wait for some was cut short.
 };
 
+// Where a problem is searched, and how widely at most.
+struct Assignment {
+  size_t index = 0;  // In the run.
+  size_t gpu = 0;
+  referee::Referee& referee;
+  int widest = 0;
+};
+
 // One problem, from ranking to winner.
 class Search {
  public:
-  Search(const Tuning& tuning, Run& run, size_t index, Report& report)
+  Search(const Tuning& tuning, Run& run, const Assignment& assignment, Report& report)
       : tuning_(tuning),
         run_(run),
-        index_(index),
+        assignment_(assignment),
         report_(report),
         problem_(*report.entry.problem),
         key_(tuning.key(problem_)) {}
 
   void run() {
     require_room(problem_, tuning_.target.device);
-    width_ = run_.width();
+    width_ = allowed_width();
     const std::optional<db::Winner> incumbent = tuning_.database.winner(key_);
     if (tuning_.settles(problem_, incumbent, width_)) {
       report_ = stored_report(report_.entry, *incumbent);
@@ -92,7 +117,7 @@ class Search {
     }
     if (!tuning_.options.force && !tuning_.has_newcomer(problem_)) recall_measurements();
 
-    const bool complete = screen(first_round(incumbent)) && refine(3) && refine(4);
+    const bool complete = screen(first_round(incumbent)) && follow_up(1) && follow_up(2);
     // A search that was cut short must not pass for a wide one, or no later run would finish it.
     if (!complete) width_ = std::min(width_ - 1, static_cast<int>(ledger_.size()));
     if (complete || !ledger_.standings().empty()) choose_winner();
@@ -110,8 +135,13 @@ class Search {
     }
   }
 
-  // Rounds end at two, three and four quarters of the width.
-  size_t quota(int quarters) const { return static_cast<size_t>(width_ * quarters + 3) / 4; }
+  int allowed_width() const { return std::min(run_.width(assignment_.index), assignment_.widest); }
+
+  std::vector<Candidate> proposals(int round) const {
+    const auto compiled = [this](const Config& config) { return is_compiled(config); };
+    return tuning_.strategy->propose(
+        {problem_, tuning_.target, ledger_, round, quota_after(round, width_), compiled});
+  }
 
   Round open_round(size_t places) const {
     const auto candidates = static_cast<size_t>(tuning_.options.candidates);
@@ -141,10 +171,10 @@ class Search {
     }
   }
 
-  // The model's choices, and the winner that this search is to replace.
+  // The strategy's choices, and the winner that this search is to replace.
   std::vector<Config> first_round(const std::optional<db::Winner>& incumbent) {
-    Round round = open_round(quota(2));
-    enter(round, tuning_.rank(problem_, round.places));
+    Round round = open_round(quota_after(0, width_));
+    enter(round, proposals(0));
     const std::optional<Config> defender = incumbent ? known_config(incumbent->config) : std::nullopt;
     if (defender && is_untried(*defender, round) &&
         problem_.objection(tuning_.target.device, *defender).empty() && keeps_constraints(*defender)) {
@@ -153,16 +183,15 @@ class Search {
     return round.configs;
   }
 
-  // Fills the ledger up to its quota with neighbours of the best so far, or failing those from the ranking.
-  bool refine(int quarters) {
-    width_ = run_.width();
-    if (ledger_.size() >= quota(quarters)) return true;
+  // Fills the ledger up to the round's quota.
+  bool follow_up(int number) {
+    width_ = allowed_width();
+    const size_t quota = quota_after(number, width_);
+    if (ledger_.size() >= quota) return true;
     if (run_.closing()) return false;
 
-    Round round = open_round(quota(quarters) - ledger_.size());
-    const auto compiled = [this](const Config& config) { return is_compiled(config); };
-    enter(round, untried_neighbours(problem_, tuning_.target, ledger_, compiled, families()));
-    if (round.configs.size() < round.places) enter(round, tuning_.rank(problem_, quota(quarters)));
+    Round round = open_round(quota - ledger_.size());
+    enter(round, proposals(number));
     return screen(round.configs);
   }
 
@@ -171,16 +200,16 @@ class Search {
     const Compiled kernels = compile(round, &Run::closing);
     if (kernels.cubins.empty()) return kernels.complete;
 
-    auto gpu = run_.take_gpu();
+    auto gpu = run_.take_gpu(assignment_.gpu);
     if (run_.stopped() || (run_.closing() && !ledger_.standings().empty())) return false;
     const std::vector<Verdict> verdicts =
-        tuning_.referee.screen(problem_, tuning_.target.objective, kernels.cubins);
+        assignment_.referee.screen(problem_, tuning_.target.objective, kernels.cubins);
     gpu.unlock();
 
     std::vector<Ledger::Line> lines;
     for (size_t i = 0; i < kernels.configs.size(); ++i) lines.push_back({kernels.configs[i], verdicts.at(i)});
     record(lines);
-    run_.advance(index_, round.size());
+    run_.advance(assignment_.index, round.size());
     return kernels.complete;
   }
 
@@ -208,10 +237,10 @@ class Search {
     const Compiled finalists = compile(heat, &Run::stopped);
     if (finalists.cubins.empty()) return false;
 
-    auto gpu = run_.take_gpu();
+    auto gpu = run_.take_gpu(assignment_.gpu);
     if (run_.stopped()) return false;
     const referee::Judgement judgement =
-        tuning_.referee.judge(problem_, tuning_.target.objective, finalists.cubins);
+        assignment_.referee.judge(problem_, tuning_.target.objective, finalists.cubins);
     gpu.unlock();
 
     std::vector<Ledger::Line> refusals;
@@ -233,8 +262,7 @@ class Search {
                             .cubin_hash = cubin.hash,
                             .comparison = comparison,
                             .provenance = tuning_.provenance(problem_),
-                            // A search of some families settles nothing for the others.
-                            .candidates = families().only ? 0 : width_};
+                            .candidates = tuning_.is_thorough() ? width_ : 0};
     tuning_.database.set_winner(winner, cubin);
 
     report_.status = Status::kMeasured;
@@ -282,7 +310,7 @@ class Search {
 
   const Tuning& tuning_;
   Run& run_;
-  const size_t index_;
+  const Assignment assignment_;
   Report& report_;
   const Problem& problem_;
   const db::Key key_;
@@ -291,11 +319,22 @@ class Search {
   std::vector<Candidate> predictions_;
 };
 
+const gpu::Device& common_device(std::span<referee::Referee* const> referees) {
+  const gpu::Device& first = referees[0]->device();
+  for (const referee::Referee* other : referees) {
+    if (other->device().name == first.name) continue;
+    fail(Cause::kBadInput, "the GPUs are of two models, {} and {}; tune on each model apart", first.name,
+         other->device().name);
+  }
+  return first;
+}
+
 // Reports the best ranked config that compiles.
-void predict_one(const FamilySet& families, const Target& target, size_t count, Run& run, Report& report) {
+void predict_one(const TuneOptions& options, const Target& target, size_t count, Run& run, Report& report) {
   const Problem& problem = *report.entry.problem;
   require_room(problem, target.device);
-  const std::vector<Candidate> ranked = rank_among(families, problem, target, count);
+  const std::vector<Candidate> ranked =
+      first_guesses(options.strategy, options.families, problem, target, count);
   std::vector<PendingCubin> pending;
   pending.reserve(ranked.size());
   for (const Candidate& candidate : ranked) {
@@ -319,30 +358,42 @@ void predict_one(const FamilySet& families, const Target& target, size_t count, 
 
 std::vector<Report> tune(const std::vector<sources::Entry>& entries, const TuneOptions& options,
                          referee::Referee& referee, db::Database& database, const Host& host) {
+  return tune(entries, options, std::array{&referee}, database, host);
+}
+
+std::vector<Report> tune(const std::vector<sources::Entry>& entries, const TuneOptions& options,
+                         std::span<referee::Referee* const> referees, db::Database& database,
+                         const Host& host) {
   const Tuning tuning{.options = options,
-                      .target = {referee.device(), options.objective},
-                      .referee = referee,
+                      .target = {common_device(referees), options.objective},
+                      .versions = referees[0]->versions(),
                       .database = database};
 
   // Settled problems stay out of the run, where they would distort its pace.
   std::vector<Report> reports;
   std::vector<sources::Entry> open;
   std::vector<size_t> report_of;
+  std::vector<double> gains;
   for (const sources::Entry& entry : entries) {
     const std::optional<db::Winner> winner = database.winner(tuning.key(*entry.problem));
     if (tuning.settles(*entry.problem, winner, options.candidates)) {
       reports.push_back(stored_report(entry, *winner));
-    } else {
-      open.push_back(entry);
-      report_of.push_back(reports.size());
-      reports.push_back({.entry = entry});
+      continue;
     }
+    open.push_back(entry);
+    report_of.push_back(reports.size());
+    reports.push_back({.entry = entry});
+    if (options.budget || options.total_candidates > 0) gains.push_back(tuning.gain(entry, winner));
   }
+  const std::vector<int> widths = options.total_candidates > 0
+                                      ? allot(gains, options.total_candidates, options.candidates)
+                                      : std::vector<int>(open.size(), options.candidates);
 
-  Run run(host, open, tuning.target.device, options.candidates, options.budget);
-  run.for_each([&](size_t index) {
+  Run run(host, open, tuning.target.device, options.candidates, options.budget, gains);
+  run.for_each(referees.size(), [&](size_t index, size_t gpu) {
     Report& report = reports[report_of[index]];
-    attempt(report, [&] { Search(tuning, run, index, report).run(); });
+    if (widths[index] == 0) return;
+    attempt(report, [&] { Search(tuning, run, {index, gpu, *referees[gpu], widths[index]}, report).run(); });
   });
   return reports;
 }
@@ -357,7 +408,7 @@ std::vector<Report> predict(const std::vector<sources::Entry>& entries, const Tu
 
   Run run(host, entries, device, 0, options.budget);
   run.for_each([&](size_t index) {
-    attempt(reports[index], [&] { predict_one(options.families, target, count, run, reports[index]); });
+    attempt(reports[index], [&] { predict_one(options, target, count, run, reports[index]); });
   });
   return reports;
 }

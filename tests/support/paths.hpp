@@ -9,7 +9,8 @@ namespace tilehound {
 std::filesystem::path program_path(const std::filesystem::path& name);
 inline std::filesystem::path cli_path() { return program_path("tilehound"); }
 
-// By its path in the repository. A bundle has examples/, docs/, and all under tests/ but the C++ sources.
+// By its path in the repository. A bundle has data/search/, examples/, docs/, and all under tests/ but the
+// C++ sources.
 std::filesystem::path source_path(const std::filesystem::path& relative);
 
 // By its path under tests/: "sources/data/layer.csv".

@@ -1,0 +1,150 @@
+// train and db merge.
+#include <set>
+
+#include "base/error.hpp"
+#include "base/files.hpp"
+#include "commands.hpp"
+#include "console.hpp"
+#include "inputs.hpp"
+#include "jit/pool.hpp"
+#include "policy/shipped.hpp"
+#include "search/train.hpp"
+
+namespace tilehound::cli {
+namespace {
+
+search::Table read_tables(const std::vector<std::string>& files) {
+  search::Table all;
+  for (const std::string& file : files) {
+    search::Table table = search::read_table(file);
+    if (table.skipped > 0) {
+      note(formatted("{}: skipped {} whose GPU, operation or config this tilehound does not have", file,
+                     counted(table.skipped, "measurement")));
+    }
+    std::ranges::move(table.sheets, std::back_inserter(all.sheets));
+  }
+  return all;
+}
+
+// Of the tables, or else of the database; and only of the problems and the objective that are named, if any
+// are.
+search::Table table_to_train_on(const sources::Workload& workload, const Arguments& arguments) {
+  const std::vector<std::string>& files = arguments.search.files;
+  if (files.empty() && !open_existing(arguments)) {
+    fail(Cause::kBadInput,
+         "there is nothing to learn from at {}; run `tilehound tune`, or name a SOURCE or --from FILE",
+         arguments.database.string());
+  }
+  search::Table table = read_tables(files.empty() ? std::vector{arguments.database.string()} : files);
+  std::set<std::string> named;
+  for (const sources::Entry& entry : workload.entries) named.insert(entry.problem->text());
+  const bool any_objective = !arguments.objective && !arguments.constraints.any();
+  std::erase_if(table.sheets, [&](const search::Sheet& sheet) {
+    return (!named.empty() && !named.contains(sheet.problem->text())) ||
+           (!any_objective && sheet.target.objective != arguments.objective_or_default());
+  });
+  return table;
+}
+
+void train_on_gpu(policy::Policy& policy, const sources::Workload& workload,
+                  const search::TrainOptions& options, const Arguments& arguments) {
+  if (const std::string why = why_no_gpu(); !why.empty()) {
+    fail(Cause::kUnavailable,
+         "training on a SOURCE needs a GPU, and there is no GPU here: {}; --from FILE needs none", why);
+  }
+  db::Database database(arguments.database, db::Database::Access::kWrite);
+  const auto referee = referee::start_referee({.gpu = arguments.device, .warn = note});
+  jit::CompilePool pool(arguments.jobs);
+  const search::Host host{.compile = [&pool](const jit::Program& program) { return pool.submit(program); },
+                          .interrupted = interrupted};
+  search::train_online(policy, workload.entries, options, *referee, database, host);
+}
+
+policy::Policy policy_to_resume(const std::filesystem::path& path, bool fresh) {
+  // Also with --fresh, so that no other kind of file is replaced.
+  policy::Policy policy =
+      std::filesystem::exists(path) ? policy::read_policy(path) : policy::shipped_policy();
+  return fresh ? policy::Policy{} : policy;
+}
+
+}  // namespace
+
+Exit train_command(const Arguments& arguments) {
+  const SearchArguments& search = arguments.search;
+  const sources::Workload workload = read_workload(arguments);
+  if (!arguments.sources.empty() && workload.entries.empty()) return nothing_to_do(workload, arguments);
+  const std::filesystem::path path = search.policy.empty() ? policy::default_path() : search.policy;
+  policy::Policy policy = policy_to_resume(path, search.fresh);
+  const search::Table validation =
+      search.validation.empty() ? search::Table{} : read_tables({search.validation});
+  const search::Examiner examiner(validation);
+  if (!search.validation.empty() && examiner.problems() == 0) {
+    fail(Cause::kBadInput, "{} has times of none of the cost model's choices", search.validation.string());
+  }
+
+  constexpr auto kRight = Listing::Column::kRight;
+  Listing listing{
+      .columns = {{"steps", kRight}, {"measurements", kRight}, {"time", kRight}, {"first guess", kRight}}};
+  const int64_t steps_before = policy.steps;
+  const auto reached = [&](const search::Milestone& milestone) {
+    const double share = examiner.first_guess(policy);
+    listing.rows.push_back({{"steps", milestone.steps},
+                            {"measurements", static_cast<int64_t>(milestone.measurements)},
+                            {"seconds", milestone.elapsed.count()},
+                            {"first_guess", known(share)}});
+    const std::vector<std::string>& line = listing.lines.emplace_back(
+        std::vector{std::to_string(milestone.steps), std::to_string(milestone.measurements),
+                    duration_text(milestone.elapsed), share > 0 ? formatted("{:.4f}", share) : "-"});
+    note(formatted("training: step {} after {}{}", line[0], line[2],
+                   share > 0 ? ", first guess " + line[3] : ""));
+    if (policy.steps > steps_before) write_file_atomically(path, to_json(policy));
+  };
+  const search::TrainOptions options{
+      .reward = search.reward.value_or(search::Reward{arguments.objective_or_default()}),
+      .passes = search.passes,
+      .budget = arguments.budget,
+      .seed = search.seed,
+      .command = arguments.command_line,
+      .reached = reached};
+  catch_interrupts();
+  if (search.files.empty() && !arguments.sources.empty()) {
+    train_on_gpu(policy, workload, options, arguments);
+  } else {
+    search::train_on_table(policy, table_to_train_on(workload, arguments), options,
+                           {.interrupted = interrupted});
+  }
+
+  if (examiner.problems() > 0) {
+    listing.summary.push_back(formatted(
+        "First guess: its speed over the best in {}, on {}; the cost model's is {:.4f}.",
+        search.validation.string(), counted(examiner.problems(), "problem"), examiner.first_guess({})));
+  }
+  const bool learnt = policy.steps > steps_before;
+  listing.summary.push_back(learnt ? formatted("The policy is in {}.", path.string())
+                                   : "Nothing was learnt.");
+  print(listing, arguments.format);
+  return exit_status(workload, learnt && !interrupted() ? Exit::kDone : Exit::kFailed);
+}
+
+Exit merge_command(const Arguments& arguments) {
+  // A file that cannot be read is refused before anything is written.
+  for (const std::string& file : arguments.search.files)
+    db::Database(file, db::Database::Access::kRead).is_pack();
+  db::Database database(arguments.database, db::Database::Access::kWrite);
+
+  constexpr auto kRight = Listing::Column::kRight;
+  Listing listing{.columns = {{"file"}, {"new measurements", kRight}, {"new winners", kRight}}};
+  for (const std::string& file : arguments.search.files) {
+    const auto [measurements, winners] = database.merge(db::Database(file, db::Database::Access::kRead));
+    listing.lines.push_back({file, std::to_string(measurements), std::to_string(winners)});
+    listing.rows.push_back({{"file", file},
+                            {"measurements", static_cast<int64_t>(measurements)},
+                            {"winners", static_cast<int64_t>(winners)}});
+  }
+  listing.summary = {
+      formatted("{} has {}.", arguments.database.string(), counted(database.winners().size(), "winner"))};
+  print(listing, arguments.format);
+  return Exit::kDone;
+}
+
+}  // namespace tilehound::cli

@@ -1,0 +1,53 @@
+#!/usr/bin/env python3
+"""Draws the GEMM shapes of data/search: `draw_problems.py held-out` or `draw_problems.py practice`.
+
+Half are regular, with sides as models have them, and half are irregular. The two lists share no shape with
+each other, nor with the built-in suites, none of which has these pairs of N and K.
+"""
+
+import math
+import random
+import sys
+
+Shape = tuple[int, int, int]
+
+COUNTS = {"held-out": 200, "practice": 400}
+# Larger products would take most of the GPU's time, and all their good configs are within a few percent.
+MOST_PRODUCTS = 2**36
+TOKENS = [1, 2, 4, 8, 16, 32, 48, 64, 96, 128, 192, 256, 384, 512, 768, 1024, 1536, 2048, 3072, 4096, 8192]
+POWERS = [2**exponent for exponent in range(7, 14)]
+OTHER_SIDES = [192, 320, 384, 640, 896, 1152, 1280, 1536, 1792, 2560, 3072, 3584, 4608, 5632, 9216, 11008]
+
+
+def regular(generator: random.Random) -> Shape:
+    sides = [generator.choice(OTHER_SIDES), generator.choice(POWERS + OTHER_SIDES)]
+    generator.shuffle(sides)
+    return generator.choice(TOKENS), sides[0], sides[1]
+
+
+def irregular(generator: random.Random) -> Shape:
+    def spread(least: int, most: int) -> int:
+        return round(math.exp(generator.uniform(math.log(least), math.log(most))))
+
+    while True:
+        m, n, k = spread(2, 8000), 8 * spread(12, 1600), 8 * spread(12, 1600)
+        if n % 64 != 0 and k % 64 != 0:
+            return m, n, k
+
+
+def main() -> None:
+    generator = random.Random(1)
+    shapes: list[Shape] = []
+    lists = {}
+    for name, count in COUNTS.items():
+        start = len(shapes)
+        while len(shapes) < start + count:
+            shape = (regular, irregular)[len(shapes) % 2](generator)
+            if math.prod(shape) <= MOST_PRODUCTS and shape not in shapes:
+                shapes.append(shape)
+        lists[name] = shapes[start:]
+    print("m,n,k", *(",".join(map(str, shape)) for shape in lists[sys.argv[1]]), sep="\n")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,99 @@
+#include "policy/advisor.hpp"
+
+#include <algorithm>
+
+namespace tilehound::policy {
+namespace {
+
+// A longer walk, or one for smaller gains, follows the network's errors more than what it knows.
+constexpr int kLongestWalk = 3;
+constexpr double kLeastGain = 0.002;
+constexpr size_t kLeastPolished = 2;
+constexpr size_t kMostPolished = 8;
+constexpr float kLargestCorrection = 1;
+
+// Beyond what it has seen, a network only guesses.
+void keep_in_range(const Network& network, Batch& arranged) {
+  for (size_t start = 0; start < arranged.values.size(); start += arranged.width) {
+    for (size_t i = 0; i < arranged.width; ++i) {
+      float& value = arranged.values[start + i];
+      value = std::min(std::max(value, network.inputs[i].low), network.inputs[i].high);
+    }
+  }
+}
+
+}  // namespace
+
+Advisor::Advisor(const Policy& policy, const Problem& problem, const Target& target)
+    : problem_(problem), target_(target), describer_(problem, target) {
+  const std::string domain = domain_of(problem, target);
+  for (const Family* family : builtin_families()) {
+    const auto found = policy.networks.find(family->name);
+    if (found == policy.networks.end()) continue;
+    const Network& network = found->second;
+    const auto input = std::ranges::find(network.inputs, domain, &Input::name);
+    if (input != network.inputs.end() && input->high > 0.5F) trained_[family].network = &network;
+  }
+}
+
+void Advisor::correct(const Family& family, Trained& trained, std::vector<Candidate>& candidates) const {
+  Features& features = trained.features;
+  features.batch.values.clear();
+  features.predicted_us.clear();
+  std::vector<Candidate*> described;
+  for (Candidate& candidate : candidates) {
+    if (candidate.config.family == &family && describer_.describe(candidate.config, features)) {
+      described.push_back(&candidate);
+    }
+  }
+  if (described.empty()) return;
+
+  const Network& network = *trained.network;
+  if (trained.places.empty()) trained.places = places_in(network, features.names);
+  Batch inputs = arrange(network, trained.places, features.batch);
+  keep_in_range(network, inputs);
+  standardise(network, inputs);
+  const std::vector<float> corrections = forward(network.weights, inputs).outputs;
+  for (size_t i = 0; i < described.size(); ++i) {
+    const float correction = std::fmin(std::fmax(corrections[i], -kLargestCorrection), kLargestCorrection);
+    described[i]->predicted_us = features.predicted_us[i] * std::exp(correction);
+  }
+}
+
+std::vector<Candidate> Advisor::reconsider(std::vector<Candidate> candidates) {
+  for (auto& [family, trained] : trained_) correct(*family, trained, candidates);
+  std::ranges::stable_sort(candidates, {}, &Candidate::predicted_us);
+  return candidates;
+}
+
+double Advisor::time_of(const Config& config) {
+  return reconsider({{config, profile_of(problem_, target_, config).predicted_us}})[0].predicted_us;
+}
+
+Candidate Advisor::polish(Candidate start, const Filter& allowed) {
+  for (int step = 0; step < kLongestWalk && trained_.contains(start.config.family); ++step) {
+    std::vector<Candidate> next = problem_.neighbours(target_, start.config);
+    if (allowed) std::erase_if(next, [&](const Candidate& each) { return !allowed(each.config); });
+    next = reconsider(std::move(next));
+    if (next.empty() || next[0].predicted_us > start.predicted_us * (1 - kLeastGain)) break;
+    start = std::move(next[0]);
+  }
+  return start;
+}
+
+std::vector<Candidate> Advisor::rank(size_t count, const Filter& allowed) {
+  if (!is_trained() && !allowed) return problem_.rank(target_, count);
+  std::vector<Candidate> ranked = problem_.rank(target_, std::max(count, kMenuSize));
+  if (allowed) std::erase_if(ranked, [&](const Candidate& each) { return !allowed(each.config); });
+  ranked = reconsider(std::move(ranked));
+  const size_t polished = std::min(std::clamp(count, kLeastPolished, kMostPolished), ranked.size());
+  for (size_t i = 0; i < polished; ++i) {
+    Candidate better = polish(ranked[i], allowed);
+    if (std::ranges::count(ranked, better.config, &Candidate::config) == 0) ranked[i] = std::move(better);
+  }
+  std::ranges::stable_sort(ranked, {}, &Candidate::predicted_us);
+  ranked.resize(std::min(count, ranked.size()));
+  return ranked;
+}
+
+}  // namespace tilehound::policy

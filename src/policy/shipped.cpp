@@ -1,0 +1,100 @@
+#include "policy/shipped.hpp"
+
+#include <algorithm>
+
+#include "base/error.hpp"
+#include "ops/gemm/problem.hpp"
+
+namespace tilehound::policy {
+namespace {
+
+std::string line_start(const Problem& problem, const Objective& objective) {
+  return formatted("{} {} ", problem.text(), to_string(objective));
+}
+
+// The first line that is not less than `wanted`, by bisection, so that a table needs no parsing.
+std::string_view first_line_from(std::string_view table, std::string_view wanted) {
+  std::string_view found;
+  while (!table.empty()) {
+    const size_t end = std::min(table.find('\n', table.size() / 2), table.size());
+    const size_t start = table.substr(0, end).rfind('\n') + 1;
+    if (const std::string_view line = table.substr(start, end - start); line < wanted) {
+      table.remove_prefix(std::min(end + 1, table.size()));
+    } else {
+      found = line;
+      table = table.substr(0, start);
+    }
+  }
+  return found;
+}
+
+}  // namespace
+
+const Policy& shipped_policy() {
+  static const auto* const policy =
+      new Policy(parse_policy(shipped_file("policy.json"), "the shipped policy"));
+  return *policy;
+}
+
+std::string winner_line(const Problem& problem, const Objective& objective, const Config& config) {
+  return line_start(problem, objective) + to_string(config) + "\n";
+}
+
+std::string table_name(const gpu::Device& device) {
+  for (const std::string& name : gpu::device_names()) {
+    if (gpu::find_named_device(name)->name == device.name) return name + ".txt";
+  }
+  return "unnamed.txt";
+}
+
+std::optional<Config> look_up(std::string_view table, const Problem& problem, const Target& target) {
+  const std::string start = line_start(problem, target.objective);
+  const std::string_view line = first_line_from(table, start);
+  if (!line.starts_with(start)) return std::nullopt;
+  try {
+    Config config = parse_config(line.substr(start.size()));
+    if (problem.objection(target.device, config).empty() && problem.breach(target, config).empty())
+      return config;
+  } catch (const Error&) {
+    // The family has changed since the table was made.
+  }
+  return std::nullopt;
+}
+
+std::optional<Config> shipped_winner(const Problem& problem, const Target& target) {
+  std::string_view table = shipped_file(table_name(target.device));
+  // The H100 and the H200 are one chip with different memory, so either's table is a good start for the
+  // other.
+  if (table.empty() && table_name(target.device) == "h100.txt") table = shipped_file("h200.txt");
+  if (table.empty() && table_name(target.device) == "h200.txt") table = shipped_file("h100.txt");
+  return look_up(table, problem, target);
+}
+
+std::vector<Candidate> first_choices(const Policy& policy, const Problem& problem, const Target& target,
+                                     size_t count, const Advisor::Filter& allowed) {
+  Advisor advisor(policy, problem, target);
+  const std::optional<Config> winner = count > 0 ? shipped_winner(problem, target) : std::nullopt;
+  if (!winner || (allowed && !allowed(*winner))) return advisor.rank(count, allowed);
+
+  std::vector<Candidate> choices{{*winner, advisor.time_of(*winner)}};
+  if (count == 1) return choices;
+  for (Candidate& next : advisor.rank(count, allowed)) {
+    if (next.config != *winner && choices.size() < count) choices.push_back(std::move(next));
+  }
+  return choices;
+}
+
+std::vector<Candidate> first_choices(const Policy& policy, const gemm::Query& query, size_t count) {
+  const gemm::Shape& shape = query.shape;
+  if (shape.k > 0 && !query.constraints.any() && gemm::unsupported(shape).empty() &&
+      query.alignment == gemm::alignment_of(shape.kind, gemm::dense_call(shape))) {
+    const ProblemPtr problem = gemm::make_problem(shape);
+    const Target target{query.device, {.mode = query.mode}};
+    const auto fits = [&](const Config& config) { return gemm::objection(query, config).empty(); };
+    std::vector<Candidate> choices = first_choices(policy, *problem, target, count, fits);
+    if (choices.size() == count) return choices;
+  }
+  return gemm::rank(query, count);
+}
+
+}  // namespace tilehound::policy

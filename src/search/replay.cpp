@@ -1,0 +1,162 @@
+#include "search/replay.hpp"
+
+#include <algorithm>
+#include <cmath>
+
+#include "base/error.hpp"
+
+namespace tilehound::search {
+namespace {
+
+Verdict recorded_verdict(const Timing* timing) {
+  if (timing != nullptr && timing->us > 0) return {.outcome = Outcome::kTimed, .us = timing->us};
+  return {.reason = timing == nullptr ? "the table lacks it" : "it was refused when the table was recorded"};
+}
+
+class ReplayReferee final : public referee::Referee {
+ public:
+  explicit ReplayReferee(Table table) : table_(std::move(table)), device_(table_.sheets.at(0).target.device) {
+    device_.name = "replay of " + device_.name;
+  }
+
+  const gpu::Device& device() const override { return device_; }
+  const Versions& versions() const override { return versions_; }
+
+  std::vector<Verdict> screen(const Problem& problem, const Objective& objective,
+                              const std::vector<jit::CubinPtr>& kernels) override {
+    std::vector<Verdict> verdicts;
+    for (const Timing* timing : find(problem, objective, kernels))
+      verdicts.push_back(recorded_verdict(timing));
+    return verdicts;
+  }
+
+  referee::Judgement judge(const Problem& problem, const Objective& objective,
+                           const std::vector<jit::CubinPtr>& finalists) override {
+    referee::Judgement judgement;
+    for (const Timing* timing : find(problem, objective, finalists)) {
+      const Verdict& verdict = judgement.verdicts.emplace_back(recorded_verdict(timing));
+      if (verdict.outcome != Outcome::kTimed) continue;
+      if (judgement.winner && judgement.verdicts[*judgement.winner].us <= verdict.us) continue;
+      judgement.winner = judgement.verdicts.size() - 1;
+      judgement.comparison.us = timing->truest_us();
+    }
+    return judgement;
+  }
+
+  Verdict verify(const Problem& /*problem*/, const jit::CubinPtr& /*kernel*/) override {
+    return {.reason = "a replay checks nothing"};
+  }
+
+ private:
+  // Null for a kernel that the table lacks.
+  std::vector<const Timing*> find(const Problem& problem, const Objective& objective,
+                                  const std::vector<jit::CubinPtr>& kernels) const {
+    const std::string text = problem.text();
+    const auto sheet = std::ranges::find_if(table_.sheets, [&](const Sheet& each) {
+      return each.target.objective == objective && each.problem->text() == text;
+    });
+    if (sheet == table_.sheets.end())
+      fail(Cause::kUnavailable, "the table lacks it in mode {}", to_string(objective));
+    std::vector<const Timing*> found(kernels.size());
+    for (const Timing& timing : sheet->timings) {
+      const std::string source = problem.program(device_, timing.config).source;
+      for (size_t i = 0; i < kernels.size(); ++i) {
+        if (kernels[i]->image == source) found[i] = &timing;
+      }
+    }
+    return found;
+  }
+
+  Table table_;
+  gpu::Device device_;
+  Versions versions_{"replay", "replay", ""};
+};
+
+struct Attempt {
+  Ledger ledger;
+  std::vector<Config> reserves;
+};
+
+Quality quality_of(const std::function<Attempt(const Sheet&)>& search, const Table& table) {
+  double log_sum = 0;
+  double problems = 0;
+  double tried = 0;
+  double recorded = 0;
+  for (const Sheet& sheet : table.sheets) {
+    const auto [ledger, reserves] = search(sheet);
+    for (const Ledger::Line& line : ledger.lines()) {
+      ++tried;
+      recorded += sheet.find(line.config) != nullptr ? 1 : 0;
+    }
+    const std::vector<Ledger::Line> standings = ledger.standings();
+    const auto reserve =
+        std::ranges::find_if(reserves, [&](const Config& each) { return sheet.has_time_of(each); });
+    if (standings.empty() && reserve == reserves.end()) continue;
+    log_sum += std::log(sheet.best_us() /
+                        sheet.find(standings.empty() ? *reserve : standings[0].config)->truest_us());
+    ++problems;
+  }
+  if (problems == 0) fail(Cause::kBadInput, "the table has none of the configs that were tried");
+  return {std::exp(log_sum / problems), recorded / tried};
+}
+
+}  // namespace
+
+std::unique_ptr<referee::Referee> replay_referee(Table table) {
+  if (table.sheets.empty()) fail(Cause::kBadInput, "the table has no measurement to replay");
+  const std::string gpu = table.sheets[0].target.device.name;
+  for (const Sheet& sheet : table.sheets) {
+    if (sheet.target.device.name == gpu) continue;
+    fail(Cause::kBadInput, "the table is of {} and of {}; replay one GPU model's", gpu,
+         sheet.target.device.name);
+  }
+  return std::make_unique<ReplayReferee>(std::move(table));
+}
+
+void skip_compiling(Host& host) {
+  host.compiles_at_once = true;
+  host.compile = [](const jit::Program& program) {
+    return already_compiled(jit::make_cubin(program.source));
+  };
+}
+
+std::vector<Config> next_round(const Strategy& strategy, const Sheet& sheet, const Ledger& ledger, int round,
+                               int width) {
+  const size_t quota = quota_after(round, width);
+  std::vector<Config> configs;
+  if (ledger.size() >= quota) return configs;
+  for (const auto& [config, us] : strategy.propose({*sheet.problem, sheet.target, ledger, round, quota})) {
+    const bool is_new = !ledger.has(config) && std::ranges::count(configs, config) == 0;
+    if (is_new && ledger.size() + configs.size() < quota) configs.push_back(config);
+  }
+  return configs;
+}
+
+Quality replayed_quality(const Strategy& strategy, const Table& table, int width) {
+  constexpr int kReserves = 64;
+  const auto search = [&](const Sheet& sheet) {
+    Attempt attempt;
+    for (int round = 0; round < kRounds; ++round) {
+      for (const Config& config : next_round(strategy, sheet, attempt.ledger, round, width)) {
+        attempt.ledger.record(config, recorded_verdict(sheet.find(config)));
+      }
+    }
+    if (attempt.ledger.standings().empty()) attempt.reserves = next_round(strategy, sheet, {}, 0, kReserves);
+    return attempt;
+  };
+  return quality_of(search, table);
+}
+
+Quality replayed_quality(const std::function<std::vector<Config>(const Sheet&)>& list, const Table& table,
+                         int width) {
+  const auto search = [&](const Sheet& sheet) {
+    Attempt attempt{.reserves = list(sheet)};
+    for (int i = 0; i < width && i < std::ssize(attempt.reserves); ++i) {
+      attempt.ledger.record(attempt.reserves[i], recorded_verdict(sheet.find(attempt.reserves[i])));
+    }
+    return attempt;
+  };
+  return quality_of(search, table);
+}
+
+}  // namespace tilehound::search

@@ -1,0 +1,208 @@
+#include "search/strategy.hpp"
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <numbers>
+#include <random>
+
+#include "base/error.hpp"
+#include "policy/advisor.hpp"
+#include "policy/shipped.hpp"
+
+namespace tilehound::search {
+namespace {
+
+constexpr std::array<std::string_view, 5> kMethodNames = {"policy", "refine", "model", "random",
+                                                          "exhaustive"};
+
+void append_all(std::vector<Candidate>& candidates, std::vector<Candidate> more) {
+  std::ranges::move(more, std::back_inserter(candidates));
+}
+
+class ModelStrategy : public Strategy {
+ public:
+  explicit ModelStrategy(FamilySet families) : families_(std::move(families)) {}
+
+  std::vector<Candidate> propose(const Situation& now) const override {
+    return rank_among(families_, now.problem, now.target, now.quota);
+  }
+
+ protected:
+  const FamilySet& families() const { return families_; }
+
+ private:
+  FamilySet families_;
+};
+
+class RefineStrategy : public ModelStrategy {
+ public:
+  using ModelStrategy::ModelStrategy;
+
+  std::vector<Candidate> propose(const Situation& now) const override {
+    std::vector<Candidate> found;
+    if (now.round > 0)
+      found = untried_neighbours(now.problem, now.target, now.ledger, now.compiled, families());
+    append_all(found, ModelStrategy::propose(now));
+    return found;
+  }
+};
+
+class ExhaustiveStrategy final : public ModelStrategy {
+ public:
+  using ModelStrategy::ModelStrategy;
+
+  std::vector<Candidate> propose(const Situation& now) const override {
+    std::vector<Candidate> found = ModelStrategy::propose(now);
+    for (const Ledger::Line& line : now.ledger.standings()) {
+      append_all(found, neighbours_among(families(), now.problem, now.target, line.config));
+    }
+    return found;
+  }
+};
+
+class RandomStrategy final : public ModelStrategy {
+ public:
+  RandomStrategy(FamilySet families, unsigned seed) : ModelStrategy(std::move(families)), seed_(seed) {}
+
+  // Every problem draws the same sequence, so that problems of one kind share their compiled kernels.
+  std::vector<Candidate> propose(const Situation& now) const override {
+    constexpr int kMostMisses = 100'000;
+    const Candidate first = rank_among(families(), now.problem, now.target, 1).at(0);
+    std::mt19937 random(seed_);
+    std::vector<Candidate> found;
+    Config config = first.config;
+    for (int misses = 0; found.size() < now.quota && misses < kMostMisses; ++misses) {
+      for (size_t i = 0; i < config.values.size(); ++i) {
+        const std::vector<int>& values = config.family->knobs[i].values;
+        config.values[i] = values[random() % values.size()];
+      }
+      if (!objection_to(config, now.problem, now.target).empty()) continue;
+      if (std::ranges::count(found, config, &Candidate::config) > 0) continue;
+      found.push_back({config});
+      misses = 0;
+    }
+    if (found.empty()) found.push_back(first);
+    return found;
+  }
+
+ private:
+  unsigned seed_;
+};
+
+// The policy's times, adjusted by those measured, with the spread of their errors in the logarithm.
+class Prospects {
+ public:
+  Prospects(const Situation& now, double best_us) : now_(now), best_us_(best_us) {}
+
+  void add(Candidate candidate, double expected_us, double spread) {
+    // Compiling takes as long as screening hundreds of short kernels.
+    constexpr double kWorthIfUncompiled = 0.7;
+    if (now_.ledger.has(candidate.config)) return;
+    const double lead = std::log(best_us_ / expected_us) / spread;
+    const double improvement = spread * (lead * std::erfc(-lead / std::numbers::sqrt2) / 2 +
+                                         std::exp(-lead * lead / 2) / std::sqrt(2 * std::numbers::pi));
+    const double worth = improvement * (now_.compiled(candidate.config) ? 1 : kWorthIfUncompiled);
+    prospects_.emplace_back(worth, std::move(candidate));
+  }
+
+  // By expected improvement.
+  std::vector<Candidate> in_order() {
+    std::ranges::stable_sort(prospects_, std::greater{}, &Prospect::first);
+    std::vector<Candidate> ordered(prospects_.size());
+    std::ranges::transform(prospects_, ordered.begin(), &Prospect::second);
+    return ordered;
+  }
+
+ private:
+  using Prospect = std::pair<double, Candidate>;
+
+  const Situation& now_;
+  double best_us_;
+  std::vector<Prospect> prospects_;
+};
+
+// Where the policy knows nothing, of the domain or of a family from outside, it refines.
+class PolicyStrategy final : public RefineStrategy {
+ public:
+  PolicyStrategy(FamilySet families, StrategyOptions options)
+      : RefineStrategy(std::move(families)), options_(std::move(options)) {}
+
+  std::vector<Candidate> propose(const Situation& now) const override {
+    if (families().only || !families().named.empty()) return RefineStrategy::propose(now);
+    const policy::Policy& policy = options_.policy_in_use();
+    const std::vector<Ledger::Line> standings = now.ledger.standings();
+    if (now.round == 0 || standings.empty())
+      return policy::first_choices(policy, now.problem, now.target, now.quota);
+    policy::Advisor advisor(policy, now.problem, now.target);
+    return advisor.is_trained() ? follow_up(now, standings, advisor) : RefineStrategy::propose(now);
+  }
+
+ private:
+  static std::vector<Candidate> follow_up(const Situation& now, const std::vector<Ledger::Line>& standings,
+                                          policy::Advisor& advisor) {
+    constexpr size_t kParents = 3;
+    constexpr double kNeighbourSpread = 0.015;
+    constexpr double kStrangerSpread = 0.035;
+    Prospects prospects(now, standings[0].verdict.us);
+
+    std::vector<double> errors;  // Measured times over the policy's.
+    for (const auto& [config, verdict] : standings) {
+      const double us = advisor.time_of(config);
+      if (us == 0) continue;
+      errors.push_back(verdict.us / us);
+      if (errors.size() > kParents) continue;
+      for (const Candidate& next : advisor.reconsider(now.problem.neighbours(now.target, config))) {
+        prospects.add(next, next.predicted_us * errors.back(), kNeighbourSpread);
+      }
+    }
+    std::ranges::sort(errors);
+    const double usual_error = errors.empty() ? 1 : errors[(errors.size() - 1) / 2];
+    for (const Candidate& next : advisor.rank(std::max(now.quota, policy::kMenuSize))) {
+      prospects.add(next, next.predicted_us * usual_error, kStrangerSpread);
+    }
+    return prospects.in_order();
+  }
+
+  StrategyOptions options_;
+};
+
+}  // namespace
+
+std::string_view to_string(Method method) { return kMethodNames.at(static_cast<size_t>(method)); }
+
+Method parse_method(std::string_view text) {
+  const auto* const found = std::ranges::find(kMethodNames, text);
+  if (found == kMethodNames.end()) {
+    fail(Cause::kBadInput, "the strategy is \"{}\"; expected one of {}", text,
+         join({kMethodNames.begin(), kMethodNames.end()}, ", "));
+  }
+  return static_cast<Method>(found - kMethodNames.begin());
+}
+
+const policy::Policy& StrategyOptions::policy_in_use() const {
+  return policy ? *policy : policy::shipped_policy();
+}
+
+std::unique_ptr<Strategy> make_strategy(const StrategyOptions& options, const FamilySet& families) {
+  switch (options.method) {
+    case Method::kPolicy:
+      return std::make_unique<PolicyStrategy>(families, options);
+    case Method::kRefine:
+      return std::make_unique<RefineStrategy>(families);
+    case Method::kModel:
+      return std::make_unique<ModelStrategy>(families);
+    case Method::kRandom:
+      return std::make_unique<RandomStrategy>(families, options.seed);
+    case Method::kExhaustive:
+      return std::make_unique<ExhaustiveStrategy>(families);
+  }
+  return nullptr;
+}
+
+std::vector<Candidate> first_guesses(const StrategyOptions& options, const FamilySet& families,
+                                     const Problem& problem, const Target& target, size_t count) {
+  return make_strategy(options, families)->propose({problem, target, Ledger{}, 0, count});
+}
+
+}  // namespace tilehound::search

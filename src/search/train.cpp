@@ -1,0 +1,341 @@
+#include "search/train.hpp"
+
+#include <algorithm>
+#include <cmath>
+
+#include "base/error.hpp"
+#include "ops/operation.hpp"
+#include "policy/advisor.hpp"
+#include "search/grpo.hpp"
+
+namespace tilehound::search {
+namespace {
+
+constexpr int kMilestones = 10;
+constexpr double kRate = 3e-3;
+constexpr int kUsualPassesOfTable = 100;
+constexpr int kUsualPassesOnline = 2;
+constexpr size_t kLessonsInStep = 16;
+constexpr int kRecordedGroup = 32;
+constexpr int kMeasuredGroup = 5;
+constexpr size_t kProblemsInStep = 8;
+// Measuring costs far more than learning, so each step online is followed by some on all that is known.
+constexpr int kRevisions = 4;
+
+// How far along a run is, from 0 to 1, by its steps or by its budget.
+class Course {
+ public:
+  Course(const policy::Policy& policy, const TrainOptions& options, const Host& host, size_t steps)
+      : policy_(policy), options_(options), host_(host), steps_(steps) {}
+
+  double share() const {
+    const double of_steps = static_cast<double>(taken_) / static_cast<double>(steps_);
+    return std::min(1.0, options_.budget ? std::max(of_steps, elapsed() / *options_.budget) : of_steps);
+  }
+
+  // Falls to 0 along a half cosine.
+  double rate() const { return kRate * (1 + std::cos(M_PI * share())) / 2; }
+
+  // Reports any milestone that has been passed. False at the end.
+  bool goes_on(size_t measurements) {
+    const bool ended = share() == 1 || host_.interrupted();
+    if (const int passed = static_cast<int>(share() * kMilestones); ended || passed > reported_) {
+      options_.reached({policy_.steps, measurements, elapsed()});
+      reported_ = passed;
+    }
+    return !ended;
+  }
+
+  void step() { ++taken_; }
+
+ private:
+  Seconds elapsed() const { return host_.clock() - start_; }
+
+  const policy::Policy& policy_;
+  const TrainOptions& options_;
+  const Host& host_;
+  const size_t steps_;
+  const Seconds start_ = host_.clock();
+  size_t taken_ = 0;
+  int reported_ = -1;
+};
+
+// What the policy's draws lose against the fastest action that was measured, in the logarithm.
+double regret(const Episode& episode) {
+  const std::vector<Action>& actions = episode.lesson->actions;
+  double best = 1e12;
+  for (const Action& action : actions) best = action.us > 0 ? std::min(best, *action.us) : best;
+  const Group& group = episode.groups.at(0);
+  const Draw& likeliest = *std::ranges::max_element(group.draws, {}, &Draw::log_probability);
+  const double us = actions[group.menu[likeliest.choice]].us.value();
+  return us > 0 ? std::log(us / best) : 1;
+}
+
+// Lessons whose times are all known. Each is taken as often as its weight says.
+class Library {
+ public:
+  explicit Library(Aggregate aggregate) : aggregate_(aggregate) {}
+
+  void add(Lesson lesson) {
+    if (lesson.menus.empty() || lesson.weight == 0) return;
+    chances_.push_back(lesson.weight);
+    lessons_.push_back(std::move(lesson));
+  }
+
+  size_t size() const { return lessons_.size(); }
+
+  void revise(policy::Policy& policy, Optimiser& optimiser, double rate, std::mt19937& random) {
+    // Under Aggregate::kWorst, a lesson on which the policy loses 10% is taken six times as often.
+    constexpr double kFocus = 50;
+    if (lessons_.empty()) return;
+    std::discrete_distribution<size_t> choose(chances_.begin(), chances_.end());
+    std::vector<Episode> episodes;
+    for (size_t i = 0; i < kLessonsInStep; ++i) {
+      const size_t chosen = choose(random);
+      const Lesson& lesson = lessons_[chosen];
+      score(episodes.emplace_back(play(policy, lesson, kRecordedGroup, random)));
+      if (aggregate_ == Aggregate::kWorst)
+        chances_[chosen] = lesson.weight * (1 + kFocus * regret(episodes.back()));
+    }
+    optimiser.update(policy, episodes, rate);
+  }
+
+ private:
+  Aggregate aggregate_;
+  std::vector<Lesson> lessons_;
+  std::vector<double> chances_;
+};
+
+std::mt19937 generator_for(const policy::Policy& policy, const TrainOptions& options) {
+  std::seed_seq seeds{options.seed, static_cast<unsigned>(policy.steps)};
+  return std::mt19937(seeds);
+}
+
+std::vector<Config> configs_of(const std::vector<Candidate>& candidates) {
+  std::vector<Config> configs(candidates.size());
+  std::ranges::transform(candidates, configs.begin(), &Candidate::config);
+  return configs;
+}
+
+class OnlineTraining {
+ public:
+  OnlineTraining(policy::Policy& policy, const std::vector<sources::Entry>& entries,
+                 const TrainOptions& options, referee::Referee& referee, db::Database& database,
+                 const Host& host)
+      : policy_(policy),
+        entries_(entries),
+        options_(options),
+        target_{referee.device(), options.reward.objective},
+        referee_(referee),
+        database_(database),
+        host_(host) {}
+
+  // One step's kernels compile while the previous step's are timed. The clipped ratio allows for that lag.
+  void run() {
+    const size_t passes = options_.passes > 0 ? options_.passes : kUsualPassesOnline;
+    const size_t steps = (passes * entries_.size() + kProblemsInStep - 1) / kProblemsInStep;
+    const bool until_budget = options_.budget && options_.passes == 0;
+    Course course(policy_, options_, host_, until_budget ? SIZE_MAX : steps);
+    for (Step next = draw(); course.goes_on(measurements_); course.step()) {
+      Step step = std::exchange(next, draw());
+      learn(step, course.rate());
+    }
+  }
+
+ private:
+  struct Step {
+    std::vector<ProblemPtr> problems;
+    std::vector<Lesson> lessons;
+    std::vector<Episode> episodes;
+    std::vector<std::map<size_t, PendingCubin>> kernels;  // By action.
+  };
+
+  const sources::Entry& next_entry() {
+    if (queue_.empty()) {
+      for (const sources::Entry& entry : entries_) queue_.push_back(&entry);
+      std::ranges::shuffle(queue_, random_);
+    }
+    const sources::Entry* entry = queue_.back();
+    queue_.pop_back();
+    return *entry;
+  }
+
+  // The choice among the cost model's best, and that among the neighbours of the policy's favourite.
+  Lesson lesson_for(const Problem& problem) {
+    policy::Advisor advisor(policy_, problem, target_);
+    const std::vector<Candidate> ranked = advisor.reconsider(problem.rank(target_, policy::kMenuSize));
+    const Config favourite = (random_() % 2 == 0 ? ranked.at(0) : advisor.polish(ranked.at(0))).config;
+    std::vector<Config> nearby = configs_of(problem.neighbours(target_, favourite));
+    nearby.push_back(favourite);
+    return make_lesson(problem, target_, {configs_of(ranked), nearby});
+  }
+
+  Step draw() {
+    Step step;
+    for (size_t i = 0; i < kProblemsInStep; ++i) {
+      const sources::Entry& entry = next_entry();
+      step.problems.push_back(entry.problem);
+      step.lessons.push_back(lesson_for(*entry.problem));
+      step.lessons.back().weight = options_.reward.weight_of(entry);
+    }
+    enrol(policy_, step.lessons, random_);
+    for (size_t i = 0; i < step.lessons.size(); ++i) {
+      const Lesson& lesson = step.lessons[i];
+      std::map<size_t, PendingCubin>& kernels = step.kernels.emplace_back();
+      for (const Group& group :
+           step.episodes.emplace_back(play(policy_, lesson, kMeasuredGroup, random_)).groups) {
+        for (const Draw& each : group.draws) {
+          const size_t action = group.menu[each.choice];
+          kernels[action] =
+              host_.compile(step.problems[i]->program(target_.device, lesson.actions[action].config));
+        }
+      }
+    }
+    return step;
+  }
+
+  // False if the problem does not fit on the GPU.
+  bool measure(const Problem& problem, const std::map<size_t, PendingCubin>& kernels, Lesson& lesson) {
+    std::map<size_t, Verdict> verdicts;
+    std::vector<size_t> compiled;
+    std::vector<jit::CubinPtr> cubins;
+    for (const auto& [action, kernel] : kernels) {
+      try {
+        cubins.push_back(kernel.get());
+        compiled.push_back(action);
+      } catch (const Error& error) {
+        if (error.cause() != Cause::kCompile) throw;
+        verdicts[action] = {.outcome = Outcome::kUnfit, .reason = error.what()};
+      }
+    }
+    try {
+      const std::vector<Verdict> screened = referee_.screen(problem, target_.objective, cubins);
+      for (size_t i = 0; i < compiled.size(); ++i) verdicts[compiled[i]] = screened.at(i);
+    } catch (const Error& error) {
+      if (error.cause() != Cause::kOutOfMemory) throw;
+      return false;
+    }
+
+    std::vector<db::Measurement> batch;
+    for (const auto& [place, verdict] : verdicts) {
+      Action& action = lesson.actions[place];
+      action.us = verdict.outcome == Outcome::kTimed ? verdict.us : 0;
+      batch.push_back({to_string(action.config), action.config.family->headers->hash, verdict});
+    }
+    store(problem, std::move(batch));
+    return true;
+  }
+
+  // Screening checks nothing, so it must not overwrite what a judge has found wrong.
+  void store(const Problem& problem, std::vector<db::Measurement> batch) {
+    measurements_ += batch.size();
+    const db::Key key{problem.text(), target_.device.name, to_string(target_.objective)};
+    const db::Provenance provenance{versions_for(problem, referee_.versions()), options_.command};
+    for (const db::Measurement& stored : database_.measurements(key, provenance.versions)) {
+      if (stored.verdict.outcome != Outcome::kWrong) continue;
+      std::erase_if(batch, [&](const db::Measurement& each) {
+        return each.config == stored.config && each.source_hash == stored.source_hash;
+      });
+    }
+    database_.add_measurements(key, provenance, batch);
+  }
+
+  void learn(Step& step, double rate) {
+    std::vector<Episode> scored;
+    for (size_t i = 0; i < step.lessons.size() && !host_.interrupted(); ++i) {
+      if (!measure(*step.problems[i], step.kernels[i], step.lessons[i])) continue;
+      widen_ranges(policy_, step.lessons[i]);
+      score(scored.emplace_back(std::move(step.episodes[i])));
+    }
+    optimiser_.update(policy_, scored, rate);
+
+    for (Lesson& lesson : step.lessons) {
+      for (Menu& menu : lesson.menus)
+        std::erase_if(menu, [&](size_t action) { return !lesson.actions[action].us; });
+      std::erase_if(lesson.menus, [](const Menu& menu) { return menu.size() < 2; });
+      library_.add(std::move(lesson));
+    }
+    for (int i = 0; i < kRevisions; ++i) library_.revise(policy_, optimiser_, rate, random_);
+  }
+
+  policy::Policy& policy_;
+  const std::vector<sources::Entry>& entries_;
+  const TrainOptions& options_;
+  const Target target_;
+  referee::Referee& referee_;
+  db::Database& database_;
+  const Host& host_;
+  std::mt19937 random_ = generator_for(policy_, options_);
+  std::vector<const sources::Entry*> queue_;
+  Library library_{options_.reward.aggregate};
+  Optimiser optimiser_;
+  size_t measurements_ = 0;
+};
+
+}  // namespace
+
+void train_on_table(policy::Policy& policy, const Table& table, const TrainOptions& options,
+                    const Host& host) {
+  std::mt19937 random = generator_for(policy, options);
+  std::vector<Lesson> lessons;
+  size_t measurements = 0;
+  for (const Sheet& sheet : table.sheets) {
+    Lesson lesson = recorded_lesson(sheet);
+    lesson.weight = options.reward.weight_of({sheet.problem});
+    if (lesson.menus.empty() || lesson.weight == 0) continue;
+    measurements += lesson.actions.size();
+    lessons.push_back(std::move(lesson));
+  }
+  if (lessons.empty()) {
+    fail(Cause::kBadInput, "no problem has two measured configs to learn from; run `tilehound tune` first");
+  }
+  enrol(policy, lessons, random);
+  Library library(options.reward.aggregate);
+  for (Lesson& lesson : lessons) {
+    widen_ranges(policy, lesson);
+    library.add(std::move(lesson));
+  }
+
+  const size_t passes = options.passes > 0 ? options.passes : kUsualPassesOfTable;
+  Course course(policy, options, host, (passes * library.size() + kLessonsInStep - 1) / kLessonsInStep);
+  for (Optimiser optimiser; course.goes_on(measurements); course.step()) {
+    library.revise(policy, optimiser, course.rate(), random);
+  }
+}
+
+void train_online(policy::Policy& policy, const std::vector<sources::Entry>& entries,
+                  const TrainOptions& options, referee::Referee& referee, db::Database& database,
+                  const Host& host) {
+  std::vector<sources::Entry> usable = entries;
+  std::erase_if(usable, [&](const sources::Entry& entry) {
+    return options.reward.weight_of(entry) == 0 ||
+           entry.problem->bytes() > static_cast<double>(referee.device().memory_bytes);
+  });
+  if (usable.empty()) fail(Cause::kBadInput, "no problem has a weight and fits on {}", referee.device().name);
+  OnlineTraining(policy, usable, options, referee, database, host).run();
+}
+
+Examiner::Examiner(const Table& table) {
+  for (const Sheet& sheet : table.sheets) {
+    if (sheet.best_us() == 0) continue;
+    std::vector<Candidate> menu = sheet.problem->rank(sheet.target, policy::kMenuSize);
+    std::erase_if(menu, [&](const Candidate& each) { return !sheet.has_time_of(each.config); });
+    if (!menu.empty()) questions_.push_back({&sheet, std::move(menu)});
+  }
+}
+
+// The table has neighbours only of fast configs. So only the favourite is polished: choosing among several
+// polished ones would profit from that.
+double Examiner::first_guess(const policy::Policy& policy) const {
+  double sum = 0;
+  for (const Question& question : questions_) {
+    const Sheet& sheet = *question.sheet;
+    policy::Advisor advisor(policy, *sheet.problem, sheet.target);
+    const auto is_timed = [&](const Config& config) { return sheet.has_time_of(config); };
+    const Candidate guess = advisor.polish(advisor.reconsider(question.menu).front(), is_timed);
+    sum += std::log(sheet.best_us() / sheet.find(guess.config)->truest_us());
+  }
+  return questions_.empty() ? 0 : std::exp(sum / static_cast<double>(questions_.size()));
+}
+
+}  // namespace tilehound::search

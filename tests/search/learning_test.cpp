@@ -1,0 +1,280 @@
+#include <gtest/gtest.h>
+
+#include <algorithm>
+#include <cmath>
+
+#include "base/files.hpp"
+#include "ops/gemm/problem.hpp"
+#include "policy/advisor.hpp"
+#include "policy/shipped.hpp"
+#include "search/grpo.hpp"
+#include "search/replay.hpp"
+#include "search/train.hpp"
+#include "search/wide.hpp"
+#include "simulation.hpp"
+#include "support/errors.hpp"
+#include "support/temp_folder.hpp"
+
+namespace tilehound::search {
+namespace {
+
+const Table& practice_table() {
+  static const Table table = simulated_table(random_entries(24, 1));
+  return table;
+}
+
+const Table& exam_table() {
+  static const Table table = simulated_table(random_entries(12, 2));
+  return table;
+}
+
+const policy::Policy& practised_policy() {
+  static const policy::Policy policy = [] {
+    policy::Policy trained;
+    train_on_table(trained, practice_table(), {.passes = 50}, {});
+    return trained;
+  }();
+  return policy;
+}
+
+Host host_without_compiler() {
+  Host host;
+  skip_compiling(host);
+  return host;
+}
+
+void shake(policy::Policy& policy, float spread, std::mt19937& random) {
+  for (auto& [family, network] : policy.networks) {
+    for (float& weight : network.weights) weight += std::normal_distribution<float>(0, spread)(random);
+  }
+}
+
+// Along the gradient within each layer, so that a mistake in one cannot hide behind the others.
+TEST(Grpo, TheGradientIsTheSlopeOfTheLoss) {
+  std::mt19937 random(3);
+  std::vector<Lesson> lessons;
+  for (size_t i = 0; i < 3; ++i) lessons.push_back(recorded_lesson(practice_table().sheets[i]));
+  policy::Policy policy;
+  enrol(policy, lessons, random);
+  shake(policy, 0.02F, random);
+  std::vector<Episode> episodes;
+  for (const Lesson& lesson : lessons) score(episodes.emplace_back(play(policy, lesson, 16, random)));
+  // The episodes are now another policy's: some ratios are clipped, and the others are not 1.
+  for (Episode& episode : episodes) {
+    for (Draw& draw : episode.groups[0].draws)
+      draw.log_probability += std::array{-0.6, -0.05, 0.05, 0.6}[random() % 4];
+  }
+
+  Gradient gradient;
+  loss(policy, episodes, &gradient);
+  const std::vector<float>& slopes = gradient.at("hopper");
+  constexpr size_t kSecond = policy::kSecondLayer;
+  const size_t bounds[] = {0,
+                           1,
+                           1 + kSecond,
+                           1 + 2 * kSecond,
+                           policy::weight_count(0) - policy::kFirstLayer,
+                           policy::weight_count(0),
+                           slopes.size()};
+  for (size_t layer = 0; layer + 1 < std::size(bounds); ++layer) {
+    for (const bool signs_only : {false, true}) {
+      std::vector<double> direction(slopes.size());
+      double length = 0;
+      for (size_t i = bounds[layer]; i < bounds[layer + 1]; ++i) {
+        direction[i] =
+            signs_only ? std::copysign(static_cast<double>(random() % 2), slopes[i]) + 1e-9 : slopes[i];
+        length = std::hypot(length, direction[i]);
+      }
+      const double step = (layer < 2 ? 3e-4 : 5e-3) / length;
+      const auto loss_at = [&](double distance) {
+        policy::Policy moved = policy;
+        std::vector<float>& weights = moved.networks.at("hopper").weights;
+        for (size_t i = 0; i < weights.size(); ++i) weights[i] += static_cast<float>(distance * direction[i]);
+        return loss(moved, episodes, nullptr);
+      };
+      double expected = 0;
+      for (size_t i = 0; i < slopes.size(); ++i) expected += slopes[i] * direction[i];
+      ASSERT_NE(expected, 0) << layer;
+      EXPECT_NEAR((loss_at(step) - loss_at(-step)) / (2 * step) / expected, 1, 0.02) << "layer " << layer;
+    }
+  }
+}
+
+TEST(Grpo, AnActionThatHasRisenBeyondTheClipIsPushedNoFurther) {
+  std::mt19937 random(4);
+  std::vector<Lesson> lessons{recorded_lesson(practice_table().sheets[0])};
+  policy::Policy policy;
+  enrol(policy, lessons, random);
+  Episode episode = play(policy, lessons[0], 1, random);
+  episode.groups.resize(1);
+  Draw& draw = episode.groups[0].draws[0];
+  const double now = draw.log_probability;
+  const auto gradient_with = [&](double ratio, double advantage) {
+    draw = {draw.choice, now - std::log(ratio), advantage};
+    Gradient gradient;
+    loss(policy, {&episode, 1}, &gradient);
+    return gradient;
+  };
+  EXPECT_EQ(gradient_with(1.3, 1), gradient_with(1, 0));
+  EXPECT_EQ(gradient_with(0.7, -1), gradient_with(1, 0));
+  EXPECT_NE(gradient_with(1.3, -1), gradient_with(1, 0));
+  EXPECT_NE(gradient_with(1.1, 1), gradient_with(1, 0));
+}
+
+TEST(Training, LearnsFromATableWhatTheCostModelLacks) {
+  const Examiner examiner(exam_table());
+  EXPECT_LT(examiner.first_guess({}), 0.93);
+  EXPECT_GT(examiner.first_guess(practised_policy()), 0.985);
+}
+
+TEST(Training, ThePolicysTimesAreMicroseconds) {
+  for (const Sheet& sheet : exam_table().sheets) {
+    const Candidate first = policy::Advisor(practised_policy(), *sheet.problem, sheet.target).rank(1).at(0);
+    EXPECT_NEAR(first.predicted_us / simulated_us(*sheet.problem, sheet.target, first.config), 1, 0.12);
+  }
+}
+
+TEST(Training, ResumesFromItsFile) {
+  policy::Policy resumed = policy::parse_policy(to_json(practised_policy()), "a test");
+  const Examiner examiner(exam_table());
+  EXPECT_NEAR(examiner.first_guess(resumed), examiner.first_guess(practised_policy()), 1e-3);
+  train_on_table(resumed, practice_table(), {.passes = 2}, {});
+  EXPECT_EQ(resumed.steps, practised_policy().steps + 3);
+  EXPECT_GT(examiner.first_guess(resumed), 0.98);
+}
+
+TEST(Training, LearnsOnlineAndStoresWhatItMeasures) {
+  const TempFolder folder;
+  db::Database database(folder / "online.db", db::Database::Access::kWrite);
+  SimulatedReferee referee;
+  referee.noise = 0.01;
+  std::vector<Milestone> milestones;
+  policy::Policy policy;
+  train_online(policy, random_entries(24, 1),
+               {.passes = 4, .reached = [&](const Milestone& each) { milestones.push_back(each); }}, referee,
+               database, host_without_compiler());
+
+  EXPECT_GT(Examiner(exam_table()).first_guess(policy), 0.97);
+  EXPECT_EQ(milestones.front().measurements, 0);
+  EXPECT_EQ(milestones.back().measurements, referee.screened);
+  const Table stored = read_table(folder / "online.db");
+  ASSERT_EQ(stored.sheets.size(), 24);
+  const Sheet& sheet = stored.sheets[0];
+  EXPECT_NEAR(sheet.timings.at(0).us / simulated_us(*sheet.problem, sheet.target, sheet.timings[0].config), 1,
+              0.011);
+}
+
+TEST(Policy, LeavesOtherDomainsToTheCostModel) {
+  const Target offline{gpu::named_device("h200"), {.mode = Mode::kOffline}};
+  const Target older{gpu::named_device("a100")};
+  const Problem& problem = *exam_table().sheets[0].problem;
+  for (const Target* target : {&offline, &older}) {
+    policy::Advisor advisor(practised_policy(), problem, *target);
+    EXPECT_FALSE(advisor.is_trained());
+    EXPECT_EQ(advisor.rank(1).at(0).config, problem.rank(*target, 1).at(0).config);
+  }
+}
+
+TEST(Policy, OutlivesAChangeOfKnobs) {
+  policy::Policy older = practised_policy();
+  for (policy::Input& input : older.networks.at("hopper").inputs) {
+    if (input.name.find("split_k") != std::string::npos) input.name += " as it once was";
+  }
+  const size_t inputs = older.networks.at("hopper").inputs.size();
+  train_on_table(older, practice_table(), {.passes = 10}, {});
+  EXPECT_GT(older.networks.at("hopper").inputs.size(), inputs);
+  EXPECT_GT(Examiner(exam_table()).first_guess(older), 0.98);
+}
+
+TEST(Policy, ADamagedFileIsRefusedByName) {
+  const std::string good = to_json(practised_policy());
+  const auto with = [&](std::string_view from, std::string_view to) {
+    return std::string(good).replace(good.find(from), from.size(), to);
+  };
+  for (const std::string& bad : {good.substr(0, good.size() / 2), with("\"format\": 1", "\"format\": 2"),
+                                 with("\"weights\": [", "\"weights\": [1,"),
+                                 with("\"weights\": [", "\"weights\": [1e300,"), std::string("[]")}) {
+    EXPECT_TRUE(fails_with(Cause::kBadInput, "mine.json", [&] { policy::parse_policy(bad, "mine.json"); }));
+  }
+}
+
+TEST(ShippedTable, FindsEveryLineAndNothingElse) {
+  const Target target{gpu::named_device("h200")};
+  std::vector<std::string> lines;
+  for (const Sheet& sheet : practice_table().sheets) {
+    lines.push_back(policy::winner_line(*sheet.problem, {}, sheet.timings[1].config));
+  }
+  std::ranges::sort(lines);
+  const std::string table = join(lines, "");
+  for (const Sheet& sheet : practice_table().sheets) {
+    EXPECT_EQ(policy::look_up(table, *sheet.problem, target), sheet.timings[1].config);
+    EXPECT_FALSE(policy::look_up(table, *sheet.problem, {target.device, {.mode = Mode::kOffline}}));
+    EXPECT_FALSE(policy::look_up(table, *sheet.problem->with_tokens(7), target));
+    EXPECT_FALSE(policy::look_up("", *sheet.problem, target));
+  }
+  const Problem& problem = *practice_table().sheets[0].problem;
+  EXPECT_FALSE(policy::look_up(problem.text() + " mixed hopper:gone=1\n", problem, target));
+}
+
+TEST(Table, ReadsBackWhatWasWritten) {
+  const TempFolder folder;
+  Table table = exam_table();
+  table.sheets[0].timings[2] = {table.sheets[0].timings[2].config, 12.5, 12.25, Origin::kRandom};
+  table.sheets[0].winner = table.sheets[0].timings[2].config;
+  write_table(folder / "t.json.gz", table);
+  const Table read = read_table(folder / "t.json.gz");
+  ASSERT_EQ(read.sheets.size(), table.sheets.size());
+  EXPECT_EQ(read.sheets.back().timings.back().config, table.sheets.back().timings.back().config);
+  EXPECT_EQ(read.sheets[0].timings[2].origin, Origin::kRandom);
+  EXPECT_EQ(read.sheets[0].best_us(), 12.25);
+
+  folder.write("cut.gz", read_file(folder / "t.json.gz").substr(0, 500));
+  EXPECT_TRUE(fails_with(Cause::kBadInput, "cut.gz", [&] { read_table(folder / "cut.gz"); }));
+}
+
+TEST(WideSearch, ResumesFindsTheBestAndScoresDuellistsAgainstIt) {
+  const TempFolder folder;
+  SimulatedReferee referee;
+  referee.noise = 0.002;
+  Host host = host_without_compiler();
+  Table table;
+  for (const sources::Entry& entry : random_entries(3, 5))
+    table.sheets.push_back({entry.problem, {referee.device()}});
+  const WideOptions options{
+      .ranked = 60, .random = 10, .save = [&] { write_table(folder / "wide.gz", table); }};
+
+  host.interrupted = [&] { return referee.screened >= 100; };
+  search_widely(table, options, referee, host);
+  table = read_table(folder / "wide.gz");
+  EXPECT_FALSE(table.sheets[0].winner);
+  EXPECT_GT(table.sheets[0].timings.size(), 20);
+  host.interrupted = [] { return false; };
+  search_widely(table, options, referee, host);
+
+  const auto truth = [](const Sheet& sheet, const Config& config) {
+    return simulated_us(*sheet.problem, sheet.target, config);
+  };
+  for (const Sheet& sheet : table.sheets) {
+    EXPECT_GE(std::ranges::count(sheet.timings, Origin::kRandom, &Timing::origin), 8);
+    EXPECT_EQ(knob_value(sheet.winner.value(), "evict"), 0) << "only refinement finds that";
+    for (const Timing& timing : sheet.timings) {
+      EXPECT_EQ(&timing, sheet.find(timing.config)) << "timed twice";
+      EXPECT_GT(truth(sheet, timing.config), 0.995 * sheet.best_us());
+    }
+  }
+
+  const auto model = make_strategy({Method::kModel});
+  const auto duels = hold_duels(table, {{model.get(), 1}}, referee, host);
+  double product = 1;
+  for (size_t i = 0; i < duels.size(); ++i) {
+    const Sheet& sheet = table.sheets[i];
+    const double share =
+        truth(sheet, *sheet.winner) / truth(sheet, sheet.problem->rank(sheet.target, 1)[0].config);
+    EXPECT_NEAR(duels[i].at(0).winner_us / duels[i][0].us, share, 0.005);
+    product *= share;
+  }
+  EXPECT_NEAR(replayed_quality(*model, table, 1).share, std::cbrt(product), 0.005);
+}
+
+}  // namespace
+}  // namespace tilehound::search

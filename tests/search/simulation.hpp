@@ -1,0 +1,46 @@
+// Real problems, families and cost models, on a GPU whose true times are known.
+#pragma once
+
+#include <random>
+
+#include "referee/referee.hpp"
+#include "search/table.hpp"
+#include "sources/sources.hpp"
+
+namespace tilehound::search {
+
+// 0 if the config has no such knob.
+int knob_value(const Config& config, std::string_view name);
+
+// The cost model's time, except that swapped operands cost 30% more and an evict of 0 saves 5%.
+double simulated_us(const Problem& problem, const Target& target, const Config& config);
+
+// Its cubins are those of skip_compiling(). It adds `noise` to each time, and judges as it screens.
+class SimulatedReferee final : public referee::Referee {
+ public:
+  const gpu::Device& device() const override { return device_; }
+  const Versions& versions() const override { return versions_; }
+  std::vector<Verdict> screen(const Problem& problem, const Objective& objective,
+                              const std::vector<jit::CubinPtr>& kernels) override;
+  referee::Judgement judge(const Problem& problem, const Objective& objective,
+                           const std::vector<jit::CubinPtr>& finalists) override;
+  Verdict verify(const Problem& /*problem*/, const jit::CubinPtr& /*kernel*/) override {
+    return {Outcome::kTimed};
+  }
+
+  double noise = 0;
+  size_t screened = 0;
+
+ private:
+  gpu::Device device_ = gpu::named_device("h200");
+  Versions versions_{"driver", "compiler", "vendor"};
+  std::mt19937 random_;
+};
+
+// Different ones for different seeds.
+std::vector<sources::Entry> random_entries(int count, unsigned seed);
+
+// The true times of the cost model's best 24 for each entry, and of the fastest one's neighbours.
+Table simulated_table(const std::vector<sources::Entry>& entries);
+
+}  // namespace tilehound::search

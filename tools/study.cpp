@@ -1,0 +1,261 @@
+// How good the strategies are. docs/search.md has the commands in order.
+#include <CLI/CLI.hpp>
+#include <cmath>
+#include <csignal>
+#include <iostream>
+#include <nlohmann/json.hpp>
+#include <random>
+#include <thread>
+
+#include "base/error.hpp"
+#include "base/files.hpp"
+#include "jit/pool.hpp"
+#include "policy/shipped.hpp"
+#include "search/replay.hpp"
+#include "search/wide.hpp"
+
+namespace tilehound::search {
+namespace {
+
+struct Settings {
+  std::string table;
+  std::vector<std::string> files;
+  std::string given;
+  double seconds = 300;
+  int seeds = 5;
+  std::vector<std::string> duellists{"policy:1", "policy:8", "model:1"};
+};
+
+volatile std::sig_atomic_t interrupted = 0;
+
+// {"gemm:m=...": ["hopper:...", ...]}
+std::map<std::string, std::vector<Config>> read_lists(const std::string& path) {
+  std::map<std::string, std::vector<Config>> lists;
+  if (path.empty()) return lists;
+  const auto stored = nlohmann::json::parse(read_file(path));
+  for (const auto& [problem, texts] : stored.items()) {
+    for (const std::string text : texts) {
+      if (const std::optional<Config> config = known_config(text)) lists[problem].push_back(*config);
+    }
+  }
+  return lists;
+}
+
+struct Machine {
+  Machine() {
+    for (const int signal : {SIGINT, SIGTERM}) std::signal(signal, [](int) { interrupted = 1; });
+  }
+
+  std::unique_ptr<referee::Referee> referee =
+      referee::start_referee({.time_limit = std::chrono::seconds{2},
+                              .warn = [](const std::string& warning) { std::cerr << warning << '\n'; }});
+  jit::CompilePool pool{std::max(1, static_cast<int>(std::thread::hardware_concurrency()) - 2)};
+  Host host{.compile = [this](const jit::Program& program) { return pool.submit(program); },
+            .interrupted = [] { return interrupted != 0; }};
+};
+
+// The median number of configs of each origin.
+void print_widths(const Table& table) {
+  std::cout << formatted(
+      "{} of {} problems have a winner\n",
+      std::ranges::count_if(table.sheets, [](const Sheet& sheet) { return sheet.winner.has_value(); }),
+      table.sheets.size());
+  for (const auto& [origin, name] : {std::pair{Origin::kModel, "the model's"},
+                                     {Origin::kRandom, "random"},
+                                     {Origin::kNeighbour, "neighbours"},
+                                     {Origin::kGiven, "given"}}) {
+    std::vector<int64_t> counts;
+    for (const Sheet& sheet : table.sheets)
+      counts.push_back(std::ranges::count(sheet.timings, origin, &Timing::origin));
+    std::ranges::sort(counts);
+    std::cout << formatted("{}: {} to {}, median {}\n", name, counts.at(0), counts.back(),
+                           counts[counts.size() / 2]);
+  }
+}
+
+void record(const Settings& settings) {
+  Table table = std::filesystem::exists(settings.table) ? read_table(settings.table) : Table{};
+  const sources::Workload workload = sources::read(settings.files, {});
+  if (!workload.errors.empty()) fail(Cause::kBadInput, "{}", workload.errors[0]);
+  Machine machine;
+  const gpu::Device& device = machine.referee->device();
+  for (Sheet& sheet : table.sheets) {
+    if (sheet.target.device.name != device.name)
+      fail(Cause::kBadInput, "the table is of {}", sheet.target.device.name);
+    sheet.target.device = device;
+  }
+  for (const sources::Entry& entry : workload.entries) {
+    const auto is_its = [&](const Sheet& sheet) { return sheet.problem->text() == entry.problem->text(); };
+    if (std::ranges::none_of(table.sheets, is_its)) table.sheets.push_back({entry.problem, {device, {}}});
+  }
+  const WideOptions options{.given = read_lists(settings.given),
+                            .budget = Seconds{settings.seconds},
+                            .save = [&] { write_table(settings.table, table); }};
+  search_widely(table, options, *machine.referee, machine.host);
+  print_widths(table);
+}
+
+void duel(const Settings& settings) {
+  Table table = read_table(settings.table);
+  const auto policy = std::make_shared<policy::Policy>(policy::default_policy());
+  std::vector<std::unique_ptr<Strategy>> strategies;
+  std::vector<Duellist> duellists;
+  for (const std::string& text : settings.duellists) {
+    const std::vector<std::string_view> words = split(text, ':');
+    strategies.push_back(make_strategy({parse_method(words.at(0)), policy}));
+    duellists.push_back({strategies.back().get(), std::stoi(std::string(words.at(1)))});
+  }
+  Machine machine;
+  const std::vector<std::vector<Duel>> duels = hold_duels(table, duellists, *machine.referee, machine.host);
+  write_table(settings.table, table);
+
+  std::cout << "problem,gpu,strategy,us,winner_us,config\n";
+  for (size_t which = 0; which < duellists.size(); ++which) {
+    double log_sum = 0;
+    double count = 0;
+    for (size_t i = 0; i < duels.size(); ++i) {
+      if (duels[i].empty()) continue;
+      const auto& [config, us, winner_us] = duels[i][which];
+      std::cout << formatted("\"{}\",{},{},{:.5g},{:.5g},\"{}\"\n", table.sheets[i].problem->label(),
+                             machine.referee->device().name, settings.duellists[which], us, winner_us,
+                             to_string(config));
+      log_sum += std::log(winner_us / us);
+      ++count;
+    }
+    std::cerr << formatted("{}: {:.4f} on {} problems\n", settings.duellists[which],
+                           std::exp(log_sum / count), count);
+  }
+}
+
+std::vector<Config> shuffled_random_configs(const Sheet& sheet, int seed) {
+  std::vector<Config> configs;
+  for (const Timing& timing : sheet.timings) {
+    if (timing.origin == Origin::kRandom) configs.push_back(timing.config);
+  }
+  std::ranges::shuffle(configs, std::mt19937(seed + std::hash<std::string>{}(sheet.problem->text())));
+  return configs;
+}
+
+void curves(const Settings& settings) {
+  const Table table = read_table(settings.table);
+  const auto print = [](std::string_view name, int seed, const auto& search, const Table& sheets) {
+    for (int width = 1; width <= 64; width *= 2) {
+      const Quality quality = replayed_quality(search, sheets, width);
+      std::cout << formatted("{},{},{},{:.4f},{:.3f}\n", name, seed, width, quality.share, quality.recorded);
+    }
+  };
+
+  std::cout << "strategy,seed,candidates,share,recorded\n";
+  for (const Method method : {Method::kModel, Method::kRefine})
+    print(to_string(method), 0, *make_strategy({method}), table);
+  print("policy", 0, *make_strategy({Method::kPolicy}), table);
+  int number = 0;
+  for (const std::string& file : settings.files) {
+    const auto policy = std::make_shared<policy::Policy>(policy::read_policy(file));
+    print("policy", ++number, *make_strategy({Method::kPolicy, policy}), table);
+  }
+  for (int seed = 0; seed < settings.seeds; ++seed) {
+    print(
+        "random", seed, [&](const Sheet& sheet) { return shuffled_random_configs(sheet, seed); }, table);
+  }
+  if (auto lists = read_lists(settings.given); !lists.empty()) {
+    print(
+        "given", 0, [&](const Sheet& sheet) { return lists[sheet.problem->text()]; }, table);
+  }
+}
+
+// What the runtime pays, once, for a problem that it has no winner for.
+void time_first_guesses(const Settings& settings) {
+  const policy::Policy policy = policy::default_policy();
+  std::vector<double> times;
+  for (const Sheet& sheet : read_table(settings.table).sheets) {
+    const Seconds start = steady_time();
+    policy::first_choices(policy, *sheet.problem, sheet.target, 1);
+    times.push_back(1e3 * (steady_time() - start).count());
+  }
+  std::ranges::sort(times);
+  std::cout << formatted(
+      "a first guess takes {:.2f} ms at the median, {:.2f} at the 99th percentile and {:.2f} at most\n",
+      times.at(times.size() / 2), times[times.size() * 99 / 100], times.back());
+}
+
+// The fastest config of each problem in the files, as a table for data/shipped in the folder TABLE.
+void ship(const Settings& settings) {
+  std::map<std::string, std::map<std::string, std::string>> tables;
+  for (const std::string& file : settings.files) {
+    for (const Sheet& sheet : read_table(file).sheets) {
+      if (sheet.best_us() == 0) continue;
+      const Config best = sheet.winner.value_or(std::ranges::min(sheet.timings, {}, [](const Timing& each) {
+                                                  return each.us > 0 ? each.us : kNoLimit;
+                                                }).config);
+      const std::string line = policy::winner_line(*sheet.problem, sheet.target.objective, best);
+      tables[policy::table_name(sheet.target.device)][line.substr(0, line.rfind(' ') + 1)] = line;
+    }
+  }
+  for (const auto& [name, lines] : tables) {
+    std::string text;
+    for (const auto& [start, line] : lines) text += line;
+    write_file_atomically(std::filesystem::path(settings.table) / name, text);
+    std::cout << formatted("{}: {} winners\n", name, lines.size());
+  }
+}
+
+void pack(const Settings& settings) {
+  Table all;
+  for (const std::string& file : settings.files)
+    std::ranges::move(read_table(file).sheets, std::back_inserter(all.sheets));
+  write_table(settings.table, all);
+  print_widths(all);
+}
+
+int run_study(int argc, char** argv) {
+  Settings settings;
+  CLI::App app("Records wide searches, and scores strategies against them.");
+  app.require_subcommand(1);
+  const auto add = [&](const char* name, const char* help, void (*run)(const Settings&)) {
+    CLI::App* command = app.add_subcommand(name, help)->callback([&settings, run] { run(settings); });
+    command->add_option("TABLE", settings.table)->required();
+    return command;
+  };
+  CLI::App* command = add("record", "Search widely on the GPU, or go on doing so", record);
+  command->add_option("SOURCE", settings.files)->required();
+  command->add_option("--seconds", settings.seconds)->check(CLI::PositiveNumber);
+  command->add_option("--given", settings.given, "More configs to time: a JSON list for each problem");
+
+  command = add("duel", "Let strategies search on the GPU, and time their choices beside the winners", duel);
+  command->add_option("STRATEGY:WIDTH", settings.duellists);
+
+  command = add("curves", "Replay the strategies at widths from 1 to 64", curves);
+  command->add_option("POLICY", settings.files, "Policies to replay besides the shipped one");
+  command->add_option("--seeds", settings.seeds);
+  command->add_option("--given", settings.given, "Another proposer's choices, as for record");
+
+  add("time", "Time the first guess for each of the table's problems", time_first_guesses);
+  add("ship", "Write the winners of these files into the folder TABLE, later files prevailing", ship)
+      ->add_option("FILE", settings.files)
+      ->required();
+  add("pack", "Write measurements as one compact table", pack)
+      ->add_option("FILE", settings.files)
+      ->required();
+  try {
+    app.parse(argc, argv);
+  } catch (const CLI::ParseError& error) {
+    return app.exit(error);
+  }
+  return 0;
+}
+
+}  // namespace
+}  // namespace tilehound::search
+
+int main(int argc, char** argv) {
+  const std::string_view command = argc > 1 ? argv[1] : "";
+  if (command == tilehound::referee::kWorkerCommand) return tilehound::referee::run_worker();
+  if (command == tilehound::jit::kCompileWorkerCommand) return tilehound::jit::run_compile_worker();
+  try {
+    return tilehound::search::run_study(argc, argv);
+  } catch (const std::exception& error) {
+    std::cerr << "study: " << error.what() << '\n';
+    return 1;
+  }
+}
