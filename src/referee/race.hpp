@@ -14,6 +14,8 @@ class Stopwatch {
   virtual ~Stopwatch() = default;
 
   virtual size_t contenders() const = 0;
+  // Runs each contender once, untimed.
+  virtual void rehearse() {}
   // Takes `rounds` more samples of each entrant, interleaved.
   virtual void sample(const std::vector<size_t>& entrants, int rounds) = 0;
   // All so far, in microseconds a call.

@@ -100,7 +100,12 @@ Verdict Session::verify(const jit::Cubin& kernel) {
 }
 
 std::unique_ptr<Stopwatch> Session::stopwatch(std::vector<TimedCall> contenders, int calls) {
-  return make_stopwatch(track_, target_.objective, std::move(contenders), calls);
+  // A graph's first launch often takes 13 µs longer, uploaded or not, and a race drops a kernel on one
+  // sample.
+  constexpr double kLongestRehearsedUs = 1000;
+  std::unique_ptr<Stopwatch> watch = make_stopwatch(track_, target_.objective, std::move(contenders), calls);
+  if (limit_us(*problem_, target_.device) < kLongestRehearsedUs) watch->rehearse();
+  return watch;
 }
 
 std::vector<Verdict> Session::time_kernels(const std::vector<jit::CubinPtr>& kernels, SampleLength length,

@@ -64,6 +64,14 @@ class GraphStopwatch final : public Stopwatch {
 
   size_t contenders() const override { return contenders_; }
   double spent_us() const override { return spent_us_; }
+  void rehearse() override {
+    for (const Lane& lane : lanes_) {
+      gpu::check(gpu::driver().cuGraphLaunch(lane.graph.get(), track_.workbench.stream()),
+                 "launching a graph");
+    }
+    track_.workbench.synchronize();
+  }
+
   double deducted_us() const override { return mixed_ ? median(lanes_.back().samples) : 0; }
 
   void sample(const std::vector<size_t>& entrants, int rounds) override {
