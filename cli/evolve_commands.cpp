@@ -105,7 +105,8 @@ Exit score_batch_file(const Arguments& arguments) {
   };
   save();
   evolve::score_batch(batch, tools.machine(), save);
-  if (batch.exam && batch.exam->score) say(exam_text(*batch.exam->examinee, *batch.exam->score));
+  if (batch.exam && batch.exam->score && batch.exam->examinee)
+    say(exam_text(*batch.exam->examinee, *batch.exam->score));
   note(formatted("the scores are in {}, for `evolve import`. Left: {}", out, waiting_text(batch)));
   return interrupted() ? Exit::kFailed : Exit::kDone;
 }
@@ -117,6 +118,7 @@ Exit show_answer(const evolve::Answer& answer) {
   } else {
     say(answer.text);
   }
+  if (answer.bad_input) return Exit::kBadInput;
   return answer.failed ? Exit::kFailed : Exit::kDone;
 }
 

@@ -171,7 +171,7 @@ class Attention(Trial):
         scores = q @ k.mT * self.head_size**-0.5
         if self.causal:
             scores.masked_fill_(torch.ones_like(scores, dtype=torch.bool).triu(first_row + 1), -math.inf)
-        return scores.softmax(-1) @ v
+        return torch.softmax(scores, -1) @ v
 
     def normal_operands(self) -> list[Tensor]:
         keys = max(1, self.tokens + self.keys_beyond_queries)

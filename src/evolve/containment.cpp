@@ -10,6 +10,7 @@ namespace tilehound::evolve {
 namespace {
 
 constexpr size_t kLargestSource = 256 << 10;
+constexpr size_t kLargestManifest = 32 << 10;
 constexpr size_t kMostFiles = 64;
 constexpr size_t kLongestPath = 200;
 
@@ -103,8 +104,14 @@ std::vector<std::string> require_family_file(const std::string& path, std::strin
   if (path != kManifestName && !path.ends_with(".cuh") && !path.ends_with(".h")) {
     fail(Cause::kBadInput, "the path is {}; a family has only {} and .cuh and .h files", path, kManifestName);
   }
-  if (text.size() > kLargestSource)
-    fail(Cause::kBadInput, "{} is larger than {} KiB", path, kLargestSource >> 10);
+  // So that no folder can take a file's name.
+  if (path.find('/', path.find('.')) != std::string::npos) {
+    fail(Cause::kBadInput, "the path is {}; a folder's name may have no dot", path);
+  }
+  if (const size_t largest = path == kManifestName ? kLargestManifest : kLargestSource;
+      text.size() > largest) {
+    fail(Cause::kBadInput, "{} is larger than {} KiB", path, largest >> 10);
+  }
   if (!is_plain_text(text)) {
     fail(Cause::kBadInput,
          "{} must be UTF-8 text with Unix line ends, and no control characters or trigraphs", path);

@@ -405,7 +405,7 @@ Answer Toolbox::call(std::string_view name, const Json& arguments) const {
     return {shortened(tool->run(call), kLongestAnswer)};
   } catch (const Error& error) {
     if (error.cause() == Cause::kStorage || error.cause() == Cause::kInternal) throw;
-    return {shortened(error.what(), kLongestAnswer), true};
+    return {shortened(error.what(), kLongestAnswer), true, error.cause() == Cause::kBadInput};
   }
 }
 

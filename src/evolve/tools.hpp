@@ -34,6 +34,7 @@ Json schema_of(const Tool& tool);
 struct Answer {
   std::string text;
   bool failed = false;  // The agent's mistake, or something that this machine lacks.
+  bool bad_input = false;
 };
 
 struct Toolbox {

@@ -36,6 +36,7 @@ std::string git_commit(const Try& version) {
     message += formatted("{:.4f}x the version before it, on {}.\n", version.score->gain, version.score->gpu);
   }
   if (!version.author.empty()) message += formatted("Written by {}.\n", version.author);
+  std::erase(message, '\0');
   std::string commit = formatted("commit refs/heads/main\ncommitter tilehound <> {} +0000\n{}deleteall\n",
                                  version.time, git_data(message));
   for (const auto& [path, text] : version.files)
@@ -201,7 +202,7 @@ std::vector<int> Workspace::take_scores(const Batch& batch) {
   if (batch.exam && batch.exam->score && batch.exam->examinee) {
     write_record(numbered(folder_ / "held-out", find_try(*batch.exam->examinee).id), *batch.exam->score);
   }
-  mirror_to_git();
+  if (champion != nullptr) mirror_to_git();
   return news;
 }
 

@@ -38,6 +38,8 @@ TEST_F(Commands, ProposeTriesWithNoGpu) {
   ASSERT_TRUE(ended(evolve({"init", "64x64x64", "--family", example_, "--name", "mine"}), 0));
   EXPECT_TRUE(ended(evolve({"init", "64x64x64"}), 2, "is not empty"));
 
+  EXPECT_TRUE(ended(evolve({"tool", "read", "path=../workspace.json"}), 2, "outside the workspace"));
+
   edit("float sum = 0;", "float sum = 0; int unused;");
   const cli::Result compiled = evolve({"tool", "compile", "settings=side=8"});
   for (const char* part :

@@ -177,6 +177,7 @@ const ChildCommand kImprover("improve", [](const std::vector<std::string>& argum
 });
 
 TEST_F(Lineage, IsWholeAfterAKillAtAnyMoment) {
+  const ScopedVariable litter("TMPDIR", folder.path());
   std::mt19937 random(1);
   for (int kills = 1; kills <= 12; ++kills) {
     {

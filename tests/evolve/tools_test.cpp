@@ -32,6 +32,7 @@ TEST_F(Tools, RefuseEveryPathOutsideTheWorkspace) {
     }
   }
   EXPECT_TRUE(toolbox.call("write", {{"path", "run.sh"}, {"text", "x"}}).failed);
+  EXPECT_TRUE(toolbox.call("write", {{"path", "kernel.cuh/inner.h"}, {"text", "x"}}).failed);
 
   std::filesystem::create_symlink(outside, folder / "papers/link.md");
   EXPECT_FALSE(has(use("search", {{"text", "private"}, {"under", "notes/papers"}}), "link.md"));
