@@ -1,4 +1,4 @@
-"""Trains a small language model with GRPO to choose a GEMM's tile, scored from recorded measurements.
+"""Trains a small language model with GRPO to choose a GEMM's knob, scored from recorded measurements.
 
     pip install trl
     python examples/train_knobs.py data/h200/measurements.json.xz
@@ -10,6 +10,7 @@ import argparse
 import random
 import tempfile
 from collections import Counter
+from dataclasses import dataclass
 from statistics import fmean
 from typing import Any
 
@@ -20,38 +21,31 @@ from trl import GRPOConfig, GRPOTrainer
 
 from tilehound.grpo import KnobReward, Recorded
 
-COMPLETION_TOKENS = 8  # Enough for " 128x256".
-KNOBS = ("tile_m", "tile_n")
 
-
-def prompt_of(problem: str) -> str:
+def prompt_of(problem: str, knob: str) -> str:
     m, n, k = problem.split("x")
-    return f"Tiles: 64x64, 128x128, 128x256\nM={m} N={n} K={k}\nTile:"
+    return f"M={m} N={n} K={k} {knob}="
 
 
+@dataclass
 class Examiner(TrainerCallback):  # type: ignore[misc]
     """Samples one completion for each unseen shape, as training does."""
 
-    def __init__(
-        self, model: Any, tokenizer: Any, reward: KnobReward, problems: list[str], every: int
-    ) -> None:
-        self.model, self.tokenizer, self.reward, self.problems, self.every = (
-            model,
-            tokenizer,
-            reward,
-            problems,
-            every,
-        )
+    model: Any
+    tokenizer: Any
+    reward: KnobReward
+    problems: list[str]
+    digits: int
+    every: int
 
     def examine(self, step: int) -> None:
-        prompts = [prompt_of(problem) for problem in self.problems]
+        prompts = [prompt_of(problem, self.reward.names[0]) for problem in self.problems]
         given = self.tokenizer(prompts, return_tensors="pt", padding=True).to(self.model.device)
-        tokens = self.model.generate(**given, max_new_tokens=COMPLETION_TOKENS, do_sample=True, top_k=0)
+        tokens = self.model.generate(**given, max_new_tokens=self.digits, do_sample=True, top_k=0)
         texts = self.tokenizer.batch_decode(tokens[:, given.input_ids.shape[1] :], skip_special_tokens=True)
-        rewards = self.reward(prompts, texts, self.problems)
-        choices = Counter("x".join(map(str, self.reward.knobs_of(text).values())) for text in texts)
-        [(commonest, count)] = choices.most_common(1)
-        print(f"{step},{fmean(rewards):.3f},{commonest},{count / len(texts):.2f}", flush=True)
+        mean = fmean(self.reward(prompts, texts, self.problems))
+        [(commonest, count)] = Counter(texts).most_common(1)
+        print(f"{step},{mean:.3f},{commonest!r},{count / len(texts):.2f}", flush=True)
 
     def on_step_end(self, args: Any, state: Any, control: Any, **rest: Any) -> None:
         if state.global_step % self.every == 0:
@@ -63,12 +57,13 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("measurements", help="what `tilehound db list --measurements --json` printed")
+    parser.add_argument("--knob", default="consumers")
     parser.add_argument("--mode", default="offline")
     parser.add_argument("--layout", default="tn")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--layers", type=int, default=4, help="how many of the last layers to train")
-    parser.add_argument("--steps", type=int, default=60)
-    parser.add_argument("--unseen", type=int, default=128, help="shapes to hold out")
+    parser.add_argument("--steps", type=int, default=12)
+    parser.add_argument("--unseen", type=int, default=64, help="shapes to hold out")
     parser.add_argument("--out", help="a folder for the trained model")
     options = parser.parse_args()
 
@@ -76,27 +71,28 @@ def main() -> None:
     recorded = Recorded(options.measurements, mode=options.mode, layout=options.layout, dtype="f16")
     problems = random.sample(sorted(recorded.times), len(recorded.times))
     unseen, seen = problems[: options.unseen], problems[options.unseen :]
-    reward = KnobReward(recorded, KNOBS)
+    reward = KnobReward(recorded, [options.knob])
 
-    tiles = {"{tile_m}x{tile_n}".format(**knobs) for each in unseen for knobs, _ in recorded.times[each]}
-    fixed, tile = max((fmean(reward(None, [tile] * len(unseen), unseen)), tile) for tile in tiles)
-    print(f"# {len(seen)} shapes to train on. On the {len(unseen)} unseen, always {tile} earns {fixed:.3f}.")
+    values = {str(knobs.get(options.knob, "")) for each in unseen for knobs, _ in recorded.times[each]}
+    fixed, value = max((fmean(reward(None, [value] * len(unseen), unseen)), value) for value in values)
+    print(f"# {len(seen)} shapes to train on. On the {len(unseen)} unseen, always {value} earns {fixed:.3f}.")
+    digits = max(map(len, values))  # Each is a token.
 
     tokenizer = AutoTokenizer.from_pretrained(options.model, padding_side="left")
     model = AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.float32).requires_grad_(False)
     model.model.layers[-options.layers :].requires_grad_(True)
-    examiner = Examiner(model, tokenizer, reward, unseen, every=max(1, options.steps // 4))
-    print("step,mean_reward,commonest_tile,its_share")
+    examiner = Examiner(model, tokenizer, reward, unseen, digits, every=max(1, options.steps // 4))
+    print("step,mean_reward,commonest_answer,its_share")
     examiner.examine(0)
 
     with tempfile.TemporaryDirectory() as scratch:
         config = GRPOConfig(
             output_dir=scratch,
             max_steps=options.steps,
-            learning_rate=1e-4,
+            learning_rate=3e-4,
             per_device_train_batch_size=16,
             num_generations=4,
-            max_completion_length=COMPLETION_TOKENS,
+            max_completion_length=digits,
             use_cpu=not torch.cuda.is_available(),
             bf16=False,
             gradient_checkpointing=False,
@@ -105,7 +101,9 @@ def main() -> None:
             disable_tqdm=True,
             report_to="none",
         )
-        data = Dataset.from_list([{"prompt": prompt_of(each), "problem": each} for each in seen])
+        data = Dataset.from_list(
+            [{"prompt": prompt_of(each, options.knob), "problem": each} for each in seen]
+        )
         trainer = GRPOTrainer(
             model, reward, config, train_dataset=data, processing_class=tokenizer, callbacks=[examiner]
         )
