@@ -270,7 +270,7 @@ std::vector<Config> configs_to_time(const Family& family, const Try& best, const
   const Family known = contained_family(best.files);
   const std::vector<Config> old = own_variations(carried_to(known, configs[0]));
   std::vector<Config> variations = own_variations(configs[0]);
-  std::ranges::stable_partition(variations, [&](const Config& config) {
+  std::stable_partition(variations.begin(), variations.end(), [&](const Config& config) {
     return std::ranges::count(old, carried_to(known, config)) == 0;
   });
   for (Config& config : variations) {

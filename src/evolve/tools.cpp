@@ -83,8 +83,8 @@ std::string numbered_page(const Call& call, const Lines& lines) {
 }
 
 bool has_part(std::string_view line, std::string_view part) {
-  const auto lower = [](unsigned char c) { return std::tolower(c); };
-  return !std::ranges::search(line, part, {}, lower, lower).empty();
+  const auto alike = [](unsigned char a, unsigned char b) { return std::tolower(a) == std::tolower(b); };
+  return std::search(line.begin(), line.end(), part.begin(), part.end(), alike) != line.end();
 }
 
 std::string change_working_copy(Call& call, const std::vector<Edit>& edits) {
