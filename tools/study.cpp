@@ -22,6 +22,7 @@ struct Settings {
   std::vector<std::string> files;
   std::string given;
   double seconds = 300;
+  size_t random = WideOptions{}.random;
   int seeds = 5;
   std::vector<std::string> duellists{"policy:1", "policy:8", "model:1"};
 };
@@ -54,12 +55,27 @@ struct Machine {
             .interrupted = [] { return interrupted != 0; }};
 };
 
+struct Lineup {
+  explicit Lineup(const Settings& settings) {
+    const auto policy = std::make_shared<policy::Policy>(policy::default_policy());
+    for (const std::string& text : settings.duellists) {
+      const std::vector<std::string_view> words = split(text, ':');
+      strategies.push_back(make_strategy({parse_method(words.at(0)), policy}));
+      duellists.push_back({strategies.back().get(), std::stoi(std::string(words.at(1)))});
+    }
+  }
+
+  std::vector<std::unique_ptr<Strategy>> strategies;
+  std::vector<Duellist> duellists;
+};
+
 // The median number of configs of each origin.
 void print_widths(const Table& table) {
   std::cout << formatted(
       "{} of {} problems have a winner\n",
       std::ranges::count_if(table.sheets, [](const Sheet& sheet) { return sheet.winner.has_value(); }),
       table.sheets.size());
+  if (table.sheets.empty()) return;
   for (const auto& [origin, name] : {std::pair{Origin::kModel, "the model's"},
                                      {Origin::kRandom, "random"},
                                      {Origin::kNeighbour, "neighbours"},
@@ -88,7 +104,10 @@ void record(const Settings& settings) {
     const auto is_its = [&](const Sheet& sheet) { return sheet.problem->text() == entry.problem->text(); };
     if (std::ranges::none_of(table.sheets, is_its)) table.sheets.push_back({entry.problem, {device, {}}});
   }
-  const WideOptions options{.given = read_lists(settings.given),
+  const Lineup lineup(settings);
+  const WideOptions options{.random = settings.random,
+                            .given = read_lists(settings.given),
+                            .guests = lineup.duellists,
                             .budget = Seconds{settings.seconds},
                             .save = [&] { write_table(settings.table, table); }};
   search_widely(table, options, *machine.referee, machine.host);
@@ -97,14 +116,8 @@ void record(const Settings& settings) {
 
 void duel(const Settings& settings) {
   Table table = read_table(settings.table);
-  const auto policy = std::make_shared<policy::Policy>(policy::default_policy());
-  std::vector<std::unique_ptr<Strategy>> strategies;
-  std::vector<Duellist> duellists;
-  for (const std::string& text : settings.duellists) {
-    const std::vector<std::string_view> words = split(text, ':');
-    strategies.push_back(make_strategy({parse_method(words.at(0)), policy}));
-    duellists.push_back({strategies.back().get(), std::stoi(std::string(words.at(1)))});
-  }
+  const Lineup lineup(settings);
+  const std::vector<Duellist>& duellists = lineup.duellists;
   Machine machine;
   const std::vector<std::vector<Duel>> duels = hold_duels(table, duellists, *machine.referee, machine.host);
   write_table(settings.table, table);
@@ -220,6 +233,7 @@ int run_study(int argc, char** argv) {
   CLI::App* command = add("record", "Search widely on the GPU, or go on doing so", record);
   command->add_option("SOURCE", settings.files)->required();
   command->add_option("--seconds", settings.seconds)->check(CLI::PositiveNumber);
+  command->add_option("--random", settings.random, "How many random configs");
   command->add_option("--given", settings.given, "More configs to time: a JSON list for each problem");
 
   command = add("duel", "Let strategies search on the GPU, and time their choices beside the winners", duel);

@@ -13,14 +13,14 @@ namespace tilehound::search {
 namespace {
 
 // Shares of the budget.
-constexpr double kRefiningFrom = 0.4;
+constexpr double kRefiningFrom = 0.6;
 constexpr double kChoosingFrom = 0.88;
 
 constexpr size_t kScreenedTogether = 24;
 // Screening samples at most this many kernels more than once.
 constexpr size_t kTimedWithCare = 6;
 constexpr size_t kWideFinalists = 8;
-constexpr size_t kTimedAfresh = 14;
+constexpr size_t kTimedAfresh = 8;
 // Enough to keep the compilers busy, and few enough that a new wish need not wait long.
 constexpr size_t kMostCompiling = 48;
 constexpr Seconds kSaveInterval{20};
@@ -143,10 +143,39 @@ struct Wish {
   Foundry::Order* order = nullptr;
 };
 
+// A strategy's search, as far as a sheet has the times for it.
+class Guest {
+ public:
+  explicit Guest(Duellist duellist) : duellist_(duellist) {}
+
+  // What it is waiting for; nothing once it has finished.
+  std::vector<Config> wanted(const Sheet& sheet) {
+    const auto is_missing = [&](const Config& config) { return sheet.find(config) == nullptr; };
+    while (std::ranges::none_of(round_, is_missing)) {
+      for (const Config& config : std::exchange(round_, {}))
+        ledger_.record(config, verdict_of(sheet.find(config)->us));
+      if (rounds_ == kRounds) return {};
+      round_ = next_round(*duellist_.strategy, sheet, ledger_, rounds_++, duellist_.width);
+    }
+    std::vector<Config> missing;
+    std::ranges::copy_if(round_, std::back_inserter(missing), is_missing);
+    return missing;
+  }
+
+  const Ledger& ledger() const { return ledger_; }
+
+ private:
+  Duellist duellist_;
+  Ledger ledger_;
+  std::vector<Config> round_;
+  int rounds_ = 0;
+};
+
 // One sheet's part of the search.
 class Dig {
  public:
-  Dig(Sheet& sheet, const WideOptions& options, Foundry& foundry) : sheet_(sheet), foundry_(foundry) {
+  Dig(Sheet& sheet, const WideOptions& options, Foundry& foundry)
+      : sheet_(sheet), foundry_(foundry), guests_(options.guests.begin(), options.guests.end()) {
     for (const Timing& timing : sheet.timings) ledger_.record(timing.config, verdict_of(timing.us));
     const auto wish = [&](const Config& config, Origin origin, double urgency) {
       if (ledger_.has(config) || std::ranges::count(wishes_, config, &Wish::config) > 0) return;
@@ -170,7 +199,8 @@ class Dig {
 
   // Times the most urgent wishes that are compiled, and asks for the others. Returns how many wishes it had.
   size_t advance(bool refining, referee::Referee& referee) {
-    std::vector<Wish> wishes = refining ? neighbour_wishes() : std::vector<Wish>{};
+    std::vector<Wish> wishes = guest_wishes();
+    if (refining) std::ranges::move(neighbour_wishes(), std::back_inserter(wishes));
     wishes.insert(wishes.end(), wishes_.begin(), wishes_.end());
     std::vector<Wish> taken;
     std::vector<jit::CubinPtr> kernels;
@@ -194,8 +224,7 @@ class Dig {
     return wishes.size();
   }
 
-  // Two more races choose the winner. Only then is it timed, with the runners-up and the model's first
-  // choice.
+  // Two more races choose the winner. Only then is it timed, with the runners-up and the guests' choices.
   void choose_winner(referee::Referee& referee, const Host& host) {
     std::vector<Config> fastest;
     for (const Ledger::Line& line : ledger_.standings()) {
@@ -213,14 +242,30 @@ class Dig {
     }
     if (!best) return;
 
-    const Config favourite = sheet_.problem->rank(sheet_.target, 1).at(0).config;
-    if (sheet_.has_time_of(favourite) && std::ranges::count(fastest, favourite) == 0)
-      fastest.push_back(favourite);
+    for (Guest& guest : guests_) {
+      guest.wanted(sheet_);
+      const std::vector<Ledger::Line> standings = guest.ledger().standings();
+      if (!standings.empty() && std::ranges::count(fastest, standings[0].config) == 0)
+        fastest.push_back(standings[0].config);
+    }
     std::erase(fastest, finalists[*best]);
     time_afresh(finalists[*best], fastest, referee, host);
   }
 
  private:
+  std::vector<Wish> guest_wishes() {
+    constexpr double kUrgency = 1000;
+    std::vector<Wish> wishes;
+    for (Guest& guest : guests_) {
+      for (const Config& config : guest.wanted(sheet_)) {
+        const auto own = std::ranges::find(wishes_, config, &Wish::config);
+        const Origin origin = own == wishes_.end() ? Origin::kGiven : own->origin;
+        wishes.push_back({config, origin, kUrgency, &foundry_.order_for(sheet_, config)});
+      }
+    }
+    return wishes;
+  }
+
   std::vector<Wish> neighbour_wishes() {
     // Problems take turns: each neighbour that one has had makes its next less urgent.
     constexpr double kFirstUrgency = 100;
@@ -253,6 +298,7 @@ class Dig {
 
   Sheet& sheet_;
   Foundry& foundry_;
+  std::vector<Guest> guests_;
   Ledger ledger_;
   std::vector<Wish> wishes_;  // The most urgent first.
 };

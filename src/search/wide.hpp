@@ -10,12 +10,19 @@
 
 namespace tilehound::search {
 
+struct Duellist {
+  const Strategy* strategy = nullptr;
+  int width = 1;
+};
+
 struct WideOptions {
   size_t ranked = 200;
   size_t random = 200;
   std::map<std::string, std::vector<Config>> given;  // More configs to time, by problem.
-  Seconds budget{300};                               // Choosing and timing the winners may overrun it.
-  std::function<void()> save = [] {};                // Called every few seconds, with the table in order.
+  std::vector<Duellist>
+      guests;           // All that they try is timed, and their choices afresh, so their replay is exact.
+  Seconds budget{300};  // Choosing and timing the winners may overrun it.
+  std::function<void()> save = [] {};  // Called every few seconds, with the table in order.
 };
 
 // For each sheet without a winner: times the cost model's best, random configs and neighbours of the fastest,
@@ -28,11 +35,6 @@ struct Duel {
   Config config;
   double us = 0;
   double winner_us = 0;
-};
-
-struct Duellist {
-  const Strategy* strategy = nullptr;
-  int width = 1;
 };
 
 // Lets each duellist search each sheet that has a winner, and adds what they time to the table. The result

@@ -240,8 +240,10 @@ TEST(WideSearch, ResumesFindsTheBestAndScoresDuellistsAgainstIt) {
   Table table;
   for (const sources::Entry& entry : random_entries(3, 5))
     table.sheets.push_back({entry.problem, {referee.device()}});
-  const WideOptions options{
-      .ranked = 60, .random = 10, .save = [&] { write_table(folder / "wide.gz", table); }};
+  const auto guest = make_strategy({.method = Method::kRandom, .seed = 9});
+  const WideOptions options{.ranked = 60, .random = 10, .guests = {{guest.get(), 8}}, .save = [&] {
+                              write_table(folder / "wide.gz", table);
+                            }};
 
   host.interrupted = [&] { return referee.screened >= 100; };
   search_widely(table, options, referee, host);
@@ -263,6 +265,7 @@ TEST(WideSearch, ResumesFindsTheBestAndScoresDuellistsAgainstIt) {
     }
   }
 
+  EXPECT_EQ(replayed_quality(*guest, table, 8).recorded, 1);
   const auto model = make_strategy({Method::kModel});
   const auto duels = hold_duels(table, {{model.get(), 1}}, referee, host);
   double product = 1;
