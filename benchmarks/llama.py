@@ -1,14 +1,16 @@
 #!/usr/bin/env python3
 """Stock PyTorch against tilehound.patch and `tilehound run`, on a transformers model of Llama 3.1 8B's shape.
 
-The weights are random, in bf16. Stock and patched share them; `run` is a second process with equal ones. The
-three take turns on the GPU. It needs about 55 GB of GPU memory, most of it for the fp32 reference.
+The weights are random, in bf16. Stock and patched share them; `run` is a second process with equal ones. They
+take turns on the GPU. `unfused` is patch without its fusing of gated MLPs. It needs about 55 GB of GPU
+memory, most of it for the fp32 reference.
 """
 
 import argparse
 import copy
 import ctypes
 import pickle
+import re
 import socket
 import statistics
 import subprocess
@@ -36,7 +38,7 @@ SHAPE = {
     "num_key_value_heads": 8,
     "vocab_size": 128256,
 }
-ROUNDS = 15
+NAMES = ("stock", "unfused", "patch", "run")
 
 
 def make_model(layers: int) -> Any:
@@ -51,8 +53,9 @@ def make_model(layers: int) -> Any:
     return model.eval()
 
 
-def patched_twin(model: nn.Module) -> Any:
-    return tilehound.patch(copy.deepcopy(model, {id(weight): weight for weight in model.parameters()}))
+def patched_twin(model: nn.Module, fuse: bool = True) -> Any:
+    twin = copy.deepcopy(model, {id(weight): weight for weight in model.parameters()})
+    return tilehound.patch(twin, fuse=fuse)
 
 
 class FixedCache:
@@ -227,18 +230,18 @@ def under_run(mode: str) -> Iterator[Remote]:
             ours.shutdown(socket.SHUT_RDWR)
 
 
-def compare(name: str, contestants: list[Any], case: Case) -> None:
+def compare(name: str, contestants: list[Any], case: Case, rounds: int) -> None:
     """Prints medians over rounds that rotate the order. The first contestant is stock PyTorch."""
     shares = [each.load(case) for each in contestants]
     times: list[list[float]] = [[] for _ in contestants]
-    for turn in range(ROUNDS):
+    for turn in range(rounds):
         for place in range(len(contestants)):
             side = (turn + place) % len(contestants)
             times[side].append(contestants[side].microseconds(case))
     line = f"{name:<44}{statistics.median(times[0]):>10.1f}"
     for share, own in zip(shares[1:], times[1:], strict=True):
         low, middle, high = statistics.quantiles([x / y for x, y in zip(times[0], own, strict=True)])
-        line += f"  |{statistics.median(own):>9.1f}{middle:>8.3f}  {low:.3f} to {high:.3f}{share:>10}"
+        line += f"  |{statistics.median(own):>10.1f}{middle:>8.3f}  {low:.3f} to {high:.3f}{share:>10}"
     print(line, flush=True)
 
 
@@ -249,37 +252,63 @@ def compare_logits(contestants: list[Any], batches: list[int], context: int) -> 
     torch.cuda.empty_cache()  # The other process needs the room.
     for batch, truth in exact.items():
         errors = [(each.logits(batch) - truth).norm() / truth.norm() for each in contestants]
-        text = "stock {:.5f}, patch {:.5f}, run {:.5f}".format(*errors)
+        text = ", ".join(f"{name} {error:.5f}" for name, error in zip(NAMES, errors, strict=True))
         print(f"batch {batch}, logits' relative error against fp32: {text}", flush=True)
 
 
-def compare_inference(contestants: list[Any], arguments: argparse.Namespace) -> None:
+def inference_cases(arguments: argparse.Namespace) -> Iterator[tuple[str, Case]]:
     for batch in arguments.batches:
-        compare(f"batch {batch}, graph, linear layers", contestants, Case("layers", batch, True, 4))
+        yield f"batch {batch}, graph, linear layers", Case("layers", batch, True, 4)
     for batch in (*arguments.batches, *arguments.untuned):
         label = f"batch {batch}" + (" (not tuned)" if batch in arguments.untuned else "")
-        compare(f"{label}, graph, whole step", contestants, Case("step", batch, True, 3))
-        compare(f"{label}, eager, whole step", contestants, Case("step", batch))
-    compare(f"prefill of {arguments.prefill} tokens, eager", contestants, Case("prefill", arguments.prefill))
+        yield f"{label}, graph, whole step", Case("step", batch, True, 3)
+        yield f"{label}, eager, whole step", Case("step", batch)
+    yield f"prefill of {arguments.prefill} tokens, eager", Case("prefill", arguments.prefill)
     # The calls of a timing fit the stream's queue, so the host never waits for the GPU.
     for batch in (*arguments.batches, *arguments.untuned[-1:]):
-        case = Case("one_linear", batch, calls=200, wait=False)
-        compare(f"batch {batch}, host time of one linear", contestants, case)
+        yield f"batch {batch}, host time of one linear", Case("one_linear", batch, calls=200, wait=False)
 
 
-def compare_training(layers: int, tokens: int) -> None:
+def print_heading(names: tuple[str, ...]) -> None:
+    columns = "".join(f"  |{name + ' us':>10} speedup  {'quartiles':<14} own GEMMs" for name in names)
+    print(f"{'':<44}{'stock us':>10}{columns}")
+
+
+def compare_inference(remote: Remote, arguments: argparse.Namespace) -> None:
+    model = make_model(arguments.layers)
+    if arguments.tokens != "none":
+        tune(model, tokens=arguments.tokens, mode=arguments.mode)
+    twins = (patched_twin(model, fuse) for fuse in (False, True))
+    patched = (Contestant(twin, arguments.context, linear=tilehound.linear) for twin in twins)
+    contestants = [Contestant(model, arguments.context), *patched, remote]
+    compare_logits(contestants, arguments.batches, arguments.context)
+    print_heading(NAMES[1:])
+    for name, case in inference_cases(arguments):
+        if re.search(arguments.only, name):
+            bound_by_host = case.kind == "step" and not case.graph
+            compare(name, contestants, case, arguments.eager_rounds if bound_by_host else arguments.rounds)
+
+
+def compare_training(arguments: argparse.Namespace) -> None:
+    layers, tokens = arguments.training_layers, arguments.prefill
     model = make_model(layers).model.train()
+    if arguments.tokens != "none":
+        tune(model, tokens=tokens, mode=arguments.mode, training=True)
     contestants = [Contestant(model, 0), Contestant(patched_twin(model), 0)]
-    case = Case("training", tokens, calls=2)
-    compare(f"compiled training, {layers} layers, {tokens} tokens", contestants, case)
+    print_heading(("patch",))
+    name = f"compiled training, {layers} layers, {tokens} tokens"
+    compare(name, contestants, Case("training", tokens, calls=2), arguments.rounds)
 
 
-def tune(model: nn.Module, tokens: str, mode: str) -> None:
+def tune(model: nn.Module, **options: object) -> None:
     start = time.perf_counter()
-    rows = tilehound.tune(model, tokens=tokens, mode=mode)
+    rows = tilehound.tune(model, **options)
     print(f"tuned {len(rows)} problems in {time.perf_counter() - start:.0f} s")
     for row in rows:
-        print("  {m}x{n}x{k}: {tilehound_us:.1f} us, cuBLAS {cublas_us:.1f} us".format(**row), flush=True)
+        text = (
+            "  {m}x{n}x{k} {layout} {epilogue}: {tilehound_us:.1f} us, {speedup:.3f} times as fast as cuBLAS"
+        )
+        print(text.format(**row), flush=True)
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -293,6 +322,11 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--prefill", type=int, default=2048, help="tokens of the prefill and of training")
     parser.add_argument("--tokens", default="1,16", help="token counts to tune first, or none")
     parser.add_argument("--mode", default="mixed", help="the timing mode to tune in")
+    parser.add_argument("--only", default="", help="a regular expression that picks inference cases by name")
+    parser.add_argument("--rounds", type=int, default=15, help="timings of each contestant in a case")
+    parser.add_argument(
+        "--eager-rounds", type=int, default=48, help="the same in eager decoding, which is noisy"
+    )
     parser.add_argument("--training-layers", type=int, default=0, help="also time a compiled training step")
     parser.add_argument(
         "--answer", type=int, help=argparse.SUPPRESS
@@ -307,22 +341,11 @@ def main() -> None:
         return answer(socket.socket(fileno=arguments.answer), arguments.layers, arguments.context)
     if not torch.cuda.is_available():
         raise SystemExit("this benchmark needs a GPU, and a PyTorch built for CUDA")
-    model = make_model(arguments.layers)
     print(f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}, {arguments.layers} layers")
-    if arguments.tokens != "none":
-        tune(model, arguments.tokens, arguments.mode)
-
     with under_run(arguments.mode) as remote:
-        patched = Contestant(patched_twin(model), arguments.context, linear=tilehound.linear)
-        contestants = [Contestant(model, arguments.context), patched, remote]
-        compare_logits(contestants, arguments.batches, arguments.context)
-        columns = "".join(
-            f"  |{name:>6} us speedup  {'quartiles':<14} own GEMMs" for name in ("patch", "run")
-        )
-        print(f"{'':<44}{'stock us':>10}{columns}")
-        compare_inference(contestants, arguments)
+        compare_inference(remote, arguments)
     if arguments.training_layers:
-        compare_training(arguments.training_layers, arguments.prefill)
+        compare_training(arguments)
 
 
 if __name__ == "__main__":

@@ -6,6 +6,7 @@
 #include <nanobind/stl/vector.h>
 
 #include <mutex>
+#include <set>
 #include <tilehound/tilehound.hpp>
 #include <utility>
 
@@ -59,6 +60,15 @@ class Gpu {
     args.scratch = pointer(scratch);
     args.scratch_bytes = scratch_bytes;
     context_.gemm(args, pointer(stream));
+  }
+
+  // The last three addresses are those of A's scales, B's scales and the groups' ends.
+  void launch_fused(Args call, const std::array<Address, 8>& at, Address scratch, size_t scratch_bytes,
+                    Address stream) const {
+    call.a_scales.data = static_cast<const float*>(pointer(at[5]));
+    call.b_scales.data = static_cast<const float*>(pointer(at[6]));
+    call.group_ends = static_cast<const int32_t*>(pointer(at[7]));
+    launch(call, at[0], at[1], at[2], at[3], at[4], scratch, scratch_bytes, stream);
   }
 
   size_t prepare_attention(const Attention& call) const { return context_.attention_scratch_bytes(call); }
@@ -122,10 +132,41 @@ void make_call(Args* call, int32_t dtype, int32_t layout, int64_t batch, int64_t
            .stride_d = m * n};
 }
 
+void set_epilogue(Args& call, const std::string& text, int64_t columns) {
+  static auto& texts = *new std::set<std::string>;  // The GIL guards it.
+  call.epilogue = texts.insert(text).first->c_str();
+  call.ldd = columns;
+  call.stride_d = call.m * columns;
+}
+
+// Along the batch, the lines and the blocks.
+using ScaleStrides = std::array<int64_t, 3>;
+
+void set_scales(Args& call, int32_t b_type, int32_t d_type, int32_t scaling, bool fast, const ScaleStrides& a,
+                const ScaleStrides& b) {
+  call.b_type = b_type;
+  call.d_type = d_type;
+  call.scaling = scaling;
+  call.fast_accumulation = int32_t{fast};
+  call.a_scales = {nullptr, a[1], a[2], a[0]};
+  call.b_scales = {nullptr, b[1], b[2], b[0]};
+}
+
+void set_groups(Args& call, int64_t groups, int64_t stride_bias) {
+  static constexpr int32_t kNeverRead = 0;  // It makes a query grouped. A launch brings the real ends.
+  call.group_ends = &kNeverRead;
+  call.batch = groups;
+  call.stride_bias = stride_bias;
+}
+
 void bind_call(nb::module_& module) {
   nb::class_<Args>(module, "Call")
       .def("__init__", make_call, nb::kw_only(), "dtype"_a, "layout"_a, "batch"_a, "m"_a, "n"_a, "k"_a,
            "lda"_a, "ldb"_a, "ldc"_a, "stride_a"_a, "stride_b"_a, "stride_c"_a, "alpha"_a, "beta"_a)
+      .def("set_epilogue", set_epilogue)
+      .def("set_scales", set_scales)
+      .def("set_groups", set_groups)
+      .def("__bytes__", [](const Args& call) { return nb::bytes(&call, sizeof call); })
       .def_ro("dtype", &Args::a_type)
       .def_ro("layout", &Args::layout)
       .def_ro("batch", &Args::batch)
@@ -222,6 +263,7 @@ NB_MODULE(_native, module) {
       .def("winner", &Gpu::winner)
       .def("prepare", &Gpu::prepare, WithoutGil())
       .def("launch", &Gpu::launch, WithoutGil())
+      .def("launch_fused", &Gpu::launch_fused, WithoutGil())
       .def("prepare_attention", &Gpu::prepare_attention, WithoutGil())
       .def("attend", &Gpu::attend, WithoutGil())
       .def("stats", &Gpu::stats)

@@ -105,6 +105,27 @@ TILEHOUND_API void tilehound_destroy(tilehound_context* context);
  */
 enum { TILEHOUND_F16 = 1, TILEHOUND_BF16 = 2, TILEHOUND_F32 = 3, TILEHOUND_TF32 = 4 };
 
+/* FP8 inputs need scales, the TN layout, a K that is a positive multiple of 16, an alpha other than 0, and
+ * pointers and strides of A and B that are multiples of 16 bytes. */
+enum { TILEHOUND_E4M3 = 5, TILEHOUND_E5M2 = 6 };
+
+/* What FP8 elements are multiplied by. */
+enum {
+  TILEHOUND_SCALING_NONE = 0,
+  TILEHOUND_SCALING_TENSOR = 1, /* One scale for A, and one for B. */
+  TILEHOUND_SCALING_ROW = 2,    /* One for each row of A, and each column of B. */
+  TILEHOUND_SCALING_BLOCK = 3   /* One for each 128 of K in a row of A, and each square of 128 in B. */
+};
+
+/* A scale is at data[matrix * batch_stride + line * line_stride + block * block_stride]. A line is a row of A
+ * or a column of B; in B with block scales, 128 columns. A stride that does not apply is ignored. */
+typedef struct tilehound_scales {
+  const float* data;
+  int64_t line_stride;
+  int64_t block_stride; /* Along K. */
+  int64_t batch_stride;
+} tilehound_scales;
+
 enum {
   TILEHOUND_LAYOUT_TN = 0, /* a[m * lda + k], b[n * ldb + k]: x @ w.T */
   TILEHOUND_LAYOUT_NN = 1, /* a[m * lda + k], b[k * ldb + n]: x @ w */
@@ -113,15 +134,16 @@ enum {
 };
 
 /* D[M,N] = alpha * A[M,K] @ B[K,N] + beta * C[M,N] + bias[N], summed in fp32 and rounded once.
+ * `epilogue` puts another formula in the place of those two additions.
  *
  * C and D are row-major. Pointers are to device memory, and strides are in elements. C may be D, with the
  * same strides; nothing else may overlap D. If M, N or batch is 0, nothing is launched. If K or alpha is 0, A
  * and B are not read. If beta is 0, C is not read. */
 typedef struct tilehound_gemm_args {
   size_t struct_size;
-  int32_t a_type; /* F16, BF16, F32 or TF32. */
-  int32_t b_type; /* The same as A's. */
-  int32_t d_type; /* A's if that has 16 bits, or F32. Also that of C and the bias. */
+  int32_t a_type; /* F16, BF16, F32, TF32, E4M3 or E5M2. */
+  int32_t b_type; /* The same as A's, or the other FP8 type. */
+  int32_t d_type; /* F32, or A's if that has 16 bits; for FP8, F16 or BF16. Also that of C and the bias. */
   int32_t layout;
   int64_t m;
   int64_t n;
@@ -148,6 +170,26 @@ typedef struct tilehound_gemm_args {
    * finished on the GPU. With too little, the call gets the best kernel that needs none. */
   void* scratch;
   size_t scratch_bytes;
+
+  /* Steps such as "bias+gelu_tanh" or "swiglu", or an expression such as "silu(acc + bias) + residual", where
+   * acc is alpha * A @ B and residual is beta * C. Beta, bias and the two fields below are set exactly if it
+   * uses them. With a gated pair, N counts both halves of B and of the bias, and C and D have N / 2 columns.
+   * The text is the caller's again when the call returns. Null for none. */
+  const char* epilogue;
+  const float* row_scale;    /* One for each row of D, through the whole batch. */
+  const float* column_scale; /* One for each column of D. */
+
+  int32_t scaling;           /* TILEHOUND_SCALING_... */
+  int32_t fast_accumulation; /* 1: FP8's sums stay in the tensor cores' 14 bits. Not with block scales. */
+  tilehound_scales a_scales;
+  tilehound_scales b_scales;
+
+  /* If not null, the product is grouped: `batch` counts the matrices of B, at most 512, and there is one A, C
+   * and D, whose batch strides are ignored. B's matrix g multiplies the rows from group_ends[g - 1], or 0, up
+   * to group_ends[g]. Later rows of D are left as they are, and ends that fall or exceed M are clamped. The
+   * ends are in device memory, and only the kernel reads them. The layout is TN or NN. */
+  const int32_t* group_ends;
+  int64_t stride_bias; /* From one group's bias to the next. 0 without groups. */
 } tilehound_gemm_args;
 
 static inline tilehound_gemm_args tilehound_default_gemm_args(void) {
@@ -165,7 +207,7 @@ TILEHOUND_API tilehound_status tilehound_gemm(tilehound_context* context, const 
                                               void* stream);
 
 /* The two queries below prepare the call's kernel as tilehound_gemm would, but launch and count nothing. They
- * look at a pointer only for its alignment, so A, B, C and D may be null. */
+ * look at a pointer only for its alignment, so A, B, C, D and the scales may be null. */
 
 /* No call has a use for more scratch memory than this. */
 #define TILEHOUND_MAX_SCRATCH_BYTES ((size_t)64 << 20)

@@ -11,12 +11,14 @@ __all__ = [
     "TuneError",
     "addmm",
     "constrain",
+    "grouped_matmul",
     "judge",
     "linear",
     "matmul",
     "patch",
     "register_transformers",
     "scaled_dot_product_attention",
+    "scaled_matmul",
     "stats",
     "tune",
     "varlen_attention",
@@ -25,16 +27,20 @@ __all__ = [
 # Importing PyTorch takes seconds, which the console command must not pay.
 if TYPE_CHECKING or sys.modules.get("torch") is not None:
     from ._attention import scaled_dot_product_attention, varlen_attention
-    from ._functions import addmm, linear, matmul
+    from ._functions import addmm, matmul
+    from ._fused import grouped_matmul, linear, scaled_matmul
     from ._judge import judge
     from ._patch import patch
     from ._transformers import register_transformers
 else:
     _MODULES = {
+        "grouped_matmul": "._fused",
         "judge": "._judge",
+        "linear": "._fused",
         "patch": "._patch",
         "register_transformers": "._transformers",
         "scaled_dot_product_attention": "._attention",
+        "scaled_matmul": "._fused",
         "varlen_attention": "._attention",
     }
 

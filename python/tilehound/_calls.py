@@ -9,6 +9,7 @@ from ._gpus import Addresses
 from ._native import Call
 
 DTYPES = {torch.float16: 1, torch.bfloat16: 2, torch.float32: 3}  # TILEHOUND_F16, _BF16 and _F32.
+FP8_TYPES = {torch.float8_e4m3fn: 5, torch.float8_e5m2: 6}
 
 # TILEHOUND_LAYOUT_..., by whether A and B are contiguous in K.
 _LAYOUTS = {(True, True): 0, (True, False): 1, (False, False): 2, (False, True): 3}
@@ -60,7 +61,7 @@ def translate(
     right = _matrix(b.mT, may_be_by_columns=True)
     addend = None if c is None or beta == 0 else _matrix(c, may_be_by_columns=False)
     call = Call(
-        dtype=DTYPES[a.dtype],
+        dtype=DTYPES.get(a.dtype) or FP8_TYPES[a.dtype],
         layout=_LAYOUTS[left.by_rows, right.by_rows],
         batch=a.shape[0] if a.dim() == 3 else 1,
         m=a.shape[-2],

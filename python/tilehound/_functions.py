@@ -4,9 +4,6 @@ What tilehound cannot take goes to PyTorch unchanged, and so does a malformed ca
 """
 
 import math
-from collections.abc import Callable
-from functools import partial
-from typing import Literal
 
 import torch
 from torch import Tensor
@@ -20,15 +17,6 @@ from . import _cuda, _gpus
 from ._calls import DTYPES, dense_linear
 from ._operator import gemm, gemm_into
 from ._short_path import PLAIN_TYPES, is_watched, product
-
-Activation = Literal["relu", "gelu", "gelu_tanh", "silu"]
-
-_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
-    "relu": functional.relu,
-    "gelu": functional.gelu,
-    "gelu_tanh": partial(functional.gelu, approximate="tanh"),
-    "silu": functional.silu,
-}
 
 # Any other subclass, such as a distributed or quantised tensor, has its own idea of a product.
 _KNOWN_TYPES = (*PLAIN_TYPES, FakeTensor, FunctionalTensor)
@@ -87,14 +75,14 @@ def count_fallback(reason: str) -> None:
         _gpus.fallbacks[reason] += 1
 
 
-def _as_rows(tensor: Tensor) -> Tensor:
+def as_rows(tensor: Tensor) -> Tensor:
     return tensor if tensor.dim() == 2 else tensor.reshape(math.prod(tensor.shape[:-1]), tensor.shape[-1])
 
 
 def _as_factors(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor, tuple[int, ...]]:
     """torch.matmul's operands as two matrices or two batches, and its result's shape."""
     if b.dim() <= 2:
-        return _as_rows(a), b if b.dim() == 2 else b.unsqueeze(1), (*a.shape[:-1], *b.shape[1:])
+        return as_rows(a), b if b.dim() == 2 else b.unsqueeze(1), (*a.shape[:-1], *b.shape[1:])
     batch = torch.broadcast_shapes(a.shape[:-2], b.shape[:-2])
     shape = (*batch, *a.shape[-2:-1], b.shape[-1])
 
@@ -177,7 +165,7 @@ def _why_no_winner(ordinal: int, dtype: torch.dtype, m: int, n: int, k: int, has
 torch.compiler.assume_constant_result(_why_no_winner)  # The compiler calls it once, while it traces.
 
 
-def _objection_to_linear(x: Tensor, w: Tensor, bias: Tensor | None, tuned_only: bool) -> str | None:
+def objection_to_linear(x: Tensor, w: Tensor, bias: Tensor | None, tuned_only: bool) -> str | None:
     reason = _objection(x, w, bias)
     if reason is not None:
         return reason
@@ -202,16 +190,16 @@ def lasting_objection(x: Tensor, w: Tensor, bias: Tensor | None) -> str:
     reason: str | None = _gpus.plans.get(key)
     if reason is not None:
         return reason
-    if _objection_to_linear(x, w, bias, False) is not None:
+    if objection_to_linear(x, w, bias, False) is not None:
         return ""
-    return _gpus.remember(key, _objection_to_linear(x, w, bias, True) or "")
+    return _gpus.remember(key, objection_to_linear(x, w, bias, True) or "")
 
 
 def linear_by_operator(
     x: Tensor, w: Tensor, bias: Tensor | None, residual: Tensor | None, tuned_only: bool
 ) -> Tensor:
     """x @ w.T + bias + residual, the long way."""
-    reason = _objection_to_linear(x, w, bias, tuned_only)
+    reason = objection_to_linear(x, w, bias, tuned_only)
     if reason is not None:
         count_fallback(reason)
         result = functional.linear(x, w, bias)
@@ -225,24 +213,6 @@ def linear_by_operator(
         and residual.dtype == x.dtype
         and residual.shape == shape
     ):
-        return gemm(_as_rows(x), w.mT, _as_rows(residual), bias, 1.0, 1.0, tuned_only).view(shape)
-    result = gemm(_as_rows(x), w.mT, None, bias, 1.0, 0.0, tuned_only).view(shape)
-    return result if residual is None else result + residual
-
-
-def linear(
-    x: Tensor,
-    w: Tensor,
-    bias: Tensor | None = None,
-    *,
-    activation: Activation | None = None,
-    residual: Tensor | None = None,
-) -> Tensor:
-    """activation(x @ w.T + bias) + residual."""
-    if activation is None:
-        result = product(x, w, bias, True, False) if residual is None else None
-        return linear_by_operator(x, w, bias, residual, False) if result is None else result
-    if activation not in _ACTIVATIONS:
-        raise ValueError(f"activation is {activation!r}; expected one of {', '.join(_ACTIVATIONS)}, or None")
-    result = _ACTIVATIONS[activation](linear(x, w, bias))
+        return gemm(as_rows(x), w.mT, as_rows(residual), bias, 1.0, 1.0, tuned_only).view(shape)
+    result = gemm(as_rows(x), w.mT, None, bias, 1.0, 0.0, tuned_only).view(shape)
     return result if residual is None else result + residual

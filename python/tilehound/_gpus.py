@@ -36,7 +36,7 @@ def remember(key: tuple[object, ...], plan: Plan) -> Plan:
     return plan
 
 
-class Verdicts(dict[int, str]):
+class Verdicts(dict[object, str]):
     """A layer's reasons to leave calls to PyTorch. They go when the plans do, and a copy has none."""
 
     def __init__(self) -> None:

@@ -26,6 +26,19 @@ class Call:
         alpha: float,
         beta: float,
     ) -> None: ...
+    def set_epilogue(self, text: str, columns_of_d: int, /) -> None: ...
+    def set_scales(
+        self,
+        b_type: int,
+        d_type: int,
+        scaling: int,
+        fast_accumulation: bool,
+        a_strides: Sequence[int],  # Along the batch, the lines and the blocks.
+        b_strides: Sequence[int],
+        /,
+    ) -> None: ...
+    def set_groups(self, groups: int, stride_bias: int, /) -> None: ...
+    def __bytes__(self) -> bytes: ...
     dtype: int
     layout: int
     batch: int
@@ -87,6 +100,11 @@ class Gpu:
         stream: int,
         /,
     ) -> None: ...
+    def launch_fused(
+        self, call: Call, addresses: Sequence[int], scratch: int, scratch_bytes: int, stream: int, /
+    ) -> None:
+        """The addresses are those of `launch`, then of A's scales, B's scales and the groups' ends."""
+
     def prepare_attention(self, call: Attention, /) -> int: ...
     def attend(self, call: Attention, scratch: int, scratch_bytes: int, stream: int, /) -> None: ...
     def stats(self) -> dict[str, int]: ...

@@ -1,77 +1,37 @@
 """Puts a model's linear layers on tilehound."""
 
 import warnings
-from typing import Any, TypeVar
+from typing import TypeVar
 
-from torch import Tensor, nn
-from torch._C import _is_any_autocast_enabled
-from torch.compiler import is_dynamo_compiling
-from torch.nn import functional
+from torch import nn
 
-from ._functions import lasting_objection, linear_by_operator
-from ._gpus import Verdicts, fallbacks
-from ._short_path import is_watched, product
+from . import _mlp
+from ._layer import TunedLinear, is_plain_linear
 
 Model = TypeVar("Model", bound=nn.Module)
 
-_MAX_VERDICTS = 256  # For each layer.
-
-
-class TunedLinear(nn.Linear):
-    """A linear layer that uses a winner where it has a good one, and PyTorch elsewhere."""
-
-    # By the input's size, which is negative under autocast. A layer gets its own at its first call.
-    _verdicts = Verdicts()
-
-    def forward(self, input: Tensor) -> Tensor:
-        # A call that PyTorch gets must cost no more than without the patch. Module.__getattr__ is slow enough
-        # to pay for the look-up of a verdict, but for no further function call.
-        parameters: dict[str, Any] = self._parameters
-        try:
-            weight, bias = parameters["weight"], parameters["bias"]
-        except KeyError:  # Pruning and sharding move parameters out of that dictionary.
-            weight, bias = self.weight, self.bias
-        if not is_dynamo_compiling() and type(input) is Tensor:
-            size = -input.numel() if _is_any_autocast_enabled() else input.numel()
-            reason = self._verdicts.get(size)
-            if reason is None and not is_watched():
-                reason = self._note(size, lasting_objection(input, weight, bias))
-            if reason:
-                fallbacks[reason] += 1
-                return functional.linear(input, weight, bias)
-        result = product(input, weight, bias, True, True)
-        return linear_by_operator(input, weight, bias, None, True) if result is None else result
-
-    def _note(self, size: int, reason: str) -> str:
-        if self._verdicts is TunedLinear._verdicts or len(self._verdicts) >= _MAX_VERDICTS:
-            vars(self)["_verdicts"] = Verdicts()
-        self._verdicts[size] = reason
-        return reason
-
-    def _apply(self, *arguments: Any, **options: Any) -> Any:
-        """Behind `to` and its like. Another type or device has other winners."""
-        self._verdicts.clear()
-        return super()._apply(*arguments, **options)  # type: ignore[no-untyped-call]
-
 
 def linear_layers(model: nn.Module) -> list[nn.Linear]:
-    """Those that are known to compute a plain product: no subclass, and no replaced `forward`."""
-    return [
-        module
-        for module in model.modules()
-        if isinstance(module, nn.Linear)
-        and type(module) in (nn.Linear, TunedLinear)
-        and "forward" not in vars(module)
-    ]
+    return [module for module in model.modules() if is_plain_linear(module)]
 
 
-def patch(model: Model) -> Model:
-    """Changes the class of each torch.nn.Linear in `model`, and nothing else. Returns `model`."""
+def gated_mlps(model: nn.Module) -> list[tuple[nn.Module, _mlp.GatedMlp]]:
+    return [(module, parts) for module in model.modules() if (parts := _mlp.recognise(module))]
+
+
+def patch(model: Model, *, fuse: bool = True) -> Model:
+    """Changes the class of each torch.nn.Linear in `model`. Returns `model`.
+
+    With `fuse`, it also changes that of each gated MLP, and moves the values of its gate's and its up
+    projection's parameters side by side in GPU memory. So patch a model before capturing it in a graph.
+    """
     if not isinstance(model, nn.Module):
         raise TypeError(f"patch takes a torch.nn.Module, not {type(model).__name__}")
     layers = linear_layers(model)
     for layer in layers:
         layer.__class__ = TunedLinear
+    for module, parts in gated_mlps(model) if fuse else ():
+        _mlp.fuse(module, parts)
     if not layers:
         warnings.warn(
             f"tilehound.patch replaced nothing: {type(model).__name__} has no plain torch.nn.Linear; "

@@ -53,15 +53,20 @@ def _flags(options: dict[str, object]) -> Iterator[str]:
             yield f"{flag}={text}"
 
 
-def _layer_table(model: "torch.nn.Module", dtype: object) -> str:
-    """A row without M for each layer that `patch` takes. Equal rows add up to a problem's calls."""
-    from ._patch import linear_layers
+def _layer_table(model: "torch.nn.Module", dtype: object, fuse: bool) -> str:
+    """A row without M for each layer that `patch` takes or fuses. Equal rows add up to a problem's calls."""
+    from ._epilogues import epilogue_text
+    from ._patch import gated_mlps, linear_layers
 
-    rows = [
-        f"{layer.out_features},{layer.in_features},{_text(dtype or layer.weight.dtype)},"
-        + ("none" if layer.bias is None else "bias")
-        for layer in linear_layers(model)
-    ]
+    def row(layer: Any, halves: int = 1, activation: str | None = None) -> str:
+        epilogue = epilogue_text(layer.bias is not None, activation, False)
+        return _text([halves * layer.out_features, layer.in_features, dtype or layer.weight.dtype, epilogue])
+
+    rows = [row(layer) for layer in linear_layers(model)]
+    for module, parts in gated_mlps(model) if fuse else ():
+        gate: Any = module.get_submodule(parts.gate)
+        if _text(dtype or gate.weight.dtype) in ("f16", "bf16"):
+            rows.append(row(gate, 2, parts.activation))
     if not rows:
         raise ValueError(f"{type(model).__name__} has no torch.nn.Linear to tune")
     return "\n".join(["n,k,dtype,epilogue", *rows, ""])
@@ -100,7 +105,9 @@ def tune(source: "Source | Iterable[Source] | torch.nn.Module", **options: objec
     table = ""
     pytorch = sys.modules.get("torch")
     if pytorch is not None and isinstance(source, pytorch.nn.Module):
-        table, sources = _layer_table(source, options.pop("dtype", None)), ["-"]
+        # A call that needs gradients, or is under constraints, is never fused.
+        fuse = not any([*_gpus.constraints(), *map(options.get, ("training", "sms", "batch_invariant"))])
+        table, sources = _layer_table(source, options.pop("dtype", None), fuse), ["-"]
     else:
         sources = _source_words(source)
 

@@ -7,6 +7,7 @@
 #include <tuple>
 
 #include "runtime/fields.hpp"
+#include "runtime/fused_arguments.hpp"
 
 namespace tilehound::runtime {
 namespace {
@@ -16,16 +17,19 @@ GemmKind read_kind(const tilehound_gemm_args& args) {
       read_constant(args.layout, "layout", "a TILEHOUND_LAYOUT_ constant",
                     std::array{std::pair{true, true}, std::pair{true, false}, std::pair{false, false},
                                std::pair{false, true}});
-  const GemmKind kind{read_type(args.a_type, "a_type"),
-                      read_type(args.d_type, "d_type"),
-                      a_k_major,
-                      b_k_major,
-                      args.bias != nullptr,
-                      args.beta != 0};
-  if (const Dtype b_type = read_type(args.b_type, "b_type"); b_type != kind.in) {
+  GemmKind kind{read_type(args.a_type, "a_type"),
+                read_type(args.d_type, "d_type"),
+                a_k_major,
+                b_k_major,
+                args.bias != nullptr,
+                args.beta != 0};
+  const Dtype b_type = read_type(args.b_type, "b_type");
+  kind.mixed_fp8 = is_fp8(kind.in) && is_fp8(b_type) && b_type != kind.in;
+  if (b_type != kind.b_type()) {
     throw Refusal(TILEHOUND_UNSUPPORTED, formatted("A is {} and B is {}; they must be of one type",
                                                    gemm::to_string(kind.in), gemm::to_string(b_type)));
   }
+  read_fused_kind(args, kind);
   if (const std::string why = gemm::unsupported(kind); !why.empty())
     throw Refusal(TILEHOUND_UNSUPPORTED, why);
   return kind;
@@ -46,10 +50,7 @@ struct Operand {
 // With canonical strides.
 Operand checked(Operand operand, Purpose purpose) {
   auto& [name, pointer, type, lines, length, batch, ld, stride] = operand;
-  if (pointer == nullptr && purpose == Purpose::kLaunch) {
-    fail(Cause::kBadInput, "{} is null, but this call uses it", name);
-  }
-  check_alignment(pointer, name, size_of(type));
+  check_pointer(pointer, name, size_of(type), purpose);
   if (ld < 0 || (lines > 1 && ld < length)) {
     fail(Cause::kBadInput, "ld{} is {}; with this layout and these sizes it must be at least {}", name, ld,
          length);
@@ -92,16 +93,17 @@ bool batches_collide(const Operand& d) {
 void read_factors(const tilehound_gemm_args& args, Purpose purpose, Call& call) {
   GemmParams& params = call.params;
   const auto factor = [&](std::string_view name, const void* pointer, bool k_major, int64_t other, int64_t ld,
-                          int64_t stride) {
+                          int64_t batch, int64_t stride) {
     if (pointer != nullptr && pointer == args.d) {
       fail(Cause::kBadInput, "d is the same memory as {}; only c may be", name);
     }
     return checked({name, pointer, call.kind.in, k_major ? other : params.k, k_major ? params.k : other,
-                    params.batch, ld, stride},
+                    batch, ld, stride},
                    purpose);
   };
-  const Operand a = factor("a", args.a, call.kind.a_k_major, params.m, args.lda, args.stride_a);
-  const Operand b = factor("b", args.b, call.kind.b_k_major, params.n, args.ldb, args.stride_b);
+  const Operand a =
+      factor("a", args.a, call.kind.a_k_major, params.m, args.lda, call.matrices(), args.stride_a);
+  const Operand b = factor("b", args.b, call.kind.b_k_major, params.n, args.ldb, params.batch, args.stride_b);
   params.alpha = args.alpha;
   std::tie(params.a, params.lda, params.stride_a) = std::tie(a.pointer, a.ld, a.stride);
   std::tie(params.b, params.ldb, params.stride_b) = std::tie(b.pointer, b.ld, b.stride);
@@ -109,8 +111,9 @@ void read_factors(const tilehound_gemm_args& args, Purpose purpose, Call& call) 
 
 void read_output(const tilehound_gemm_args& args, Purpose purpose, Call& call) {
   GemmParams& params = call.params;
+  const int columns = call.kind.output_columns(params.n);
   const Operand d = checked(
-      {"d", args.d, call.kind.out, params.m, params.n, params.batch, args.ldd, args.stride_d}, purpose);
+      {"d", args.d, call.kind.out, params.m, columns, call.matrices(), args.ldd, args.stride_d}, purpose);
   if (batches_collide(d)) {
     fail(Cause::kBadInput,
          "with stride_d {} and ldd {}, the {} matrices of d, each {} by {}, land on each other", d.stride,
@@ -122,7 +125,7 @@ void read_output(const tilehound_gemm_args& args, Purpose purpose, Call& call) {
   if (!call.kind.reads_c) return;
 
   const Operand c = checked(
-      {"c", args.c, call.kind.out, params.m, params.n, params.batch, args.ldc, args.stride_c}, purpose);
+      {"c", args.c, call.kind.out, params.m, columns, call.matrices(), args.ldc, args.stride_c}, purpose);
   if (c.pointer != nullptr && c.pointer == d.pointer && (c.ld != d.ld || c.stride != d.stride)) {
     fail(Cause::kBadInput, "c is d, so ldc and stride_c must be {} and {}, not {} and {}", d.ld, d.stride,
          c.ld, c.stride);
@@ -165,10 +168,14 @@ Call read_call(const tilehound_gemm_args* given, Purpose purpose) {
   if (call.empty()) return call;
 
   // Without a product alpha keeps its default, so that an infinite one cannot turn the empty sum into NaN.
+  if (args.alpha == 0 && is_fp8(call.kind.in))
+    throw Refusal(TILEHOUND_UNSUPPORTED, "alpha is 0, which is not supported with FP8 inputs");
   if (args.alpha == 0) call.params.k = 0;
+  if (const std::string why = gemm::unsupported(call.shape()); !why.empty())
+    throw Refusal(TILEHOUND_UNSUPPORTED, why);
   if (call.params.k > 0) read_factors(args, purpose, call);
   read_output(args, purpose, call);
-
+  read_fused_operands(args, purpose, call);
   read_scratch(args, purpose, call);
   return call;
 }

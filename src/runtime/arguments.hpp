@@ -47,13 +47,14 @@ struct Call {
   size_t scratch_bytes = 0;
 
   bool empty() const { return params.m == 0 || params.n == 0 || params.batch == 0; }
+  int matrices() const { return kind.grouped ? 1 : params.batch; }  // Of A, C and D.
   gemm::Shape shape() const { return {params.m, params.n, params.k, params.batch, kind}; }
 };
 
 // Whether the operands' pointers will be used, or only looked at.
 enum class Purpose { kLaunch, kQuery };
 
-// Allocates nothing unless it throws.
+// Allocates nothing unless it throws, or meets an epilogue's text for the first time.
 Call read_call(const tilehound_gemm_args* given, Purpose purpose);
 
 // Copies the fields of `known` that the caller's struct has room for, and zeroes any that it has beyond them.

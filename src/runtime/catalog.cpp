@@ -33,9 +33,10 @@ bool is_loss(const Comparison& comparison) {
   return best != nullptr && best->us * (1 + comparison.noise) < comparison.us;
 }
 
-// A call with a bias has no "cublas" baseline: frameworks give it to cuBLASLt's heuristic.
+// A call with a bias has no "cublas" baseline: frameworks give it to cuBLASLt's heuristic. What cuBLASLt
+// cannot do in one call has only one of the last two.
 double speedup_over_default(const Comparison& comparison) {
-  for (const std::string_view name : {"cublas", "lt_heuristic"}) {
+  for (const std::string_view name : {"cublas", "lt_heuristic", "unfused", "loop"}) {
     const auto found = std::ranges::find(comparison.baselines, name, &Baseline::name);
     if (found != comparison.baselines.end()) return found->us / comparison.us;
   }

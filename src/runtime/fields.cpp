@@ -14,8 +14,10 @@ size_t read_struct_size(const void* given, size_t least, const char* name) {
 }
 
 Dtype read_type(int32_t value, const char* field) {
-  return read_constant(value, field, "TILEHOUND_F16, TILEHOUND_BF16, TILEHOUND_F32 or TILEHOUND_TF32",
-                       std::array{Dtype::kF16, Dtype::kBf16, Dtype::kF32, Dtype::kTf32}, TILEHOUND_F16);
+  return read_constant(
+      value, field, "a type such as TILEHOUND_F16 or TILEHOUND_BF16",
+      std::array{Dtype::kF16, Dtype::kBf16, Dtype::kF32, Dtype::kTf32, Dtype::kE4m3, Dtype::kE5m2},
+      TILEHOUND_F16);
 }
 
 int read_extent(int64_t value, const char* field, int64_t most) {
@@ -31,6 +33,13 @@ void check_alignment(const void* pointer, std::string_view field, int bytes) {
   if (reinterpret_cast<uintptr_t>(pointer) % static_cast<uintptr_t>(bytes) != 0) {
     fail(Cause::kBadInput, "{} is {}, which is not aligned to {} bytes", field, pointer, bytes);
   }
+}
+
+void check_pointer(const void* pointer, std::string_view field, int alignment, Purpose purpose) {
+  if (pointer == nullptr && purpose == Purpose::kLaunch) {
+    fail(Cause::kBadInput, "{} is null, but this call uses it", field);
+  }
+  check_alignment(pointer, field, alignment);
 }
 
 }  // namespace tilehound::runtime

@@ -16,6 +16,8 @@ size_t read_struct_size(const void* given, size_t least, const char* name);
 Dtype read_type(int32_t value, const char* field);
 int read_extent(int64_t value, const char* field, int64_t most);
 void check_alignment(const void* pointer, std::string_view field, int bytes);
+// Of an operand that the call uses.
+void check_pointer(const void* pointer, std::string_view field, int alignment, Purpose purpose);
 
 template <class Struct>
 Struct read_struct(const Struct* given, Struct defaults, size_t least, const char* name) {

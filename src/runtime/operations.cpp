@@ -64,9 +64,12 @@ std::vector<Candidate> Gemm::rank(const Call& call, const Target& target, Scratc
 
 std::string Gemm::describe(const Call& call) {
   const std::string_view epilogue = gemm::epilogue_name(call.kind);
-  return formatted("{}x{}x{} {} to {} {}{}{}", call.params.m, call.params.n, call.params.k,
-                   gemm::to_string(call.kind.in), gemm::to_string(call.kind.out),
-                   gemm::layout_name(call.kind), epilogue.empty() ? "" : " ", epilogue);
+  std::string text = formatted("{}x{}x{} {} to {} {}{}{}", call.params.m, call.params.n, call.params.k,
+                               gemm::to_string(call.kind.in), gemm::to_string(call.kind.out),
+                               gemm::layout_name(call.kind), epilogue.empty() ? "" : " ", epilogue);
+  if (is_fp8(call.kind.in)) text += formatted(" scales={}", gemm::to_string(call.kind.scaling));
+  if (call.kind.grouped) text += formatted(" groups={}", call.params.batch);
+  return text;
 }
 
 attention::Query first_choice_query(const AttentionCall& call, const gpu::Device& device, Mode mode,

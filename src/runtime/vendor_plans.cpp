@@ -9,6 +9,11 @@ namespace {
 
 bool is_as_allocated(const void* pointer) { return reinterpret_cast<uintptr_t>(pointer) % 256 == 0; }
 
+bool lie_alike(const Scales& given, const Scales& dense) {
+  return is_as_allocated(given.data) && given.line_stride == dense.line_stride &&
+         given.block_stride == dense.block_stride && given.batch_stride == dense.batch_stride;
+}
+
 }  // namespace
 
 bool VendorPlan::launch(const Call& call, CUstream stream) const {
@@ -30,6 +35,7 @@ bool is_as_tuned(const Call& call, const gemm::Shape& tuned) {
          params.ldb == dense.ldb && params.stride_b == dense.stride_b && params.ldd == dense.ldd &&
          params.stride_d == dense.stride_d &&
          (!call.kind.reads_c || (params.ldc == dense.ldc && params.stride_c == dense.stride_c)) &&
+         lie_alike(params.a_scales, dense.a_scales) && lie_alike(params.b_scales, dense.b_scales) &&
          std::ranges::all_of(std::array<const void*, 5>{params.a, params.b, params.c, params.bias, params.d},
                              is_as_allocated);
 }

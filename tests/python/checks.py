@@ -1,3 +1,4 @@
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -14,6 +15,24 @@ def whole_numbers(*shape: int, device: str = "cpu", dtype: torch.dtype = torch.b
 
 def assert_exact(result: Tensor, expected: Tensor) -> None:
     torch.testing.assert_close(result, expected.to(result.dtype), rtol=0, atol=0)
+
+
+def plain_activation(x: Tensor, name: str | None) -> Tensor:
+    """By the textbook formulas."""
+    if name is None:
+        return x
+    if "glu" in name:
+        gate, up = x.chunk(2, -1)
+        return plain_activation(gate, name.replace("swi", "si").replace("glu", "lu")) * up
+    return (
+        x
+        * {
+            "relu": x > 0,
+            "silu": 1 / (1 + torch.exp(-x)),
+            "gelu": (1 + torch.erf(x / math.sqrt(2))) / 2,
+            "gelu_tanh": (1 + torch.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))) / 2,
+        }[name]
+    )
 
 
 def plain_attention(

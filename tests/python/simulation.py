@@ -7,17 +7,18 @@ from collections import Counter
 from types import SimpleNamespace
 
 import torch
-from checks import plain_attention
+from checks import plain_activation, plain_attention
 from torch import Tensor
 
 from tilehound._native import Attention, Call
 
 UNTUNED, OPERANDS = 1, 3  # TILEHOUND_MISS_...
+TYPES = {1: torch.float16, 2: torch.bfloat16, 3: torch.float32, 5: torch.float8_e4m3fn, 6: torch.float8_e5m2}
 
 
 def _view(dtype_code: int, address: int, shape: tuple[int, ...], strides: tuple[int, ...]) -> Tensor:
     span = 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
-    dtype = {1: torch.float16, 2: torch.bfloat16, 3: torch.float32}[dtype_code]
+    dtype = TYPES[dtype_code]
     memory = (ctypes.c_uint8 * (span * dtype.itemsize)).from_address(address)
     return torch.frombuffer(memory, dtype=dtype).as_strided(shape, strides)
 
@@ -43,6 +44,47 @@ def evaluate(call: Call, a: int, b: int, c: int, bias: int, d: int) -> None:
     if bias:
         result += _view(call.dtype, bias, (call.n,), (1,)).double()
     _matrices(call, d, call.m, call.n, True, call.ldd, call.stride_d).copy_(result)
+
+
+def evaluate_fused(call: Call, addresses: list[int]) -> None:
+    """The same for a call with an epilogue of steps, scales or groups, from the bytes of its struct."""
+    a, b, c, bias, d, a_scales, b_scales, group_ends = addresses
+    fields = struct.unpack("N4i3q6q2f2qq5qPNPPP2i4q4qPq", bytes(call))
+    a_type, b_type, d_type, layout = fields[1:5]
+    epilogue, scaling, stride_bias = fields[26], fields[29], fields[40]
+    a_strides, b_strides = fields[32:35], fields[36:39]
+    steps = ctypes.string_at(epilogue).decode().split("+")
+    assert ("bias" in steps, "residual" in steps) == (bias != 0, call.beta != 0)
+    assert bool(scaling) == (a_type > 4) and (group_ends or call.batch == 1)
+    assert not scaling or (layout == 0 and (a | b | call.lda | call.ldb | call.k) % 16 == 0)
+    assert not group_ends or layout < 2
+
+    def scales(address: int, strides: tuple[int, ...], group: int, lines: int, width: int) -> Tensor | float:
+        """One for each element of lines x K."""
+        if not scaling:
+            return 1.0
+        line = torch.arange(lines).unsqueeze(1) // (width if scaling == 3 else 1) * (scaling > 1)
+        block = torch.arange(call.k) // 128 * (scaling == 3)
+        places = line * strides[0] + block * strides[1] + group * strides[2]
+        return _view(3, address, (int(places.max()) + 1,), (1,))[places].double()
+
+    left = _view(a_type, a, (call.m, call.k), (call.lda, 1) if layout < 2 else (1, call.lda)).double()
+    left *= scales(a_scales, a_strides, 0, call.m, 1)
+    weight_strides = (call.stride_b, *((call.ldb, 1) if layout in (0, 3) else (1, call.ldb)))
+    weights = _view(b_type, b, (call.batch, call.n, call.k), weight_strides).double()
+    ends = (ctypes.c_int32 * call.batch).from_address(group_ends)[:] if group_ends else [call.m]
+    output, start = _view(d_type, d, (call.m, call.ldd), (call.ldd, 1)).fill_(math.nan), 0
+    for group, end in enumerate(ends):
+        rows = slice(start, start := max(start, min(end, call.m)))
+        result = left[rows] @ (weights[group] * scales(b_scales, b_strides, group, call.n, 128)).T
+        for step in steps:
+            if step == "bias":
+                result += _view(d_type, bias, (call.batch, call.n), (stride_bias, 1))[group].double()
+            elif step == "residual":
+                result += _view(d_type, c, output.shape, (call.ldc, 1)).double()
+            elif step != "none":
+                result = plain_activation(result, step)
+        output[rows] = result
 
 
 def evaluate_attention(call: Attention) -> None:
@@ -97,6 +139,14 @@ class SimulatedGpu:
         with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
             evaluate(call, a, b, c, bias, d)
         self.launches.append((call, (a, b, c, bias, d)))
+
+    def launch_fused(
+        self, call: Call, addresses: list[int], scratch: int, scratch_bytes: int, _: int
+    ) -> None:
+        assert scratch_bytes == self.prepare(call) and scratch % 16 == 0
+        with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
+            evaluate_fused(call, addresses)
+        self.launches.append((call, tuple(addresses[:5])))
 
     def prepare_attention(self, call: Attention) -> int:
         return self.SCRATCH_BYTES

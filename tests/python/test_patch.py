@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn.utils import prune
 
 import tilehound
-from tilehound import _gpus, _patch
+from tilehound import _gpus, _layer
 
 
 def two_layers() -> nn.Sequential:
@@ -64,8 +64,8 @@ def test_a_declined_size_is_remembered_until_something_changes(
         layer(x)
     simulated.speedups = {(4, 16, 8): 1.1, (2, 16, 8): 1.1}
     with monkeypatch.context() as context, counting(fallback=2, fallback_untuned=2):
-        context.setattr(_patch, "product", None)
-        context.setattr(_patch, "lasting_objection", None)
+        context.setattr(_layer, "product", None)
+        context.setattr(_layer, "lasting_objection", None)
         layer(x)
         layer(x.view(2, 2, 8))
     with counting(own=2):

@@ -20,6 +20,12 @@ Call call_of(const Args& args) { return read_call(&args, Purpose::kLaunch); }
 
 void* odd_pointer(uintptr_t address = 4097) { return reinterpret_cast<void*>(address); }
 
+void make_fp8(Args& args) {
+  args.a_type = args.b_type = TILEHOUND_E4M3;
+  args.scaling = TILEHOUND_SCALING_ROW;
+  args.a_scales = args.b_scales = {&args.alpha, 1};
+}
+
 bool last_error_has(std::string_view text) {
   return std::string_view(tilehound_last_error()).find(text) != std::string_view::npos;
 }
@@ -61,6 +67,30 @@ TEST(Arguments, EachFaultIsNamed) {
       {[](Args& args) { args.stride_d = 0; }, "land on each other"},
       {[](Args& args) { args.c = args.d, args.ldc = 9; }, "c is d"},
       {[](Args& args) { args.a = args.d; }, "the same memory as a"},
+      {[](Args& args) { args.epilogue = "silu(acc + bias"; }, "ends at position 16"},
+      {[](Args& args) { args.epilogue = "relu+residual"; }, "bias is set, but no epilogue uses a bias"},
+      {[](Args& args) { args.epilogue = "bias+relu"; }, "beta is set"},
+      {[](Args& args) { args.epilogue = "bias+residual", args.bias = nullptr; }, "but bias is null"},
+      {[](Args& args) { args.epilogue = "bias+residual", args.beta = 0; }, "but beta is 0"},
+      {[](Args& args) { args.epilogue = "row_scale+bias+residual"; }, "but row_scale is null"},
+      {[](Args& args) { args.column_scale = &args.alpha; }, "column_scale is set"},
+      {[](Args& args) { args.epilogue = "bias+swiglu+residual", args.ldd = 3; }, "at least 4"},
+      {[](Args& args) { args.epilogue = "bias+swiglu+residual", args.n = 7; }, "N is 7",
+       TILEHOUND_UNSUPPORTED},
+      {[](Args& args) { args.scaling = 4; }, "scaling is 4"},
+      {[](Args& args) { args.fast_accumulation = 1; }, "for FP8 inputs", TILEHOUND_UNSUPPORTED},
+      {[](Args& args) { args.a_scales.data = &args.alpha; }, "for FP8 inputs"},
+      {[](Args& args) { make_fp8(args), args.b_type = TILEHOUND_E5M2; }, "the context pointer is null"},
+      {[](Args& args) { make_fp8(args), args.scaling = 0; }, "need tensor, row", TILEHOUND_UNSUPPORTED},
+      {[](Args& args) { make_fp8(args), args.k = 8; }, "K is 8", TILEHOUND_UNSUPPORTED},
+      {[](Args& args) { make_fp8(args), args.alpha = 0; }, "alpha is 0", TILEHOUND_UNSUPPORTED},
+      {[](Args& args) { make_fp8(args), args.ldb = 24; }, "of b to be multiples", TILEHOUND_UNSUPPORTED},
+      {[](Args& args) { make_fp8(args), args.b_scales.data = nullptr; }, "b_scales is null"},
+      {[](Args& args) { make_fp8(args), args.a_scales.line_stride = -1; }, "a_scales.line_stride is -1"},
+      {[](Args& args) { args.stride_bias = 8; }, "only groups"},
+      {[](Args& args) { args.group_ends = &args.layout, args.stride_d = 0; }, "the context pointer is null"},
+      {[](Args& args) { args.group_ends = &args.layout, args.batch = 513; }, "513 groups",
+       TILEHOUND_UNSUPPORTED},
       {[](Args& args) { args.scratch_bytes = 16; }, "scratch is null"},
       {[](Args& args) { args.scratch_bytes = 16, args.scratch = odd_pointer(8); }, "not aligned to 16"},
   };

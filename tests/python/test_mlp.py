@@ -1,0 +1,156 @@
+"""patch's fusing of gated MLPs."""
+
+import copy
+import io
+import pickle
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import pytest
+import torch
+from checks import assert_exact, counting, whole_numbers
+from simulation import SimulatedGpu
+from torch import Tensor, nn
+from torch.nn import functional
+
+import tilehound
+from tilehound import _mlp, _tune
+
+
+class Mlp(nn.Module):
+    """Its fused problem is Mx64x16. Its values are small enough for every step to be exact."""
+
+    def __init__(self, bias: bool = False, act: nn.Module | None = None) -> None:
+        super().__init__()
+        self.w3, self.w1 = nn.Linear(16, 32, bias), nn.Linear(16, 32, bias)
+        self.w2, self.act = nn.Linear(32, 16, bias), act or nn.ReLU()
+        for parameter in self.parameters():
+            parameter.data = whole_numbers(*parameter.shape).sign()
+
+    def forward(self, x: Tensor) -> Any:
+        return self.w2(self.act(self.w1(x)) * self.w3(x))
+
+
+@pytest.fixture
+def x(simulated: SimulatedGpu) -> Tensor:
+    simulated.speedups = {(4, 64, 16): 1.1}
+    return whole_numbers(2, 2, 16).sign()
+
+
+@pytest.mark.parametrize("bias", [False, True])
+@torch.no_grad()
+def test_a_gated_mlp_is_fused_and_keeps_its_parameters(x: Tensor, bias: bool) -> None:
+    model = Mlp(bias)
+    parameters, state, expected = list(model.parameters()), copy.deepcopy(model.state_dict()), model(x)
+    tilehound.patch(tilehound.patch(model))
+    assert list(map(id, model.parameters())) == list(map(id, parameters))
+    assert isinstance(model, Mlp) and type(model).__name__ == "Mlp"
+    torch.testing.assert_close(model.state_dict(), state, rtol=0, atol=0)
+    assert all(each.untyped_storage().nbytes() == each.nbytes for each in parameters)
+    with counting(own=2, fallback=2):
+        assert_exact(model(x), expected)
+        model.w3.weight.neg_()
+        model.load_state_dict(state)
+        assert_exact(model(x), expected)
+    with counting(fallback=6):
+        assert_exact(model(x[0]), expected[0])
+        assert_exact(model(x=x), expected)
+
+
+@torch.no_grad()
+def test_copied_saved_and_converted_models_are_fused_again(x: Tensor) -> None:
+    model, file = tilehound.patch(Mlp(True)), io.BytesIO()
+    torch.save(model, file)
+    file.seek(0)
+    expected = Mlp.forward(model, x)
+    for twin in (
+        copy.deepcopy(model),
+        tilehound.patch(pickle.loads(pickle.dumps(model))),
+        tilehound.patch(torch.load(file, weights_only=False)),
+        model.float().bfloat16(),
+    ):
+        with counting(own=1, fallback=1):
+            assert_exact(twin(x), expected)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda model: model.w1.register_forward_hook(lambda _, inputs, output: -output),
+        lambda model: model.act.register_forward_pre_hook(lambda _, inputs: -inputs[0]),
+        lambda model: setattr(model, "act", nn.Identity()),
+        lambda model: setattr(model.w3, "weight", nn.Parameter(-model.w3.weight)),
+        lambda model: setattr(model.w3, "bias", nn.Parameter(model.w3.weight[:, 0])),
+        lambda model: vars(model.w3).update(forward=model.w1.forward),
+    ],
+)
+@torch.no_grad()
+def test_hooks_and_later_changes_take_effect(x: Tensor, change: Callable[[Mlp], object]) -> None:
+    model = tilehound.patch(Mlp())
+    before = model(x)
+    change(model)
+    assert_exact(model(x), Mlp.forward(model, x))
+    assert not torch.equal(model(x), before)
+
+
+def test_gradients_the_compiler_and_shared_memory_keep_the_layers_apart(x: Tensor) -> None:
+    model, held = tilehound.patch(Mlp()), Mlp()
+    with counting(fallback=3):
+        model(x).sum().backward()
+    assert model.w1.weight.grad is not None
+    view = held.w1.weight.detach()
+    with torch.no_grad(), counting(fallback=6):
+        tilehound.patch(held)(x)
+        tilehound.patch(Mlp(), fuse=False)(x)
+    assert view.data_ptr() == held.w1.weight.data_ptr()
+    with torch.no_grad():
+        assert_exact(torch.compile(model, fullgraph=True, backend="aot_eager")(x), model(x))
+
+
+@pytest.mark.parametrize(
+    ("forward", "activation"),
+    [
+        (lambda self, x: self.w2(self.w3(x) * functional.silu(self.w1(x))), "swiglu"),
+        (lambda self, x: self.w2(self.act(self.w1(x)) * self.w3(x)), "geglu_tanh"),
+        (lambda self, x: self.w2(functional.gelu(self.w1(x)) * self.w3(x)), "geglu"),
+        (lambda self, x: self.w2(self.act(self.w1(x)) + self.w3(x)), None),
+        (lambda self, x: self.w2(self.act(self.w1(x) * self.w3(x))), None),
+        (lambda self, x: self.w2(self.act(self.w1(x)) * self.w1(x)), None),
+        (lambda self, x: self.w2(self.w1(x).tanh() * self.w3(x)), None),
+        (lambda self, x: self.w2(self.act(self.w1(x)) * self.w3(x)) + x, None),
+        (lambda self, x: (self.w2(self.act(self.w1(x)) * self.w3(x)), None), None),
+        (lambda self, x: x if self.training else self.w2(self.act(self.w1(x)) * self.w3(x)), None),
+        (lambda self, x: setattr(self, "last", x) or self.w2(self.act(self.w1(x)) * self.w3(x)), None),
+    ],
+)
+def test_a_module_is_known_by_what_it_computes(forward: Any, activation: str | None) -> None:
+    parts = _mlp.recognise(type("Other", (Mlp,), {"forward": forward})(act=nn.GELU("tanh")).eval())
+    assert (parts and parts[:4]) == (activation and ("w1", "w3", "w2", activation))
+
+
+def test_tuning_a_model_includes_its_fused_problem() -> None:
+    model = Mlp(True, nn.SiLU())
+    assert "64,16,bf16,bias+swiglu" in _tune._layer_table(model, None, True).split()
+    assert "glu" not in _tune._layer_table(model, torch.float32, True)
+
+
+@torch.no_grad()
+def test_a_transformers_mlp_is_fused_and_saved_whole(
+    cuda: str, tmp_path: Path, monkeypatch: pytest.MonkeyPatch
+) -> None:
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 128, "intermediate_size": 256, "num_attention_heads": 2, "vocab_size": 64}
+    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes, num_hidden_layers=1))
+    model.save_pretrained(tmp_path / "stock")
+    model = tilehound.patch(
+        transformers.LlamaForCausalLM.from_pretrained(tmp_path / "stock", dtype=torch.bfloat16)
+    )
+    mlp, x = model.to(cuda).model.layers[0].mlp, torch.randn(5, 128, device=cuda, dtype=torch.bfloat16)
+    monkeypatch.setattr(_mlp, "_verdict", lambda *_: "")  # As if it had a winner.
+    with counting(own=1, fallback=1):
+        result = mlp(x)
+    torch.testing.assert_close(result, mlp(x=x), rtol=0, atol=0.02 * float(result.abs().max()))
+    model.save_pretrained(tmp_path / "patched")
+    loaded = transformers.LlamaForCausalLM.from_pretrained(tmp_path / "patched").to(cuda)
+    torch.testing.assert_close(loaded.state_dict(), model.state_dict(), rtol=0, atol=0)
