@@ -60,6 +60,7 @@ std::array<Product, 2> gradients_of(const Product& forward) {
                  {.a_k_major = !kind.a_k_major, .b_k_major = false, .d_row_major = !kind.b_k_major})};
   for (Product& gradient : gradients) {
     gradient.batch = forward.batch;
+    gradient.groups = forward.groups;
     gradient.dtype = forward.dtype;
     gradient.out_dtype = default_output(forward.dtype);
     gradient.epilogue = "none";
@@ -134,7 +135,7 @@ Product Collector::filled_in(Product product) {
       choose("--out-dtype", product.out_dtype, options_.out_dtype, default_output(product.dtype));
   product.layout = choose("--layout", canonical_layout(product.layout), options_.layout, "tn");
   product.epilogue = choose("--epilogue", product.epilogue, options_.epilogue, "none");
-  if (is_one_of(product.dtype, {"e4m3", "e5m2"})) {
+  if (is_fp8_name(product.dtype)) {
     product.scales = choose("--scales", lowercase(product.scales), options_.scales, "tensor");
     product.accumulate = choose("--accumulate", lowercase(product.accumulate), options_.accumulate, "");
   } else if (!options_.scales.empty() || !options_.accumulate.empty()) {
@@ -155,7 +156,7 @@ void Collector::add(const Product& stated) {
   if (product.m) return merge_with_gradients();
 
   for (const int64_t tokens : token_counts()) {
-    product.m = tokens;
+    product.m = tokens * product.rows_per_token;
     merge_with_gradients();
     check_limits();
   }
@@ -210,8 +211,8 @@ void Collector::merge(ProblemPtr problem, int64_t calls) {
 
 void Collector::merge_unsupported(const Product& product, const std::string& reason) {
   const std::string key =
-      formatted("{} {} {} {} {} {} {} {} {}", *product.m, product.n, product.k, product.batch, product.dtype,
-                product.out_dtype, product.layout, product.epilogue, reason);
+      formatted("{} {} {} {} {} {} {} {} {} {}", *product.m, product.n, product.k, product.batch,
+                product.groups, product.dtype, product.out_dtype, product.layout, product.epilogue, reason);
   const auto [place, is_new] = unsupported_index_.try_emplace(key, workload_.unsupported.size());
   if (is_new) {
     std::vector<Problem::Field> fields = {{"op", "gemm"},
@@ -223,6 +224,7 @@ void Collector::merge_unsupported(const Product& product, const std::string& rea
                                           {"out_dtype", product.out_dtype},
                                           {"layout", product.layout},
                                           {"epilogue", product.epilogue == "none" ? "" : product.epilogue}};
+    if (product.groups > 0) fields.emplace_back("groups", product.groups);
     workload_.unsupported.push_back({std::move(fields), 0, printable(reason)});
   }
   add_calls(workload_.unsupported[place->second].calls, product.calls);

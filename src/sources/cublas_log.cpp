@@ -73,7 +73,7 @@ std::optional<Product> logged_product(const LoggedCall& call) {
   Product product = blas_product(*m, *n, *k, transa != "CUBLAS_OP_N", transb != "CUBLAS_OP_N");
   product.batch = *batch;
   const std::string_view type = type_by_letter(call.function.front());
-  set_recorded_types(product, call.value("Atype", type), call.value("Btype", type),
+  set_recorded_types(product, call.value("Btype", type), call.value("Atype", type),
                      call.value("Ctype", type));
   set_recorded_compute(product, call.value("computeType"));
   if (batched && !contains(call.function, "strided")) {

@@ -49,13 +49,29 @@ std::optional<LtMatrix> lt_matrix(std::string_view call, std::string_view openin
 
 void set_lt_epilogue(Product& product, std::string_view name, bool reads_c, bool d_row_major) {
   if (name.starts_with("EPILOGUE_")) name.remove_prefix(9);
-  const bool bias = name == "BIAS";
-  product.epilogue = epilogue_of(reads_c, bias);
-  if (bias && d_row_major) product.obstacle = "a bias for each row of the output is not supported";
-  if (!bias && name != "DEFAULT") {
+  if (!is_one_of(name, {"DEFAULT", "BIAS", "RELU", "RELU_BIAS", "GELU", "GELU_BIAS"})) {
     product.epilogue = lowercase(name);
     std::erase_if(product.epilogue, [](char c) { return (c < 'a' || c > 'z') && c != '_'; });
     product.obstacle = formatted("the epilogue {} is not supported", in_quotes(product.epilogue));
+    return;
+  }
+  const bool bias = name.ends_with("BIAS");
+  product.epilogue = epilogue_of(reads_c, bias);
+  if (name.starts_with("RELU")) add_step(product, "relu");
+  if (name.starts_with("GELU")) add_step(product, "gelu_tanh");
+  if (bias && d_row_major) product.obstacle = "a bias for each row of the output is not supported";
+}
+
+// The modes are those of the product's own A and B.
+void set_lt_scales(Product& product, std::string_view a, std::string_view b) {
+  if (a == "SCALAR_32F" && b == a) {
+    product.scales = "tensor";
+  } else if (a == "OUTER_VEC_32F" && b == a) {
+    product.scales = "row";
+  } else if (a == "VEC128_32F" && b == "BLK128x128_32F") {
+    product.scales = "block";
+  } else {
+    product.obstacle = formatted("the scales {} with {} are not supported", in_quotes(a), in_quotes(b));
   }
 }
 
@@ -81,7 +97,18 @@ std::optional<Product> lt_product(std::string_view call) {
   const bool reads_c = !beta->starts_with("0X") && !beta->starts_with("0x") &&
                        beta->substr(0, beta->find('e')).find_first_of("123456789") != kNowhere;
   set_lt_epilogue(product, lt_field(*compute, "epilogue=", "DEFAULT"), reads_c, d->row_major);
-  set_recorded_types(product, a->type, b->type, d->type);
+  std::pair types(a->type, b->type);
+  std::pair modes(lt_field(*compute, "aScaleMode=", "SCALAR_32F"),
+                  lt_field(*compute, "bScaleMode=", "SCALAR_32F"));
+  if (!d->row_major) {
+    std::swap(types.first, types.second);
+    std::swap(modes.first, modes.second);
+  }
+  set_recorded_types(product, types.first, types.second, d->type);
+  if (is_fp8_name(product.dtype)) {
+    set_lt_scales(product, modes.first, modes.second);
+    product.accumulate = lt_field(*compute, "fastAccumulationFlag=", "0") == "0" ? "accurate" : "fast";
+  }
   set_recorded_compute(product, lt_field(*compute, "computeType=", ""));
   if (!a->strided || !b->strided || !d->strided) {
     product.obstacle = "tiled orders and arrays of pointers are not supported";

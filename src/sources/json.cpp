@@ -92,7 +92,11 @@ Product cutlass_product(const Json& entry) {
   }
   const bool reads_c = beta.is_number() && beta.get<double>() != 0;
   if (beta.is_number()) product.epilogue = epilogue_of(reads_c, false);
-  set_recorded_types(product, text("dtype_a"), text("dtype_b"), text("dtype_d"));
+  const bool exchanged = layout[2] == 'n';
+  set_recorded_types(product, text(exchanged ? "dtype_b" : "dtype_a"),
+                     text(exchanged ? "dtype_a" : "dtype_b"), text("dtype_d"));
+  if (is_fp8_name(product.dtype) && is_one_of(scalar_text(member(entry, "use_fast_acc")), {"true", "1"}))
+    product.accumulate = "fast";
   if (reads_c && !member(entry, "dtype_c").is_null() && known_dtype(text("dtype_c")) != product.out_dtype) {
     product.obstacle = "a C of another type than D is not supported";
   }

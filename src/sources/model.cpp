@@ -57,14 +57,18 @@ class LayerList {
     if (block.quantized) {
       product.out_dtype = known_dtype(dtype_).value_or("f16");
       product.dtype = model_.quantization;
-      product.obstacle = formatted("{} weights are not supported; --dtype bf16 reads the model unquantised",
-                                   model_.quantization);
+      if (is_fp8_name(product.dtype)) {
+        product.scales = model_.scales;
+      } else {
+        product.obstacle = formatted("{} weights are not supported; --dtype bf16 reads the model unquantised",
+                                     model_.quantization);
+      }
     }
     if (block.routed) {
-      if (!block.quantized) product.dtype = known_dtype(dtype_).value_or("f16");
-      product.obstacle =
-          formatted("experts are not supported (each token passes {} of {}, which are of this size)",
-                    model_.experts.per_token, model_.experts.count);
+      product.groups = model_.experts.count;
+      product.rows_per_token = std::max<int64_t>(model_.experts.per_token, 1);
+      if (model_.experts.per_token == 0)
+        product.obstacle = "the config has no num_experts_per_tok, so the experts' rows are unknown; add it";
     }
     products_.push_back(std::move(product));
   }
@@ -107,9 +111,16 @@ class LayerList {
 
   void add_mlp(const Block& block, int64_t whole_inner) {
     const int64_t inner = share(whole_inner, "the width of the MLP");
-    add_fused(block, std::vector<int64_t>(model_.architecture.gated ? 2 : 1, inner),
-              model_.architecture.mlp_bias);
-    add(block, model_.hidden, inner, model_.architecture.mlp_bias);
+    const bool bias = model_.architecture.mlp_bias;
+    GemmKind asked;
+    gemm::set_epilogue(asked, options_.epilogue);
+    if (model_.architecture.gated && asked.gated()) {
+      add(block, 2 * inner, model_.hidden, bias);
+      products_.back().epilogue = (bias && !asked.bias ? "bias+" : "") + options_.epilogue;
+    } else {
+      add_fused(block, std::vector<int64_t>(model_.architecture.gated ? 2 : 1, inner), bias);
+    }
+    add(block, model_.hidden, inner, bias);
   }
 
   void add_experts() {

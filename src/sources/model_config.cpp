@@ -4,6 +4,7 @@
 #include <map>
 #include <nlohmann/json.hpp>
 
+#include "sources/product.hpp"
 #include "sources/text.hpp"
 
 namespace tilehound::sources {
@@ -91,6 +92,46 @@ void describe_architecture(const Json& config, ModelConfig& model) {
   architecture.mlp_bias = bias({"mlp_bias"}, architecture.mlp_bias);
 }
 
+void describe_blocks(const Json& sizes, ModelConfig& model) {
+  model.scales = "block";
+  if (sizes != Json::array({128, 128})) model.quantization += " (in blocks other than 128 by 128)";
+}
+
+// compressed-tensors gives each group of layers a scheme. It is FP8 only if all have the same one.
+void describe_compressed_tensors(const Json& groups, ModelConfig& model) {
+  const auto scheme_of = [](const Json& group) {
+    return std::tie(member(group, "weights"), member(group, "input_activations"));
+  };
+  const auto is_float8 = [](const Json& part) {
+    return first_text(part, {"type"}) == "float" && scalar_text(member(part, "num_bits")) == "8";
+  };
+  if (!groups.is_object() || groups.empty()) return;
+  const auto scheme = scheme_of(groups.front());
+  const auto& [weights, inputs] = scheme;
+  if (!is_float8(weights) || !is_float8(inputs) ||
+      std::ranges::any_of(groups, [&](const Json& group) { return scheme_of(group) != scheme; })) {
+    return;
+  }
+  const std::string strategy = first_text(weights, {"strategy"});
+  if (!is_one_of(strategy, {"", "tensor", "channel", "block"})) return;
+  model.quantization = "e4m3";
+  model.scales = strategy == "channel" || first_text(inputs, {"strategy"}) == "token" ? "row" : "tensor";
+  if (strategy == "block") describe_blocks(member(weights, "block_structure"), model);
+}
+
+void describe_format(const Json& quantization, ModelConfig& model) {
+  const std::string method = first_text(quantization, {"fmt", "quant_algo", "quant_method"});
+  model.quantization = known_dtype(method).value_or(method.empty() ? "quantised" : method);
+  if (is_one_of(method, {"fbgemm_fp8", "fp8_per_channel_per_token"})) {
+    model.quantization = "e4m3";
+    model.scales = "row";
+  } else if (!is_fp8_name(model.quantization)) {
+    describe_compressed_tensors(member(quantization, "config_groups"), model);
+  } else if (const Json& sizes = member(quantization, "weight_block_size"); !sizes.is_null()) {
+    describe_blocks(sizes, model);
+  }
+}
+
 void describe_types(const Json& outer, const Json& config, ModelConfig& model) {
   model.dtype = first_text(config, {"dtype", "torch_dtype"});
   if (model.dtype.empty()) model.dtype = first_text(outer, {"dtype", "torch_dtype"});
@@ -100,8 +141,7 @@ void describe_types(const Json& outer, const Json& config, ModelConfig& model) {
   const Json& quantization =
       member(config.contains("quantization_config") ? config : outer, "quantization_config");
   if (!quantization.is_object()) return;
-  const std::string method = first_text(quantization, {"fmt", "quant_algo", "quant_method"});
-  model.quantization = known_dtype(method).value_or(method.empty() ? "quantised" : method);
+  describe_format(quantization, model);
   model.attention_quantized = true;
   for (const char* list : {"modules_to_not_convert", "ignore", "ignored_layers", "exclude_modules"}) {
     for (const Json& item : member(quantization, list)) {
@@ -237,8 +277,8 @@ void describe_mlp(const Json& config, int64_t layers, ModelConfig& model) {
       optional_size(config, {"num_local_experts", "num_experts", "n_routed_experts", "moe_num_experts"});
   if (experts.count > 1) {
     if (!config.contains("hybrid_override_pattern")) experts.layers = count_expert_layers(config, layers);
-    experts.per_token =
-        optional_size(config, {"num_experts_per_tok", "experts_per_token", "moe_topk", "moe_k"});
+    experts.per_token = optional_size(config, {"num_experts_per_tok", "experts_per_token", "moe_topk",
+                                               "moe_k", "moe_top_k", "top_k_experts"});
     experts.inner =
         required_size(config, {"moe_intermediate_size", "expert_intermediate_size", "intermediate_size"});
     experts.shared_inner =

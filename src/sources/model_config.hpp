@@ -40,6 +40,7 @@ struct ModelConfig {
   Architecture architecture;
   std::string dtype;         // Empty if the config has none.
   std::string quantization;  // The weights' format; empty if they are not quantised.
+  std::string scales;        // Of FP8 weights; empty if the config leaves them open.
   bool attention_quantized = false;
 
   int64_t hidden = 0;

@@ -169,6 +169,11 @@ std::string epilogue_of(bool reads_c, bool bias) {
   return reads_c || bias ? std::string(gemm::epilogue_name({.bias = bias, .reads_c = reads_c})) : "none";
 }
 
+void add_step(Product& product, std::string_view step) {
+  product.epilogue =
+      product.epilogue == "none" ? std::string(step) : formatted("{}+{}", product.epilogue, step);
+}
+
 std::optional<std::string> known_dtype(std::string_view spelling) {
   std::string key = squeezed(spelling);
   for (const std::string_view prefix : {"torch", "c10", "cuda"}) {
@@ -191,6 +196,8 @@ std::optional<std::string> known_dtype(std::string_view spelling) {
   return {};
 }
 
+bool is_fp8_name(std::string_view dtype) { return is_one_of(dtype, {"e4m3", "e5m2"}); }
+
 void set_recorded_types(Product& product, std::string_view a, std::string_view b, std::string_view out) {
   const auto name = [&](std::string_view spelling) {
     const std::optional<std::string> known = known_dtype(spelling);
@@ -199,13 +206,10 @@ void set_recorded_types(Product& product, std::string_view a, std::string_view b
   };
   product.dtype = name(a);
   product.out_dtype = out == a ? product.dtype : name(out);
-  if (is_one_of(product.dtype, {"e4m3", "e5m2"})) {
-    product.obstacle = formatted(
-        "{} inputs are not read from records, whose scales are unknown; type the shape, with --dtype and "
-        "--scales",
-        product.dtype);
-  }
-  if (const std::string other = b == a ? product.dtype : name(b); other != product.dtype) {
+  const std::string other = b == a ? product.dtype : name(b);
+  if (is_fp8_name(product.dtype) && is_fp8_name(other)) {
+    product.b_dtype = other;
+  } else if (other != product.dtype) {
     product.obstacle = formatted("operands of two types ({} and {}) are not supported", product.dtype, other);
   }
 }

@@ -27,7 +27,8 @@ struct Product {
   std::string b_dtype;   // These three are for FP8.
   std::string scales;
   std::string accumulate;
-  int64_t groups = 0;  // 0 if it is not grouped. M then counts the rows of all groups.
+  int64_t groups = 0;          // 0 if it is not grouped. M then counts the rows of all groups.
+  int64_t rows_per_token = 1;  // Where M is open: the experts that each token passes.
 };
 
 // How the matrices of D[m, n] = A[m, k] @ B[k, n] lie in memory.
@@ -44,12 +45,18 @@ Product product_of(int64_t m, int64_t n, int64_t k, Storage storage);
 Product blas_product(int64_t m, int64_t n, int64_t k, bool transpose_a, bool transpose_b);
 
 std::string epilogue_of(bool reads_c, bool bias);
+// Such as "relu", after an epilogue that epilogue_of gave.
+void add_step(Product& product, std::string_view step);
 
 // tilehound's name for a type as cuBLAS, PyTorch or CUTLASS spell it, also for those that it cannot run, such
-// as "e4m3". Nothing for any other word.
+// as "e2m1". Nothing for any other word.
 std::optional<std::string> known_dtype(std::string_view spelling);
 
-// The types as a library's record names them. One that is unknown, or a mixed pair, becomes the obstacle.
+// For a name that known_dtype gave.
+bool is_fp8_name(std::string_view dtype);
+
+// The types of the product's own A, B and D, as a library's record names them. One that is unknown, or a
+// mixed pair other than FP8's, becomes the obstacle.
 void set_recorded_types(Product& product, std::string_view a, std::string_view b, std::string_view out);
 // After the types. `compute` is cuBLAS's compute type, by which a program asks for TF32.
 void set_recorded_compute(Product& product, std::string_view compute);

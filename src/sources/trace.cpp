@@ -16,7 +16,11 @@ constexpr size_t kMaxOpenThreads = 10'000;
 struct LeafOperator {
   std::string_view name;
   size_t a;  // Which input is A. B follows it, and C precedes it.
-  std::string_view obstacle = {};
+  // Which inputs these are in the scaled and grouped operators; 0 for none. A's scale is input 2.
+  size_t scale_b = 0;
+  size_t bias = 0;
+  size_t out_type = 0;
+  size_t fast = 0;
 };
 
 constexpr LeafOperator kLeafOperators[] = {{"mm", 0},
@@ -26,11 +30,11 @@ constexpr LeafOperator kLeafOperators[] = {{"mm", 0},
                                            {"baddbmm", 1},
                                            {"baddbmm_", 1},
                                            {"_int_mm", 0},
-                                           {"_addmm_activation", 1, "a fused activation is not supported"},
-                                           {"_scaled_mm", 0},
-                                           {"_grouped_mm", 0, "grouped products are not supported"},
-                                           {"_scaled_mm_v2", 0},
-                                           {"_scaled_grouped_mm", 0, "grouped products are not supported"}};
+                                           {"_addmm_activation", 1},
+                                           {"_scaled_mm", 0, 3, 4, 6, 7},
+                                           {"_scaled_mm_v2", 0, 5, 8, 9, 11},
+                                           {"_grouped_mm", 0, 0, 3, 4},
+                                           {"_scaled_grouped_mm", 0, 3, 5, 7, 8}};
 
 const LeafOperator* leaf_named(std::string_view name) {
   const auto* const place = std::ranges::find(kLeafOperators, name, &LeafOperator::name);
@@ -72,7 +76,8 @@ TracedInput traced_input(const Json& arguments, size_t index) {
   };
   const auto numbers = [](const Json& list) {
     std::vector<int64_t> values;
-    for (const Json& value : list) {
+    const bool of_one_tensor = list.is_array() && list.size() == 1 && list[0].is_array();  // A Tensor[].
+    for (const Json& value : of_one_tensor ? list[0] : list) {
       if (!value.is_number_unsigned() || value.get<int64_t>() < 0) return std::vector<int64_t>();
       values.push_back(value.get<int64_t>());
     }
@@ -91,6 +96,54 @@ std::string traced_epilogue(const TracedInput& c, const TracedInput& beta, const
   return epilogue_of(!bias, bias);
 }
 
+// A ScalarType is traced as PyTorch's number for it.
+std::string numbered_type(const TracedInput& input, const std::string& otherwise) {
+  constexpr std::pair<std::string_view, const char*> kTypes[] = {
+      {"5", "f16"}, {"6", "f32"}, {"15", "bf16"}, {"23", "e5m2"}, {"24", "e4m3"}};
+  for (const auto& [number, name] : kTypes) {
+    if (input.value == number) return name;
+  }
+  return otherwise;
+}
+
+// Told by their shapes. Empty if they are none of tilehound's.
+std::string traced_scales(const std::vector<int64_t>& a, const std::vector<int64_t>& b,
+                          const Product& product) {
+  const auto without_ones = [](std::vector<int64_t> sizes) {
+    std::erase(sizes, 1);
+    return sizes;
+  };
+  const auto are = [&](int64_t a_lines, int64_t blocks, int64_t b_lines) {
+    return without_ones(a) == without_ones({product.batch, a_lines, blocks}) &&
+           without_ones(b) == without_ones({std::max(product.batch, product.groups), blocks, b_lines});
+  };
+  const auto blocks_in = [](int64_t size) { return size / 128 + int64_t{size % 128 != 0}; };
+  if (are(1, 1, 1)) return "tensor";
+  if (are(*product.m, 1, product.n)) return "row";
+  return are(*product.m, blocks_in(product.k), blocks_in(product.n)) ? "block" : "";
+}
+
+void read_scaled_or_grouped(const LeafOperator& leaf, const Json& arguments, Product& product) {
+  const auto input = [&](size_t index) { return traced_input(arguments, index); };
+  const TracedInput a = input(0);
+  const TracedInput b = input(1);
+  const bool grouped = contains(leaf.name, "grouped");
+  // Without values in the trace, an output type that was given cannot be read.
+  const bool usually_bf16 = leaf.scale_b > 0 && (grouped || input(leaf.out_type).type == "Scalar");
+  set_recorded_types(product, a.type, b.type,
+                     numbered_type(input(leaf.out_type), usually_bf16 ? "bf16" : a.type));
+  product.epilogue = epilogue_of(false, !input(leaf.bias).sizes.empty());
+  if (grouped && b.sizes.size() != 3) {
+    product.obstacle = "groups that divide N or K are not supported";
+    return;
+  }
+  if (grouped && a.sizes.size() == 2) product.groups = b.sizes[0];
+  if (leaf.scale_b == 0 || !is_fp8_name(product.dtype)) return;
+  product.accumulate = input(leaf.fast).value == "True" ? "fast" : "accurate";
+  product.scales = traced_scales(input(2).sizes, input(leaf.scale_b).sizes, product);
+  if (product.scales.empty()) product.obstacle = "scales of these shapes are not supported";
+}
+
 // Nothing if the event has no shapes.
 std::optional<Product> traced_product(const LeafOperator& leaf, const Json& arguments) {
   const TracedInput a = traced_input(arguments, leaf.a);
@@ -102,21 +155,26 @@ std::optional<Product> traced_product(const LeafOperator& leaf, const Json& argu
                          {.a_k_major = !a.column_major(), .b_k_major = b.column_major()});
   }
   if (a.sizes.size() == 3) product.batch = a.sizes[0];
+  if (leaf.out_type > 0) {
+    read_scaled_or_grouped(leaf, arguments, product);
+    return product;
+  }
 
-  // The overloads with an output type have one scalar more, straight after B. 6 is PyTorch's number for f32.
+  // The overloads with an output type have one scalar more, straight after B.
   const size_t after_b = leaf.a + 2;
   const bool has_out_type =
       traced_input(arguments, after_b + 2 * leaf.a).type == "Scalar" && !leaf.name.starts_with('_');
-  const bool wide_out = has_out_type && traced_input(arguments, after_b).value == "6";
-  const bool scaled = contains(leaf.name, "scaled");  // Its output type is not in a fixed place.
-  set_recorded_types(product, a.type, b.type, wide_out ? "f32" : leaf.name == "_int_mm" ? "i32" : a.type);
-  if (scaled) product.out_dtype = "other";
+  const std::string usual_out = leaf.name == "_int_mm" ? "i32" : a.type;
+  set_recorded_types(product, a.type, b.type,
+                     has_out_type ? numbered_type(traced_input(arguments, after_b), usual_out) : usual_out);
   product.epilogue = leaf.a == 0 ? "none"
                                  : traced_epilogue(traced_input(arguments, 0),
                                                    traced_input(arguments, after_b + has_out_type), product);
-  if (!leaf.obstacle.empty()) product.obstacle = leaf.obstacle;
-  if (scaled && product.obstacle.empty())
-    product.obstacle = formatted("{} inputs are not supported", product.dtype);
+  if (leaf.name == "_addmm_activation") {
+    const std::string use_gelu = traced_input(arguments, after_b + 2).value;
+    if (use_gelu.empty()) product.obstacle = "the trace does not say which activation is fused";
+    add_step(product, use_gelu == "True" ? "gelu_tanh" : "relu");
+  }
   return product;
 }
 

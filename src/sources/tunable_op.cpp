@@ -30,7 +30,7 @@ void set_operator_types(Product& product, std::string_view suffix) {
   std::erase(types, "float8");
   if (types.empty())
     fail(Cause::kBadInput, "the operator names no type; expected GemmTunableOp_Half_TN or its like");
-  set_recorded_types(product, types.front(), types[types.size() > 1 ? 1 : 0], types.back());
+  set_recorded_types(product, types[types.size() > 1 ? 1 : 0], types.front(), types.back());
 }
 
 Product tunable_product(std::string_view name, std::string_view parameters) {
@@ -57,6 +57,8 @@ Product tunable_product(std::string_view name, std::string_view parameters) {
     product.epilogue = "bias";
   }
   set_operator_types(product, name.substr(mark + kOperatorMark.size()));
+  // Other scales are not told apart, so they stay open.
+  if (is_fp8_name(product.dtype) && contains(parameters, "_rw_1")) product.scales = "row";
   return product;
 }
 

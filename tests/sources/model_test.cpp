@@ -62,23 +62,62 @@ TEST(Model, Gpt2HasBiasesNoGateAndTransposedWeights) {
              "7 64 256 1 f16 f16 nn bias *2", "7 99 64 1 f16 f16 tn *1"}));
 }
 
-TEST(Model, LatentAttentionRouterAndSharedExpertsRunButRoutedExpertsDoNot) {
+TEST(Model, RoutedExpertsAreGroupsWithARowForEachTokenThatTheyGet) {
   EXPECT_EQ(
       layers_of(fixture("config.json")),
       (Lines{"7 176 256 1 bf16 bf16 tn *5", "7 192 96 1 bf16 bf16 tn *5", "7 224 64 1 bf16 bf16 tn *5",
              "7 256 96 1 bf16 bf16 tn *5", "7 1408 256 1 bf16 bf16 tn *2", "7 256 704 1 bf16 bf16 tn *2",
-             "7 16 256 1 bf16 bf16 tn *3", "7 320 256 1 bf16 bf16 tn *3", "7 256 160 1 bf16 bf16 tn *3",
-             "7 1000 256 1 bf16 bf16 tn *1", "!7 160 256 1 bf16 bf16 tn *3", "!7 256 80 1 bf16 bf16 tn *3"}));
+             "7 16 256 1 bf16 bf16 tn *3", "28 160 256 1 bf16 bf16 tn 16 *3",
+             "28 256 80 1 bf16 bf16 tn 16 *3", "7 320 256 1 bf16 bf16 tn *3", "7 256 160 1 bf16 bf16 tn *3",
+             "7 1000 256 1 bf16 bf16 tn *1"}));
+  EXPECT_TRUE(
+      mentions(layers_of(replaced(fixture("config.json"), "num_experts_per_tok", "x")), "!7 160 256"));
+  EXPECT_TRUE(
+      mentions(layers_of(replaced(fixture("config.json"), ": 16,\n  \"n_shared", ": 513, \"n_shared")),
+               "!28 160 256 1 bf16 bf16 tn 513"));
 }
 
-TEST(Model, QuantisedLayersAreUnsupportedUnlessADtypeIsGiven) {
-  const std::string fp8 = dense_with(R"("quantization_config": {"quant_method": "fp8"})");
-  EXPECT_EQ(layers_of(fp8),
-            (Lines{kDenseLayers[4], "!7 576 256 1 e4m3 bf16 tn *3", "!7 256 384 1 e4m3 bf16 tn *3",
-                   "!7 1408 256 1 e4m3 bf16 tn *3", "!7 256 704 1 e4m3 bf16 tn *3"}));
-  EXPECT_EQ(layers_of(fp8, {.dtype = "bf16"}), kDenseLayers);
+TEST(Model, AGatedEpilogueGoesToTheGateAndUpLayerAlone) {
+  Lines expected = kDenseLayers;
+  expected[2] = "7 1408 256 1 bf16 bf16 tn swiglu *3";
+  EXPECT_EQ(layers_of(kDense, {.epilogue = "swiglu"}), expected);
+  EXPECT_TRUE(
+      mentions(layers_of(dense_with(R"("mlp_bias": true)"), {.epilogue = "swiglu", .separate_layers = true}),
+               "7 1408 256 1 bf16 bf16 tn bias+swiglu *3"));
+}
+
+TEST(Model, Fp8WeightsGetTheScalesOfTheirScheme) {
+  const auto compressed = [](const char* strategy, const char* inputs) {
+    return formatted(R"("compressed-tensors", "config_groups": {{"group_0": {{"input_activations": {},
+        "weights": {{"type": "float", "num_bits": 8, "strategy": "{}", "block_structure": [128, 128]}}}}}})",
+                     inputs, strategy);
+  };
+  const char* fp8 = R"({"type": "float", "num_bits": 8})";
+  for (const auto& [scheme, scales] : std::vector<std::pair<std::string, std::string>>{
+           {R"("fp8")", "tensor"},
+           {R"("fp8", "fmt": "e4m3", "weight_block_size": [128, 128])", "block"},
+           {R"("fp8", "weight_block_size": [64, 64])", ""},
+           {R"("fbgemm_fp8")", "row"},
+           {compressed("channel", fp8), "row"},
+           {compressed("block", fp8), "block"},
+           {compressed("channel", "null"), ""}}) {
+    const Lines layers =
+        layers_of(dense_with(formatted(R"("quantization_config": {{"quant_method": {}}})", scheme).c_str()));
+    EXPECT_TRUE(
+        mentions(layers, scales.empty() ? "!7 576 256" : "7 576 256 1 e4m3 bf16 tn " + scales + " *3"))
+        << scheme;
+    EXPECT_TRUE(mentions(layers, kDenseLayers[4])) << scheme;
+  }
+}
+
+TEST(Model, OtherQuantisedLayersAreUnsupportedUnlessADtypeIsGiven) {
+  const std::string int8 = dense_with(R"("quantization_config": {"quant_method": "int8"})");
+  EXPECT_EQ(layers_of(int8),
+            (Lines{kDenseLayers[4], "!7 576 256 1 i8 bf16 tn *3", "!7 256 384 1 i8 bf16 tn *3",
+                   "!7 1408 256 1 i8 bf16 tn *3", "!7 256 704 1 i8 bf16 tn *3"}));
+  EXPECT_EQ(layers_of(int8, {.dtype = "bf16"}), kDenseLayers);
   const std::string spared =
-      replaced(fp8, "\"fp8\"", R"("mxfp4", "modules_to_not_convert": ["layers.*.self_attn"])");
+      replaced(int8, "\"int8\"", R"("mxfp4", "modules_to_not_convert": ["layers.*.self_attn"])");
   EXPECT_EQ(read_bytes(spared, {.tokens = {7}}).entries.size(), 3);
   EXPECT_EQ(layers_of(replaced(kDense, "bfloat16", "float32"))[0], "7 576 256 1 f32 f32 tn *3");
 }

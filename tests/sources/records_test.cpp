@@ -118,11 +118,27 @@ TEST(CublasLtLog, BetaOrderAndEpilogueAreRead) {
     return lines_of(read_bytes(replaced(fixture("cublaslt.log"), from, to)));
   };
   EXPECT_EQ(first("beta=0", "beta=0.5")[0], "24 96 64 1 bf16 bf16 tn beta+bias *2");
-  EXPECT_TRUE(
-      mentions(first("EPILOGUE_BIAS", "EPILOGUE_GELU_BIAS"), "!24 96 64 1 bf16 bf16 tn gelu_bias *2"));
+  EXPECT_EQ(first("EPILOGUE_BIAS", "EPILOGUE_GELU_BIAS")[0], "24 96 64 1 bf16 bf16 tn bias+gelu_tanh *2");
+  EXPECT_EQ(first("EPILOGUE_BIAS", "EPILOGUE_RELU")[0], "24 96 64 1 bf16 bf16 tn relu *2");
+  EXPECT_TRUE(mentions(first("EPILOGUE_BIAS", "EPILOGUE_GELU_AUX"), "!24 96 64 1 bf16 bf16 tn gelu_aux *2"));
   // Row-major throughout, the batched call is D[32, 40] = A[32, 48] @ B[48, 40].
   EXPECT_EQ(first(" ld=", " order=ORDER_ROW ld=")[0], "32 40 48 4 f16 f16 nn *1");
   EXPECT_TRUE(mentions(first("[Trace]", "[Api]"), "CUBLASLT_LOG_LEVEL=2"));
+}
+
+TEST(CublasLtLog, Fp8HasItsScalesAndItsOperandsExchanged) {
+  const auto with = [](const char* attributes) {
+    const std::string log =
+        replaced(replaced(fixture("cublaslt.log"), "Adesc=[type=R_16BF", "Adesc=[type=R_8F_E4M3"),
+                 "Bdesc=[type=R_16BF", "Bdesc=[type=R_8F_E5M2");
+    return lines_of(read_bytes(replaced(log, "epilogue=EPILOGUE_BIAS", attributes)));
+  };
+  EXPECT_EQ(with("fastAccumulationFlag=1")[0], "24 96 64 1 e5m2 bf16 tn e4m3 tensor fast *2");
+  EXPECT_EQ(with("aScaleMode=OUTER_VEC_32F bScaleMode=OUTER_VEC_32F")[0],
+            "24 96 64 1 e5m2 bf16 tn e4m3 row *2");
+  EXPECT_EQ(with("aScaleMode=BLK128x128_32F bScaleMode=VEC128_32F")[0],
+            "24 96 64 1 e5m2 bf16 tn e4m3 block *2");
+  EXPECT_TRUE(mentions(with("aScaleMode=VEC128_32F bScaleMode=VEC128_32F"), "!24 96 64 1 e5m2"));
 }
 
 TEST(CublasLtLog, OnlyF32InputsBecomeTf32AndOnlyIfTheCallAsks) {
@@ -141,12 +157,12 @@ TEST(CublasLog, ArraysOfPointersAreUnsupported) {
   EXPECT_TRUE(mentions(lines_of(workload), "!40 32 48 4 f16"));
 }
 
-TEST(TunableOp, ScaledProductsAreUnsupportedAndBadRowsAreNamed) {
+TEST(TunableOp, ScaledProductsAreReadAndBadRowsAreNamed) {
   const Workload workload = read_bytes(
       "ScaledGemmTunableOp_Float8_e4m3fn_Float8_e4m3fn_BFloat16_TN;tn_64_32_16_ld_16_16_64_rw_1_bias_None\n"
       "GemmTunableOp_Half_TN;tn_64_32\nGemm Half;tn_8_8_8\n");
   EXPECT_TRUE(mentions(workload.errors, "input:3: the operator is"));
-  EXPECT_EQ(lines_of(workload)[0], "!32 64 16 1 e4m3 bf16 tn *1");
+  EXPECT_EQ(lines_of(workload)[0], "32 64 16 1 e4m3 bf16 tn row *1");
   EXPECT_TRUE(mentions(workload.errors, "input:2: the parameters are \"tn_64_32\""));
 }
 
@@ -176,9 +192,9 @@ TEST(Trace, SaysWhatItLacks) {
 }
 
 TEST(Cutlass, AColumnMajorOutputExchangesTheOperands) {
-  EXPECT_EQ(
-      lines_of(read_bytes(fixture("cutlass.json"))),
-      (Lines{"24 96 64 1 bf16 f32 tn *1", "40 32 48 4 f16 f16 nn beta *1", "!64 32 16 1 e4m3 bf16 tn *1"}));
+  EXPECT_EQ(lines_of(read_bytes(fixture("cutlass.json"))),
+            (Lines{"24 96 64 1 bf16 f32 tn *1", "40 32 48 4 f16 f16 nn beta *1",
+                   "64 32 16 1 e4m3 bf16 tn tensor *1"}));
 }
 
 TEST(Cutlass, CommentsAndFencesAroundTheListAreSkipped) {
