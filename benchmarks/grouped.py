@@ -67,7 +67,7 @@ TILINGS = (
 )
 
 
-@triton.jit(do_not_specialize=["row_tiles"])  # type: ignore[misc]
+@triton.jit(do_not_specialize=["row_tiles"])  # type: ignore[untyped-decorator]
 def multiply_tile(
     a: tl.tensor,
     w: tl.tensor,

@@ -48,7 +48,7 @@ class TunedLinear(nn.Linear):
     def _apply(self, *arguments: Any, **options: Any) -> Any:
         """Behind `to` and its like. Another type or device has other winners."""
         self._verdicts.clear()
-        return super()._apply(*arguments, **options)
+        return super()._apply(*arguments, **options)  # type: ignore[no-untyped-call]
 
 
 def is_plain_linear(module: nn.Module) -> TypeGuard[nn.Linear]:

@@ -32,7 +32,12 @@ class GatedMlp(NamedTuple):
     up: str
     down: str
     activation: str  # Among GATED_PAIRS.
-    inner: tuple[tuple[str, type], ...]  # The children that a fused call passes over, and their classes.
+    inner: tuple[tuple[str, Any], ...]  # The children that a fused call passes over, and their classes.
+
+
+def _own_class(module: nn.Module) -> Any:
+    """The one that it had before it was fused."""
+    return vars(type(module)).get("_unfused_class", type(module))
 
 
 def _gated_pair(node: Any) -> str | None:
@@ -57,7 +62,7 @@ def _steps(module: nn.Module) -> list[Any]:
         for name, child in module.named_children()
     }
     stand_in: Any = SimpleNamespace(**children)
-    forward = getattr(type(module), "_unfused_class", type(module)).forward
+    forward = _own_class(module).forward
     try:
         result = forward(stand_in, fx.Proxy(graph.placeholder("x"), tracer))
     except Exception:  # Whatever the cause, it is some other module.
@@ -143,7 +148,7 @@ def _join(first: Tensor | None, second: Tensor | None) -> None:
     with torch.inference_mode(first.is_inference()), torch.no_grad():
         both, size = torch.cat([first, second]).untyped_storage(), first.nbytes
         for parameter, half in ((first, both[:size]), (second, both[size:])):
-            parameter.data = parameter.new_empty(0).set_(half, 0, parameter.shape)
+            parameter.data = parameter.new_empty(0).set_(half, 0, parameter.shape, parameter.stride())
     torch.cuda.empty_cache()  # The old halves are too small for the next layer's pair.
 
 
@@ -228,7 +233,7 @@ def _fused_forward(unfused: Callable[..., Any], parts: GatedMlp) -> Callable[...
     return forward
 
 
-def _new_module(base: type[nn.Module], parts: GatedMlp) -> nn.Module:
+def _new_module(base: Any, parts: GatedMlp) -> nn.Module:
     return object.__new__(_fused_class(base, parts))
 
 
@@ -259,5 +264,5 @@ def _fused_class(base: Any, parts: GatedMlp) -> type[nn.Module]:
 
 
 def fuse(module: nn.Module, parts: GatedMlp) -> None:
-    module.__class__ = _fused_class(getattr(type(module), "_unfused_class", type(module)), parts)
+    module.__class__ = _fused_class(_own_class(module), parts)
     _join_halves(module, parts)

@@ -182,7 +182,7 @@ def test_mistakes_are_named(device: str) -> None:
         (lambda: tilehound.scaled_matmul(a8, b8, one, one, out_dtype=E4M3), "out_dtype is"),
     ):
         with pytest.raises(ValueError, match=message), counting():
-            call()
+            call()  # type: ignore[no-untyped-call]
     result = tilehound.scaled_matmul(a8, b8, one.requires_grad_(), one)
     with pytest.raises(RuntimeError, match="no gradient for FP8"):
         result.sum().backward()

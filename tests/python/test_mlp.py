@@ -121,7 +121,7 @@ def test_gradients_the_compiler_and_shared_memory_keep_the_layers_apart(x: Tenso
         (lambda self, x: self.w2(self.act(self.w1(x)) * self.w3(x)) + x, None),
         (lambda self, x: (self.w2(self.act(self.w1(x)) * self.w3(x)), None), None),
         (lambda self, x: x if self.training else self.w2(self.act(self.w1(x)) * self.w3(x)), None),
-        (lambda self, x: setattr(self, "last", x) or self.w2(self.act(self.w1(x)) * self.w3(x)), None),
+        (lambda self, x: vars(self).update(last=x) or self.w2(self.act(self.w1(x)) * self.w3(x)), None),
     ],
 )
 def test_a_module_is_known_by_what_it_computes(forward: Any, activation: str | None) -> None:

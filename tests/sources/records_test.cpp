@@ -207,7 +207,7 @@ TEST(Cutlass, ABadEntryIsNamedAndTheRestIsRead) {
     const Workload workload = read_bytes(replaced(fixture("cutlass.json"), R"("layout": "tnn",)", layout));
     EXPECT_TRUE(mentions(workload.errors, "input:2: "));
     EXPECT_TRUE(mentions(workload.errors, "layout"));
-    EXPECT_EQ(workload.entries.size(), 1);
+    EXPECT_EQ(workload.entries.size(), 2);
   }
 }
 
