@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <cmath>
 #include <optional>
+#include <tuple>
 
 #include "gemm/simt/plan.h"
 #include "knobs/simt.hpp"
@@ -28,10 +29,9 @@ int held_registers(const OperandPlan& operand) {
 // Sums, two slices of operands, and elements on their way to shared memory.
 int data_registers(const Knobs& knobs, const Plan& plan) {
   const int slice = plan.tensor_cores ? 2 * knobs.thread_m + knobs.thread_n : knobs.thread_m + knobs.thread_n;
-  // Addresses of direct reads, or rounded copies of a slice.
-  const int extra = knobs.stages == 0 ? 4 * slice : plan.tensor_cores ? slice : 0;
+  const int addresses = knobs.stages == 0 ? 4 * slice : 0;
   return knobs.thread_m * knobs.thread_n + 2 * slice + held_registers(plan.a) + held_registers(plan.b) +
-         extra;
+         addresses;
 }
 
 const char* objection_to(const Query& query, const Knobs& knobs) {
@@ -39,7 +39,10 @@ const char* objection_to(const Query& query, const Knobs& knobs) {
   if (const char* reason = contradiction(knobs, shape.kind)) return reason;
   const Plan plan = make_plan(knobs, shape.kind);
   const GemmLaunch launch = make_launch(knobs, shape.kind);
-  if (data_registers(knobs, plan) > kMostDataRegisters) return "it needs too many registers";
+  // Tensor cores leave the compiler less choice of registers, and a formula then finds too few.
+  const bool cramped = plan.tensor_cores && (!shape.kind.formula.empty() || knobs.thread_m > 8);
+  if (data_registers(knobs, plan) > kMostDataRegisters - (cramped ? 32 : 0))
+    return "it needs too many registers";
   if (knobs.stages > 0 && plan.a.passes() + plan.b.passes() > kMostPasses) {
     return "each thread would have too many loads in a step";
   }
@@ -104,7 +107,7 @@ Demand loading(const OperandPlan& operand) {
   const double stores = operand.k_major ? operand.piece : 1;
   const double lines = operand.k_major ? 1.0 * kWarpSize / operand.pieces_in_row() : operand.piece;
   const bool conflicts = operand.k_major && operand.stride == operand.side;
-  return {operand.passes() * (3 + (operand.async ? 0 : stores)),
+  return {operand.passes() * (5 + (operand.async ? 0 : stores)),
           operand.passes() * (lines + operand.piece * (conflicts ? operand.pieces_in_row() : 1))};
 }
 
@@ -116,9 +119,11 @@ struct Step {
 
 Step step_of(const Query& query, const Knobs& knobs, const Plan& plan) {
   constexpr double kLoopInstructions = 45;
-  const double conflicts = knobs.thread_n > 8 ? 1.13 : 1.11;  // Of register banks, counted in the SASS.
+  // Fitted to an H200: conflicts between register banks, and a loop that outgrows the instruction cache.
+  const int sums = knobs.thread_m * knobs.thread_n;
+  const double conflicts = (knobs.thread_n > 8 ? 1.03 : 1.08) * (sums * knobs.tile_k > 1024 ? 1.1 : 1);
   const double warps = 1.0 * plan.threads / kWarpSize;
-  const double products = 1.0 * knobs.thread_m * knobs.thread_n * knobs.tile_k;
+  const double products = 1.0 * sums * knobs.tile_k;
   const double multiplying =
       plan.tensor_cores ? products / 3.5 : products * ffma_cycles(query.device) * conflicts;
   Demand demand{.instructions = multiplying * (knobs.unroll != 0 ? 1 : 1.05) + kLoopInstructions};
@@ -217,12 +222,14 @@ Knobs widest_knobs(const Query& query) {
 std::vector<Knobs> blocks_for(const Query& query) {
   std::vector<Knobs> blocks;
   Knobs knobs = widest_knobs(query);
-  for (knobs.tile_m = 16; knobs.tile_m <= 256; knobs.tile_m *= 2) {
-    for (knobs.tile_n = 16; knobs.tile_n <= 256; knobs.tile_n *= 2) {
+  for (knobs.tile_n = 16; knobs.tile_n <= 256; knobs.tile_n *= 2) {
+    for (knobs.tile_m = 16; knobs.tile_m <= 256; knobs.tile_m *= 2) {
       if (knobs.tile_m >= std::max<int64_t>(64, 2 * query.shape.m)) continue;
       if (knobs.tile_n >= std::max<int64_t>(64, 2 * query.shape.n)) continue;
       for (const auto& [rows, columns] :
            {std::pair{2, 4}, {4, 4}, {4, 8}, {8, 4}, {8, 8}, {8, 16}, {16, 8}}) {
+        // TF32's largest come within a register or two of spilling, and a first choice has to compile.
+        if (query.shape.kind.in == Dtype::kTf32 && rows * columns > 64) continue;
         knobs.thread_m = rows;
         knobs.thread_n = columns;
         if (contradiction(knobs, query.shape.kind) == nullptr) blocks.push_back(knobs);
@@ -237,7 +244,6 @@ std::optional<Timed> complete(const Query& query, Knobs knobs, bool cut) {
   std::optional<Timed> best;
   knobs.pdl = static_cast<int>(query.device.compute >= 90 && (cut || query.mode == Mode::kOffline));
   for (const int tile_k : {16, 8, 32}) {
-    // A longer step than this no longer fits in the instruction cache.
     if (knobs.thread_m * knobs.thread_n * tile_k > 2048) continue;
     knobs.tile_k = tile_k;
     for (const auto& [async, stages] : {std::pair{kAsyncUntransposed, 3}, {kAsyncNone, 2}, {kAsyncBoth, 4}}) {
@@ -296,6 +302,12 @@ class SimtModel final : public gemm::Model {
       found.back().stages = stages;
     };
     const GemmKind& kind = query.shape.kind;
+    if (kind.in == Dtype::kTf32) {
+      pipeline(kAsyncBoth, 4);
+      Knobs& largest = found.back();
+      std::tie(largest.tile_m, largest.tile_n, largest.tile_k, largest.thread_m, largest.thread_n) =
+          std::tuple{256, 128, 16, 8, 16};
+    }
     vary(&Knobs::tile_k, {knobs.tile_k / 2, knobs.tile_k * 2});
     pipeline(kAsyncNone, 2);
     if (kind.a_k_major || kind.b_k_major) pipeline(kAsyncBoth, 3);
