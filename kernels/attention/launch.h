@@ -63,7 +63,6 @@ struct AttentionLaunch {
   // TMA boxes are 64 elements wide, with the 128-byte swizzle. Those of Q and O have tile_heads heads.
   int query_box_tokens = 0;
   int key_box_tokens = 0;
-  int wide_fetches = 0;  // L2 fetches 256 bytes at a time, and not 128.
 
   // Under a causal mask, about this many last rounds of jobs are single tiles, longest first. 0 leaves the
   // tiles in their plain order.

@@ -19,9 +19,6 @@ struct Job {
   int key_end = 0;  // Keys from here on are hidden. A job without keys still takes one step.
   int steps = 0;    // 0 if there is no such job.
   int shift = 0;    // From a query's token to the key on its diagonal.
-  // The second jobs of pairs start at different times but end together. If they walk their keys backwards,
-  // all of a strip read the same keys at the same time, as the first jobs do.
-  bool second = false;
 };
 
 constexpr int least(int a, int b) { return a < b ? a : b; }
@@ -57,7 +54,7 @@ class Scheduler {
   // The unit's job, or the second of a pair.
   static constexpr Job job_of(const AttentionParams& params, u32 unit, bool second) {
     const AttentionSchedule& schedule = params.schedule;
-    Job job{.queries = params.queries, .keys = params.keys, .second = second};
+    Job job{.queries = params.queries, .keys = params.keys};
     u32 part = 0;
     if (unit >= schedule.whole_units) {
       job.slot = static_cast<int>(unit - schedule.whole_units);

@@ -61,19 +61,6 @@ __device__ __forceinline__ u32 matrices_offset(int group) {
   return group / 4 * kQuerySlabBytes + (first ^ group % 4 * 32);
 }
 
-// The keys at which a job's steps begin.
-struct Walk {
-  int first = 0;
-  int last = 0;
-  int stride = 0;
-};
-
-__device__ __forceinline__ Walk walk_of(int first_key, int steps, bool backwards) {
-  const int last_key = first_key + (steps - 1) * Config::tile_keys;
-  return Config::mirror && backwards ? Walk{last_key, first_key, -Config::tile_keys}
-                                     : Walk{first_key, last_key, Config::tile_keys};
-}
-
 // TMA's coordinates of a token of a sequence; see AttentionMaps.
 using Corner = ptx::Corner5d;
 

@@ -30,7 +30,7 @@ class Consumer {
       first_step_of_block();
       while (true) {
 #pragma unroll 1
-        while (key_ != walk_.last) next_step();
+        while (key_ != last_key_) next_step();
         ++number_;
         if (!take_job()) break;
         first_step_of_job();
@@ -47,8 +47,8 @@ class Consumer {
     const int steps = uniform(job.steps);
     if (steps == 0) return false;
     queries_.fetch();
-    walk_ = walk_of(uniform(job.first_key), steps, uniform(job.second));
-    key_ = walk_.first;
+    key_ = uniform(job.first_key);
+    last_key_ = key_ + (steps - 1) * Config::tile_keys;
     mask_.start(params_, job, warp_);
     return true;
   }
@@ -64,7 +64,7 @@ class Consumer {
   }
 
   __device__ __forceinline__ void next_step() {
-    key_ += walk_.stride;
+    key_ += Config::tile_keys;
     const u32 values = multiply(false);
     softmax_.prepare_next(scores_);
     if constexpr (Config::overlap) await_sums(values);
@@ -117,7 +117,7 @@ class Consumer {
     ptx::wait_for_products<kLaterProducts>();
     pin_all(scores_);
     Ring::release(keys);
-    if (Config::q_registers ? first : key_ == walk_.last) Announcements::release_queries(group());
+    if (Config::q_registers ? first : key_ == last_key_) Announcements::release_queries(group());
     mask_.apply(scores_, key_, params_, Announcements::job(number_), warp_);
   }
 
@@ -135,7 +135,7 @@ class Consumer {
 
   u32 number_ = 0;  // Of the job.
   int key_ = 0;     // The first of the step.
-  Walk walk_;
+  int last_key_ = 0;
   bool has_sums_ = false;
   Mask mask_;
   Softmax softmax_;

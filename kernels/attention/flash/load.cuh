@@ -65,10 +65,9 @@ __device__ __forceinline__ void load_keys_and_values(const AttentionParams& para
   Ring ring;
   Corner previous = corner_of(params, 0, 0, 0, -1, 0);  // No head is negative.
   Jobs::for_each_job(params, cluster_index(), [&](const Job& job) {
-    const Walk walk = walk_of(job.first_key, job.steps, job.second);
-    Corner corner = key_corner(params, job, walk.first + block_rank() * kLaunch.key_box_tokens);
+    Corner corner = key_corner(params, job, job.first_key + block_rank() * kLaunch.key_box_tokens);
 #pragma unroll 1
-    for (int step = job.steps; step > 0; --step, corner.z += walk.stride) {
+    for (int step = job.steps; step > 0; --step, corner.z += Config::tile_keys) {
       load_tile(ring, &maps.k, corner);
       if (previous.y >= 0) load_tile(ring, &maps.v, previous);
       previous = corner;

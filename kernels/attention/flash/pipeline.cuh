@@ -14,9 +14,11 @@ __device__ __forceinline__ u32 full_barrier(u32 buffer) {
 }
 __device__ __forceinline__ u32 empty_barrier(u32 buffer) { return full_barrier(buffer) + 8; }
 
-// A barrier that nobody arrives at. Waiting for the phase before its first returns at once, but the assembler
-// cannot know that, and moves no instruction across the loop.
+// A barrier that nobody arrives at. Waiting for the phase before its first returns at once.
 constexpr u32 kIdleBuffer = Config::stages + Config::consumers;
+
+// Left to itself, the assembler waits for a product before the arithmetic that was to hide it. It cannot see
+// through this loop, so what `not_negative` depends on stays before it, and the wait after.
 __device__ __forceinline__ void hold_instruction_order(float not_negative = 0) {
   ptx::wait(full_barrier(kIdleBuffer), !(not_negative < 0));
 }

@@ -7,7 +7,6 @@ namespace tilehound::flash {
 
 using attention::Job;
 
-enum Rescale { kRescaleAlways, kRescaleByBound, kRescaleBySum };
 enum Store { kStoreDirect, kStoreStaged };
 enum Evict { kEvictNothing, kEvictQueries, kEvictKeys };
 
@@ -73,7 +72,6 @@ struct Plan {
                .tile_keys = knobs.tile_keys,
                .query_box_tokens = warp_tokens,
                .key_box_tokens = knobs.tile_keys / knobs.cluster,
-               .wide_fetches = knobs.wide,
                .sorted_rounds = knobs.sorted,
                .max_parts = knobs.parts,
                .part_floats = knobs.cluster * block_tokens * knobs.pack * part_row_floats,

@@ -30,9 +30,11 @@ struct Totals {
   float weight[2] = {0, 0};  // Of this thread's columns.
 };
 
+// A step is prepared while the previous step's weights are still being added to the sums, and so must leave
+// both alone. It is finished after that.
 class Softmax {
   static constexpr int kCount = Config::tile_keys / 2;
-  static constexpr int kLead = Config::rescale == kRescaleBySum ? attention::least(Config::lead, kCount) : 0;
+  static constexpr int kLead = Config::lazy ? attention::least(Config::lead, kCount) : 0;
   // No weight is larger than a thread's sum of them, so this keeps each well within its type.
   static constexpr float kMostWeight = kType == Dtype::kF16 ? 0x1p15F : 0x1p24F;
 
@@ -41,8 +43,6 @@ class Softmax {
 
   __device__ const Totals& totals() const { return totals_; }
 
-  // A job's first step. Like the others, it has a part that leaves the weights and the sums alone, and so can
-  // run beside their product.
   __device__ __forceinline__ void prepare_first(const Scores& scores) {
 #pragma unroll
     for (int row = 0; row < 2; ++row) totals_.level[row] = fmaxf(highest(scores, row), kLowestLevel);
@@ -53,46 +53,33 @@ class Softmax {
   }
 
   __device__ __forceinline__ void prepare_next(const Scores& scores) {
-    if constexpr (kLead > 0) {
+    if constexpr (!Config::lazy) {
 #pragma unroll
-      for (int i = 0; i < kLead; ++i) {
+      for (int row = 0; row < 2; ++row) highest_[row] = fmaxf(highest(scores, row), totals_.level[row]);
+    } else if constexpr (kLead > 0) {
+#pragma unroll
+      for (int i = 0; i < kLead; i += 2) {
         lead_[i] = weight_of(scores, i);
-        added_[row_of(i)] = i % 2 == 0 && i < 4 ? lead_[i] : added_[row_of(i)] + lead_[i];
+        lead_[i + 1] = weight_of(scores, i + 1);
+        count(added_, i, lead_[i] + lead_[i + 1]);
       }
       hold_instruction_order(added_[0] + added_[1]);
-    }
-    if constexpr (Config::rescale != kRescaleBySum) {
-#pragma unroll
-      for (int row = 0; row < 2; ++row) {
-        highest_[row] =
-            Config::rescale == kRescaleAlways ? highest(scores, row) : own_bound(scores, row) * scale_;
-      }
     }
   }
 
   __device__ __forceinline__ void finish_next(const Scores& scores, Weights& weights, Sums& sums) {
-    if constexpr (Config::rescale == kRescaleBySum) {
-      exponentiate<kLead>(scores, weights, added_);
-      if (__any_sync(~0U, fmaxf(added_[0], added_[1]) > kMostWeight)) {
+    if constexpr (!Config::lazy) {
 #pragma unroll
-        for (int row = 0; row < 2; ++row) {
-          // A row decides for itself, so its result does not depend on what else is in the warp.
-          const bool overflows = highest_across_row(added_[row]) > kMostWeight;
-          const float level = highest(scores, row);
-          raise(sums, row, overflows ? level : totals_.level[row]);
-        }
-        exponentiate<0>(scores, weights, added_);
-      }
-    } else {
-      if (Config::rescale == kRescaleAlways) {
+      for (int row = 0; row < 2; ++row) raise(sums, row, highest_[row]);
+    }
+    exponentiate<kLead>(scores, weights, added_);
+    if (Config::lazy && __any_sync(~0U, fmaxf(added_[0], added_[1]) > kMostWeight)) {
 #pragma unroll
-        for (int row = 0; row < 2; ++row) raise(sums, row, fmaxf(highest_[row], totals_.level[row]));
-      } else if (__any_sync(~0U, fmaxf(highest_[0] - totals_.level[0], highest_[1] - totals_.level[1]) > 8)) {
-#pragma unroll
-        for (int row = 0; row < 2; ++row) {
-          const float level = highest(scores, row);
-          raise(sums, row, level - totals_.level[row] > 8 ? level : totals_.level[row]);
-        }
+      for (int row = 0; row < 2; ++row) {
+        // A row decides for itself, so its level does not depend on what else is in the warp.
+        const bool overflows = highest_across_row(added_[row]) > kMostWeight;
+        const float level = highest(scores, row);
+        raise(sums, row, overflows ? level : totals_.level[row]);
       }
       exponentiate<0>(scores, weights, added_);
     }
@@ -113,15 +100,6 @@ class Softmax {
     return __fmul_rn(highest_across_row(fmaxf(even, odd)), scale_);
   }
 
-  static __device__ __forceinline__ float own_bound(const Scores& scores, int row) {
-    int bound[2] = {0, 0};
-#pragma unroll
-    for (int i = 2 * row; i < kCount; i += 4) {
-      bound[i / 4 % 2] = max(max(bound[i / 4 % 2], __float_as_int(scores[i])), __float_as_int(scores[i + 1]));
-    }
-    return __int_as_float(max(bound[0], bound[1]));
-  }
-
   __device__ __forceinline__ void raise(Sums& sums, int row, float level) {
     const float factor = ptx::exp2(totals_.level[row] - level);
     totals_.level[row] = level;
@@ -136,7 +114,11 @@ class Softmax {
     return ptx::exp2(fmaf(scores[i], scale_, -totals_.level[row_of(i)]));
   }
 
-  // The scores stay as they are. `added` gets each row's sum of the weights.
+  static __device__ __forceinline__ void count(float (&added)[2], int i, float pair) {
+    added[row_of(i)] = column_of(i) == 0 ? pair : added[row_of(i)] + pair;
+  }
+
+  // `added` gets each row's sum of the weights, in the same order whether or not the first kKnown are known.
   template <int kKnown>
   __device__ __forceinline__ void exponentiate(const Scores& scores, Weights& weights,
                                                float (&added)[2]) const {
@@ -144,7 +126,7 @@ class Softmax {
     for (int i = 0; i < kCount; i += 2) {
       const float low = i < kKnown ? lead_[i] : weight_of(scores, i);
       const float high = i < kKnown ? lead_[i + 1] : weight_of(scores, i + 1);
-      if (i >= kKnown) added[row_of(i)] = i < 4 ? low + high : added[row_of(i)] + (low + high);
+      if (i >= kKnown) count(added, i, low + high);
       weights.set(i / 2, ptx::narrow_pair<kType>(low, high));
     }
   }

@@ -42,6 +42,29 @@ Knobs with_buffers(const Query& query, Knobs knobs) {
   return knobs;
 }
 
+// Spare registers go to a lead where the softmax has little time to hide in, and then to Q.
+Knobs with_registers(const Query& query, Knobs knobs) {
+  const int size = query.shape.kind.head_size;
+  const auto try_out = [&](int Knobs::*knob, int value) {
+    Knobs changed = knobs;
+    changed.*knob = value;
+    if (flash_objection(query, changed) == nullptr) knobs = changed;
+  };
+  knobs.lead = knobs.q_registers = 0;
+  if (knobs.consumers == 2 && size <= 128) try_out(&Knobs::lead, size <= 64 ? 16 : 32);
+  if (knobs.consumers > 1) try_out(&Knobs::q_registers, 1);
+  return knobs;
+}
+
+// Few queries wait only for memory. Small stages let the work start sooner.
+Knobs for_decoding(const Query& query, Knobs knobs) {
+  knobs.consumers = 1;
+  knobs.tile_keys = query.shape.kind.head_size <= 64 ? 128 : 64;
+  knobs.evict = flash::kEvictKeys;
+  knobs.pdl = query.mode != Mode::kServer;
+  return with_buffers(query, knobs);
+}
+
 // The clocks of an SM for one step of all its warpgroups: the slowest of the tensor cores, the exponentials,
 // and one warpgroup's own chain of instructions. Limits that lie close together cost more than either.
 double step_clocks(const flash::Plan& plan, const Knobs& knobs) {
@@ -53,7 +76,8 @@ double step_clocks(const flash::Plan& plan, const Knobs& knobs) {
   const double products = 4.0 * flash::kGroupRows * plan.width * knobs.tile_keys / kFlopsPerClock;
   const double shared =
       knobs.consumers * (std::max(products, kExponentialClocksPerKey * knobs.tile_keys) + kStepClocks);
-  const double chain = products + kSoftmaxClocksPerKey * knobs.tile_keys + kWaitingClocks;
+  const double chain =
+      products + kSoftmaxClocksPerKey * (knobs.tile_keys - knobs.lead / 2.0) + kWaitingClocks;
   return std::pow(std::pow(shared, kSharpness) + std::pow(chain, kSharpness), 1 / kSharpness);
 }
 
@@ -85,6 +109,7 @@ double flash_us(const Query& query, const Knobs& knobs) {
   constexpr double kJoinUs = 2.5;
   constexpr double kClockRatio = 1.17;              // To the clock of a large GEMM, which draws more power.
   constexpr double kJobClocksPerColumn[] = {7, 3};  // By the way of storing.
+  constexpr double kCrowding = 1.025;               // Of tiles that leave few registers or stages to spare.
   constexpr double kL2Share = 0.03;                 // Of a step's time, at 128 rows for each load of K and V.
   constexpr double kSmBytesPerUs = 6e4;             // The most that one SM draws from DRAM.
   const Shape& shape = query.shape;
@@ -106,7 +131,8 @@ double flash_us(const Query& query, const Knobs& knobs) {
   const double own_steps = whole_rounds * steps + cut_rounds * std::ceil(steps / schedule.parts.value);
 
   const double clocks_per_us = kClockRatio * device.sustained_flops / kFlopsPerClock / device.sms / 1e6;
-  const double step = step_clocks(plan, knobs) * (knobs.q_registers ? 1 : 1.025) *
+  const double step = step_clocks(plan, knobs) *
+                      (knobs.tile_keys > 128 || (knobs.consumers == 3 && plan.width > 64) ? kCrowding : 1) *
                       (1 + kL2Share * 2 / (knobs.consumers * knobs.cluster));
   const double arithmetic =
       (own_steps * step + (whole_rounds + cut_rounds) * kJobClocksPerColumn[knobs.store] * plan.width) /
@@ -125,25 +151,25 @@ double flash_us(const Query& query, const Knobs& knobs) {
 
 std::vector<Knobs> flash_proposals(const Query& query) {
   const Shape& shape = query.shape;
-  const bool few_queries = shape.queries * (shape.heads / shape.kv_heads) <= flash::kGroupRows;
+  const int64_t group = shape.heads / shape.kv_heads;
   std::vector<Knobs> proposals;
   for (const int pack : declared_values("pack")) {
-    if (shape.heads / shape.kv_heads % pack != 0) continue;
+    if (group % pack != 0) continue;
+    Knobs knobs{.pack = pack, .parts = query.scratch ? 128 : 1, .pdl = query.mode == Mode::kOffline};
+    if (shape.queries * group <= flash::kGroupRows) {
+      proposals.push_back(for_decoding(query, knobs));
+      continue;
+    }
+    // Multicast saves energy, which limits only large heads. But it doubles the tile, and with it the waste
+    // along a mask's edge or at the ends of ragged sequences.
+    const bool may_multicast =
+        shape.kind.head_size > 64 && !shape.variable_lengths && (pack > 1 || shape.mask == AttentionMask{});
     for (const int consumers : declared_values("consumers")) {
       for (const int tile_keys : declared_values("tile_keys")) {
-        Knobs knobs = with_buffers(query, {.consumers = consumers,
-                                           .tile_keys = tile_keys,
-                                           .pack = pack,
-                                           .q_registers = consumers > 1,
-                                           .parts = query.scratch ? 128 : 1,
-                                           .evict = few_queries ? flash::kEvictKeys : flash::kEvictNothing,
-                                           .pdl = query.mode == Mode::kOffline});
-        if (flash_objection(query, knobs) != nullptr) knobs.q_registers = 0;
-        if (consumers == 2 && shape.kind.head_size <= 64) knobs.turns = 0;
-        proposals.push_back(knobs);
-        // Multicast saves energy, which limits only large heads. Ragged sequences would not fill its tiles.
-        knobs.cluster = 2;
-        if (shape.kind.head_size > 64 && !shape.variable_lengths && !few_queries) proposals.push_back(knobs);
+        knobs.consumers = consumers;
+        knobs.tile_keys = tile_keys;
+        proposals.push_back(with_registers(query, with_buffers(query, knobs)));
+        if (may_multicast) proposals.emplace_back(Knobs(proposals.back())).cluster = 2;
       }
     }
   }
@@ -157,7 +183,7 @@ std::vector<Knobs> flash_neighbours(const Query& query, const Knobs& knobs) {
   };
   vary(&Knobs::cluster, {1, 2});
   vary(&Knobs::q_registers, {0, 1});
-  vary(&Knobs::lead, {0, 8, 16});
+  vary(&Knobs::lead, {32, 48, 16, 0});
   vary(&Knobs::turns, {0, 1});
   if (query.shape.mask.after < kMaxLength) vary(&Knobs::sorted, {2, 4, 1, 8});
   vary(&Knobs::pack, {knobs.pack * 2, knobs.pack / 2});
@@ -167,7 +193,7 @@ std::vector<Knobs> flash_neighbours(const Query& query, const Knobs& knobs) {
   for (const int change : {16, -16, 32, -32}) {
     Knobs other = knobs;
     other.tile_keys += change;
-    found.push_back(with_buffers(query, other));
+    found.push_back(with_registers(query, with_buffers(query, other)));
   }
   vary(&Knobs::stages, {knobs.stages + 1, knobs.stages - 1, knobs.stages + 2, knobs.stages - 2, 12});
   vary(&Knobs::parts, {1, 128});

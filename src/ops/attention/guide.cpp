@@ -41,22 +41,24 @@ class AttentionGuide final : public Guide {
     const Shape& shape = *shape_of(problem);
     LadderBuilder ladder(problem, target);
     ladder.start("fused", "One warpgroup does a step's scores, softmax and values in turn.",
-                 "flash:consumers=1,tile_keys=64,stages=2,overlap=0,turns=0,rescale=0,sorted=0");
+                 "flash:consumers=1,tile_keys=64,stages=2,overlap=0,turns=0,lazy=0,sorted=0");
     ladder.add("deeper pipeline", "K and V load a whole step ahead.", "stages=4");
     ladder.add("two warpgroups", "Twice the queries share each tile of K and V.", "consumers=2");
     ladder.add("longer steps", "More keys share each step's fixed costs.",
                shape.kind.head_size > 128 ? "tile_keys=80" : "tile_keys=128");
-    ladder.add("overlap", "A step's softmax runs beside the previous step's second product.", "overlap=2");
+    ladder.add("overlap", "A step's first product starts together with the previous step's second.",
+               "overlap=1");
     ladder.add("taking turns", "One warpgroup multiplies while the other does its softmax.", "turns=1");
-    ladder.add("rare rescaling", "Sums are rescaled only when a maximum has grown 256-fold.", "rescale=2");
-    ladder.add("Q in registers", "The first product reads only K from shared memory.", "q_registers=1");
+    ladder.add("lazy maxima", "A row's maximum is looked for only when its weights turn out too large.",
+               "lazy=1");
+    ladder.add("early exponentials", "Some are computed while the second product still runs.", "lead=32");
     ladder.add("TMA stores", "The output leaves through shared memory, in whole rows.", "store=1");
     if (const int64_t pack = widest_pack(shape); pack > 1) {
       ladder.add("packed heads", "Heads that share their keys share a tile.", formatted("pack={}", pack));
     }
     ladder.add("tile order",
                "Under a causal mask, long and short tiles go in pairs, and the last longest first.",
-               "sorted=4");
+               "sorted=2");
     ladder.add("split keys", "If the last round would leave most SMs idle, its tiles are cut along the keys.",
                "parts=128");
     return ladder.steps();

@@ -65,14 +65,14 @@ const char* layout_objection(const Tensor& tensor) {
   return tensor.strides.token < kTokenStrideLimit ? nullptr : "the stride between tokens is 2^34 or more";
 }
 
-TensorMap describe_to_tma(const Tensor& tensor, const AttentionParams& call, const AttentionLaunch& launch,
-                          int box_heads, int box_tokens) {
+TensorMap describe_to_tma(const Tensor& tensor, const AttentionParams& call, int head_size, int box_heads,
+                          int box_tokens) {
   const auto bytes = [](i64 stride) { return static_cast<cuuint64_t>(stride * kElementBytes); };
   const bool variable = call.query_starts != nullptr;
   const cuuint64_t token_bytes = bytes(tensor.strides.token);
   const auto count = [](int value) { return static_cast<cuuint64_t>(value); };
   const cuuint64_t sizes[] = {
-      count(launch.kind.head_size), count(tensor.heads), count(variable ? kRaggedEnd : tensor.longest),
+      count(head_size), count(tensor.heads), count(variable ? kRaggedEnd : tensor.longest),
       count(variable ? tensor.total + 1 : call.batch), count(variable ? kRaggedEnd + 1 : 1)};
   const cuuint64_t strides[] = {bytes(tensor.strides.head), token_bytes,
                                 variable ? token_bytes : bytes(tensor.strides.batch),
@@ -82,13 +82,11 @@ TensorMap describe_to_tma(const Tensor& tensor, const AttentionParams& call, con
   const cuuint32_t every_element[] = {1, 1, 1, 1, 1};
 
   CUtensorMap encoded;
-  gpu::check(
-      gpu::driver().cuTensorMapEncodeTiled(
-          &encoded, CU_TENSOR_MAP_DATA_TYPE_UINT16, 5, const_cast<void*>(tensor.data), sizes, strides, box,
-          every_element, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
-          launch.wide_fetches != 0 ? CU_TENSOR_MAP_L2_PROMOTION_L2_256B : CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
-          CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
-      "describing a tensor to TMA");
+  gpu::check(gpu::driver().cuTensorMapEncodeTiled(
+                 &encoded, CU_TENSOR_MAP_DATA_TYPE_UINT16, 5, const_cast<void*>(tensor.data), sizes, strides,
+                 box, every_element, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+                 CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
+             "describing a tensor to TMA");
   return std::bit_cast<TensorMap>(encoded);
 }
 
@@ -176,10 +174,11 @@ void Kernel::launch(const AttentionParams& call, CUstream stream) const {
   params.base2_scale = std::max(static_cast<float>(call.scale * std::numbers::log2e), 0x1p-120F);
 
   const auto [q, k, v, o] = tensors_of(params);
-  AttentionMaps maps{describe_to_tma(q, params, launch_, launch_.tile_heads, launch_.query_box_tokens),
-                     describe_to_tma(k, params, launch_, 1, launch_.key_box_tokens),
-                     describe_to_tma(v, params, launch_, 1, launch_.key_box_tokens),
-                     describe_to_tma(o, params, launch_, launch_.tile_heads, launch_.query_box_tokens)};
+  const int size = launch_.kind.head_size;
+  AttentionMaps maps{describe_to_tma(q, params, size, launch_.tile_heads, launch_.query_box_tokens),
+                     describe_to_tma(k, params, size, 1, launch_.key_box_tokens),
+                     describe_to_tma(v, params, size, 1, launch_.key_box_tokens),
+                     describe_to_tma(o, params, size, launch_.tile_heads, launch_.query_box_tokens)};
   void* arguments[] = {&params, &maps};
 
   const AttentionSchedule& schedule = params.schedule;
