@@ -84,7 +84,7 @@ inline Bounded reference_operation(Op op, Bounded x, Bounded y) {
 
 // Before it is rounded to `out`.
 inline Bounded reference_formula(const Formula& formula, const ReferenceTerms& terms, Dtype out) {
-  const double slack = size_of(out) == 2 ? 0x1p-11 + 0x1p-20 : 0x1p-20;
+  const double slack = size_of(out) == 2 ? 0x1p-11 + 0x1p-13 : 0x1p-20;
   Bounded stack[Formula::kMaxOps / 2 + 1];
   int depth = 0;
   int constants = 0;

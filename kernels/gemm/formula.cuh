@@ -22,6 +22,13 @@ constexpr bool kQuickTanh = size_of(Config::kind.out) == 2;
 
 __device__ __forceinline__ float tanh_of(float x) { return kQuickTanh ? ptx::approximate_tanh(x) : tanhf(x); }
 
+// erf(x / sqrt(2)). The quick one is a minimax fit, within 2^-13, at a third of the instructions.
+__device__ __forceinline__ float normal_erf(float x) {
+  if constexpr (!kQuickTanh) return erff(0.707106781F * x);
+  const float square = fminf(x * x, 36.0F);  // Beyond this the polynomial would turn back.
+  return tanh_of(x * fmaf(square, fmaf(square, -3.51516875e-4F, 0.0370056466F), 0.797507884F));
+}
+
 // x / 2 * (1 + t)
 __device__ __forceinline__ float gate_by(float x, float t) { return fmaf(0.5F * x, t, 0.5F * x); }
 
@@ -39,7 +46,7 @@ template <Op kOp>
 __device__ __forceinline__ float apply(float x) {
   if constexpr (kOp == Op::kNegate) return -x;
   if constexpr (kOp == Op::kRelu) return ptx::maximum(x, 0.0F);
-  if constexpr (kOp == Op::kGelu) return gate_by(x, erff(0.707106781F * x));
+  if constexpr (kOp == Op::kGelu) return gate_by(x, normal_erf(x));
   if constexpr (kOp == Op::kGeluTanh)
     return gate_by(x, tanh_of(x * fmaf(x * x, 0.0356774081F, 0.797884561F)));
   if constexpr (kOp == Op::kSilu) return gate_by(x, tanh_of(0.5F * x));

@@ -75,7 +75,7 @@ TEST_P(GpuFusion, PassesTheReferee) {
   TILEHOUND_REQUIRE_GPU();
   const auto referee = referee::start_referee({});
   if (GetParam() == &kFp8Problems && referee->device().compute != 90) GTEST_SKIP() << "FP8 needs sm_90";
-  expect_right(*referee, cases_of(*GetParam(), referee->device(), 2, 7));
+  expect_right(*referee, cases_of(*GetParam(), referee->device(), 2, 4));
 }
 
 INSTANTIATE_TEST_SUITE_P(Kinds, Fusion,

@@ -77,9 +77,11 @@ class PartialSums {
       const u32 columns = rows_ + 4 * Config::tile_m;
       if constexpr (Config::swap) {
         of_b_[0] = ptx::load_shared_pair(columns + first_row / 64 * 8);
+#pragma unroll
+        for (int quad = 0; kPlan.holds_scales && quad < kBlockQuads; ++quad) read_scales_of_a(quad);
       } else {
         const u32 row = rows_ + 4 * (first_row + warp % 4 * 16 + lane_index() / 4);
-        of_a_ = make_float2(ptx::load_shared_float(row), ptx::load_shared_float(row + 4 * 8));
+        of_a_[0] = make_float2(ptx::load_shared_float(row), ptx::load_shared_float(row + 4 * 8));
 #pragma unroll
         for (int i = 0; i < kPlan.column_scales / 2; ++i) of_b_[i] = ptx::load_shared_pair(columns + 8 * i);
       }
@@ -92,23 +94,28 @@ class PartialSums {
     for (int i = 0; i < kCount; ++i) ptx::pin(sums_[i]);
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
-      if (kBlockScales && Config::swap && i % 4 == 0)
-        of_a_ = ptx::load_shared_pair(rows_ + 4 * (i / 4 * 8 + lane_index() % 4 * 2));
+      if (kBlockScales && Config::swap && !kPlan.holds_scales && i % 4 == 0) read_scales_of_a(i / 4);
       total[i] = kBlockScales ? fmaf(sums_[i], scale(i), total[i]) : total[i] + sums_[i];
     }
   }
 
  private:
+  // Swapped, each quad has two rows of A to itself.
+  __device__ __forceinline__ void read_scales_of_a(int quad) {
+    of_a_[quad] = ptx::load_shared_pair(rows_ + 4 * (quad * 8 + lane_index() % 4 * 2));
+  }
+
   __device__ __forceinline__ float scale(int i) const {
     const bool second_row = (Config::swap ? i : i / 2) % 2 == 1;
     const bool up = kGated && (Config::swap ? i / 2 : i / 4) % 2 == 1;
     const float2 of_b = of_b_[Config::swap ? 0 : i / 32];
-    return (second_row ? of_a_.y : of_a_.x) * (up ? of_b.y : of_b.x);
+    const float2 of_a = of_a_[Config::swap ? i / 4 : 0];
+    return (second_row ? of_a.y : of_a.x) * (up ? of_b.y : of_b.x);
   }
 
   float sums_[kCount];
   u32 rows_;
-  float2 of_a_;
+  float2 of_a_[kBlockQuads];
   float2 of_b_[ceil_div(Config::tile_n, 64)];
 };
 

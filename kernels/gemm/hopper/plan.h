@@ -64,6 +64,7 @@ struct Plan {
   int c_steps = 0;
   int partial_sums = 0;                 // FP8's sets of them; 0 if its sums are not promoted.
   int column_scales = 0;                // B's block scales that a slab has; 0 without block scales.
+  bool holds_scales = false;            // Swapped, A's block scales wait in registers while the products run.
   int producer_warps = kProducerWarps;  // Block scales have one of their own.
 
   // Registers of a consumer thread: what it needs by estimate, and what it can have.
@@ -124,6 +125,7 @@ struct Plan {
     }
     if (kind.scaling == Scaling::kBlock) {
       column_scales = 2 * ceil_div(knobs.tile_n, 64);
+      holds_scales = knobs.swap && 4 * quads + partial_sums * columns * 3 / 4 <= 168;
       ++producer_warps;
     }
   }
@@ -137,18 +139,22 @@ struct Plan {
         (factors + int{kind.bias}) * (kind.gated() ? 2 : 1) + int{kind.formula.uses(Op::kColumnScale)};
     const int down = 2 * row_blocks * (knobs.swap ? of_column : of_row);
     const int across = ceil_div(output_columns, 32) * (knobs.swap ? of_row : of_column);
-    const int of_c = c_source == kCEarly ? 4 * quads + 8 : c_source == kCLate ? 56 : 0;
-    const bool computes = down + across + of_c > 0 || c_source == kCStaged || !kind.formula.empty();
+    const int of_c = c_source == kCEarly    ? 4 * quads + 8
+                     : c_source == kCLate   ? 56
+                     : c_source == kCStaged ? (knobs.parts > 1 ? 16 : 8)
+                                            : 0;
+    const bool computes = down + across + of_c > 0 || !kind.formula.empty();
     // A deferred tile's registers are free by then, and a large one has enough of them.
-    const int at_work = computes && (knobs.store != kStoreDeferred || quads < 32) ? 24 : 0;
+    const int precise = size_of(kind.out) == 4 && !kind.formula.empty() ? 16 : 0;  // For erf and tanh.
+    const int at_work = computes && (knobs.store != kStoreDeferred || quads < 32) ? 24 + precise : 0;
     return down + across + of_c + at_work + (!kind.grouped ? 0 : knobs.store == kStoreStaged ? 24 : 8);
   }
 
   template <class Knobs>
   constexpr void budget_registers(const Knobs& knobs, const GemmKind& kind) {
     const int deferred = knobs.store == kStoreDeferred ? kind.output_columns(2 * quads) : 0;
-    registers =
-        4 * quads + deferred + partial_sums * columns / 2 + column_scales + 32 + term_registers(knobs, kind);
+    registers = 4 * quads + deferred + partial_sums * columns * (holds_scales ? 3 : 2) / 4 + column_scales +
+                32 + term_registers(knobs, kind);
     // Each quarter of an SM has 512 registers for a lane, and takes every fourth warp.
     const int even_share = 512 / ceil_div((consumer_warps + producer_warps) * knobs.blocks, 4) / 8 * 8;
     moves_registers = registers > even_share - 8 && knobs.consumers > 1 && knobs.blocks == 1;

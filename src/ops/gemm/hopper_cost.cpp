@@ -121,7 +121,11 @@ class Estimate {
     constexpr double kWaitCycles = 100;
     if (plan_.partial_sums == 0) return 0;
     const double sets = real(knobs_.tile_k / kSlabK * plan_.row_blocks);
-    const double for_each_sum = plan_.column_scales > 0 && knobs_.swap != 0 ? 2 : 1;
+    // A large swapped tile reads its block scales from shared memory between the additions.
+    const double for_each_sum = plan_.column_scales == 0 ? 1
+                                : knobs_.swap == 0       ? 3
+                                : plan_.holds_scales     ? 4
+                                                         : 6;
     return sets * (kWaitCycles / plan_.partial_sums + for_each_sum * plan_.columns / 2);
   }
 
