@@ -2,6 +2,7 @@
 
 #include <cmath>
 #include <random>
+#include <set>
 
 #include "check/formula.h"
 #include "ops/gemm/problem.hpp"
@@ -87,6 +88,42 @@ TEST(Epilogue, RandomExpressionsKeepTheirValueThroughTheProblemsText) {
     ASSERT_EQ(*shape_of(*read), shape) << read->text();
     const check::Bounded found = reference_of(epilogue_name(shape.kind), {.acc = {1.25}, .bias = -0.75});
     ASSERT_NEAR(found.value, 1.25 * value, 1e-12) << text;
+  }
+}
+
+TEST(Epilogue, AnyJumbleOfTokensIsReadBackOrRefusedWithAPosition) {
+  const std::array tokens = {"acc",    "acc", "gate", "up", "bias", "relu", "max(", "silu(",
+                             "swiglu", "(",   ")",    ")",  "+",    "+",    "-",    "*",
+                             "/",      ",",   "1e-3", ".",  " ",    "\xff"};
+  std::mt19937 random(2);  // NOLINT(cert-msc32-c,cert-msc51-cpp)
+  int accepted = 0;
+  for (int i = 0; i < 5000; ++i) {
+    std::string text;
+    for (size_t count = 1 + random() % 6; count > 0; --count) text += tokens.at(random() % tokens.size());
+    try {
+      const GemmKind kind = kind_with(text);
+      ASSERT_EQ(kind_with(epilogue_name(kind)), kind) << text;
+      ++accepted;
+    } catch (const Error& error) {
+      ASSERT_NE(std::string_view(error.what()).find(" at position "), std::string_view::npos) << text;
+    }
+  }
+  EXPECT_GT(accepted, 100);
+}
+
+TEST(ProblemText, NamesWhatFp8AndGroupsNeed) {
+  const std::pair<const char*, const char*> cases[] = {
+      {"k=40,dtype=e4m3", "K is 40; FP8 needs"},
+      {"k=32,dtype=e4m3,layout=nn", "the tn layout"},
+      {"k=32,dtype=e4m3,scales=block,accumulate=fast", "accurately"},
+      {"k=32,dtype=e4m3,scales=block,epilogue=swiglu", "multiple of 256"},
+      {"k=32,dtype=e4m3,b_dtype=f16", "only FP8 types may differ"},
+      {"k=32,scales=row", "are for FP8 inputs"},
+      {"k=32,groups=513", "the limit is 512"},
+      {"k=32,groups=2,batch=2", "has no batch"}};
+  for (const auto& each : cases) {
+    EXPECT_TRUE(fails_with(Cause::kBadInput, each.second,
+                           [&] { parse_fields(formatted("m=8,n=32,{}", each.first)); }));
   }
 }
 
