@@ -12,8 +12,8 @@ namespace {
 const Lines kRun = {"24 96 64 1 bf16 bf16 tn bias *2", "40 32 48 4 f16 f16 nn *1",
                     "96 64 24 1 bf16 bf16 nt *1", "30 13 7 1 f32 f32 nn *1"};
 
-const Lines kFixtures = {"shapes.csv",    "shapes.txt", "cublaslt.log", "cublas.log",
-                         "tunableop.csv", "trace.json", "cutlass.json", "config.json"};
+const Lines kFixtures = {"shapes.csv", "shapes.txt",   "cublaslt.log", "cublas.log",      "tunableop.csv",
+                         "trace.json", "cutlass.json", "config.json",  "fused-trace.json"};
 
 std::string gzipped(const std::string& bytes) {
   const TempFolder folder;
@@ -182,6 +182,15 @@ TEST(Trace, ASingleRowIsRowMajorWhateverItsStride) {
   EXPECT_EQ(lines_of(read_event("mm", R"("c10::Half", "c10::Half", "Scalar")", "[1, 5], [5, 3], []",
                                 "[1, 1], [1, 5], []", R"("", "", "6")")),
             Lines{"1 3 5 1 f16 f32 tn *1"});
+}
+
+// The events are from PyTorch 2.11 on a GPU.
+TEST(Trace, ScaledGroupedAndActivatedProductsAreRead) {
+  EXPECT_EQ(lines_of(read_bytes(fixture("fused-trace.json"))),
+            (Lines{"64 256 512 1 e5m2 f16 tn bias e4m3 tensor fast *1", "64 256 512 1 e4m3 bf16 tn row *2",
+                   "64 256 512 1 e4m3 bf16 tn block *1", "64 256 512 1 bf16 bf16 tn 2 *1",
+                   "64 256 512 1 e4m3 bf16 tn row 2 *1", "64 256 512 1 bf16 bf16 tn bias+gelu_tanh *1",
+                   "!64 256 512 1 e4m3 e4m3 tn *1", "!512 256 64 1 bf16 bf16 nt *1"}));
 }
 
 TEST(Trace, SaysWhatItLacks) {
