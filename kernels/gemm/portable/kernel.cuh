@@ -268,28 +268,47 @@ __device__ __forceinline__ void gemm(const GemmParams& params, char* shared) {
 
 // Adds up the parts of the tiles that were cut, always in the same order.
 __device__ __forceinline__ void finish(const GemmParams& params) {
-  constexpr u32 kBlocksInTile = kTileFloats / (kFinishThreads * kFinishElements);
+  constexpr int kFinishLanes = finish_lanes(Config{});
+  constexpr u32 kBlocksInTile = kLaunch.finish_blocks > 0 ? kLaunch.finish_blocks : 1;
   const GemmSchedule& schedule = params.schedule;
   const u32 cut_tile = blockIdx.x / kBlocksInTile;
-  const u32 element = (blockIdx.x % kBlocksInTile * kFinishThreads + threadIdx.x) * kFinishElements;
+  const u32 element =
+      (blockIdx.x % kBlocksInTile * kFinishThreads + threadIdx.x) / kFinishLanes * kFinishElements;
   const Job tile = Tiles::whole_tile(schedule, schedule.whole_jobs + cut_tile, {});
   const int row = tile.m + element / Config::tile_n;
   const int column = tile.n + element % Config::tile_n;
   const Epilogue epilogue{params, tile.batch};
 
   follow_previous_kernel();
-  if (!epilogue.inside(row, column)) return;
+  const bool inside = epilogue.inside(row, column);
+  if (!__any_sync(~0U, inside)) return;
 
   constexpr int kRuns = kFinishElements / Config::store;
   float runs[kRuns][Config::store] = {};
   const float* source = params.scratch + i64{cut_tile} * schedule.parts.value * kTileFloats + element;
-#pragma unroll 8
-  for (u32 part = 0; part < schedule.parts.value; ++part, source += kTileFloats) {
-    const float4 loaded = *reinterpret_cast<const float4*>(source);
-    const float sums[kFinishElements] = {loaded.x, loaded.y, loaded.z, loaded.w};
+  for (u32 first = threadIdx.x % kFinishLanes; first < schedule.parts.value;
+       first += kFinishLoads * kFinishLanes) {
+    float4 loaded[kFinishLoads];
 #pragma unroll
-    for (int i = 0; i < kFinishElements; ++i) runs[i / Config::store][i % Config::store] += sums[i];
+    for (u32 i = 0; i < kFinishLoads; ++i) {
+      const u32 part = first + i * kFinishLanes;
+      const auto* quad = reinterpret_cast<const float4*>(source + part * kTileFloats);
+      loaded[i] = inside && part < schedule.parts.value ? __ldcg(quad) : float4{};
+    }
+#pragma unroll
+    for (const float4& quad : loaded) {
+      const float sums[kFinishElements] = {quad.x, quad.y, quad.z, quad.w};
+#pragma unroll
+      for (int i = 0; i < kFinishElements; ++i) runs[i / Config::store][i % Config::store] += sums[i];
+    }
   }
+#pragma unroll
+  for (int i = 0; i < kFinishElements; ++i) {
+    float& sum = runs[i / Config::store][i % Config::store];
+#pragma unroll
+    for (int distance = 1; distance < kFinishLanes; distance *= 2) sum += __shfl_xor_sync(~0U, sum, distance);
+  }
+  if (threadIdx.x % kFinishLanes != 0) return;
   store_runs<kRuns, 0, Config::store>(epilogue, runs, row, column);
 }
 

@@ -11,6 +11,14 @@ constexpr int kMaxWarpSide = 64;  // 64x64 sums take half of a thread's register
 constexpr int kStripPadding = 8;  // Floats. The four rows that half a warp writes then share no bank.
 constexpr int kFinishThreads = 128;
 constexpr int kFinishElements = 4;  // For each thread.
+constexpr int kFinishLoads = 4;     // That it has in flight.
+
+// Threads that share those elements, and take the parts in turn. A small tile has too few to hide L2's
+// latency.
+template <class Knobs>
+constexpr int finish_lanes(const Knobs& knobs) {
+  return knobs.tile_m * knobs.tile_n > 64 * 64 ? 1 : ceil_div(knobs.max_parts, kFinishLoads);
+}
 
 // How one operand's tiles reach shared memory.
 struct OperandPlan {
@@ -83,6 +91,7 @@ template <class Knobs>
 constexpr GemmLaunch make_launch(const Knobs& knobs, const GemmKind& kind) {
   const Plan plan = make_plan(knobs, kind);
   const bool cuts = knobs.max_parts > 1;
+  const int finishers = knobs.tile_m * knobs.tile_n / kFinishElements * finish_lanes(knobs);
   return {.kind = kind,
           .threads = plan.threads,
           .shared_bytes = plan.shared_bytes(),
@@ -93,7 +102,7 @@ constexpr GemmLaunch make_launch(const Knobs& knobs, const GemmKind& kind) {
           .dependent_launch = knobs.pdl,
           .max_parts = knobs.max_parts,
           .finish_threads = cuts ? kFinishThreads : 0,
-          .finish_blocks = cuts ? knobs.tile_m * knobs.tile_n / (kFinishThreads * kFinishElements) : 0,
+          .finish_blocks = cuts ? finishers / kFinishThreads : 0,
           .a_alignment = knobs.load_a,
           .b_alignment = knobs.load_b,
           .d_alignment = knobs.store * size_of(kind.out),

@@ -216,14 +216,14 @@ double dram_us(const Query& query, const Knobs& knobs, const gemm::Division& div
   return (read + written) * batch / (kDramShare * query.device.sustained_bandwidth * 1e-6);
 }
 
-// The second kernel: its launch, the parts' way to L2 and back, and a wait for every eight of them.
+// The second kernel: its launch, the parts' way to L2 and back, and a wait for every round of loads.
 double finish_us(const Query& query, const Knobs& knobs, const gemm::Division& division) {
   if (division.cut_tiles == 0) return 0;
   const auto parts = static_cast<double>(division.parts);
   const double bytes = static_cast<double>(division.cut_tiles) * parts * 4 * knobs.tile_m * knobs.tile_n *
                        filled(query.shape.m, knobs.tile_m);
   return (knobs.pdl != 0 ? 1.3 : 1.9) + 2 * bytes / (kL2BytesPerCycle * kCyclesPerUs * query.device.sms) +
-         parts / 8 * kLoadLatencyUs / 2;
+         std::ceil(parts / (kFinishLoads * finish_lanes(knobs))) * kLoadLatencyUs / 2;
 }
 
 gemm::Division divide_call(const Query& query, const Design& design) {
