@@ -3,10 +3,20 @@
 #include "base/error.hpp"
 #include "console.hpp"
 #include "jit/pool.hpp"
+#include "ops/fields.hpp"
 #include "search/bench.hpp"
 
 namespace tilehound::cli {
 namespace {
+
+// Its family may have lost knobs or values since; those take today's defaults.
+Config config_of(const db::Winner& winner, const Problem& problem) try {
+  const Record record = parse_record(winner.config);
+  return with_known_settings(default_config(find_family(record.name)), record.rest);
+} catch (const Error& error) {
+  fail(Cause::kBadInput, "{}: the winner is {}, but {}. Give its family's folder with --family",
+       problem.label(), winner.config, error.what());
+}
 
 const db::Winner* find_winner(const std::vector<db::Winner>& winners, const Problem& problem,
                               const Target& target) {
@@ -28,7 +38,7 @@ Chosen choose(const sources::Entry& entry, const Target& target, const std::vect
     chosen.config = parse_config(arguments.configs.front());
   } else if (const db::Winner* winner = find_winner(winners, problem, target)) {
     chosen.choice = search::Choice::kWinner;
-    chosen.config = parse_config(winner->config);
+    chosen.config = config_of(*winner, problem);
     chosen.target.objective = parse_objective(winner->key.objective);
     if (winner->source_hash == chosen.config.family->headers->hash) {
       chosen.comparison = winner->comparison;

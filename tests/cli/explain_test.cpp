@@ -33,12 +33,16 @@ class Explaining : public ::testing::Test {
   // At 8 µs, beside a baseline at 10.
   void store_winner(const std::string& objective, const std::string& text, bool current = true) const {
     const Config config = parse_config(text);
+    store_text(objective, to_string(config), current ? config.family->headers->hash : "older");
+  }
+  void store_text(const std::string& objective, const std::string& config,
+                  const std::string& source_hash) const {
     const jit::CubinPtr cubin = jit::make_cubin("never read");
     db::Database(path, db::Database::Access::kWrite)
         .set_winner(
             {{parse_problem("gemm:m=64,n=64,k=64")->text(), gpu::named_device("h100").name, objective},
-             to_string(config),
-             current ? config.family->headers->hash : "older",
+             config,
+             source_hash,
              cubin->hash,
              {8, 0.01, {{"lt_tuned", 10}}}},
             *cubin);
@@ -73,6 +77,16 @@ TEST_F(Explaining, PrefersTheWinnerOfTheModeAndDoesNotQuoteAnOlderSourcesTime) {
   EXPECT_TRUE(ended(stale, 0, "tune it again"));
   row = stale.rows().at(0);
   EXPECT_TRUE(row["mode"] == "mixed" && row["tilehound_us"].is_null()) << row;
+}
+
+TEST_F(Explaining, CopesWithAWinnerThatHasARetiredKnobOrAnUnknownFamily) {
+  store_text("mixed", formatted("{},retired=1", kSmallConfig), "older");
+  const Result stale = run({"explain", "64x64x64", "--json"});
+  ASSERT_TRUE(ended(stale, 0, "tune it again"));
+  EXPECT_EQ(stale.rows().at(0)["config"], to_string(parse_config(kSmallConfig)));
+
+  store_text("mixed", "stranger:side=8", "other");
+  EXPECT_TRUE(ended(run({"explain", "64x64x64"}), 2, "with --family"));
 }
 
 TEST_F(Explaining, ShowsSourceThatCompilesAloneToTheSameCode) {
