@@ -68,7 +68,8 @@ class Parser {
     app_.set_version_flag("--version", "tilehound " TILEHOUND_VERSION);
     app_.require_subcommand(0, 1);
     app_.footer(
-        "A SOURCE is MxNxK, suite:NAME, or a file or model folder. COMMAND --help lists a command's "
+        "A SOURCE is MxNxK, attention:FIELDS, suite:NAME, or a file or model folder. COMMAND --help lists a "
+        "command's "
         "options.");
     add_common_options(app_);
     add_tune();

@@ -1,6 +1,8 @@
 // shapes and plan, which run nothing.
+#include "base/error.hpp"
 #include "base/format.hpp"
 #include "commands.hpp"
+#include "console.hpp"
 #include "inputs.hpp"
 #include "listings.hpp"
 
@@ -36,11 +38,22 @@ Exit plan_command(const Arguments& arguments) {
       .columns = {{"problem"}, {"rank", kRight}, {"predicted us", kRight}, {"limit us", kRight}, {"config"}},
       .summary = {
           formatted("Predicted for {}, mode {}.", target.device.name, objective_text(target.objective))}};
+  Exit status = Exit::kDone;
   for (const sources::Entry& entry : workload.entries) {
+    std::vector<Candidate> ranked;
+    try {
+      ranked = search::first_guesses(strategy, families, *entry.problem, target, arguments.top);
+      if (!ranked.empty() && entry.problem->breach(target, ranked[0].config) == kUnconstrainable)
+        throw Error(Cause::kBadInput, kUnconstrainable);
+    } catch (const Error& error) {
+      note(formatted("{}: {}", entry.problem->label(), error.what()));
+      if (status != Exit::kBadInput)
+        status = error.cause() == Cause::kBadInput ? Exit::kBadInput : Exit::kFailed;
+      continue;
+    }
     const double limit = limit_us(*entry.problem, target.device);
     int64_t rank = 0;
-    for (const Candidate& candidate :
-         search::first_guesses(strategy, families, *entry.problem, target, arguments.top)) {
+    for (const Candidate& candidate : ranked) {
       const std::string config = to_string(candidate.config);
       ++rank;
       listing.lines.push_back({entry.problem->label(), std::to_string(rank),
@@ -53,8 +66,8 @@ Exit plan_command(const Arguments& arguments) {
       append(row, target_row(target.objective, target.device.name));
     }
   }
-  print(listing, arguments.format);
-  return exit_status(workload, Exit::kDone);
+  print(listing.rows.empty() ? Listing{} : listing, arguments.format);
+  return exit_status(workload, status);
 }
 
 }  // namespace tilehound::cli

@@ -279,5 +279,17 @@ TEST_F(Commands, OutputThatCannotBeWrittenIsAFailure) {
   EXPECT_TRUE(ended(Process({"shapes", "8x8x8"}, "/dev/full").wait(), 1, "No space left"));
 }
 
+TEST(Planning, GoesOnAfterAProblemThatHasNoKernel) {
+  const char* attention = "attention:heads=8,q=128,d=64";
+  const Result older = run({"plan", attention, "64x64x64", "--gpu", "a100", "--top", "1", "--json"});
+  EXPECT_TRUE(ended(older, 1, "attention needs 9.0"));
+  EXPECT_EQ(older.rows().size(), 1U);
+
+  const Result limited =
+      run({"plan", attention, "64x64x64", "--gpu", "h100", "--sms", "50", "--top", "1", "--json"});
+  EXPECT_TRUE(ended(limited, 2, "neither an SM limit"));
+  EXPECT_EQ(limited.rows().size(), 1U);
+}
+
 }  // namespace
 }  // namespace tilehound::cli
