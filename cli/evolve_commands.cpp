@@ -85,9 +85,31 @@ void show_scores(const Workspace& workspace, const std::vector<int>& news, const
                 waiting_text(workspace.batch())));
 }
 
+// Nothing if the file is absent or empty. Throws if it is not a batch.
+std::optional<Batch> batch_to_replace(const std::filesystem::path& path) {
+  std::error_code error;
+  if (std::filesystem::file_size(path, error) == 0 || error) return std::nullopt;
+  try {
+    return evolve::read_record<Batch>(path);
+  } catch (const Error&) {
+    fail(Cause::kBadInput, "{} is there already, and is not a batch; name another file", path.string());
+  }
+}
+
+bool has_scores_to_import(const Batch& batch, const Workspace& workspace) {
+  const Batch waiting = workspace.batch();
+  // Against an earlier version, a gain is not imported: it has to be scored again.
+  return batch.best == waiting.best && std::ranges::any_of(batch.tries, [&](const Try& sent) {
+           return sent.score && std::ranges::any_of(waiting.tries, [&](const Try& own) {
+                    return !own.score && own.id == sent.id && own.files == sent.files;
+                  });
+         });
+}
+
 Exit score_batch_file(const Arguments& arguments) {
   const std::string out = arguments.evolve.out.empty() ? arguments.evolve.batch : arguments.evolve.out;
   Batch batch = evolve::read_record<Batch>(arguments.evolve.batch);
+  batch_to_replace(out);
   const LocalTools tools(arguments);
   require_gpu(tools, "scoring");
   catch_interrupts();
@@ -235,6 +257,10 @@ Exit evolve_batch_command(const Arguments& arguments) {
   if (arguments.evolve.exam) exam.emplace();
   if (arguments.evolve.chosen_try) exam->examinee = chosen_version(workspace, arguments).id;
   const Batch batch = workspace.batch(exam);
+  if (const auto old = batch_to_replace(arguments.evolve.out); old && has_scores_to_import(*old, workspace)) {
+    fail(Cause::kBadInput, "{} has scores that the workspace lacks; `evolve import` it, or name another file",
+         arguments.evolve.out);
+  }
   evolve::write_record(arguments.evolve.out, batch);
   say(formatted("{} has {}.", arguments.evolve.out, waiting_text(batch)));
   return Exit::kDone;

@@ -69,7 +69,12 @@ FamilySet load_families(const Arguments& arguments) {
     if (is_folder && !std::filesystem::exists(name + "/family.json")) {
       fail(Cause::kBadInput, "--family is {}, which has no family.json", name);
     }
-    families.named.push_back(is_folder ? &load_family(name) : &find_family(name));
+    const Family& family = is_folder ? load_family(name) : find_family(name);
+    if (std::ranges::count(families.named, family.name, &Family::name) > 0) {
+      fail(Cause::kBadInput, "--family gives two families named {}; each needs its own name in family.json",
+           family.name);
+    }
+    families.named.push_back(&family);
   }
   return families;
 }

@@ -62,6 +62,29 @@ TEST_F(Commands, ProposeTriesWithNoGpu) {
   EXPECT_TRUE(has(plot, "broken") && !has(plot, "<broken>")) << plot;
 }
 
+TEST_F(Commands, ABatchReplacesNeitherAnotherFileNorScoresThatWereNotImported) {
+  ASSERT_TRUE(ended(evolve({"init", "64x64x64", "--gpu", "h100", "--family", example_}), 0));
+  const std::string other = folder_.write("notes.txt", "precious");
+  EXPECT_TRUE(ended(evolve({"batch", other}), 2, "is not a batch"));
+  ASSERT_TRUE(ended(evolve({"batch", batch_}), 0));
+  EXPECT_TRUE(ended(evolve({"score", "--batch", batch_, "-o", other}), 2, "is not a batch"));
+  EXPECT_EQ(read_file(other), "precious");
+
+  EXPECT_TRUE(ended(evolve({"batch", batch_}), 0));
+  Batch scored = read_record<Batch>(batch_);
+  scored.tries.at(0).score = Score{.refusal = "wrong"};
+  write_record(batch_, scored);
+  EXPECT_TRUE(ended(evolve({"batch", batch_}), 2, "evolve import"));
+  ASSERT_TRUE(ended(evolve({"import", batch_}), 0));
+  EXPECT_TRUE(ended(evolve({"batch", batch_}), 0));
+}
+
+TEST_F(Commands, TwoFamiliesOfOneNameAreRefused) {
+  write_family_files(folder_ / "copy", read_family_files(example_));
+  EXPECT_TRUE(ended(cli::run({"plan", "64x64x64", "--family", example_, "--family", folder_ / "copy"}), 2,
+                    "two families named tiled"));
+}
+
 TEST_F(Commands, AWorkspaceStartsFromAnothersBestVersion) {
   ASSERT_TRUE(ended(evolve({"init", "16x64x64", "--gpu", "h100", "--family", "hopper"}), 0));
   const std::string second = folder_ / "second";
