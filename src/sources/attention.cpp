@@ -24,6 +24,17 @@ Dtype attention_type(const std::string& name) {
   return gemm::parse_dtype(known);
 }
 
+void warn_of_product_options(Collector& collector) {
+  const Options& options = collector.options();
+  const std::pair<const char*, bool> flags[] = {
+      {"--out-dtype", !options.out_dtype.empty()},   {"--layout", !options.layout.empty()},
+      {"--epilogue", !options.epilogue.empty()},     {"--scales", !options.scales.empty()},
+      {"--accumulate", !options.accumulate.empty()}, {"--groups", options.groups > 0}};
+  for (const auto& [flag, given] : flags) {
+    if (given) collector.warn(formatted("{} is not applied to attention", flag));
+  }
+}
+
 // `fields` are as attention::parse_fields takes them, but for other spellings of a type, and "calls".
 void add_fields(const std::vector<std::string>& fields, Collector& collector) {
   const std::string& option = collector.options().dtype;
@@ -37,6 +48,10 @@ void add_fields(const std::vector<std::string>& fields, Collector& collector) {
     } else if (field.starts_with("dtype=") || known_dtype(field)) {
       if (!type.empty()) fail(Cause::kBadInput, "dtype is given twice");
       type = known_dtype(value).value_or(value);
+    } else if (is_one_of(field.substr(0, field.find('=')), {"causal", "bottom_right", "varlen"}) &&
+               is_one_of(value, {"true", "yes", "false", "no"})) {
+      rest.push_back(
+          formatted("{}={}", field.substr(0, field.find('=')), is_one_of(value, {"true", "yes"}) ? 1 : 0));
     } else {
       rest.push_back(field);
     }
@@ -44,6 +59,7 @@ void add_fields(const std::vector<std::string>& fields, Collector& collector) {
   if (!type.empty() && !option.empty() && type != option) {
     collector.warn(formatted("--dtype {} is not applied where the source states its own", option));
   }
+  warn_of_product_options(collector);
   if (type.empty()) type = option.empty() ? "f16" : option;
   collector.add_attention(attention::parse_fields(join(rest, ","), attention_type(type)), calls);
 }
@@ -185,6 +201,7 @@ bool read_attention_suite(std::string_view name, Collector& collector) {
   if (const std::string& dtype = collector.options().dtype; !is_one_of(dtype, {"", "bf16"})) {
     collector.warn(formatted("--dtype {} is not applied where the source states its own", dtype));
   }
+  warn_of_product_options(collector);
   name == "attention" ? add_prefill_suite(collector) : add_decode_suite(collector);
   return true;
 }

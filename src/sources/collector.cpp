@@ -134,7 +134,8 @@ Product Collector::filled_in(Product product) {
   product.out_dtype =
       choose("--out-dtype", product.out_dtype, options_.out_dtype, default_output(product.dtype));
   product.layout = choose("--layout", canonical_layout(product.layout), options_.layout, "tn");
-  product.epilogue = choose("--epilogue", product.epilogue, options_.epilogue, "none");
+  product.epilogue =
+      choose("--epilogue", product.epilogue, product.epilogue_placed ? "" : options_.epilogue, "none");
   if (is_fp8_name(product.dtype)) {
     product.scales = choose("--scales", lowercase(product.scales), options_.scales, "tensor");
     product.accumulate = choose("--accumulate", lowercase(product.accumulate), options_.accumulate, "");

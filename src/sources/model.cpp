@@ -35,6 +35,7 @@ class LayerList {
       add({}, ceil_div<int64_t>(model.vocabulary, options.tensor_parallel), model.hidden, false);
       products_.back().layout = model.architecture.weights_transposed ? "tn" : "";
     }
+    for (Product& product : products_) product.epilogue_placed = gated_;
   }
 
   const std::vector<Product>& products() const { return products_; }
@@ -117,6 +118,7 @@ class LayerList {
     if (model_.architecture.gated && asked.gated()) {
       add(block, 2 * inner, model_.hidden, bias);
       products_.back().epilogue = (bias && !asked.bias ? "bias+" : "") + options_.epilogue;
+      gated_ = true;
     } else {
       add_fused(block, std::vector<int64_t>(model_.architecture.gated ? 2 : 1, inner), bias);
     }
@@ -136,6 +138,7 @@ class LayerList {
   const Options& options_;
   std::string dtype_;
   bool quantized_;
+  bool gated_ = false;  // Some layer has taken a gated --epilogue.
   std::vector<Product> products_;
 };
 

@@ -27,8 +27,9 @@ struct Product {
   std::string b_dtype;   // These three are for FP8.
   std::string scales;
   std::string accumulate;
-  int64_t groups = 0;          // 0 if it is not grouped. M then counts the rows of all groups.
-  int64_t rows_per_token = 1;  // Where M is open: the experts that each token passes.
+  int64_t groups = 0;            // 0 if it is not grouped. M then counts the rows of all groups.
+  int64_t rows_per_token = 1;    // Where M is open: the experts that each token passes.
+  bool epilogue_placed = false;  // The importer has given --epilogue to those products that it is for.
 };
 
 // How the matrices of D[m, n] = A[m, k] @ B[k, n] lie in memory.

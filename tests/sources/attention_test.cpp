@@ -27,6 +27,17 @@ TEST(AttentionSource, IsTypedWithDefaultsAndAnySpellingOfItsType) {
   EXPECT_TRUE(mentions(read({"attention:heads=4,q=9,d=64"}, {.training = true}).warnings, "forward only"));
 }
 
+TEST(AttentionSource, TakesTrueAndFalseAsATableDoes) {
+  EXPECT_EQ(typed_attention("heads=4,q=9,d=64,causal=True,varlen=no"),
+            typed_attention("heads=4,q=9,d=64,causal"));
+}
+
+TEST(AttentionSource, WarnsOfOptionsThatAreForProducts) {
+  EXPECT_TRUE(mentions(read({"attention:heads=4,q=9,d=64"}, {.epilogue = "bias"}).warnings,
+                       "--epilogue is not applied to attention"));
+  EXPECT_TRUE(mentions(read({"suite:attention"}, {.layout = "nn"}).warnings, "--layout is not applied"));
+}
+
 TEST(AttentionSource, EachFaultIsNamed) {
   const std::pair<const char*, const char*> faults[] = {{"", "heads is missing"},
                                                         {"heads=4,q=40 96,d=64", "q is \"40 96\""},

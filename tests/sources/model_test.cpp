@@ -86,6 +86,11 @@ TEST(Model, AGatedEpilogueGoesToTheGateAndUpLayerAlone) {
                "7 1408 256 1 bf16 bf16 tn bias+swiglu *3"));
 }
 
+TEST(Model, WarnsOfAnEpilogueOnlyIfNoLayerTakesIt) {
+  EXPECT_FALSE(mentions(read_bytes(kDense, {.epilogue = "swiglu"}).warnings, "is not applied"));
+  EXPECT_TRUE(mentions(read_bytes(kDense, {.epilogue = "relu"}).warnings, "is not applied"));
+}
+
 TEST(Model, Fp8WeightsGetTheScalesOfTheirScheme) {
   const auto compressed = [](const char* strategy, const char* inputs) {
     return formatted(R"("compressed-tensors", "config_groups": {{"group_0": {{"input_activations": {},
