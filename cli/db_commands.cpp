@@ -84,28 +84,32 @@ void keep_one_objective(std::vector<db::Winner>& winners, const Arguments& argum
   std::erase_if(winners, [&](const db::Winner& winner) { return winner.key.objective != wanted; });
 }
 
-gpu::Device device_called(const std::string& name) {
+std::optional<gpu::Device> device_called(const std::string& name) {
   if (const gpu::Device* device = gpu::find_named_device(name)) return *device;
   if (gpu::gpu_present()) {
     if (gpu::Device device = gpu::query_device(0); device.name == name) return device;
   }
-  fail(Cause::kUnavailable,
-       "cannot compile for \"{}\" without it; export on a machine whose first GPU is one", name);
+  note(
+      formatted("the pack gets no general kernels for \"{}\", so it serves only tuned calls there; to have "
+                "them, export on a machine whose first GPU is one",
+                name));
+  return std::nullopt;
 }
 
 // One for each distinct program and GPU.
 std::vector<db::GeneralKernel> general_kernels(const std::vector<db::Winner>& winners, int jobs) {
   jit::CompilePool pool(jobs);
-  std::map<std::string, gpu::Device> devices;
+  std::map<std::string, std::optional<gpu::Device>> devices;
   std::set<std::pair<std::string, std::string>> seen;
   std::vector<db::GeneralKernel> kernels;
   std::vector<search::PendingCubin> pending;
   for (const db::Winner& winner : winners) {
     if (!devices.contains(winner.key.gpu)) devices[winner.key.gpu] = device_called(winner.key.gpu);
-    const gpu::Device& device = devices[winner.key.gpu];
+    const std::optional<gpu::Device>& device = devices[winner.key.gpu];
+    if (!device) continue;
     const ProblemPtr problem = parse_problem(winner.key.problem);
-    const Config config = problem->general_config(device);
-    const jit::Program program = problem->program(device, config);
+    const Config config = problem->general_config(*device);
+    const jit::Program program = problem->program(*device, config);
     if (!seen.emplace(winner.key.gpu, program.source).second) continue;
     kernels.push_back({.key = winner.key, .config = to_string(config)});
     pending.push_back(pool.submit(program));

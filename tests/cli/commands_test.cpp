@@ -258,6 +258,20 @@ TEST_F(Commands, ExportPacksOneModeWithAGeneralKernelForEachKind) {
   EXPECT_EQ(run({"db", "list", "--json"}).rows().size(), 4);
 }
 
+TEST_F(Commands, ExportGoesOnWithoutGeneralKernelsForAnUnknownGpu) {
+  store("m=1,n=8,k=8", "h100", "mixed");
+  {
+    db::Database database(path, db::Database::Access::kWrite);
+    db::Winner winner = database.winners().at(0);
+    winner.key.gpu = "Example GPU";
+    database.set_winner(winner, *database.cubin(winner.cubin_hash));
+  }
+  ASSERT_TRUE(ended(run({"db", "export", folder / "pack"}), 0, "no general kernels for \"Example GPU\""));
+  const db::Database pack(folder / "pack", db::Database::Access::kRead);
+  EXPECT_EQ(pack.snapshot("Example GPU").winners.size(), 1);
+  EXPECT_EQ(pack.snapshot(gpu::named_device("h100").name).general.size(), 1);
+}
+
 TEST_F(Commands, ACorruptDatabaseIsRefusedAndLeftAsItIs) {
   store("m=1,n=8,k=8", "h100", "mixed");
   folder.write("test.db", read_file(path).substr(0, 5000));
