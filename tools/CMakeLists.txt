@@ -1,5 +1,5 @@
 add_executable(calibrate calibrate.cpp)
-target_link_libraries(calibrate PRIVATE th_ops)
+target_link_libraries(calibrate PRIVATE th_search)
 
 add_executable(study study.cpp)
 target_link_libraries(study PRIVATE th_search)

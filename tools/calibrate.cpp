@@ -1,17 +1,16 @@
-// Fits the Hopper cost model's rates to measurements:
+// Fits the Hopper cost model's rates to a database's or a table's measurements:
 //
-//   tilehound db list --measurements --json > measured.json
-//   calibrate measured.json src/ops/gemm/hopper_rates.inc
+//   calibrate data/search/tuned.json.gz src/ops/gemm/hopper_rates.inc
 #include <algorithm>
 #include <cmath>
 #include <iostream>
-#include <map>
-#include <nlohmann/json.hpp>
 
 #include "base/error.hpp"
 #include "base/files.hpp"
 #include "ops/gemm/hopper_cost.hpp"
 #include "ops/gemm/model.hpp"
+#include "ops/gemm/problem.hpp"
+#include "search/table.hpp"
 
 namespace tilehound::hopper {
 namespace {
@@ -39,38 +38,22 @@ struct Group {
   std::vector<Sample> samples;
 };
 
-gemm::Query query_of(const nlohmann::json& row) {
-  static std::map<std::string, gpu::Device> devices;
-  const std::string name = row.at("gpu");
-  gemm::Shape shape{row.at("m"), row.at("n"), row.at("k"), row.at("batch")};
-  shape.kind.in = gemm::parse_dtype(row.at("dtype").get<std::string>());
-  shape.kind.out = gemm::parse_dtype(row.at("out_dtype").get<std::string>());
-  gemm::set_layout(shape.kind, row.at("layout").get<std::string>());
-  gemm::set_epilogue(shape.kind, row.at("epilogue").get<std::string>());
-  return {shape,
-          {},
-          devices.try_emplace(name, gpu::named_device(name)).first->second,
-          parse_mode(row.at("mode").get<std::string>())};
-}
-
-std::vector<Group> read_groups(const std::string& path) {
+// The groups refer to the table's devices.
+std::vector<Group> groups_of(const search::Table& table) {
   std::vector<Group> groups;
-  for (const auto& row : nlohmann::json::parse(read_file(path))) {
-    if (row.at("outcome") != "timed" || row.at("mode") == "server") continue;
-    if (row.contains("sms") && !row.at("sms").is_null()) continue;
-    const Config config = parse_config(row.at("config").get<std::string>());
-    if (config.family->name != "hopper") continue;
-    const gemm::Query query = query_of(row);
-    auto group = std::find_if(groups.rbegin(), groups.rend(), [&](const Group& other) {
-      return other.query.shape == query.shape && other.query.mode == query.mode &&
-             &other.query.device == &query.device;
-    });
-    Group& found = group == groups.rend() ? groups.emplace_back(Group{query, {}}) : *group;
-    const auto knobs = gemm::knobs_of<Knobs>(config);
-    found.samples.push_back({knobs, Plan(knobs, query.shape.kind), row.at("us")});
+  for (const search::Sheet& sheet : table.sheets) {
+    const gemm::Shape* shape = gemm::shape_of(*sheet.problem);
+    const Mode mode = sheet.target.objective.mode;
+    if (shape == nullptr || mode == Mode::kServer || sheet.target.objective != Objective{mode}) continue;
+    Group group{{*shape, {}, sheet.target.device, mode}, {}};
+    for (const search::Timing& timing : sheet.timings) {
+      if (timing.us == 0 || timing.config.family->name != "hopper") continue;
+      const auto knobs = gemm::knobs_of<Knobs>(timing.config);
+      group.samples.push_back({knobs, Plan(knobs, shape->kind), timing.us});
+    }
+    std::ranges::sort(group.samples, {}, &Sample::us);
+    if (!group.samples.empty()) groups.push_back(std::move(group));
   }
-  if (groups.empty()) fail(Cause::kBadInput, "{} has no device times of the hopper family", path);
-  for (Group& group : groups) std::ranges::sort(group.samples, {}, &Sample::us);
   return groups;
 }
 
@@ -147,7 +130,9 @@ void rewrite(const std::string& path, const Rates& rates) {
 }
 
 void calibrate(const std::string& measurements, const std::string& rates_file) {
-  const std::vector<Group> groups = read_groups(measurements);
+  const search::Table table = search::read_table(measurements);
+  const std::vector<Group> groups = groups_of(table);
+  if (groups.empty()) fail(Cause::kBadInput, "{} has no device times of the hopper family", measurements);
   const Rates fitted = fit(groups);
   for (const auto& [label, rates] : {std::pair{"before", Rates{}}, {"after", fitted}}) {
     std::cout << formatted("{}: loss {:.4f}, first choice at {:.3f} of the best, on the {} problems fitted\n",
@@ -161,7 +146,7 @@ void calibrate(const std::string& measurements, const std::string& rates_file) {
 
 int main(int argc, char** argv) {
   if (argc != 3) {
-    std::cerr << "usage: calibrate MEASUREMENTS.json RATES.inc\n";
+    std::cerr << "usage: calibrate MEASUREMENTS RATES.inc\n";
     return 2;
   }
   try {

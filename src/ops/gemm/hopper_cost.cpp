@@ -153,10 +153,13 @@ class Estimate {
   // TMA and L2 work in lines, so a box with short rows, or rows that straddle lines, costs more for each
   // byte.
   double narrowness(const OperandPlan& operand) const {
-    const int64_t extent = &operand == &plan_.a ? query_.shape.m : query_.shape.n;
-    const bool straddles = (operand.k_major ? query_.shape.k : extent) % kSlabK != 0;
     return 1 + rates_.narrow_load * (real(kSlabK) / operand.box.inner - 1) +
-           (straddles ? rates_.straddling : 0);
+           (straddles(operand) ? rates_.straddling : 0);
+  }
+
+  bool straddles(const OperandPlan& operand) const {
+    const int64_t extent = &operand == &plan_.a ? query_.shape.m : query_.shape.n;
+    return (operand.k_major ? query_.shape.k : extent) % kSlabK != 0;
   }
 
   double store_us() const {
@@ -209,13 +212,19 @@ class Estimate {
     const double together = std::max(1.0, std::min(16.0, blocks_ / 8) / size);
     const double a_sharers = std::clamp(together / rows, 1.0, real(work_.columns));
     const double b_sharers = size > 1 ? 1 : std::min(rows, together);
-    const auto reads = [&](int64_t clusters, int receivers, double sharers) {
-      const double merged = (size > 1 ? rates_.merged_in_clusters : rates_.merged) * (1 - 1 / sharers);
-      return real(clusters) * (1 + rates_.multicast_cost * (receivers - 1)) *
-             std::max(1 / sharers, 1 - merged);
+    // Under dependent launch, a lone wave's blocks neither start together nor land side by side. Only a long
+    // K was seen to suffer.
+    constexpr double kLongK = 4096;
+    const bool scattered = overlaps() && rounds_ <= 1 && k_ >= kLongK;
+    const double merging = scattered ? 0 : size > 1 ? rates_.merged_in_clusters : rates_.merged;
+    const auto reads = [&](const OperandPlan& operand, int64_t clusters, int receivers, double sharers) {
+      const double count =
+          real(clusters) * narrowness(operand) * (1 + rates_.multicast_cost * (receivers - 1));
+      if (straddles(operand)) return count * rates_.straddled_l2;
+      return count * std::max(1 / sharers, 1 - merging * (1 - 1 / sharers));
     };
-    const double a = m_ * narrowness(plan_.a) * reads(work_.columns, knobs_.cluster_n, a_sharers);
-    const double b = n_ * narrowness(plan_.b) * reads(work_.rows, knobs_.cluster_m, b_sharers);
+    const double a = m_ * reads(plan_.a, work_.columns, knobs_.cluster_n, a_sharers);
+    const double b = n_ * reads(plan_.b, work_.rows, knobs_.cluster_m, b_sharers);
     return batch_ * (2 * k_ * (a + b) + output_bytes());
   }
 

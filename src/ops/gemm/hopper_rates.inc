@@ -20,6 +20,7 @@ TILEHOUND_RATE(merged, 0.5607)  // Share of a GPC's repeated loads that never re
 TILEHOUND_RATE(merged_in_clusters, 0.4347)  // ...and the same for a grid of clusters.
 TILEHOUND_RATE(narrow_load, 0.4886)  // More for a byte, for each further row that 128 bytes of a box take.
 TILEHOUND_RATE(straddling, 0.1445)  // More for a byte, if rows do not start on lines.
+TILEHOUND_RATE(straddled_l2, 1.743)  // Such loads do not merge, and weigh this many times as much on L2.
 TILEHOUND_RATE(dram_share, 0.97)          // Of the device's sustained bandwidth.
 TILEHOUND_RATE(write_cost, 1.139)          // Of a byte written, against one read.
 TILEHOUND_RATE(l2_share, 0.4671)           // Of L2 that holds operands for reuse.
