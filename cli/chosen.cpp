@@ -49,7 +49,8 @@ Chosen choose(const sources::Entry& entry, const Target& target, const std::vect
                     problem.label()));
     }
   } else {
-    chosen.config = rank_among(families, problem, target, 1).at(0).config;
+    chosen.config =
+        search::first_guesses(strategy_options(arguments.search), families, problem, target, 1).at(0).config;
   }
   if (const std::string objection = objection_to(chosen.config, problem, target); !objection.empty()) {
     fail(Cause::kBadInput, "{} cannot run {}: {}", to_string(chosen.config), problem.label(), objection);

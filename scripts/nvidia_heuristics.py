@@ -62,7 +62,9 @@ def main() -> None:
 
     given = {}
     for (m, n, k), configs in ranked.items():
-        choices = sorted(heuristics.get_with_mnk(m, n, k, layout, CHOICES, hardware), key=lambda c: c["runtime"])
+        choices = sorted(
+            heuristics.get_with_mnk(m, n, k, layout, CHOICES, hardware), key=lambda c: c["runtime"]
+        )
         nearest = []
         for choice in choices:
             distances = {config: distance(choice["kernel"], knobs) for config, knobs in configs.items()}

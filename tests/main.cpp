@@ -29,6 +29,7 @@ int main(int argc, char** argv) {
   const ScopedVariable cache("XDG_CACHE_HOME", kept_cache != nullptr && *kept_cache != '\0'
                                                    ? std::filesystem::absolute(kept_cache)
                                                    : private_cache.path());
+  const ScopedVariable policy("TILEHOUND_POLICY", std::nullopt);
   const ScopedVariable database("TILEHOUND_DB", std::nullopt);
 
   ::testing::InitGoogleTest(&argc, argv);

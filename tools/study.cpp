@@ -9,6 +9,7 @@
 
 #include "base/error.hpp"
 #include "base/files.hpp"
+#include "db/database.hpp"
 #include "jit/pool.hpp"
 #include "policy/shipped.hpp"
 #include "search/replay.hpp"
@@ -179,7 +180,7 @@ void curves(const Settings& settings) {
 
 // What the runtime pays, once, for a problem that it has no winner for.
 void time_first_guesses(const Settings& settings) {
-  const policy::Policy policy = policy::default_policy();
+  const policy::Policy& policy = policy::serving_policy().policy;
   std::vector<double> times;
   for (const Sheet& sheet : read_table(settings.table).sheets) {
     const Seconds start = steady_time();
@@ -192,17 +193,17 @@ void time_first_guesses(const Settings& settings) {
       times.at(times.size() / 2), times[times.size() * 99 / 100], times.back());
 }
 
-// The fastest config of each problem in the files, as a table for data/shipped in the folder TABLE.
+// A later database's winner replaces an earlier one's.
 void ship(const Settings& settings) {
   std::map<std::string, std::map<std::string, std::string>> tables;
   for (const std::string& file : settings.files) {
-    for (const Sheet& sheet : read_table(file).sheets) {
-      if (sheet.best_us() == 0) continue;
-      const Config best = sheet.winner.value_or(std::ranges::min(sheet.timings, {}, [](const Timing& each) {
-                                                  return each.us > 0 ? each.us : kNoLimit;
-                                                }).config);
-      const std::string line = policy::winner_line(*sheet.problem, sheet.target.objective, best);
-      tables[policy::table_name(sheet.target.device)][line.substr(0, line.rfind(' ') + 1)] = line;
+    for (const db::Winner& winner : db::Database(file, db::Database::Access::kRead).winners()) {
+      const gpu::Device* device = gpu::find_named_device(winner.key.gpu);
+      const std::optional<Config> config = known_config(winner.config);
+      if (device == nullptr || !config || winner.candidates == 0) continue;
+      const std::string line = policy::winner_line(*parse_problem(winner.key.problem),
+                                                   parse_objective(winner.key.objective), *config);
+      tables[policy::table_name(*device)][line.substr(0, line.rfind(' ') + 1)] = line;
     }
   }
   for (const auto& [name, lines] : tables) {
@@ -245,8 +246,8 @@ int run_study(int argc, char** argv) {
   command->add_option("--given", settings.given, "Another proposer's choices, as for record");
 
   add("time", "Time the first guess for each of the table's problems", time_first_guesses);
-  add("ship", "Write the winners of these files into the folder TABLE, later files prevailing", ship)
-      ->add_option("FILE", settings.files)
+  add("ship", "Write the winners of databases into the folder TABLE, for data/shipped", ship)
+      ->add_option("DATABASE", settings.files)
       ->required();
   add("pack", "Write measurements as one compact table", pack)
       ->add_option("FILE", settings.files)

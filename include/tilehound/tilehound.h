@@ -52,7 +52,7 @@ enum { TILEHOUND_MODE_MIXED = 0, TILEHOUND_MODE_OFFLINE = 1, TILEHOUND_MODE_SERV
 /* What happens when a call has no winner. */
 enum {
   TILEHOUND_COMPILE_DEFAULT = 0,    /* OFF for a pack, and otherwise SYNC. */
-  TILEHOUND_COMPILE_SYNC = 1,       /* The call compiles the cost model's first choice. */
+  TILEHOUND_COMPILE_SYNC = 1,       /* The call compiles tilehound's first choice. */
   TILEHOUND_COMPILE_BACKGROUND = 2, /* Another thread does, and a stored kernel stands in meanwhile. */
   TILEHOUND_COMPILE_OFF = 3         /* A stored kernel stands in. NVRTC is never loaded. */
 };
@@ -221,7 +221,7 @@ enum {
   TILEHOUND_SOURCE_NONE = 0,         /* Nothing is launched. */
   TILEHOUND_SOURCE_WINNER = 1,       /* The winner of this very problem. */
   TILEHOUND_SOURCE_RANGE = 2,        /* The winner of a larger M, whose range covers the call. */
-  TILEHOUND_SOURCE_FIRST_CHOICE = 3, /* The cost model's. */
+  TILEHOUND_SOURCE_FIRST_CHOICE = 3, /* A shipped winner, or the policy's or cost model's choice. */
   TILEHOUND_SOURCE_STAND_IN = 4,     /* Another problem's winner, or a pack's general kernel. */
   TILEHOUND_SOURCE_CUBLASLT = 5
 };

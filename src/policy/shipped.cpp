@@ -36,6 +36,19 @@ const Policy& shipped_policy() {
   return *policy;
 }
 
+const ServingPolicy& serving_policy() {
+  static const auto* const serving = [] {
+    builtin_families();  // The first ranking would otherwise pay for reading them.
+    try {
+      return new ServingPolicy{default_policy()};
+    } catch (const Error& error) {
+      return new ServingPolicy{shipped_policy(),
+                               formatted("the shipped policy is used, as {}", error.what())};
+    }
+  }();
+  return *serving;
+}
+
 std::string winner_line(const Problem& problem, const Objective& objective, const Config& config) {
   return line_start(problem, objective) + to_string(config) + "\n";
 }

@@ -14,6 +14,13 @@ std::string_view shipped_file(std::string_view name);
 
 const Policy& shipped_policy();
 
+// default_policy(), read once. If that fails it is the shipped one, since serving must go on.
+struct ServingPolicy {
+  Policy policy;
+  std::string warning;
+};
+const ServingPolicy& serving_policy();
+
 // A table of winners has a line "problem objective config" for each, in the order of their bytes.
 std::string winner_line(const Problem& problem, const Objective& objective, const Config& config);
 // The name of the table for this GPU model, whether one is shipped or not.

@@ -1,5 +1,7 @@
 #include "runtime/engine.hpp"
 
+#include "policy/shipped.hpp"
+
 namespace tilehound::runtime {
 namespace {
 
@@ -57,6 +59,8 @@ Engine::Engine(const Options& options, const std::optional<db::Database>& databa
   }
   const bool pack = database && database->is_pack();
   const CompilePolicy policy = options.compile.value_or(pack ? CompilePolicy::kOff : CompilePolicy::kSync);
+  if (policy != CompilePolicy::kOff && !policy::serving_policy().warning.empty())
+    warnings_.once(policy::serving_policy().warning);
 
   const InsideContext inside(context_);
   loaded_.reset(new Loaded{{snapshot, device_, options, policy, warnings_},

@@ -6,6 +6,7 @@
 #include "ops/attention/problem.hpp"
 #include "ops/gemm/constraints.hpp"
 #include "ops/gemm/problem.hpp"
+#include "policy/shipped.hpp"
 
 namespace tilehound::runtime {
 namespace {
@@ -59,7 +60,7 @@ Gemm::RouteKey Gemm::route_key(const Call& call) {
 std::vector<Candidate> Gemm::rank(const Call& call, const Target& target, Scratch scratch, size_t count) {
   gemm::Query query = first_choice_query(call, target.device, target.objective.mode, scratch);
   query.constraints = target.objective.constraints;
-  return gemm::rank(query, count);
+  return policy::first_choices(policy::serving_policy().policy, query, count);
 }
 
 std::string Gemm::describe(const Call& call) {

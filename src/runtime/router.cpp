@@ -85,7 +85,7 @@ typename Router<Op>::Route Router<Op>::plan(const Call& call, Scratch scratch, i
   Route route{.stand_in = catalog_.stand_in(call, scratch)};
   if (builder_ == nullptr) return route;
   const Target target{device_, {.mode = mode_, .constraints = catalog_.constraints()}};
-  const std::vector<Candidate> ranked = Op::rank(call, target, scratch, kRankedAttempts);
+  const std::vector<Candidate> ranked = Op::rank(call, target, scratch, number == 0 ? 1 : kRankedAttempts);
   route.last_resort = number >= std::ssize(ranked);
   route.build = &builder_->request(
       call.kind, route.last_resort ? Op::general_config(call.kind, device_) : ranked[number].config);

@@ -132,13 +132,30 @@ class PolicyStrategy final : public RefineStrategy {
     if (families().only || !families().named.empty()) return RefineStrategy::propose(now);
     const policy::Policy& policy = options_.policy_in_use();
     const std::vector<Ledger::Line> standings = now.ledger.standings();
-    if (now.round == 0 || standings.empty())
-      return policy::first_choices(policy, now.problem, now.target, now.quota);
+    const bool opening = now.round == 0 || standings.empty();
     policy::Advisor advisor(policy, now.problem, now.target);
-    return advisor.is_trained() ? follow_up(now, standings, advisor) : RefineStrategy::propose(now);
+    if (!opening && !advisor.is_trained()) return RefineStrategy::propose(now);
+    std::vector<Candidate> found = opening ? policy::first_choices(policy, now.problem, now.target, now.quota)
+                                           : follow_up(now, standings, advisor);
+    if (advisor.is_trained()) add_substitutes(now, advisor, found);
+    return found;
   }
 
  private:
+  // A long run passes over most configs that it has not compiled. Problems share more of the cost model's
+  // configs than of polished ones, so those that are compiled follow, one for each that may be passed over.
+  static void add_substitutes(const Situation& now, policy::Advisor& advisor, std::vector<Candidate>& found) {
+    auto wanted = std::ranges::count_if(found, [&](const Candidate& each) {
+      return !now.ledger.has(each.config) && !now.compiled(each.config);
+    });
+    if (wanted == 0) return;
+    for (Candidate& next : advisor.reconsider(now.problem.rank(now.target, policy::kMenuSize))) {
+      if (now.ledger.has(next.config) || std::ranges::count(found, next.config, &Candidate::config) > 0)
+        continue;
+      if (now.compiled(next.config) && wanted-- > 0) found.push_back(std::move(next));
+    }
+  }
+
   static std::vector<Candidate> follow_up(const Situation& now, const std::vector<Ledger::Line>& standings,
                                           policy::Advisor& advisor) {
     constexpr size_t kParents = 3;

@@ -18,7 +18,7 @@ enum class Method {
   kExhaustive,  // All that the cost model ranks, then the neighbours of all.
 };
 
-constexpr Method kDefaultMethod = Method::kRefine;
+constexpr Method kDefaultMethod = Method::kPolicy;
 
 std::string_view to_string(Method method);
 Method parse_method(std::string_view text);

@@ -11,6 +11,7 @@ namespace tilehound::search {
 namespace {
 
 constexpr size_t kFinalists = 3;
+constexpr double kLeastAnchoredUs = 20;
 constexpr size_t kCompiledWithoutGpu = 3;
 // In a long run, compiling would take several times as long as measuring. So once the run has compiled as
 // many kernels as this many whole searches, a round takes one new kernel for this many of the search's
@@ -195,10 +196,22 @@ class Search {
     return screen(round.configs);
   }
 
+  // Under a large problem the clock moves by a tenth between rounds, so they compare only through a kernel
+  // that they share. Appends the leader's and returns its time so far, or else 0.
+  double add_anchor(std::vector<jit::CubinPtr>& cubins) {
+    const std::vector<Ledger::Line> standings = ledger_.standings();
+    if (standings.empty() || limit_us(problem_, tuning_.target.device) < kLeastAnchoredUs) return 0;
+    const Compiled leader = compile({standings[0].config}, &Run::closing);
+    if (leader.cubins.empty()) return 0;
+    cubins.push_back(leader.cubins[0]);
+    return standings[0].verdict.us;
+  }
+
   // False if time ran out before all were screened.
   bool screen(const std::vector<Config>& round) {
-    const Compiled kernels = compile(round, &Run::closing);
+    Compiled kernels = compile(round, &Run::closing);
     if (kernels.cubins.empty()) return kernels.complete;
+    const double anchor_us = add_anchor(kernels.cubins);
 
     auto gpu = run_.take_gpu(assignment_.gpu);
     if (run_.stopped() || (run_.closing() && !ledger_.standings().empty())) return false;
@@ -206,8 +219,12 @@ class Search {
         assignment_.referee.screen(problem_, tuning_.target.objective, kernels.cubins);
     gpu.unlock();
 
+    const double scale = anchor_us > 0 && verdicts.back().us > 0 ? anchor_us / verdicts.back().us : 1;
     std::vector<Ledger::Line> lines;
-    for (size_t i = 0; i < kernels.configs.size(); ++i) lines.push_back({kernels.configs[i], verdicts.at(i)});
+    for (size_t i = 0; i < kernels.configs.size(); ++i) {
+      lines.push_back({kernels.configs[i], verdicts.at(i)});
+      lines.back().verdict.us *= scale;
+    }
     record(lines);
     run_.advance(assignment_.index, round.size());
     return kernels.complete;

@@ -243,7 +243,8 @@ void warm_cache(const std::vector<Case>& cases) {
       const auto [m, n, k, batch, kind] = query.shape;
       const auto [a, b, d, c] = query.alignment;
       if (!asked.insert({m, n, k, batch, code_of(kind), a, b, d, c, query.scratch}).second) continue;
-      cubins.push_back(pool.submit(gemm::program(kind, gemm::rank(query, 1).front().config, device)));
+      cubins.push_back(
+          pool.submit(gemm::program(kind, Gemm::rank(call, {device}, scratch, 1).front().config, device)));
     }
   }
   // The runtime would hide a first choice that does not compile, by turning to the general kernel.

@@ -228,8 +228,7 @@ TEST_F(Routing, WithoutACompilerAStoredKernelStandsInAfterOneWarning) {
 
 TEST_F(Routing, ThreeMoreRankedConfigsAreTriedBeforeTheGeneralOne) {
   const Case spec{4096, 4096, 4096};
-  const std::vector<Candidate> ranked =
-      gemm::rank(first_choice_query(call_for(spec), device, Mode::kMixed, Scratch::kAllowed), 4);
+  const std::vector<Candidate> ranked = Gemm::rank(call_for(spec), {device}, Scratch::kAllowed, 4);
   for (int failures = 0; failures <= 4; ++failures) {
     failures_left = failures;
     start(compile_after_failures);

@@ -65,6 +65,12 @@ TEST_F(Strategies, ABudgetInCandidatesGoesToTheProblemsWithMostToGain) {
   EXPECT_EQ(screened, (std::map<std::string, size_t>{{"rare", 2}, {"frequent", 20}}));
 }
 
+TEST_F(Strategies, AFallingClockDoesNotHideALaterRoundsKernels) {
+  referee.during_call = [&] { referee.slowdown *= 1.5; };
+  EXPECT_EQ(run_tune({toy_entry("a", 1, 1e9)}).at(0).config, toy_text(4, 3));
+  EXPECT_EQ(referee.screened().size(), 34) << "each later round times the leader again";
+}
+
 TEST_F(Strategies, SeveralGpusWorkAtOnceAndEachProblemStaysOnOne) {
   ToyReferee second;
   std::atomic<int> arrived = 0;

@@ -94,7 +94,7 @@ std::vector<Verdict> ToyReferee::time(const Problem& problem, const std::vector<
     const double us = 10 + std::abs(config.values[0] - fastest.values[0]) +
                       1.125 * std::abs(config.values[1] - fastest.values[1]);
     verdicts.push_back(faulting.contains(kernel->image) ? Verdict{Outcome::kFault, 0, "illegal address"}
-                                                        : Verdict{Outcome::kTimed, us});
+                                                        : Verdict{Outcome::kTimed, slowdown * us});
   }
   during_call();
   busy_ = false;

@@ -42,6 +42,7 @@ class ToyReferee : public referee::Referee {
   std::vector<std::string> screened() const;
 
   Config fastest = toy(4, 3);
+  double slowdown = 1;  // Of every time.
   Versions software{"driver 1", "compiler 1", "vendor 1"};
   std::set<std::string> wrong;      // Kernels that are timed, but fail the checks.
   std::set<std::string> faulting;   // Kernels that cannot even be timed.

@@ -1,0 +1,65 @@
+// Replays the recorded wide search. If a deliberate change of the kernels' spaces or of the cost model fails
+// this, docs/search.md says how to train and record again.
+#include <gtest/gtest.h>
+
+#include <algorithm>
+#include <set>
+#include <span>
+
+#include "base/format.hpp"
+#include "policy/shipped.hpp"
+#include "search/replay.hpp"
+#include "support/paths.hpp"
+
+namespace tilehound::search {
+namespace {
+
+const Table& wide_table() {
+  static const Table table = read_table(source_path("data/search/wide.json.gz"));
+  return table;
+}
+
+Quality quality(Method method, int width) {
+  return replayed_quality(*make_strategy({method}), wide_table(), width);
+}
+
+TEST(SearchQuality, TheRecordingStillFitsTheKernelsSpaces) {
+  EXPECT_EQ(
+      std::ranges::count_if(wide_table().sheets, [](const Sheet& sheet) { return sheet.winner.has_value(); }),
+      200);
+  EXPECT_GT(quality(Method::kModel, 1).recorded, 0.8);
+}
+
+TEST(SearchQuality, HasNotFallen) {
+  EXPECT_GE(quality(Method::kModel, 1).share, 0.94);
+  EXPECT_GE(quality(Method::kModel, 8).share, 0.975);
+  EXPECT_GE(quality(kDefaultMethod, 1).share, 0.963);
+  EXPECT_GE(quality(kDefaultMethod, 8).share, 0.975);
+}
+
+TEST(SearchQuality, TheProblemsAreUnseen) {
+  std::set<std::string> seen;
+  for (const char* file : {"data/search/tuned.json.gz", "data/search/online.json.gz"}) {
+    for (const Sheet& sheet : read_table(source_path(file)).sheets) seen.insert(sheet.problem->text());
+  }
+  for (const Sheet& sheet : wide_table().sheets) {
+    EXPECT_FALSE(seen.contains(sheet.problem->text()) ||
+                 policy::shipped_winner(*sheet.problem, sheet.target));
+  }
+}
+
+TEST(ShippedTable, EveryWinnerStillRunsAndIsTheFirstChoice) {
+  const std::vector<std::string_view> lines = split(policy::shipped_file("h200.txt"), '\n');
+  ASSERT_GT(lines.size(), 1000);
+  for (const char* gpu : {"h100", "h200"}) {
+    for (const std::string_view line : std::span(lines).first(lines.size() - 1)) {
+      const std::vector<std::string_view> words = split(line, ' ');
+      const Target target{gpu::named_device(gpu), parse_objective(words.at(1))};
+      const auto first = policy::first_choices(policy::shipped_policy(), *parse_problem(words[0]), target, 1);
+      ASSERT_EQ(first.at(0).config, parse_config(words.at(2))) << line;
+    }
+  }
+}
+
+}  // namespace
+}  // namespace tilehound::search
