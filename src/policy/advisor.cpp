@@ -61,7 +61,18 @@ void Advisor::correct(const Family& family, Trained& trained, std::vector<Candid
 }
 
 std::vector<Candidate> Advisor::reconsider(std::vector<Candidate> candidates) {
+  const auto least_trained_us = [&] {
+    double least = kNoLimit;
+    for (const auto& [config, us] : candidates)
+      least = trained_.contains(config.family) ? std::min(least, us) : least;
+    return least;
+  };
+  const double before = least_trained_us();
   for (auto& [family, trained] : trained_) correct(*family, trained, candidates);
+  // A family without a network must not overtake the others only because their model's hopes were corrected.
+  if (const double after = least_trained_us(); after > before && before > 0) {
+    for (auto& [config, us] : candidates) us *= trained_.contains(config.family) ? 1 : after / before;
+  }
   std::ranges::stable_sort(candidates, {}, &Candidate::predicted_us);
   return candidates;
 }

@@ -117,6 +117,25 @@ std::vector<Config> configs_of(const std::vector<Candidate>& candidates) {
   return configs;
 }
 
+// A few strays from another family's searches would make a network that then speaks for all of its problems.
+Table without_strays(Table table) {
+  constexpr size_t kEnough = 500;
+  constexpr size_t kLeastOneIn = 100;
+  std::map<const Family*, size_t> counts;
+  size_t total = 0;
+  for (const Sheet& sheet : table.sheets) {
+    total += sheet.timings.size();
+    for (const Timing& timing : sheet.timings) ++counts[timing.config.family];
+  }
+  for (Sheet& sheet : table.sheets) {
+    sheet.winner.reset();
+    std::erase_if(sheet.timings, [&](const Timing& timing) {
+      return counts[timing.config.family] < std::min(kEnough, total / kLeastOneIn);
+    });
+  }
+  return table;
+}
+
 class OnlineTraining {
  public:
   OnlineTraining(policy::Policy& policy, const std::vector<sources::Entry>& entries,
@@ -279,7 +298,7 @@ void train_on_table(policy::Policy& policy, const Table& table, const TrainOptio
   std::mt19937 random = generator_for(policy, options);
   std::vector<Lesson> lessons;
   size_t measurements = 0;
-  for (const Sheet& sheet : table.sheets) {
+  for (const Sheet& sheet : without_strays(table).sheets) {
     Lesson lesson = recorded_lesson(sheet);
     lesson.weight = options.reward.weight_of({sheet.problem});
     if (lesson.menus.empty() || lesson.weight == 0) continue;

@@ -175,6 +175,25 @@ TEST(Policy, LeavesOtherDomainsToTheCostModel) {
   }
 }
 
+TEST(Policy, AStrayFamilyIsNotLearntAndDoesNotOvertakeByDefault) {
+  Table table = practice_table();
+  Sheet& sheet = table.sheets[0];
+  const Config stray = sheet.problem->general_config(sheet.target.device);
+  sheet.timings.push_back({stray, 1});
+  for (Sheet& each : table.sheets) {
+    for (Timing& timing : each.timings) timing.us *= 2;
+  }
+  policy::Policy policy;
+  train_on_table(policy, table, {.passes = 30}, {});
+  EXPECT_FALSE(policy.networks.contains(stray.family->name));
+
+  const Candidate first = sheet.problem->rank(sheet.target, 1).at(0);
+  const auto ranked = policy::Advisor(policy, *sheet.problem, sheet.target)
+                          .reconsider({first, {stray, 1.1 * first.predicted_us}});
+  EXPECT_GT(ranked[0].predicted_us, 1.3 * first.predicted_us);
+  EXPECT_EQ(ranked[0].config, first.config);
+}
+
 TEST(Policy, OutlivesAChangeOfKnobs) {
   policy::Policy older = practised_policy();
   for (policy::Input& input : older.networks.at("hopper").inputs) {
