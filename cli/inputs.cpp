@@ -43,7 +43,9 @@ sources::Workload read_workload(const Arguments& arguments) {
       note(formatted("the reward's weight {} is for none of these problems", weight));
     }
   }
+  const size_t all = workload.entries.size();
   keep_shard(workload.entries, arguments.search.shard);
+  workload.in_other_shards = all - workload.entries.size();
   return workload;
 }
 
@@ -53,7 +55,7 @@ Exit exit_status(const sources::Workload& workload, Exit status) {
 
 Exit nothing_to_do(const sources::Workload& workload, const Arguments& arguments) {
   // An array may have more tasks than there are problems.
-  const bool sharded = arguments.search.shard.count > 1;
+  const bool sharded = workload.in_other_shards > 0;
   if (workload.errors.empty())
     note(sharded ? "this shard has no problem" : "the sources hold no problem that tilehound can run");
   print({}, arguments.format);

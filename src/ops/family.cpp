@@ -45,6 +45,7 @@ Family parse_manifest(const std::string& text, const std::string& folder,
       fail(Cause::kBadInput, "the knob {} has no values", family.knobs.back().name);
     }
   }
+  family.retired = manifest.value("retired", std::vector<std::string>{});
   family.headers = jit::collect_headers(family.source_path, own_files);
   return family;
 }
@@ -109,6 +110,7 @@ void set_knob(Config& config, std::string_view name, std::string_view text) {
   const std::vector<Knob>& knobs = config.family->knobs;
   const auto knob = std::ranges::find(knobs, name, &Knob::name);
   if (knob == knobs.end()) {
+    if (std::ranges::count(config.family->retired, name) > 0) return;
     std::vector<std::string> names(knobs.size());
     std::ranges::transform(knobs, names.begin(), &Knob::name);
     fail(Cause::kBadInput, "{} has no knob \"{}\"; it has {}", config.family->name, name, join(names, ", "));
@@ -158,6 +160,11 @@ FamilyFiles read_family_files(const std::filesystem::path& folder) {
     const std::string name = entry.path().lexically_relative(folder);
     const bool source = name.ends_with(".cuh") || name.ends_with(".h");
     if (source && name.find_first_of("\"\n") == std::string::npos) files[name] = read_file(entry.path());
+  }
+  for (auto& [name, text] : files) {
+    constexpr std::string_view kByteOrderMark = "\xEF\xBB\xBF";
+    if (text.starts_with(kByteOrderMark)) text.erase(0, kByteOrderMark.size());
+    std::erase(text, '\r');
   }
   return files;
 }

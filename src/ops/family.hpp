@@ -26,6 +26,8 @@ struct Family {
   std::string source_path;  // Among `headers`.
   jit::HeadersPtr headers;  // Its hash identifies this version of the family's source.
 
+  std::vector<std::string> retired;  // Knobs that it once had. A config's text may still name them.
+
   // Only for a family from outside.
   const Family* base = nullptr;    // The built-in family whose cost model it inherits, if any.
   std::vector<std::string> hints;  // Settings, as "stages=5,store=1", that are worth trying on a fast config.

@@ -352,6 +352,8 @@ void predict_one(const TuneOptions& options, const Target& target, size_t count,
   require_room(problem, target.device);
   const std::vector<Candidate> ranked =
       first_guesses(options.strategy, options.families, problem, target, count);
+  if (!ranked.empty() && problem.breach(target, ranked[0].config) == kUnconstrainable)
+    throw Error(Cause::kBadInput, kUnconstrainable);
   std::vector<PendingCubin> pending;
   pending.reserve(ranked.size());
   for (const Candidate& candidate : ranked) {

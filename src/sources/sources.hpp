@@ -48,6 +48,7 @@ struct Workload {
   std::vector<Unsupported> unsupported;
   std::vector<std::string> errors;  // Malformed sources and rows, with their place. The rest is still read.
   std::vector<std::string> warnings;
+  size_t in_other_shards = 0;  // Entries that were taken out for other tasks.
 };
 
 // Throws Cause::kBadInput only for malformed options.

@@ -57,6 +57,18 @@ TEST(ConfigText, FillsDefaultsAndReadsBack) {
   EXPECT_EQ(parse_config(to_string(config)), config);
 }
 
+TEST(ConfigText, MayNameARetiredKnob) {
+  EXPECT_EQ(parse_config("hopper:prefetch=16,rolling=1,evict=4"), parse_config("hopper:prefetch=16,evict=4"));
+}
+
+TEST(FamilyFolder, LosesAnEditorsByteOrderMarkAndCarriageReturns) {
+  const TempFolder folder;
+  folder.write("family.json", "{}\r\n");
+  folder.write("k.cuh", "\xEF\xBB\xBF#pragma once\r\n");
+  EXPECT_EQ(read_family_files(folder.path()),
+            (FamilyFiles{{"family.json", "{}\n"}, {"k.cuh", "#pragma once\n"}}));
+}
+
 TEST(ConfigText, NamesTheChoices) {
   EXPECT_TRUE(fails_with(Cause::kBadInput, "hopper, portable", [] { parse_config("volta"); }));
   EXPECT_TRUE(fails_with(Cause::kBadInput, "tile_m, tile_n", [] { parse_config("hopper:tile=1"); }));
