@@ -23,21 +23,29 @@ Quality quality(Method method, int width) {
   return replayed_quality(*make_strategy({method}), wide_table(), width);
 }
 
-TEST(SearchQuality, TheRecordingStillFitsTheKernelsSpaces) {
+class SearchQuality : public ::testing::Test {
+#ifdef __SANITIZE_ADDRESS__
+  void SetUp() override {
+    GTEST_SKIP() << "it would take a minute here, and smaller tests run the same code";
+  }
+#endif
+};
+
+TEST_F(SearchQuality, TheRecordingStillFitsTheKernelsSpaces) {
   EXPECT_EQ(
       std::ranges::count_if(wide_table().sheets, [](const Sheet& sheet) { return sheet.winner.has_value(); }),
       200);
   EXPECT_GT(quality(Method::kModel, 1).recorded, 0.8);
 }
 
-TEST(SearchQuality, HasNotFallen) {
+TEST_F(SearchQuality, HasNotFallen) {
   EXPECT_GE(quality(Method::kModel, 1).share, 0.94);
   EXPECT_GE(quality(Method::kModel, 8).share, 0.975);
   EXPECT_GE(quality(kDefaultMethod, 1).share, 0.963);
   EXPECT_GE(quality(kDefaultMethod, 8).share, 0.975);
 }
 
-TEST(SearchQuality, TheProblemsAreUnseen) {
+TEST_F(SearchQuality, TheProblemsAreUnseen) {
   std::set<std::string> seen;
   for (const char* file : {"data/search/tuned.json.gz", "data/search/online.json.gz"}) {
     for (const Sheet& sheet : read_table(source_path(file)).sheets) seen.insert(sheet.problem->text());
