@@ -90,6 +90,20 @@ TEST(GpuHopperFamily, ADeferredTileOfOneChunkGoesToItsOwnPlace) {
   expect_right(*referee, cases);
 }
 
+// With one step of K, the next tile's loads come from L2 and overtake C.
+TEST(GpuHopperFamily, ATurnDoesNotOvertakeThePreviousTilesC) {
+  TILEHOUND_REQUIRE_GPU();
+  const auto referee = referee::start_referee({});
+  const ProblemPtr problem = parse_problem("gemm:m=9984,n=1160,k=40,layout=nn,epilogue=beta+bias");
+  std::vector<Case> cases;
+  for (const int stages : {2, 3, 4}) {
+    cases.push_back({problem, parse_config(formatted("hopper:stages={},store=1,turns=1", stages))});
+  }
+  const std::string objection = problem->objection(referee->device(), cases.front().config);
+  if (!objection.empty()) GTEST_SKIP() << objection;
+  expect_right(*referee, cases);
+}
+
 INSTANTIATE_TEST_SUITE_P(Gpu, GpuFamilies, ::testing::Values("hopper", "portable"),
                          [](const auto& info) { return std::string(info.param); });
 

@@ -97,7 +97,7 @@ __device__ __forceinline__ void stand_by() {
 
 // One job's sums. What is left of the previous tile is stored while the tensor cores work.
 __device__ __forceinline__ void multiply(Accumulator& sum, const Factors& factors, Pipeline& pipeline,
-                                         const Turns& turns, StagedStore& output, int steps) {
+                                         const Turns& turns, StagedStore& output, int steps, int c_steps) {
   int previous_stage = 0;
   int step = 0;
   turns.wait();
@@ -112,6 +112,7 @@ __device__ __forceinline__ void multiply(Accumulator& sum, const Factors& factor
     previous_stage = pipeline.stage();
     pipeline.advance();
   } while (++step < steps);
+  Residual::await(pipeline, c_steps);
   turns.hand_over();
   output.store_all_deferred();
   sum.wait();
@@ -121,7 +122,7 @@ __device__ __forceinline__ void multiply(Accumulator& sum, const Factors& factor
 // The same for FP8 whose sums are promoted.
 __device__ __forceinline__ void multiply_in_slabs(Accumulator& sum, const Factors& factors,
                                                   Pipeline& pipeline, const Turns& turns, StagedStore& output,
-                                                  int steps, int tile_warp) {
+                                                  int steps, int c_steps, int tile_warp) {
   sum = {};
   turns.wait();
 #pragma unroll 1
@@ -132,6 +133,7 @@ __device__ __forceinline__ void multiply_in_slabs(Accumulator& sum, const Factor
     output.store_one_deferred();
     pipeline.advance();
   } while (--steps > 0);
+  Residual::await(pipeline, c_steps);
   turns.hand_over();
   output.store_all_deferred();
 }
@@ -161,9 +163,9 @@ __device__ __forceinline__ void consume(const GemmParams& params, const GemmMaps
 
     Accumulator sum;
     if constexpr (kPlan.partial_sums > 0) {
-      multiply_in_slabs(sum, factors, pipeline, turns, output, job.steps, tile_warp);
+      multiply_in_slabs(sum, factors, pipeline, turns, output, job.steps, Residual::steps(job), tile_warp);
     } else {
-      multiply(sum, factors, pipeline, turns, output, job.steps);
+      multiply(sum, factors, pipeline, turns, output, job.steps, Residual::steps(job));
     }
     if constexpr (kSplits) {
       __syncwarp();

@@ -66,6 +66,15 @@ class Residual {
     for (int step = 0; step < steps(job); ++step, pipeline.advance()) pipeline.acquire(0);
   }
 
+  // Loads land in any order. Were C still on its way at a change of turns, the other consumer would find the
+  // stage's barrier two laps behind its own step, which parity cannot tell from that step having landed.
+  static __device__ __forceinline__ void await(Pipeline pipeline, int steps) {
+    if constexpr (kStaged && Config::turns) {
+#pragma unroll 1
+      for (int step = 0; step < steps; ++step, pipeline.advance()) pipeline.wait_until_full();
+    }
+  }
+
   // A consumer takes its chunks in order, and gives each back once it has used it.
   static __device__ __forceinline__ void take(Chunk& c, const Pipeline& pipeline, int chunk, int tile_warp) {
     if constexpr (kStaged) {
