@@ -74,6 +74,8 @@ TEST(FlashFamily, EveryKnobValueAndTheModelsChoicesCompile) {
   for (const int size : {64, 128, 256}) {
     variants.push_back(first_choice({4, 16, 16, 8192, 8192, {Dtype::kBf16, size}}, device));
   }
+  const Query without_scratch{{4, 16, 16, 8192, 8192, {Dtype::kBf16, 64}}, device, Mode::kMixed, false};
+  variants.push_back({without_scratch.shape.kind, rank(without_scratch, 1).front().config});
   for_each_compiled(variants, device, [&](size_t i, const jit::CubinPtr& cubin) {
     EXPECT_EQ(read_launch(*cubin).kind, variants[i].kind);
     EXPECT_LE(read_launch(*cubin).shared_bytes, device.shared_per_block);

@@ -96,10 +96,11 @@ double mean_steps(const Shape& shape, const AttentionLaunch& launch, double long
 }  // namespace
 
 const char* flash_objection(const Query& query, const Knobs& knobs) {
-  constexpr int kOtherRegisters = 30;
+  // Found by compiling: with three consumers, the kernel that cannot cut tiles needs a few more.
+  const int other_registers = knobs.consumers == 3 && knobs.parts == 1 ? 34 : 30;
   const flash::Plan plan(knobs, query.shape.kind);
   if (!fits_shared_memory(query, knobs)) return "it needs too much shared memory";
-  if (plan.held_registers + kOtherRegisters > plan.consumer_registers) return "it needs too many registers";
+  if (plan.held_registers + other_registers > plan.consumer_registers) return "it needs too many registers";
   if (knobs.parts > 1 && !query.scratch) return "it needs scratch memory";
   return objection(plan.launch, query.shape.kind, planned_call(query.shape));
 }
