@@ -151,12 +151,16 @@ bool is_idle(const Knobs& knobs, const gemm::Division& work) {
   return (knobs.parts > 1 && work.cut_tiles == 0) || (knobs.turns != 0 && work.jobs <= work.clusters);
 }
 
+// Residual::await has not run on a GPU, and the runtime serves a first choice unchecked.
+bool is_untested(const Knobs& knobs, const Plan& plan) { return knobs.turns != 0 && plan.c_steps > 0; }
+
 // With its details and stages, leaving room for `room` blocks on an SM. Its time is 0 if it is of no use.
 Scored finished(const Query& query, Knobs knobs, int room) {
   choose_details(query, knobs);
   fit_stages(query, knobs, room);
   const Plan plan(knobs, query.shape.kind);
-  if (find_objection(query, knobs, plan) != nullptr || is_idle(knobs, division_of(query, plan))) return {};
+  if (find_objection(query, knobs, plan) != nullptr || is_untested(knobs, plan)) return {};
+  if (is_idle(knobs, division_of(query, plan))) return {};
   return {knobs, predict_us(query, knobs, plan), room};
 }
 
@@ -376,7 +380,8 @@ class HopperModel final : public gemm::Model {
   std::vector<Config> neighbours(const Query& query, const Config& config) const override {
     std::vector<Config> configs;
     for (const Knobs& next : variations(query, gemm::knobs_of<Knobs>(config))) {
-      configs.push_back(gemm::config_of(family(), next));
+      if (!is_untested(next, Plan(next, query.shape.kind)))
+        configs.push_back(gemm::config_of(family(), next));
     }
     return configs;
   }
