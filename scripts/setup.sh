@@ -10,7 +10,7 @@ cuda_wheels=(nvidia-cuda-runtime==13.0.96 nvidia-cuda-crt==13.0.88 nvidia-cuda-c
 # For their headers only. The second is the smallest wheel that has cudnn.h.
 cudnn_wheels=(--no-deps nvidia-cudnn-frontend==1.18.0 nvidia-cudnn-jit-cu13==9.19.0.56)
 lint_wheels=(ruff==0.17.8 mypy==2.5.0)
-python_wheels=(nanobind==3.1.0 pytest==9.1.1 mcp==2.4.1 ray==2.61.0)
+python_wheels=(nanobind==3.1.0 pytest==9.1.1 mcp==2.4.1 ray==2.61.0 transformers==5.27.1)
 
 packages=()
 need_command() { command -v "$1" >/dev/null || packages+=("$2"); }

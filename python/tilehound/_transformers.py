@@ -3,6 +3,7 @@
 The masks are those of its "sdpa", so whatever tilehound cannot take goes there unchanged.
 """
 
+import functools
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,6 +19,7 @@ NAME = "tilehound"
 _LACKING = {
     "softcap": "soft-capped logits",
     "s_aux": "attention sinks",
+    "sinks": "attention sinks",
     "indices": "sparse attention",
     "block_indices": "sparse attention",
 }
@@ -36,12 +38,17 @@ def _make_mask(**given: Any) -> Tensor | None:
     from transformers.masking_utils import sdpa_mask
     from transformers.utils.import_utils import is_tracing
 
+    # Gemma 4 drops queries before the layers that share keys. It keeps them causal only if there is a mask,
+    # or if the implementation's name is "sdpa".
+    if getattr(given.get("config"), "num_kv_shared_layers", 0) and given["q_length"] > 1:
+        given["allow_is_causal_skip"] = False
     # Under a compiler "sdpa" spells out even a plain causal mask.
     plain = given.get("allow_is_causal_skip") and given.get("attention_mask") is None
     if plain and given.get("local_size") is None and given["q_length"] == given["kv_length"]:
         return None
     mask: Tensor | None = sdpa_mask(**given)
     if mask is not None and not is_tracing(mask):
+        mask = mask.contiguous()  # `generate` would otherwise make a copy, which has no reading.
         vars(mask)[NAME] = _Reading(given.get("local_size") or 0)
     return mask
 
@@ -76,7 +83,8 @@ def _attention(
     if causal is None:
         causal = getattr(module, "is_causal", True)
     pattern = None
-    if is_ordinary(query, key, value) and not given.get("dropout") and given.get("position_bias") is None:
+    plain = not given.get("dropout") and given.get("position_bias") is None
+    if plain and is_ordinary(query, key, value) and query.shape[0] == key.shape[0] == value.shape[0]:
         pattern = _pattern_of(attention_mask, query, key, causal)
     if pattern is None:
         count_fallback("mask")
@@ -85,10 +93,34 @@ def _attention(
     return attend_by_pattern(autocast(query), autocast(key), autocast(value), scale, pattern), None
 
 
+@functools.cache
+def _refuse_models_without_sdpa() -> None:
+    """They add the mask to their own logits, so one for "sdpa" would silently mask nothing.
+
+    transformers checks for that only if an implementation has "sdpa" in its name.
+    """
+    from transformers import PreTrainedModel
+
+    choose = PreTrainedModel.get_correct_attn_implementation
+
+    @functools.wraps(choose)
+    def choose_or_refuse(model: Any, *arguments: Any, **options: Any) -> Any:
+        name = choose(model, *arguments, **options)
+        if name == NAME and not model._supports_sdpa:
+            raise NotImplementedError(
+                f'tilehound takes only models that can run on "sdpa", and {type(model).__name__} cannot; '
+                'use attn_implementation="eager"'
+            )
+        return name
+
+    PreTrainedModel.get_correct_attn_implementation = choose_or_refuse
+
+
 def register_transformers() -> str:
     """Lets transformers take attn_implementation="tilehound", and returns that name."""
     from transformers import AttentionInterface, AttentionMaskInterface
 
+    _refuse_models_without_sdpa()
     AttentionInterface.register(NAME, _attention)
     AttentionMaskInterface.register(NAME, _make_mask)
     return NAME

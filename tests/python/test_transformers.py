@@ -11,6 +11,7 @@ from torch.nn import functional
 
 import tilehound
 from tilehound._masks import attend_by_pattern, find_pattern
+from tilehound._transformers import _attention
 
 
 def causal_mask(kept: Tensor, queries: int, offset: int, window: int) -> Tensor:
@@ -123,5 +124,51 @@ def test_a_compiled_model_keeps_the_kernel_and_other_masks_go_to_sdpa(device: st
 
 
 def test_soft_capped_logits_are_refused(device: str) -> None:
-    with pytest.raises(NotImplementedError, match="soft-capped"):
+    # Later versions of transformers say beforehand that "sdpa" cannot run it.
+    with pytest.raises(NotImplementedError, match=r"soft-capped|Gemma2ForCausalLM cannot"):
         small_model("gemma2", device)(torch.ones(1, 4, dtype=torch.long, device=device))
+
+
+@pytest.mark.parametrize(
+    ("argument", "named"), [("s_aux", "sinks"), ("sinks", "sinks"), ("softcap", "capped")]
+)
+def test_what_sdpa_would_drop_is_refused(argument: str, named: str) -> None:
+    pytest.importorskip("transformers", minversion="5")
+    q = torch.ones(1, 2, 3, 64)
+    with pytest.raises(NotImplementedError, match=named):
+        _attention(torch.nn.Module(), q, q, q, None, **{argument: torch.ones(2)})
+
+
+def test_a_model_that_adds_its_mask_to_the_logits_is_refused() -> None:
+    transformers = pytest.importorskip("transformers", minversion="5")
+    config = transformers.AutoConfig.for_model("bloom", vocab_size=100, hidden_size=64, n_head=4, n_layer=1)
+    name = tilehound.register_transformers()
+    assert transformers.AutoModel.from_config(config).config._attn_implementation == "eager"
+    with pytest.raises(NotImplementedError, match="BloomModel cannot"):
+        transformers.AutoModel.from_config(config, attn_implementation=name)
+
+
+@torch.no_grad()
+def test_queries_that_a_model_drops_midway_stay_causal(device: str) -> None:
+    if not hasattr(pytest.importorskip("transformers", minversion="5"), "Gemma4TextConfig"):
+        pytest.skip("this transformers has no Gemma 4")
+    model = small_model(
+        "gemma4_text",
+        device,
+        global_head_dim=64,
+        vocab_size_per_layer_input=100,
+        hidden_size_per_layer_input=8,
+        num_kv_shared_layers=1,
+        layer_types=["full_attention"] * 2,
+    )
+    prompt = torch.randint(3, 100, (1, 9), device=device)
+    expected = model(prompt).logits[:, -3:]
+    torch.testing.assert_close(model(prompt, logits_to_keep=3).logits, expected, rtol=0, atol=0.25)
+
+
+def test_queries_shared_by_a_batch_go_to_sdpa(device: str) -> None:
+    pytest.importorskip("transformers", minversion="5")
+    q, k = torch.randn(1, 2, 3, 64, device=device).half(), torch.randn(4, 2, 5, 64, device=device).half()
+    with counting(fallback=1, fallback_mask=1):
+        result, _ = _attention(torch.nn.Module(), q, k, k, None, is_causal=False)
+    torch.testing.assert_close(result.transpose(1, 2), functional.scaled_dot_product_attention(q, k, k))
