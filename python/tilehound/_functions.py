@@ -213,6 +213,9 @@ def linear_by_operator(
         and residual.dtype == x.dtype
         and residual.shape == shape
     ):
-        return gemm(as_rows(x), w.mT, as_rows(residual), bias, 1.0, 1.0, tuned_only).view(shape)
-    result = gemm(as_rows(x), w.mT, None, bias, 1.0, 0.0, tuned_only).view(shape)
+        result, residual = gemm(as_rows(x), w.mT, as_rows(residual), bias, 1.0, 1.0, tuned_only), None
+    else:
+        result = gemm(as_rows(x), w.mT, None, bias, 1.0, 0.0, tuned_only)
+    if x.dim() != 2:  # PyTorch's own result for a matrix is no view, and so may be detached in place.
+        result = result.view(shape)
     return result if residual is None else result + residual

@@ -13,6 +13,10 @@ from ._short_path import is_watched, product
 
 _MAX_VERDICTS = 256  # For each layer.
 
+# Some loaders of adapters replace nn.Linear.forward for the whole process, before or after this import.
+_is_stock = getattr(nn.Linear.forward, "__globals__", None) is vars(nn.modules.linear)
+STOCK_FORWARD = nn.Linear.forward if _is_stock else None
+
 
 class TunedLinear(nn.Linear):
     """A linear layer that uses a winner where it has a good one, and PyTorch elsewhere."""
@@ -21,6 +25,8 @@ class TunedLinear(nn.Linear):
     _verdicts = Verdicts()
 
     def forward(self, input: Tensor) -> Tensor:
+        if nn.Linear.forward is not STOCK_FORWARD:
+            return super().forward(input)
         # A call that PyTorch gets must cost no more than without the patch. Module.__getattr__ is slow enough
         # to pay for the look-up of a verdict, but for no further function call.
         parameters: dict[str, Any] = self._parameters
@@ -53,4 +59,8 @@ class TunedLinear(nn.Linear):
 
 def is_plain_linear(module: nn.Module) -> TypeGuard[nn.Linear]:
     """Whether it is known to compute a plain product: no subclass, and no replaced `forward`."""
-    return type(module) in (nn.Linear, TunedLinear) and "forward" not in vars(module)
+    return (
+        type(module) in (nn.Linear, TunedLinear)
+        and "forward" not in vars(module)
+        and nn.Linear.forward is STOCK_FORWARD
+    )

@@ -2,16 +2,13 @@
 
 import functools
 import math
-import operator
 from collections.abc import Callable
-from types import SimpleNamespace
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
-from torch import Tensor, fx, is_grad_enabled, nn
+from torch import Tensor, is_grad_enabled, nn
 from torch._C import _is_any_autocast_enabled
 from torch.compiler import is_dynamo_compiling
-from torch.nn import functional
 from torch.nn.modules.module import _global_forward_hooks, _global_forward_pre_hooks
 
 from . import _cuda, _gpus
@@ -19,94 +16,11 @@ from ._calls import dense_linear
 from ._epilogues import FUNCTIONS, GATED_PAIRS, epilogue_text
 from ._fused_calls import Operands, Recipe
 from ._fused_operator import Plan, addresses_of, by_plan, make_plan
-from ._layer import TunedLinear, is_plain_linear
+from ._layer import STOCK_FORWARD, TunedLinear
+from ._mlp_form import GatedMlp, own_class
 from ._native import Call
 
 _TYPES = (torch.float16, torch.bfloat16)
-
-
-class GatedMlp(NamedTuple):
-    """A module that computes down(activation(gate(x)) * up(x)), by the names of its children."""
-
-    gate: str
-    up: str
-    down: str
-    activation: str  # Among GATED_PAIRS.
-    inner: tuple[tuple[str, Any], ...]  # The children that a fused call passes over, and their classes.
-
-
-def _own_class(module: nn.Module) -> Any:
-    """The one that it had before it was fused."""
-    return vars(type(module)).get("_unfused_class", type(module))
-
-
-def _gated_pair(node: Any) -> str | None:
-    if node.target is functional.gelu:
-        return {"none": "geglu", "tanh": "geglu_tanh"}.get(node.kwargs.get("approximate", "none"))
-    return {functional.silu: "swiglu", functional.relu: "reglu", torch.relu: "reglu"}.get(node.target)
-
-
-def _steps(module: nn.Module) -> list[Any]:
-    """What `forward` does to its input, which is the first; the last is its result. Empty if that is unclear.
-
-    It runs on a stand-in that has only the children, so it cannot depend on any other state.
-    """
-    graph = fx.Graph()
-    tracer = fx.proxy.GraphAppendingTracer(graph)
-
-    def note(name: str, x: fx.Proxy) -> fx.Proxy:
-        return tracer.create_proxy("call_module", name, (x,), {})
-
-    children = {
-        name: functools.partial(note, name) if is_plain_linear(child) else child.forward
-        for name, child in module.named_children()
-    }
-    stand_in: Any = SimpleNamespace(**children)
-    forward = _own_class(module).forward
-    try:
-        result = forward(stand_in, fx.Proxy(graph.placeholder("x"), tracer))
-    except Exception:  # Whatever the cause, it is some other module.
-        return []
-    steps = list(graph.nodes)
-    return (
-        steps
-        if isinstance(result, fx.Proxy) and result.node is steps[-1] and vars(stand_in) == children
-        else []
-    )
-
-
-def recognise(module: nn.Module) -> GatedMlp | None:
-    children = dict(module.named_children())
-    others = [child for child in children.values() if not is_plain_linear(child)]
-    if len(children) - len(others) != 3 or len(others) > 1 or "forward" in vars(module):
-        return None
-    if any(
-        child._modules or child._parameters or child._buffers or "forward" in vars(child) for child in others
-    ):
-        return None
-    steps = _steps(module)
-    if len(steps) != 6:
-        return None
-    x, *first, both, down = steps
-    if down.op != "call_module" or down.args != (both,) or both.target not in (operator.mul, torch.mul):
-        return None
-    for gate, up in ((one, other) for one in first for other in first if one.target != other.target):
-        activated = next(node for node in first if node not in (gate, up))
-        if (
-            gate.op == up.op == "call_module"
-            and gate.args == up.args == (x,)
-            and activated.args == (gate,)
-            and set(both.args) == {activated, up}
-            and down.target not in (gate.target, up.target)
-            and (activation := _gated_pair(activated))
-        ):
-            inner = tuple(
-                (name, TunedLinear if is_plain_linear(child) else type(child))
-                for name, child in children.items()
-                if name != down.target
-            )
-            return GatedMlp(gate.target, up.target, down.target, activation, inner)
-    return None
 
 
 def _are_alike(first: Tensor | None, second: Tensor | None) -> bool:
@@ -205,18 +119,21 @@ def _fused_pair(x: Tensor, gate: TunedLinear, up: TunedLinear, activation: str) 
     return by_plan(operands, Recipe(activation, x.dtype), _plan_pair)
 
 
-def _fused_forward(unfused: Callable[..., Any], parts: GatedMlp) -> Callable[..., Any]:
-    function = FUNCTIONS[GATED_PAIRS[parts.activation]]
+def _fused_forward(base: Any, parts: GatedMlp) -> Callable[..., Any]:
+    function, recognised = FUNCTIONS[GATED_PAIRS[parts.activation]], base.forward
 
-    @functools.wraps(unfused)
+    @functools.wraps(recognised)
     def forward(self: nn.Module, *inputs: Any, **options: Any) -> Any:
+        unfused = base.forward
         if is_dynamo_compiling() or is_grad_enabled() or _global_forward_hooks or _global_forward_pre_hooks:
             return unfused(self, *inputs, **options)
-        if options or len(inputs) != 1 or type(inputs[0]) is not Tensor:
+        if options or len(inputs) != 1 or type(inputs[0]) is not Tensor or inputs[0].is_nested:
             return unfused(self, *inputs, **options)
+        if unfused is not recognised or nn.Linear.forward is not STOCK_FORWARD:
+            return unfused(self, *inputs)
         modules: dict[str, Any] = self._modules
         for name, expected in parts.inner:
-            child = modules[name]
+            child: Any = modules.get(name)
             if (
                 type(child) is not expected
                 or child._forward_hooks
@@ -255,7 +172,7 @@ def _fused_class(base: Any, parts: GatedMlp) -> type[nn.Module]:
 
     members = {
         "_unfused_class": base,
-        "forward": _fused_forward(base.forward, parts),
+        "forward": _fused_forward(base, parts),
         "_apply": apply,
         "__setstate__": set_state,
         "__reduce_ex__": reduce,
@@ -264,5 +181,5 @@ def _fused_class(base: Any, parts: GatedMlp) -> type[nn.Module]:
 
 
 def fuse(module: nn.Module, parts: GatedMlp) -> None:
-    module.__class__ = _fused_class(_own_class(module), parts)
+    module.__class__ = _fused_class(own_class(module), parts)
     _join_halves(module, parts)

@@ -7,6 +7,7 @@ from torch import nn
 
 from . import _mlp
 from ._layer import TunedLinear, is_plain_linear
+from ._mlp_form import GatedMlp, recognise
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -15,8 +16,8 @@ def linear_layers(model: nn.Module) -> list[nn.Linear]:
     return [module for module in model.modules() if is_plain_linear(module)]
 
 
-def gated_mlps(model: nn.Module) -> list[tuple[nn.Module, _mlp.GatedMlp]]:
-    return [(module, parts) for module in model.modules() if (parts := _mlp.recognise(module))]
+def gated_mlps(model: nn.Module) -> list[tuple[nn.Module, GatedMlp]]:
+    return [(module, parts) for module in model.modules() if (parts := recognise(module))]
 
 
 def patch(model: Model, *, fuse: bool = True) -> Model:

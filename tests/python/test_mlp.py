@@ -16,6 +16,7 @@ from torch.nn import functional
 
 import tilehound
 from tilehound import _mlp, _tune
+from tilehound._mlp_form import recognise
 
 
 class Mlp(nn.Module):
@@ -108,6 +109,48 @@ def test_gradients_the_compiler_and_shared_memory_keep_the_layers_apart(x: Tenso
         assert_exact(torch.compile(model, fullgraph=True, backend="aot_eager")(x), model(x))
 
 
+@pytest.mark.parametrize("replaced", [Mlp, nn.Linear])
+@pytest.mark.filterwarnings("ignore:tilehound.patch replaced nothing")
+@torch.no_grad()
+def test_a_forward_replaced_on_its_class_takes_effect(
+    x: Tensor, replaced: Any, monkeypatch: pytest.MonkeyPatch
+) -> None:
+    stock, forward = Mlp(), replaced.forward
+    early = tilehound.patch(copy.deepcopy(stock))
+    monkeypatch.setattr(replaced, "forward", lambda self, x: forward(self, x) + 1)
+    assert_exact(early(x), stock(x))
+    assert_exact(tilehound.patch(copy.deepcopy(stock))(x), stock(x))
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+@torch.no_grad()
+def test_a_nested_tensor_and_a_function_for_the_activation_are_taken(x: Tensor) -> None:
+    model = tilehound.patch(Mlp())
+    expected = model(x)
+    assert_exact(model(torch.nested.nested_tensor([x[0], x[1, :1]])).unbind()[0], expected[0])
+    del model.act
+    vars(model)["act"] = functional.relu
+    assert_exact(model(x), expected)
+
+
+def test_an_activation_of_the_users_is_taken_only_without_state() -> None:
+    def with_activation(forward: Any) -> Mlp:
+        return Mlp(act=type("Own", (nn.Module,), {"forward": forward})())
+
+    assert recognise(with_activation(lambda self, x: functional.silu(x)))
+    assert not recognise(with_activation(lambda self, x: x if hasattr(self, "off") else functional.silu(x)))
+    recording = with_activation(lambda self, x: self.__dict__.update(last=x) or functional.silu(x))
+    assert not recognise(recording) and not hasattr(recording.act, "last")
+
+
+SKIPPED = False
+
+
+def in_full_precision(self: Any, x: Tensor) -> Any:
+    with torch.autocast("cpu", enabled=False):
+        return self.w2(self.act(self.w1(x)) * self.w3(x))
+
+
 @pytest.mark.parametrize(
     ("forward", "activation"),
     [
@@ -121,12 +164,25 @@ def test_gradients_the_compiler_and_shared_memory_keep_the_layers_apart(x: Tenso
         (lambda self, x: self.w2(self.act(self.w1(x)) * self.w3(x)) + x, None),
         (lambda self, x: (self.w2(self.act(self.w1(x)) * self.w3(x)), None), None),
         (lambda self, x: x if self.training else self.w2(self.act(self.w1(x)) * self.w3(x)), None),
-        (lambda self, x: vars(self).update(last=x) or self.w2(self.act(self.w1(x)) * self.w3(x)), None),
+        (lambda self, x: self.__dict__.update(last=x) or self.w2(self.act(self.w1(x)) * self.w3(x)), None),
+        (lambda self, x: x if hasattr(self, "off") else self.w2(self.act(self.w1(x)) * self.w3(x)), None),
+        (lambda self, x: x if SKIPPED else self.w2(self.act(self.w1(x)) * self.w3(x)), None),
+        (torch.autocast("cpu")(Mlp.forward), None),
+        (in_full_precision, None),
     ],
 )
 def test_a_module_is_known_by_what_it_computes(forward: Any, activation: str | None) -> None:
-    parts = _mlp.recognise(type("Other", (Mlp,), {"forward": forward})(act=nn.GELU("tanh")).eval())
+    parts = recognise(type("Other", (Mlp,), {"forward": forward})(act=nn.GELU("tanh")).eval())
     assert (parts and parts[:4]) == (activation and ("w1", "w3", "w2", activation))
+
+
+@pytest.mark.parametrize(
+    ("name", "activation"), [("silu", "swiglu"), ("gelu", "geglu"), ("gelu_pytorch_tanh", "geglu_tanh")]
+)
+def test_the_mlp_of_transformers_is_recognised(name: str, activation: str) -> None:
+    llama = pytest.importorskip("transformers.models.llama.modeling_llama")
+    parts = recognise(llama.LlamaMLP(llama.LlamaConfig(hidden_size=32, intermediate_size=8, hidden_act=name)))
+    assert parts and parts[:4] == ("gate_proj", "up_proj", "down_proj", activation)
 
 
 def test_tuning_a_model_includes_its_fused_problem() -> None:

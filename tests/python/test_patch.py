@@ -34,6 +34,12 @@ def test_parameters_hooks_and_state_dict_are_kept(simulated: SimulatedGpu) -> No
             assert_exact(model(x), expected)
 
 
+def test_a_result_may_be_detached_in_place(simulated: SimulatedGpu) -> None:
+    simulated.speedups = {(4, 16, 8): 1.1}
+    with counting(own=1):
+        assert not tilehound.patch(two_layers())[0](whole_numbers(4, 8)).detach_().requires_grad
+
+
 @pytest.mark.parametrize("grad", [False, True])
 @pytest.mark.parametrize(
     ("speedup", "counts"),
