@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ._gpus import Addresses
+from ._gpus import Addresses, constraints
 from ._native import Call
 
 DTYPES = {torch.float16: 1, torch.bfloat16: 2, torch.float32: 3}  # TILEHOUND_F16, _BF16 and _F32.
@@ -58,6 +58,9 @@ def translate(
 ) -> Translation:
     """For the operands of tilehound::gemm, none of them empty. It copies what the API cannot address."""
     left = _matrix(a, may_be_by_columns=True)
+    # The layout decides the order of the sums, and whether a tensor is by columns can depend on its rows.
+    if not left.by_rows and constraints().batch_invariant:
+        left = _matrix(a, may_be_by_columns=False)
     right = _matrix(b.mT, may_be_by_columns=True)
     addend = None if c is None or beta == 0 else _matrix(c, may_be_by_columns=False)
     call = Call(

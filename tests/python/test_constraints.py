@@ -1,4 +1,5 @@
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -42,6 +43,19 @@ def test_under_constraints_a_patched_layer_leaves_nothing_to_pytorch(
     monkeypatch.setenv(variable, "1")
     with counting(own=1):
         patched_layer(8, 16)(whole_numbers(4, 8))
+
+
+def test_under_batch_invariance_the_layout_does_not_follow_the_batch(
+    simulated: SimulatedGpu, monkeypatch: pytest.MonkeyPatch
+) -> None:
+    prepare = Mock(wraps=simulated.prepare)
+    monkeypatch.setattr(simulated, "prepare", prepare)
+    tilehound.constrain(batch_invariant=True)
+    w = whole_numbers(16, 8)
+    for batch in (1, 2):
+        x = whole_numbers(batch, 8, 24).mT
+        assert_exact(tilehound.linear(x, w), x.double() @ w.double().T)
+    assert {each.args[0].layout for each in prepare.call_args_list} == {0}
 
 
 def test_a_refused_call_is_an_error_only_under_batch_invariance(

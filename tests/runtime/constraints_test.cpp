@@ -61,8 +61,9 @@ TEST(ConstrainedRanking, EveryTokenCountGetsOneFamilyAndNoSplitOfK) {
   for (const char* gpu : {"h100", "a100"}) {
     const Target target{gpu::named_device(gpu), {.constraints = kInvariant}};
     // In the last three, some token counts suit TMA and others do not.
-    for (const char* fields : {"n=128,k=16384", "n=105,k=4096,layout=nn", "n=1,k=4099",
-                               "n=64,k=8192,layout=nt", "n=64,k=8192,layout=tt"}) {
+    for (const char* fields :
+         {"n=128,k=16384", "n=5460,k=64,epilogue=swiglu", "n=512,k=64,layout=nn,epilogue=swiglu",
+          "n=105,k=4096,layout=nn", "n=1,k=4099", "n=64,k=8192,layout=nt", "n=64,k=8192,layout=tt"}) {
       std::set<const Family*> families;
       for (const int m : {1, 7, 64, 1000}) {
         const ProblemPtr problem = gemm::parse_fields(formatted("m={},{}", m, fields));

@@ -27,7 +27,8 @@ std::string_view invariant_family(const Shape& shape, const gpu::Device& device)
   if (kind.in != Dtype::kF16 && kind.in != Dtype::kBf16) return "";
   const bool suits_tma =
       kind.a_k_major && shape.k > 0 && shape.k % 8 == 0 && (kind.b_k_major || shape.n % 8 == 0);
-  return device.compute == 90 && suits_tma ? "hopper" : "portable";
+  const bool pairs_suit_tma = !kind.gated() || (kind.b_k_major && shape.n % 16 == 0);
+  return device.compute == 90 && suits_tma && pairs_suit_tma ? "hopper" : "portable";
 }
 
 }  // namespace
