@@ -1,5 +1,7 @@
 #include "chosen.hpp"
 
+#include <algorithm>
+
 #include "base/error.hpp"
 #include "console.hpp"
 #include "jit/pool.hpp"
@@ -10,12 +12,12 @@ namespace tilehound::cli {
 namespace {
 
 // Its family may have lost knobs or values since; those take today's defaults.
-Config config_of(const db::Winner& winner, const Problem& problem) try {
+Config config_of(const db::Winner& winner) try {
   const Record record = parse_record(winner.config);
   return with_known_settings(default_config(find_family(record.name)), record.rest);
 } catch (const Error& error) {
-  fail(Cause::kBadInput, "{}: the winner is {}, but {}. Give its family's folder with --family",
-       problem.label(), winner.config, error.what());
+  fail(Cause::kBadInput, "the winner is {}, but {}. Give its family's folder with --family", winner.config,
+       error.what());
 }
 
 const db::Winner* find_winner(const std::vector<db::Winner>& winners, const Problem& problem,
@@ -30,15 +32,16 @@ const db::Winner* find_winner(const std::vector<db::Winner>& winners, const Prob
 }
 
 Chosen choose(const sources::Entry& entry, const Target& target, const std::vector<db::Winner>& winners,
-              const FamilySet& families, const Arguments& arguments) {
+              const FamilySet& families, const search::StrategyOptions& strategy,
+              const std::optional<Config>& given) {
   const Problem& problem = *entry.problem;
   Chosen chosen{.entry = entry, .target = target};
-  if (!arguments.configs.empty()) {
+  if (given) {
     chosen.choice = search::Choice::kGiven;
-    chosen.config = parse_config(arguments.configs.front());
+    chosen.config = *given;
   } else if (const db::Winner* winner = find_winner(winners, problem, target)) {
     chosen.choice = search::Choice::kWinner;
-    chosen.config = config_of(*winner, problem);
+    chosen.config = config_of(*winner);
     chosen.target.objective = parse_objective(winner->key.objective);
     if (winner->source_hash == chosen.config.family->headers->hash) {
       chosen.comparison = winner->comparison;
@@ -49,11 +52,10 @@ Chosen choose(const sources::Entry& entry, const Target& target, const std::vect
                     problem.label()));
     }
   } else {
-    chosen.config =
-        search::first_guesses(strategy_options(arguments.search), families, problem, target, 1).at(0).config;
+    chosen.config = search::first_guesses(strategy, families, problem, target, 1).at(0).config;
   }
   if (const std::string objection = objection_to(chosen.config, problem, target); !objection.empty()) {
-    fail(Cause::kBadInput, "{} cannot run {}: {}", to_string(chosen.config), problem.label(), objection);
+    fail(Cause::kBadInput, "{} cannot run it: {}", to_string(chosen.config), objection);
   }
   chosen.program = problem.program(target.device, chosen.config);
   return chosen;
@@ -61,27 +63,37 @@ Chosen choose(const sources::Entry& entry, const Target& target, const std::vect
 
 }  // namespace
 
-std::vector<Chosen> choose_kernels(const sources::Workload& workload, const Arguments& arguments) {
+Choices choose_kernels(const sources::Workload& workload, const Arguments& arguments) {
   const Target target{device_to_predict_for(arguments), arguments.objective_or_default()};
   const auto database = arguments.configs.empty() ? open_existing(arguments) : nullptr;
   const FamilySet families = load_families(arguments);
   std::vector<db::Winner> winners = database ? database->winners() : std::vector<db::Winner>{};
   std::erase_if(winners, [&](const db::Winner& winner) { return !search::admits(families, winner.config); });
 
+  const search::StrategyOptions strategy = strategy_options(arguments.search);
+  std::optional<Config> given;
+  if (!arguments.configs.empty()) given = parse_config(arguments.configs.front());
+
   jit::CompilePool pool(arguments.jobs);
-  std::vector<Chosen> kernels;
+  Choices choices;
   std::vector<search::PendingCubin> cubins;
   for (const sources::Entry& entry : workload.entries) {
-    cubins.push_back(
-        pool.submit(kernels.emplace_back(choose(entry, target, winners, families, arguments)).program));
+    try {
+      choices.kernels.push_back(choose(entry, target, winners, families, strategy, given));
+      cubins.push_back(pool.submit(choices.kernels.back().program));
+    } catch (const Error& error) {
+      note(formatted("{}: {}", entry.problem->label(), error.what()));
+      choices.status =
+          std::max(choices.status, error.cause() == Cause::kBadInput ? Exit::kBadInput : Exit::kFailed);
+    }
   }
-  for (size_t i = 0; i < kernels.size(); ++i) kernels[i].cubin = cubins[i].get();
-  return kernels;
+  for (size_t i = 0; i < cubins.size(); ++i) choices.kernels[i].cubin = cubins[i].get();
+  return choices;
 }
 
 std::string choice_text(search::Choice choice) {
   if (choice == search::Choice::kGiven) return "the given config";
-  return choice == search::Choice::kWinner ? "the winner" : "the cost model's first choice";
+  return choice == search::Choice::kWinner ? "the winner" : "the untuned first choice";
 }
 
 }  // namespace tilehound::cli

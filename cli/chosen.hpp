@@ -18,11 +18,16 @@ struct Chosen {
   std::optional<Comparison> comparison;  // A winner's stored figures.
 };
 
-// For each problem --config, else its winner (this mode's, else any), else the cost model's first choice. A
-// config that cannot run a problem is bad input.
-std::vector<Chosen> choose_kernels(const sources::Workload& workload, const Arguments& arguments);
+struct Choices {
+  std::vector<Chosen> kernels;
+  Exit status = Exit::kDone;
+};
 
-// "the winner", "the given config" or "the cost model's first choice".
+// For each problem --config, else its winner (this mode's, else any), else the strategy's first choice. A
+// problem that gets none is named on standard error, and does not stop the others.
+Choices choose_kernels(const sources::Workload& workload, const Arguments& arguments);
+
+// "the winner", "the given config" or "the untuned first choice".
 std::string choice_text(search::Choice choice);
 
 }  // namespace tilehound::cli

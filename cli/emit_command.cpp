@@ -29,7 +29,8 @@ Exit emit_command(const Arguments& arguments) {
   if (arguments.output.empty()) fail(Cause::kBadInput, "the folder's name is empty");
   const sources::Workload workload = read_workload(arguments);
   if (workload.entries.empty()) return nothing_to_do(workload, arguments);
-  const std::vector<Chosen> kernels = choose_kernels(workload, arguments);
+  const auto [kernels, status] = choose_kernels(workload, arguments);
+  if (kernels.empty()) return exit_status(workload, status);
 
   Listing listing{.columns = {{"problem"}, {"kernel"}, {"folder"}, {"config"}}};
   std::vector<std::pair<std::filesystem::path, emit::Files>> folders;
@@ -38,7 +39,7 @@ Exit emit_command(const Arguments& arguments) {
     const double tuned_us = chosen.comparison ? chosen.comparison->us : 0;
     const std::string name = emit::name_of(problem);
     const auto& [folder, files] = folders.emplace_back(
-        kernels.size() == 1 ? arguments.output : arguments.output / name,
+        workload.entries.size() == 1 ? arguments.output : arguments.output / name,
         emit::standalone_files({problem, chosen.target, chosen.config, *chosen.cubin, tuned_us}));
     if (!arguments.force) require_room_for(folder, files);
 
@@ -59,7 +60,7 @@ Exit emit_command(const Arguments& arguments) {
       formatted("For the {}. In a folder, `make && ./example` checks and times its kernel.",
                 kernels.front().target.device.name));
   print(listing, arguments.format);
-  return exit_status(workload, Exit::kDone);
+  return exit_status(workload, status);
 }
 
 }  // namespace tilehound::cli

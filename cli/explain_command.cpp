@@ -259,10 +259,10 @@ Exit climb_ladders(const std::vector<Chosen>& kernels, const Arguments& argument
 Exit explain_command(const Arguments& arguments) {
   const sources::Workload workload = read_workload(arguments);
   if (workload.entries.empty()) return nothing_to_do(workload, arguments);
-  const std::vector<Chosen> kernels = choose_kernels(workload, arguments);
-  if (arguments.ladder) return exit_status(workload, climb_ladders(kernels, arguments));
+  const auto [kernels, status] = choose_kernels(workload, arguments);
+  if (arguments.ladder) return exit_status(workload, std::max(status, climb_ladders(kernels, arguments)));
   describe_kernels(kernels, arguments);
-  return exit_status(workload, Exit::kDone);
+  return exit_status(workload, status);
 }
 
 }  // namespace tilehound::cli

@@ -66,6 +66,16 @@ TEST_F(Explaining, DescribesAGivenConfigAndMarksItsTimeAsPredicted) {
   EXPECT_TRUE(row["tilehound_us"].is_null() && row["predicted_us"] > row["limit_us"]) << row;
 }
 
+TEST_F(Explaining, AProblemWithoutAKernelDoesNotStopTheOthers) {
+  for (Words command : {Words{"explain"}, Words{"emit", "-o", folder / "kernels"}}) {
+    command.insert(command.end(), {"gemm:m=64,n=64,k=64,dtype=e4m3", "32x64x64", "--gpu", "a100", "--json"});
+    const Result result = run(command);
+    EXPECT_TRUE(ended(result, 1, "FP8 needs compute capability 9.0"));
+    ASSERT_EQ(result.rows().size(), 1);
+    EXPECT_EQ(result.rows().at(0)["m"], 32);
+  }
+}
+
 TEST_F(Explaining, PrefersTheWinnerOfTheModeAndDoesNotQuoteAnOlderSourcesTime) {
   store_winner("offline", kSmallConfig);
   nlohmann::json row = run({"explain", "64x64x64", "--json"}).rows().at(0);
