@@ -5,7 +5,6 @@
 #include "base/error.hpp"
 #include "commands.hpp"
 #include "console.hpp"
-#include "gpu/driver.hpp"
 #include "inputs.hpp"
 #include "jit/pool.hpp"
 #include "listings.hpp"
@@ -84,11 +83,8 @@ void keep_one_objective(std::vector<db::Winner>& winners, const Arguments& argum
   std::erase_if(winners, [&](const db::Winner& winner) { return winner.key.objective != wanted; });
 }
 
-std::optional<gpu::Device> device_called(const std::string& name) {
-  if (const gpu::Device* device = gpu::find_named_device(name)) return *device;
-  if (gpu::gpu_present()) {
-    if (gpu::Device device = gpu::query_device(0); device.name == name) return device;
-  }
+std::optional<gpu::Device> device_to_compile_for(const std::string& name) {
+  if (std::optional<gpu::Device> device = gpu::device_called(name)) return device;
   note(
       formatted("the pack gets no general kernels for \"{}\", so it serves only tuned calls there; to have "
                 "them, export on a machine whose first GPU is one",
@@ -104,7 +100,7 @@ std::vector<db::GeneralKernel> general_kernels(const std::vector<db::Winner>& wi
   std::vector<db::GeneralKernel> kernels;
   std::vector<search::PendingCubin> pending;
   for (const db::Winner& winner : winners) {
-    if (!devices.contains(winner.key.gpu)) devices[winner.key.gpu] = device_called(winner.key.gpu);
+    if (!devices.contains(winner.key.gpu)) devices[winner.key.gpu] = device_to_compile_for(winner.key.gpu);
     const std::optional<gpu::Device>& device = devices[winner.key.gpu];
     if (!device) continue;
     const ProblemPtr problem = parse_problem(winner.key.problem);

@@ -145,6 +145,8 @@ Exit tune_on_gpu(const sources::Workload& workload, const Arguments& arguments) 
   const std::vector<Report> reports = search::tune(workload.entries, options, referees, database, host);
   Listing listing = measured_listing(reports, {referee->device(), options.objective},
                                      versions_for(reports, referee->versions()).vendor);
+  if (const std::filesystem::path& table = arguments.search.replay; !table.empty())
+    listing.summary = {formatted("Every time is replayed from {}. Nothing was run.", table.string())};
   add_reward_summary(reports, arguments, listing);
   listing.summary.push_back(formatted("Winners and measurements are in {}.", arguments.database.string()));
   const Exit status = conclude(reports, listing, arguments);

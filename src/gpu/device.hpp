@@ -3,6 +3,7 @@
 
 #include <array>
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -38,6 +39,9 @@ std::vector<std::string> device_names();
 // Asks the driver. Throws Cause::kUnavailable, with the reason, if there is no such GPU.
 // The first call for a GPU needs its primary context, so it is quicker while a Context exists.
 Device query_device(int ordinal);
+
+// By the name under which results are stored: a named device, or else this machine's first GPU.
+std::optional<Device> device_called(std::string_view name);
 
 // NVRTC's name for its instruction set: "sm_90a", "sm_80".
 std::string architecture(const Device& device);

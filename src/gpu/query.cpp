@@ -140,4 +140,11 @@ Device query_device(int ordinal) {
   return known.at(ordinal);
 }
 
+std::optional<Device> device_called(std::string_view name) {
+  if (const Device* device = find_named_device(name)) return *device;
+  if (!gpu_present()) return std::nullopt;
+  Device own = query_device(0);
+  return own.name == name ? std::optional(std::move(own)) : std::nullopt;
+}
+
 }  // namespace tilehound::gpu

@@ -10,7 +10,6 @@
 #include "base/error.hpp"
 #include "base/files.hpp"
 #include "db/database.hpp"
-#include "gpu/driver.hpp"
 #include "ops/family_set.hpp"
 #include "search/ledger.hpp"
 #include "sources/input.hpp"
@@ -20,19 +19,12 @@ namespace {
 
 constexpr int kTableFormat = 1;
 
-std::optional<gpu::Device> device_called(const std::string& name) {
-  if (const gpu::Device* device = gpu::find_named_device(name)) return *device;
-  if (!gpu::gpu_present()) return std::nullopt;
-  static const gpu::Device own = gpu::query_device(0);
-  return own.name == name ? std::optional(own) : std::nullopt;
-}
-
 class TableBuilder {
  public:
   // Null if this program cannot describe it.
   Sheet* sheet(const db::Key& key) {
     const auto [place, is_new] = places_.try_emplace({key.problem, key.gpu, key.objective});
-    if (const auto device = is_new ? device_called(key.gpu) : std::nullopt) {
+    if (const auto device = is_new ? gpu::device_called(key.gpu) : std::nullopt) {
       try {
         table_.sheets.push_back({parse_problem(key.problem), {*device, parse_objective(key.objective)}});
         place->second = table_.sheets.size() - 1;
@@ -118,6 +110,7 @@ bool is_database(const std::filesystem::path& path) {
 
 std::string read_unzipped(const std::filesystem::path& path) {
   sources::Input input(path);
+  sources::refuse_binary(input.peek());
   std::string text;
   for (std::string_view next = input.peek(); !next.empty(); next = input.peek()) {
     text += next;

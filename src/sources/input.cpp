@@ -36,6 +36,16 @@ std::string utf16_to_utf8(std::string_view bytes, bool big_endian) {
 
 }  // namespace
 
+void refuse_binary(std::string_view head) {
+  if (head.starts_with("PK\x03\x04") || head.starts_with("\xd0\xcf\x11\xe0")) {
+    fail(Cause::kBadInput,
+         "this is a workbook or a zip archive; save the sheet as CSV, or unpack the archive");
+  }
+  if (head.substr(0, 1024).find('\0') != kNowhere) {
+    fail(Cause::kBadInput, "this is not text in UTF-8 or UTF-16, plain or gzip; convert or unpack it");
+  }
+}
+
 Input::Input(const std::string& path)
     : file_(path == "-" ? gzdopen(dup(STDIN_FILENO), "rb") : gzopen(path.c_str(), "rbe"), gzclose) {
   if (!file_) fail(Cause::kBadInput, "cannot be opened: {}", std::generic_category().message(errno));

@@ -51,4 +51,7 @@ class Input {
   bool cut_short_ = false;
 };
 
+// Throws Cause::kBadInput, naming the kind of file, if what an Input begins with is no text.
+void refuse_binary(std::string_view head);
+
 }  // namespace tilehound::sources

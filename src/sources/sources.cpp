@@ -22,16 +22,6 @@ std::vector<int64_t> serving_tokens() {
   return tokens;
 }
 
-void refuse_binary(std::string_view head) {
-  if (head.starts_with("PK\x03\x04") || head.starts_with("\xd0\xcf\x11\xe0")) {
-    fail(Cause::kBadInput,
-         "this is a workbook or a zip archive; save the sheet as CSV, or unpack the archive");
-  }
-  if (head.substr(0, 1024).find('\0') != kNowhere) {
-    fail(Cause::kBadInput, "this is not text in UTF-8 or UTF-16, plain or gzip; convert or unpack it");
-  }
-}
-
 void read_by_content(Input& input, Collector& collector) {
   // A log may begin with any amount of the program's own output, which may look like any other format.
   for (bool at_start = true; !input.peek().empty(); at_start = false) {

@@ -103,7 +103,14 @@ TEST_F(Searching, ARewardIsStoredWithItsResults) {
   EXPECT_GE(run({"db", "list", shapes[0], "--measurements", "--json", "--db", database}).rows().size(), 8);
 }
 
+TEST_F(Searching, AReplayIsNotCalledAMeasurement) {
+  const Result result = with_shapes({"tune", "--replay", recorded, "--db", folder / "replay.db"});
+  EXPECT_TRUE(contains(result.out, "Nothing was run")) << result;
+  EXPECT_FALSE(contains(result.out, "measured") || contains(result.out, "baseline is installed")) << result;
+}
+
 TEST_F(Searching, MistakesAreNamed) {
+  folder.write("table.xz", std::string("\3757zXZ\0\0\4", 8));
   const std::pair<Words, const char*> cases[] = {
       {{"tune", "8x8x8", "--strategy", "best"}, "the strategy is \"best\""},
       {{"tune", "8x8x8", "--shard", "3/2"}, "--shard is \"3/2\""},
@@ -113,6 +120,7 @@ TEST_F(Searching, MistakesAreNamed) {
       {{"tune", "8x8x8", "--replay", folder / "missing.json", "--db", folder / "x.db"}, "missing.json"},
       {{"plan", "8x8x8", "--strategy", "model", "--policy", recorded}, "--policy needs"},
       {{"train", "--db", folder / "missing.db"}, "nothing to learn from"},
+      {{"train", "--from", folder / "table.xz"}, "convert or unpack it"},
       {{"train", "--from", recorded, "--mode", "offline"}, "no problem has two"}};
   for (const auto& [command, message] : cases) EXPECT_TRUE(ended(run(command), 2, message));
 }

@@ -39,13 +39,14 @@ TEST(AttentionSource, WarnsOfOptionsThatAreForProducts) {
 }
 
 TEST(AttentionSource, EachFaultIsNamed) {
-  const std::pair<const char*, const char*> faults[] = {{"", "heads is missing"},
-                                                        {"heads=4,q=40 96,d=64", "q is \"40 96\""},
-                                                        {"heads=4,q=9,d=100", "head size is 100"},
-                                                        {"heads=4,kv_heads=3,q=9,d=64", "kv_heads"},
-                                                        {"heads=4,q=9,d=64,dtype=f32", "only f16 or bf16"},
-                                                        {"heads=4,q=9,d=64,f16,bf16", "given twice"},
-                                                        {"heads=4,q=9,d=64,casual", "casual"}};
+  const std::pair<const char*, const char*> faults[] = {
+      {"", "heads is missing"},
+      {"heads=4,q=40 96,d=64", "q is \"40 96\""},
+      {"heads=4,q=9,d=100", "head size is 100"},
+      {"heads=4,kv_heads=3,q=9,d=64", "kv_heads"},
+      {"heads=4,q=9,d=64,dtype=f32", "only f16 or bf16"},
+      {"heads=4,q=9,d=64,f16,bf16", "given twice"},
+      {"heads=4,q=9,d=64,casual", "attention has no \"casual\""}};
   for (const auto& [fields, message] : faults) EXPECT_TRUE(mentions(typed_attention(fields), message));
 }
 

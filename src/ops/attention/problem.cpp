@@ -125,7 +125,11 @@ class Fields {
     for (const std::string_view piece : split(text, ',')) {
       const std::string_view word = parse_record(piece).name;
       const bool is_flag = word == "causal" || word == "bottom_right" || word == "varlen";
-      assignments_ += formatted("{}{}{}", assignments_.empty() ? "" : ",", piece, is_flag ? "=1" : "");
+      // An unknown word is refused below, beside the names that there are.
+      const bool is_unknown =
+          !word.empty() && word.find('=') == std::string_view::npos && std::ranges::count(kNames, word) == 0;
+      assignments_ +=
+          formatted("{}{}{}", assignments_.empty() ? "" : ",", piece, is_flag || is_unknown ? "=1" : "");
     }
     for (const auto& [name, value] : parse_assignments(assignments_)) {
       if (std::ranges::count(kNames, name) == 0) {
