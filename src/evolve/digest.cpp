@@ -28,7 +28,8 @@ std::string_view first_line(std::string_view text) { return text.substr(0, text.
 // A compiler's first error says more than its first line.
 std::string_view gist_of(std::string_view refusal) {
   for (const std::string_view line : split(refusal, '\n')) {
-    if (line.find("): error") != std::string::npos) return line;
+    if (line.find("): error") != std::string::npos || line.find("): catastrophic error") != std::string::npos)
+      return line;
   }
   return first_line(refusal);
 }

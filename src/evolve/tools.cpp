@@ -98,6 +98,14 @@ void measure_what_waits(Call& call) {
   call.workspace.take_scores(batch);
 }
 
+// A fragment of source may well compile, and would then wait for a GPU in vain.
+void require_entry_points(const jit::Cubin& cubin) {
+  for (const std::string_view name : {"tilehound_kernel", "tilehound_launch"}) {
+    if (cubin.image.find(name) == std::string::npos)
+      fail(Cause::kCompile, "the source does not define {}", name);
+  }
+}
+
 // Why the files cannot be a try; empty if they can.
 std::string precheck(const Call& call, const FamilyFiles& files) {
   std::string refusal;
@@ -109,7 +117,8 @@ std::string precheck(const Call& call, const FamilyFiles& files) {
     configs.resize(std::min(configs.size(), kConfigsPrechecked));
     for (const Config& config : configs) {
       try {
-        call.toolbox.machine.host.compile(problem->program(target.device, config)).get();
+        require_entry_points(
+            *call.toolbox.machine.host.compile(problem->program(target.device, config)).get());
         return "";
       } catch (const Error& error) {
         if (error.cause() != Cause::kCompile) throw;

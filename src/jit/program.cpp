@@ -30,8 +30,9 @@ std::string_view quoted_include(std::string_view line) {
   return includes ? line.substr(0, line.find('"')) : "";
 }
 
-HeadersPtr collect_headers(std::string_view root, const std::map<std::string, std::string>& extra) {
-  std::vector<std::string> pending = {std::string(root)};
+HeadersPtr collect_headers(std::string_view root, const std::map<std::string, std::string>& extra,
+                           std::string_view prelude) {
+  std::vector<std::string> pending = {std::string(root), std::string(prelude)};
   if (find_header(pending[0], extra) == nullptr)
     fail(Cause::kCompile, "there is no kernel file \"{}\"", root);
 

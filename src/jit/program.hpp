@@ -23,8 +23,10 @@ const std::map<std::string, std::string, std::less<>>& embedded_files();
 std::string_view quoted_include(std::string_view line);
 
 // `root` and all that it includes with quotes, directly or not. Files come from `extra` first, then from the
-// embedded ones. The hash therefore changes only with files that the program can see.
-HeadersPtr collect_headers(std::string_view root, const std::map<std::string, std::string>& extra = {});
+// embedded ones. The hash therefore changes only with files that the program can see. `prelude` is a file
+// that the program includes before `root`.
+HeadersPtr collect_headers(std::string_view root, const std::map<std::string, std::string>& extra = {},
+                           std::string_view prelude = "");
 
 struct Program {
   std::string source;

@@ -46,7 +46,7 @@ Family parse_manifest(const std::string& text, const std::string& folder,
     }
   }
   family.retired = manifest.value("retired", std::vector<std::string>{});
-  family.headers = jit::collect_headers(family.source_path, own_files);
+  family.headers = jit::collect_headers(family.source_path, own_files, family.operation + "/launch.h");
   return family;
 }
 

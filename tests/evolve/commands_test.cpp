@@ -62,6 +62,18 @@ TEST_F(Commands, ProposeTriesWithNoGpu) {
   EXPECT_TRUE(has(plot, "broken") && !has(plot, "<broken>")) << plot;
 }
 
+TEST_F(Commands, ASourceWithoutAKernelIsRefusedWithItsCause) {
+  const ScopedVariable hidden("CUDA_VISIBLE_DEVICES", "");
+  ASSERT_TRUE(ended(evolve({"init", "64x64x64", "--family", example_}), 0));
+  for (const auto& [text, cause] : {std::pair{"constexpr int kSide = 8;", "does not define tilehound_kernel"},
+                                    {"#include \"absent.cuh\"", "absent.cuh"}}) {
+    ASSERT_TRUE(ended(evolve({"tool", "write", "path=kernel.cuh", formatted("text={}", text)}), 0));
+    const std::string out = evolve({"score"}).out;
+    EXPECT_TRUE(has(out, "refused ("));
+    EXPECT_TRUE(has(split(out, '\n')[0], cause));
+  }
+}
+
 TEST_F(Commands, ABatchReplacesNeitherAnotherFileNorScoresThatWereNotImported) {
   ASSERT_TRUE(ended(evolve({"init", "64x64x64", "--gpu", "h100", "--family", example_}), 0));
   const std::string other = folder_.write("notes.txt", "precious");

@@ -15,14 +15,15 @@ constexpr const char* kStageManifest = R"({
   "knobs": [{"name": "side", "values": [16, 8], "meaning": ""}]
 })";
 
-// A cubin is the config's source, a NUL, and the kernel's.
+// A cubin is the entry points' names and the config's source, a NUL, and the kernel's.
 search::PendingCubin pretend_to_compile(const jit::Program& program) {
   const std::string& kernel = program.headers->files.at("kernel.cuh");
   std::promise<jit::CubinPtr> promise;
   if (kernel.find("does not compile") != std::string::npos) {
     promise.set_exception(std::make_exception_ptr(Error(Cause::kCompile, "the kernel did not compile")));
   } else {
-    promise.set_value(jit::make_cubin(program.source + '\0' + kernel));
+    promise.set_value(
+        jit::make_cubin("tilehound_kernel tilehound_launch\n" + program.source + '\0' + kernel));
   }
   return promise.get_future().share();
 }
