@@ -15,7 +15,10 @@ struct Block {
   int64_t calls = 1;
   bool quantized = false;
   bool routed = false;  // An expert, which sees only the tokens that are routed to it.
+  SparedLayers spared;
 };
+
+enum class Place { kFirst, kLast };
 
 // Tensor parallelism splits a block's first layer along N and its last along K.
 class LayerList {
@@ -25,11 +28,13 @@ class LayerList {
         options_(options),
         dtype_(options.dtype.empty() ? model.dtype : options.dtype),
         quantized_(options.dtype.empty() && !model.quantization.empty()) {
-    const Block attention{.calls = model.attention_layers,
-                          .quantized = quantized_ && model.attention_quantized};
+    const Block attention{
+        .calls = model.attention_layers, .quantized = quantized_, .spared = model.spared_attention};
     if (attention.calls > 0)
       model.latent.kv_rank > 0 ? add_latent_attention(attention) : add_attention(attention);
-    if (model.dense_layers > 0) add_mlp({.calls = model.dense_layers, .quantized = quantized_}, model.inner);
+    if (model.dense_layers > 0)
+      add_mlp({.calls = model.dense_layers, .quantized = quantized_, .spared = model.spared_mlp},
+              model.inner);
     if (model.experts.layers > 0) add_experts();
     if (model.vocabulary > 0) {
       add({}, ceil_div<int64_t>(model.vocabulary, options.tensor_parallel), model.hidden, false);
@@ -49,13 +54,18 @@ class LayerList {
     return size / options_.tensor_parallel;
   }
 
-  void add(const Block& block, int64_t n, int64_t k, bool bias) {
+  void add(const Block& block, int64_t n, int64_t k, bool bias, Place place = Place::kFirst) {
     if (std::max(n, k) > gemm::kMaxExtent)
       fail(Cause::kBadInput, "a layer of {} by {} is too large; check the config", n, k);
     Product product{
         .n = n, .k = k, .dtype = dtype_, .epilogue = epilogue_of(false, bias), .calls = block.calls};
     if (model_.architecture.weights_transposed) product.layout = "nn";
     if (block.quantized) {
+      const int64_t spared =
+          std::min(place == Place::kLast ? block.spared.last : block.spared.first, block.calls);
+      if (spared > 0) products_.emplace_back(product).calls = spared;
+      if (spared == block.calls) return;
+      product.calls -= spared;
       product.out_dtype = known_dtype(dtype_).value_or("f16");
       product.dtype = model_.quantization;
       if (is_fp8_name(product.dtype)) {
@@ -90,7 +100,7 @@ class LayerList {
     const bool copied = options_.tensor_parallel % model_.kv_heads == 0;
     const int64_t keys = (copied ? 1 : share(model_.kv_heads, "the key and value heads")) * model_.head_dim;
     add_fused(block, {queries, keys, keys}, model_.architecture.qkv_bias);
-    add(block, model_.hidden, queries, model_.architecture.output_bias);
+    add(block, model_.hidden, queries, model_.architecture.output_bias, Place::kLast);
   }
 
   // Every GPU computes the whole of the projections down to the low ranks.
@@ -107,7 +117,7 @@ class LayerList {
       add(block, compressed, model_.hidden, model_.architecture.qkv_bias);
     }
     add(block, heads * (latent.plain_dim + latent.value_dim), latent.kv_rank, false);
-    add(block, model_.hidden, heads * latent.value_dim, model_.architecture.output_bias);
+    add(block, model_.hidden, heads * latent.value_dim, model_.architecture.output_bias, Place::kLast);
   }
 
   void add_mlp(const Block& block, int64_t whole_inner) {
@@ -116,13 +126,15 @@ class LayerList {
     GemmKind asked;
     gemm::set_epilogue(asked, options_.epilogue);
     if (model_.architecture.gated && asked.gated()) {
+      const size_t first = products_.size();
       add(block, 2 * inner, model_.hidden, bias);
-      products_.back().epilogue = (bias && !asked.bias ? "bias+" : "") + options_.epilogue;
+      for (size_t i = first; i < products_.size(); ++i)
+        products_[i].epilogue = (bias && !asked.bias ? "bias+" : "") + options_.epilogue;
       gated_ = true;
     } else {
       add_fused(block, std::vector<int64_t>(model_.architecture.gated ? 2 : 1, inner), bias);
     }
-    add(block, model_.hidden, inner, bias);
+    add(block, model_.hidden, inner, bias, Place::kLast);
   }
 
   void add_experts() {

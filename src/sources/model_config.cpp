@@ -132,25 +132,19 @@ void describe_format(const Json& quantization, ModelConfig& model) {
   }
 }
 
+const Json& quantization_of(const Json& outer, const Json& config) {
+  if (config.contains("quantization_config")) return member(config, "quantization_config");
+  return member(outer, outer.contains("quantization_config") ? "quantization_config" : "compression_config");
+}
+
 void describe_types(const Json& outer, const Json& config, ModelConfig& model) {
   model.dtype = first_text(config, {"dtype", "torch_dtype"});
   if (model.dtype.empty()) model.dtype = first_text(outer, {"dtype", "torch_dtype"});
   // Its config names no type, and its weights are published in no other.
   if (model.dtype.empty() && first_text(config, {"model_type"}) == "gpt_oss") model.dtype = "bf16";
 
-  const Json& quantization =
-      member(config.contains("quantization_config") ? config : outer, "quantization_config");
-  if (!quantization.is_object()) return;
-  describe_format(quantization, model);
-  model.attention_quantized = true;
-  for (const char* list : {"modules_to_not_convert", "ignore", "ignored_layers", "exclude_modules"}) {
-    for (const Json& item : member(quantization, list)) {
-      const std::string pattern = scalar_text(item);
-      const std::string module = pattern.substr(0, pattern.find_last_not_of(".*") + 1);
-      if (module.ends_with("self_attn") && std::ranges::none_of(module, is_digit))
-        model.attention_quantized = false;
-    }
-  }
+  if (const Json& quantization = quantization_of(outer, config); quantization.is_object())
+    describe_format(quantization, model);
 }
 
 void describe_attention(const Json& config, ModelConfig& model) {
@@ -333,6 +327,7 @@ ModelConfig describe_model(const Json& outer) {
     describe_masks(config, model);
   }
   if (mlp_layers > 0) describe_mlp(config, mlp_layers, model);
+  describe_spared_layers(quantization_of(outer, config), layers, model);
 
   for (const char* part : {"vision_config", "audio_config", "index_n_heads", "num_nextn_predict_layers"}) {
     if (!is_one_of(scalar_text(member(outer, part)), {"", "0"})) {

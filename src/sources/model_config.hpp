@@ -36,12 +36,19 @@ struct Experts {
   int64_t shared_inner = 0;  // Of the experts that every token passes, together.
 };
 
+// In how many blocks of a quantised model the first projections, and the last one, keep the model's type.
+struct SparedLayers {
+  int64_t first = 0;
+  int64_t last = 0;
+};
+
 struct ModelConfig {
   Architecture architecture;
   std::string dtype;         // Empty if the config has none.
   std::string quantization;  // The weights' format; empty if they are not quantised.
   std::string scales;        // Of FP8 weights; empty if the config leaves them open.
-  bool attention_quantized = false;
+  SparedLayers spared_attention;
+  SparedLayers spared_mlp;
 
   int64_t hidden = 0;
   int64_t vocabulary = 0;
@@ -64,5 +71,8 @@ struct ModelConfig {
 
 // Throws Cause::kBadInput.
 ModelConfig describe_model(const Json& config);
+
+// Its part that reads a quantization_config's exceptions, once the experts are known.
+void describe_spared_layers(const Json& quantization, int64_t layers, ModelConfig& model);
 
 }  // namespace tilehound::sources

@@ -127,6 +127,22 @@ TEST(Model, OtherQuantisedLayersAreUnsupportedUnlessADtypeIsGiven) {
   EXPECT_EQ(layers_of(replaced(kDense, "bfloat16", "float32"))[0], "7 576 256 1 f32 f32 tn *3");
 }
 
+TEST(Model, ModulesThatAreNotQuantisedKeepTheModelsType) {
+  const auto sparing = [](const std::string& modules) {
+    return dense_with(R"("quantization_config": {"quant_method": "fbgemm_fp8", "ignore": [)" + modules +
+                      "]}");
+  };
+  const std::string listed = sparing(R"("lm_head", "model.layers.0.input_layernorm", "model.layers.0",
+      "model.layers.2.self_attn.q_proj", "model.layers.2.self_attn.k_proj", "re:.*down_proj$")");
+  EXPECT_EQ(layers_of(listed), (Lines{"7 576 256 1 bf16 bf16 tn *2", "7 576 256 1 e4m3 bf16 tn row *1",
+                                      "7 256 384 1 bf16 bf16 tn *1", "7 256 384 1 e4m3 bf16 tn row *2",
+                                      "7 1408 256 1 bf16 bf16 tn *1", "7 1408 256 1 e4m3 bf16 tn row *2",
+                                      kDenseLayers[3], kDenseLayers[4]}));
+  EXPECT_EQ(read_bytes(listed, {.tokens = {7}}).warnings, Lines{});
+  for (const char* unclear : {R"("re:.*layers.[0-1].mlp")", R"x("re:.*layers.(0|2).mlp")x", R"("c_fc")"})
+    EXPECT_TRUE(mentions(read_bytes(sparing(unclear)).warnings, "are read as if they were")) << unclear;
+}
+
 TEST(Model, LayersThatAreNotUnderstoodAreNamed) {
   const std::string hybrid = replaced(
       dense_with(R"("hybrid_override_pattern": "M-M*-", "limit": [-Infinity, NaN])"), "llama", "nemotron_h");
