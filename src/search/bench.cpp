@@ -45,17 +45,21 @@ class Bench {
         run_(host, entries, target_.device) {}
 
   std::vector<Report> run() {
-    const size_t rows = std::max<size_t>(configs_.size(), 1);
+    std::vector<std::string> given;
+    for (const Config& config : configs_) given.push_back(to_string(config));
     std::vector<Report> reports;
-    for (const sources::Entry& entry : entries_) {
-      for (size_t i = 0; i < rows; ++i) {
-        Report& report = reports.emplace_back(Report{.entry = entry});
-        if (configs_.empty()) continue;
+    std::vector<size_t> starts{0};
+    for (const auto& [problem, calls, planned] : entries_) {
+      if (given.empty() && planned.empty()) reports.push_back({.entry = {problem, calls}});
+      for (const std::string& config : given.empty() ? planned : given) {
+        Report& report = reports.emplace_back(Report{.entry = {problem, calls}});
         report.choice = Choice::kGiven;
-        report.config = to_string(configs_[i]);
+        report.config = config;
       }
+      starts.push_back(reports.size());
     }
-    run_.for_each([&](size_t index) { measure_problem(std::span(reports).subspan(index * rows, rows)); });
+    run_.for_each(
+        [&](size_t i) { measure_problem(std::span(reports).subspan(starts[i], starts[i + 1] - starts[i])); });
     return reports;
   }
 
@@ -70,7 +74,11 @@ class Bench {
         require_room(problem, target_.device);
         if (ranked.empty())
           ranked = first_guesses(strategy_, families_, problem, target_, kRankedForPrediction);
-        pending[i] = configs_.empty() ? best_known(ranked, reports[i]) : given(problem, configs_[i]);
+        if (reports[i].choice != Choice::kGiven) {
+          pending[i] = best_known(ranked, reports[i]);
+        } else {
+          pending[i] = given(problem, configs_.empty() ? parse_config(reports[i].config) : configs_[i]);
+        }
         for (const Candidate& candidate : ranked) {
           if (to_string(candidate.config) == reports[i].config)
             reports[i].predicted_us = candidate.predicted_us;

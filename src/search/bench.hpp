@@ -14,8 +14,8 @@ namespace tilehound::search {
 
 struct BenchOptions {
   Objective objective;
-  // If there are none, each problem gets its winner (this objective's, else any), else the strategy's first
-  // choice.
+  // If there are none, each problem gets its planned configs, else its winner (this objective's, else any),
+  // else the strategy's first choice.
   std::vector<Config> configs;
   FamilySet families;
   StrategyOptions strategy;

@@ -36,7 +36,8 @@ void warn_of_product_options(Collector& collector) {
 }
 
 // `fields` are as attention::parse_fields takes them, but for other spellings of a type, and "calls".
-void add_fields(const std::vector<std::string>& fields, Collector& collector) {
+void add_fields(const std::vector<std::string>& fields, Collector& collector,
+                const std::string& planned_config = "") {
   const std::string& option = collector.options().dtype;
   std::string type;
   int64_t calls = 1;
@@ -61,17 +62,18 @@ void add_fields(const std::vector<std::string>& fields, Collector& collector) {
   }
   warn_of_product_options(collector);
   if (type.empty()) type = option.empty() ? "f16" : option;
-  collector.add_attention(attention::parse_fields(join(rest, ","), attention_type(type)), calls);
+  collector.add_attention(attention::parse_fields(join(rest, ","), attention_type(type)), calls,
+                          planned_config);
 }
 
 constexpr std::string_view kSizeColumns[] = {"batch", "heads", "kv_heads", "q", "kv", "d", "calls"};
 
-// Empty if the row has no such cell.
-std::string cell_named(const NamedValues& row, std::string_view name) {
-  for (const auto& [key, value] : row) {
-    if (lowercase(key) == name) return lowercase(trimmed(value));
+// A table of both kinds of problem leaves these empty for attention.
+void warn_of_product_cells(const NamedValues& row, Collector& collector) {
+  for (const char* name : {"m", "k", "out_dtype", "layout", "epilogue", "scales", "groups"}) {
+    if (!is_one_of(cell_named(row, name), {"", "none"}))
+      collector.warn(formatted("{} is not applied to attention", name));
   }
-  return "";
 }
 
 struct Heads {
@@ -149,7 +151,8 @@ void read_typed_attention(std::string_view text, Collector& collector) {
 
 bool is_attention_column(std::string_view name) {
   const std::string key = lowercase(name);
-  return std::ranges::count(kSizeColumns, key) > 0 || is_one_of(key, {"mask", "causal", "window", "lengths"});
+  return std::ranges::count(kSizeColumns, key) > 0 ||
+         is_one_of(key, {"mask", "causal", "window", "before", "after", "bottom_right", "lengths", "varlen"});
 }
 
 bool has_attention_columns(const std::vector<std::string>& names) {
@@ -164,7 +167,7 @@ bool is_attention_row(const NamedValues& row) {
                                cell_named(row, "n").empty() && cell_named(row, "shape").empty());
 }
 
-void read_attention_row(const NamedValues& row, Collector& collector) {
+void read_attention_row(const NamedValues& row, const std::string& planned_config, Collector& collector) {
   if (const std::string reason = cell_named(row, "unsupported"); !reason.empty()) {
     return collector.add_unsupported({{{"op", "attention"}}, 1, reason});
   }
@@ -187,13 +190,19 @@ void read_attention_row(const NamedValues& row, Collector& collector) {
            *off.begin());
     }
   };
-  add_flag("causal", "causal", {"true", "yes", "1"}, {"false", "no", "0"});
+  for (const char* flag : {"causal", "bottom_right", "varlen"})
+    add_flag(flag, flag, {"true", "yes", "1"}, {"false", "no", "0"});
+  for (const char* side : {"before", "after"}) {
+    if (const std::string keys = cell_named(row, side); !is_one_of(keys, {"", "none"}))
+      fields.push_back(formatted("{}={}", side, keys == "0" ? 0 : parse_count(side, keys, kMaxLength)));
+  }
   add_flag("lengths", "varlen", {"variable"}, {"equal"});
   const std::string mask = cell_named(row, "mask");
   for (const std::string_view word : words(mask, " ,;")) {
     if (word != "none") fields.emplace_back(word);
   }
-  add_fields(fields, collector);
+  warn_of_product_cells(row, collector);
+  add_fields(fields, collector, planned_config);
 }
 
 bool read_attention_suite(std::string_view name, Collector& collector) {

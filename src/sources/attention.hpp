@@ -3,10 +3,10 @@
 
 #include <string>
 #include <string_view>
-#include <utility>
 #include <vector>
 
 #include "sources/collector.hpp"
+#include "sources/listed_row.hpp"
 #include "sources/model_config.hpp"
 
 namespace tilehound::sources {
@@ -17,12 +17,10 @@ bool is_typed_attention(std::string_view text);
 // "attention:heads=32,q=4096,d=128,causal". These throw Cause::kBadInput.
 void read_typed_attention(std::string_view text, Collector& collector);
 
-// A row's cells, or an object's members, by name.
-using NamedValues = std::vector<std::pair<std::string, std::string>>;
 bool is_attention_column(std::string_view name);
 bool has_attention_columns(const std::vector<std::string>& names);
 bool is_attention_row(const NamedValues& row);
-void read_attention_row(const NamedValues& row, Collector& collector);
+void read_attention_row(const NamedValues& row, const std::string& planned_config, Collector& collector);
 
 // False if there is no attention suite of this name.
 bool read_attention_suite(std::string_view name, Collector& collector);

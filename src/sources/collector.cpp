@@ -163,10 +163,10 @@ void Collector::add(const Product& stated) {
   }
 }
 
-void Collector::add_attention(ProblemPtr problem, int64_t calls) {
+void Collector::add_attention(ProblemPtr problem, int64_t calls, const std::string& planned_config) {
   found_anything_ = true;
   if (options_.training) warn("--training adds no gradients of attention, which is forward only");
-  merge(std::move(problem), calls);
+  merge(std::move(problem), calls, planned_config);
   check_limits();
 }
 
@@ -201,13 +201,16 @@ void Collector::merge(const Product& product) {
     return merge_unsupported(product, reason);
   }
 
-  merge(gemm::make_problem(shape), product.calls);
+  merge(gemm::make_problem(shape), product.calls, product.planned_config);
 }
 
-void Collector::merge(ProblemPtr problem, int64_t calls) {
+void Collector::merge(ProblemPtr problem, int64_t calls, const std::string& planned_config) {
   const auto [place, is_new] = entry_index_.try_emplace(problem->text(), workload_.entries.size());
   if (is_new) workload_.entries.push_back({std::move(problem), 0});
-  add_calls(workload_.entries[place->second].calls, calls);
+  Entry& entry = workload_.entries[place->second];
+  // Each of a plan's rows for a problem repeats its calls.
+  if (planned_config.empty() || entry.planned_configs.empty()) add_calls(entry.calls, calls);
+  if (!planned_config.empty()) entry.planned_configs.push_back(planned_config);
 }
 
 void Collector::merge_unsupported(const Product& product, const std::string& reason) {

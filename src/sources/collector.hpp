@@ -27,7 +27,7 @@ class Collector {
   void add(const Product& product);
 
   // Merges it. It has no gradients. Throws Cause::kBadInput if there are too many shapes.
-  void add_attention(ProblemPtr problem, int64_t calls);
+  void add_attention(ProblemPtr problem, int64_t calls, const std::string& planned_config = "");
   void add_unsupported(Unsupported problem);
 
   // The options' token counts, or else the usual ones.
@@ -62,7 +62,7 @@ class Collector {
   void check_limits() const;
   Product filled_in(Product product);
   void merge(const Product& product);
-  void merge(ProblemPtr problem, int64_t calls);
+  void merge(ProblemPtr problem, int64_t calls, const std::string& planned_config);
   void merge_unsupported(const Product& product, const std::string& reason);
 
   Options options_;

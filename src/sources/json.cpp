@@ -107,16 +107,18 @@ Product cutlass_product(const Json& entry) {
 }
 
 // An object with the keys that a table has as columns, such as `tilehound shapes --json` prints.
-Product listed_product(const Json& entry) {
-  std::vector<Statement> statements;
-  for (const auto& [key, value] : entry.items()) {
-    if (const std::optional<Property> property = property_named(key)) {
-      statements.push_back({*property, std::string(trimmed(scalar_text(value)))});
-    }
+void read_listed_object(const Json& object, Collector& collector) {
+  NamedValues row;
+  for (const auto& [key, value] : object.items()) row.emplace_back(key, scalar_text(value));
+  const bool is_attention = is_attention_row(row);
+  std::vector<std::string> ignored;
+  for (const auto& [key, value] : row) {
+    const bool is_known =
+        property_named(key) || is_result_column(key) || (is_attention && is_attention_column(key));
+    if (!is_known && !value.empty()) ignored.push_back(in_quotes(key));
   }
-  Product product = stated_product(statements);
-  product.obstacle = scalar_text(member(entry, "unsupported"));
-  return product;
+  if (!ignored.empty()) collector.warn(formatted("ignored keys: {}", join(ignored, ", ")));
+  read_listed_row(row, collector);
 }
 
 void read_object(std::string_view text, int64_t line, Collector& collector) {
@@ -131,13 +133,8 @@ void read_object(std::string_view text, int64_t line, Collector& collector) {
   }
   collector.attempt(line, [&] {
     if (has_any(object, {"dtype_a", "dtype_b", "dtype_d"})) return collector.add(cutlass_product(object));
-    if (has_any(object, {"op", "heads"})) {
-      NamedValues row;
-      for (const auto& [key, value] : object.items()) row.emplace_back(key, scalar_text(value));
-      if (is_attention_row(row)) return read_attention_row(row, collector);
-    }
-    if (has_any(object, {"m", "n", "k", "M", "N", "K", "shape"}))
-      return collector.add(listed_product(object));
+    if (has_any(object, {"m", "n", "k", "M", "N", "K", "shape", "op", "heads"}))
+      return read_listed_object(object, collector);
     fail(Cause::kBadInput, "this object is neither a problem (m, n, k) nor a model's config (hidden_size)");
   });
 }

@@ -65,15 +65,19 @@ void read_source(const std::string& source, Collector& collector) {
     if (!fs::exists(config, failure))
       fail(Cause::kBadInput, "the folder has no config.json; name a file in it");
     collector.begin_source(config);
+    if (fs::exists(fs::path(source) / "hf_quant_config.json", failure))
+      collector.warn("hf_quant_config.json is not read; only the config's own quantization_config counts");
     return read_stream(config, collector);
   }
   if (fs::exists(status) || failure == std::errc::permission_denied) return read_stream(source, collector);
 
   if (is_typed_attention(source)) return read_typed_attention(source, collector);
+  if (lowercase(source).starts_with("gemm:")) return collector.add(typed_product(source));
   const std::string extension = fs::path(source).extension();
-  const bool names_file = contains(source, "/") || (extension.size() > 1 && !is_digit(extension[1]));
-  if (names_file ||
-      !(looks_typed(source) || starts_with_digit(source) || lowercase(source).starts_with("gemm:"))) {
+  // An epilogue may divide, or have a decimal point.
+  const bool has_dot = extension.size() > 1 && !is_digit(extension[1]);
+  const bool names_file = !contains(source, "epilogue=") && (contains(source, "/") || has_dot);
+  if (names_file || !(looks_typed(source) || starts_with_digit(source))) {
     fail(Cause::kBadInput,
          "no such file; a source is MxNxK, attention:FIELDS, suite:NAME, a file, a model's folder or -");
   }

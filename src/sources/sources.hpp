@@ -34,6 +34,7 @@ std::vector<int64_t> parse_contexts(const std::string& text);
 struct Entry {
   ProblemPtr problem;
   int64_t calls = 1;
+  std::vector<std::string> planned_configs;  // From the rows of a plan, for `bench` to run.
 };
 
 // Something that was understood, but that tilehound cannot run.

@@ -78,12 +78,6 @@ bool is_filler(std::string_view line) {
   return line.find_first_not_of(" \t,;|\"-=:+") == kNowhere || line.starts_with("sep=");
 }
 
-// Columns that tilehound's own commands print beside a problem.
-bool is_result_column(std::string_view name) {
-  return name.ends_with("_us") ||
-         is_one_of(name, {"rank", "config", "speedup", "noise", "mode", "gpu", "kernel", "status", "reason"});
-}
-
 class TableReader {
  public:
   TableReader(Input& input, Collector& collector) : input_(input), collector_(collector) {}
@@ -122,10 +116,12 @@ class TableReader {
     std::vector<std::string> ignored;
     for (size_t at = 0; at < header.names.size(); ++at) {
       const std::string& name = header.names[at];
-      if (header.columns[at] && std::ranges::count(header.columns, header.columns[at]) > 1) {
+      const bool is_attentions = for_attention && is_attention_column(name);
+      if ((header.columns[at] && std::ranges::count(header.columns, header.columns[at]) > 1) ||
+          (is_attentions && std::ranges::count(header.names, lowercase(name), lowercase) > 1)) {
         fail(Cause::kBadInput, "line {} has two columns for {}; keep one", number, in_quotes(name));
       }
-      if (for_attention && is_attention_column(name)) continue;
+      if (is_attentions) continue;
       if (!header.columns[at] && !name.empty() && !is_result_column(name)) ignored.push_back(in_quotes(name));
     }
     if (!ignored.empty()) collector_.warn(formatted("ignored columns: {}", join(ignored, ", ")));
@@ -159,16 +155,13 @@ class TableReader {
            cells.size(), header_->columns.size(), in_quotes({&header_->separator, 1}));
     }
     if (is_note(cells)) return skip_note(line, number);
-    if (has_attention_) {
-      NamedValues row;
-      for (size_t at = 0; at < cells.size(); ++at) row.emplace_back(header_->names[at], cells[at]);
-      if (is_attention_row(row)) return read_attention_row(row, collector_);
-    }
-    std::vector<Statement> statements;
+    NamedValues row;
     for (size_t at = 0; at < cells.size(); ++at) {
-      if (header_->columns[at]) statements.push_back({*header_->columns[at], std::move(cells[at])});
+      const std::string& name = header_->names[at];
+      if (header_->columns[at] || is_result_column(name) || (has_attention_ && is_attention_column(name)))
+        row.emplace_back(name, std::move(cells[at]));
     }
-    collector_.add(stated_product(statements));
+    read_listed_row(row, collector_);
   }
 
   // A total, or a heading or remark alone in the first cell.

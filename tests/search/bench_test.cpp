@@ -31,6 +31,18 @@ TEST_F(Bench, TakesThisModesWinnerThenAnyThenTheFirstChoice) {
   EXPECT_EQ(database.winners().size(), 2);
 }
 
+TEST_F(Bench, RunsAPlansConfigsForTheirOwnProblem) {
+  sources::Entry planned = toy_entry("a");
+  planned.planned_configs = {toy_text(4, 3), "unknown", toy_text(1, 2)};
+  const std::vector<Report> reports = bench({planned, toy_entry("b")}, {}, referee, &database, host);
+  ASSERT_EQ(reports.size(), 4);
+  EXPECT_EQ(reports[0].comparison.us, 10);
+  EXPECT_EQ(reports[1].status, Status::kFailed);
+  EXPECT_TRUE(reports[2].config == toy_text(1, 2) && reports[2].status == Status::kMeasured);
+  EXPECT_EQ(reports[3].choice, Choice::kFirstChoice);
+  EXPECT_EQ(bench({planned}, {.configs = {toy(0, 0)}}, referee, &database, host).size(), 1);
+}
+
 TEST_F(Bench, IgnoresAnotherGpusWinner) {
   const jit::CubinPtr cubin = jit::make_cubin(toy_text(5, 5));
   database.set_winner({.key = {"a", "another GPU", "mixed"},

@@ -66,6 +66,18 @@ TEST(AttentionSource, IsReadFromListsTablesAndJsonBesideProducts) {
   EXPECT_TRUE(mentions(read_bytes("heads,q,d,causal\n1,2,8,maybe\n").errors, ":2: causal is \"maybe\""));
 }
 
+TEST(AttentionSource, ARowLosesNoCellWithoutAWord) {
+  EXPECT_EQ(lines_of(read_bytes("heads,q,d,Precision,count\n8,128,64,bf16,100\n")),
+            Lines{"1 8 8 128 128 64 bf16 equal *100"});
+  EXPECT_EQ(lines_of(read_bytes(R"([{"heads": 8, "q": 9, "kv": 50, "d": 64, "before": 3, "after": 0,
+                                     "bottom_right": true, "varlen": true}])")),
+            Lines{"1 8 8 9 50 64 f16 causal window=4 bottom_right variable *1"});
+  EXPECT_TRUE(mentions(read_bytes("heads,q,d,layout\n8,128,64,nn\n").warnings, "layout is not applied"));
+  EXPECT_TRUE(mentions(read_bytes("heads,q,d,D\n8,128,64,32\n").errors, "two columns for \"d\""));
+  EXPECT_TRUE(mentions(read_bytes(R"([{"m": 1, "n": 8, "k": 8, "activation": "gelu"}])").warnings,
+                       "ignored keys: \"activation\""));
+}
+
 TEST(AttentionSource, TheSuitesHoldWhatIsPublished) {
   const Lines prefill = lines_of(read({"suite:attention"}, {}));
   EXPECT_EQ(std::set(prefill.begin(), prefill.end()).size(), 50);
