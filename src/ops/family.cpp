@@ -1,6 +1,7 @@
 #include "ops/family.hpp"
 
 #include <algorithm>
+#include <array>
 #include <deque>
 #include <mutex>
 #include <nlohmann/json.hpp>
@@ -14,38 +15,73 @@ namespace {
 
 constexpr int kManifestFormat = 1;
 
+using Manifest = nlohmann::json;
+
+// The library's own errors name neither the key nor the value.
+template <class Value>
+Value member_as(const Manifest& object, const char* key, const char* expected) {
+  if (!object.contains(key)) fail(Cause::kBadInput, "\"{}\" is missing; expected {}", key, expected);
+  try {
+    auto value = object[key].get<Value>();
+    // A number that does not fit would be cut without a word.
+    if (Manifest(value) == object[key]) return value;
+  } catch (const Manifest::exception&) {
+    // It is of another type.
+  }
+  fail(Cause::kBadInput, "\"{}\" is {:.80}; expected {}", key, object[key].dump(), expected);
+}
+
 // Names from a manifest become C++ source and config text, so nothing but an identifier may pass.
-std::string identifier(const nlohmann::json& value) {
-  auto name = value.get<std::string>();
+std::string identifier(const Manifest& object, const char* key) {
+  auto name = member_as<std::string>(object, key, "a name in quotes");
   const bool plain = name.find_first_not_of("abcdefghijklmnopqrstuvwxyz0123456789_") == std::string::npos;
   if (name.empty() || !plain || name.front() < 'a') {
-    fail(Cause::kBadInput, "the name \"{}\" is not a lower-case identifier", name);
+    fail(Cause::kBadInput, "the {} \"{}\" is not a lower-case identifier", key, name);
   }
   return name;
+}
+
+std::vector<std::string> texts_of(const Manifest& manifest, const char* key) {
+  if (!manifest.contains(key)) return {};
+  return member_as<std::vector<std::string>>(manifest, key, "a list of texts");
+}
+
+// Other keys are the author's own, but these would be lost without a word.
+void refuse_misspelt_keys(const Manifest& manifest) {
+  for (const auto& [wrong, right] :
+       {std::pair{"hint", "hints"}, {"inherit", "inherits"}, {"retire", "retired"}}) {
+    if (manifest.contains(wrong)) fail(Cause::kBadInput, "it has \"{}\"; expected \"{}\"", wrong, right);
+  }
 }
 
 // `folder` is where the family's files lie among the headers, with a slash at its end.
 Family parse_manifest(const std::string& text, const std::string& folder,
                       const std::map<std::string, std::string>& own_files) {
-  const auto manifest = nlohmann::json::parse(text);
-  if (const int format = manifest.at("format"); format != kManifestFormat) {
+  const auto manifest = Manifest::parse(text);
+  if (const int format = member_as<int>(manifest, "format", "1"); format != kManifestFormat) {
     fail(Cause::kBadInput, "its format is {}; this version of tilehound reads {}", format, kManifestFormat);
   }
-  Family family{.name = identifier(manifest.at("name")),
-                .operation = identifier(manifest.at("operation")),
-                .min_compute = manifest.at("compute").at(0),
-                .max_compute = manifest.at("compute").at(1),
-                .source_path = folder + manifest.at("source").get<std::string>()};
+  refuse_misspelt_keys(manifest);
+  const auto compute =
+      member_as<std::array<int, 2>>(manifest, "compute", "the least and the most, such as [80, 90]");
+  Family family{.name = identifier(manifest, "name"),
+                .operation = identifier(manifest, "operation"),
+                .min_compute = compute[0],
+                .max_compute = compute[1],
+                .source_path = folder + member_as<std::string>(manifest, "source", "a file's name")};
   if (!own_files.contains(family.source_path) && !jit::embedded_files().contains(family.source_path)) {
     fail(Cause::kBadInput, "its source {} is not a .cuh or .h file beside it", manifest.at("source").dump());
   }
-  for (const auto& knob : manifest.at("knobs")) {
-    family.knobs.push_back({identifier(knob.at("name")), knob.at("values"), knob.at("meaning")});
-    if (family.knobs.back().values.empty()) {
-      fail(Cause::kBadInput, "the knob {} has no values", family.knobs.back().name);
-    }
+  for (const Manifest& entry : member_as<std::vector<Manifest>>(manifest, "knobs", "a list of knobs")) {
+    Knob knob{identifier(entry, "name"),
+              member_as<std::vector<int>>(entry, "values", "a list of whole numbers"),
+              member_as<std::string>(entry, "meaning", "a text")};
+    if (knob.values.empty()) fail(Cause::kBadInput, "the knob {} has no values", knob.name);
+    if (std::ranges::count(family.knobs, knob.name, &Knob::name) > 0)
+      fail(Cause::kBadInput, "the knob {} is declared twice", knob.name);
+    family.knobs.push_back(std::move(knob));
   }
-  family.retired = manifest.value("retired", std::vector<std::string>{});
+  family.retired = texts_of(manifest, "retired");
   family.headers = jit::collect_headers(family.source_path, own_files, family.operation + "/launch.h");
   return family;
 }
@@ -158,7 +194,9 @@ FamilyFiles read_family_files(const std::filesystem::path& folder) {
   FamilyFiles files{{std::string(kManifestName), read_file(folder / kManifestName)}};
   for (const auto& entry : std::filesystem::recursive_directory_iterator(folder)) {
     const std::string name = entry.path().lexically_relative(folder);
-    const bool source = name.ends_with(".cuh") || name.ends_with(".h");
+    // Editors and macOS leave hidden files beside a source.
+    const bool hidden = name.starts_with('.') || name.find("/.") != std::string::npos;
+    const bool source = !hidden && (name.ends_with(".cuh") || name.ends_with(".h"));
     if (source && name.find_first_of("\"\n") == std::string::npos) files[name] = read_file(entry.path());
   }
   for (auto& [name, text] : files) {
@@ -195,7 +233,7 @@ Family make_family(FamilyFiles files) {
     }
     const auto manifest = nlohmann::json::parse(text.mapped());
     family.base = base_of(family, manifest);
-    family.hints = manifest.value("hints", family.hints);
+    family.hints = texts_of(manifest, "hints");
     for (const std::string& hint : family.hints) with_settings(default_config(family), hint);
     return family;
   } catch (const nlohmann::json::exception& error) {

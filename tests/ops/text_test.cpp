@@ -93,6 +93,24 @@ TEST(LoadFamily, MakesItsConfigsReadable) {
   EXPECT_EQ(to_string(parse_config("mine")), "mine:depth=3");
 }
 
+TEST(LoadFamily, NamesAValueThatItWouldHaveToChange) {
+  const TempFolder folder;
+  folder.write("k.cuh", "");
+  const std::array<std::string, 3> faults[] = {
+      {"[3, 4]", "[3.5]", "\"values\" is [3.5]"},
+      {"[3, 4]", "[4294967299]", "\"values\" is [4294967299]"},
+      {"[3, 4]", "[true]", "\"values\" is [true]"},
+      {"[80, 90]", "90", "\"compute\" is 90"},
+      {"\"gemm\"", "\"GEMM\"", "the operation \"GEMM\""},
+      {"\"source\"", "\"hint\": [], \"source\"", "expected \"hints\""},
+      {"[{", R"([{"name": "depth", "values": [1], "meaning": ""}, {)", "depth is declared twice"}};
+  for (const auto& [right, wrong, message] : faults) {
+    std::string text = manifest("1", "depth");
+    folder.write("family.json", text.replace(text.find(right), right.size(), wrong));
+    EXPECT_TRUE(fails_with(Cause::kBadInput, message, [&] { load_family(folder.path()); }));
+  }
+}
+
 TEST(LoadFamily, RefusesANewerFormatAndNamesThatWouldBecomeCode) {
   const TempFolder folder;
   folder.write("k.cuh", "");
