@@ -49,11 +49,13 @@ Exit evolve_run_command(const Arguments& arguments) {
 }
 
 Exit evolve_export_command(const Arguments& arguments) {
+  require_own_format(arguments, "evolve export, which prints JSON Lines,");
   std::fputs(evolve::training_examples(evolve::Workspace(arguments.evolve.workspace)).c_str(), stdout);
   return Exit::kDone;
 }
 
 Exit mcp_command(const Arguments& arguments) {
+  require_own_format(arguments, "mcp");
   note(formatted("serving the tools of {}", evolve::Workspace(arguments.evolve.workspace).task().name));
   evolve::serve_mcp(LocalTools(arguments).toolbox(), TILEHOUND_VERSION, std::cin, std::cout);
   return Exit::kDone;

@@ -8,6 +8,17 @@
 namespace tilehound::cli {
 namespace {
 
+// Its rows are the lineage that it leaves.
+template <Exit (*kCommand)(const Arguments&)>
+Exit with_lineage(const Arguments& arguments) {
+  const Exit status = kCommand(arguments);
+  if (arguments.format == Format::kTable) return status;
+  Arguments without_plot = arguments;
+  without_plot.evolve.out.clear();
+  evolve_log_command(without_plot);
+  return status;
+}
+
 void add_model_options(CLI::App& run, EvolveArguments& arguments) {
   constexpr int64_t kLargestCount = int64_t{1} << 40;
   const auto add_count = [&](const char* name, std::optional<int64_t>& count, const char* help) {
@@ -61,7 +72,7 @@ void add_evolve_commands(CLI::App& app, EvolveArguments& arguments, const Shared
   CLI::App& evolve = *app.add_subcommand("evolve", "Let an agent rewrite a kernel, under the referee");
   evolve.require_subcommand(1);
 
-  CLI::App* init = add(evolve, "init", "Make a workspace", evolve_init_command);
+  CLI::App* init = add(evolve, "init", "Make a workspace", with_lineage<evolve_init_command>);
   shared.problems(*init);
   init->add_option("--from", arguments.from, "Start from this workspace's best version")
       ->excludes("--family")
@@ -79,7 +90,8 @@ void add_evolve_commands(CLI::App& app, EvolveArguments& arguments, const Shared
                    "The tool, then NAME=VALUE; NAME@FILE reads the value, and NAME@- standard input");
   add_author(tool);
 
-  CLI::App* score = add(evolve, "score", "Check and time the working copy, or a batch", evolve_score_command);
+  CLI::App* score =
+      add(evolve, "score", "Check and time the working copy, or a batch", with_lineage<evolve_score_command>);
   score->add_option("-m,--note", arguments.note, "What was changed");
   score->add_option("--batch", arguments.batch, "Score this file instead; needs no workspace")
       ->type_name("FILE");
@@ -89,13 +101,13 @@ void add_evolve_commands(CLI::App& app, EvolveArguments& arguments, const Shared
   shared.budget(*score);
   add_author(score);
 
-  CLI::App* batch =
-      add(evolve, "batch", "Write the tries that wait for a GPU to a file", evolve_batch_command);
+  CLI::App* batch = add(evolve, "batch", "Write the tries that wait for a GPU to a file",
+                        with_lineage<evolve_batch_command>);
   batch->add_option("FILE", arguments.out, "The batch to write")->required();
   batch->add_flag("--held-out", arguments.exam, "Then also score the best version on the held-out problems");
   add_try(batch)->needs("--held-out");
 
-  add(evolve, "import", "Bring a scored batch into the lineage", evolve_import_command)
+  add(evolve, "import", "Bring a scored batch into the lineage", with_lineage<evolve_import_command>)
       ->add_option("FILE", arguments.batch, "What `evolve score --batch` wrote")
       ->required();
 
@@ -105,7 +117,7 @@ void add_evolve_commands(CLI::App& app, EvolveArguments& arguments, const Shared
 
   CLI::App* adopt =
       add(evolve, "adopt", "Make a version a family that tune searches, if it wins on the held-out problems",
-          evolve_adopt_command);
+          with_lineage<evolve_adopt_command>);
   add_try(adopt);
   shared.machine(*adopt);
 

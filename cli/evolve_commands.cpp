@@ -20,13 +20,14 @@ using evolve::Batch;
 using evolve::Try;
 using evolve::Workspace;
 
-// Tabs stay, since source may have them.
-void say(std::string_view text) {
+// Tabs stay, since source may have them. Under --json and --csv, standard output is kept for the lineage.
+void say(const Arguments& arguments, std::string_view text) {
+  FILE* const stream = arguments.format == Format::kTable ? stdout : stderr;
   std::vector<std::string> pieces;
   for (const std::string_view piece : split(text, '\t')) pieces.push_back(printable(std::string(piece)));
-  std::fputs(join(pieces, "\t").c_str(), stdout);
-  if (!text.ends_with('\n')) std::fputs("\n", stdout);
-  std::fflush(stdout);
+  std::fputs(join(pieces, "\t").c_str(), stream);
+  if (!text.ends_with('\n')) std::fputs("\n", stream);
+  std::fflush(stream);
 }
 
 std::vector<ProblemPtr> problems_in(const std::vector<std::string>& sources, Arguments arguments) {
@@ -77,12 +78,13 @@ std::string waiting_text(const Batch& batch) {
                    batch.exam && !batch.exam->score ? ", and the held-out problems" : "");
 }
 
-void show_scores(const Workspace& workspace, const std::vector<int>& news, const Batch& batch) {
-  for (const int id : news) say(evolve::try_details(workspace.find_try(id), workspace.task()));
+void show_scores(const Arguments& arguments, const Workspace& workspace, const std::vector<int>& news,
+                 const Batch& batch) {
+  for (const int id : news) say(arguments, evolve::try_details(workspace.find_try(id), workspace.task()));
   if (batch.exam && batch.exam->score && batch.exam->examinee)
-    say(exam_text(*batch.exam->examinee, *batch.exam->score));
-  say(formatted("The best version is try {}. Still waiting: {}.", workspace.best().id,
-                waiting_text(workspace.batch())));
+    say(arguments, exam_text(*batch.exam->examinee, *batch.exam->score));
+  say(arguments, formatted("The best version is try {}. Still waiting: {}.", workspace.best().id,
+                           waiting_text(workspace.batch())));
 }
 
 // Nothing if the file is absent or empty. Throws if it is not a batch.
@@ -107,6 +109,7 @@ bool has_scores_to_import(const Batch& batch, const Workspace& workspace) {
 }
 
 Exit score_batch_file(const Arguments& arguments) {
+  require_own_format(arguments, "evolve score --batch");
   const std::string out = arguments.evolve.out.empty() ? arguments.evolve.batch : arguments.evolve.out;
   Batch batch = evolve::read_record<Batch>(arguments.evolve.batch);
   batch_to_replace(out);
@@ -122,23 +125,24 @@ Exit score_batch_file(const Arguments& arguments) {
     evolve::write_record(out, batch);
     clear_progress();
     for (const Try& tried : batch.tries) {
-      if (tried.score && shown.insert(tried.id).second) say(evolve::try_headline(tried, batch.task));
+      if (tried.score && shown.insert(tried.id).second)
+        say(arguments, evolve::try_headline(tried, batch.task));
     }
   };
   save();
   evolve::score_batch(batch, tools.machine(), save);
   if (batch.exam && batch.exam->score && batch.exam->examinee)
-    say(exam_text(*batch.exam->examinee, *batch.exam->score));
+    say(arguments, exam_text(*batch.exam->examinee, *batch.exam->score));
   note(formatted("the scores are in {}, for `evolve import`. Left: {}", out, waiting_text(batch)));
   return interrupted() ? Exit::kFailed : Exit::kDone;
 }
 
-Exit show_answer(const evolve::Answer& answer) {
+Exit show_answer(const Arguments& arguments, const evolve::Answer& answer) {
   clear_progress();
   if (answer.failed) {
     note(answer.text);
   } else {
-    say(answer.text);
+    say(arguments, answer.text);
   }
   if (answer.bad_input) return Exit::kBadInput;
   return answer.failed ? Exit::kFailed : Exit::kDone;
@@ -215,14 +219,20 @@ Exit evolve_init_command(const Arguments& arguments) {
   if (const std::string why = Workspace(options.workspace).mirror_to_git(); !why.empty()) {
     note(formatted("the lineage is kept, but not in git: {}", why));
   }
-  say(formatted("{} starts from {}, with {} scored and {} held out.", options.workspace.string(), task.origin,
-                counted(task.problems.size(), "problem"), task.held_out.size()));
+  say(arguments, formatted("{} starts from {}, with {} scored and {} held out.", options.workspace.string(),
+                           task.origin, counted(task.problems.size(), "problem"), task.held_out.size()));
   return Exit::kDone;
 }
 
+void require_own_format(const Arguments& arguments, std::string_view command) {
+  if (arguments.format != Format::kTable)
+    fail(Cause::kBadInput, "{} takes neither --json nor --csv", command);
+}
+
 Exit evolve_tool_command(const Arguments& arguments) {
+  require_own_format(arguments, "evolve tool");
   const std::vector<std::string>& words = arguments.evolve.words;
-  if (words.empty()) return show_answer({tool_list()});
+  if (words.empty()) return show_answer(arguments, {tool_list()});
   evolve::Json values = evolve::Json::object();
   for (size_t i = 1; i < words.size(); ++i) {
     const size_t mark = words[i].find_first_of("=@");
@@ -232,7 +242,7 @@ Exit evolve_tool_command(const Arguments& arguments) {
     values[words[i].substr(0, mark)] =
         words[i][mark] == '=' ? value : read_file(value == "-" ? "/dev/stdin" : value);
   }
-  return show_answer(LocalTools(arguments).toolbox().call(words[0], values));
+  return show_answer(arguments, LocalTools(arguments).toolbox().call(words[0], values));
 }
 
 Exit evolve_score_command(const Arguments& arguments) {
@@ -244,11 +254,11 @@ Exit evolve_score_command(const Arguments& arguments) {
       Batch batch = workspace.batch();
       evolve::score_batch(batch, tools.machine(), [] {});
       clear_progress();
-      show_scores(workspace, workspace.take_scores(batch), batch);
+      show_scores(arguments, workspace, workspace.take_scores(batch), batch);
       return Exit::kDone;
     }
   }
-  return show_answer(tools.toolbox().call("score", {{"note", arguments.evolve.note}}));
+  return show_answer(arguments, tools.toolbox().call("score", {{"note", arguments.evolve.note}}));
 }
 
 Exit evolve_batch_command(const Arguments& arguments) {
@@ -257,19 +267,25 @@ Exit evolve_batch_command(const Arguments& arguments) {
   if (arguments.evolve.exam) exam.emplace();
   if (arguments.evolve.chosen_try) exam->examinee = chosen_version(workspace, arguments).id;
   const Batch batch = workspace.batch(exam);
-  if (const auto old = batch_to_replace(arguments.evolve.out); old && has_scores_to_import(*old, workspace)) {
-    fail(Cause::kBadInput, "{} has scores that the workspace lacks; `evolve import` it, or name another file",
-         arguments.evolve.out);
+  if (const std::optional<Batch> old = batch_to_replace(arguments.evolve.out)) {
+    const auto is_scored = [](const Try& each) { return each.score.has_value(); };
+    if (!workspace.owns(*old) && std::ranges::any_of(old->tries, is_scored))
+      fail(Cause::kBadInput, "{} has another workspace's scores; name another file", arguments.evolve.out);
+    if (has_scores_to_import(*old, workspace)) {
+      fail(Cause::kBadInput,
+           "{} has scores that the workspace lacks; `evolve import` it, or name another file",
+           arguments.evolve.out);
+    }
   }
   evolve::write_record(arguments.evolve.out, batch);
-  say(formatted("{} has {}.", arguments.evolve.out, waiting_text(batch)));
+  say(arguments, formatted("{} has {}.", arguments.evolve.out, waiting_text(batch)));
   return Exit::kDone;
 }
 
 Exit evolve_import_command(const Arguments& arguments) {
   const Batch batch = evolve::read_record<Batch>(arguments.evolve.batch);
   Workspace workspace(arguments.evolve.workspace);
-  show_scores(workspace, workspace.take_scores(batch), batch);
+  show_scores(arguments, workspace, workspace.take_scores(batch), batch);
   return Exit::kDone;
 }
 
@@ -282,9 +298,10 @@ Exit evolve_adopt_command(const Arguments& arguments) {
     workspace.take_scores(batch);
     clear_progress();
   }
-  if (const std::optional<evolve::Score> exam = workspace.exam_of(version)) say(exam_text(version.id, *exam));
-  say(formatted("Adopted as {}. `tilehound tune` now searches it, and what it wins is served.",
-                evolve::adopt(workspace, version).string()));
+  if (const std::optional<evolve::Score> exam = workspace.exam_of(version))
+    say(arguments, exam_text(version.id, *exam));
+  say(arguments, formatted("Adopted as {}. `tilehound tune` now searches it, and what it wins is served.",
+                           evolve::adopt(workspace, version).string()));
   return Exit::kDone;
 }
 

@@ -20,6 +20,9 @@ Exit evolve_run_command(const Arguments& arguments);
 Exit evolve_export_command(const Arguments& arguments);
 Exit mcp_command(const Arguments& arguments);
 
+// For a command that prints no rows.
+void require_own_format(const Arguments& arguments, std::string_view command);
+
 // This machine's compilers and GPU. Its host counts as interrupted once --budget is spent.
 class LocalTools {
  public:

@@ -99,13 +99,11 @@ const Try& Workspace::best() const { return *std::ranges::max_element(tries_, {}
 
 FamilyFiles Workspace::working_copy() const {
   for (const auto& entry : fs::recursive_directory_iterator(folder_ / kWorkingFolder)) {
-    if (entry.is_symlink()) {
+    if (entry.is_symlink() && !entry.path().filename().string().starts_with('.')) {
       fail(Cause::kBadInput, "{} is a link, which may lead outside the workspace", entry.path().string());
     }
   }
   FamilyFiles files = read_family_files(folder_ / kWorkingFolder);
-  std::erase_if(files,
-                [](const auto& file) { return fs::path(file.first).filename().string().starts_with('.'); });
   for (const auto& [path, text] : files) require_plain_path(path);
   return files;
 }
@@ -125,7 +123,7 @@ void Workspace::set_working_copy(const FamilyFiles& files) const {
 const Try& Workspace::checked_out() const {
   if (!fs::exists(folder_ / kCheckedOutFile)) return tries_[0];
   const std::string text = read_file(folder_ / kCheckedOutFile);
-  return find_try(parse_number<int>(kCheckedOutFile, split(text, '\n')[0]));
+  return find_try(parse_number<int>(kCheckedOutFile, text.substr(0, text.find_first_of("\r\n"))));
 }
 
 void Workspace::check_out(const Try& tried) const {
@@ -171,14 +169,17 @@ Batch Workspace::batch(const std::optional<Exam>& exam) const {
   return batch;
 }
 
-std::vector<int> Workspace::take_scores(const Batch& batch) {
+bool Workspace::owns(const Batch& batch) const {
   const auto is_own = [&](const Try& sent) {
     return sent.id >= 0 && sent.id < std::ssize(tries_) && tries_[sent.id].files == sent.files;
   };
-  if (batch.task.problems != task_.problems || batch.task.objective != task_.objective ||
-      (batch.exam && batch.task.held_out != task_.held_out) || !std::ranges::all_of(batch.tries, is_own)) {
+  return batch.task.problems == task_.problems && batch.task.objective == task_.objective &&
+         (!batch.exam || batch.task.held_out == task_.held_out) && std::ranges::all_of(batch.tries, is_own);
+}
+
+std::vector<int> Workspace::take_scores(const Batch& batch) {
+  if (!owns(batch))
     fail(Cause::kBadInput, "these scores are for another workspace than {}", folder_.string());
-  }
 
   const bool is_current = batch.best == best().id;
   const Try* champion = champion_of(batch);

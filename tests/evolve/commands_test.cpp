@@ -91,6 +91,34 @@ TEST_F(Commands, ABatchReplacesNeitherAnotherFileNorScoresThatWereNotImported) {
   EXPECT_TRUE(ended(evolve({"batch", batch_}), 0));
 }
 
+TEST_F(Commands, ABatchDoesNotReplaceAnotherWorkspacesScores) {
+  const std::string other = folder_ / "other";
+  ASSERT_TRUE(ended(evolve({"init", "32x64x64", "--gpu", "h100", "--family", example_, "-w", other}), 0));
+  ASSERT_TRUE(ended(evolve({"batch", batch_, "-w", other}), 0));
+  Batch scored = read_record<Batch>(batch_);
+  scored.tries.at(0).score = Score{.refusal = "wrong"};
+  write_record(batch_, scored);
+
+  ASSERT_TRUE(ended(evolve({"init", "64x64x64", "--gpu", "h100", "--family", example_}), 0));
+  EXPECT_TRUE(ended(evolve({"batch", batch_}), 2, "another workspace's scores"));
+}
+
+TEST_F(Commands, JsonIsTheLineageOrIsRefused) {
+  EXPECT_EQ(evolve({"init", "64x64x64", "--gpu", "h100", "--family", example_, "--json"}).rows().size(), 1);
+  EXPECT_EQ(evolve({"batch", batch_, "--json"}).rows().at(0)["standing"], "version");
+  EXPECT_TRUE(ended(evolve({"tool", "task", "--json"}), 2, "neither --json nor --csv"));
+  EXPECT_TRUE(ended(evolve({"export", "--csv"}), 2, "JSON Lines"));
+}
+
+TEST_F(Commands, WhatEditorsLeaveBesideASourceIsPassedOver) {
+  std::filesystem::copy(example_, folder_ / "mine");
+  folder_.write("mine/._kernel.cuh", "\5\26\7");
+  ASSERT_TRUE(ended(evolve({"init", "64x64x64", "--gpu", "h100", "--family", folder_ / "mine"}), 0));
+  std::filesystem::create_symlink("someone@somewhere.1", folder_ / "workspace/family/.#kernel.cuh");
+  folder_.write("workspace/checked-out", "0\r\n");
+  EXPECT_TRUE(ended(evolve({"tool", "diff"}), 0));
+}
+
 TEST_F(Commands, TwoFamiliesOfOneNameAreRefused) {
   write_family_files(folder_ / "copy", read_family_files(example_));
   EXPECT_TRUE(ended(cli::run({"plan", "64x64x64", "--family", example_, "--family", folder_ / "copy"}), 2,
