@@ -52,6 +52,11 @@ Chosen choose(const sources::Entry& entry, const Target& target, const std::vect
                     problem.label()));
     }
   } else {
+    const auto elsewhere = std::ranges::find_if(winners, [&](const db::Winner& other) {
+      return other.key.problem == problem.text() && other.key.gpu != target.device.name;
+    });
+    if (elsewhere != winners.end())
+      note(formatted("{} has a winner only for {}; see --gpu", problem.label(), elsewhere->key.gpu));
     chosen.config = search::first_guesses(strategy, families, problem, target, 1).at(0).config;
   }
   if (const std::string objection = objection_to(chosen.config, problem, target); !objection.empty()) {

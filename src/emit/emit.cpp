@@ -74,7 +74,9 @@ std::string name_of(const Problem& problem) {
   const std::string label = problem.label();
   std::string name = label.starts_with(operation) ? label : operation + " " + label;
   // Where more than blanks is lost, two problems could come to share a name.
-  const bool plain = name.size() <= kLongest && name.find_first_of("_*/.(") == std::string::npos;
+  const bool plain = name.size() <= kLongest && std::ranges::all_of(name, [](unsigned char c) {
+                       return std::isalnum(c) != 0 || c == ' ' || c == '=' || c == '+';
+                     });
   std::ranges::replace_if(
       name, [](unsigned char c) { return std::isalnum(c) == 0; }, '_');
   name.resize(std::min(name.size(), kLongest));

@@ -76,11 +76,21 @@ TEST_F(Explaining, AProblemWithoutAKernelDoesNotStopTheOthers) {
   }
 }
 
+TEST_F(Explaining, ProblemsThatDifferInASignGetAFolderEach) {
+  const nlohmann::json rows =
+      run({"emit", "gemm:m=64,n=64,k=64,epilogue=acc+1", "gemm:m=64,n=64,k=64,epilogue=acc-1", "--config",
+           kSmallConfig, "-o", folder / "kernels", "--json"})
+          .rows();
+  EXPECT_NE(rows.at(0)["folder"], rows.at(1)["folder"]);
+}
+
 TEST_F(Explaining, PrefersTheWinnerOfTheModeAndDoesNotQuoteAnOlderSourcesTime) {
   store_winner("offline", kSmallConfig);
   nlohmann::json row = run({"explain", "64x64x64", "--json"}).rows().at(0);
   EXPECT_TRUE(row["kernel"] == "winner" && row["mode"] == "offline" && row["speedup"] == 1.25) << row;
-  EXPECT_EQ(run({"explain", "64x64x64", "--json", "--gpu", "h200"}).rows().at(0)["kernel"], "first_choice");
+  const Result other = run({"explain", "64x64x64", "--json", "--gpu", "h200"});
+  EXPECT_EQ(other.rows().at(0)["kernel"], "first_choice");
+  EXPECT_TRUE(ended(other, 0, "a winner only for NVIDIA H100"));
 
   store_winner("mixed", kSmallConfig, /*current=*/false);
   const Result stale = run({"explain", "64x64x64", "--json"});
