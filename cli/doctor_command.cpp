@@ -4,9 +4,11 @@
 #include "base/error.hpp"
 #include "base/files.hpp"
 #include "commands.hpp"
+#include "evolve/adopt.hpp"
 #include "gpu/driver.hpp"
 #include "inputs.hpp"
 #include "jit/compiler.hpp"
+#include "policy/policy.hpp"
 #include "vendor/cublas.hpp"
 #include "vendor/cudnn.hpp"
 
@@ -37,11 +39,31 @@ std::string database_description(const Arguments& arguments) {
 }
 
 std::string families_description() {
+  std::vector<const Family*> all = builtin_families();
+  const auto refuse = [](std::string_view damage) { fail(Cause::kStorage, "{}", damage); };
+  std::ranges::copy(evolve::load_adopted_families(refuse), std::back_inserter(all));
   std::vector<std::string> families;
-  for (const Family* family : builtin_families()) {
+  for (const Family* family : all) {
     families.push_back(formatted("{} (source {})", family->name, family->headers->hash));
   }
   return join(families, ", ");
+}
+
+std::string cache_description() {
+  std::error_code ignored;
+  std::filesystem::path nearest = cache_folder();
+  while (nearest.has_relative_path() && !std::filesystem::exists(nearest, ignored))
+    nearest = nearest.parent_path();
+  if (!std::filesystem::is_directory(nearest, ignored))
+    fail(Cause::kStorage, "{} is not a folder; set XDG_CACHE_HOME to one", nearest.string());
+  return cache_folder().string();
+}
+
+std::string policy_description() {
+  policy::default_policy();  // Throws if it is damaged.
+  std::error_code ignored;
+  return std::filesystem::exists(policy::default_path(), ignored) ? policy::default_path().string()
+                                                                  : "the shipped one";
 }
 
 }  // namespace
@@ -71,7 +93,8 @@ Exit doctor_command(const Arguments& arguments) {
   examine("compiler", [] { return formatted("{}, {}", jit::compiler_version(), jit::compiler_path()); });
   examine("baselines", vendor::cublas_version);
   examine("attention baseline", vendor::cudnn_version);
-  examine("cache", [] { return cache_folder().string(); });
+  examine("cache", cache_description);
+  examine("policy", policy_description);
   examine("database", [&] { return database_description(arguments); });
   print(listing, arguments.format);
   return exit;

@@ -88,7 +88,7 @@ search::TuneOptions tune_options(const Arguments& arguments) {
 std::vector<std::unique_ptr<referee::Referee>> start_referees(const Arguments& arguments) {
   std::vector<std::unique_ptr<referee::Referee>> referees;
   if (!arguments.search.replay.empty()) {
-    referees.push_back(search::replay_referee(search::read_table(arguments.search.replay)));
+    referees.push_back(search::replay_referee(read_tables({arguments.search.replay})));
   } else if (arguments.search.devices.empty()) {
     referees.push_back(start_referee(arguments, "tune"));
   } else {

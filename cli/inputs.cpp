@@ -126,4 +126,16 @@ std::vector<sources::Entry> without_winner(const sources::Workload& workload,
   return rest;
 }
 
+search::Table read_tables(const std::vector<std::string>& files) {
+  search::Table all;
+  for (const std::string& file : files) {
+    search::Table table = search::read_table(file);
+    if (table.skipped > 0)
+      note(formatted("{}: skipped {}; first, {}", file, counted(table.skipped, "measurement"),
+                     table.why_skipped));
+    std::ranges::move(table.sheets, std::back_inserter(all.sheets));
+  }
+  return all;
+}
+
 }  // namespace tilehound::cli

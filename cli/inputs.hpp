@@ -7,6 +7,7 @@
 
 #include "arguments.hpp"
 #include "db/database.hpp"
+#include "search/table.hpp"
 
 namespace tilehound::cli {
 
@@ -38,5 +39,8 @@ std::vector<db::Winner> selected_winners(const db::Database& database, const sou
 // The workload's problems that none of `winners` is for.
 std::vector<sources::Entry> without_winner(const sources::Workload& workload,
                                            const std::vector<db::Winner>& winners);
+
+// All their sheets. What is skipped gets a warning.
+search::Table read_tables(const std::vector<std::string>& files);
 
 }  // namespace tilehound::cli

@@ -13,19 +13,6 @@
 namespace tilehound::cli {
 namespace {
 
-search::Table read_tables(const std::vector<std::string>& files) {
-  search::Table all;
-  for (const std::string& file : files) {
-    search::Table table = search::read_table(file);
-    if (table.skipped > 0) {
-      note(formatted("{}: skipped {} whose GPU, operation or config this tilehound does not have", file,
-                     counted(table.skipped, "measurement")));
-    }
-    std::ranges::move(table.sheets, std::back_inserter(all.sheets));
-  }
-  return all;
-}
-
 // Of the tables, or else of the database; and only of the problems and the objective that are named, if any
 // are.
 search::Table table_to_train_on(const sources::Workload& workload, const Arguments& arguments) {

@@ -24,12 +24,15 @@ class TableBuilder {
   // Null if this program cannot describe it.
   Sheet* sheet(const db::Key& key) {
     const auto [place, is_new] = places_.try_emplace({key.problem, key.gpu, key.objective});
-    if (const auto device = is_new ? gpu::device_called(key.gpu) : std::nullopt) {
+    const auto device = is_new ? gpu::device_called(key.gpu) : std::nullopt;
+    if (is_new && !device)
+      note_skip(formatted("the GPU \"{}\" is neither this machine's nor one that --gpu knows", key.gpu));
+    if (device) {
       try {
         table_.sheets.push_back({parse_problem(key.problem), {*device, parse_objective(key.objective)}});
         place->second = table_.sheets.size() - 1;
-      } catch (const Error&) {
-        // It is of a newer tilehound.
+      } catch (const Error& error) {  // It may be of a newer tilehound.
+        note_skip(formatted("{}: {}", key.problem, error.what()));
       }
     }
     return place->second ? &table_.sheets[*place->second] : nullptr;
@@ -48,6 +51,7 @@ class TableBuilder {
       fail(Cause::kBadInput, "{} has an absurd time", text);
     const std::optional<Config>& known = config(text);
     if (sheet == nullptr || !known || !objection_to(*known, *sheet->problem, sheet->target).empty()) {
+      note_skip(formatted("{} is no config that this tilehound has for its problem", text));
       ++table_.skipped;
       return;
     }
@@ -59,6 +63,10 @@ class TableBuilder {
   Table finish() { return std::move(table_); }
 
  private:
+  void note_skip(std::string reason) {
+    if (table_.why_skipped.empty()) table_.why_skipped = std::move(reason);
+  }
+
   Table table_;
   std::map<std::tuple<std::string, std::string, std::string>, std::optional<size_t>> places_;
   std::map<std::string, std::optional<Config>> configs_;
@@ -89,15 +97,20 @@ void read_sheets(const nlohmann::json& stored, TableBuilder& builder) {
     fail(Cause::kBadInput, "its format is {}, and this tilehound reads {}", format, kTableFormat);
   }
   const std::vector<std::string> configs = stored.at("configs");
+  const auto config_at = [&](size_t place) -> const std::string& {
+    if (place >= configs.size())
+      fail(Cause::kBadInput, "it names config {}, and has {}", place, configs.size());
+    return configs[place];
+  };
   for (const auto& each : stored.at("sheets")) {
     Sheet* sheet = builder.sheet(key_of(each));
     for (const auto& timing : each.at("timings")) {
       const auto origin = static_cast<Origin>(timing.at(3).get<std::string>().at(0));
-      builder.add(sheet, configs.at(timing.at(0)),
+      builder.add(sheet, config_at(timing.at(0)),
                   {.us = timing.at(1), .fresh_us = timing.at(2), .origin = origin});
     }
     if (sheet == nullptr || !each.contains("winner")) continue;
-    const std::optional<Config>& winner = builder.config(configs.at(each.at("winner")));
+    const std::optional<Config>& winner = builder.config(config_at(each.at("winner")));
     if (winner && sheet->find(*winner) != nullptr) sheet->winner = winner;
   }
 }

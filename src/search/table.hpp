@@ -36,7 +36,8 @@ struct Sheet {
 
 struct Table {
   std::vector<Sheet> sheets;
-  size_t skipped = 0;  // Measurements of GPUs, operations or knobs that this program does not know.
+  size_t skipped = 0;       // Measurements of GPUs, operations or knobs that this program does not know.
+  std::string why_skipped;  // The first of them.
 };
 
 // Reads a database, the output of `db list --measurements --json`, or what write_table wrote. JSON may be

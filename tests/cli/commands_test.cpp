@@ -6,6 +6,7 @@
 #include "db/database.hpp"
 #include "ops/problem.hpp"
 #include "program.hpp"
+#include "sources/sources.hpp"
 #include "support/environment.hpp"
 
 namespace tilehound::cli {
@@ -197,6 +198,38 @@ TEST_F(Commands, CtrlCEndsWithTheResultsSoFar) {
 TEST_F(Commands, BenchAndVerifySayThatTheyNeedAGpu) {
   EXPECT_TRUE(ended(run({"bench", "64x64x64"}), 1, "bench needs a GPU"));
   EXPECT_TRUE(ended(run({"verify"}), 1, "verify needs a GPU"));
+}
+
+TEST_F(Commands, APlanReadsBackWithItsConfigsAndItsCallsOnce) {
+  for (const char* format : {"--csv", "--json"}) {
+    const Words plan{"plan", "gemm:m=16,n=256,k=256,calls=7,epilogue=acc/2", "attention:heads=8,q=512,d=64",
+                     "--top", "3"};
+    const auto printed = [&](const char* flag) {
+      Words words = plan;
+      words.emplace_back(flag);
+      return run(words);
+    };
+    const sources::Workload workload = sources::read({folder.write("plan", printed(format).out)}, {});
+    EXPECT_TRUE(workload.warnings.empty()) << workload.warnings.front();
+    ASSERT_EQ(workload.entries.size(), 2);
+    EXPECT_EQ(workload.entries[0].calls, 7);
+    const nlohmann::json rows = printed("--json").rows();
+    ASSERT_EQ(rows.size(), 6);
+    for (size_t i = 0; i < rows.size(); ++i)
+      EXPECT_EQ(workload.entries[i / 3].planned_configs.at(i % 3), rows[i]["config"]);
+  }
+}
+
+TEST_F(Commands, DoctorFindsADamagedPolicyFamilyOrCache) {
+  const std::pair<const char*, std::string> damages[] = {
+      {"TILEHOUND_POLICY", folder.write("policy.json", "{")},
+      {"TILEHOUND_FAMILIES", folder.write("families/mine/family.json", "{").parent_path().parent_path()},
+      {"XDG_CACHE_HOME", folder.write("file", "")}};
+  for (const auto& [variable, value] : damages) {
+    const ScopedVariable damaged(variable, value);
+    const Result result = run({"doctor"});
+    EXPECT_TRUE(result.status == 1 && contains(result.out, "broken")) << variable << result;
+  }
 }
 
 TEST_F(Commands, DoctorTellsWhatIsThereAndWhatIsMissing) {
