@@ -61,8 +61,8 @@ def main() -> None:
     parser.add_argument("--mode", default="offline")
     parser.add_argument("--layout", default="tn")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--layers", type=int, default=4, help="how many of the last layers to train")
-    parser.add_argument("--steps", type=int, default=12)
+    parser.add_argument("--layers", type=int, default=8, help="how many of the last layers to train")
+    parser.add_argument("--steps", type=int, default=200)
     parser.add_argument("--unseen", type=int, default=64, help="shapes to hold out")
     parser.add_argument("--out", help="a folder for the trained model")
     options = parser.parse_args()
@@ -81,7 +81,7 @@ def main() -> None:
     tokenizer = AutoTokenizer.from_pretrained(options.model, padding_side="left")
     model = AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.float32).requires_grad_(False)
     model.model.layers[-options.layers :].requires_grad_(True)
-    examiner = Examiner(model, tokenizer, reward, unseen, digits, every=max(1, options.steps // 4))
+    examiner = Examiner(model, tokenizer, reward, unseen, digits, every=max(1, options.steps // 8))
     print("step,mean_reward,commonest_answer,its_share")
     examiner.examine(0)
 
@@ -89,8 +89,11 @@ def main() -> None:
         config = GRPOConfig(
             output_dir=scratch,
             max_steps=options.steps,
-            learning_rate=3e-4,
-            per_device_train_batch_size=16,
+            learning_rate=1e-4,
+            # With these two, the model does not settle on one answer before it has learnt to read a shape.
+            entropy_coef=0.03,
+            scale_rewards="none",
+            per_device_train_batch_size=32,
             num_generations=4,
             max_completion_length=digits,
             use_cpu=not torch.cuda.is_available(),
