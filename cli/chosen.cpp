@@ -88,8 +88,7 @@ Choices choose_kernels(const sources::Workload& workload, const Arguments& argum
       cubins.push_back(pool.submit(choices.kernels.back().program));
     } catch (const Error& error) {
       note(formatted("{}: {}", entry.problem->label(), error.what()));
-      choices.status =
-          std::max(choices.status, error.cause() == Cause::kBadInput ? Exit::kBadInput : Exit::kFailed);
+      choices.status = std::max(choices.status, exit_status(error));
     }
   }
   for (size_t i = 0; i < cubins.size(); ++i) choices.kernels[i].cubin = cubins[i].get();

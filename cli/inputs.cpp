@@ -53,6 +53,10 @@ Exit exit_status(const sources::Workload& workload, Exit status) {
   return workload.errors.empty() ? status : Exit::kBadInput;
 }
 
+Exit exit_status(const Error& error) {
+  return error.cause() == Cause::kBadInput ? Exit::kBadInput : Exit::kFailed;
+}
+
 Exit nothing_to_do(const sources::Workload& workload, const Arguments& arguments) {
   // An array may have more tasks than there are problems.
   const bool sharded = workload.in_other_shards > 0;

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "arguments.hpp"
+#include "base/error.hpp"
 #include "db/database.hpp"
 #include "search/table.hpp"
 
@@ -16,6 +17,9 @@ sources::Workload read_workload(const Arguments& arguments);
 
 // `status`, unless a source was malformed.
 Exit exit_status(const sources::Workload& workload, Exit status);
+
+// Of a command that this error stops, wholly or for one problem.
+Exit exit_status(const Error& error);
 
 // For a workload that has no problem to work on: says so, and prints an empty result.
 Exit nothing_to_do(const sources::Workload& workload, const Arguments& arguments);

@@ -8,6 +8,7 @@
 #include "base/error.hpp"
 #include "console.hpp"
 #include "evolve/inspection.hpp"
+#include "inputs.hpp"
 #include "jit/pool.hpp"
 #include "referee/referee.hpp"
 
@@ -26,7 +27,7 @@ Exit run(int argc, const char* const* argv) {
     return status;
   } catch (const Error& error) {
     note(error.what());
-    return error.cause() == Cause::kBadInput ? Exit::kBadInput : Exit::kFailed;
+    return exit_status(error);
   } catch (const std::exception& error) {
     note(error.what());
     return Exit::kFailed;

@@ -47,8 +47,7 @@ Exit plan_command(const Arguments& arguments) {
         throw Error(Cause::kBadInput, kUnconstrainable);
     } catch (const Error& error) {
       note(formatted("{}: {}", entry.problem->label(), error.what()));
-      if (status != Exit::kBadInput)
-        status = error.cause() == Cause::kBadInput ? Exit::kBadInput : Exit::kFailed;
+      if (status != Exit::kBadInput) status = exit_status(error);
       continue;
     }
     const double limit = limit_us(*entry.problem, target.device);
