@@ -96,7 +96,7 @@ double first_choice_share(const std::vector<Group>& groups, const Rates& rates) 
 
 // Pattern search: a rate's step grows while it helps, and otherwise turns round and shrinks.
 Rates fit(const std::vector<Group>& groups) {
-  constexpr int kPasses = 300;
+  constexpr int kPasses = 80;
   constexpr double kLeastGain = 2e-6;  // Rates that the data say nothing about stay where they are.
   Rates rates;
   double best = loss(groups, rates);

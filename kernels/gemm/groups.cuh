@@ -9,7 +9,10 @@ namespace tilehound {
 // Tiles are ordered group by group, and within a group as in GemmSchedule. A thread walks the groups once, as
 // its jobs lead it through them, so it needs no table. It reads an operand: the previous kernel must have
 // ended.
-template <const GemmLaunch& kLaunch>
+//
+// With a kGrain, a group's tiles share its rows evenly, in multiples of that many, and each job's group_end
+// is the end of its own share.
+template <const GemmLaunch& kLaunch, int kGrain = 0>
 class GroupWalk {
   using Tiles = Scheduler<kLaunch>;
   static constexpr u32 kClusterRows = Tiles::kClusterM * Tiles::kTileM;
@@ -50,7 +53,16 @@ class GroupWalk {
     const u32 column = tile / height;
     const u32 row = band * Tiles::kBand + tile - column * height;
     const Seat seat = Tiles::own_seat();
-    return {.m = begin_ + int(row * Tiles::kClusterM + seat.m) * Tiles::kTileM,
+    const u32 place = row * Tiles::kClusterM + seat.m;
+    int first = begin_ + int(place) * Tiles::kTileM;
+    if constexpr (kGrain > 0) {
+      const u32 grains = ceil_div<u32>(end - begin_, kGrain);
+      const u32 least = grains / (rows * Tiles::kClusterM);
+      const u32 taller = grains - least * rows * Tiles::kClusterM;
+      first = begin_ + int(place * least + min(place, taller)) * kGrain;
+      end = first + min(end - first, int(least + (place < taller)) * kGrain);
+    }
+    return {.m = first,
             .n = int(column * Tiles::kClusterN + seat.n) * Tiles::kTileN,
             .batch = group_,
             .first_step = 0,
@@ -65,7 +77,7 @@ class GroupWalk {
 };
 
 // One block's jobs, grouped or not.
-template <const GemmLaunch& kLaunch>
+template <const GemmLaunch& kLaunch, int kGrain = 0>
 class JobWalk {
   using Tiles = Scheduler<kLaunch>;
 
@@ -92,7 +104,7 @@ class JobWalk {
 
  private:
   u32 index_ = Tiles::first_index();
-  GroupWalk<kLaunch> groups_;
+  GroupWalk<kLaunch, kGrain> groups_;
 };
 
 }  // namespace tilehound

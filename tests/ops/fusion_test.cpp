@@ -1,6 +1,7 @@
 // Fused epilogues, FP8 and groups, in every family that takes them.
 #include <numeric>
 
+#include "base/format.hpp"
 #include "ops/compiled_cases.hpp"
 #include "ops/gemm/groups.hpp"
 #include "ops/gemm/kernel.hpp"
@@ -82,6 +83,26 @@ INSTANTIATE_TEST_SUITE_P(Kinds, Fusion,
                          ::testing::Values(&kEpilogueProblems, &kGroupedProblems, &kFp8Problems));
 INSTANTIATE_TEST_SUITE_P(Gpu, GpuFusion,
                          ::testing::Values(&kEpilogueProblems, &kGroupedProblems, &kFp8Problems));
+
+TEST(GpuGroups, TrimmedTilesPassTheReferee) {
+  TILEHOUND_REQUIRE_GPU();
+  const auto referee = referee::start_referee({});
+  if (referee->device().compute != 90) GTEST_SKIP() << "trim is the Hopper family's";
+  std::vector<Case> cases;
+  for (const char* fields : kGroupedProblems) {
+    const ProblemPtr problem = parse_fields(fields);
+    for (const char* knobs :
+         {"tile_m=256,trim=32,store=1", "tile_m=256,trim=32,store=2,cluster_n=2",
+          "tile_m=192,trim=16,store=1,cluster_m=2,cluster_n=2",
+          "tile_m=96,trim=32,store=2,tile_k=128,stages=3", "tile_m=128,trim=16,store=1,turns=1",
+          "tile_m=48,trim=16,cluster_n=4", "tile_m=160,trim=16,store=1,lag=3,persistent=0"}) {
+      const Config config = parse_config(formatted("hopper:swap=1,{}", knobs));
+      if (problem->objection(referee->device(), config).empty()) cases.push_back({problem, config});
+    }
+  }
+  EXPECT_GE(cases.size(), 18);
+  expect_right(*referee, cases);
+}
 
 TEST(UnfusedBaseline, CompilesForEveryEpilogue) {
   std::vector<std::shared_future<jit::CubinPtr>> cubins;

@@ -40,6 +40,13 @@ class RandomCases {
     return {extent(3000), extent(3000), extent(2500), between(0, 4) == 0 ? between(2, 4) : 1, kind()};
   }
 
+  gemm::Shape grouped_shape() {
+    gemm::Shape grouped = shape();
+    grouped.kind.a_k_major = grouped.kind.grouped = true;
+    grouped.batch = between(1, 20);
+    return grouped;
+  }
+
   // Knobs lean to their defaults, since few combinations of rare values are feasible.
   Config config(const Family& family) {
     Config config{.family = &family};
@@ -54,7 +61,7 @@ class RandomCases {
     for (int attempt = 0; attempt < 200'000; ++attempt) {
       Config config = this->config(family);
       config.values[knob] = value;
-      const ProblemPtr problem = gemm::make_problem(shape());
+      const ProblemPtr problem = gemm::make_problem(attempt < 20'000 ? shape() : grouped_shape());
       if (problem->objection(device, config).empty()) return Case{problem, config};
     }
     return std::nullopt;

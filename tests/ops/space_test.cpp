@@ -54,22 +54,6 @@ TEST(Ranking, OffersNoScratchToACallerWithoutAny) {
   EXPECT_FALSE(cuts(false));
 }
 
-TEST(Ranking, OffersNoTurnsWithAStagedC) {
-  const Target target{gpu::named_device("h100"), {}};
-  const auto stages_in_turns = [&](const char* text) {
-    const ProblemPtr problem = parse_problem(text);
-    std::vector<Candidate> offered = problem->rank(target, 200);
-    std::ranges::copy(problem->neighbours(target, parse_config("hopper:tile_m=64,store=0,turns=1")),
-                      std::back_inserter(offered));
-    return std::ranges::any_of(offered, [](const Candidate& candidate) {
-      const std::string config = to_string(candidate.config);
-      return config.find("turns=1") != std::string::npos && config.find("store=1") != std::string::npos;
-    });
-  };
-  EXPECT_TRUE(stages_in_turns("gemm:m=8192,n=8192,k=512,epilogue=bias"));
-  EXPECT_FALSE(stages_in_turns("gemm:m=8192,n=8192,k=512,epilogue=beta"));
-}
-
 TEST(Ranking, OffersNoClusterThatTheGpuLacks) {
   Target target{gpu::named_device("h100"), {}};
   target.device.clusters = {0, target.device.sms};

@@ -20,7 +20,8 @@ struct Factors {
       : rows(RowOperand::descriptor(tile_warp / 4 * kConsumerRows)), columns(ColumnOperand::descriptor(0)) {}
 
   // Starts the product of 64 rows and 32 bytes of K.
-  __device__ __forceinline__ void multiply(float (&sums)[4 * kBlockQuads], u32 stage, int block, int k,
+  template <int kSums>
+  __device__ __forceinline__ void multiply(float (&sums)[kSums], u32 stage, int block, int k,
                                            bool add) const {
     constexpr Dtype kA = Config::kind.in;
     constexpr Dtype kB = Config::kind.b_type();
@@ -38,14 +39,16 @@ struct Factors {
 struct Accumulator {
   float sums[kPlan.row_blocks][4 * kBlockQuads];
 
-  // Starts the products of one stage. They overwrite the sums, unless `add`.
+  // Starts the products of one stage, in the first kColumns. They overwrite the sums, unless `add`.
+  template <int kColumns>
   __device__ __forceinline__ void multiply(const Factors& factors, u32 stage, bool add) {
     ptx::begin_products();
 #pragma unroll
     for (int k = 0; k < Config::tile_k; k += 16) {
 #pragma unroll
       for (int block = 0; block < kPlan.row_blocks; ++block)
-        factors.multiply(sums[block], stage, block, k, add || k > 0);
+        factors.multiply(reinterpret_cast<float(&)[kColumns / 2]>(sums[block]), stage, block, k,
+                         add || k > 0);
     }
     ptx::commit_products();
   }

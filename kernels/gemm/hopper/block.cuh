@@ -10,6 +10,7 @@ namespace tilehound::hopper {
 constexpr Plan kPlan(Config{}, Config::kind);
 constexpr GemmLaunch kLaunch = kPlan.launch;
 using Tiles = Scheduler<kLaunch>;
+using Jobs = JobWalk<kLaunch, Config::trim>;
 using Maps = GemmMapsWith<kPlan.c_source == kCStaged>;
 
 constexpr bool kMulticasts = Config::cluster_m * Config::cluster_n > 1;

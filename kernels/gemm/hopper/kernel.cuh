@@ -55,7 +55,7 @@ template <Producer kRole, class Operand>
 __device__ __forceinline__ void produce(const GemmParams& params, const Maps& maps) {
   if (ptx::elect_one()) Operand::prefetch_maps(maps);
   wait_for_groups(params);
-  JobWalk<kLaunch> jobs;
+  Jobs jobs;
   Job job{};
   const bool has_jobs = jobs.find(params, job);
   Operand operand(params, maps, job);
@@ -95,16 +95,20 @@ __device__ __forceinline__ void stand_by() {
   }
 }
 
-// One job's sums. What is left of the previous tile is stored while the tensor cores work.
+// One job's sums, in the first kColumns of wgmma's. What is left of the previous tile is stored while the
+// tensor cores work.
+template <int kColumns>
 __device__ __forceinline__ void multiply(Accumulator& sum, const Factors& factors, Pipeline& pipeline,
                                          const Turns& turns, StagedStore& output, int steps, int c_steps) {
   int previous_stage = 0;
   int step = 0;
+  const Lag lag(steps);
   turns.wait();
 #pragma unroll 1
   do {
+    lag.before(step);
     pipeline.wait_until_full();
-    sum.multiply(factors, pipeline.stage(), step > 0);
+    sum.multiply<kColumns>(factors, pipeline.stage(), step > 0);
     // This stage's products stay in flight, so the tensor cores are busy while the next stage is awaited.
     ptx::wait_for_products<1>();
     if (step > 0) Pipeline::release(previous_stage);
@@ -112,6 +116,7 @@ __device__ __forceinline__ void multiply(Accumulator& sum, const Factors& factor
     previous_stage = pipeline.stage();
     pipeline.advance();
   } while (++step < steps);
+  lag.after_last_step();
   Residual::await(pipeline, c_steps);
   turns.hand_over();
   output.store_all_deferred();
@@ -138,6 +143,16 @@ __device__ __forceinline__ void multiply_in_slabs(Accumulator& sum, const Factor
   output.store_all_deferred();
 }
 
+// Calls work<kColumns>() with as few of wgmma's columns as hold a trimmed job's rows.
+template <int kColumns = kPlan.columns, class Work>
+__device__ __forceinline__ void with_columns_for(const Job& job, Work work) {
+  if constexpr (Config::trim > 0 && kColumns > Config::trim) {
+    constexpr int kFewer = kColumns - Config::trim;
+    if (job.group_end - job.m <= kFewer) return with_columns_for<kFewer>(job, work);
+  }
+  work.template operator()<kColumns>();
+}
+
 __device__ __forceinline__ void consume(const GemmParams& params, const GemmMaps& maps, int warp) {
   if constexpr (Config::warm > 0) warm_first_steps(params, maps);
   if (Config::prefetch > 0 && warp == 1 && ptx::elect_one()) prefetch_first_steps(params, maps);
@@ -153,7 +168,7 @@ __device__ __forceinline__ void consume(const GemmParams& params, const GemmMaps
   Turns turns(warp);
   StagedStore output(params, maps, warp);
   wait_for_groups(params);
-  JobWalk<kLaunch>().for_each(params, [&](Job job) {
+  Jobs().for_each(params, [&](Job job) {
     if (!turns.takes_job()) return pipeline.skip(job.steps + Residual::steps(job));
     Destination destination(params, job, kSplits ? 0 : tile_warp);
     Config::store == kStoreDirect ? destination.prepare() : StagedStore::prepare(job);
@@ -165,7 +180,9 @@ __device__ __forceinline__ void consume(const GemmParams& params, const GemmMaps
     if constexpr (kPlan.partial_sums > 0) {
       multiply_in_slabs(sum, factors, pipeline, turns, output, job.steps, Residual::steps(job), tile_warp);
     } else {
-      multiply(sum, factors, pipeline, turns, output, job.steps, Residual::steps(job));
+      with_columns_for(job, [&]<int kColumns>() {
+        multiply<kColumns>(sum, factors, pipeline, turns, output, job.steps, Residual::steps(job));
+      });
     }
     if constexpr (kSplits) {
       __syncwarp();

@@ -96,10 +96,16 @@ class Operand {
     for (int piece = 0; piece < kPieces; ++piece) {
       if (!has_box(piece)) break;
       const u32 destination = stage + kStageOffset + piece * kPieceBytes + own_row() * kRowBytes;
-      if constexpr (kTile.sharers == 1) {
-        ptx::load_box<kEviction>(destination, map_, corner(step, piece), barrier);
-      } else {
-        ptx::multicast_box<kEviction>(destination, map_, corner(step, piece), barrier, sharers());
+      auto first = corner(step, piece);
+      load(destination, first, barrier);
+      if constexpr (kIsA && Config::trim > 0) {
+        // A trimmed tile comes in many low boxes, which its sharers load in turn.
+        constexpr int kStride = kBoxRows * kTile.sharers;
+#pragma unroll
+        for (int row = kStride; row < kExtent; row += kStride) {
+          first.outer += kStride;
+          if (own_row() + row < inside_) load(destination + row * kRowBytes, first, barrier);
+        }
       }
     }
   }
@@ -131,6 +137,15 @@ class Operand {
       ranks |= 1U << Tiles::rank(seat);
     }
     return ranks;
+  }
+
+  template <class Corner>
+  __device__ __forceinline__ void load(u32 destination, Corner corner, u32 barrier) const {
+    if constexpr (kTile.sharers == 1) {
+      ptx::load_box<kEviction>(destination, map_, corner, barrier);
+    } else {
+      ptx::multicast_box<kEviction>(destination, map_, corner, barrier, sharers());
+    }
   }
 
   __device__ bool has_box(int piece) const { return (kKMajor ? own_row() : piece * kSpan) < inside_; }

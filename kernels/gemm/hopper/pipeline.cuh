@@ -115,4 +115,28 @@ class Turns {
   bool own_;  // Whether the next job is this consumer's.
 };
 
+// Two consumers that share a tile would finish together, and leave the tensor cores idle while both store.
+// With Config::lag the first gets them to itself for its last steps, and stores while the second catches up.
+class Lag {
+ public:
+  // In a job shorter than the ring, the first could get two jobs ahead, which one barrier cannot count.
+  __device__ explicit Lag(int steps)
+      : active_(Config::lag > 0 && steps >= Config::stages),
+        held_step_(active_ && warp_index() >= 4 ? steps - Config::lag : -1) {}
+
+  __device__ void before(int step) const {
+    if (active_ && step == held_step_) ptx::sync_group<kTurn, kThreads>();
+  }
+
+  __device__ void after_last_step() const {
+    if (active_ && held_step_ < 0) ptx::pass_group<kTurn, kThreads>();
+  }
+
+ private:
+  static constexpr int kThreads = 2 * kWarpgroupThreads;
+
+  bool active_;
+  int held_step_;
+};
+
 }  // namespace tilehound::hopper

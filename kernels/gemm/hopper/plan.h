@@ -102,6 +102,7 @@ struct Plan {
         box_columns(knobs.swap && columns < 64 ? columns
                     : output_columns % 16 == 0 ? widest_span(output_columns)
                                                : 8) {
+    if (knobs.trim > 0) a.box.outer = knobs.trim;
     plan_fusion(knobs, kind);
     budget_registers(knobs, kind);
     lay_out_shared_memory(knobs);
@@ -193,7 +194,8 @@ struct Plan {
     launch.cluster_n = knobs.cluster_n;
     launch.cluster_k = knobs.split_k;
     launch.band = knobs.band;
-    launch.blocks_per_sm = knobs.split_k > 1 ? 0 : knobs.blocks;  // An inbox is filled only once.
+    // An inbox is filled only once.
+    launch.blocks_per_sm = knobs.persistent && knobs.split_k == 1 ? knobs.blocks : 0;
     launch.dependent_launch = knobs.pdl != kNextAfterExit;
     launch.max_parts = knobs.parts;
     launch.finish_threads = knobs.parts > 1 ? 32 * tile_warps : 0;

@@ -21,12 +21,12 @@ class Residual {
     return Tiles::kCutsTiles && job.slot >= 0 ? 0 : kPlan.c_steps;
   }
 
-  // All blocks reach their tiles' ends together, and DRAM could not then deliver C in the ring's time.
+  // All blocks reach their tiles' ends together, and DRAM may not then deliver C in the ring's time. But a
+  // prefetch holds up the loads behind it, which costs a single wave more than it saves.
   template <class MapsWithC>
   static __device__ __forceinline__ void prefetch(const MapsWithC& maps, const Job& job, int step) {
-    if constexpr (kStaged) {
-      constexpr int kLead = 12;
-      if (step != max(job.steps - kLead, Config::stages) || steps(job) == 0) return;
+    if constexpr (kStaged && Config::lead > 0) {
+      if (step != max(job.steps - Config::lead, Config::stages) || steps(job) == 0) return;
 #pragma unroll 1
       for (int i = 0; i < kConsumers * Chunk::kInTile; ++i) {
         Chunk::for_each_box(job, i % kConsumers, i / kConsumers, [&](ptx::Corner corner, u32) {

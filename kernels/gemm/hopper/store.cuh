@@ -66,7 +66,7 @@ class StagedStore {
       Residual::take(chunks_[chunk], pipeline, chunk, warp_ % kTileWarps);
       round(chunks_[chunk], sum, chunk, destination, terms);
       Residual::give_back(pipeline, chunk);
-      if constexpr (Config::store == kStoreStaged) {
+      if (Config::store == kStoreStaged && !skips_chunk()) {
         fill_buffer(true, chunk);
         send_buffer();
       }
@@ -74,7 +74,7 @@ class StagedStore {
   }
 
   __device__ __forceinline__ void store_one_deferred() {
-    if (Config::store == kStoreDeferred && next_ < kChunks) {
+    if (Config::store == kStoreDeferred && next_ < kChunks && !skips_chunk()) {
       // With a branch for each chunk, the compiler would merge them and index the chunks in local memory.
 #pragma unroll
       for (int chunk = 0; chunk < kChunks; ++chunk) fill_buffer(chunk == next_, chunk);
@@ -94,6 +94,14 @@ class StagedStore {
 
  private:
   __device__ bool is_sender() const { return threadIdx.x % kWarpgroupThreads == 0; }
+
+  // Passes over the next chunk if a trimmed tile does not reach it.
+  __device__ __forceinline__ bool skips_chunk() {
+    if (Config::trim == 0 || job_.m + int(next_ % Chunk::kInBlock) * Chunk::kColumns < job_.group_end)
+      return false;
+    ++next_;
+    return true;
+  }
 
   __device__ u32 buffer() const {
     return shared_address(kPlan.output_offset + (warp_ / 4 * 2 + turn_) * kPlan.chunk_bytes);

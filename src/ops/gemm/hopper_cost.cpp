@@ -28,20 +28,24 @@ class Estimate {
     const double job_steps = real(ceil_div<int64_t>(work_.steps, knobs.split_k));
     steps_ = work_.cut_tiles == 0 ? rounds_ * job_steps
                                   : (rounds_ - 1) * job_steps + real(ceil_div(work_.steps, work_.parts));
-    if (knobs.split_k > 1) {
+    if (plan.launch.blocks_per_sm == 0) {
       rounds_ = real(ceil_div(work_.jobs, places)) / sharing_;
       steps_ = rounds_ * job_steps;
     }
     // Rows past the edge are not loaded.
     tile_m_ = query.shape.kind.grouped ? knobs.tile_m : std::min<double>(knobs.tile_m, m_);
     tile_n_ = std::min<double>(knobs.tile_n, n_);
+    if (query.shape.kind.grouped) measure_groups();
   }
 
   double total_us() const {
     const double l2 = l2_bytes();
     const double dram = dram_bytes();
     const double dram_us = dram / (rates_.dram_share * query_.device.sustained_bandwidth * 1e-6);
-    const double shared = soft_max(l2 / rates_.l2_rate, dram_us);
+    // DRAM reaches its rate only if the rings have enough bytes on their way.
+    const double waits = rates_.dram_latency * std::max(0.0, steps_ / knobs_.stages - 1);
+    const double shared = soft_max(std::max(l2 / rates_.l2_rate, hot_line_us()),
+                                   soft_max(dram_us, waits, rates_.dram_softness));
     // The first stage competes with the rest of the first lap.
     const double ramp = rates_.ramp * dram_us * std::min(1.0, knobs_.stages / steps_);
     const double busy = sm_us();
@@ -57,6 +61,8 @@ class Estimate {
     profile.add("start_share", (launch_us() + first_load_us()) / total);
     profile.add("sm_share", sm_us() / total);
     profile.add("l2_share", l2 / rates_.l2_rate / total);
+    profile.add("hot_line_share", hot_line_us() / total);
+    profile.add_flag("splits_sectors", splits_sectors(plan_.a) || splits_sectors(plan_.b));
     profile.add("dram_share", 1e6 * dram / query_.device.sustained_bandwidth / total);
     profile.add("power_share", power_us(l2, dram) / total);
     profile.add("store_share", rounds_ * store_us() * sharing_ / total);
@@ -84,6 +90,19 @@ class Estimate {
 
  private:
   static double real(int64_t value) { return static_cast<double>(value); }
+
+  // A group's last tile is partly empty, unless its tiles are trimmed. They are then of unequal height, and
+  // blocks that take them in a fixed order finish unevenly.
+  void measure_groups() {
+    const double tiles =
+        knobs_.cluster_m * gemm::expected_tiles_in_group(query_.shape, knobs_.tile_m * knobs_.cluster_m);
+    if (knobs_.trim > 0) {
+      tile_m_ = columns_ = std::min<double>(knobs_.tile_m, (m_ + knobs_.trim / 2.0) / tiles);
+      const double spare = rates_.unevenness * (knobs_.tile_m / tile_m_ - 1) * knobs_.persistent;
+      steps_ *= 1 + std::min(spare, 1.0) / std::sqrt(rounds_);
+    }
+    multiplied_m_ = tiles * tile_m_;
+  }
 
   double soft_max(double a, double b) const { return soft_max(a, b, rates_.softness); }
 
@@ -114,7 +133,7 @@ class Estimate {
   }
 
   // Bytes that one wgmma reads from shared memory, which delivers 128 a cycle.
-  double wgmma_bytes() const { return 32.0 * (kWgmmaRows + plan_.columns); }
+  double wgmma_bytes() const { return 32.0 * (kWgmmaRows + columns_); }
 
   // A consumer waits for each set of FP8's partial sums, and adds it up, before it starts the next.
   double promotion_cycles() const {
@@ -131,11 +150,12 @@ class Estimate {
 
   double step_us() const {
     const double slices = knobs_.tile_k / 16.0;
-    const double wgmma = std::max(plan_.columns / 2.0, wgmma_bytes() / 128);
+    const double wgmma = std::max(columns_ / 2, wgmma_bytes() / 128);
     const double tensor = sharing_ * plan_.tile_warps / 4 * plan_.row_blocks * slices * wgmma;
     const double chain = slices * std::max(rates_.chain_cycles, plan_.row_blocks * wgmma) +
                          rates_.step_cycles + promotion_cycles();
-    const double boxes = real(std::max(pieces(plan_.a), pieces(plan_.b)));
+    const double in_piece = knobs_.trim > 0 ? tile_m_ / knobs_.trim / knobs_.cluster_n : 1;
+    const double boxes = std::max(in_piece * pieces(plan_.a), real(pieces(plan_.b)));
     const double products = rates_.cycle * std::max({tensor, chain, rates_.box_cycles * boxes});
 
     const double extents = tile_m_ * narrowness(plan_.a) + tile_n_ * narrowness(plan_.b);
@@ -154,15 +174,34 @@ class Estimate {
   // byte.
   double narrowness(const OperandPlan& operand) const {
     return 1 + rates_.narrow_load * (real(kSlabK) / operand.box.inner - 1) +
-           (straddles(operand) ? rates_.straddling : 0);
+           (splits_sectors(operand)         ? rates_.splitting
+            : row_bytes(operand) % 128 != 0 ? rates_.straddling
+                                            : 0);
   }
 
-  bool straddles(const OperandPlan& operand) const {
+  int64_t row_bytes(const OperandPlan& operand) const {
     const int64_t extent = &operand == &plan_.a ? query_.shape.m : query_.shape.n;
-    return (operand.k_major ? query_.shape.k : extent) % kSlabK != 0;
+    return (operand.k_major ? query_.shape.k : extent) * size_of(query_.shape.kind.in);
   }
 
-  double store_us() const {
+  // Loads of rows that begin within a sector of 32 bytes are not merged.
+  bool splits_sectors(const OperandPlan& operand) const { return row_bytes(operand) % 32 != 0; }
+
+  // All clusters that share such a row then ask one slice of L2 for it, at the same time.
+  double hot_line_us() const {
+    const int64_t readers =
+        std::max(splits_sectors(plan_.a) ? work_.columns : 0, splits_sectors(plan_.b) ? work_.rows : 0);
+    return rates_.hot_line * steps_ * knobs_.tile_k / kSlabK * std::min(real(readers), blocks_);
+  }
+
+  double store_us() const { return write_us() + formula_us(); }
+
+  double formula_us() const {
+    if (query_.shape.kind.formula.empty()) return 0;
+    return rates_.formula * query_.shape.kind.output_columns(columns_ * plan_.rows) / knobs_.split_k;
+  }
+
+  double write_us() const {
     const double bytes =
         tile_m_ * query_.shape.kind.output_columns(tile_n_) * size_of(query_.shape.kind.out) / knobs_.split_k;
     if (knobs_.store != kStoreDirect) {
@@ -176,7 +215,10 @@ class Estimate {
     return loads + bytes / (knobs_.swap != 0 ? rates_.swapped_store_rate : rates_.direct_store_rate);
   }
 
-  double last_store_us() const { return work_.cut_tiles > 0 ? 0 : store_us() * sharing_; }
+  double last_store_us() const {
+    const double hidden = std::min(store_us(), knobs_.lag * step_us()) * rates_.lag_gain;
+    return work_.cut_tiles > 0 ? 0 : store_us() * sharing_ - hidden;
+  }
 
   double sm_us() const {
     const double products = steps_ * step_us();
@@ -186,7 +228,9 @@ class Estimate {
                             : knobs_.store == kStoreDeferred ? rates_.deferred_exposure
                             : sharing_ > 1                   ? rates_.shared_exposure
                                                              : 1;
-    const double between = knobs_.split_k > 1 ? rates_.rerun + inbox_us() : rates_.tile_switch;
+    const double between = knobs_.split_k > 1       ? rates_.rerun + inbox_us()
+                           : knobs_.persistent == 0 ? rates_.rerun
+                                                    : rates_.tile_switch;
     const double stores = (rounds_ - 1) * store_us() * sharing_;
     const double crowding =
         overlaps() && has_room_for_next() && 2 * blocks_ > query_.device.sms ? rates_.crowding : 0;
@@ -220,7 +264,7 @@ class Estimate {
     const auto reads = [&](const OperandPlan& operand, int64_t clusters, int receivers, double sharers) {
       const double count =
           real(clusters) * narrowness(operand) * (1 + rates_.multicast_cost * (receivers - 1));
-      if (straddles(operand)) return count * rates_.straddled_l2;
+      if (splits_sectors(operand)) return count * rates_.split_l2;
       return count * std::max(1 / sharers, 1 - merging * (1 - 1 / sharers));
     };
     const double a = m_ * reads(plan_.a, work_.columns, knobs_.cluster_n, a_sharers);
@@ -251,8 +295,8 @@ class Estimate {
 
   // A large product runs at the power limit, where every byte moved costs clock speed.
   double power_us(double l2, double dram) const {
-    const double flops = 2 * batch_ * m_ * n_ * k_;
-    const double shared = flops / (2 * 16 * kWgmmaRows * plan_.columns) * wgmma_bytes();
+    const double flops = 2 * batch_ * multiplied_m_ * n_ * k_;
+    const double shared = flops / (2 * 16 * kWgmmaRows * columns_) * wgmma_bytes();
     const double energy = flops + rates_.power_per_l2_byte * l2 + rates_.power_per_dram_byte * dram +
                           rates_.power_per_shared_byte * shared;
     const double us = energy / (rates_.power_share * query_.device.sustained_flops * 1e-6);
@@ -270,10 +314,12 @@ class Estimate {
   double m_ = real(query_.shape.m) / (query_.shape.kind.grouped ? batch_ : 1);
   double n_ = real(query_.shape.n);
   double k_ = real(query_.shape.k) * size_of(query_.shape.kind.in) / 2;
-  double blocks_ = 0;   // Resident at once.
-  double sharing_ = 0;  // Blocks on the busiest SM.
-  double rounds_ = 0;   // Jobs of the busiest block.
-  double steps_ = 0;    // Of all those jobs.
+  double multiplied_m_ = m_;        // With the rows of the next group that a tile takes in.
+  double columns_ = plan_.columns;  // Of a wgmma, on average.
+  double blocks_ = 0;               // Resident at once.
+  double sharing_ = 0;              // Blocks on the busiest SM.
+  double rounds_ = 0;               // Jobs of the busiest block.
+  double steps_ = 0;                // Of all those jobs.
   double tile_m_ = 0;
   double tile_n_ = 0;
 };

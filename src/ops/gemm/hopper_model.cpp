@@ -38,6 +38,8 @@ const char* geometry_objection(const Knobs& knobs, const Plan& plan) {
   if (knobs.turns != 0 && (knobs.consumers != 2 || knobs.split_k > 1 || knobs.store == kStoreDeferred)) {
     return "turns needs two consumers, split_k=1, and store=0 or 1";
   }
+  if (knobs.lag > 0 && (knobs.consumers != 2 || knobs.turns != 0 || knobs.lag >= knobs.stages))
+    return "lag needs two consumers without turns, and more stages than itself";
   if (knobs.split_k > 1 && (knobs.parts > 1 || knobs.store != kStoreDirect)) {
     return "split_k goes only with parts=1 and store=0";
   }
@@ -60,8 +62,15 @@ const char* fusion_objection(const Knobs& knobs, const Plan& plan) {
   if (kind.grouped && (knobs.split_k > 1 || knobs.parts > 1)) return "groups are not cut along K";
   if (kind.grouped && (knobs.prefetch > 0 || knobs.warm > 0))
     return "groups are unknown until the previous kernel has ended";
+  if (!kind.grouped && (knobs.trim > 0 || knobs.persistent == 0))
+    return "trim and persistent=0 are for groups";
+  if (knobs.trim > 0 && (knobs.swap == 0 || knobs.tile_m % knobs.trim != 0))
+    return "trim needs swap=1, and must divide tile_m";
+  if (plan.partial_sums > 0 && (knobs.trim > 0 || knobs.lag > 0))
+    return "trim and lag do not go with FP8's accurate sums";
   if (plan.column_scales > 0 && knobs.tile_n % 64 != 0 && 64 % knobs.tile_n != 0)
     return "block scales need a tile_n that divides 64, or is a multiple of it";
+  if (knobs.lead > 0 && plan.c_source != kCStaged) return "lead needs a C that comes through TMA";
   if (knobs.turns != 0 && plan.c_steps >= knobs.stages) return "with turns, C must not fill all the stages";
   return nullptr;
 }
@@ -124,7 +133,8 @@ void choose_details(const Query& query, Knobs& knobs) {
   knobs.pdl = offline ? kNextAfterWait : kNextAfterExit;
   const bool foreseeable = !query.shape.kind.grouped;
   knobs.prefetch = offline && foreseeable ? 4 : 0;
-  knobs.evict = several_rounds ? kEvictD : kEvictA | kEvictB;
+  const bool streams_weights = query.shape.kind.grouped && work.rows <= 2;
+  knobs.evict = streams_weights ? kEvictB : several_rounds ? kEvictD : kEvictA | kEvictB;
   // In one wave, the 16 blocks of a GPC should cover a square. In several, all blocks in flight should.
   knobs.band = several_rounds ? 8 : 4;
   knobs.warm = !offline && foreseeable && knobs.tile_m + knobs.tile_n <= 96 && query.shape.k <= 256 ? 4 : 0;
@@ -147,20 +157,18 @@ struct Scored {
 };
 
 // Whether a knob that has a cost would do nothing.
-bool is_idle(const Knobs& knobs, const gemm::Division& work) {
-  return (knobs.parts > 1 && work.cut_tiles == 0) || (knobs.turns != 0 && work.jobs <= work.clusters);
+bool is_idle(const Query& query, const Knobs& knobs, const gemm::Division& work) {
+  return (knobs.parts > 1 && work.cut_tiles == 0) || (knobs.turns != 0 && work.jobs <= work.clusters) ||
+         (knobs.blocks > 1 && work.jobs * knobs.cluster_m * knobs.cluster_n <= query.device.sms);
 }
-
-// Residual::await has not run on a GPU, and the runtime serves a first choice unchecked.
-bool is_untested(const Knobs& knobs, const Plan& plan) { return knobs.turns != 0 && plan.c_steps > 0; }
 
 // With its details and stages, leaving room for `room` blocks on an SM. Its time is 0 if it is of no use.
 Scored finished(const Query& query, Knobs knobs, int room) {
   choose_details(query, knobs);
   fit_stages(query, knobs, room);
   const Plan plan(knobs, query.shape.kind);
-  if (find_objection(query, knobs, plan) != nullptr || is_untested(knobs, plan)) return {};
-  if (is_idle(knobs, division_of(query, plan))) return {};
+  if (find_objection(query, knobs, plan) != nullptr) return {};
+  if (is_idle(query, knobs, division_of(query, plan))) return {};
   return {knobs, predict_us(query, knobs, plan), room};
 }
 
@@ -195,7 +203,7 @@ Scored sketch(const Query& query, Knobs knobs) {
   knobs.stages = std::clamp(kBytesForStages / (2 * (knobs.tile_m + knobs.tile_n) * knobs.tile_k), 2, 12);
   knobs.store = knobs.split_k > 1 ? kStoreDirect : kStoreDeferred;
   const Plan plan(knobs, query.shape.kind);
-  if (knobs.parts + knobs.turns > 1 && is_idle(knobs, division_of(query, plan))) return {};
+  if (knobs.parts + knobs.turns > 1 && is_idle(query, knobs, division_of(query, plan))) return {};
   return {knobs, predict_us(query, knobs, plan)};
 }
 
@@ -242,6 +250,10 @@ std::vector<Knobs> tile_choices(const Query& query) {
         const bool useful = grouped && swap != 0 ? smaller < m && columns % (columns < 64 ? 8 : 16) == 0
                                                  : is_snug(columns_extent, columns, smaller);
         if (!mirrors_another && useful) choices.push_back(knobs);
+        if (grouped && useful && columns % 32 == 0 && columns > 32) {
+          knobs.trim = 16;
+          if (feasible_with(knobs.store)) choices.push_back(knobs);
+        }
         if (swap != 0 || columns % 16 == 0 || columns_extent <= columns) smaller = columns;
       }
     }
@@ -294,7 +306,7 @@ std::vector<Scored> in_clusters(const Query& query, const Scored& alone) {
 
 bool have_one_tile(const Knobs& left, const Knobs& right) {
   return left.tile_m == right.tile_m && left.tile_n == right.tile_n && left.swap == right.swap &&
-         left.turns == right.turns;
+         left.turns == right.turns && left.trim == right.trim;
 }
 
 // Changes to the knobs that the cost model cannot judge, in the order in which they have most often helped.
@@ -318,6 +330,9 @@ std::vector<Knobs> variations(const Query& query, const Knobs& knobs) {
   if (laps && work.rows > 1) regroup(2, 1);
   if (laps && work.columns > 1) regroup(1, 2);
   if (!offline && !laps) vary(&Knobs::warm, {knobs.warm == 0 ? 4 : 0});
+  if (knobs.split_k == 1) vary(&Knobs::lag, {std::min(3, knobs.stages - 1), 0});
+  if (plan.c_source == kCStaged && several_rounds) vary(&Knobs::lead, {12, 0});
+  if (knobs.trim > 0) vary(&Knobs::persistent, {1 - knobs.persistent});
   if (offline) vary(&Knobs::pdl, {kNextAfterLoads});
   if (work.rows > 1) vary(&Knobs::band, {2 * knobs.band, knobs.band / 2});
   if (knobs.split_k == 1) vary(&Knobs::store, {kStoreStaged, several_rounds ? kStoreDeferred : kStoreDirect});
@@ -325,8 +340,19 @@ std::vector<Knobs> variations(const Query& query, const Knobs& knobs) {
   if (offline) vary(&Knobs::prefetch, {several_rounds ? 0 : 16, 8});
   vary(&Knobs::evict, {query.shape.m < query.shape.n || query.shape.kind.grouped ? kEvictB : kEvictA, 0});
   if (several_rounds) vary(&Knobs::band, {1});
+  // L2 does not merge loads of rows that begin within a sector.
+  if (query.shape.k % 16 != 0 && !several_rounds) {
+    if (work.rows * knobs.cluster_m > 2) regroup(4, 1);
+    if (work.columns * knobs.cluster_n > 2) regroup(1, 4);
+    if (work.rows > 1 && work.columns > 1) regroup(2, 2);
+  }
+  if (knobs.tile_k == 64 && knobs.stages >= 8) {
+    vary(&Knobs::tile_k, {128});
+    found.back().stages = knobs.stages / 2;
+  }
   // Unused stages take up room, and so keep too many blocks of the next kernel off an SM.
-  vary(&Knobs::stages, {2 * knobs.stages, knobs.stages + 1, knobs.stages - 1});
+  vary(&Knobs::stages, {2 * knobs.stages, knobs.stages + (knobs.stages < 8 ? 1 : 2),
+                        knobs.stages - (knobs.stages > 8 ? 2 : 1)});
   if (offline) vary(&Knobs::pdl, {kNextAtOnce});
   return found;
 }
@@ -379,10 +405,8 @@ class HopperModel final : public gemm::Model {
 
   std::vector<Config> neighbours(const Query& query, const Config& config) const override {
     std::vector<Config> configs;
-    for (const Knobs& next : variations(query, gemm::knobs_of<Knobs>(config))) {
-      if (!is_untested(next, Plan(next, query.shape.kind)))
-        configs.push_back(gemm::config_of(family(), next));
-    }
+    for (const Knobs& next : variations(query, gemm::knobs_of<Knobs>(config)))
+      configs.push_back(gemm::config_of(family(), next));
     return configs;
   }
 };
