@@ -23,6 +23,7 @@ struct Settings {
   std::vector<std::string> files;
   std::string given;
   double seconds = 300;
+  size_t ranked = WideOptions{}.ranked;
   size_t random = WideOptions{}.random;
   int seeds = 5;
   std::vector<std::string> duellists{"policy:1", "policy:8", "model:1"};
@@ -106,7 +107,8 @@ void record(const Settings& settings) {
     if (std::ranges::none_of(table.sheets, is_its)) table.sheets.push_back({entry.problem, {device, {}}});
   }
   const Lineup lineup(settings);
-  const WideOptions options{.random = settings.random,
+  const WideOptions options{.ranked = settings.ranked,
+                            .random = settings.random,
                             .given = read_lists(settings.given),
                             .guests = lineup.duellists,
                             .budget = Seconds{settings.seconds},
@@ -234,6 +236,7 @@ int run_study(int argc, char** argv) {
   CLI::App* command = add("record", "Search widely on the GPU, or go on doing so", record);
   command->add_option("SOURCE", settings.files)->required();
   command->add_option("--seconds", settings.seconds)->check(CLI::PositiveNumber);
+  command->add_option("--ranked", settings.ranked, "How many of the cost model's configs");
   command->add_option("--random", settings.random, "How many random configs");
   command->add_option("--given", settings.given, "More configs to time: a JSON list for each problem");
 

@@ -41,7 +41,9 @@ class Estimate {
   double total_us() const {
     const double l2 = l2_bytes();
     const double dram = dram_bytes();
-    const double dram_us = dram / (rates_.dram_share * query_.device.sustained_bandwidth * 1e-6);
+    // Many short pieces of rows come more slowly than a few long ones.
+    const double scatter = 1 + rates_.dram_scatter * std::max(tile_m_, tile_n_) / knobs_.tile_k;
+    const double dram_us = scatter * dram / (rates_.dram_share * query_.device.sustained_bandwidth * 1e-6);
     // DRAM reaches its rate only if the rings have enough bytes on their way.
     const double waits = rates_.dram_latency * std::max(0.0, steps_ / knobs_.stages - 1);
     const double shared = soft_max(std::max(l2 / rates_.l2_rate, hot_line_us()),

@@ -66,6 +66,9 @@ const char* fusion_objection(const Knobs& knobs, const Plan& plan) {
     return "trim and persistent=0 are for groups";
   if (knobs.trim > 0 && (knobs.swap == 0 || knobs.tile_m % knobs.trim != 0))
     return "trim needs swap=1, and must divide tile_m";
+  // Each height has a main loop of its own, and the compiler stops inlining them.
+  if (knobs.trim > 0 && knobs.store == kStoreDeferred && knobs.tile_m > 12 * knobs.trim)
+    return "a deferred store allows a trimmed tile at most 12 heights";
   if (plan.partial_sums > 0 && (knobs.trim > 0 || knobs.lag > 0))
     return "trim and lag do not go with FP8's accurate sums";
   if (plan.column_scales > 0 && knobs.tile_n % 64 != 0 && 64 % knobs.tile_n != 0)
@@ -251,7 +254,7 @@ std::vector<Knobs> tile_choices(const Query& query) {
                                                  : is_snug(columns_extent, columns, smaller);
         if (!mirrors_another && useful) choices.push_back(knobs);
         if (grouped && useful && columns % 32 == 0 && columns > 32) {
-          knobs.trim = 16;
+          knobs.trim = columns > 192 ? 32 : 16;
           if (feasible_with(knobs.store)) choices.push_back(knobs);
         }
         if (swap != 0 || columns % 16 == 0 || columns_extent <= columns) smaller = columns;
@@ -333,6 +336,7 @@ std::vector<Knobs> variations(const Query& query, const Knobs& knobs) {
   if (knobs.split_k == 1) vary(&Knobs::lag, {std::min(3, knobs.stages - 1), 0});
   if (plan.c_source == kCStaged && several_rounds) vary(&Knobs::lead, {12, 0});
   if (knobs.trim > 0) vary(&Knobs::persistent, {1 - knobs.persistent});
+  if (knobs.trim > 0) vary(&Knobs::trim, {16});
   if (offline) vary(&Knobs::pdl, {kNextAfterLoads});
   if (work.rows > 1) vary(&Knobs::band, {2 * knobs.band, knobs.band / 2});
   if (knobs.split_k == 1) vary(&Knobs::store, {kStoreStaged, several_rounds ? kStoreDeferred : kStoreDirect});

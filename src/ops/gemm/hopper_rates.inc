@@ -26,6 +26,7 @@ TILEHOUND_RATE(hot_line, 0.001569)  // For each of their readers, in each 64 of 
 TILEHOUND_RATE(dram_latency, 0.8456)  // Of a lap of the ring, under load.
 TILEHOUND_RATE(dram_softness, 0.5769)  // How far that is felt before it is the limit.
 TILEHOUND_RATE(dram_share, 0.9931)          // Of the device's sustained bandwidth.
+TILEHOUND_RATE(dram_scatter, 0.012)  // More for a byte, for each time that a tile is as wide as it is deep.
 TILEHOUND_RATE(write_cost, 1.055)          // Of a byte written, against one read.
 TILEHOUND_RATE(l2_share, 0.7138)           // Of L2 that holds operands for reuse.
 TILEHOUND_RATE(direct_store_rate, 1.333e+04) // Of one SM.
