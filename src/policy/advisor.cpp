@@ -9,7 +9,8 @@ namespace {
 constexpr int kLongestWalk = 3;
 constexpr double kLeastGain = 0.002;
 constexpr size_t kLeastPolished = 2;
-constexpr size_t kMostPolished = 8;
+// Beyond this many, only a share of the candidates is polished.
+constexpr size_t kAllPolished = 8;
 constexpr float kLargestCorrection = 1;
 
 // Beyond what it has seen, a network only guesses.
@@ -97,8 +98,8 @@ std::vector<Candidate> Advisor::rank(size_t count, const Filter& allowed) {
   std::vector<Candidate> ranked = problem_.rank(target_, std::max(count, kMenuSize));
   if (allowed) std::erase_if(ranked, [&](const Candidate& each) { return !allowed(each.config); });
   ranked = reconsider(std::move(ranked));
-  const size_t polished = std::min(std::clamp(count, kLeastPolished, kMostPolished), ranked.size());
-  for (size_t i = 0; i < polished; ++i) {
+  const size_t polished = std::max(std::clamp(count, kLeastPolished, kAllPolished), count / kAllPolished);
+  for (size_t i = 0; i < std::min(polished, ranked.size()); ++i) {
     Candidate better = polish(ranked[i], allowed);
     if (std::ranges::count(ranked, better.config, &Candidate::config) == 0) ranked[i] = std::move(better);
   }

@@ -159,6 +159,8 @@ class PolicyStrategy final : public RefineStrategy {
   static std::vector<Candidate> follow_up(const Situation& now, const std::vector<Ledger::Line>& standings,
                                           policy::Advisor& advisor) {
     constexpr size_t kParents = 3;
+    // The policy often knows a fast config that lies too deep in the cost model's order for the first round.
+    constexpr size_t kStrangers = 200;
     constexpr double kNeighbourSpread = 0.015;
     constexpr double kStrangerSpread = 0.035;
     Prospects prospects(now, standings[0].verdict.us);
@@ -175,7 +177,7 @@ class PolicyStrategy final : public RefineStrategy {
     }
     std::ranges::sort(errors);
     const double usual_error = errors.empty() ? 1 : errors[(errors.size() - 1) / 2];
-    for (const Candidate& next : advisor.rank(std::max(now.quota, policy::kMenuSize))) {
+    for (const Candidate& next : advisor.rank(std::max(now.quota, kStrangers))) {
       prospects.add(next, next.predicted_us * usual_error, kStrangerSpread);
     }
     return prospects.in_order();

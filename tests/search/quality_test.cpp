@@ -47,7 +47,7 @@ TEST_F(SearchQuality, HasNotFallen) {
 
 TEST_F(SearchQuality, TheProblemsAreUnseen) {
   std::set<std::string> seen;
-  for (const char* file : {"data/search/tuned.json.gz", "data/search/online.json.gz"}) {
+  for (const char* file : {"data/search/tuned.json.gz", "data/search/practice.json.gz"}) {
     for (const Sheet& sheet : read_table(source_path(file)).sheets) seen.insert(sheet.problem->text());
   }
   for (const Sheet& sheet : wide_table().sheets) {
