@@ -67,16 +67,20 @@ class RandomStrategy final : public ModelStrategy {
 
   // Every problem draws the same sequence, so that problems of one kind share their compiled kernels.
   std::vector<Candidate> propose(const Situation& now) const override {
-    constexpr int kMostMisses = 100'000;
-    const Candidate first = rank_among(families(), now.problem, now.target, 1).at(0);
+    constexpr int kMostMisses = 500'000;
+    constexpr size_t kProbes = 200;
+    std::vector<Candidate> probes = rank_among(families(), now.problem, now.target, kProbes);
+    const Candidate first = probes.at(0);
+    std::erase_if(probes, [&](const Candidate& each) { return each.config.family != first.config.family; });
+    probes.push_back({default_config(*first.config.family)});
+    std::vector<std::vector<int>> choices;
+    for (size_t i = 0; i < first.config.values.size(); ++i) choices.push_back(choices_for(i, probes, now));
+
     std::mt19937 random(seed_);
     std::vector<Candidate> found;
     Config config = first.config;
     for (int misses = 0; found.size() < now.quota && misses < kMostMisses; ++misses) {
-      for (size_t i = 0; i < config.values.size(); ++i) {
-        const std::vector<int>& values = config.family->knobs[i].values;
-        config.values[i] = values[random() % values.size()];
-      }
+      for (size_t i = 0; i < choices.size(); ++i) config.values[i] = choices[i][random() % choices[i].size()];
       if (!objection_to(config, now.problem, now.target).empty()) continue;
       if (std::ranges::count(found, config, &Candidate::config) > 0) continue;
       found.push_back({config});
@@ -87,6 +91,22 @@ class RandomStrategy final : public ModelStrategy {
   }
 
  private:
+  // Each knob that is only for other kinds of problem would halve the share of draws that are feasible. So a
+  // knob that none of the probes may change keeps its value.
+  static std::vector<int> choices_for(size_t knob, const std::vector<Candidate>& probes,
+                                      const Situation& now) {
+    const int usual = probes[0].config.values[knob];
+    const std::vector<int>& values = probes[0].config.family->knobs[knob].values;
+    for (const Candidate& probe : probes) {
+      Config config = probe.config;
+      for (const int value : values) {
+        config.values[knob] = value;
+        if (value != usual && objection_to(config, now.problem, now.target).empty()) return values;
+      }
+    }
+    return {usual};
+  }
+
   unsigned seed_;
 };
 

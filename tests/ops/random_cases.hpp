@@ -58,10 +58,10 @@ class RandomCases {
   }
 
   std::optional<Case> with_value(const Family& family, size_t knob, int value, const gpu::Device& device) {
-    for (int attempt = 0; attempt < 200'000; ++attempt) {
+    for (int attempt = 0; attempt < 400'000; ++attempt) {
       Config config = this->config(family);
       config.values[knob] = value;
-      const ProblemPtr problem = gemm::make_problem(attempt < 20'000 ? shape() : grouped_shape());
+      const ProblemPtr problem = gemm::make_problem(attempt < 200'000 ? shape() : grouped_shape());
       if (problem->objection(device, config).empty()) return Case{problem, config};
     }
     return std::nullopt;

@@ -40,8 +40,8 @@ const char* geometry_objection(const Knobs& knobs, const Plan& plan) {
   }
   if (knobs.lag > 0 && (knobs.consumers != 2 || knobs.turns != 0 || knobs.lag >= knobs.stages))
     return "lag needs two consumers without turns, and more stages than itself";
-  if (knobs.split_k > 1 && (knobs.parts > 1 || knobs.store != kStoreDirect)) {
-    return "split_k goes only with parts=1 and store=0";
+  if (knobs.split_k > 1 && (knobs.parts > 1 || knobs.store != kStoreDirect || knobs.lag > 0)) {
+    return "split_k goes only with parts=1, store=0 and lag=0";
   }
   if (knobs.store != kStoreDirect &&
       ((knobs.swap == 0 && plan.columns % 16 != 0) || size_of(plan.launch.kind.out) != 2)) {
