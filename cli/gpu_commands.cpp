@@ -36,6 +36,7 @@ search::Host console_host(const char* doing) {
 
 search::Host console_host(const char* doing, jit::CompilePool& pool) {
   search::Host host = console_host(doing);
+  host.is_cached = jit::is_cached;
   host.compile = [&pool](const jit::Program& program) { return pool.submit(program); };
   return host;
 }

@@ -64,6 +64,13 @@ CubinPtr compile(const Program& program) {
   return cubin_of(std::move(compiled));
 }
 
+bool is_cached(const Program& program) try {
+  std::error_code ignored;
+  return std::filesystem::exists(entry_path(job_key(make_job(program))), ignored);
+} catch (const Error&) {
+  return false;
+}
+
 CubinPtr compile_afresh(const Program& program, std::string& log) {
   const Job job = make_job(program);
   Compiled compiled = run_nvrtc(job);

@@ -15,6 +15,9 @@ std::string compiler_version();
 // With TILEHOUND_DEADLINES=1 in the environment, programs are compiled with that macro defined.
 CubinPtr compile(const Program& program);
 
+// Whether the cache has an entry for the program, which may yet prove damaged.
+bool is_cached(const Program& program);
+
 // As compile(), but never from the cache, so that `log` gets the warnings and the assembler's report.
 CubinPtr compile_afresh(const Program& program, std::string& log);
 

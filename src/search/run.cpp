@@ -129,20 +129,21 @@ Progress Run::progress() const {
 }
 
 PendingCubin Run::submit(const jit::Program& program) {
-  PendingCubin cubin = host_.compile(program);
-  const std::lock_guard lock(mutex_);
-  submitted_.insert(identity_of(program));
-  return cubin;
+  if (!host_.is_cached(program)) {
+    const std::lock_guard lock(mutex_);
+    submitted_.insert(identity_of(program));
+  }
+  return host_.compile(program);
 }
 
-bool Run::was_submitted(const jit::Program& program) const {
-  if (host_.compiles_at_once) return true;
+bool Run::is_compiled(const jit::Program& program) const {
+  if (host_.compiles_at_once || host_.is_cached(program)) return true;
   const std::string identity = identity_of(program);
   const std::lock_guard lock(mutex_);
   return submitted_.contains(identity);
 }
 
-size_t Run::distinct_programs() const {
+size_t Run::new_programs() const {
   const std::lock_guard lock(mutex_);
   return submitted_.size();
 }

@@ -32,6 +32,7 @@ Seconds steady_time();
 // What a run needs of the program around it. `progress` is called on the caller's thread, the rest on any.
 struct Host {
   std::function<PendingCubin(const jit::Program&)> compile;  // As jit::CompilePool::submit.
+  std::function<bool(const jit::Program&)> is_cached = [](const jit::Program&) { return false; };
   std::function<bool()> interrupted = [] { return false; };
   std::function<void(const Progress&)> progress = [](const Progress&) {};
   std::function<Seconds()> clock = steady_time;
@@ -72,8 +73,9 @@ class Run {
   void advance(size_t entry, size_t candidates);
 
   PendingCubin submit(const jit::Program& program);
-  bool was_submitted(const jit::Program& program) const;
-  size_t distinct_programs() const;
+  // Whether submitting it would give the compilers no more work.
+  bool is_compiled(const jit::Program& program) const;
+  size_t new_programs() const;  // Those submitted that were not in the cache.
 
   // Null if `until` comes true first. Throws what compiling threw.
   jit::CubinPtr await(const PendingCubin& cubin, bool (Run::*until)() const = &Run::stopped) const;

@@ -14,9 +14,9 @@ constexpr size_t kFinalists = 3;
 constexpr double kLeastAnchoredUs = 20;
 constexpr size_t kCompiledWithoutGpu = 3;
 // In a long run, compiling would take several times as long as measuring. So once the run has compiled as
-// many kernels as this many whole searches, a round takes one new kernel for this many of the search's
-// candidates, and otherwise those that other problems have had compiled.
-constexpr size_t kUnrationedSearches = 32;
+// many kernels as this many whole searches, a round takes few new kernels, and otherwise compiled ones.
+constexpr size_t kUnrationedSearches = 16;
+constexpr size_t kCandidatesForOneNew = 32;
 
 // What the searches of one run share.
 struct Tuning {
@@ -146,8 +146,8 @@ class Search {
 
   Round open_round(size_t places) const {
     const auto candidates = static_cast<size_t>(tuning_.options.candidates);
-    const bool rationed = run_.distinct_programs() >= kUnrationedSearches * candidates;
-    return {places, rationed ? (candidates + kUnrationedSearches - 1) / kUnrationedSearches : places};
+    const bool rationed = run_.new_programs() >= kUnrationedSearches * candidates;
+    return {places, rationed ? (candidates + kCandidatesForOneNew - 1) / kCandidatesForOneNew : places};
   }
 
   bool is_untried(const Config& config, const Round& round) const {
@@ -158,7 +158,7 @@ class Search {
     return problem_.breach(tuning_.target, config).empty();
   }
 
-  bool is_compiled(const Config& config) const { return run_.was_submitted(program(config)); }
+  bool is_compiled(const Config& config) const { return run_.is_compiled(program(config)); }
 
   void enter(Round& round, const std::vector<Candidate>& candidates) {
     for (const Candidate& candidate : candidates) {

@@ -48,6 +48,13 @@ TEST_F(Compiler, HeadersArchitectureAndDeadlinesAreInTheKey) {
   EXPECT_EQ(value_in(compile(program)), 807);
 }
 
+TEST_F(Compiler, SaysWhatIsCached) {
+  const Program program = hopper_program("extern \"C\" __global__ void kernel() {}");
+  EXPECT_FALSE(is_cached(program));
+  compile(program);
+  EXPECT_TRUE(is_cached(program));
+}
+
 TEST_F(Compiler, ErrorsComeWithTheLogAndAreNotCached) {
   EXPECT_TRUE(fails_with(Cause::kCompile, "\"oops\" is undefined", [] { compile(program_of("oops")); }));
   EXPECT_TRUE(fails_with(Cause::kCompile, "-arch", [] { compile({"", nullptr, "sm_1"}); }));

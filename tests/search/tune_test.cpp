@@ -217,9 +217,14 @@ TEST_F(Tune, ALongRunRationsNewKernelsButNotThoseThatAreCompiled) {
   const auto tried = [&](const char* name) {
     return database.measurements(key(name), referee.software).size();
   };
-  EXPECT_EQ(tried("#30"), 8);
-  EXPECT_EQ(tried("#31"), 3) << "after 32 whole searches, one new kernel in each round";
+  EXPECT_EQ(tried("#14"), 8);
+  EXPECT_EQ(tried("#15"), 3) << "after 16 whole searches, one new kernel in each round";
   EXPECT_EQ(tried("last"), 8);
+
+  host.is_cached = [](const jit::Program&) { return true; };
+  options.force = true;
+  run_tune(entries);
+  EXPECT_GE(tried("#39"), 8) << "a kernel from an earlier run costs nothing";
 }
 
 TEST_F(Tune, TheWinnerIsAlwaysTheFastestRightKernelThatWasScreened) {
