@@ -28,7 +28,7 @@ gemm::Shape several_waves(const GemmLaunch& launch, const gpu::Device& device) {
   const int resident = device.clusters.at(cluster) * std::max(1, launch.blocks_per_sm);
   const int columns = ceil_div(9 * resident / 4, kRows);
   return {.m = kRows * launch.tile_m * launch.cluster_m - 8,
-          .n = columns * launch.tile_n * launch.cluster_n - 8,
+          .n = columns * launch.tile_n * launch.cluster_n - std::max(8, launch.n_multiple),
           .k = kSteps * launch.tile_k * launch.cluster_k - 8,
           .kind = launch.kind};
 }

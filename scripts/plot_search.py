@@ -12,7 +12,7 @@ import matplotlib.pyplot as plt
 ROOT = Path(__file__).resolve().parent.parent
 STYLES = {
     "policy": ("policy", "#0072b2"),
-    "other seeds": ("policy, two other seeds (lower bound)", "#56b4e9"),
+    "other seeds": ("policy, two other seeds", "#56b4e9"),
     "refine": ("cost model, refined", "#009e73"),
     "model": ("cost model", "#e69f00"),
     "given": ("NVIDIA's heuristics, mapped", "#cc79a7"),
@@ -60,7 +60,7 @@ def main() -> None:
     draw_curves(whole, 0.35, "200 unseen problems")
     whole.set_ylabel("share of the wide search's speed")
     figure.legend(*whole.get_legend_handles_labels(), loc="outside lower center", ncols=len(STYLES))
-    draw_curves(top, 0.9, "The same, enlarged")
+    draw_curves(top, 0.95, "The same, enlarged")
     draw_learning(learning)
     figure.savefig(ROOT / "docs" / "search.svg", metadata={"Date": None})
 

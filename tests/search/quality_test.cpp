@@ -39,10 +39,10 @@ TEST_F(SearchQuality, TheRecordingStillFitsTheKernelsSpaces) {
 }
 
 TEST_F(SearchQuality, HasNotFallen) {
-  EXPECT_GE(quality(Method::kModel, 1).share, 0.94);
+  EXPECT_GE(quality(Method::kModel, 1).share, 0.955);
   EXPECT_GE(quality(Method::kModel, 8).share, 0.975);
-  EXPECT_GE(quality(kDefaultMethod, 1).share, 0.963);
-  EXPECT_GE(quality(kDefaultMethod, 8).share, 0.975);
+  EXPECT_GE(quality(kDefaultMethod, 1).share, 0.972);
+  EXPECT_GE(quality(kDefaultMethod, 8).share, 0.988);
 }
 
 TEST_F(SearchQuality, TheProblemsAreUnseen) {
