@@ -9,6 +9,9 @@ namespace tilehound {
 std::filesystem::path program_path(const std::filesystem::path& name);
 inline std::filesystem::path cli_path() { return program_path("tilehound"); }
 
+// Has a libcuda.so.1 that only reports the version in FAKE_CUDA_VERSION, such as 12090.
+inline std::filesystem::path fake_driver_folder() { return program_path("../lib/fake-driver"); }
+
 // By its path in the repository. A bundle has data/search/, examples/, docs/, and all under tests/ but the
 // C++ sources.
 std::filesystem::path source_path(const std::filesystem::path& relative);
