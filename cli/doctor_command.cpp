@@ -77,7 +77,8 @@ Exit doctor_command(const Arguments& arguments) {
     try {
       detail = describe();
     } catch (const Error& error) {
-      const bool missing = error.cause() == Cause::kUnavailable;
+      const bool missing =
+          error.cause() == Cause::kUnavailable && dynamic_cast<const TooNewForDriver*>(&error) == nullptr;
       status = missing ? "missing" : "broken";
       detail = error.what();
       if (!missing) exit = Exit::kFailed;

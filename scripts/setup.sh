@@ -1,12 +1,14 @@
 #!/usr/bin/env bash
-# Says what the build lacks, then installs it: Debian's packages and, where there is no CUDA toolkit, NVIDIA's
-# wheels under build/wheels. With --lint, the linters instead; with --python, what the Python tests need.
+# Says what the build lacks, then installs it: Debian's packages and, where no CUDA toolkit suits the driver,
+# NVIDIA's wheels under build/wheels. With --lint, the linters instead; with --python, what the Python tests need.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
 # CUDA's headers, and the two libraries that tilehound opens at run time.
 cuda_wheels=(nvidia-cuda-runtime==13.0.96 nvidia-cuda-crt==13.0.88 nvidia-cuda-cccl==13.0.85
   nvidia-cuda-nvrtc==13.0.88 nvidia-cublas==13.1.0.3)
+# A CUDA 12 driver runs neither CUDA 13's cuBLAS nor what its NVRTC compiles.
+cuda12_wheels=(nvidia-cuda-nvrtc-cu12==12.9.86 nvidia-cublas-cu12==12.9.1.4)
 # For their headers only. The second is the smallest wheel that has cudnn.h.
 cudnn_wheels=(--no-deps nvidia-cudnn-frontend==1.18.0 nvidia-cudnn-jit-cu13==9.19.0.56)
 lint_wheels=(ruff==0.17.8 mypy==2.5.0)
@@ -46,12 +48,29 @@ install_wheels() {
   echo "$*" >"$folder/installed"
 }
 
-has_toolkit() {
+# 12 or 13; nothing without a whole toolkit of those versions.
+toolkit_major() {
   local toolkit=${CUDA_HOME:-${CUDA_PATH:-/usr/local/cuda}} file
   for file in include/{cuda,nvrtc,cublasLt}.h 'lib*/lib'{nvrtc,cublas}'.so.1[23]'; do
-    compgen -G "$toolkit/$file" >/dev/null || return 1
+    compgen -G "$toolkit/$file" >/dev/null || return 0
   done
-  grep -Eq '^#define CUDA_VERSION 1[23]' "$toolkit/include/cuda.h"
+  sed -En 's/^#define CUDA_VERSION (1[23]).*/\1/p' "$toolkit/include/cuda.h"
+}
+
+# The latest major version of CUDA that the driver runs; nothing without a driver.
+driver_major() {
+  python3 -c 'import ctypes
+version = ctypes.c_int()
+ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(version))
+print(version.value // 1000)' 2>/dev/null || true
+}
+
+install_cuda() {
+  local toolkit wheels=()
+  toolkit=$(toolkit_major)
+  [[ -n $toolkit ]] || wheels+=("${cuda_wheels[@]}")
+  [[ $(driver_major) != 12 || $toolkit == 12 ]] || wheels+=("${cuda12_wheels[@]}")
+  ((${#wheels[@]} == 0)) || install_wheels build/wheels "${wheels[@]}"
 }
 
 # A Python with PyTorch: python3's own if it has one, else conda-forge's for the CPU, else PyPI's, which brings
@@ -105,6 +124,6 @@ else
   need_header xxhash.h libxxhash-dev
   need_header zlib.h zlib1g-dev
   install_packages
-  has_toolkit || install_wheels build/wheels "${cuda_wheels[@]}"
+  install_cuda
   install_wheels build/cudnn "${cudnn_wheels[@]}"
 fi

@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <filesystem>
+#include <map>
 
 #include "base/error.hpp"
 #include "base/files.hpp"
@@ -150,11 +151,54 @@ void* open_first(const std::vector<std::string>& sonames, std::string& obstacles
   return nullptr;
 }
 
+// The latest major version of CUDA that the driver runs; 0 without a driver. Asking does not start the
+// driver.
+int driver_cuda_major() {
+  std::string ignored;
+  void* driver = open_first({"libcuda.so.1"}, ignored);
+  void* get_version = driver == nullptr ? nullptr : dlsym(driver, "cuDriverGetVersion");
+  int version = 0;
+  if (get_version != nullptr) reinterpret_cast<int (*)(int*)>(get_version)(&version);
+  return version / 1000;
+}
+
+// The wheel of a library whose soname ends in CUDA's major version; empty for any other.
+std::string cuda_wheel_of(const std::string& soname) {
+  const std::map<std::string, std::string> wheels{{"libnvrtc", "nvidia-cuda-nvrtc"},
+                                                  {"libcublas", "nvidia-cublas"},
+                                                  {"libcublasLt", "nvidia-cublas"},
+                                                  {"libcudart", "nvidia-cuda-runtime"}};
+  const auto found = wheels.find(soname.substr(0, soname.find('.')));
+  return found == wheels.end() ? "" : found->second;
+}
+
+// `too_new` is what the driver's version has ruled out.
+[[noreturn]] void fail_for_driver(const std::vector<std::string>& too_new, int driver,
+                                  std::string obstacles) {
+  const std::string advice =
+      formatted("the driver runs only CUDA {}: upgrade it{}", driver,
+                driver == 12 ? formatted(", or run `pip install {}-cu12`", cuda_wheel_of(too_new[0])) : "");
+  if (void* handle = open_first(too_new, obstacles)) {
+    throw TooNewForDriver(Cause::kUnavailable,
+                          formatted("{} is too new; {}", file_of(handle).string(), advice));
+  }
+  fail(Cause::kUnavailable, "{} was not found{}; {}", too_new[0].substr(0, too_new[0].find('.')), obstacles,
+       advice);
+}
+
 }  // namespace
 
 SharedLibrary::SharedLibrary(const std::vector<std::string>& sonames, const std::string& how_to_get) {
+  const int driver = cuda_wheel_of(sonames.at(0)).empty() ? 0 : driver_cuda_major();
+  std::vector<std::string> usable;
+  std::vector<std::string> too_new;
+  for (const std::string& soname : sonames) {
+    const bool runs = driver == 0 || std::stoi(soname.substr(soname.rfind('.') + 1)) <= driver;
+    (runs ? usable : too_new).push_back(soname);
+  }
   std::string obstacles;
-  handle_ = open_first(sonames, obstacles);
+  handle_ = open_first(usable, obstacles);
+  if (handle_ == nullptr && !too_new.empty()) fail_for_driver(too_new, driver, obstacles);
   if (handle_ == nullptr) {
     fail(Cause::kUnavailable, "{} was not found{}; {}", join(sonames, " or "), obstacles, how_to_get);
   }

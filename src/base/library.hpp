@@ -5,13 +5,20 @@
 #include <string>
 #include <vector>
 
+#include "base/error.hpp"
+
 namespace tilehound {
+
+// Cause::kUnavailable, for a library that is installed, but only for a later CUDA than the driver's.
+struct TooNewForDriver : Error {
+  using Error::Error;
+};
 
 class SharedLibrary {
  public:
   // Opens the first of `sonames` that the process has loaded already, or that is found in a CUDA toolkit, in
-  // NVIDIA's pip wheels or on the loader's path. It stays loaded for good. Throws Cause::kUnavailable with
-  // `how_to_get` if there is none.
+  // NVIDIA's pip wheels or on the loader's path. It stays loaded for good. A CUDA library of a later major
+  // version than the driver's is passed over. Throws Cause::kUnavailable with `how_to_get` if there is none.
   SharedLibrary(const std::vector<std::string>& sonames, const std::string& how_to_get);
 
   // Throws Cause::kUnavailable if the library lacks it.

@@ -4,8 +4,11 @@
 #include <gtest/gtest.h>
 
 #include "base/files.hpp"
+#include "base/subprocess.hpp"
+#include "support/child.hpp"
 #include "support/environment.hpp"
 #include "support/errors.hpp"
+#include "support/paths.hpp"
 #include "support/temp_folder.hpp"
 
 namespace tilehound {
@@ -57,16 +60,42 @@ TEST_F(LibrarySearch, LoadsCompanionsOfTheSameRelease) {
   const auto is_loaded = [](const std::string& file) {
     return dlopen(file.c_str(), RTLD_NOW | RTLD_NOLOAD) != nullptr;
   };
-  plant("libcublas.so.99");
-  plant("libnvrtc.so.99");
-  const std::string lt = plant("libcublasLt.so.99");
-  const std::string builtins = plant("libnvrtc-builtins.so.99.1");
-  const std::string older = plant("libnvrtc-builtins.so.98.1");
-  const SharedLibrary cublas({"libcublas.so.99"}, "");
-  const SharedLibrary nvrtc({"libnvrtc.so.99"}, "");
+  plant("libcublas.so.9");
+  plant("libnvrtc.so.9");
+  const std::string lt = plant("libcublasLt.so.9");
+  const std::string builtins = plant("libnvrtc-builtins.so.9.1");
+  const std::string older = plant("libnvrtc-builtins.so.8.1");
+  const SharedLibrary cublas({"libcublas.so.9"}, "");
+  const SharedLibrary nvrtc({"libnvrtc.so.9"}, "");
   EXPECT_TRUE(is_loaded(lt));
   EXPECT_TRUE(is_loaded(builtins));
   EXPECT_FALSE(is_loaded(older));
+}
+
+// In another process, because a driver stays loaded.
+const ChildCommand kOpenLibrary("open-library", [](const std::vector<std::string>& arguments) {
+  try {
+    send_to_parent(SharedLibrary({arguments[0] + ".so.13", arguments[0] + ".so.12"}, "get it").path());
+  } catch (const Error& error) {
+    send_to_parent(error.what());
+  }
+  return 0;
+});
+
+TEST_F(LibrarySearch, PassesOverALibraryThatIsTooNewForTheDriver) {
+  const ScopedVariable named("TILEHOUND_CUDA_LIBS",
+                             fake_driver_folder().string() + ":" + at("new") + ":" + at("old"));
+  for (const std::string name : {"libnvrtc", "libcublasLt", "libcublas", "libcudart"}) {
+    const std::string newer = plant("new/" + name + ".so.13");
+    const std::string older = plant("old/" + name + ".so.12");
+    const auto opened_with = [&](const char* version) {
+      const ScopedVariable driver("FAKE_CUDA_VERSION", version);
+      return Subprocess({"open-library", name}).receive(std::chrono::minutes(1)).text;
+    };
+    EXPECT_EQ(opened_with("13000"), newer);
+    EXPECT_EQ(opened_with("12090"), older);
+    EXPECT_NE(opened_with("11080").find("the driver runs only CUDA 11"), std::string::npos);
+  }
 }
 
 TEST_F(LibrarySearch, PassesOverStubsAndDamagedFilesAndSaysSo) {

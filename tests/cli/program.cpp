@@ -9,7 +9,6 @@
 #include <thread>
 
 #include "base/files.hpp"
-#include "support/paths.hpp"
 
 namespace tilehound::cli {
 
@@ -32,8 +31,9 @@ bool contains(std::string_view text, std::string_view part) { return text.find(p
          << "expected status " << status << " and \"" << message << "\"; got " << result;
 }
 
-Process::Process(const Words& arguments, const std::filesystem::path& out) {
-  Words words{cli_path()};
+Process::Process(const Words& arguments, const std::filesystem::path& out,
+                 const std::filesystem::path& program) {
+  Words words{program};
   words.insert(words.end(), arguments.begin(), arguments.end());
   std::vector<char*> argv;
   for (std::string& word : words) argv.push_back(word.data());
@@ -46,7 +46,7 @@ Process::Process(const Words& arguments, const std::filesystem::path& out) {
   posix_spawn_file_actions_addopen(&actions, STDOUT_FILENO, (out.empty() ? own_out : out).c_str(), O_WRONLY,
                                    0);
   posix_spawn_file_actions_addopen(&actions, STDERR_FILENO, own_err.c_str(), O_WRONLY, 0);
-  const int error = posix_spawn(&pid_, argv[0], &actions, nullptr, argv.data(), environ);
+  const int error = posix_spawnp(&pid_, argv[0], &actions, nullptr, argv.data(), environ);
   posix_spawn_file_actions_destroy(&actions);
   if (error != 0) throw std::system_error(error, std::generic_category(), words[0]);
 }

@@ -9,6 +9,7 @@
 #include <string>
 #include <vector>
 
+#include "support/paths.hpp"
 #include "support/temp_folder.hpp"
 
 namespace tilehound::cli {
@@ -34,7 +35,8 @@ bool contains(std::string_view text, std::string_view part);
 class Process {
  public:
   // Its standard output goes to `out`, if that is given.
-  explicit Process(const Words& arguments, const std::filesystem::path& out = {});
+  explicit Process(const Words& arguments, const std::filesystem::path& out = {},
+                   const std::filesystem::path& program = cli_path());
   ~Process();  // Kills it.
 
   // Polls until `condition` holds. False if the process ends first.
@@ -48,5 +50,10 @@ class Process {
 };
 
 inline Result run(const Words& arguments) { return Process(arguments).wait(); }
+
+// Another program, from PATH.
+inline Result run_tool(const std::string& program, const Words& arguments) {
+  return Process(arguments, {}, program).wait();
+}
 
 }  // namespace tilehound::cli
