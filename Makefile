@@ -18,7 +18,8 @@ sanitize:
 	@scripts/setup.sh
 	cmake --preset sanitize
 	cmake --build --preset sanitize
-	@CUDA_VISIBLE_DEVICES= TILEHOUND_CUDA_LIBS="$$TILEHOUND_CUDA_LIBS:$(CURDIR)/build/wheels/nvidia/cu13/lib" \
+	@CUDA_VISIBLE_DEVICES= \
+	  TILEHOUND_CUDA_LIBS="$$TILEHOUND_CUDA_LIBS$$(printf ':%s' "$(CURDIR)"/build/wheels/nvidia/*/lib)" \
 	  scripts/run-tests.sh --build build/sanitize --filter '-Gpu*:*/Gpu*'
 
 lint: configure-python
