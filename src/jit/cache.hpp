@@ -11,7 +11,7 @@ namespace tilehound::jit {
 // Nothing if the entry is missing, unreadable or damaged.
 std::optional<Compiled> read_cached(const std::string& key);
 
-// A failure only sets cache_warning().
+// Makes room by removing the entries that were used least recently. A failure only sets cache_warning().
 void write_cached(const std::string& key, const Compiled& compiled);
 
 }  // namespace tilehound::jit

@@ -60,9 +60,9 @@ std::string program_log(nvrtcProgram program) {
   return log;
 }
 
-// Why ptxas's report condemns the code, or nothing. Its C75xx messages say that it serialised wgmma or
-// ignored setmaxnreg, and some of them come only as "info".
-std::string objection_in(std::string_view log) {
+// What in ptxas's report shows the code to be slow, or nothing. Its C75xx messages say that it serialised
+// wgmma or ignored setmaxnreg, and some of them come only as "info".
+std::string slow_code_reason(std::string_view log) {
   for (const std::string_view line : split(log, '\n')) {
     if (line.starts_with("ptxas") && line.find("(C75") != std::string_view::npos) {
       return "the compiler weakened the kernel";
@@ -120,8 +120,8 @@ Compiled run_nvrtc(const Job& job, std::string* ptx) {
     return {Compiled::Kind::kFailed,
             formatted("the kernel did not compile ({}):\n{}", nvrtc().nvrtcGetErrorString(result), log)};
   }
-  if (const std::string objection = objection_in(log); !objection.empty()) {
-    return {Compiled::Kind::kRefused, formatted("{}:\n{}", objection, log)};
+  if (const std::string reason = slow_code_reason(log); !reason.empty()) {
+    return {Compiled::Kind::kRefused, formatted("{}:\n{}", reason, log)};
   }
 
   size_t size = 0;

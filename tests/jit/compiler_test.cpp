@@ -3,9 +3,11 @@
 #include <sys/stat.h>
 
 #include <list>
+#include <random>
 
 #include "base/files.hpp"
 #include "base/subprocess.hpp"
+#include "jit/cache.hpp"
 #include "programs.hpp"
 #include "support/child.hpp"
 #include "support/errors.hpp"
@@ -117,6 +119,56 @@ TEST_F(Compiler, ADamagedEntryIsCompiledAgain) {
     EXPECT_TRUE(compile(program_of(2))->image == image);
     EXPECT_TRUE(read_file(file) == sound);
   }
+}
+
+// The cache's 1 GiB is shared evenly among 256 folders. The old entries here are sparse files.
+TEST_F(Compiler, AFullCacheDropsWhatWasUsedLeastRecently) {
+  namespace fs = std::filesystem;
+  const auto age = [](const fs::path& file, int hours) {
+    fs::last_write_time(file, fs::file_time_type::clock::now() - std::chrono::hours(hours));
+  };
+  const auto key = [](char last) { return std::string(31, '0') + last; };
+  write_cached(key('a'), {Compiled::Kind::kCubin, "the oldest, and in use"});
+  const fs::path folder = cached_files().at(0).parent_path();
+  age(cached_files()[0], 100);
+  for (int hours = 1; hours <= 9; ++hours) {
+    const fs::path file = cache_.write(folder / std::to_string(hours), "");
+    fs::resize_file(file, 1 << 20);
+    age(file, hours);
+  }
+
+  ASSERT_TRUE(read_cached(key('a')));
+  write_cached(key('b'), {Compiled::Kind::kCubin, "the newest"});
+  EXPECT_TRUE(read_cached(key('a')) && read_cached(key('b')));
+  for (int hours = 1; hours <= 9; ++hours)
+    EXPECT_EQ(fs::exists(folder / std::to_string(hours)), hours <= 3) << hours;
+}
+
+const ChildCommand kCrowdCache("crowd-cache", [](const std::vector<std::string>& arguments) {
+  receive_from_parent();
+  std::mt19937 random(std::stoi(arguments[0]));
+  int wrong = 0;
+  for (int i = 0; i < 30; ++i) {
+    const std::string key = formatted("{:032}", random() % 40);
+    const std::string image = key + std::string(300'000, 'x');
+    const std::optional<Compiled> found = read_cached(key);
+    if (!found) write_cached(key, {Compiled::Kind::kCubin, image});
+    wrong += found && found->bytes != image ? 1 : 0;
+  }
+  send_to_parent(std::to_string(wrong) + cache_warning());
+  return 0;
+});
+
+TEST_F(Compiler, ProcessesThatEvictEachOthersEntriesKeepTheBound) {
+  std::list<Subprocess> children;
+  for (int i = 0; i < 6; ++i)
+    children.emplace_back(std::vector<std::string>{"crowd-cache", std::to_string(i)});
+  for (Subprocess& child : children) child.send("go");
+  for (Subprocess& child : children) EXPECT_EQ(child.receive(std::chrono::minutes(2)).text, "0");
+  uintmax_t bytes = 0;
+  for (const std::filesystem::path& file : cached_files()) bytes += std::filesystem::file_size(file);
+  EXPECT_LE(bytes, 4 << 20);
+  EXPECT_GT(bytes, 1 << 20);
 }
 
 TEST_F(Compiler, AnUnwritableCacheIsOnlyAWarning) {
