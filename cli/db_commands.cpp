@@ -36,7 +36,7 @@ Listing winners_listing(const std::vector<db::Winner>& winners) {
                  {"driver", versions.driver},
                  {"compiler", versions.compiler},
                  {"vendor", known(versions.vendor)},
-                 {"command", winner.provenance.command}});
+                 {"command", known(winner.provenance.command)}});
   }
   return listing;
 }

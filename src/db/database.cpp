@@ -11,6 +11,7 @@
 #include "base/files.hpp"
 #include "db/file.hpp"
 #include "ops/family.hpp"
+#include "ops/fields.hpp"
 
 namespace tilehound::db {
 namespace {
@@ -71,8 +72,7 @@ jit::CubinPtr read_cubin(Connection& sql, const std::string& hash) {
   return cubin;
 }
 
-void write_winner(Connection& sql, const Winner& winner, const jit::Cubin& cubin,
-                  double stored_at = seconds_now()) {
+void write_winner(Connection& sql, const Winner& winner, const jit::Cubin& cubin, double stored_at) {
   const int64_t key = intern_key(sql, winner.key);
   write_cubin(sql, cubin);
   sql.run("INSERT OR REPLACE INTO winners VALUES (?, ?, ?, ?, ?, ?, ?, ?)", key,
@@ -159,11 +159,17 @@ double time_of_winner(Connection& sql, int64_t key) {
   return row.next() ? row.real(0) : 0;
 }
 
+// A later source may have put a wrong result right, so this counts before speed. Of a family from outside
+// there is no telling which version is the later.
+bool is_outdated(const Winner& winner) {
+  return std::ranges::any_of(builtin_families(), [&](const Family* family) {
+    return family->name == parse_record(winner.config).name && family->headers->hash != winner.source_hash;
+  });
+}
+
 // The lesser is kept. The order is total, which is what makes merging independent of its own order.
 auto precedence(const Winner& winner, double stored_at) {
-  const bool stale = std::ranges::none_of(
-      builtin_families(), [&](const Family* family) { return family->headers->hash == winner.source_hash; });
-  return std::tuple(stale, winner.comparison.us, -winner.candidates, -stored_at, winner.config,
+  return std::tuple(is_outdated(winner), winner.comparison.us, -winner.candidates, -stored_at, winner.config,
                     winner.cubin_hash, winner.provenance.command, winner.comparison.noise);
 }
 
@@ -329,12 +335,13 @@ void Database::export_pack(const std::filesystem::path& path, const std::vector<
   }
   Connection pack = new_pack(path);
   Transaction transaction(pack, Transaction::Kind::kWrite);
-  for (const Winner& winner : winners) {
+  for (Winner winner : winners) {
     if (winner.key.objective != winners.front().key.objective) {
       fail(Cause::kBadInput, "a pack holds one objective, but these winners have {} and {}; choose one",
            winners.front().key.objective, winner.key.objective);
     }
-    write_winner(pack, winner, *cubin(winner.cubin_hash));
+    winner.provenance.command.clear();
+    write_winner(pack, winner, *cubin(winner.cubin_hash), /*stored_at=*/0);
   }
   for (const GeneralKernel& kernel : general) {
     write_cubin(pack, *kernel.cubin);

@@ -56,7 +56,8 @@ struct Snapshot {
   std::vector<std::string> other_gpus;          // Those that have winners too.
 };
 
-// Thread-safe, and safe to share between processes. Each write is one transaction. Throws Cause::kStorage.
+// Thread-safe, and safe to share between processes. Each write is one transaction. Throws Cause::kStorage,
+// and on opening a file that is damaged anywhere but inside a cubin.
 class Database {
  public:
   enum class Access { kRead, kWrite };  // Only kWrite creates a missing file.
@@ -82,8 +83,9 @@ class Database {
 
   Snapshot snapshot(const std::string& gpu) const;
 
-  // Adds what this database lacks of `other`, in one transaction. Of two winners, one from this version's
-  // source stays, or else the faster. The result depends neither on the order of merges nor on repeats.
+  // Adds what this database lacks of `other`, in one transaction. Of two winners the faster stays, unless
+  // it is of a built-in family whose source has changed since. The result depends neither on the order of
+  // merges nor on repeats.
   struct Merged {
     size_t measurements = 0;
     size_t winners = 0;
@@ -91,7 +93,8 @@ class Database {
   Merged merge(const Database& other);
 
   // Writes a new pack, atomically. The winners are of this database, and share one objective. It replaces no
-  // file but another pack. Throws Cause::kBadInput for such a path, or for several objectives.
+  // file but another pack. Throws Cause::kBadInput for such a path, or for several objectives. Packs are
+  // handed on, so the tuning commands and their times stay behind.
   void export_pack(const std::filesystem::path& path, const std::vector<Winner>& winners,
                    const std::vector<GeneralKernel>& general) const;
 

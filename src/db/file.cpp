@@ -122,9 +122,22 @@ void require_whole_pages(Connection& connection, int64_t bytes) {
   if (bytes % connection.integer("PRAGMA page_size") != 0) connection.fail_damaged("it is cut short");
 }
 
-void require_sound_pages(Connection& connection) {
-  Rows rows = connection.query("PRAGMA quick_check(1)");
-  if (!rows.next() || rows.text(0) != "ok") connection.fail_damaged("it fails SQLite's integrity check");
+// SQLite keeps no checksums, and a query passes over rows that it cannot make sense of. But the indexes
+// repeat most texts, and the cubins have hashes. That leaves the long reasons, in which a lost sector shows
+// as zeros.
+void require_sound_rows(Connection& connection) {
+  if (Rows rows = connection.query("PRAGMA integrity_check(1)"); !rows.next() || rows.text(0) != "ok") {
+    connection.fail_damaged("it fails SQLite's integrity check");
+  }
+  // A lost cubin costs only its own winners, and can be repaired.
+  if (connection.integer("SELECT 1 FROM pragma_foreign_key_check WHERE parent != 'cubins'") != 0) {
+    connection.fail_damaged("it refers to rows that are gone");
+  }
+  if (connection.integer(
+          "SELECT 1 FROM measurements WHERE stored_at <= 0 OR instr(CAST(reason AS BLOB), x'00000000')") !=
+      0) {
+    connection.fail_damaged("a measurement is partly erased");
+  }
 }
 
 // Needs a transaction, so that no other process is halfway through a write. False if nothing is stored yet.
@@ -132,6 +145,7 @@ bool check_under_lock(Connection& connection, const fs::path& path) {
   if (connection.integer("SELECT count(*) FROM sqlite_master") == 0) return false;
   require_known_format(connection, connection.integer("PRAGMA user_version"));
   if (!has_journal(path)) require_whole_pages(connection, connection.file_size());
+  require_sound_rows(connection);
   return true;
 }
 
@@ -139,7 +153,7 @@ Connection copy_into_memory(const Connection& file) {
   std::string image = file.file_bytes(file.file_size());
   image.replace(kJournalKindOffset, 2, "\1\1");  // Memory has no write-ahead log.
   Connection copy = Connection::in_memory(file.name(), image);
-  require_sound_pages(copy);
+  require_sound_rows(copy);
   require_whole_pages(copy, static_cast<int64_t>(image.size()));
   return copy;
 }
@@ -163,12 +177,11 @@ bool may_be_shared_by_hosts(const fs::path& path) {
          std::ranges::count(kNetworkFileSystems, static_cast<uint32_t>(status.f_type)) != 0;
 }
 
-// With a write-ahead log a commit is one write and no flush: it outlives the process at once, and a power cut
-// can lose the last few but damages nothing.
+// Either way a commit returns only when it is on the disk. With a write-ahead log that takes one flush, and
+// readers do not hold it up.
 void choose_journal(Connection& connection, const fs::path& path) {
-  const std::string sql = may_be_shared_by_hosts(path)
-                              ? "PRAGMA journal_mode = DELETE"
-                              : "PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL";
+  const std::string sql = formatted("PRAGMA synchronous = EXTRA; PRAGMA journal_mode = {}",
+                                    may_be_shared_by_hosts(path) ? "DELETE" : "WAL");
   // SQLite does not wait for this lock. Giving up costs only speed.
   for (int attempt = 0; attempt < 200 && !connection.try_script(sql); ++attempt) {
     std::this_thread::sleep_for(std::chrono::milliseconds(5));
@@ -228,11 +241,7 @@ File open_for_writing(const fs::path& path) {
   connection.set_checkpoint_on_close(false);
   {
     Transaction transaction(connection, Transaction::Kind::kWrite);
-    if (check_under_lock(connection, path)) {
-      require_sound_pages(connection);
-    } else {
-      create_tables(connection, kDatabaseId);
-    }
+    if (!check_under_lock(connection, path)) create_tables(connection, kDatabaseId);
     transaction.commit();
   }
   connection.set_checkpoint_on_close(true);

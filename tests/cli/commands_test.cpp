@@ -3,7 +3,8 @@
 
 #include "base/files.hpp"
 #include "base/format.hpp"
-#include "db/database.hpp"
+#include "db/samples.hpp"
+#include "jit/compiler.hpp"
 #include "ops/problem.hpp"
 #include "program.hpp"
 #include "sources/sources.hpp"
@@ -27,13 +28,24 @@ class Commands : public ::testing::Test {
         {key, "family:a=1,b=2", "hash", cubin->hash, {8, 0.01, {{"lt_tuned", 10}}}, provenance, 32}, *cubin);
   }
 
+  // Adds `times` copies of each, with other configs.
+  void repeat_measurements(int times) const {
+    db::run_sql(path, formatted(R"(
+        CREATE TEMP TABLE copies AS WITH RECURSIVE n(i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n LIMIT {}) SELECT i FROM n;
+        INSERT INTO configs SELECT id + 2 * i, config || ',c=' || i, source_hash FROM configs, copies;
+        INSERT INTO measurements SELECT NULL, key_id, config_id + 2 * i, provenance_id, outcome, us, reason, stored_at
+          FROM measurements, copies)",
+                                times));
+  }
+
   void expect_every_command_to_refuse_the_database(std::string_view message) const {
     const std::string before = read_file(path);
-    for (const Words& command : {Words{"tune", "8x8x8"}, Words{"bench", "8x8x8"}, Words{"verify"},
-                                 Words{"db", "list"}, Words{"db", "export", folder / "pack"}}) {
+    for (const Words& command :
+         {Words{"tune", "8x8x8"}, Words{"bench", "8x8x8"}, Words{"verify"}, Words{"db", "list"},
+          Words{"db", "export", folder / "pack"}, Words{"db", "merge", path, "--db", folder / "merged.db"}}) {
       EXPECT_TRUE(ended(run(command), 1, message)) << command[0];
     }
-    const Result doctor = run({"doctor"});
+    const Result doctor = run({"doctor", "--json"});
     EXPECT_TRUE(doctor.status == 1 && contains(doctor.out, message)) << doctor;
     EXPECT_EQ(read_file(path), before);
   }
@@ -311,6 +323,30 @@ TEST_F(Commands, ACorruptDatabaseIsRefusedAndLeftAsItIs) {
   expect_every_command_to_refuse_the_database("damaged");
   folder.write("test.db", "m,n,k\n1,2,3\n");
   expect_every_command_to_refuse_the_database("not a tilehound database");
+}
+
+TEST_F(Commands, ADatabaseThatHasLostSomeMeasurementsIsRefused) {
+  store("m=1,n=8,k=8", "h100", "mixed");
+  repeat_measurements(64);
+  std::string bytes = read_file(path);
+  const size_t end_of_page = (bytes.find("row 3 differs") / 4096 + 1) * 4096;
+  folder.write("test.db", bytes.replace(end_of_page - 1024, 512, 512, '\0'));
+  expect_every_command_to_refuse_the_database("damaged");
+  EXPECT_FALSE(std::filesystem::exists(folder / "merged.db"));
+}
+
+TEST_F(Commands, DoctorSaysWhenTheCompilerIsTooNewForTheDriver) {
+  std::filesystem::copy_file(fake_driver_folder() / "libcuda.so.1", folder / "libnvrtc.so.13");
+  const ScopedVariable libraries("TILEHOUND_CUDA_LIBS",
+                                 fake_driver_folder().string() + ":" + folder.path().string());
+  const ScopedVariable driver("FAKE_CUDA_VERSION", "12080");
+  const Result result = run({"doctor", "--json"});
+  if (contains(result.out, "NVRTC 12")) GTEST_SKIP() << "this machine has an NVRTC that matches";
+  EXPECT_EQ(result.status, 1);
+  EXPECT_TRUE(contains(result.out, R"("compiler","status":"broken")") &&
+              contains(result.out, "pip install nvidia-cuda-nvrtc-cu12"))
+      << result;
+  EXPECT_TRUE(ended(run({"tune", "64x64x64"}), 1, "the driver runs only CUDA 12"));
 }
 
 TEST_F(Commands, ANewerDatabaseIsRefusedAndLeftAsItIs) {

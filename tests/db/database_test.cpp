@@ -82,7 +82,7 @@ TEST_F(DatabaseTest, DropsACubinWithItsLastWinner) {
 TEST_F(DatabaseTest, NoticesADamagedCubinAndANewTuneRepairsIt) {
   const std::string hash = store_winner(database, sample_key(1), 1).cubin_hash;
   run_sql(path, "UPDATE cubins SET image = x'00'");
-  EXPECT_TRUE(fails_with(Cause::kStorage, "does not match its hash", [&] { database.cubin(hash); }));
+  EXPECT_TRUE(fails_with(Cause::kStorage, "damaged", [&] { database.cubin(hash); }));
   store_winner(database, sample_key(1), 1);
   EXPECT_EQ(database.cubin(hash)->image, sample_cubin(1)->image);
 }
@@ -141,6 +141,21 @@ TEST_F(DatabaseTest, APackIsOneFileThatIsReadOnceAndNeverWritten) {
   EXPECT_EQ(snapshot.cubins.at(kept.cubin_hash)->image, sample_cubin(1)->image);
   ASSERT_EQ(snapshot.general.size(), 1U);
   EXPECT_EQ(snapshot.general[0].cubin->image, sample_cubin(3)->image);
+}
+
+TEST_F(DatabaseTest, APackSaysNothingOfWhoTunedItOrWhen) {
+  Winner winner = store_winner(database, sample_key(1), 1);
+  winner.provenance.command = "tilehound tune /home/someone/secret-model";
+  database.set_winner(winner, *sample_cubin(1));
+  database.export_pack(folder / "first", database.winners(), {});
+  database.export_pack(folder / "second", database.winners(), {});
+  EXPECT_EQ(read_file(folder / "first").find("someone"), std::string::npos);
+  EXPECT_TRUE(read_file(folder / "first") == read_file(folder / "second"));
+
+  const Database pack(folder / "first", kRead);
+  EXPECT_EQ(pack.winners().at(0).provenance.versions, provenance.versions);
+  database.merge(pack);
+  EXPECT_EQ(database.winners().at(0).provenance.command, winner.provenance.command);
 }
 
 TEST_F(DatabaseTest, APackOpensWhileAnotherProgramHoldsItsLock) {

@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <random>
 
+#include "base/files.hpp"
 #include "base/format.hpp"
 #include "ops/family.hpp"
 #include "samples.hpp"
@@ -10,8 +11,10 @@
 namespace tilehound::db {
 namespace {
 
-void crown(Database& database, const Key& key, int number, double us, const std::string& source = "source") {
+void store_timed_winner(Database& database, const Key& key, int number, double us,
+                        const std::string& family = "adopted", const std::string& source = "source") {
   Winner winner = store_winner(database, key, number);
+  winner.config = formatted("{}:x={}", family, number);
   winner.comparison.us = us;
   winner.source_hash = source;
   database.set_winner(winner, *sample_cubin(number));
@@ -24,10 +27,12 @@ std::string content_of(const std::filesystem::path& path) {
       run_sql(path, "SELECT (SELECT count(*) FROM measurements) || ' ' || (SELECT count(*) FROM cubins)");
   for (const auto& [key, versions] : database.measured_keys()) {
     for (const auto& [config, source, verdict] : database.measurements(key, versions)) {
-      text += formatted("\n{} {} {} {}", key.problem, config, to_string(verdict.outcome), verdict.us);
+      text += formatted("\n{} {} {} {} {} {}", key.problem, config, source, to_string(verdict.outcome),
+                        verdict.us, verdict.reason);
     }
     if (const std::optional<Winner> winner = database.winner(key)) {
-      text += formatted("\n{} won at {}", winner->config, winner->comparison.us) +
+      text += formatted("\n{} won at {} with {} by {}", winner->config, winner->comparison.us,
+                        speedup(winner->comparison), winner->provenance.command) +
               database.cubin(winner->cubin_hash)->hash;
     }
   }
@@ -46,7 +51,7 @@ TEST(Merge, DependsNeitherOnOrderNorOnRepeats) {
           timed(formatted("config {}", random() % 4), static_cast<double>(1 + random() % 100'000));
       if (random() % 5 == 0) taken.verdict = {Outcome::kWrong, 0, formatted("{}: row {} differs", name, i)};
       part.add_measurements(key, sample_provenance(), {taken});
-      crown(part, key, static_cast<int>(random() % 4), static_cast<double>(1 + random() % 2));
+      store_timed_winner(part, key, static_cast<int>(random() % 4), static_cast<double>(1 + random() % 2));
     }
   }
   // As an older tilehound stored them.
@@ -75,19 +80,61 @@ TEST(Merge, DependsNeitherOnOrderNorOnRepeats) {
   EXPECT_EQ(content_of(folder / "b.db"), expected);
 }
 
-TEST(Merge, KeepsTheFasterWinnerUnlessItsSourceIsStale) {
-  const TempFolder folder;
-  Database own(folder / "own.db", kWrite);
-  Database other(folder / "other.db", kWrite);
-  crown(own, sample_key(0), 0, 10);
-  crown(other, sample_key(0), 1, 9);
-  crown(own, sample_key(1), 2, 10, builtin_families()[0]->headers->hash);
-  crown(other, sample_key(1), 3, 9);
+TEST(Merge, KeepsTheFasterWinnerOfAnyFamilyUnlessItsSourceHasChanged) {
+  const Family& builtin = *builtin_families()[0];
+  struct Case {
+    std::string family, source;
+    double us;
+    bool beats_builtin_at_10_us;
+  };
+  for (const auto& [family, source, us, beats] : {Case{"adopted", "its own", 5, true},
+                                                  {"adopted", "its own", 15, false},
+                                                  {builtin.name + "_2", "its own", 5, true},
+                                                  {builtin.name, builtin.headers->hash, 5, true},
+                                                  {builtin.name, "an earlier release's", 5, false}}) {
+    const TempFolder folder;
+    Database first(folder / "first.db", kWrite);
+    Database second(folder / "second.db", kWrite);
+    for (const int key : {0, 1}) {
+      store_timed_winner(key == 0 ? first : second, sample_key(key), 0, 10, builtin.name,
+                         builtin.headers->hash);
+      store_timed_winner(key == 0 ? second : first, sample_key(key), 1, us, family, source);
+    }
+    EXPECT_EQ(first.merge(second).winners, 1);
+    for (const Winner& winner : first.winners()) {
+      EXPECT_EQ(winner.comparison.us, beats ? us : 10) << family << " from " << source;
+      EXPECT_EQ(winner.comparison.baselines.at(1).recipe, "recipe");
+    }
+  }
+}
 
-  EXPECT_EQ(own.merge(other).winners, 1);
-  EXPECT_EQ(own.winner(sample_key(0)).value().config, "config 1");
-  EXPECT_EQ(own.winner(sample_key(0)).value().comparison.baselines.at(1).recipe, "recipe");
-  EXPECT_EQ(own.winner(sample_key(1)).value().config, "config 2");
+TEST(Merge, ADatabaseWithAnySectorZeroedIsRefusedOrArrivesWhole) {
+  constexpr size_t kSector = 512;
+  const TempFolder folder;
+  {
+    Database sound(folder / "sound.db", kWrite);
+    for (int key = 0; key < 2; ++key) {
+      std::vector<Measurement> batch{{"spills", "source", {Outcome::kUnfit, 0, std::string(2000, 'r')}}};
+      for (int i = 1; i < 64; ++i) batch.push_back(timed(formatted("config {:40}", i), i + 0.5));
+      sound.add_measurements(sample_key(key), {sample_provenance().versions, std::string(2000, 'c')}, batch);
+      store_winner(sound, sample_key(key), 0);
+    }
+  }
+  const std::string bytes = read_file(folder / "sound.db");
+  const std::string expected = content_of(folder / "sound.db");
+  for (size_t offset = 0; offset < bytes.size(); offset += kSector) {
+    const std::string damaged = std::string(bytes).replace(offset, kSector, kSector, '\0');
+    if (damaged == bytes) continue;
+    const TempFolder attempt;
+    try {
+      const Database source(attempt.write("damaged.db", damaged), kRead);
+      Database(attempt / "merged.db", kWrite).merge(source);
+    } catch (const Error& error) {
+      EXPECT_NE(std::string(error.what()).find("damaged.db"), std::string::npos) << error.what();
+      continue;
+    }
+    EXPECT_TRUE(content_of(attempt / "merged.db") == expected) << "at byte " << offset;
+  }
 }
 
 TEST(Merge, ADamagedKernelLeavesTheDatabaseAsItWas) {
@@ -95,7 +142,7 @@ TEST(Merge, ADamagedKernelLeavesTheDatabaseAsItWas) {
   Database own(folder / "own.db", kWrite);
   Database other(folder / "other.db", kWrite);
   other.add_measurements(sample_key(0), sample_provenance(), {timed("config 0", 1)});
-  crown(other, sample_key(0), 0, 1);
+  store_timed_winner(other, sample_key(0), 0, 1);
   run_sql(folder / "other.db", "UPDATE cubins SET image = 'x'");
   EXPECT_TRUE(fails_with(Cause::kStorage, "other.db", [&] { own.merge(other); }));
   EXPECT_TRUE(own.measured_keys().empty());
