@@ -358,6 +358,7 @@ class Parser {
 
     if (database_ == "" || pack_ == "" || record_ == "") fail(Cause::kBadInput, "a file's name is empty");
     arguments_.database = database_ ? std::filesystem::path(*database_) : db::default_path();
+    arguments_.database_given = database_.has_value();
     arguments_.pack = pack_.value_or("");
     arguments_.record = record_.value_or("");
     arguments_.report = report_.value_or("");

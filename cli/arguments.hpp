@@ -21,6 +21,7 @@ struct Arguments {
   std::string command_line;                     // Quoted as a shell would need it.
   Format format = Format::kTable;
   std::filesystem::path database;
+  bool database_given = false;  // By --db.
 
   std::vector<std::string> sources;
   sources::Options source_options;

@@ -1,4 +1,4 @@
-// db list and db export.
+// db list, db merge and db export.
 #include <algorithm>
 #include <set>
 
@@ -11,6 +11,20 @@
 
 namespace tilehound::cli {
 namespace {
+
+bool is_replayed(const db::Winner& winner) { return db::is_replay(winner.key.gpu); }
+
+// The objective, the GPU, and whether the times were taken there.
+Row stored_target_row(const db::Winner& winner) {
+  Row row = target_row(parse_objective(winner.key.objective), winner.key.gpu);
+  row.emplace_back("status", is_replayed(winner) ? "replayed" : "measured");
+  return row;
+}
+
+std::string stored_target_text(const db::Winner& winner) {
+  return formatted("{}, mode {}{}", winner.key.gpu, objective_text(parse_objective(winner.key.objective)),
+                   is_replayed(winner) ? " (replayed, not measured)" : "");
+}
 
 Listing winners_listing(const std::vector<db::Winner>& winners) {
   std::vector<std::string> baselines;
@@ -130,12 +144,46 @@ Exit list_command(const Arguments& arguments) {
   return exit_status(workload, Exit::kDone);
 }
 
+Exit merge_command(const Arguments& arguments) {
+  using Contents = db::Database::Contents;
+  // Every file is checked before anything is written.
+  std::map<Contents, std::string> examples;
+  for (const std::string& file : arguments.search.files) {
+    const db::Database source(file, db::Database::Access::kRead);
+    source.check_cubins();
+    examples[source.contents()] = file;
+    if (source.contents() == Contents::kMeasured && std::ranges::any_of(source.winners(), is_replayed))
+      note(formatted("{} has replayed results among its measured ones; they are not merged", file));
+  }
+  if (examples.contains(Contents::kMeasured) && examples.contains(Contents::kReplayed)) {
+    fail(Cause::kBadInput,
+         "{} holds measured results and {} replayed ones, which never mix; merge them apart",
+         examples[Contents::kMeasured], examples[Contents::kReplayed]);
+  }
+  db::Database database(arguments.database, db::Database::Access::kWrite);
+
+  constexpr auto kRight = Listing::Column::kRight;
+  Listing listing{.columns = {{"file"}, {"new measurements", kRight}, {"new winners", kRight}}};
+  for (const std::string& file : arguments.search.files) {
+    const auto [measurements, winners] = database.merge(db::Database(file, db::Database::Access::kRead));
+    listing.lines.push_back({file, std::to_string(measurements), std::to_string(winners)});
+    listing.rows.push_back({{"file", file},
+                            {"measurements", static_cast<int64_t>(measurements)},
+                            {"winners", static_cast<int64_t>(winners)}});
+  }
+  listing.summary = {formatted("{} has {}.", arguments.database.string(), winner_count_text(database))};
+  print(listing, arguments.format);
+  return Exit::kDone;
+}
+
 Exit export_command(const Arguments& arguments) {
   const sources::Workload workload = read_workload(arguments);
   if (!arguments.sources.empty() && workload.entries.empty()) return nothing_to_do(workload, arguments);
   const auto database = open_existing(arguments);
   std::vector<db::Winner> winners;
   if (database) winners = selected_winners(*database, workload, arguments);
+  if (const size_t count = std::erase_if(winners, is_replayed))
+    note(formatted("leaving out {}: a replay makes no kernel", counted(count, "replayed winner")));
   if (winners.empty()) {
     fail(Cause::kUnavailable, "{} has no such winner to export; run `tilehound tune` first",
          arguments.database.string());

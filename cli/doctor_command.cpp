@@ -32,10 +32,9 @@ std::string database_description(const Arguments& arguments) {
   const std::string path = arguments.database.string();
   const auto database = open_existing(arguments);
   if (!database) fail(Cause::kUnavailable, "{} does not exist yet; `tilehound tune` creates it", path);
-  const std::vector<db::Winner> winners = database->winners();
-  for (const db::Winner& winner : winners) database->cubin(winner.cubin_hash);  // Throws if it is damaged.
+  database->check_cubins();
   return formatted("{}: a {} with {}", path, database->is_pack() ? "pack" : "database",
-                   counted(winners.size(), "winner"));
+                   winner_count_text(*database));
 }
 
 std::string families_description() {

@@ -12,6 +12,7 @@
 #include "listings.hpp"
 #include "report_page.hpp"
 #include "search/bench.hpp"
+#include "search/repair.hpp"
 #include "search/replay.hpp"
 #include "search/tune.hpp"
 
@@ -102,21 +103,44 @@ std::vector<std::unique_ptr<referee::Referee>> start_referees(const Arguments& a
   return referees;
 }
 
-void add_reward_summary(const std::vector<Report>& reports, const Arguments& arguments, Listing& listing) {
+// How tune and bench end.
+Exit conclude_timing(const std::vector<Report>& reports, const sources::Workload& workload,
+                     const referee::Referee& referee, const Arguments& arguments,
+                     const std::string& last_line = "") {
+  const Target target{referee.device(), arguments.objective_or_default()};
+  const Versions versions = versions_for(reports, referee.versions());
+  Listing listing = measured_listing(reports, target, versions.vendor);
   const std::optional<search::Reward>& reward = arguments.search.reward;
   if (const std::optional<double> gain = reward ? overall_speedup(*reward, reports) : std::nullopt) {
-    listing.summary.push_back(formatted("By the reward, {}: {:.3f}x.",
-                                        reward->aggregate == search::Aggregate::kWorst
-                                            ? "the worst speedup"
-                                            : "the speedup of the weighted time",
-                                        *gain));
+    const bool worst = reward->aggregate == search::Aggregate::kWorst;
+    listing.summary.push_back(formatted("By the reward, the {}: {:.3f}x.",
+                                        worst ? "worst speedup" : "speedup of the weighted time", *gain));
+  }
+  if (!last_line.empty()) listing.summary.push_back(last_line);
+  const Exit status = conclude(reports, listing, arguments);
+  write_report(reports, workload, target, versions, arguments);
+  return status;
+}
+
+// Also refuses a database that tuning would refuse, when there is no GPU to tune on.
+void repair_database(const Arguments& arguments) {
+  std::vector<db::Winner> damaged;
+  if (const auto database = open_existing(arguments)) damaged = database->damaged_winners();
+  if (damaged.empty()) return;
+  db::Database database(arguments.database, db::Database::Access::kWrite);
+  for (const db::Winner& winner : damaged) {
+    const char* outcome =
+        search::repair(winner, database)
+            ? "it was compiled again"
+            : "it cannot be compiled again here, so the problem has no winner until it is tuned";
+    note(formatted("the kernel for {} on {}, mode {}, was damaged; {}", winner.key.problem, winner.key.gpu,
+                   winner.key.objective, outcome));
   }
 }
 
-Exit tune_without_gpu(const sources::Workload& workload, const Arguments& arguments) {
-  const search::TuneOptions options = tune_options(arguments);
+Exit tune_without_gpu(const sources::Workload& workload, const search::TuneOptions& options,
+                      const Arguments& arguments) {
   const Target target{device_to_predict_for(arguments), options.objective};
-  open_existing(arguments);  // A database that tuning would refuse is refused here too.
   note(formatted("no GPU ({}); ranking and compiling kernels for {}, with predicted times", why_no_gpu(),
                  target.device.name));
 
@@ -128,32 +152,28 @@ Exit tune_without_gpu(const sources::Workload& workload, const Arguments& argume
   return status;
 }
 
-Exit tune_on_gpu(const sources::Workload& workload, const Arguments& arguments) {
+Exit tune_with_referees(const sources::Workload& workload, const search::TuneOptions& options,
+                        const Arguments& arguments) {
+  const bool replay = !arguments.search.replay.empty();
   if (!arguments.gpu.empty()) {
-    note(formatted("there is a GPU to measure on, so --gpu ({}) has no effect",
-                   gpu::named_device(arguments.gpu).name));
+    note(formatted("the times are {}, so --gpu ({}) has no effect",
+                   replay ? "a table's" : "this machine's GPU's", gpu::named_device(arguments.gpu).name));
   }
-  const search::TuneOptions options = tune_options(arguments);
-  db::Database database(arguments.database, db::Database::Access::kWrite);
   const auto owned = start_referees(arguments);
   std::vector<referee::Referee*> referees(owned.size());
   std::ranges::transform(owned, referees.begin(), [](const auto& each) { return each.get(); });
-  const referee::Referee* referee = referees[0];
+  // The usual database is the one that is served from.
+  const bool stored = !replay || arguments.database_given;
+  db::Database database =
+      stored ? db::Database(arguments.database, db::Database::Access::kWrite) : db::Database();
 
   jit::CompilePool pool(arguments.jobs);
   search::Host host = console_host("tuning", pool);
-  if (!arguments.search.replay.empty()) search::skip_compiling(host);
+  if (replay) search::skip_compiling(host);
   const std::vector<Report> reports = search::tune(workload.entries, options, referees, database, host);
-  Listing listing = measured_listing(reports, {referee->device(), options.objective},
-                                     versions_for(reports, referee->versions()).vendor);
-  if (const std::filesystem::path& table = arguments.search.replay; !table.empty())
-    listing.summary = {formatted("Every time is replayed from {}. Nothing was run.", table.string())};
-  add_reward_summary(reports, arguments, listing);
-  listing.summary.push_back(formatted("Winners and measurements are in {}.", arguments.database.string()));
-  const Exit status = conclude(reports, listing, arguments);
-  write_report(reports, workload, {referee->device(), options.objective},
-               versions_for(reports, referee->versions()), arguments);
-  return status;
+  return conclude_timing(reports, workload, *referees[0], arguments,
+                         stored ? formatted("The results are in {}.", arguments.database.string())
+                                : "Nothing was stored; --db FILE keeps a replay's results.");
 }
 
 // The first reports are of `winners`. The rest are of problems that have none.
@@ -184,11 +204,13 @@ Listing verified_listing(const std::vector<Report>& reports, const std::vector<d
 Exit tune_command(const Arguments& arguments) {
   const sources::Workload workload = read_workload(arguments);
   if (workload.entries.empty()) return nothing_to_do(workload, arguments);
-  if (!arguments.search.replay.empty()) return exit_status(workload, tune_on_gpu(workload, arguments));
-  jit::compiler_version();  // A missing compiler is one error, not one for each problem.
-  const bool has_gpu = why_no_gpu().empty();
-  return exit_status(workload,
-                     has_gpu ? tune_on_gpu(workload, arguments) : tune_without_gpu(workload, arguments));
+  const search::TuneOptions options = tune_options(arguments);
+  if (arguments.search.replay.empty()) {
+    jit::compiler_version();  // A missing compiler is one error, not one for each problem.
+    repair_database(arguments);
+    if (!gpu::gpu_present()) return exit_status(workload, tune_without_gpu(workload, options, arguments));
+  }
+  return exit_status(workload, tune_with_referees(workload, options, arguments));
 }
 
 Exit bench_command(const Arguments& arguments) {
@@ -204,13 +226,7 @@ Exit bench_command(const Arguments& arguments) {
   jit::CompilePool pool(arguments.jobs);
   const std::vector<Report> reports =
       search::bench(workload.entries, options, *referee, database.get(), console_host("measuring", pool));
-  Listing listing = measured_listing(reports, {referee->device(), options.objective},
-                                     versions_for(reports, referee->versions()).vendor);
-  add_reward_summary(reports, arguments, listing);
-  const Exit status = conclude(reports, listing, arguments);
-  write_report(reports, workload, {referee->device(), options.objective},
-               versions_for(reports, referee->versions()), arguments);
-  return exit_status(workload, status);
+  return exit_status(workload, conclude_timing(reports, workload, *referee, arguments));
 }
 
 Exit verify_command(const Arguments& arguments) {

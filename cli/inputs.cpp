@@ -108,6 +108,15 @@ std::unique_ptr<db::Database> open_existing(const Arguments& arguments) {
   return std::make_unique<db::Database>(arguments.database, db::Database::Access::kRead);
 }
 
+std::string winner_count_text(const db::Database& database) {
+  const std::vector<db::Winner> winners = database.winners();
+  const size_t replayed =
+      std::ranges::count_if(winners, [](const db::Winner& each) { return db::is_replay(each.key.gpu); });
+  const std::string measured = counted(winners.size() - replayed, "winner");
+  if (replayed == 0) return measured;
+  return (replayed == winners.size() ? "" : measured + " and ") + counted(replayed, "replayed winner");
+}
+
 std::vector<db::Winner> selected_winners(const db::Database& database, const sources::Workload& workload,
                                          const Arguments& arguments) {
   std::set<std::string> problems;

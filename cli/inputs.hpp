@@ -36,6 +36,9 @@ gpu::Device device_to_predict_for(const Arguments& arguments);
 // For reading. Null if the file is missing or empty.
 std::unique_ptr<db::Database> open_existing(const Arguments& arguments);
 
+// "5 winners", "2 replayed winners"
+std::string winner_count_text(const db::Database& database);
+
 // The winners that SOURCE, --mode, --gap and --gpu leave.
 std::vector<db::Winner> selected_winners(const db::Database& database, const sources::Workload& workload,
                                          const Arguments& arguments);

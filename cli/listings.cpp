@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/format.hpp"
+#include "db/database.hpp"
 
 namespace tilehound::cli {
 namespace {
@@ -51,11 +52,10 @@ std::string limit_share(const Report& report, double us, const gpu::Device& devi
 
 // "3 measured, 1 failed"
 std::string status_counts(const std::vector<Report>& reports) {
-  constexpr std::pair<Status, const char*> kPhrases[] = {{Status::kMeasured, "measured"},
-                                                         {Status::kStored, "tuned earlier"},
-                                                         {Status::kPredicted, "predicted"},
-                                                         {Status::kFailed, "failed"},
-                                                         {Status::kNotReached, "not reached"}};
+  constexpr std::pair<Status, const char*> kPhrases[] = {
+      {Status::kMeasured, "measured"}, {Status::kStored, "tuned earlier"},
+      {Status::kReplayed, "replayed"}, {Status::kPredicted, "predicted"},
+      {Status::kFailed, "failed"},     {Status::kNotReached, "not reached"}};
   std::vector<std::string> parts;
   for (const auto& [status, phrase] : kPhrases) {
     const auto count = std::ranges::count(reports, status, &Report::status);
@@ -128,6 +128,8 @@ std::string status_name(Status status) {
       return "measured";
     case Status::kStored:
       return "stored";
+    case Status::kReplayed:
+      return "replayed";
     case Status::kPredicted:
       return "predicted";
     case Status::kVerified:
@@ -204,6 +206,8 @@ Listing measured_listing(const std::vector<Report>& reports, const Target& targe
   const search::Summary summary = search::summarize(reports);
   if (summary.compared > 0) {
     add_speedup_summary(summary, vendor, listing.summary);
+  } else if (db::is_replay(target.device.name)) {
+    listing.summary.emplace_back("Every time is replayed from a table. Nothing was run or checked.");
   } else if (vendor.empty()) {
     listing.summary.emplace_back("No baseline is installed; `tilehound doctor` says how to get one.");
   }

@@ -156,18 +156,18 @@ std::string roofline_figure(const std::vector<search::Report>& reports, const gp
 
   std::string shapes = roofline_axes(x, y) + svg_line(x.start, y(roof_at_left), x(ridge), y(roof), "roof") +
                        svg_line(x(ridge), y(roof), x.end, y(roof), "roof");
-  bool predicted = false;
+  std::string kind;  // Of times that were not measured.
   bool compared = false;
   for (const auto& [report, intensity, teraflops] : points) {
-    const bool is_predicted = report->status == search::Status::kPredicted;
-    predicted |= is_predicted;
+    if (report->status == search::Status::kPredicted || report->status == search::Status::kReplayed)
+      kind = status_name(report->status);
     compared |= speedup(report->comparison) > 0;
     shapes += formatted(
         R"(<circle cx="{:.1f}" cy="{:.1f}" r="4.5" class="{}"><title>{}: {:.3g} TFLOP/s{}</title></circle>)",
-        x(intensity), y(teraflops), is_predicted ? "guess" : verdict_class(report->comparison),
-        escape_html(report->entry.problem->label()), teraflops, is_predicted ? ", predicted" : "");
+        x(intensity), y(teraflops), kind.empty() ? verdict_class(report->comparison) : "guess",
+        escape_html(report->entry.problem->label()), teraflops, kind.empty() ? "" : ", " + kind);
   }
-  return svg_figure(predicted ? "Roofline (predicted)" : "Roofline", 440, shapes,
+  return svg_figure(kind.empty() ? "Roofline" : formatted("Roofline ({})", kind), 440, shapes,
                     formatted("Each dot is tilehound's kernel for one problem. The line is what this GPU "
                               "sustains: {:.2f} TB/s and {:.0f} TFLOP/s. {}",
                               device.sustained_bandwidth / 1e12, roof, compared ? kVerdictKey : ""));

@@ -5,6 +5,7 @@
 #include <cmath>
 
 #include "base/format.hpp"
+#include "db/database.hpp"
 #include "listings.hpp"
 #include "report_assets.hpp"
 #include "report_charts.hpp"
@@ -18,6 +19,12 @@ std::string time_text(double us) {
 }
 
 double calls_of(const search::Report& report) { return static_cast<double>(report.entry.calls); }
+
+// What the times are if they were not measured, "predicted" or "replayed"; else empty.
+std::string unmeasured(const PageContent& content) {
+  if (db::is_replay(content.target.device.name)) return "replayed";
+  return content.versions ? "" : "predicted";
+}
 
 // "GEMM and attention"
 std::string operations_title(const PageContent& content) {
@@ -79,12 +86,14 @@ std::string headline(const PageContent& content) {
   } else {
     double total = 0;
     for (const search::Report& report : content.reports) total += calls_of(report) * own_us(report);
+    const std::string kind = unmeasured(content);
     if (total > 0)
       cards = card(time_text(total), formatted("the workload's {} time{}", operations_title(content),
-                                               content.versions ? "" : ", predicted"));
-    notice = content.versions ? "No problem was compared with a baseline, so there are no speedups."
-                              : "<b>Nothing here was measured.</b> There was no GPU, so every time is "
-                                "predicted by the cost model, and there are no speedups.";
+                                               kind.empty() ? "" : ", " + kind));
+    notice = kind.empty()
+                 ? "No problem was compared with a baseline, so there are no speedups."
+                 : formatted("<b>Nothing here was measured.</b> Every time is {}, and there are no speedups.",
+                             kind);
   }
   if (const std::optional<GpuTime>& trace = content.gpu_time) {
     cards += card(formatted("{:.0f}%", 100 * trace->gemm_us / trace->all_us),
@@ -136,9 +145,10 @@ std::string status_cell(const search::Report& report) {
 
 std::string problem_table(const PageContent& content) {
   constexpr auto kNumber = Listing::Column::kRight;
-  const bool measured = content.versions.has_value();
+  const std::string kind = unmeasured(content);
+  const bool measured = kind.empty();
   std::vector<Listing::Column> columns{
-      {"problem"}, {"calls", kNumber}, {measured ? "tilehound µs" : "predicted µs", kNumber}};
+      {"problem"}, {"calls", kNumber}, {measured ? "tilehound µs" : kind + " µs", kNumber}};
   if (measured) {
     columns.insert(columns.end(), {{"baseline µs", kNumber},
                                    {"baseline"},
@@ -146,7 +156,7 @@ std::string problem_table(const PageContent& content) {
                                    {"noise", kNumber},
                                    {"saved µs", kNumber}});
   }
-  columns.insert(columns.end(), {{measured ? "of limit" : "predicted of limit", kNumber}, {"kernel"}});
+  columns.insert(columns.end(), {{measured ? "of limit" : kind + " of limit", kNumber}, {"kernel"}});
 
   std::string rows;
   for (const search::Report& report : content.reports) {
@@ -183,7 +193,9 @@ std::string_view mode_meaning(Mode mode) {
 std::string method(const PageContent& content) {
   std::vector<std::string> points{formatted("<b>Mode {}:</b> {}.", objective_text(content.target.objective),
                                             mode_meaning(content.target.objective.mode))};
-  if (const std::optional<Versions>& versions = content.versions) {
+  if (db::is_replay(content.target.device.name)) {
+    points.emplace_back("<b>Times</b> are replayed from a table. No kernel was compiled, run or checked.");
+  } else if (const std::optional<Versions>& versions = content.versions) {
     points.emplace_back(
         "<b>Times</b> are medians of interleaved rounds on normally distributed data, taken afresh once the "
         "kernel was chosen and had passed its checks. Those marked “stored” are from an earlier run.");
@@ -201,7 +213,8 @@ std::string method(const PageContent& content) {
                    versions->vendor.empty() ? "no baseline library" : escape_html(versions->vendor))});
   } else {
     points.emplace_back(
-        "<b>Times</b> are the cost model's. The kernels were compiled, but never run or checked.");
+        "<b>Times</b> are the cost model's, as there was no GPU. The kernels were compiled, but never run or "
+        "checked.");
   }
   points.emplace_back(
       "<b>The limit</b> is the time at the GPU's sustained arithmetic or memory rate, plus 1 µs for a "
@@ -212,7 +225,8 @@ std::string method(const PageContent& content) {
 }  // namespace
 
 std::string report_page(const PageContent& content) {
-  std::string title = formatted("{}{} performance on {}", content.versions ? "" : "Predicted ",
+  const std::string kind = unmeasured(content);
+  std::string title = formatted("{}{} performance on {}", kind.empty() ? "" : kind + " ",
                                 operations_title(content), escape_html(content.target.device.name));
   title.front() = static_cast<char>(std::toupper(title.front()));
   return formatted(R"(<!DOCTYPE html>

@@ -1,4 +1,3 @@
-// train and db merge.
 #include <set>
 
 #include "base/error.hpp"
@@ -111,27 +110,6 @@ Exit train_command(const Arguments& arguments) {
                                    : "Nothing was learnt.");
   print(listing, arguments.format);
   return exit_status(workload, learnt && !interrupted() ? Exit::kDone : Exit::kFailed);
-}
-
-Exit merge_command(const Arguments& arguments) {
-  // A file that cannot be read is refused before anything is written.
-  for (const std::string& file : arguments.search.files)
-    db::Database(file, db::Database::Access::kRead).is_pack();
-  db::Database database(arguments.database, db::Database::Access::kWrite);
-
-  constexpr auto kRight = Listing::Column::kRight;
-  Listing listing{.columns = {{"file"}, {"new measurements", kRight}, {"new winners", kRight}}};
-  for (const std::string& file : arguments.search.files) {
-    const auto [measurements, winners] = database.merge(db::Database(file, db::Database::Access::kRead));
-    listing.lines.push_back({file, std::to_string(measurements), std::to_string(winners)});
-    listing.rows.push_back({{"file", file},
-                            {"measurements", static_cast<int64_t>(measurements)},
-                            {"winners", static_cast<int64_t>(winners)}});
-  }
-  listing.summary = {
-      formatted("{} has {}.", arguments.database.string(), counted(database.winners().size(), "winner"))};
-  print(listing, arguments.format);
-  return Exit::kDone;
 }
 
 }  // namespace tilehound::cli

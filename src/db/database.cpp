@@ -38,6 +38,18 @@ int64_t find_key(Connection& sql, const Key& key) {
   return sql.integer(kSelectKey, key.problem, key.gpu, key.objective);
 }
 
+Database::Contents contents_of(Connection& sql) {
+  if (sql.integer("SELECT 1 FROM keys WHERE instr(gpu, ?) != 1", kReplayPrefix) != 0)
+    return Database::Contents::kMeasured;
+  return sql.integer("SELECT 1 FROM keys") != 0 ? Database::Contents::kReplayed : Database::Contents::kEmpty;
+}
+
+void require_same_kind(Connection& sql, bool replayed) {
+  if (contents_of(sql) != (replayed ? Database::Contents::kMeasured : Database::Contents::kReplayed)) return;
+  fail(Cause::kStorage, "{} holds {} results, which never mix with {} ones; name another database",
+       sql.name(), replayed ? "measured" : "replayed", replayed ? "replayed" : "measured");
+}
+
 int64_t intern_key(Connection& sql, const Key& key) {
   return intern(sql, kSelectKey, "INSERT INTO keys VALUES (NULL, ?, ?, ?)", key.problem, key.gpu,
                 key.objective);
@@ -64,12 +76,29 @@ void write_cubin(Connection& sql, const jit::Cubin& cubin) {
       cubin.hash, Blob{cubin.image});
 }
 
-jit::CubinPtr read_cubin(Connection& sql, const std::string& hash) {
+// Null if it is missing, or does not match its hash.
+jit::CubinPtr sound_cubin(Connection& sql, const std::string& hash) {
   Rows rows = sql.query("SELECT image FROM cubins WHERE hash = ?", hash);
-  if (!rows.next()) fail(Cause::kStorage, "{} has no kernel {}; tune again", sql.name(), hash);
-  jit::CubinPtr cubin = jit::make_cubin(rows.text(0));
-  if (cubin->hash != hash) sql.fail_damaged(formatted("kernel {} does not match its hash", hash));
-  return cubin;
+  const jit::CubinPtr cubin = rows.next() ? jit::make_cubin(rows.text(0)) : nullptr;
+  return cubin && cubin->hash == hash ? cubin : nullptr;
+}
+
+jit::CubinPtr read_cubin(Connection& sql, const std::string& hash) {
+  if (jit::CubinPtr cubin = sound_cubin(sql, hash)) return cubin;
+  fail(Cause::kStorage,
+       "{} has a damaged or missing kernel, {}; `tilehound tune` repairs a database, and `db export` makes a "
+       "pack again",
+       sql.name(), hash);
+}
+
+void read_every_cubin(Connection& sql) {
+  Rows hashes = sql.query("SELECT cubin_hash FROM winners UNION SELECT cubin_hash FROM general_kernels");
+  while (hashes.next()) read_cubin(sql, hashes.text(0));
+}
+
+void drop_cubin_if_unused(Connection& sql, const std::string& hash) {
+  sql.run("DELETE FROM cubins WHERE hash = ?1 AND NOT EXISTS (SELECT 1 FROM winners WHERE cubin_hash = ?1)",
+          hash);
 }
 
 void write_winner(Connection& sql, const Winner& winner, const jit::Cubin& cubin, double stored_at) {
@@ -121,13 +150,10 @@ std::vector<Winner> read_winners(Connection& sql, Rows keys) {
 void replace_winner(Connection& sql, const Winner& winner, const jit::Cubin& cubin, double stored_at) {
   const std::optional<Winner> previous = read_winner(sql, find_key(sql, winner.key));
   write_winner(sql, winner, cubin, stored_at);
-  if (previous) {
-    sql.run("DELETE FROM cubins WHERE hash = ?1 AND NOT EXISTS (SELECT 1 FROM winners WHERE cubin_hash = ?1)",
-            previous->cubin_hash);
-  }
+  if (previous) drop_cubin_if_unused(sql, previous->cubin_hash);
 }
 
-size_t merge_measurements(Connection& from, Connection& to) {
+size_t merge_measurements(Connection& from, Connection& to, bool replayed) {
   Rows rows = from.query(
       "SELECT problem, gpu, objective, config, source_hash, driver, compiler, vendor, command, outcome, us, "
       "reason, stored_at FROM measurements JOIN keys ON keys.id = key_id JOIN configs ON configs.id = "
@@ -135,6 +161,7 @@ size_t merge_measurements(Connection& from, Connection& to) {
       "JOIN provenances ON provenances.id = provenance_id");
   size_t added = 0;
   while (rows.next()) {
+    if (is_replay(rows.text(1)) != replayed) continue;
     const int64_t key = intern_key(to, {rows.text(0), rows.text(1), rows.text(2)});
     const int64_t config = intern_config(to, rows.text(3), rows.text(4));
     const int64_t provenance =
@@ -173,9 +200,10 @@ auto precedence(const Winner& winner, double stored_at) {
                     winner.cubin_hash, winner.provenance.command, winner.comparison.noise);
 }
 
-size_t merge_winners(Connection& from, Connection& to) {
+size_t merge_winners(Connection& from, Connection& to, bool replayed) {
   size_t taken = 0;
   for (const Winner& offered : read_winners(from, from.query("SELECT key_id FROM winners"))) {
+    if (is_replay(offered.key.gpu) != replayed) continue;
     const double stored_at = time_of_winner(from, find_key(from, offered.key));
     const int64_t key = find_key(to, offered.key);
     const std::optional<Winner> held = read_winner(to, key);
@@ -215,14 +243,19 @@ Database::Database(const std::filesystem::path& path, Access access)
     : state_(new State{path, access,
                        access == Access::kWrite ? open_for_writing(path) : open_for_reading(path)}) {}
 
+Database::Database() : state_(new State{{}, Access::kWrite, {database_in_memory()}}) {}
+
 Database::~Database() = default;
 
 bool Database::is_pack() const { return state_->file.pack; }
+
+Database::Contents Database::contents() const { return state_->read(contents_of); }
 
 void Database::add_measurements(const Key& key, const Provenance& provenance,
                                 const std::vector<Measurement>& batch) {
   if (batch.empty()) return;
   state_->write([&](Connection& sql) {
+    require_same_kind(sql, is_replay(key.gpu));
     const int64_t key_id = intern_key(sql, key);
     const int64_t provenance_id = intern_provenance(sql, provenance);
     Rows latest = sql.query("SELECT max(stored_at) FROM measurements WHERE key_id = ?", key_id);
@@ -274,7 +307,21 @@ std::vector<std::pair<Key, Versions>> Database::measured_keys() const {
 }
 
 void Database::set_winner(const Winner& winner, const jit::Cubin& cubin) {
-  state_->write([&](Connection& sql) { replace_winner(sql, winner, cubin, seconds_now()); });
+  state_->write([&](Connection& sql) {
+    require_same_kind(sql, is_replay(winner.key.gpu));
+    replace_winner(sql, winner, cubin, seconds_now());
+  });
+}
+
+void Database::remove_winner(const Key& key) {
+  state_->write([&](Connection& sql) {
+    const int64_t key_id = find_key(sql, key);
+    const std::optional<Winner> winner = read_winner(sql, key_id);
+    if (!winner) return;
+    sql.run("DELETE FROM baselines WHERE key_id = ?", key_id);
+    sql.run("DELETE FROM winners WHERE key_id = ?", key_id);
+    drop_cubin_if_unused(sql, winner->cubin_hash);
+  });
 }
 
 Database::Merged Database::merge(const Database& other) {
@@ -282,7 +329,14 @@ Database::Merged Database::merge(const Database& other) {
   if (std::error_code error; std::filesystem::equivalent(other.state_->path, state_->path, error))
     return merged;
   other.state_->read([&](Connection& from) {
-    state_->write([&](Connection& to) { merged = {merge_measurements(from, to), merge_winners(from, to)}; });
+    const Contents offered = contents_of(from);
+    if (offered == Contents::kEmpty) return;
+    const bool replayed = offered == Contents::kReplayed;
+    read_every_cubin(from);
+    state_->write([&](Connection& to) {
+      require_same_kind(to, replayed);
+      merged = {merge_measurements(from, to, replayed), merge_winners(from, to, replayed)};
+    });
   });
   return merged;
 }
@@ -299,6 +353,17 @@ std::vector<Winner> Database::winners() const {
 
 jit::CubinPtr Database::cubin(const std::string& hash) const {
   return state_->read([&](Connection& sql) { return read_cubin(sql, hash); });
+}
+
+void Database::check_cubins() const { state_->read(read_every_cubin); }
+
+std::vector<Winner> Database::damaged_winners() const {
+  return state_->read([](Connection& sql) {
+    std::vector<Winner> winners = read_winners(sql, sql.query("SELECT key_id FROM winners"));
+    std::erase_if(winners,
+                  [&](const Winner& winner) { return sound_cubin(sql, winner.cubin_hash) != nullptr; });
+    return winners;
+  });
 }
 
 Snapshot Database::snapshot(const std::string& gpu) const {
@@ -340,6 +405,8 @@ void Database::export_pack(const std::filesystem::path& path, const std::vector<
       fail(Cause::kBadInput, "a pack holds one objective, but these winners have {} and {}; choose one",
            winners.front().key.objective, winner.key.objective);
     }
+    if (is_replay(winner.key.gpu))
+      fail(Cause::kBadInput, "a pack cannot hold a replayed winner, which has no kernel");
     winner.provenance.command.clear();
     write_winner(pack, winner, *cubin(winner.cubin_hash), /*stored_at=*/0);
   }

@@ -6,6 +6,7 @@
 #include <memory>
 #include <optional>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "jit/program.hpp"
@@ -18,6 +19,10 @@ struct Key {
   std::string gpu;        // Device::name
   std::string objective;  // to_string(Objective)
 };
+
+// A replay's rows are stored under this prefix to the GPU's name, so no runtime takes them.
+constexpr std::string_view kReplayPrefix = "replay of ";
+inline bool is_replay(std::string_view gpu) { return gpu.starts_with(kReplayPrefix); }
 
 // How a result came about.
 struct Provenance {
@@ -63,9 +68,15 @@ class Database {
   enum class Access { kRead, kWrite };  // Only kWrite creates a missing file.
 
   Database(const std::filesystem::path& path, Access access);
+  Database();  // In memory, and empty.
   ~Database();
 
   bool is_pack() const;
+
+  // A database holds measured rows or replayed ones, and refuses to store the other kind. One in which
+  // release 0.1 put both counts as measured.
+  enum class Contents { kEmpty, kMeasured, kReplayed };
+  Contents contents() const;
 
   void add_measurements(const Key& key, const Provenance& provenance, const std::vector<Measurement>& batch);
   // The latest for each config and source hash, among those taken with `versions`.
@@ -75,26 +86,31 @@ class Database {
 
   // Replaces the key's winner.
   void set_winner(const Winner& winner, const jit::Cubin& cubin);
+  void remove_winner(const Key& key);  // Its measurements stay.
   std::optional<Winner> winner(const Key& key) const;
   std::vector<Winner> winners() const;
 
   // Throws if it is missing, or does not match its hash.
   jit::CubinPtr cubin(const std::string& hash) const;
+  // The same check of every stored cubin.
+  void check_cubins() const;
+  // Those whose cubin would fail it.
+  std::vector<Winner> damaged_winners() const;
 
   Snapshot snapshot(const std::string& gpu) const;
 
-  // Adds what this database lacks of `other`, in one transaction. Of two winners the faster stays, unless
-  // it is of a built-in family whose source has changed since. The result depends neither on the order of
-  // merges nor on repeats.
+  // Adds what this database lacks of `other`, but no replayed rows from among measured ones, in one
+  // transaction. Of two winners the faster stays, unless it is of a built-in family whose source has changed
+  // since. The result depends neither on the order of merges nor on repeats.
   struct Merged {
     size_t measurements = 0;
     size_t winners = 0;
   };
   Merged merge(const Database& other);
 
-  // Writes a new pack, atomically. The winners are of this database, and share one objective. It replaces no
-  // file but another pack. Throws Cause::kBadInput for such a path, or for several objectives. Packs are
-  // handed on, so the tuning commands and their times stay behind.
+  // Writes a new pack, atomically. The winners are of this database, are measured, and share one objective.
+  // It replaces no file but another pack. Throws Cause::kBadInput for such a path, or for several objectives.
+  // Packs are handed on, so the tuning commands and their times stay behind.
   void export_pack(const std::filesystem::path& path, const std::vector<Winner>& winners,
                    const std::vector<GeneralKernel>& general) const;
 

@@ -249,6 +249,12 @@ File open_for_writing(const fs::path& path) {
   return {std::move(connection)};
 }
 
+Connection database_in_memory() {
+  Connection connection = Connection::in_memory("the database in memory");
+  create_tables(connection, kDatabaseId);
+  return connection;
+}
+
 Connection new_pack(const fs::path& path) {
   require_plain_file(path);
   if (std::error_code error; fs::exists(path, error)) {

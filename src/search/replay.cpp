@@ -4,6 +4,8 @@
 #include <cmath>
 
 #include "base/error.hpp"
+#include "base/hash.hpp"
+#include "db/database.hpp"
 
 namespace tilehound::search {
 namespace {
@@ -13,10 +15,22 @@ Verdict recorded_verdict(const Timing* timing) {
   return {.reason = timing == nullptr ? "the table lacks it" : "it was refused when the table was recorded"};
 }
 
+// It stands in the driver's place, so that a replay reuses only what came from the same times.
+std::string table_version(const Table& table) {
+  std::string text;
+  for (const Sheet& sheet : table.sheets) {
+    text += sheet.problem->text() + to_string(sheet.target.objective);
+    for (const Timing& timing : sheet.timings) {
+      text += formatted("{} {} {}\n", to_string(timing.config), timing.us, timing.fresh_us);
+    }
+  }
+  return "table " + content_hash(text);
+}
+
 class ReplayReferee final : public referee::Referee {
  public:
   explicit ReplayReferee(Table table) : table_(std::move(table)), device_(table_.sheets.at(0).target.device) {
-    device_.name = "replay of " + device_.name;
+    device_.name.insert(0, db::kReplayPrefix);
   }
 
   const gpu::Device& device() const override { return device_; }
@@ -69,7 +83,7 @@ class ReplayReferee final : public referee::Referee {
 
   Table table_;
   gpu::Device device_;
-  Versions versions_{"replay", "replay", ""};
+  Versions versions_{table_version(table_), "replay", ""};
 };
 
 struct Attempt {

@@ -7,11 +7,6 @@
 
 namespace tilehound::search {
 
-Report stored_report(const sources::Entry& entry, const db::Winner& winner) {
-  return {
-      .entry = entry, .status = Status::kStored, .config = winner.config, .comparison = winner.comparison};
-}
-
 void attempt(Report& report, const std::function<void()>& work) {
   try {
     work();

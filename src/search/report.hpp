@@ -5,7 +5,6 @@
 #include <string>
 #include <vector>
 
-#include "db/database.hpp"
 #include "ops/result.hpp"
 #include "sources/sources.hpp"
 
@@ -14,6 +13,7 @@ namespace tilehound::search {
 enum class Status {
   kMeasured,   // Checked and timed in this run.
   kStored,     // An earlier run's figures.
+  kReplayed,   // Taken from a table; nothing was run.
   kPredicted,  // Compiled, but never run.
   kVerified,   // Checked, but not timed.
   kFailed,
@@ -29,11 +29,9 @@ struct Report {
   Choice choice = Choice::kWinner;
   std::string config;       // Empty if none was chosen.
   double predicted_us = 0;  // 0 if unknown.
-  Comparison comparison;    // Only with kMeasured and kStored.
+  Comparison comparison;    // Only with kMeasured, kStored and kReplayed.
   std::string reason;       // Only with kFailed.
 };
-
-Report stored_report(const sources::Entry& entry, const db::Winner& winner);
 
 // Runs `work`. An Error that concerns this problem alone makes the report a failure; a storage failure
 // concerns every problem, and passes through.

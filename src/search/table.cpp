@@ -25,8 +25,12 @@ class TableBuilder {
   Sheet* sheet(const db::Key& key) {
     const auto [place, is_new] = places_.try_emplace({key.problem, key.gpu, key.objective});
     const auto device = is_new ? gpu::device_called(key.gpu) : std::nullopt;
-    if (is_new && !device)
-      note_skip(formatted("the GPU \"{}\" is neither this machine's nor one that --gpu knows", key.gpu));
+    if (is_new && !device) {
+      note_skip(
+          db::is_replay(key.gpu)
+              ? "they are replayed, not measured"
+              : formatted("the GPU \"{}\" is neither this machine's nor one that --gpu knows", key.gpu));
+    }
     if (device) {
       try {
         table_.sheets.push_back({parse_problem(key.problem), {*device, parse_objective(key.objective)}});

@@ -4,6 +4,7 @@
 #include <array>
 
 #include "base/error.hpp"
+#include "ops/fields.hpp"
 #include "ops/operation.hpp"
 #include "search/allotment.hpp"
 
@@ -17,6 +18,19 @@ constexpr size_t kCompiledWithoutGpu = 3;
 // many kernels as this many whole searches, a round takes few new kernels, and otherwise compiled ones.
 constexpr size_t kUnrationedSearches = 16;
 constexpr size_t kCandidatesForOneNew = 32;
+
+// Whether its family is here, and is no longer the one that it was compiled from.
+bool has_changed_source(const db::Winner& winner) {
+  const std::optional<Config> defaults = known_config(parse_record(winner.config).name);
+  return defaults && defaults->family->headers->hash != winner.source_hash;
+}
+
+Report winner_report(const sources::Entry& entry, const db::Winner& winner, Status status) {
+  return {.entry = entry,
+          .status = db::is_replay(winner.key.gpu) ? Status::kReplayed : status,
+          .config = winner.config,
+          .comparison = winner.comparison};
+}
 
 // What the searches of one run share.
 struct Tuning {
@@ -32,6 +46,14 @@ struct Tuning {
 
   db::Provenance provenance(const Problem& problem) const {
     return {versions_for(problem, versions), options.command};
+  }
+
+  // The winner that a search is to replace. That of another table's replay counts for nothing.
+  std::optional<db::Winner> incumbent(const Problem& problem) const {
+    std::optional<db::Winner> winner = database.winner(key(problem));
+    if (winner && db::is_replay(target.device.name) && winner->provenance.versions.driver != versions.driver)
+      winner.reset();
+    return winner;
   }
 
   std::vector<Candidate> rank(const Problem& problem, size_t count) const {
@@ -54,9 +76,7 @@ struct Tuning {
   // Whether a search of `width` candidates could only repeat the one that chose `winner`.
   bool settles(const Problem& problem, const std::optional<db::Winner>& winner, int width) const {
     if (options.force || options.families.only || !winner || winner->candidates < width) return false;
-    if (has_newcomer(problem)) return false;
-    const std::optional<Config> config = known_config(winner->config);
-    return config && winner->source_hash == config->family->headers->hash &&
+    return !has_newcomer(problem) && !has_changed_source(*winner) &&
            winner->provenance.versions == provenance(problem).versions;
   }
 
@@ -106,19 +126,19 @@ class Search {
         assignment_(assignment),
         report_(report),
         problem_(*report.entry.problem),
-        key_(tuning.key(problem_)) {}
+        key_(tuning.key(problem_)),
+        incumbent_(tuning.incumbent(problem_)) {}
 
   void run() {
     require_room(problem_, tuning_.target.device);
     width_ = allowed_width();
-    const std::optional<db::Winner> incumbent = tuning_.database.winner(key_);
-    if (tuning_.settles(problem_, incumbent, width_)) {
-      report_ = stored_report(report_.entry, *incumbent);
+    if (tuning_.settles(problem_, incumbent_, width_)) {
+      report_ = winner_report(report_.entry, *incumbent_, Status::kStored);
       return;
     }
     if (!tuning_.options.force && !tuning_.has_newcomer(problem_)) recall_measurements();
 
-    const bool complete = screen(first_round(incumbent)) && follow_up(1) && follow_up(2);
+    const bool complete = screen(first_round()) && follow_up(1) && follow_up(2);
     // A search that was cut short must not pass for a wide one, or no later run would finish it.
     if (!complete) width_ = std::min(width_ - 1, static_cast<int>(ledger_.size()));
     if (complete || !ledger_.standings().empty()) choose_winner();
@@ -173,10 +193,10 @@ class Search {
   }
 
   // The strategy's choices, and the winner that this search is to replace.
-  std::vector<Config> first_round(const std::optional<db::Winner>& incumbent) {
+  std::vector<Config> first_round() {
     Round round = open_round(quota_after(0, width_));
     enter(round, proposals(0));
-    const std::optional<Config> defender = incumbent ? known_config(incumbent->config) : std::nullopt;
+    const std::optional<Config> defender = incumbent_ ? known_config(incumbent_->config) : std::nullopt;
     if (defender && is_untried(*defender, round) &&
         problem_.objection(tuning_.target.device, *defender).empty() && keeps_constraints(*defender)) {
       round.configs.push_back(*defender);
@@ -249,10 +269,19 @@ class Search {
          ledger_.size(), to_string(first.config), describe(first.verdict));
   }
 
-  // True if one of them won.
+  // Its family is not here, or time ran out. Its stored cubin then enters the final, so that only a faster
+  // kernel replaces it.
+  bool incumbent_is_untried() const {
+    if (!incumbent_ || has_changed_source(*incumbent_)) return false;
+    const std::optional<Config> config = known_config(incumbent_->config);
+    return !config || !ledger_.has(*config);
+  }
+
+  // True if there is a winner.
   bool judge(const std::vector<Config>& heat) {
-    const Compiled finalists = compile(heat, &Run::stopped);
+    Compiled finalists = compile(heat, &Run::stopped);
     if (finalists.cubins.empty()) return false;
+    if (incumbent_is_untried()) finalists.cubins.push_back(tuning_.database.cubin(incumbent_->cubin_hash));
 
     auto gpu = run_.take_gpu(assignment_.gpu);
     if (run_.stopped()) return false;
@@ -267,26 +296,31 @@ class Search {
     }
     record(refusals);
     if (!judgement.winner) return false;
-    crown(finalists.configs.at(*judgement.winner), *finalists.cubins[*judgement.winner],
-          judgement.comparison);
+    const size_t place = *judgement.winner;
+    if (place < finalists.configs.size()) {
+      const Config& config = finalists.configs[place];
+      store_winner(to_string(config), config.family->headers->hash, *finalists.cubins[place],
+                   judgement.comparison);
+      const auto prediction = std::ranges::find(predictions_, config, &Candidate::config);
+      if (prediction != predictions_.end()) report_.predicted_us = prediction->predicted_us;
+    } else {
+      store_winner(incumbent_->config, incumbent_->source_hash, *finalists.cubins[place],
+                   judgement.comparison);
+    }
     return true;
   }
 
-  void crown(const Config& config, const jit::Cubin& cubin, const Comparison& comparison) {
+  void store_winner(const std::string& config, const std::string& source_hash, const jit::Cubin& cubin,
+                    const Comparison& comparison) {
     const db::Winner winner{.key = key_,
-                            .config = to_string(config),
-                            .source_hash = config.family->headers->hash,
+                            .config = config,
+                            .source_hash = source_hash,
                             .cubin_hash = cubin.hash,
                             .comparison = comparison,
                             .provenance = tuning_.provenance(problem_),
                             .candidates = tuning_.is_thorough() ? width_ : 0};
     tuning_.database.set_winner(winner, cubin);
-
-    report_.status = Status::kMeasured;
-    report_.config = winner.config;
-    report_.comparison = comparison;
-    const auto prediction = std::ranges::find(predictions_, config, &Candidate::config);
-    if (prediction != predictions_.end()) report_.predicted_us = prediction->predicted_us;
+    report_ = winner_report(report_.entry, winner, Status::kMeasured);
   }
 
   // Those that do not compile are recorded as unfit.
@@ -331,6 +365,7 @@ class Search {
   Report& report_;
   const Problem& problem_;
   const db::Key key_;
+  const std::optional<db::Winner> incumbent_;
   int width_ = 0;  // How many candidates it may try, as last decided.
   Ledger ledger_;
   std::vector<Candidate> predictions_;
@@ -394,9 +429,9 @@ std::vector<Report> tune(const std::vector<sources::Entry>& entries, const TuneO
   std::vector<size_t> report_of;
   std::vector<double> gains;
   for (const sources::Entry& entry : entries) {
-    const std::optional<db::Winner> winner = database.winner(tuning.key(*entry.problem));
+    const std::optional<db::Winner> winner = tuning.incumbent(*entry.problem);
     if (tuning.settles(*entry.problem, winner, options.candidates)) {
-      reports.push_back(stored_report(entry, *winner));
+      reports.push_back(winner_report(entry, *winner, Status::kStored));
       continue;
     }
     open.push_back(entry);

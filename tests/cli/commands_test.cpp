@@ -335,6 +335,36 @@ TEST_F(Commands, ADatabaseThatHasLostSomeMeasurementsIsRefused) {
   EXPECT_FALSE(std::filesystem::exists(folder / "merged.db"));
 }
 
+TEST_F(Commands, TuneRepairsDamagedKernels) {
+  const gpu::Device device = gpu::named_device("h100");
+  const ProblemPtr problem = parse_problem("gemm:m=64,n=64,k=64");
+  const Config config = problem->general_config(device);
+  const jit::CubinPtr cubin = jit::compile(problem->program(device, config));
+  store("m=1,n=8,k=8", "h100", "mixed");
+  store("m=2,n=8,k=8", "h100", "mixed");
+  for (const char* damage : {"UPDATE cubins SET image = x'00'", "DELETE FROM cubins"}) {
+    db::Database(path, db::kWrite)
+        .set_winner({{problem->text(), device.name, "offline"},
+                     to_string(config),
+                     config.family->headers->hash,
+                     cubin->hash,
+                     {8}},
+                    *cubin);
+    store("m=2,n=8,k=8", "h100", "mixed");
+    db::run_sql(path, formatted("{} WHERE image != CAST('m=1,n=8,k=8' AS BLOB)", damage));
+    const Result before = run({"doctor", "--json"});
+    EXPECT_TRUE(before.status == 1 && contains(before.out, "`tilehound tune` repairs")) << before;
+
+    // No family here can make the second problem's kernel again.
+    EXPECT_TRUE(ended(run({"tune", "64x64x64", "--candidates", "1"}), 0, "m=2,n=8,k=8"));
+    EXPECT_TRUE(ended(run({"doctor"}), 0));
+    const db::Snapshot served = db::Database(path, db::kRead).snapshot(device.name);
+    EXPECT_EQ(served.winners.size(), 2);
+    EXPECT_TRUE(served.cubins.contains(cubin->hash));
+    EXPECT_EQ(db::run_sql(path, "SELECT count(DISTINCT key_id) FROM measurements"), "2");
+  }
+}
+
 TEST_F(Commands, DoctorSaysWhenTheCompilerIsTooNewForTheDriver) {
   std::filesystem::copy_file(fake_driver_folder() / "libcuda.so.1", folder / "libnvrtc.so.13");
   const ScopedVariable libraries("TILEHOUND_CUDA_LIBS",

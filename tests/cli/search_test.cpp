@@ -2,6 +2,7 @@
 #include <set>
 
 #include "base/files.hpp"
+#include "db/samples.hpp"
 #include "program.hpp"
 #include "search/table.hpp"
 #include "search_arguments.hpp"
@@ -103,10 +104,65 @@ TEST_F(Searching, ARewardIsStoredWithItsResults) {
   EXPECT_GE(run({"db", "list", shapes[0], "--measurements", "--json", "--db", database}).rows().size(), 8);
 }
 
-TEST_F(Searching, AReplayIsNotCalledAMeasurement) {
-  const Result result = with_shapes({"tune", "--replay", recorded, "--db", folder / "replay.db"});
-  EXPECT_TRUE(contains(result.out, "Nothing was run")) << result;
-  EXPECT_FALSE(contains(result.out, "measured") || contains(result.out, "baseline is installed")) << result;
+TEST_F(Searching, AReplayIsLabelledEverywhere) {
+  const std::string database = folder / "replay.db";
+  const Result first =
+      with_shapes({"tune", "--replay", recorded, "--db", database, "--report", folder / "r.html"});
+  EXPECT_TRUE(contains(first.out, "Nothing was run")) << first;
+  EXPECT_FALSE(contains(first.out, "measured") || contains(first.out, "baseline is installed")) << first;
+  const std::string page = read_file(folder / "r.html");
+  EXPECT_TRUE(contains(page, "Nothing here was measured") && contains(page, "replayed µs"));
+  EXPECT_FALSE(contains(page, "passed its checks") || contains(page, ">measured<"));
+
+  for (Words command :
+       {Words{"tune", shapes[0], "--replay", recorded}, {"db", "list"}, {"db", "list", "--measurements"}}) {
+    command.insert(command.end(), {"--db", database});
+    EXPECT_TRUE(contains(run(command).out, "replayed")) << command[1];
+    command.emplace_back("--csv");
+    EXPECT_TRUE(contains(run(command).out, ",replayed,")) << command[1];
+    command.back() = "--json";
+    EXPECT_EQ(run(command).rows().at(0)["status"], "replayed") << command[1];
+  }
+  EXPECT_TRUE(contains(run({"doctor", "--json", "--db", database}).out, "5 replayed winners"));
+}
+
+TEST_F(Searching, AReplayReachesNeitherAMeasuredDatabaseNorAPack) {
+  const std::string measured = folder / "measured.db";
+  const std::string replayed = folder / "replayed.db";
+  ASSERT_TRUE(ended(with_shapes({"tune", "--replay", recorded, "--db", replayed}), 0));
+  EXPECT_TRUE(ended(run({"db", "export", folder / "pack", "--db", replayed}), 1, "replayed"));
+
+  std::filesystem::copy(replayed, measured);
+  db::run_sql(measured, "UPDATE keys SET gpu = 'Example GPU', objective = 'offline'");
+  const std::string before = read_file(measured);
+  const ScopedVariable usual("TILEHOUND_DB", measured);
+  EXPECT_TRUE(ended(with_shapes({"tune", "--replay", recorded}), 0));
+  EXPECT_TRUE(ended(with_shapes({"tune", "--replay", recorded, "--db", measured}), 1, "holds measured"));
+  EXPECT_TRUE(ended(run({"db", "merge", measured, replayed, "--db", folder / "new.db"}), 2, "replayed"));
+  EXPECT_TRUE(read_file(measured) == before);
+  EXPECT_FALSE(std::filesystem::exists(folder / "new.db"));
+
+  // Release 0.1 could put both in one file.
+  db::run_sql(measured, "UPDATE keys SET gpu = 'replay of Example GPU', objective = 'mixed' WHERE id > 1");
+  const auto packed = run({"db", "export", folder / "pack", "--json"}).rows();
+  EXPECT_TRUE(packed.size() == 1 && packed[0]["gpu"] == "Example GPU") << packed;
+}
+
+TEST_F(Searching, ASecondTablesReplayShowsNothingOfTheFirst) {
+  search::Table table = search::read_table(recorded);
+  for (search::Sheet& sheet : table.sheets) {
+    for (search::Timing& timing : sheet.timings) timing.us *= 3;
+  }
+  search::write_table(folder / "slower.gz", table);
+  ASSERT_TRUE(ended(
+      with_shapes({"tune", "--replay", recorded, "--strategy", "refine", "--db", folder / "used.db"}), 0));
+
+  const auto replay_into = [&](const std::string& database) {
+    const Result tuned = with_shapes({"tune", "--replay", folder / "slower.gz", "--strategy", "refine",
+                                      "--candidates", "2", "--csv", "--db", database});
+    return tuned.out + run({"db", "list", shapes[0], "--measurements", "--csv", "--db", database}).out;
+  };
+  EXPECT_EQ(replay_into(folder / "used.db"), replay_into(folder / "new.db"));
 }
 
 TEST_F(Searching, MistakesAreNamed) {

@@ -75,7 +75,7 @@ TEST_F(DatabaseTest, DropsACubinWithItsLastWinner) {
   store_winner(database, sample_key(2), 1);
   EXPECT_NO_THROW(database.cubin(shared));
   store_winner(database, sample_key(2), 2);
-  EXPECT_TRUE(fails_with(Cause::kStorage, "has no kernel", [&] { database.cubin(shared); }));
+  EXPECT_TRUE(fails_with(Cause::kStorage, "missing kernel", [&] { database.cubin(shared); }));
   EXPECT_EQ(database.winners().size(), 2U);
 }
 

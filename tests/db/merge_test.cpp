@@ -137,6 +137,27 @@ TEST(Merge, ADatabaseWithAnySectorZeroedIsRefusedOrArrivesWhole) {
   }
 }
 
+TEST(Merge, NeverBringsReplayedAndMeasuredRowsTogether) {
+  const TempFolder folder;
+  Database measured(folder / "measured.db", kWrite);
+  Database replayed(folder / "replayed.db", kWrite);
+  store_winner(measured, sample_key(0), 0);
+  store_winner(replayed, {"problem 0", "replay of a GPU", "mixed"}, 1);
+  EXPECT_TRUE(fails_with(Cause::kStorage, "holds measured", [&] { measured.merge(replayed); }));
+  EXPECT_TRUE(fails_with(Cause::kStorage, "holds replayed", [&] { replayed.merge(measured); }));
+  EXPECT_EQ(measured.winners().size() + replayed.winners().size(), 2);
+
+  // Release 0.1 could put both in one file.
+  measured.add_measurements(sample_key(1), sample_provenance(), {timed("a", 1)});
+  store_winner(measured, sample_key(1), 1);
+  run_sql(folder / "measured.db", "UPDATE keys SET gpu = 'replay of a GPU' WHERE problem = 'problem 1'");
+  EXPECT_NO_THROW(store_winner(measured, sample_key(2), 2));
+  Database clean(folder / "clean.db", kWrite);
+  const Database::Merged merged = clean.merge(measured);
+  EXPECT_EQ(merged.winners, 2);
+  EXPECT_EQ(merged.measurements, 0);
+}
+
 TEST(Merge, ADamagedKernelLeavesTheDatabaseAsItWas) {
   const TempFolder folder;
   Database own(folder / "own.db", kWrite);

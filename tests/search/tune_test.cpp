@@ -168,6 +168,19 @@ TEST_F(Tune, ANarrowSearchMustBeatTheWinnerThatItReplaces) {
   EXPECT_EQ(tune_one().config, toy_text(4, 3));
 }
 
+TEST_F(Tune, AWinnerWhoseFamilyIsAbsentIsReplacedOnlyByAFasterKernel) {
+  const jit::CubinPtr cubin = jit::make_cubin(toy_text(7, 7));
+  database.set_winner({key(), "absent:side=8", "its source", cubin->hash, {.us = 10}}, *cubin);
+  referee.fastest = toy(7, 7);
+  EXPECT_EQ(tune_one().config, "absent:side=8");
+  EXPECT_EQ(database.winner(key()).value().source_hash, "its source");
+  EXPECT_EQ(tune_one().status, Status::kStored);
+
+  referee.fastest = toy(4, 3);
+  options.force = true;
+  EXPECT_EQ(tune_one().config, toy_text(4, 3));
+}
+
 TEST_F(Tune, ProblemsThatAreTooLargeLeaveTheOthersAlone) {
   referee.too_large = {"b"};
   const auto reports = run_tune({toy_entry("a"), toy_entry("b"), toy_entry("c", 1, 1e15), toy_entry("d")});
@@ -288,6 +301,21 @@ TEST_F(Budget, DoesNotWaitForASlowCompilerPastItsEnd) {
   };
   EXPECT_EQ(tune_one().status, Status::kMeasured);
   EXPECT_EQ(database.winner(key())->candidates, 15);
+}
+
+TEST_F(Budget, ASearchThatIsCutShortMustStillBeatTheWinner) {
+  tune_one();
+  std::promise<jit::CubinPtr> never;
+  std::atomic<bool> late = false;
+  options.force = true;
+  options.budget = Seconds{100};
+  host.clock = [&] { return Seconds{late ? 90 : 0}; };
+  host.compile = [&, quick = host.compile](const jit::Program& program) {
+    if (program.source != toy_text(4, 3)) return quick(program);
+    late = true;
+    return never.get_future().share();
+  };
+  EXPECT_EQ(tune_one().config, toy_text(4, 3));
 }
 
 TEST_F(Tune, WithoutAGpuReportsTheBestRankedKernelThatCompiles) {
