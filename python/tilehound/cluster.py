@@ -139,7 +139,7 @@ def tune(
                 results[index] = _Result(1, [], f"it was lost: {error}", b"")
             if results[index].status == 2:
                 raise ValueError(results[index].messages)
-            if results[index].database:
+            if results[index].database and (database or "replay" not in files):
                 _merge(results[index].database, database)
     finally:
         for unfinished in pending:
