@@ -1,5 +1,6 @@
 // db list, db merge and db export.
 #include <algorithm>
+#include <map>
 #include <set>
 
 #include "base/error.hpp"
@@ -31,19 +32,20 @@ Listing winners_listing(const std::vector<db::Winner>& winners) {
   for (const db::Winner& winner : winners) collect_baseline_names(winner.comparison, baselines);
 
   Listing listing{.columns = comparison_columns()};
-  listing.columns.insert(listing.columns.begin(), {{"problem"}, {"gpu"}, {"mode"}});
+  listing.columns.insert(listing.columns.begin(), {"problem"});
   listing.columns.push_back({"config"});
+  std::map<std::string, std::vector<std::vector<std::string>>> lines_by_target;
   for (const db::Winner& winner : winners) {
     const ProblemPtr problem = parse_problem(winner.key.problem);
-    const Objective objective = parse_objective(winner.key.objective);
-    std::vector<std::string>& line = listing.lines.emplace_back(comparison_cells(winner.comparison));
-    line.insert(line.begin(), {problem->label(), winner.key.gpu, objective_text(objective)});
-    line.push_back(winner.config);
+    std::vector<std::string>& line =
+        lines_by_target[stored_target_text(winner)].emplace_back(comparison_cells(winner.comparison));
+    line.insert(line.begin(), problem->label());
+    line.push_back(short_config(winner.config));
 
     Row& row = listing.rows.emplace_back(fields_row(problem->fields()));
     row.emplace_back("config", winner.config);
     append(row, comparison_row(winner.comparison, baselines));
-    append(row, target_row(objective, winner.key.gpu));
+    append(row, stored_target_row(winner));
     const Versions& versions = winner.provenance.versions;
     append(row, {{"candidates", int64_t{winner.candidates}},
                  {"source_hash", winner.source_hash},
@@ -52,31 +54,40 @@ Listing winners_listing(const std::vector<db::Winner>& winners) {
                  {"vendor", known(versions.vendor)},
                  {"command", known(winner.provenance.command)}});
   }
+  for (const auto& [target, lines] : lines_by_target) {
+    listing.lines.push_back({target + ":"});
+    listing.lines.insert(listing.lines.end(), lines.begin(), lines.end());
+  }
   return listing;
 }
 
 // Those of each winner's problem, GPU, objective and versions.
-Listing measurements_listing(const db::Database& database, const std::vector<db::Winner>& winners) {
-  Listing listing{
-      .columns = {{"problem"}, {"gpu"}, {"mode"}, {"outcome"}, {"us", Listing::Column::kRight}, {"config"}}};
-  for (const db::Winner& winner : winners) {
-    const ProblemPtr problem = parse_problem(winner.key.problem);
-    const Objective objective = parse_objective(winner.key.objective);
-    Row common = fields_row(problem->fields());
-    append(common, target_row(objective, winner.key.gpu));
-    common.emplace_back("problem", winner.key.problem);
-    for (const db::Measurement& stored : database.measurements(winner.key, winner.provenance.versions)) {
-      const std::string outcome(to_string(stored.verdict.outcome));
-      listing.lines.push_back({problem->label(), winner.key.gpu, objective_text(objective), outcome,
-                               microseconds_text(stored.verdict.us), stored.config});
-      append(listing.rows.emplace_back(common), {{"config", stored.config},
-                                                 {"outcome", outcome},
-                                                 {"us", known(stored.verdict.us)},
-                                                 {"source_hash", stored.source_hash},
-                                                 {"reason", known(stored.verdict.reason)}});
+void print_measurements(const db::Database& database, const std::vector<db::Winner>& winners, Format format) {
+  const Parts parts = [&](const auto& take) {
+    for (const db::Winner& winner : winners) {
+      const ProblemPtr problem = parse_problem(winner.key.problem);
+      take({.lines = {{formatted("{} on {}:", problem->label(), stored_target_text(winner))}}});
+      Row common = fields_row(problem->fields());
+      append(common, stored_target_row(winner));
+      common.emplace_back("problem", winner.key.problem);
+      for (const auto& [config, source_hash, verdict] :
+           database.measurements(winner.key, winner.provenance.versions)) {
+        const std::string outcome(to_string(verdict.outcome));
+        Listing part;
+        if (format == Format::kTable) {
+          part.lines.push_back({outcome, microseconds_text(verdict.us), short_config(config)});
+        } else {
+          append(part.rows.emplace_back(common), {{"config", config},
+                                                  {"outcome", outcome},
+                                                  {"us", known(verdict.us)},
+                                                  {"source_hash", source_hash},
+                                                  {"reason", known(verdict.reason)}});
+        }
+        take(part);
+      }
     }
-  }
-  return listing;
+  };
+  print({{"outcome"}, {"us", Listing::Column::kRight}, {"config"}}, parts, format);
 }
 
 // A pack has one objective. Of several, the default one is kept, as the other commands would assume.
@@ -132,15 +143,20 @@ std::vector<db::GeneralKernel> general_kernels(const std::vector<db::Winner>& wi
 
 Exit list_command(const Arguments& arguments) {
   const sources::Workload workload = read_workload(arguments);
-  Listing listing;
-  if (const auto database = open_existing(arguments)) {
-    const std::vector<db::Winner> winners = selected_winners(*database, workload, arguments);
-    listing = arguments.measurements ? measurements_listing(*database, winners) : winners_listing(winners);
-    if (listing.rows.empty()) note(formatted("{} has nothing to list", arguments.database.string()));
-  } else {
+  const auto database = open_existing(arguments);
+  std::vector<db::Winner> winners;
+  if (database) winners = selected_winners(*database, workload, arguments);
+  if (!database) {
     note(formatted("there is no database at {}; `tilehound tune` creates it", arguments.database.string()));
+  } else if (winners.empty() || (arguments.measurements && database->is_pack())) {
+    note(formatted("{} has nothing to list", arguments.database.string()));
+    winners.clear();
   }
-  print(listing, arguments.format);
+  if (arguments.measurements && !winners.empty()) {
+    print_measurements(*database, winners, arguments.format);
+  } else {
+    print(winners_listing(winners), arguments.format);
+  }
   return exit_status(workload, Exit::kDone);
 }
 

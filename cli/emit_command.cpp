@@ -44,7 +44,8 @@ Exit emit_command(const Arguments& arguments) {
     if (!arguments.force) require_room_for(folder, files);
 
     const std::string config = to_string(chosen.config);
-    listing.lines.push_back({problem.label(), choice_text(chosen.choice), folder.string(), config});
+    listing.lines.push_back(
+        {problem.label(), choice_text(chosen.choice), folder.string(), short_config(config)});
     Row& row = listing.rows.emplace_back(entry_row(chosen.entry));
     append(row, target_row(chosen.target.objective, chosen.target.device.name));
     append(row, {{"config", config},

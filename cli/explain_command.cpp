@@ -91,10 +91,11 @@ std::string description(const Chosen& chosen, const Facts& facts) {
   }
   const Footprint& footprint = facts.footprint;
   std::string text = formatted("{}: {}\n{}\n\n{}\n", heading(chosen), choice_text(chosen.choice),
-                               to_string(chosen.config), to_table(knobs));
+                               short_config(to_string(chosen.config)), render(knobs, Format::kTable));
   text += formatted("work       {}\n", footprint.work);
   text += formatted(
-      "resources  {} threads with {} registers each, and {} bytes of shared memory; {} on an SM{}\n",
+      "resources  {} threads with {} registers each, and {} bytes of shared memory\n"
+      "           {} on an SM{}\n",
       footprint.threads, facts.registers, footprint.shared_bytes,
       "room for " + counted(facts.blocks_per_sm, "block"),
       footprint.cluster > 1 ? formatted("; clusters of {}", footprint.cluster) : "");
@@ -158,10 +159,11 @@ double rung_us(const search::Report& report) {
   return report.status == search::Status::kPredicted ? report.predicted_us : 0;
 }
 
+// The last step's meaning is its config.
 std::string rung_remark(const search::Rung& rung) {
   if (!rung.step.objection.empty()) return "left out: " + rung.step.objection;
   if (rung.report.status == search::Status::kFailed) return "failed: " + rung.report.reason;
-  return rung.report.status == search::Status::kNotReached ? "not reached" : rung.step.meaning;
+  return rung.report.status == search::Status::kNotReached ? "not reached" : short_config(rung.step.meaning);
 }
 
 std::string ratio_text(double ratio) { return ratio > 0 ? formatted("{:.2f}x", ratio) : "-"; }
@@ -176,9 +178,9 @@ Listing ladder_listing(const Chosen& chosen, const std::vector<search::Rung>& ru
                               {"gain", kRight},
                               {"of limit", kRight},
                               {"what changes"}},
-                  .summary = {formatted("{}: {}.", heading(chosen),
-                                        measured ? "each time is of a kernel that passed the referee's checks"
-                                                 : "every time is predicted, and nothing was run")}};
+                  .summary = {heading(chosen) + ".",
+                              measured ? "Each time is of a kernel that passed the referee's checks."
+                                       : "Every time is predicted, and nothing was run."}};
   std::vector<std::string> baselines;
   for (const search::Rung& rung : rungs) collect_baseline_names(rung.report.comparison, baselines);
 

@@ -191,7 +191,8 @@ Listing verified_listing(const std::vector<Report>& reports, const std::vector<d
       append(row, target_row(objective, gpu));
     }
     append(row, {{"status", status_name(report.status)}, {"reason", known(report.reason)}});
-    listing.lines.push_back({report.entry.problem->label(), mode, status_name(report.status), report.config});
+    listing.lines.push_back(
+        {report.entry.problem->label(), mode, status_name(report.status), short_config(report.config)});
   }
   listing.summary.push_back(formatted("{}: {} of {} passed every check.", gpu,
                                       std::ranges::count(reports, Status::kVerified, &Report::status),

@@ -4,6 +4,7 @@
 
 #include "base/format.hpp"
 #include "db/database.hpp"
+#include "search/ledger.hpp"
 
 namespace tilehound::cli {
 namespace {
@@ -43,7 +44,7 @@ std::string last_cell(const Report& report) {
   } else if (report.status == Status::kMeasured && report.choice == search::Choice::kFirstChoice) {
     remark = "(not tuned)";
   }
-  return report.config + (report.config.empty() || remark.empty() ? "" : " ") + remark;
+  return short_config(report.config) + (report.config.empty() || remark.empty() ? "" : " ") + remark;
 }
 
 std::string limit_share(const Report& report, double us, const gpu::Device& device) {
@@ -115,6 +116,19 @@ std::string objective_text(const Objective& objective) {
   if (objective.constraints.any()) text += formatted(" ({})", describe(objective.constraints));
   if (const std::string more = reward_settings(objective); !more.empty()) text += formatted(" ({})", more);
   return text;
+}
+
+std::string short_config(const std::string& config) {
+  const std::optional<Config> parsed = search::known_config(config);
+  if (!parsed) return config;
+  const std::string own = settings_of(*parsed);
+  const std::string defaults = settings_of(default_config(*parsed->family));
+  const std::vector<std::string_view> usual = split(defaults, ',');
+  std::vector<std::string> changed;
+  for (const std::string_view setting : split(own, ',')) {
+    if (std::ranges::count(usual, setting) == 0) changed.emplace_back(setting);
+  }
+  return parsed->family->name + (changed.empty() ? "" : ":") + join(changed, ",");
 }
 
 std::string choice_name(search::Choice choice) {

@@ -19,6 +19,10 @@ Row target_row(const Objective& objective, const std::string& gpu);
 // "mixed", or "server (gap 5000 us)".
 std::string objective_text(const Objective& objective);
 
+// Only the knobs that differ from their defaults, as --config reads them. A config that this program cannot
+// read stays whole.
+std::string short_config(const std::string& config);
+
 std::string choice_name(search::Choice choice);
 std::string status_name(search::Status status);
 

@@ -39,6 +39,129 @@ std::string csv_cell(const Value& value) {
   return "";
 }
 
+using Write = std::function<void(const std::string&)>;
+
+// Calls `each` for every element of every part's `member`.
+template <class Elements, class Each>
+void for_each_in(const Parts& parts, Elements Listing::*member, const Each& each) {
+  parts([&](const Listing& part) { std::ranges::for_each(part.*member, each); });
+}
+
+void write_json(const Parts& parts, const Write& write) {
+  bool empty = true;
+  for_each_in(parts, &Listing::rows, [&](const Row& row) {
+    Json object = Json::object();
+    for (const auto& [key, value] : row) object[key] = json_value(value);
+    write((std::exchange(empty, false) ? "[\n" : ",\n") +
+          object.dump(-1, ' ', false, Json::error_handler_t::replace));
+  });
+  write(empty ? "[]\n" : "\n]\n");
+}
+
+void write_csv(const Parts& parts, const Write& write) {
+  std::vector<std::string> keys;
+  for_each_in(parts, &Listing::rows, [&](const Row& row) {
+    for (const auto& [key, value] : row) {
+      if (std::ranges::find(keys, key) == keys.end()) keys.push_back(key);
+    }
+  });
+  if (keys.empty()) return;
+
+  std::vector<std::string> cells(keys.size());
+  std::ranges::transform(keys, cells.begin(), csv_text);
+  write(join(cells, ",") + "\n");
+  for_each_in(parts, &Listing::rows, [&](const Row& row) {
+    std::ranges::fill(cells, "");
+    for (const auto& [key, value] : row)
+      cells.at(std::ranges::find(keys, key) - keys.begin()) = csv_cell(value);
+    write(join(cells, ",") + "\n");
+  });
+}
+
+using Line = std::vector<std::string>;
+
+std::string cell_text(const std::string& cell) { return printable(cell.substr(0, cell.find('\n'))); }
+
+class TableLayout {
+ public:
+  explicit TableLayout(const std::vector<Listing::Column>& columns)
+      : columns_(columns), widths_(columns.size()) {}
+
+  void make_room(const Line& line) {
+    if (line.size() < columns_.size()) return;
+    for (size_t i = 0; i < widths_.size(); ++i) widths_[i] = std::max(widths_[i], cell_text(line[i]).size());
+    for (const std::string_view word : split(line.back(), ' '))
+      longest_word_ = std::max(longest_word_, word.size());
+  }
+
+  std::string text(const Line& line) const {
+    if (line.size() < columns_.size()) return cell_text(line.at(0)) + "\n";
+    std::string start;
+    for (size_t i = 0; i + 1 < line.size(); ++i) start += aligned(line, i) + "  ";
+    if (columns_.back().align == Listing::Column::kRight)
+      return start + aligned(line, line.size() - 1) + "\n";
+    if (start.size() + longest_word_ <= kTerminalWidth || start.size() <= kIndent)
+      return wrapped(start, line.back());
+    return wrapped(start, "") + (line.back().empty() ? "" : wrapped(std::string(kIndent, ' '), line.back()));
+  }
+
+ private:
+  static constexpr size_t kTerminalWidth = 120;
+  static constexpr size_t kIndent = 4;
+
+  std::string aligned(const Line& line, size_t i) const {
+    const std::string cell = cell_text(line[i]);
+    return columns_[i].align == Listing::Column::kRight ? formatted("{:>{}}", cell, widths_[i])
+                                                        : formatted("{:<{}}", cell, widths_[i]);
+  }
+
+  // Breaks only at spaces, so that a config or a path can be copied whole.
+  static std::string wrapped(std::string line, const std::string& cell) {
+    const size_t indent = line.size();
+    const auto ended = [&] { return line.substr(0, line.find_last_not_of(' ') + 1) + "\n"; };
+    const std::string words = cell_text(cell);
+    std::string text;
+    for (const std::string_view word : split(words, ' ')) {
+      if (line.size() > indent && line.size() + word.size() > kTerminalWidth) {
+        text += ended();
+        line.assign(indent, ' ');
+      }
+      line.append(word) += ' ';
+    }
+    return text + ended();
+  }
+
+  const std::vector<Listing::Column>& columns_;
+  std::vector<size_t> widths_;
+  size_t longest_word_ = 0;  // Of the last column.
+};
+
+void write_table(const std::vector<Listing::Column>& columns, const Parts& parts, const Write& write) {
+  TableLayout layout(columns);
+  bool empty = true;
+  for_each_in(parts, &Listing::lines, [&](const Line& line) {
+    layout.make_room(line);
+    empty = false;
+  });
+  if (empty) return;
+
+  Line titles(columns.size());
+  std::ranges::transform(columns, titles.begin(), &Listing::Column::title);
+  layout.make_room(titles);
+  write(layout.text(titles));
+  for_each_in(parts, &Listing::lines, [&](const Line& line) { write(layout.text(line)); });
+}
+
+void write_listing(const std::vector<Listing::Column>& columns, const Parts& parts, Format format,
+                   const Write& write) {
+  if (format == Format::kTable) return write_table(columns, parts, write);
+  (format == Format::kJson ? write_json : write_csv)(parts, write);
+}
+
+Parts whole(const Listing& listing) {
+  return [&listing](const auto& take) { take(listing); };
+}
+
 }  // namespace
 
 Value known(double figure) { return figure == 0 ? Value{} : Value{figure}; }
@@ -64,75 +187,25 @@ std::string fields_text(const std::vector<Problem::Field>& fields) {
 
 void append(Row& row, const Row& more) { row.insert(row.end(), more.begin(), more.end()); }
 
-std::string to_json(const std::vector<Row>& rows) {
-  if (rows.empty()) return "[]\n";
-  std::vector<std::string> objects;
-  for (const Row& row : rows) {
-    Json object = Json::object();
-    for (const auto& [key, value] : row) object[key] = json_value(value);
-    objects.push_back(object.dump(-1, ' ', false, Json::error_handler_t::replace));
-  }
-  return "[\n" + join(objects, ",\n") + "\n]\n";
-}
-
-std::string to_csv(const std::vector<Row>& rows) {
-  if (rows.empty()) return "";
-  std::vector<std::string> keys;
-  for (const Row& row : rows) {
-    for (const auto& [key, value] : row) {
-      if (std::ranges::count(keys, key) == 0) keys.push_back(key);
-    }
-  }
-
-  std::vector<std::string> cells(keys.size());
-  std::ranges::transform(keys, cells.begin(), csv_text);
-  std::string text = join(cells, ",") + "\n";
-  for (const Row& row : rows) {
-    std::ranges::fill(cells, "");
-    for (const auto& [key, value] : row) cells[std::ranges::find(keys, key) - keys.begin()] = csv_cell(value);
-    text += join(cells, ",") + "\n";
-  }
-  return text;
-}
-
-std::string to_table(const Listing& listing) {
-  if (listing.lines.empty()) return "";
-  std::vector<std::vector<std::string>> lines(1);
-  for (const Listing::Column& column : listing.columns) lines[0].push_back(column.title);
-  lines.insert(lines.end(), listing.lines.begin(), listing.lines.end());
-
-  std::vector<size_t> widths(listing.columns.size());
-  for (std::vector<std::string>& line : lines) {
-    for (size_t i = 0; i < widths.size(); ++i) {
-      line.at(i) = printable(line.at(i).substr(0, line.at(i).find('\n')));
-      widths[i] = std::max(widths[i], line[i].size());
-    }
-  }
-
+std::string render(const Listing& listing, Format format) {
   std::string text;
-  for (std::vector<std::string>& line : lines) {
-    for (size_t i = 0; i < widths.size(); ++i) {
-      const bool right = listing.columns[i].align == Listing::Column::kRight;
-      line[i].insert(right ? 0 : line[i].size(), widths[i] - line[i].size(), ' ');
-    }
-    const std::string padded = join(line, "  ");
-    text += padded.substr(0, padded.find_last_not_of(' ') + 1) + "\n";
-  }
+  write_listing(listing.columns, whole(listing), format, [&](const std::string& more) { text += more; });
   return text;
+}
+
+// main() looks for a failed write.
+void print(const std::vector<Listing::Column>& columns, const Parts& parts, Format format) {
+  write_listing(columns, parts, format,
+                [](const std::string& text) { std::fwrite(text.data(), 1, text.size(), stdout); });
+  std::fflush(stdout);
 }
 
 void print(const Listing& listing, Format format) {
-  const std::string summary = listing.summary.empty() ? "" : printable(join(listing.summary, "\n")) + "\n";
-  std::string text;
-  if (format == Format::kTable) {
-    text = to_table(listing);
-    text += (text.empty() || summary.empty() ? "" : "\n") + summary;
-  } else {
-    text = format == Format::kJson ? to_json(listing.rows) : to_csv(listing.rows);
-    std::fputs(summary.c_str(), stderr);
-  }
-  // main() looks for a failed write.
-  std::fwrite(text.data(), 1, text.size(), stdout);
+  print(listing.columns, whole(listing), format);
+  if (listing.summary.empty()) return;
+  const bool below_table = format == Format::kTable && !listing.lines.empty();
+  const std::string summary = (below_table ? "\n" : "") + printable(join(listing.summary, "\n")) + "\n";
+  std::fputs(summary.c_str(), format == Format::kTable ? stdout : stderr);
   std::fflush(stdout);
 }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <string>
 #include <string_view>
 #include <utility>
@@ -27,10 +28,6 @@ Row fields_row(const std::vector<Problem::Field>& fields);
 std::string fields_text(const std::vector<Problem::Field>& fields);
 void append(Row& row, const Row& more);
 
-std::string to_json(const std::vector<Row>& rows);
-// Has a column for each key in any row. Text that a spreadsheet would run as a formula gets a leading '.
-std::string to_csv(const std::vector<Row>& rows);
-
 // The same results in both forms. The format decides which is printed.
 struct Listing {
   struct Column {
@@ -39,13 +36,21 @@ struct Listing {
   };
 
   std::vector<Column> columns;
-  std::vector<std::vector<std::string>> lines;  // A cell for each column.
+  std::vector<std::vector<std::string>> lines;  // A cell for each column, or one cell for a heading.
   std::vector<Row> rows;
   std::vector<std::string> summary;  // Below the table; beside JSON and CSV, on standard error.
 };
 
-std::string to_table(const Listing& listing);
+// Hands a long listing to `take` in parts, and the same parts each time that it is called.
+using Parts = std::function<void(const std::function<void(const Listing&)>& take)>;
+
+// Without the summary. CSV has a column for each key in any row, and text that a spreadsheet would run as a
+// formula gets a leading '. A table's last column is wrapped to fit a terminal, or else goes below each line.
+std::string render(const Listing& listing, Format format);
+
 void print(const Listing& listing, Format format);
+// Holds one part at a time.
+void print(const std::vector<Listing::Column>& columns, const Parts& parts, Format format);
 
 // Three or more significant digits; "-" for zero.
 std::string microseconds_text(double us);

@@ -34,10 +34,9 @@ Exit plan_command(const Arguments& arguments) {
   if (workload.entries.empty()) return nothing_to_do(workload, arguments);
 
   constexpr auto kRight = Listing::Column::kRight;
-  Listing listing{
-      .columns = {{"problem"}, {"rank", kRight}, {"predicted us", kRight}, {"limit us", kRight}, {"config"}},
-      .summary = {
-          formatted("Predicted for {}, mode {}.", target.device.name, objective_text(target.objective))}};
+  Listing listing{.columns = {{"rank", kRight}, {"us", kRight}, {"config"}},
+                  .summary = {formatted("Times are predicted for {}, mode {}.", target.device.name,
+                                        objective_text(target.objective))}};
   Exit status = Exit::kDone;
   for (const sources::Entry& entry : workload.entries) {
     std::vector<Candidate> ranked;
@@ -51,12 +50,14 @@ Exit plan_command(const Arguments& arguments) {
       continue;
     }
     const double limit = limit_us(*entry.problem, target.device);
+    listing.lines.push_back(
+        {formatted("{} (limit {} us)", entry.problem->label(), microseconds_text(limit))});
     int64_t rank = 0;
     for (const Candidate& candidate : ranked) {
       const std::string config = to_string(candidate.config);
       ++rank;
-      listing.lines.push_back({entry.problem->label(), std::to_string(rank),
-                               microseconds_text(candidate.predicted_us), microseconds_text(limit), config});
+      listing.lines.push_back(
+          {std::to_string(rank), microseconds_text(candidate.predicted_us), short_config(config)});
       Row& row = listing.rows.emplace_back(entry_row(entry));
       append(row, {{"rank", rank},
                    {"config", config},

@@ -365,6 +365,20 @@ TEST_F(Commands, TuneRepairsDamagedKernels) {
   }
 }
 
+TEST_F(Commands, ListingMeasurementsTakesLittleMemory) {
+#ifdef __SANITIZE_ADDRESS__
+  GTEST_SKIP() << "the sanitizer cannot start under a limit on memory";
+#endif
+  store("m=1,n=8,k=8", "h100", "mixed");
+  repeat_measurements(6'000);
+  for (const char* format : {"--json", "--csv", ""}) {
+    const Result result = run_tool(
+        "sh", {"-c", R"(ulimit -d 30000 && exec "$0" db list --measurements $1)", cli_path(), format});
+    ASSERT_EQ(result.status, 0) << format << ": " << result.err;
+    EXPECT_NEAR(std::ranges::count(result.out, '\n'), 12'004, 1) << format;
+  }
+}
+
 TEST_F(Commands, DoctorSaysWhenTheCompilerIsTooNewForTheDriver) {
   std::filesystem::copy_file(fake_driver_folder() / "libcuda.so.1", folder / "libnvrtc.so.13");
   const ScopedVariable libraries("TILEHOUND_CUDA_LIBS",
@@ -377,6 +391,35 @@ TEST_F(Commands, DoctorSaysWhenTheCompilerIsTooNewForTheDriver) {
               contains(result.out, "pip install nvidia-cuda-nvrtc-cu12"))
       << result;
   EXPECT_TRUE(ended(run({"tune", "64x64x64"}), 1, "the driver runs only CUDA 12"));
+}
+
+TEST_F(Commands, TablesFitATerminalAndTheirConfigsReadBack) {
+  const Words problems{"16x14336x4096", "8192x8192x8192",
+                       "attention:batch=8,heads=32,kv_heads=8,q=4096,d=128,causal"};
+  store("m=1,n=8,k=8", "h100", "server:gap_us=5000");
+  store("m=16384,n=16384,k=16384,dtype=e4m3,scales=block", "a100", "mixed");
+  for (Words command : {Words{"plan"},
+                        {"tune", "--candidates", "1"},
+                        {"explain"},
+                        {"explain", "--ladder"},
+                        {"db", "list"},
+                        {"db", "list", "--measurements"},
+                        {"doctor"}}) {
+    if (command[0] != "db" && command[0] != "doctor")
+      command.insert(command.end(), problems.begin(), problems.end());
+    const Result result = run(command);
+    ASSERT_TRUE(ended(result, 0));
+    for (const std::string_view line : split(result.out, '\n')) EXPECT_LE(line.size(), 120) << line;
+  }
+
+  for (const std::string& problem : problems) {
+    const std::string config = run({"plan", problem, "--top", "1", "--json"}).rows().at(0)["config"];
+    std::string shown = run({"plan", problem, "--top", "1"}).out;
+    shown.erase(0, shown.find(config.substr(0, config.find(':'))));
+    shown.erase(shown.find('\n'));
+    EXPECT_LT(shown.size(), config.size());
+    EXPECT_EQ(run({"explain", problem, "--config", shown, "--json"}).rows().at(0)["config"], config);
+  }
 }
 
 TEST_F(Commands, ANewerDatabaseIsRefusedAndLeftAsItIs) {

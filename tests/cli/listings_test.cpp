@@ -1,6 +1,8 @@
 // What tune and bench print, from figures that need no GPU.
 #include "listings.hpp"
 
+#include <random>
+
 #include "program.hpp"
 
 namespace tilehound::cli {
@@ -21,7 +23,7 @@ Listing example_listing() {
 
 TEST(Listings, TheTableAndSummaryShowLossesAndFailures) {
   const Listing listing = example_listing();
-  EXPECT_EQ(to_table(listing),
+  EXPECT_EQ(render(listing, Format::kTable),
             "problem       tilehound us  baseline us  baseline  speedup  of limit  config\n"
             "3x8x8 f16 tn             -            -  -               -         -  (failed: too large)\n"
             "1x8x8 f16 tn          2.00        10.00  lt_tuned   5.000x       50%  family:a=1,b=2\n"
@@ -34,7 +36,7 @@ TEST(Listings, TheTableAndSummaryShowLossesAndFailures) {
 }
 
 TEST(Listings, EveryRowHasEveryKey) {
-  const nlohmann::json rows = nlohmann::json::parse(to_json(example_listing().rows));
+  const nlohmann::json rows = nlohmann::json::parse(render(example_listing(), Format::kJson));
   EXPECT_EQ(rows.at(0).size(), rows.at(1).size());
   EXPECT_TRUE(rows[0].at("cublas_us").is_null());
   EXPECT_EQ(rows[1].at("cublas_us"), 12);
@@ -43,17 +45,44 @@ TEST(Listings, EveryRowHasEveryKey) {
   EXPECT_EQ(rows[1].at("kernel"), "winner");
 }
 
+TEST(Listings, ALastColumnThatIsTooWideIsWrappedAtSpacesOrGoesBelow) {
+  const auto table = [](const std::string& last) {
+    return render(
+        {.columns = {{"problem"}, {"config"}}, .lines = {{"a heading:"}, {std::string(30, 'p'), last}}},
+        Format::kTable);
+  };
+  const std::string start(30, 'p');
+  const std::string fits(88, 'x');
+  EXPECT_TRUE(table(fits + " more")
+                  .ends_with("a heading:\n" + start + "  " + fits + "\n" + std::string(32, ' ') + "more\n"));
+  EXPECT_EQ(table(fits + "x"), "problem\n    config\na heading:\n" + start + "\n    " + fits + "x\n");
+}
+
+TEST(Listings, AShortConfigReadsBackAsTheWholeOne) {
+  std::mt19937 random(1);
+  for (const Family* family : builtin_families()) {
+    Config config = default_config(*family);
+    EXPECT_EQ(short_config(to_string(config)), family->name);
+    for (int change = 0; change < 50; ++change) {
+      const size_t knob = random() % family->knobs.size();
+      config.values[knob] = family->knobs[knob].values[random() % family->knobs[knob].values.size()];
+      EXPECT_EQ(parse_config(short_config(to_string(config))), config);
+    }
+  }
+}
+
 TEST(Listings, TextStaysTextInCsv) {
-  EXPECT_EQ(
-      to_csv({{{"a", "=1+1"}, {"b", "x,\"y\"\nz"}, {"c", -1.5}}, {{"c", "-1"}, {"d", "@x"}, {"a", Value{}}}}),
-      "a,b,c,d\n'=1+1,\"x,\"\"y\"\"\nz\",-1.5,\n,,'-1,'@x\n");
+  EXPECT_EQ(render({.rows = {{{"a", "=1+1"}, {"b", "x,\"y\"\nz"}, {"c", -1.5}},
+                             {{"c", "-1"}, {"d", "@x"}, {"a", Value{}}}}},
+                   Format::kCsv),
+            "a,b,c,d\n'=1+1,\"x,\"\"y\"\"\nz\",-1.5,\n,,'-1,'@x\n");
 }
 
 TEST(Listings, AnyBytesGiveValidJsonAndNoTerminalCodes) {
   std::string bytes;
   for (int byte = 255; byte >= 0; --byte) bytes += static_cast<char>(byte);
-  EXPECT_TRUE(nlohmann::json::accept(to_json({{{"text", bytes}}})));
-  EXPECT_FALSE(contains(to_table({.columns = {{"text"}}, .lines = {{bytes}}}), "\033"));
+  EXPECT_TRUE(nlohmann::json::accept(render({.rows = {{{"text", bytes}}}}, Format::kJson)));
+  EXPECT_FALSE(contains(render({.columns = {{"text"}}, .lines = {{bytes}}}, Format::kTable), "\033"));
 }
 
 }  // namespace
