@@ -1,6 +1,5 @@
 // How good the strategies are. docs/search.md has the commands in order.
 #include <CLI/CLI.hpp>
-#include <cmath>
 #include <csignal>
 #include <iostream>
 #include <nlohmann/json.hpp>
@@ -12,11 +11,13 @@
 #include "db/database.hpp"
 #include "jit/pool.hpp"
 #include "policy/shipped.hpp"
-#include "search/replay.hpp"
-#include "search/wide.hpp"
+#include "quality.hpp"
+#include "wide.hpp"
 
 namespace tilehound::search {
 namespace {
+
+constexpr int kRandomSeeds = 5;
 
 struct Settings {
   std::string table;
@@ -25,8 +26,6 @@ struct Settings {
   double seconds = 300;
   size_t ranked = WideOptions{}.ranked;
   size_t random = WideOptions{}.random;
-  int seeds = 5;
-  std::vector<std::string> duellists{"policy:1", "policy:8", "model:1"};
 };
 
 volatile std::sig_atomic_t interrupted = 0;
@@ -55,20 +54,6 @@ struct Machine {
   jit::CompilePool pool{std::max(1, static_cast<int>(std::thread::hardware_concurrency()) - 2)};
   Host host{.compile = [this](const jit::Program& program) { return pool.submit(program); },
             .interrupted = [] { return interrupted != 0; }};
-};
-
-struct Lineup {
-  explicit Lineup(const Settings& settings) {
-    const auto policy = std::make_shared<policy::Policy>(policy::default_policy());
-    for (const std::string& text : settings.duellists) {
-      const std::vector<std::string_view> words = split(text, ':');
-      strategies.push_back(make_strategy({parse_method(words.at(0)), policy}));
-      duellists.push_back({strategies.back().get(), std::stoi(std::string(words.at(1)))});
-    }
-  }
-
-  std::vector<std::unique_ptr<Strategy>> strategies;
-  std::vector<Duellist> duellists;
 };
 
 // The median number of configs of each origin.
@@ -106,41 +91,16 @@ void record(const Settings& settings) {
     const auto is_its = [&](const Sheet& sheet) { return sheet.problem->text() == entry.problem->text(); };
     if (std::ranges::none_of(table.sheets, is_its)) table.sheets.push_back({entry.problem, {device, {}}});
   }
-  const Lineup lineup(settings);
+  const std::shared_ptr<const Strategy> by_policy =
+      make_strategy({Method::kPolicy, std::make_shared<policy::Policy>(policy::default_policy())});
   const WideOptions options{.ranked = settings.ranked,
                             .random = settings.random,
                             .given = read_lists(settings.given),
-                            .guests = lineup.duellists,
+                            .scored = {{by_policy, 1}, {by_policy, 8}, {make_strategy({Method::kModel}), 1}},
                             .budget = Seconds{settings.seconds},
                             .save = [&] { write_table(settings.table, table); }};
   search_widely(table, options, *machine.referee, machine.host);
   print_widths(table);
-}
-
-void duel(const Settings& settings) {
-  Table table = read_table(settings.table);
-  const Lineup lineup(settings);
-  const std::vector<Duellist>& duellists = lineup.duellists;
-  Machine machine;
-  const std::vector<std::vector<Duel>> duels = hold_duels(table, duellists, *machine.referee, machine.host);
-  write_table(settings.table, table);
-
-  std::cout << "problem,gpu,strategy,us,winner_us,config\n";
-  for (size_t which = 0; which < duellists.size(); ++which) {
-    double log_sum = 0;
-    double count = 0;
-    for (size_t i = 0; i < duels.size(); ++i) {
-      if (duels[i].empty()) continue;
-      const auto& [config, us, winner_us] = duels[i][which];
-      std::cout << formatted("\"{}\",{},{},{:.5g},{:.5g},\"{}\"\n", table.sheets[i].problem->label(),
-                             machine.referee->device().name, settings.duellists[which], us, winner_us,
-                             to_string(config));
-      log_sum += std::log(winner_us / us);
-      ++count;
-    }
-    std::cerr << formatted("{}: {:.4f} on {} problems\n", settings.duellists[which],
-                           std::exp(log_sum / count), count);
-  }
 }
 
 std::vector<Config> shuffled_random_configs(const Sheet& sheet, int seed) {
@@ -170,7 +130,7 @@ void curves(const Settings& settings) {
     const auto policy = std::make_shared<policy::Policy>(policy::read_policy(file));
     print("policy", ++number, *make_strategy({Method::kPolicy, policy}), table);
   }
-  for (int seed = 0; seed < settings.seeds; ++seed) {
+  for (int seed = 0; seed < kRandomSeeds; ++seed) {
     print(
         "random", seed, [&](const Sheet& sheet) { return shuffled_random_configs(sheet, seed); }, table);
   }
@@ -240,12 +200,8 @@ int run_study(int argc, char** argv) {
   command->add_option("--random", settings.random, "How many random configs");
   command->add_option("--given", settings.given, "More configs to time: a JSON list for each problem");
 
-  command = add("duel", "Let strategies search on the GPU, and time their choices beside the winners", duel);
-  command->add_option("STRATEGY:WIDTH", settings.duellists);
-
   command = add("curves", "Replay the strategies at widths from 1 to 64", curves);
   command->add_option("POLICY", settings.files, "Policies to replay besides the shipped one");
-  command->add_option("--seeds", settings.seeds);
   command->add_option("--given", settings.given, "Another proposer's choices, as for record");
 
   add("time", "Time the first guess for each of the table's problems", time_first_guesses);

@@ -1,7 +1,6 @@
 #include "search/replay.hpp"
 
 #include <algorithm>
-#include <cmath>
 
 #include "base/error.hpp"
 #include "base/hash.hpp"
@@ -9,11 +8,6 @@
 
 namespace tilehound::search {
 namespace {
-
-Verdict recorded_verdict(const Timing* timing) {
-  if (timing != nullptr && timing->us > 0) return {.outcome = Outcome::kTimed, .us = timing->us};
-  return {.reason = timing == nullptr ? "the table lacks it" : "it was refused when the table was recorded"};
-}
 
 // It stands in the driver's place, so that a replay reuses only what came from the same times.
 std::string table_version(const Table& table) {
@@ -86,35 +80,12 @@ class ReplayReferee final : public referee::Referee {
   Versions versions_{table_version(table_), "replay", ""};
 };
 
-struct Attempt {
-  Ledger ledger;
-  std::vector<Config> reserves;
-};
-
-Quality quality_of(const std::function<Attempt(const Sheet&)>& search, const Table& table) {
-  double log_sum = 0;
-  double problems = 0;
-  double tried = 0;
-  double recorded = 0;
-  for (const Sheet& sheet : table.sheets) {
-    const auto [ledger, reserves] = search(sheet);
-    for (const Ledger::Line& line : ledger.lines()) {
-      ++tried;
-      recorded += sheet.find(line.config) != nullptr ? 1 : 0;
-    }
-    const std::vector<Ledger::Line> standings = ledger.standings();
-    const auto reserve =
-        std::ranges::find_if(reserves, [&](const Config& each) { return sheet.has_time_of(each); });
-    if (standings.empty() && reserve == reserves.end()) continue;
-    log_sum += std::log(sheet.best_us() /
-                        sheet.find(standings.empty() ? *reserve : standings[0].config)->truest_us());
-    ++problems;
-  }
-  if (problems == 0) fail(Cause::kBadInput, "the table has none of the configs that were tried");
-  return {std::exp(log_sum / problems), recorded / tried};
-}
-
 }  // namespace
+
+Verdict recorded_verdict(const Timing* timing) {
+  if (timing != nullptr && timing->us > 0) return {.outcome = Outcome::kTimed, .us = timing->us};
+  return {.reason = timing == nullptr ? "the table lacks it" : "it was refused when the table was recorded"};
+}
 
 std::unique_ptr<referee::Referee> replay_referee(Table table) {
   if (table.sheets.empty()) fail(Cause::kBadInput, "the table has no measurement to replay");
@@ -132,45 +103,6 @@ void skip_compiling(Host& host) {
   host.compile = [](const jit::Program& program) {
     return already_compiled(jit::make_cubin(program.source));
   };
-}
-
-std::vector<Config> next_round(const Strategy& strategy, const Sheet& sheet, const Ledger& ledger, int round,
-                               int width) {
-  const size_t quota = quota_after(round, width);
-  std::vector<Config> configs;
-  if (ledger.size() >= quota) return configs;
-  for (const auto& [config, us] : strategy.propose({*sheet.problem, sheet.target, ledger, round, quota})) {
-    const bool is_new = !ledger.has(config) && std::ranges::count(configs, config) == 0;
-    if (is_new && ledger.size() + configs.size() < quota) configs.push_back(config);
-  }
-  return configs;
-}
-
-Quality replayed_quality(const Strategy& strategy, const Table& table, int width) {
-  constexpr int kReserves = 64;
-  const auto search = [&](const Sheet& sheet) {
-    Attempt attempt;
-    for (int round = 0; round < kRounds; ++round) {
-      for (const Config& config : next_round(strategy, sheet, attempt.ledger, round, width)) {
-        attempt.ledger.record(config, recorded_verdict(sheet.find(config)));
-      }
-    }
-    if (attempt.ledger.standings().empty()) attempt.reserves = next_round(strategy, sheet, {}, 0, kReserves);
-    return attempt;
-  };
-  return quality_of(search, table);
-}
-
-Quality replayed_quality(const std::function<std::vector<Config>(const Sheet&)>& list, const Table& table,
-                         int width) {
-  const auto search = [&](const Sheet& sheet) {
-    Attempt attempt{.reserves = list(sheet)};
-    for (int i = 0; i < width && i < std::ssize(attempt.reserves); ++i) {
-      attempt.ledger.record(attempt.reserves[i], recorded_verdict(sheet.find(attempt.reserves[i])));
-    }
-    return attempt;
-  };
-  return quality_of(search, table);
 }
 
 }  // namespace tilehound::search

@@ -5,10 +5,12 @@
 
 #include "referee/referee.hpp"
 #include "search/run.hpp"
-#include "search/strategy.hpp"
 #include "search/table.hpp"
 
 namespace tilehound::search {
+
+// `timing` is null for a config that the table lacks.
+Verdict recorded_verdict(const Timing* timing);
 
 // Answers from the table, and refuses what it lacks. Nothing is run or checked, so its GPU has another name,
 // and no runtime takes its winners. Throws Cause::kBadInput unless the table is of one GPU model.
@@ -16,22 +18,5 @@ std::unique_ptr<referee::Referee> replay_referee(Table table);
 
 // Makes `host` one that compiles nothing, as that referee needs.
 void skip_compiling(Host& host);
-
-// What `tune` would screen in one round, if it had compiled everything.
-std::vector<Config> next_round(const Strategy& strategy, const Sheet& sheet, const Ledger& ledger, int round,
-                               int width);
-
-struct Quality {
-  double share = 0;     // The speed of the config chosen over the table's best, as a geometric mean.
-  double recorded = 0;  // The part of the configs tried that the table has.
-};
-
-// A config that the table lacks uses up a place and gains nothing, so the share is too low if anything. Where
-// it has none of those tried, the strategy's next choice that it has stands in.
-Quality replayed_quality(const Strategy& strategy, const Table& table, int width);
-
-// The same for a list of configs for each sheet, of which the first `width` are tried.
-Quality replayed_quality(const std::function<std::vector<Config>(const Sheet&)>& list, const Table& table,
-                         int width);
 
 }  // namespace tilehound::search

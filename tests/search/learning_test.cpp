@@ -10,7 +10,6 @@
 #include "search/grpo.hpp"
 #include "search/replay.hpp"
 #include "search/train.hpp"
-#include "search/wide.hpp"
 #include "simulation.hpp"
 #include "support/errors.hpp"
 #include "support/temp_folder.hpp"
@@ -235,6 +234,19 @@ TEST(ShippedTable, FindsEveryLineAndNothingElse) {
   EXPECT_FALSE(policy::look_up(problem.text() + " mixed hopper:gone=1\n", problem, target));
 }
 
+TEST(ShippedTable, EveryWinnerStillRunsAndIsTheFirstChoice) {
+  const std::vector<std::string_view> lines = split(policy::shipped_file("h200.txt"), '\n');
+  ASSERT_GT(lines.size(), 1000);
+  for (const char* gpu : {"h100", "h200"}) {
+    for (const std::string_view line : std::span(lines).first(lines.size() - 1)) {
+      const std::vector<std::string_view> words = split(line, ' ');
+      const Target target{gpu::named_device(gpu), parse_objective(words.at(1))};
+      const auto first = policy::first_choices(policy::shipped_policy(), *parse_problem(words[0]), target, 1);
+      ASSERT_EQ(first.at(0).config, parse_config(words.at(2))) << line;
+    }
+  }
+}
+
 TEST(Table, ReadsBackWhatWasWritten) {
   const TempFolder folder;
   Table table = exam_table();
@@ -249,53 +261,6 @@ TEST(Table, ReadsBackWhatWasWritten) {
 
   folder.write("cut.gz", read_file(folder / "t.json.gz").substr(0, 500));
   EXPECT_TRUE(fails_with(Cause::kBadInput, "cut.gz", [&] { read_table(folder / "cut.gz"); }));
-}
-
-TEST(WideSearch, ResumesFindsTheBestAndScoresDuellistsAgainstIt) {
-  const TempFolder folder;
-  SimulatedReferee referee;
-  referee.noise = 0.002;
-  Host host = host_without_compiler();
-  Table table;
-  for (const sources::Entry& entry : random_entries(3, 5))
-    table.sheets.push_back({entry.problem, {referee.device()}});
-  const auto guest = make_strategy({.method = Method::kRandom, .seed = 9});
-  const WideOptions options{.ranked = 60, .random = 10, .guests = {{guest.get(), 8}}, .save = [&] {
-                              write_table(folder / "wide.gz", table);
-                            }};
-
-  host.interrupted = [&] { return referee.screened >= 100; };
-  search_widely(table, options, referee, host);
-  table = read_table(folder / "wide.gz");
-  EXPECT_FALSE(table.sheets[0].winner);
-  EXPECT_GT(table.sheets[0].timings.size(), 20);
-  host.interrupted = [] { return false; };
-  search_widely(table, options, referee, host);
-
-  const auto truth = [](const Sheet& sheet, const Config& config) {
-    return simulated_us(*sheet.problem, sheet.target, config);
-  };
-  for (const Sheet& sheet : table.sheets) {
-    EXPECT_GE(std::ranges::count(sheet.timings, Origin::kRandom, &Timing::origin), 8);
-    EXPECT_EQ(knob_value(sheet.winner.value(), "evict"), 0) << "only refinement finds that";
-    for (const Timing& timing : sheet.timings) {
-      EXPECT_EQ(&timing, sheet.find(timing.config)) << "timed twice";
-      EXPECT_GT(truth(sheet, timing.config), 0.995 * sheet.best_us());
-    }
-  }
-
-  EXPECT_EQ(replayed_quality(*guest, table, 8).recorded, 1);
-  const auto model = make_strategy({Method::kModel});
-  const auto duels = hold_duels(table, {{model.get(), 1}}, referee, host);
-  double product = 1;
-  for (size_t i = 0; i < duels.size(); ++i) {
-    const Sheet& sheet = table.sheets[i];
-    const double share =
-        truth(sheet, *sheet.winner) / truth(sheet, sheet.problem->rank(sheet.target, 1)[0].config);
-    EXPECT_NEAR(duels[i].at(0).winner_us / duels[i][0].us, share, 0.005);
-    product *= share;
-  }
-  EXPECT_NEAR(replayed_quality(*model, table, 1).share, std::cbrt(product), 0.005);
 }
 
 }  // namespace

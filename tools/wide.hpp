@@ -10,8 +10,8 @@
 
 namespace tilehound::search {
 
-struct Duellist {
-  const Strategy* strategy = nullptr;
+struct ScoredStrategy {
+  std::shared_ptr<const Strategy> strategy;
   int width = 1;
 };
 
@@ -19,9 +19,9 @@ struct WideOptions {
   size_t ranked = 200;
   size_t random = 200;
   std::map<std::string, std::vector<Config>> given;  // More configs to time, by problem.
-  std::vector<Duellist>
-      guests;           // All that they try is timed, and their choices afresh, so their replay is exact.
-  Seconds budget{300};  // Choosing and timing the winners may overrun it.
+  // All that these try is timed, and their choices afresh, so that their replay is exact.
+  std::vector<ScoredStrategy> scored;
+  Seconds budget{300};                 // Choosing and timing the winners may overrun it.
   std::function<void()> save = [] {};  // Called every few seconds, with the table in order.
 };
 
@@ -29,17 +29,5 @@ struct WideOptions {
 // as many as the budget allows, and then chooses the winner and times the fastest afresh. Compiling is the
 // slowest part, so the kernels that most problems want most go first. An interrupted search can be resumed.
 void search_widely(Table& table, const WideOptions& options, referee::Referee& referee, const Host& host);
-
-// A strategy's choice for one problem, and the wide search's, timed side by side.
-struct Duel {
-  Config config;
-  double us = 0;
-  double winner_us = 0;
-};
-
-// Lets each duellist search each sheet that has a winner, and adds what they time to the table. The result
-// is by sheet and then by duellist, and empty for a sheet that the run did not reach.
-std::vector<std::vector<Duel>> hold_duels(Table& table, const std::vector<Duellist>& duellists,
-                                          referee::Referee& referee, const Host& host);
 
 }  // namespace tilehound::search

@@ -1,14 +1,13 @@
 // Replays the recorded wide search. If a deliberate change of the kernels' spaces or of the cost model fails
 // this, docs/search.md says how to train and record again.
+#include "quality.hpp"
+
 #include <gtest/gtest.h>
 
 #include <algorithm>
 #include <set>
-#include <span>
 
-#include "base/format.hpp"
 #include "policy/shipped.hpp"
-#include "search/replay.hpp"
 #include "support/paths.hpp"
 
 namespace tilehound::search {
@@ -53,19 +52,6 @@ TEST_F(SearchQuality, TheProblemsAreUnseen) {
   for (const Sheet& sheet : wide_table().sheets) {
     EXPECT_FALSE(seen.contains(sheet.problem->text()) ||
                  policy::shipped_winner(*sheet.problem, sheet.target));
-  }
-}
-
-TEST(ShippedTable, EveryWinnerStillRunsAndIsTheFirstChoice) {
-  const std::vector<std::string_view> lines = split(policy::shipped_file("h200.txt"), '\n');
-  ASSERT_GT(lines.size(), 1000);
-  for (const char* gpu : {"h100", "h200"}) {
-    for (const std::string_view line : std::span(lines).first(lines.size() - 1)) {
-      const std::vector<std::string_view> words = split(line, ' ');
-      const Target target{gpu::named_device(gpu), parse_objective(words.at(1))};
-      const auto first = policy::first_choices(policy::shipped_policy(), *parse_problem(words[0]), target, 1);
-      ASSERT_EQ(first.at(0).config, parse_config(words.at(2))) << line;
-    }
   }
 }
 

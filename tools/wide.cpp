@@ -1,0 +1,339 @@
+#include "wide.hpp"
+
+#include <algorithm>
+#include <list>
+#include <thread>
+
+#include "base/error.hpp"
+#include "quality.hpp"
+
+namespace tilehound::search {
+namespace {
+
+// Shares of the budget.
+constexpr double kRefiningFrom = 0.6;
+constexpr double kChoosingFrom = 0.88;
+
+constexpr size_t kScreenedTogether = 24;
+// Screening samples at most this many kernels more than once.
+constexpr size_t kTimedWithCare = 6;
+constexpr size_t kWideFinalists = 8;
+constexpr size_t kTimedAfresh = 8;
+// Enough to keep the compilers busy, and few enough that a new request need not wait long.
+constexpr size_t kMostCompiling = 48;
+constexpr Seconds kSaveInterval{20};
+
+jit::CubinPtr cubin_or_null(const PendingCubin& pending) {
+  try {
+    return pending.get();
+  } catch (const Error& error) {
+    if (error.cause() != Cause::kCompile) throw;
+    return nullptr;
+  }
+}
+
+// A kernel that is null is unfit.
+std::vector<Verdict> screen_present(referee::Referee& referee, const Sheet& sheet,
+                                    const std::vector<jit::CubinPtr>& kernels) {
+  std::vector<jit::CubinPtr> present = kernels;
+  std::erase(present, nullptr);
+  const std::vector<Verdict> screened = referee.screen(*sheet.problem, sheet.target.objective, present);
+  std::vector<Verdict> verdicts(kernels.size());
+  for (size_t i = 0, next = 0; i < kernels.size(); ++i) {
+    if (kernels[i]) verdicts[i] = screened.at(next++);
+  }
+  return verdicts;
+}
+
+// 0 for a kernel that is refused.
+std::vector<double> screened_times(referee::Referee& referee, const Sheet& sheet,
+                                   const std::vector<jit::CubinPtr>& kernels) {
+  std::vector<double> times(kernels.size());
+  std::ranges::transform(screen_present(referee, sheet, kernels), times.begin(), &Verdict::us);
+  return times;
+}
+
+std::vector<jit::CubinPtr> compile_all(const Host& host, const Sheet& sheet,
+                                       const std::vector<Config>& configs) {
+  std::vector<PendingCubin> pending;
+  for (const Config& config : configs)
+    pending.push_back(host.compile(sheet.problem->program(sheet.target.device, config)));
+  std::vector<jit::CubinPtr> kernels(pending.size());
+  std::ranges::transform(pending, kernels.begin(), cubin_or_null);
+  return kernels;
+}
+
+Timing& timing_of(Sheet& sheet, const Config& config) {
+  return *std::ranges::find(sheet.timings, config, &Timing::config);
+}
+
+Verdict verdict_of(double us) { return {us > 0 ? Outcome::kTimed : Outcome::kUnfit, us}; }
+
+// Decides what is compiled next, by how much the problems want it.
+class CompileQueue {
+ public:
+  struct Kernel {
+    jit::Program program;
+    PendingCubin cubin;  // Not valid until it is started.
+    double demand = 0;
+    bool faulted = false;  // It has cost a worker, which takes seconds, and is not run on other problems.
+
+    bool is_ready() const { return cubin.valid() && cubin.wait_for(Seconds{0}) == std::future_status::ready; }
+  };
+
+  explicit CompileQueue(const Host& host) : host_(host) {}
+
+  Kernel& kernel_for(const Sheet& sheet, const Config& config) {
+    jit::Program program = sheet.problem->program(sheet.target.device, config);
+    Kernel& kernel = kernels_[program.source];
+    kernel.program = std::move(program);
+    return kernel;
+  }
+
+  // One for all problems that share their kernels.
+  const std::vector<Candidate>& random_pool(const Sheet& sheet, size_t size) {
+    const Config first = sheet.problem->rank(sheet.target, 1).at(0).config;
+    std::vector<Candidate>& pool =
+        pools_[sheet.problem->program(sheet.target.device, default_config(*first.family)).source];
+    if (pool.empty())
+      pool = first_guesses({.method = Method::kRandom}, {}, *sheet.problem, sheet.target, size);
+    return pool;
+  }
+
+  // Queues the kernels by the demand since the last call.
+  void plan() {
+    queue_.clear();
+    for (auto& [source, kernel] : kernels_) {
+      if (const double demand = std::exchange(kernel.demand, 0); demand > 0 && !kernel.cubin.valid()) {
+        queue_.emplace_back(demand, &kernel);
+      }
+    }
+    std::ranges::stable_sort(queue_, {}, &std::pair<double, Kernel*>::first);
+  }
+
+  void feed() {
+    std::erase_if(compiling_, [](const Kernel* kernel) { return kernel->is_ready(); });
+    for (; !queue_.empty() && compiling_.size() < kMostCompiling; queue_.pop_back()) {
+      Kernel* kernel = queue_.back().second;
+      kernel->cubin = host_.compile(kernel->program);
+      if (!kernel->is_ready()) compiling_.push_back(kernel);
+    }
+  }
+
+ private:
+  const Host& host_;
+  std::map<std::string, Kernel> kernels_;
+  std::map<std::string, std::vector<Candidate>> pools_;
+  std::vector<std::pair<double, Kernel*>> queue_;  // The most wanted last.
+  std::vector<const Kernel*> compiling_;
+};
+
+struct Request {
+  Config config;
+  Origin origin = Origin::kUnknown;
+  double priority = 0;
+  CompileQueue::Kernel* kernel = nullptr;
+};
+
+// A strategy's search, as far as a sheet has the times for it.
+class StrategyRun {
+ public:
+  explicit StrategyRun(ScoredStrategy scored) : scored_(std::move(scored)) {}
+
+  // What it is waiting for; nothing once it has finished.
+  std::vector<Config> wanted(const Sheet& sheet) {
+    const auto is_missing = [&](const Config& config) { return sheet.find(config) == nullptr; };
+    while (std::ranges::none_of(round_, is_missing)) {
+      for (const Config& config : std::exchange(round_, {}))
+        ledger_.record(config, verdict_of(sheet.find(config)->us));
+      if (rounds_ == kRounds) return {};
+      round_ = next_round(*scored_.strategy, sheet, ledger_, rounds_++, scored_.width);
+    }
+    std::vector<Config> missing;
+    std::ranges::copy_if(round_, std::back_inserter(missing), is_missing);
+    return missing;
+  }
+
+  const Ledger& ledger() const { return ledger_; }
+
+ private:
+  ScoredStrategy scored_;
+  Ledger ledger_;
+  std::vector<Config> round_;
+  int rounds_ = 0;
+};
+
+// One sheet's part of the search.
+class SheetSearch {
+ public:
+  SheetSearch(Sheet& sheet, const WideOptions& options, CompileQueue& compiler)
+      : sheet_(sheet), compiler_(compiler), strategies_(options.scored.begin(), options.scored.end()) {
+    for (const Timing& timing : sheet.timings) ledger_.record(timing.config, verdict_of(timing.us));
+    const auto request = [&](const Config& config, Origin origin, double priority) {
+      if (ledger_.has(config) || std::ranges::count(requests_, config, &Request::config) > 0) return;
+      if (!objection_to(config, *sheet.problem, sheet.target).empty()) return;
+      requests_.push_back({config, origin, priority, &compiler.kernel_for(sheet, config)});
+    };
+    double place = 0;
+    for (const Candidate& each : sheet.problem->rank(sheet.target, options.ranked)) {
+      request(each.config, Origin::kModel, 1 / ++place);
+    }
+    if (const auto given = options.given.find(sheet.problem->text()); given != options.given.end()) {
+      place = 0;
+      for (const Config& config : given->second) request(config, Origin::kGiven, 1 / ++place);
+    }
+    place = 0;
+    for (const Candidate& each : compiler.random_pool(sheet, options.random)) {
+      request(each.config, Origin::kRandom, 0.5 / ++place);
+    }
+    std::ranges::stable_sort(requests_, std::greater{}, &Request::priority);
+  }
+
+  // Times the most urgent requests that are compiled, and asks for the others. Returns how many requests it
+  // had.
+  size_t advance(bool refining, referee::Referee& referee) {
+    std::vector<Request> requests = strategy_requests();
+    if (refining) std::ranges::move(neighbour_requests(), std::back_inserter(requests));
+    requests.insert(requests.end(), requests_.begin(), requests_.end());
+    std::vector<Request> taken;
+    std::vector<jit::CubinPtr> kernels;
+    for (const Request& request : requests) {
+      request.kernel->demand += request.priority;
+      if (taken.size() == kScreenedTogether || !request.kernel->is_ready()) continue;
+      if (std::ranges::count(taken, request.kernel, &Request::kernel) > 0) continue;
+      taken.push_back(request);
+      kernels.push_back(request.kernel->faulted ? nullptr : cubin_or_null(request.kernel->cubin));
+    }
+    if (taken.empty()) return requests.size();
+
+    const std::vector<Verdict> verdicts = screen_present(referee, sheet_, kernels);
+    for (size_t i = 0; i < taken.size(); ++i) {
+      taken[i].kernel->faulted |=
+          verdicts[i].outcome == Outcome::kFault || verdicts[i].outcome == Outcome::kTimeout;
+      sheet_.timings.push_back({.config = taken[i].config, .us = verdicts[i].us, .origin = taken[i].origin});
+      ledger_.record(taken[i].config, verdicts[i]);
+      std::erase_if(requests_, [&](const Request& request) { return request.kernel == taken[i].kernel; });
+    }
+    return requests.size();
+  }
+
+  // Two more races choose the winner. Only then is it timed, with the runners-up and the strategies' choices.
+  void choose_winner(referee::Referee& referee, const Host& host) {
+    std::vector<Config> fastest;
+    for (const Ledger::Line& line : ledger_.standings()) {
+      if (fastest.size() <= kTimedAfresh) fastest.push_back(line.config);
+    }
+    const std::vector<Config> finalists(fastest.begin(),
+                                        fastest.begin() + std::min(kWideFinalists, fastest.size()));
+    const std::vector<jit::CubinPtr> kernels = compile_all(host, sheet_, finalists);
+    const std::vector<double> first = screened_times(referee, sheet_, kernels);
+    const std::vector<double> second = screened_times(referee, sheet_, kernels);
+    std::optional<size_t> best;
+    for (size_t i = 0; i < finalists.size(); ++i) {
+      if (first[i] * second[i] > 0 && (!best || first[i] * second[i] < first[*best] * second[*best]))
+        best = i;
+    }
+    if (!best) return;
+
+    for (StrategyRun& strategy : strategies_) {
+      strategy.wanted(sheet_);
+      const std::vector<Ledger::Line> standings = strategy.ledger().standings();
+      if (!standings.empty() && std::ranges::count(fastest, standings[0].config) == 0)
+        fastest.push_back(standings[0].config);
+    }
+    std::erase(fastest, finalists[*best]);
+    time_afresh(finalists[*best], fastest, referee, host);
+  }
+
+ private:
+  std::vector<Request> strategy_requests() {
+    constexpr double kPriority = 1000;
+    std::vector<Request> requests;
+    for (StrategyRun& strategy : strategies_) {
+      for (const Config& config : strategy.wanted(sheet_)) {
+        const auto own = std::ranges::find(requests_, config, &Request::config);
+        const Origin origin = own == requests_.end() ? Origin::kGiven : own->origin;
+        requests.push_back({config, origin, kPriority, &compiler_.kernel_for(sheet_, config)});
+      }
+    }
+    return requests;
+  }
+
+  std::vector<Request> neighbour_requests() {
+    // Problems take turns: each neighbour that one has had makes its next less urgent.
+    constexpr double kFirstPriority = 100;
+    auto place = static_cast<double>(std::ranges::count(sheet_.timings, Origin::kNeighbour, &Timing::origin));
+    std::vector<Request> requests;
+    for (const Candidate& each :
+         untried_neighbours(*sheet_.problem, sheet_.target, ledger_, [](const Config&) { return true; })) {
+      requests.push_back({each.config, Origin::kNeighbour, kFirstPriority / ++place,
+                          &compiler_.kernel_for(sheet_, each.config)});
+    }
+    return requests;
+  }
+
+  // The winner is in every batch, and the others keep their ratio to it.
+  void time_afresh(const Config& winner, std::span<const Config> others, referee::Referee& referee,
+                   const Host& host) {
+    double& winner_us = timing_of(sheet_, winner).fresh_us;
+    do {
+      std::vector<Config> batch{winner};
+      for (; !others.empty() && batch.size() < kTimedWithCare; others = others.subspan(1))
+        batch.push_back(others[0]);
+      const std::vector<double> times = screened_times(referee, sheet_, compile_all(host, sheet_, batch));
+      if (times[0] == 0) return;
+      if (winner_us == 0) winner_us = times[0];
+      for (size_t i = 1; i < batch.size(); ++i)
+        timing_of(sheet_, batch[i]).fresh_us = winner_us * times[i] / times[0];
+    } while (!others.empty());
+    sheet_.winner = winner;
+  }
+
+  Sheet& sheet_;
+  CompileQueue& compiler_;
+  std::vector<StrategyRun> strategies_;
+  Ledger ledger_;
+  std::vector<Request> requests_;  // The most urgent first.
+};
+
+}  // namespace
+
+void search_widely(Table& table, const WideOptions& options, referee::Referee& referee, const Host& host) {
+  const Seconds start = host.clock();
+  const auto past = [&](double share) {
+    return host.interrupted() || host.clock() - start >= options.budget * share;
+  };
+  CompileQueue compiler(host);
+  Seconds next_save = start + kSaveInterval;
+  const auto feed_and_save = [&] {
+    compiler.feed();
+    if (host.clock() < next_save) return;
+    options.save();
+    next_save = host.clock() + kSaveInterval;
+  };
+
+  std::list<SheetSearch> searches;
+  for (Sheet& sheet : table.sheets) {
+    if (!sheet.winner) searches.emplace_back(sheet, options, compiler);
+  }
+  for (bool refining = false; !past(kChoosingFrom);) {
+    size_t requests = 0;
+    for (SheetSearch& search : searches) {
+      if (!past(kChoosingFrom)) requests += search.advance(refining, referee);
+      feed_and_save();
+    }
+    if (requests == 0 && refining) break;
+    refining = refining || requests == 0 || past(kRefiningFrom);
+    compiler.plan();
+    compiler.feed();
+    std::this_thread::sleep_for(std::chrono::milliseconds(host.compiles_at_once ? 0 : 20));
+  }
+
+  options.save();
+  for (SheetSearch& search : searches) {
+    if (!host.interrupted()) search.choose_winner(referee, host);
+  }
+  options.save();
+}
+
+}  // namespace tilehound::search
