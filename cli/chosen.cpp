@@ -20,17 +20,6 @@ Config config_of(const db::Winner& winner) try {
        error.what());
 }
 
-const db::Winner* find_winner(const std::vector<db::Winner>& winners, const Problem& problem,
-                              const Target& target) {
-  const db::Winner* found = nullptr;
-  for (const db::Winner& winner : winners) {
-    if (winner.key.problem != problem.text() || winner.key.gpu != target.device.name) continue;
-    if (parse_objective(winner.key.objective).constraints != target.objective.constraints) continue;
-    if (found == nullptr || winner.key.objective == to_string(target.objective)) found = &winner;
-  }
-  return found;
-}
-
 Chosen choose(const sources::Entry& entry, const Target& target, const std::vector<db::Winner>& winners,
               const FamilySet& families, const search::StrategyOptions& strategy,
               const std::optional<Config>& given) {
@@ -39,7 +28,7 @@ Chosen choose(const sources::Entry& entry, const Target& target, const std::vect
   if (given) {
     chosen.choice = search::Choice::kGiven;
     chosen.config = *given;
-  } else if (const db::Winner* winner = find_winner(winners, problem, target)) {
+  } else if (const db::Winner* winner = search::find_winner(winners, problem, target, families)) {
     chosen.choice = search::Choice::kWinner;
     chosen.config = config_of(*winner);
     chosen.target.objective = parse_objective(winner->key.objective);
@@ -72,8 +61,7 @@ Choices choose_kernels(const sources::Workload& workload, const Arguments& argum
   const Target target{device_to_predict_for(arguments), arguments.objective_or_default()};
   const auto database = arguments.configs.empty() ? open_existing(arguments) : nullptr;
   const FamilySet families = load_families(arguments);
-  std::vector<db::Winner> winners = database ? database->winners() : std::vector<db::Winner>{};
-  std::erase_if(winners, [&](const db::Winner& winner) { return !search::admits(families, winner.config); });
+  const std::vector<db::Winner> winners = database ? database->winners() : std::vector<db::Winner>{};
 
   const search::StrategyOptions strategy = strategy_options(arguments.search);
   std::optional<Config> given;

@@ -11,6 +11,7 @@
 
 #include "base/files.hpp"
 #include "base/format.hpp"
+#include "jit/compiler.hpp"
 
 namespace tilehound::cli {
 namespace {
@@ -89,5 +90,13 @@ std::string duration_text(search::Seconds time) {
 void catch_interrupts() { std::signal(SIGINT, on_interrupt); }
 
 bool interrupted() { return interrupted_at != 0; }
+
+search::Host console_host(const char* doing, jit::CompilePool* pool) {
+  catch_interrupts();
+  return {.compile = [pool](const jit::Program& program) { return pool->submit(program); },
+          .is_cached = jit::is_cached,
+          .interrupted = interrupted,
+          .progress = [doing](const search::Progress& progress) { show_progress(doing, progress); }};
+}
 
 }  // namespace tilehound::cli

@@ -4,6 +4,7 @@
 #include <string>
 #include <string_view>
 
+#include "jit/pool.hpp"
 #include "search/run.hpp"
 
 namespace tilehound::cli {
@@ -24,5 +25,8 @@ std::string duration_text(search::Seconds time);
 // From now on, Ctrl-C only sets interrupted(). Another, a second or more later, ends the program.
 void catch_interrupts();
 bool interrupted();
+
+// Catches interrupts, and shows a run's progress. One that compiles needs a pool.
+search::Host console_host(const char* doing, jit::CompilePool* pool = nullptr);
 
 }  // namespace tilehound::cli

@@ -213,16 +213,12 @@ Listing ladder_listing(const Chosen& chosen, const std::vector<search::Rung>& ru
   return listing;
 }
 
-Exit climb_ladders(const std::vector<Chosen>& kernels, const Arguments& arguments) {
+Exit print_ladders(const std::vector<Chosen>& kernels, const Arguments& arguments) {
   // A GPU that is named is one to predict for.
   const bool measured = arguments.gpu.empty() && why_no_gpu().empty();
-  const auto referee = measured ? referee::start_referee({.gpu = arguments.device, .warn = note}) : nullptr;
+  const auto referee = measured ? start_referee(arguments, "explain") : nullptr;
   jit::CompilePool pool(arguments.jobs);
-  catch_interrupts();
-  const search::Host host{
-      .compile = [&](const jit::Program& program) { return pool.submit(program); },
-      .interrupted = interrupted,
-      .progress = [](const search::Progress& progress) { show_progress("climbing", progress); }};
+  const search::Host host = console_host("measuring", &pool);
 
   Exit status = Exit::kDone;
   Listing all;
@@ -231,7 +227,7 @@ Exit climb_ladders(const std::vector<Chosen>& kernels, const Arguments& argument
         guide_of(*chosen.entry.problem).ladder(*chosen.entry.problem, chosen.target);
     steps.push_back({choice_name(chosen.choice), to_string(chosen.config), chosen.config});
     const std::vector<search::Rung> rungs =
-        search::climb(chosen.entry, steps, chosen.target, referee.get(), host);
+        search::measure_ladder(chosen.entry, steps, chosen.target, referee.get(), host);
     clear_progress();
     const Listing listing = ladder_listing(chosen, rungs, measured);
     if (arguments.format == Format::kTable) {
@@ -262,7 +258,7 @@ Exit explain_command(const Arguments& arguments) {
   const sources::Workload workload = read_workload(arguments);
   if (workload.entries.empty()) return nothing_to_do(workload, arguments);
   const auto [kernels, status] = choose_kernels(workload, arguments);
-  if (arguments.ladder) return exit_status(workload, std::max(status, climb_ladders(kernels, arguments)));
+  if (arguments.ladder) return exit_status(workload, std::max(status, print_ladders(kernels, arguments)));
   describe_kernels(kernels, arguments);
   return exit_status(workload, status);
 }

@@ -22,26 +22,6 @@ namespace {
 using search::Report;
 using search::Status;
 
-std::unique_ptr<referee::Referee> start_referee(const Arguments& arguments, std::string_view command) {
-  if (const std::string why = why_no_gpu(); !why.empty()) {
-    fail(Cause::kUnavailable, "{} needs a GPU, and there is no GPU here: {}", command, why);
-  }
-  return referee::start_referee({.gpu = arguments.device, .warn = note});
-}
-
-search::Host console_host(const char* doing) {
-  catch_interrupts();
-  return {.interrupted = interrupted,
-          .progress = [doing](const search::Progress& progress) { show_progress(doing, progress); }};
-}
-
-search::Host console_host(const char* doing, jit::CompilePool& pool) {
-  search::Host host = console_host(doing);
-  host.is_cached = jit::is_cached;
-  host.compile = [&pool](const jit::Program& program) { return pool.submit(program); };
-  return host;
-}
-
 // Prints the results, and on standard error whatever went wrong.
 Exit conclude(const std::vector<Report>& reports, const Listing& listing, const Arguments& arguments) {
   clear_progress();
@@ -146,7 +126,7 @@ Exit tune_without_gpu(const sources::Workload& workload, const search::TuneOptio
 
   jit::CompilePool pool(arguments.jobs);
   const std::vector<Report> reports =
-      search::predict(workload.entries, options, target.device, console_host("compiling", pool));
+      search::predict(workload.entries, options, target.device, console_host("compiling", &pool));
   const Exit status = conclude(reports, predicted_listing(reports, target), arguments);
   write_report(reports, workload, target, std::nullopt, arguments);
   return status;
@@ -168,7 +148,7 @@ Exit tune_with_referees(const sources::Workload& workload, const search::TuneOpt
       stored ? db::Database(arguments.database, db::Database::Access::kWrite) : db::Database();
 
   jit::CompilePool pool(arguments.jobs);
-  search::Host host = console_host("tuning", pool);
+  search::Host host = console_host("tuning", &pool);
   if (replay) search::skip_compiling(host);
   const std::vector<Report> reports = search::tune(workload.entries, options, referees, database, host);
   return conclude_timing(reports, workload, *referees[0], arguments,
@@ -226,7 +206,7 @@ Exit bench_command(const Arguments& arguments) {
 
   jit::CompilePool pool(arguments.jobs);
   const std::vector<Report> reports =
-      search::bench(workload.entries, options, *referee, database.get(), console_host("measuring", pool));
+      search::bench(workload.entries, options, *referee, database.get(), console_host("measuring", &pool));
   return exit_status(workload, conclude_timing(reports, workload, *referee, arguments));
 }
 

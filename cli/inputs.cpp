@@ -39,7 +39,7 @@ sources::Workload read_workload(const Arguments& arguments) {
     note(formatted("unsupported: {}: {}", fields_text(problem.fields), problem.reason));
   }
   if (const std::optional<search::Reward>& reward = arguments.search.reward) {
-    for (const std::string& weight : idle_weights(*reward, workload.entries)) {
+    for (const std::string& weight : unused_weights(*reward, workload.entries)) {
       note(formatted("the reward's weight {} is for none of these problems", weight));
     }
   }
@@ -93,6 +93,13 @@ std::string why_no_gpu() {
     return error.what();
   }
   return "the driver sees none";
+}
+
+std::unique_ptr<referee::Referee> start_referee(const Arguments& arguments, std::string_view command) {
+  if (const std::string why = why_no_gpu(); !why.empty()) {
+    fail(Cause::kUnavailable, "{} needs a GPU, and there is no GPU here: {}", command, why);
+  }
+  return referee::start_referee({.gpu = arguments.device, .warn = note});
 }
 
 gpu::Device device_to_predict_for(const Arguments& arguments) {

@@ -30,6 +30,9 @@ FamilySet load_families(const Arguments& arguments);
 // Why there is no GPU; empty if there is one.
 std::string why_no_gpu();
 
+// On --device. Throws Cause::kUnavailable, naming `command`, if there is no GPU.
+std::unique_ptr<referee::Referee> start_referee(const Arguments& arguments, std::string_view command);
+
 // The GPU to predict for: --gpu, else this machine's, else an H100.
 gpu::Device device_to_predict_for(const Arguments& arguments);
 

@@ -4,7 +4,7 @@
 
 #include "base/format.hpp"
 #include "db/database.hpp"
-#include "search/ledger.hpp"
+#include "search/history.hpp"
 
 namespace tilehound::cli {
 namespace {

@@ -34,16 +34,11 @@ search::Table table_to_train_on(const sources::Workload& workload, const Argumen
 
 void train_on_gpu(policy::Policy& policy, const sources::Workload& workload,
                   const search::TrainOptions& options, const Arguments& arguments) {
-  if (const std::string why = why_no_gpu(); !why.empty()) {
-    fail(Cause::kUnavailable,
-         "training on a SOURCE needs a GPU, and there is no GPU here: {}; --from FILE needs none", why);
-  }
+  const auto referee = start_referee(arguments, "training on a SOURCE without --from");
   db::Database database(arguments.database, db::Database::Access::kWrite);
-  const auto referee = referee::start_referee({.gpu = arguments.device, .warn = note});
   jit::CompilePool pool(arguments.jobs);
-  const search::Host host{.compile = [&pool](const jit::Program& program) { return pool.submit(program); },
-                          .interrupted = interrupted};
-  search::train_online(policy, workload.entries, options, *referee, database, host);
+  search::train_online(policy, workload.entries, options, *referee, database,
+                       console_host("training", &pool));
 }
 
 policy::Policy policy_to_resume(const std::filesystem::path& path, bool fresh) {
@@ -63,8 +58,8 @@ Exit train_command(const Arguments& arguments) {
   policy::Policy policy = policy_to_resume(path, search.fresh);
   const search::Table validation =
       search.validation.empty() ? search::Table{} : read_tables({search.validation});
-  const search::Examiner examiner(validation);
-  if (!search.validation.empty() && examiner.problems() == 0) {
+  const search::Validator validator(validation);
+  if (!search.validation.empty() && validator.problems() == 0) {
     fail(Cause::kBadInput, "{} has times of none of the cost model's choices", search.validation.string());
   }
 
@@ -73,7 +68,7 @@ Exit train_command(const Arguments& arguments) {
       .columns = {{"steps", kRight}, {"measurements", kRight}, {"time", kRight}, {"first guess", kRight}}};
   const int64_t steps_before = policy.steps;
   const auto reached = [&](const search::Milestone& milestone) {
-    const double share = examiner.first_guess(policy);
+    const double share = validator.first_guess(policy);
     listing.rows.push_back({{"steps", milestone.steps},
                             {"measurements", static_cast<int64_t>(milestone.measurements)},
                             {"seconds", milestone.elapsed.count()},
@@ -92,18 +87,16 @@ Exit train_command(const Arguments& arguments) {
       .seed = search.seed,
       .command = arguments.command_line,
       .reached = reached};
-  catch_interrupts();
   if (search.files.empty() && !arguments.sources.empty()) {
     train_on_gpu(policy, workload, options, arguments);
   } else {
-    search::train_on_table(policy, table_to_train_on(workload, arguments), options,
-                           {.interrupted = interrupted});
+    search::train_on_table(policy, table_to_train_on(workload, arguments), options, console_host("training"));
   }
 
-  if (examiner.problems() > 0) {
+  if (validator.problems() > 0) {
     listing.summary.push_back(formatted(
         "First guess: its speed over the best in {}, on {}; the cost model's is {:.4f}.",
-        search.validation.string(), counted(examiner.problems(), "problem"), examiner.first_guess({})));
+        search.validation.string(), counted(validator.problems(), "problem"), validator.first_guess({})));
   }
   const bool learnt = policy.steps > steps_before;
   listing.summary.push_back(learnt ? formatted("The policy is in {}.", path.string())

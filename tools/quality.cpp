@@ -10,7 +10,7 @@ namespace tilehound::search {
 namespace {
 
 struct Attempt {
-  Ledger ledger;
+  History history;
   std::vector<Config> reserves;
 };
 
@@ -20,17 +20,17 @@ Quality quality_of(const std::function<Attempt(const Sheet&)>& search, const Tab
   double tried = 0;
   double recorded = 0;
   for (const Sheet& sheet : table.sheets) {
-    const auto [ledger, reserves] = search(sheet);
-    for (const Ledger::Line& line : ledger.lines()) {
+    const auto [history, reserves] = search(sheet);
+    for (const History::Entry& entry : history.entries()) {
       ++tried;
-      recorded += sheet.find(line.config) != nullptr ? 1 : 0;
+      recorded += sheet.find(entry.config) != nullptr ? 1 : 0;
     }
-    const std::vector<Ledger::Line> standings = ledger.standings();
+    const std::vector<History::Entry> fastest_first = history.fastest_first();
     const auto reserve =
         std::ranges::find_if(reserves, [&](const Config& each) { return sheet.has_time_of(each); });
-    if (standings.empty() && reserve == reserves.end()) continue;
+    if (fastest_first.empty() && reserve == reserves.end()) continue;
     log_sum += std::log(sheet.best_us() /
-                        sheet.find(standings.empty() ? *reserve : standings[0].config)->truest_us());
+                        sheet.find(fastest_first.empty() ? *reserve : fastest_first[0].config)->truest_us());
     ++problems;
   }
   if (problems == 0) fail(Cause::kBadInput, "the table has none of the configs that were tried");
@@ -39,14 +39,14 @@ Quality quality_of(const std::function<Attempt(const Sheet&)>& search, const Tab
 
 }  // namespace
 
-std::vector<Config> next_round(const Strategy& strategy, const Sheet& sheet, const Ledger& ledger, int round,
-                               int width) {
+std::vector<Config> next_round(const Strategy& strategy, const Sheet& sheet, const History& history,
+                               int round, int width) {
   const size_t quota = quota_after(round, width);
   std::vector<Config> configs;
-  if (ledger.size() >= quota) return configs;
-  for (const auto& [config, us] : strategy.propose({*sheet.problem, sheet.target, ledger, round, quota})) {
-    const bool is_new = !ledger.has(config) && std::ranges::count(configs, config) == 0;
-    if (is_new && ledger.size() + configs.size() < quota) configs.push_back(config);
+  if (history.size() >= quota) return configs;
+  for (const auto& [config, us] : strategy.propose({*sheet.problem, sheet.target, history, round, quota})) {
+    const bool is_new = !history.has(config) && std::ranges::count(configs, config) == 0;
+    if (is_new && history.size() + configs.size() < quota) configs.push_back(config);
   }
   return configs;
 }
@@ -56,11 +56,12 @@ Quality replayed_quality(const Strategy& strategy, const Table& table, int width
   const auto search = [&](const Sheet& sheet) {
     Attempt attempt;
     for (int round = 0; round < kRounds; ++round) {
-      for (const Config& config : next_round(strategy, sheet, attempt.ledger, round, width)) {
-        attempt.ledger.record(config, recorded_verdict(sheet.find(config)));
+      for (const Config& config : next_round(strategy, sheet, attempt.history, round, width)) {
+        attempt.history.record(config, recorded_verdict(sheet.find(config)));
       }
     }
-    if (attempt.ledger.standings().empty()) attempt.reserves = next_round(strategy, sheet, {}, 0, kReserves);
+    if (attempt.history.fastest_first().empty())
+      attempt.reserves = next_round(strategy, sheet, {}, 0, kReserves);
     return attempt;
   };
   return quality_of(search, table);
@@ -71,7 +72,7 @@ Quality replayed_quality(const std::function<std::vector<Config>(const Sheet&)>&
   const auto search = [&](const Sheet& sheet) {
     Attempt attempt{.reserves = list(sheet)};
     for (int i = 0; i < width && i < std::ssize(attempt.reserves); ++i) {
-      attempt.ledger.record(attempt.reserves[i], recorded_verdict(sheet.find(attempt.reserves[i])));
+      attempt.history.record(attempt.reserves[i], recorded_verdict(sheet.find(attempt.reserves[i])));
     }
     return attempt;
   };

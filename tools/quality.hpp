@@ -7,8 +7,8 @@
 namespace tilehound::search {
 
 // What `tune` would screen in one round, if it had compiled everything.
-std::vector<Config> next_round(const Strategy& strategy, const Sheet& sheet, const Ledger& ledger, int round,
-                               int width);
+std::vector<Config> next_round(const Strategy& strategy, const Sheet& sheet, const History& history,
+                               int round, int width);
 
 struct Quality {
   double share = 0;     // The speed of the config chosen over the table's best, as a geometric mean.

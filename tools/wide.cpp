@@ -111,6 +111,8 @@ class CompileQueue {
     std::ranges::stable_sort(queue_, {}, &std::pair<double, Kernel*>::first);
   }
 
+  bool is_busy() const { return !compiling_.empty(); }
+
   void feed() {
     std::erase_if(compiling_, [](const Kernel* kernel) { return kernel->is_ready(); });
     for (; !queue_.empty() && compiling_.size() < kMostCompiling; queue_.pop_back()) {
@@ -145,20 +147,20 @@ class StrategyRun {
     const auto is_missing = [&](const Config& config) { return sheet.find(config) == nullptr; };
     while (std::ranges::none_of(round_, is_missing)) {
       for (const Config& config : std::exchange(round_, {}))
-        ledger_.record(config, verdict_of(sheet.find(config)->us));
+        history_.record(config, verdict_of(sheet.find(config)->us));
       if (rounds_ == kRounds) return {};
-      round_ = next_round(*scored_.strategy, sheet, ledger_, rounds_++, scored_.width);
+      round_ = next_round(*scored_.strategy, sheet, history_, rounds_++, scored_.width);
     }
     std::vector<Config> missing;
     std::ranges::copy_if(round_, std::back_inserter(missing), is_missing);
     return missing;
   }
 
-  const Ledger& ledger() const { return ledger_; }
+  const History& history() const { return history_; }
 
  private:
   ScoredStrategy scored_;
-  Ledger ledger_;
+  History history_;
   std::vector<Config> round_;
   int rounds_ = 0;
 };
@@ -168,9 +170,9 @@ class SheetSearch {
  public:
   SheetSearch(Sheet& sheet, const WideOptions& options, CompileQueue& compiler)
       : sheet_(sheet), compiler_(compiler), strategies_(options.scored.begin(), options.scored.end()) {
-    for (const Timing& timing : sheet.timings) ledger_.record(timing.config, verdict_of(timing.us));
+    for (const Timing& timing : sheet.timings) history_.record(timing.config, verdict_of(timing.us));
     const auto request = [&](const Config& config, Origin origin, double priority) {
-      if (ledger_.has(config) || std::ranges::count(requests_, config, &Request::config) > 0) return;
+      if (history_.has(config) || std::ranges::count(requests_, config, &Request::config) > 0) return;
       if (!objection_to(config, *sheet.problem, sheet.target).empty()) return;
       requests_.push_back({config, origin, priority, &compiler.kernel_for(sheet, config)});
     };
@@ -211,7 +213,7 @@ class SheetSearch {
       taken[i].kernel->faulted |=
           verdicts[i].outcome == Outcome::kFault || verdicts[i].outcome == Outcome::kTimeout;
       sheet_.timings.push_back({.config = taken[i].config, .us = verdicts[i].us, .origin = taken[i].origin});
-      ledger_.record(taken[i].config, verdicts[i]);
+      history_.record(taken[i].config, verdicts[i]);
       std::erase_if(requests_, [&](const Request& request) { return request.kernel == taken[i].kernel; });
     }
     return requests.size();
@@ -220,8 +222,8 @@ class SheetSearch {
   // Two more races choose the winner. Only then is it timed, with the runners-up and the strategies' choices.
   void choose_winner(referee::Referee& referee, const Host& host) {
     std::vector<Config> fastest;
-    for (const Ledger::Line& line : ledger_.standings()) {
-      if (fastest.size() <= kTimedAfresh) fastest.push_back(line.config);
+    for (const History::Entry& entry : history_.fastest_first()) {
+      if (fastest.size() <= kTimedAfresh) fastest.push_back(entry.config);
     }
     const std::vector<Config> finalists(fastest.begin(),
                                         fastest.begin() + std::min(kWideFinalists, fastest.size()));
@@ -237,9 +239,9 @@ class SheetSearch {
 
     for (StrategyRun& strategy : strategies_) {
       strategy.wanted(sheet_);
-      const std::vector<Ledger::Line> standings = strategy.ledger().standings();
-      if (!standings.empty() && std::ranges::count(fastest, standings[0].config) == 0)
-        fastest.push_back(standings[0].config);
+      const std::vector<History::Entry> fastest_first = strategy.history().fastest_first();
+      if (!fastest_first.empty() && std::ranges::count(fastest, fastest_first[0].config) == 0)
+        fastest.push_back(fastest_first[0].config);
     }
     std::erase(fastest, finalists[*best]);
     time_afresh(finalists[*best], fastest, referee, host);
@@ -265,7 +267,7 @@ class SheetSearch {
     auto place = static_cast<double>(std::ranges::count(sheet_.timings, Origin::kNeighbour, &Timing::origin));
     std::vector<Request> requests;
     for (const Candidate& each :
-         untried_neighbours(*sheet_.problem, sheet_.target, ledger_, [](const Config&) { return true; })) {
+         untried_neighbours(*sheet_.problem, sheet_.target, history_, [](const Config&) { return true; })) {
       requests.push_back({each.config, Origin::kNeighbour, kFirstPriority / ++place,
                           &compiler_.kernel_for(sheet_, each.config)});
     }
@@ -292,7 +294,7 @@ class SheetSearch {
   Sheet& sheet_;
   CompileQueue& compiler_;
   std::vector<StrategyRun> strategies_;
-  Ledger ledger_;
+  History history_;
   std::vector<Request> requests_;  // The most urgent first.
 };
 
@@ -326,7 +328,7 @@ void search_widely(Table& table, const WideOptions& options, referee::Referee& r
     refining = refining || requests == 0 || past(kRefiningFrom);
     compiler.plan();
     compiler.feed();
-    std::this_thread::sleep_for(std::chrono::milliseconds(host.compiles_at_once ? 0 : 20));
+    if (compiler.is_busy()) std::this_thread::sleep_for(std::chrono::milliseconds(20));
   }
 
   options.save();

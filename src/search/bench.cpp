@@ -1,7 +1,6 @@
 #include "search/bench.hpp"
 
 #include <algorithm>
-#include <map>
 #include <span>
 
 #include "base/error.hpp"
@@ -12,23 +11,6 @@ namespace {
 
 // A config's predicted time is known if it ranks this high.
 constexpr size_t kRankedForPrediction = 32;
-
-using WinnerByProblem = std::map<std::string, db::Winner>;
-
-WinnerByProblem winners_to_bench(const db::Database* database, const Target& target,
-                                 const FamilySet& families) {
-  WinnerByProblem chosen;
-  if (database == nullptr) return chosen;
-  const std::string objective = to_string(target.objective);
-  for (const db::Winner& winner : database->winners()) {
-    if (winner.key.gpu != target.device.name || !admits(families, winner.config)) continue;
-    if (parse_objective(winner.key.objective).constraints != target.objective.constraints) continue;
-    if (winner.key.objective == objective || !chosen.contains(winner.key.problem)) {
-      chosen[winner.key.problem] = winner;
-    }
-  }
-  return chosen;
-}
 
 class Bench {
  public:
@@ -41,7 +23,7 @@ class Bench {
         target_{referee.device(), options.objective},
         referee_(referee),
         database_(database),
-        winners_(winners_to_bench(configs_.empty() ? database : nullptr, target_, families_)),
+        winners_(database != nullptr ? database->winners() : std::vector<db::Winner>{}),
         run_(host, entries, target_.device) {}
 
   std::vector<Report> run() {
@@ -99,9 +81,9 @@ class Bench {
 
   PendingCubin best_known(const std::vector<Candidate>& ranked, Report& report) {
     const Problem& problem = *report.entry.problem;
-    if (const auto found = winners_.find(problem.text()); found != winners_.end()) {
-      report.config = found->second.config;
-      return already_compiled(database_->cubin(found->second.cubin_hash));
+    if (const db::Winner* winner = find_winner(winners_, problem, target_, families_)) {
+      report.config = winner->config;
+      return already_compiled(database_->cubin(winner->cubin_hash));
     }
     report.choice = Choice::kFirstChoice;
     report.config = to_string(ranked.at(0).config);
@@ -131,7 +113,7 @@ class Bench {
   const Target target_;
   referee::Referee& referee_;
   const db::Database* database_;
-  const WinnerByProblem winners_;
+  const std::vector<db::Winner> winners_;
   Run run_;
 };
 
@@ -139,6 +121,21 @@ class Bench {
 
 bool admits(const FamilySet& families, std::string_view config) {
   return !families.only || std::ranges::count(families.named, parse_record(config).name, &Family::name) > 0;
+}
+
+const db::Winner* find_winner(const std::vector<db::Winner>& winners, const Problem& problem,
+                              const Target& target, const FamilySet& families) {
+  const std::string text = problem.text();
+  const db::Winner* found = nullptr;
+  for (const db::Winner& winner : winners) {
+    if (winner.key.problem != text || winner.key.gpu != target.device.name ||
+        !admits(families, winner.config))
+      continue;
+    const Objective objective = parse_objective(winner.key.objective);
+    if (objective == target.objective) return &winner;
+    if (found == nullptr && objective.constraints == target.objective.constraints) found = &winner;
+  }
+  return found;
 }
 
 std::vector<Report> bench(const std::vector<sources::Entry>& entries, const BenchOptions& options,

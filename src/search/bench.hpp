@@ -24,6 +24,10 @@ struct BenchOptions {
 // Whether a stored config is of a family that the set admits. Any is, unless the set is of `only` some.
 bool admits(const FamilySet& families, std::string_view config);
 
+// The target's own winner, else another objective's with the same constraints, else null.
+const db::Winner* find_winner(const std::vector<db::Winner>& winners, const Problem& problem,
+                              const Target& target, const FamilySet& families);
+
 // For each entry in order, a report for each of the configs. `database` may be null.
 std::vector<Report> bench(const std::vector<sources::Entry>& entries, const BenchOptions& options,
                           referee::Referee& referee, const db::Database* database, const Host& host);

@@ -10,26 +10,26 @@ constexpr double kClip = 0.2;
 constexpr int kStepsOnEpisodes = 2;
 // Rewards that differ by less than this are mostly noise, and must not be scaled up to a unit advantage.
 constexpr double kNoise = 0.01;
-// A refused action counts as this many times the lesson's best time, and no other as more.
+// A refused action counts as this many times the example's best time, and no other as more.
 constexpr double kWorstSlowdown = 3;
 constexpr double kScaleWeight = 0.1;
 constexpr double kScaleTolerance = 0.05;
 constexpr double kDecay = 0.1;
 constexpr double kWarmUpSteps = 20;
 
-// The policy's times for a lesson, with what it takes to differentiate them.
+// The policy's times for an example, with what it takes to differentiate them.
 struct Prediction {
   std::vector<policy::Activations> parts;
   std::vector<double> log_us;
 };
 
-Prediction predict_lesson(const policy::Policy& policy, const Lesson& lesson) {
-  Prediction found{.log_us = std::vector<double>(lesson.actions.size())};
-  for (const Lesson::Part& part : lesson.parts) {
+Prediction predict_example(const policy::Policy& policy, const Example& example) {
+  Prediction found{.log_us = std::vector<double>(example.actions.size())};
+  for (const Example::Part& part : example.parts) {
     found.parts.push_back(policy::forward(policy.networks.at(part.family).weights, part.inputs));
     for (size_t i = 0; i < part.actions.size(); ++i) {
       const size_t action = part.actions[i];
-      found.log_us[action] = double{lesson.actions[action].log_predicted} + found.parts.back().outputs[i];
+      found.log_us[action] = double{example.actions[action].log_predicted} + found.parts.back().outputs[i];
     }
   }
   return found;
@@ -66,13 +66,13 @@ double surrogate(const Group& group, const std::vector<double>& log_us, std::vec
 
 // A softmax ignores what all its times share. This pins that to the measurements, so that the times can be
 // set against those of a family without a network.
-double scale_loss(const Lesson& lesson, const Group& group, const std::vector<double>& log_us,
+double scale_loss(const Example& example, const Group& group, const std::vector<double>& log_us,
                   std::vector<double>& slopes) {
   std::vector<size_t> timed;
   double error = 0;
   for (const Draw& draw : group.draws) {
     const size_t action = group.menu[draw.choice];
-    if (const double us = lesson.actions[action].us.value(); us > 0) {
+    if (const double us = example.actions[action].us.value(); us > 0) {
       timed.push_back(action);
       error += log_us[action] - std::log(us);
     }
@@ -86,10 +86,10 @@ double scale_loss(const Lesson& lesson, const Group& group, const std::vector<do
 
 }  // namespace
 
-Episode play(const policy::Policy& policy, const Lesson& lesson, int size, std::mt19937& random) {
-  const std::vector<double> log_us = predict_lesson(policy, lesson).log_us;
-  Episode episode{&lesson};
-  for (const Menu& menu : lesson.menus) {
+Episode rollout(const policy::Policy& policy, const Example& example, int size, std::mt19937& random) {
+  const std::vector<double> log_us = predict_example(policy, example).log_us;
+  Episode episode{&example};
+  for (const Menu& menu : example.menus) {
     const std::vector<double> logs = log_probabilities(log_us, menu);
     std::vector<double> chances(logs.size());
     std::ranges::transform(logs, chances.begin(), [](double each) { return std::exp(each); });
@@ -106,7 +106,7 @@ Episode play(const policy::Policy& policy, const Lesson& lesson, int size, std::
 // The reward is minus the logarithm of the time, plus a bonus for being unlikely. With that bonus the best
 // policy does not stake all on one action: it is the one whose times are right, for its second choice too.
 void score(Episode& episode) {
-  const std::vector<Action>& actions = episode.lesson->actions;
+  const std::vector<Action>& actions = episode.example->actions;
   double worst = 1e12;
   for (const Action& action : actions) {
     if (action.us > 0) worst = std::min(worst, kWorstSlowdown * *action.us);
@@ -129,15 +129,15 @@ void score(Episode& episode) {
 double loss(const policy::Policy& policy, std::span<const Episode> episodes, Gradient* gradient) {
   const double share = 1 / static_cast<double>(episodes.size());
   double total = 0;
-  for (const auto& [lesson, groups] : episodes) {
-    const Prediction prediction = predict_lesson(policy, *lesson);
-    std::vector<double> slopes(lesson->actions.size());
+  for (const auto& [example, groups] : episodes) {
+    const Prediction prediction = predict_example(policy, *example);
+    std::vector<double> slopes(example->actions.size());
     for (const Group& group : groups) {
       total += share * surrogate(group, prediction.log_us, slopes);
-      total += share * scale_loss(*lesson, group, prediction.log_us, slopes);
+      total += share * scale_loss(*example, group, prediction.log_us, slopes);
     }
-    for (size_t i = 0; gradient != nullptr && i < lesson->parts.size(); ++i) {
-      const Lesson::Part& part = lesson->parts[i];
+    for (size_t i = 0; gradient != nullptr && i < example->parts.size(); ++i) {
+      const Example::Part& part = example->parts[i];
       const std::vector<float>& weights = policy.networks.at(part.family).weights;
       std::vector<float> own;
       for (const size_t action : part.actions) own.push_back(static_cast<float>(share * slopes[action]));

@@ -2,7 +2,7 @@
 // is set against its group's, which takes the place of a critic.
 #pragma once
 
-#include "search/lesson.hpp"
+#include "search/example.hpp"
 
 namespace tilehound::search {
 
@@ -21,14 +21,14 @@ struct Group {
 };
 
 struct Episode {
-  const Lesson* lesson = nullptr;
+  const Example* example = nullptr;
   std::vector<Group> groups;
 };
 
-// A group of `size` from each menu of an enrolled lesson, with replacement.
-Episode play(const policy::Policy& policy, const Lesson& lesson, int size, std::mt19937& random);
+// A group of `size` from each menu of a prepared example, with replacement.
+Episode rollout(const policy::Policy& policy, const Example& example, int size, std::mt19937& random);
 
-// Sets the advantages, once the lesson has the times of the actions that were drawn.
+// Sets the advantages, once the example has the times of the actions that were drawn.
 void score(Episode& episode);
 
 // By family, and shaped as the weights.

@@ -31,8 +31,8 @@ void measure_rung(Report& report, const jit::CubinPtr& kernel, const Target& tar
 
 }  // namespace
 
-std::vector<Rung> climb(const sources::Entry& entry, const std::vector<LadderStep>& steps,
-                        const Target& target, referee::Referee* referee, const Host& host) {
+std::vector<Rung> measure_ladder(const sources::Entry& entry, const std::vector<LadderStep>& steps,
+                                 const Target& target, referee::Referee* referee, const Host& host) {
   const Problem& problem = *entry.problem;
   if (referee != nullptr) require_room(problem, target.device);
   std::vector<Rung> rungs;

@@ -18,7 +18,7 @@ struct Rung {
 };
 
 // A rung for each step, in order. Every measured step has passed the referee's checks. `referee` may be null.
-std::vector<Rung> climb(const sources::Entry& entry, const std::vector<LadderStep>& steps,
-                        const Target& target, referee::Referee* referee, const Host& host);
+std::vector<Rung> measure_ladder(const sources::Entry& entry, const std::vector<LadderStep>& steps,
+                                 const Target& target, referee::Referee* referee, const Host& host);
 
 }  // namespace tilehound::search

@@ -99,7 +99,7 @@ std::unique_ptr<referee::Referee> replay_referee(Table table) {
 }
 
 void skip_compiling(Host& host) {
-  host.compiles_at_once = true;
+  host.is_cached = [](const jit::Program&) { return true; };
   host.compile = [](const jit::Program& program) {
     return already_compiled(jit::make_cubin(program.source));
   };

@@ -50,7 +50,7 @@ bool chooses(const Settings& settings, const char* name, const char* usual, cons
   return value == other;
 }
 
-void read_tolls(const Settings& settings, Objective& objective) {
+void read_penalties_and_limits(const Settings& settings, Objective& objective) {
   std::vector<std::string> names;
   for (const Resource& resource : kResources) names.emplace_back(resource.name);
   const Settings penalties = settings.value("penalties", Settings::object());
@@ -108,7 +108,7 @@ Reward read_settings(const Settings& settings) {
     objective.gap_us = whole("gap_us", settings["gap_us"], 0, kLongestGapUs);
   }
   objective.warm = chooses(settings, "operands", "cold", "warm");
-  read_tolls(settings, objective);
+  read_penalties_and_limits(settings, objective);
 
   const Settings weights = settings.value("weights", Settings::array());
   if (!weights.is_array()) refuse("weights", weights, "a list");
@@ -175,7 +175,7 @@ std::string to_json(const Reward& reward) {
   return settings.dump();
 }
 
-std::vector<std::string> idle_weights(const Reward& reward, const std::vector<sources::Entry>& entries) {
+std::vector<std::string> unused_weights(const Reward& reward, const std::vector<sources::Entry>& entries) {
   std::vector<std::string> idle;
   for (const Reward::Weight& rule : reward.weights) {
     if (std::ranges::none_of(entries, [&](const sources::Entry& entry) { return is_for(rule, entry); })) {

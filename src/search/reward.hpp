@@ -35,7 +35,7 @@ Reward read_reward(const std::filesystem::path& path);
 std::string to_json(const Reward& reward);
 
 // The weights that are for none of the entries, as JSON.
-std::vector<std::string> idle_weights(const Reward& reward, const std::vector<sources::Entry>& entries);
+std::vector<std::string> unused_weights(const Reward& reward, const std::vector<sources::Entry>& entries);
 
 // The speedup over the best baselines of the weighted sum of the times, or of the worst problem that has a
 // weight. Nothing without baselines.

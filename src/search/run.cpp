@@ -137,7 +137,7 @@ PendingCubin Run::submit(const jit::Program& program) {
 }
 
 bool Run::is_compiled(const jit::Program& program) const {
-  if (host_.compiles_at_once || host_.is_cached(program)) return true;
+  if (host_.is_cached(program)) return true;
   const std::string identity = identity_of(program);
   const std::lock_guard lock(mutex_);
   return submitted_.contains(identity);

@@ -36,7 +36,6 @@ struct Host {
   std::function<bool()> interrupted = [] { return false; };
   std::function<void(const Progress&)> progress = [](const Progress&) {};
   std::function<Seconds()> clock = steady_time;
-  bool compiles_at_once = false;  // Then a search need not prefer the kernels that the run has already.
 };
 
 // Throws Cause::kOutOfMemory if the operands alone are more than the GPU holds.

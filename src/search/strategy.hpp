@@ -6,7 +6,7 @@
 #include <string_view>
 
 #include "policy/policy.hpp"
-#include "search/ledger.hpp"
+#include "search/history.hpp"
 
 namespace tilehound::search {
 
@@ -30,10 +30,10 @@ constexpr size_t quota_after(int round, int width) {
 }
 
 // One problem's search, before a round.
-struct Situation {
+struct SearchState {
   const Problem& problem;
   const Target& target;
-  const Ledger& ledger;
+  const History& history;
   int round = 0;
   size_t quota = 0;  // How many configs the search will have tried after it.
   std::function<bool(const Config&)> compiled = [](const Config&) { return true; };
@@ -45,7 +45,7 @@ class Strategy {
   virtual ~Strategy() = default;
 
   // The most promising first. The caller skips those that it has tried, and takes as many as it has room for.
-  virtual std::vector<Candidate> propose(const Situation& situation) const = 0;
+  virtual std::vector<Candidate> propose(const SearchState& state) const = 0;
 };
 
 struct StrategyOptions {

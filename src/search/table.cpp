@@ -11,7 +11,7 @@
 #include "base/files.hpp"
 #include "db/database.hpp"
 #include "ops/family_set.hpp"
-#include "search/ledger.hpp"
+#include "search/history.hpp"
 #include "sources/input.hpp"
 
 namespace tilehound::search {

@@ -15,17 +15,17 @@ constexpr int kMilestones = 10;
 constexpr double kRate = 3e-3;
 constexpr int kUsualPassesOfTable = 100;
 constexpr int kUsualPassesOnline = 2;
-constexpr size_t kLessonsInStep = 16;
+constexpr size_t kBatchSize = 16;
 constexpr int kRecordedGroup = 32;
 constexpr int kMeasuredGroup = 5;
 constexpr size_t kProblemsInStep = 8;
 // Measuring costs far more than learning, so each step online is followed by some on all that is known.
-constexpr int kRevisions = 4;
+constexpr int kBufferSteps = 4;
 
 // How far along a run is, from 0 to 1, by its steps or by its budget.
-class Course {
+class Schedule {
  public:
-  Course(const policy::Policy& policy, const TrainOptions& options, const Host& host, size_t steps)
+  Schedule(const policy::Policy& policy, const TrainOptions& options, const Host& host, size_t steps)
       : policy_(policy), options_(options), host_(host), steps_(steps) {}
 
   double share() const {
@@ -62,7 +62,7 @@ class Course {
 
 // What the policy's draws lose against the fastest action that was measured, in the logarithm.
 double regret(const Episode& episode) {
-  const std::vector<Action>& actions = episode.lesson->actions;
+  const std::vector<Action>& actions = episode.example->actions;
   double best = 1e12;
   for (const Action& action : actions) best = action.us > 0 ? std::min(best, *action.us) : best;
   const Group& group = episode.groups.at(0);
@@ -71,38 +71,38 @@ double regret(const Episode& episode) {
   return us > 0 ? std::log(us / best) : 1;
 }
 
-// Lessons whose times are all known. Each is taken as often as its weight says.
-class Library {
+// Examples whose times are all known. Each is taken as often as its weight says.
+class ExperienceBuffer {
  public:
-  explicit Library(Aggregate aggregate) : aggregate_(aggregate) {}
+  explicit ExperienceBuffer(Aggregate aggregate) : aggregate_(aggregate) {}
 
-  void add(Lesson lesson) {
-    if (lesson.menus.empty() || lesson.weight == 0) return;
-    chances_.push_back(lesson.weight);
-    lessons_.push_back(std::move(lesson));
+  void add(Example example) {
+    if (example.menus.empty() || example.weight == 0) return;
+    chances_.push_back(example.weight);
+    examples_.push_back(std::move(example));
   }
 
-  size_t size() const { return lessons_.size(); }
+  size_t size() const { return examples_.size(); }
 
-  void revise(policy::Policy& policy, Optimiser& optimiser, double rate, std::mt19937& random) {
-    // Under Aggregate::kWorst, a lesson on which the policy loses 10% is taken six times as often.
+  void train_step(policy::Policy& policy, Optimiser& optimiser, double rate, std::mt19937& random) {
+    // Under Aggregate::kWorst, an example on which the policy loses 10% is taken six times as often.
     constexpr double kFocus = 50;
-    if (lessons_.empty()) return;
+    if (examples_.empty()) return;
     std::discrete_distribution<size_t> choose(chances_.begin(), chances_.end());
     std::vector<Episode> episodes;
-    for (size_t i = 0; i < kLessonsInStep; ++i) {
+    for (size_t i = 0; i < kBatchSize; ++i) {
       const size_t chosen = choose(random);
-      const Lesson& lesson = lessons_[chosen];
-      score(episodes.emplace_back(play(policy, lesson, kRecordedGroup, random)));
+      const Example& example = examples_[chosen];
+      score(episodes.emplace_back(rollout(policy, example, kRecordedGroup, random)));
       if (aggregate_ == Aggregate::kWorst)
-        chances_[chosen] = lesson.weight * (1 + kFocus * regret(episodes.back()));
+        chances_[chosen] = example.weight * (1 + kFocus * regret(episodes.back()));
     }
     optimiser.update(policy, episodes, rate);
   }
 
  private:
   Aggregate aggregate_;
-  std::vector<Lesson> lessons_;
+  std::vector<Example> examples_;
   std::vector<double> chances_;
 };
 
@@ -117,8 +117,8 @@ std::vector<Config> configs_of(const std::vector<Candidate>& candidates) {
   return configs;
 }
 
-// A few strays from another family's searches would make a network that then speaks for all of its problems.
-Table without_strays(Table table) {
+// A few times of another family would make a network that then speaks for all of its problems.
+Table without_rare_families(Table table) {
   constexpr size_t kEnough = 500;
   constexpr size_t kLeastOneIn = 100;
   std::map<const Family*, size_t> counts;
@@ -154,17 +154,17 @@ class OnlineTraining {
     const size_t passes = options_.passes > 0 ? options_.passes : kUsualPassesOnline;
     const size_t steps = (passes * entries_.size() + kProblemsInStep - 1) / kProblemsInStep;
     const bool until_budget = options_.budget && options_.passes == 0;
-    Course course(policy_, options_, host_, until_budget ? SIZE_MAX : steps);
-    for (Step next = draw(); course.goes_on(measurements_); course.step()) {
+    Schedule schedule(policy_, options_, host_, until_budget ? SIZE_MAX : steps);
+    for (Step next = draw(); schedule.goes_on(measurements_); schedule.step()) {
       Step step = std::exchange(next, draw());
-      learn(step, course.rate());
+      learn(step, schedule.rate());
     }
   }
 
  private:
   struct Step {
     std::vector<ProblemPtr> problems;
-    std::vector<Lesson> lessons;
+    std::vector<Example> examples;
     std::vector<Episode> episodes;
     std::vector<std::map<size_t, PendingCubin>> kernels;  // By action.
   };
@@ -180,13 +180,13 @@ class OnlineTraining {
   }
 
   // The choice among the cost model's best, and that among the neighbours of the policy's favourite.
-  Lesson lesson_for(const Problem& problem) {
+  Example example_for(const Problem& problem) {
     policy::Advisor advisor(policy_, problem, target_);
     const std::vector<Candidate> ranked = advisor.reconsider(problem.rank(target_, policy::kMenuSize));
     const Config favourite = (random_() % 2 == 0 ? ranked.at(0) : advisor.polish(ranked.at(0))).config;
     std::vector<Config> nearby = configs_of(problem.neighbours(target_, favourite));
     nearby.push_back(favourite);
-    return make_lesson(problem, target_, {configs_of(ranked), nearby});
+    return make_example(problem, target_, {configs_of(ranked), nearby});
   }
 
   Step draw() {
@@ -194,19 +194,19 @@ class OnlineTraining {
     for (size_t i = 0; i < kProblemsInStep; ++i) {
       const sources::Entry& entry = next_entry();
       step.problems.push_back(entry.problem);
-      step.lessons.push_back(lesson_for(*entry.problem));
-      step.lessons.back().weight = options_.reward.weight_of(entry);
+      step.examples.push_back(example_for(*entry.problem));
+      step.examples.back().weight = options_.reward.weight_of(entry);
     }
-    enrol(policy_, step.lessons, random_);
-    for (size_t i = 0; i < step.lessons.size(); ++i) {
-      const Lesson& lesson = step.lessons[i];
+    prepare_inputs(policy_, step.examples, random_);
+    for (size_t i = 0; i < step.examples.size(); ++i) {
+      const Example& example = step.examples[i];
       std::map<size_t, PendingCubin>& kernels = step.kernels.emplace_back();
       for (const Group& group :
-           step.episodes.emplace_back(play(policy_, lesson, kMeasuredGroup, random_)).groups) {
+           step.episodes.emplace_back(rollout(policy_, example, kMeasuredGroup, random_)).groups) {
         for (const Draw& each : group.draws) {
           const size_t action = group.menu[each.choice];
           kernels[action] =
-              host_.compile(step.problems[i]->program(target_.device, lesson.actions[action].config));
+              host_.compile(step.problems[i]->program(target_.device, example.actions[action].config));
         }
       }
     }
@@ -214,7 +214,7 @@ class OnlineTraining {
   }
 
   // False if the problem does not fit on the GPU.
-  bool measure(const Problem& problem, const std::map<size_t, PendingCubin>& kernels, Lesson& lesson) {
+  bool measure(const Problem& problem, const std::map<size_t, PendingCubin>& kernels, Example& example) {
     std::map<size_t, Verdict> verdicts;
     std::vector<size_t> compiled;
     std::vector<jit::CubinPtr> cubins;
@@ -237,7 +237,7 @@ class OnlineTraining {
 
     std::vector<db::Measurement> batch;
     for (const auto& [place, verdict] : verdicts) {
-      Action& action = lesson.actions[place];
+      Action& action = example.actions[place];
       action.us = verdict.outcome == Outcome::kTimed ? verdict.us : 0;
       batch.push_back({to_string(action.config), action.config.family->headers->hash, verdict});
     }
@@ -261,20 +261,20 @@ class OnlineTraining {
 
   void learn(Step& step, double rate) {
     std::vector<Episode> scored;
-    for (size_t i = 0; i < step.lessons.size() && !host_.interrupted(); ++i) {
-      if (!measure(*step.problems[i], step.kernels[i], step.lessons[i])) continue;
-      widen_ranges(policy_, step.lessons[i]);
+    for (size_t i = 0; i < step.examples.size() && !host_.interrupted(); ++i) {
+      if (!measure(*step.problems[i], step.kernels[i], step.examples[i])) continue;
+      widen_ranges(policy_, step.examples[i]);
       score(scored.emplace_back(std::move(step.episodes[i])));
     }
     optimiser_.update(policy_, scored, rate);
 
-    for (Lesson& lesson : step.lessons) {
-      for (Menu& menu : lesson.menus)
-        std::erase_if(menu, [&](size_t action) { return !lesson.actions[action].us; });
-      std::erase_if(lesson.menus, [](const Menu& menu) { return menu.size() < 2; });
-      library_.add(std::move(lesson));
+    for (Example& example : step.examples) {
+      for (Menu& menu : example.menus)
+        std::erase_if(menu, [&](size_t action) { return !example.actions[action].us; });
+      std::erase_if(example.menus, [](const Menu& menu) { return menu.size() < 2; });
+      buffer_.add(std::move(example));
     }
-    for (int i = 0; i < kRevisions; ++i) library_.revise(policy_, optimiser_, rate, random_);
+    for (int i = 0; i < kBufferSteps; ++i) buffer_.train_step(policy_, optimiser_, rate, random_);
   }
 
   policy::Policy& policy_;
@@ -286,7 +286,7 @@ class OnlineTraining {
   const Host& host_;
   std::mt19937 random_ = generator_for(policy_, options_);
   std::vector<const sources::Entry*> queue_;
-  Library library_{options_.reward.aggregate};
+  ExperienceBuffer buffer_{options_.reward.aggregate};
   Optimiser optimiser_;
   size_t measurements_ = 0;
 };
@@ -296,29 +296,29 @@ class OnlineTraining {
 void train_on_table(policy::Policy& policy, const Table& table, const TrainOptions& options,
                     const Host& host) {
   std::mt19937 random = generator_for(policy, options);
-  std::vector<Lesson> lessons;
+  std::vector<Example> examples;
   size_t measurements = 0;
-  for (const Sheet& sheet : without_strays(table).sheets) {
-    Lesson lesson = recorded_lesson(sheet);
-    lesson.weight = options.reward.weight_of({sheet.problem});
-    if (lesson.menus.empty() || lesson.weight == 0) continue;
-    measurements += lesson.actions.size();
-    lessons.push_back(std::move(lesson));
+  for (const Sheet& sheet : without_rare_families(table).sheets) {
+    Example example = recorded_example(sheet);
+    example.weight = options.reward.weight_of({sheet.problem});
+    if (example.menus.empty() || example.weight == 0) continue;
+    measurements += example.actions.size();
+    examples.push_back(std::move(example));
   }
-  if (lessons.empty()) {
+  if (examples.empty()) {
     fail(Cause::kBadInput, "no problem has two measured configs to learn from; run `tilehound tune` first");
   }
-  enrol(policy, lessons, random);
-  Library library(options.reward.aggregate);
-  for (Lesson& lesson : lessons) {
-    widen_ranges(policy, lesson);
-    library.add(std::move(lesson));
+  prepare_inputs(policy, examples, random);
+  ExperienceBuffer buffer(options.reward.aggregate);
+  for (Example& example : examples) {
+    widen_ranges(policy, example);
+    buffer.add(std::move(example));
   }
 
   const size_t passes = options.passes > 0 ? options.passes : kUsualPassesOfTable;
-  Course course(policy, options, host, (passes * library.size() + kLessonsInStep - 1) / kLessonsInStep);
-  for (Optimiser optimiser; course.goes_on(measurements); course.step()) {
-    library.revise(policy, optimiser, course.rate(), random);
+  Schedule schedule(policy, options, host, (passes * buffer.size() + kBatchSize - 1) / kBatchSize);
+  for (Optimiser optimiser; schedule.goes_on(measurements); schedule.step()) {
+    buffer.train_step(policy, optimiser, schedule.rate(), random);
   }
 }
 
@@ -334,27 +334,27 @@ void train_online(policy::Policy& policy, const std::vector<sources::Entry>& ent
   OnlineTraining(policy, usable, options, referee, database, host).run();
 }
 
-Examiner::Examiner(const Table& table) {
+Validator::Validator(const Table& table) {
   for (const Sheet& sheet : table.sheets) {
     if (sheet.best_us() == 0) continue;
     std::vector<Candidate> menu = sheet.problem->rank(sheet.target, policy::kMenuSize);
     std::erase_if(menu, [&](const Candidate& each) { return !sheet.has_time_of(each.config); });
-    if (!menu.empty()) questions_.push_back({&sheet, std::move(menu)});
+    if (!menu.empty()) cases_.push_back({&sheet, std::move(menu)});
   }
 }
 
 // The table has neighbours only of fast configs. So only the favourite is polished: choosing among several
 // polished ones would profit from that.
-double Examiner::first_guess(const policy::Policy& policy) const {
+double Validator::first_guess(const policy::Policy& policy) const {
   double sum = 0;
-  for (const Question& question : questions_) {
-    const Sheet& sheet = *question.sheet;
+  for (const Case& each : cases_) {
+    const Sheet& sheet = *each.sheet;
     policy::Advisor advisor(policy, *sheet.problem, sheet.target);
     const auto is_timed = [&](const Config& config) { return sheet.has_time_of(config); };
-    const Candidate guess = advisor.polish(advisor.reconsider(question.menu).front(), is_timed);
+    const Candidate guess = advisor.polish(advisor.reconsider(each.menu).front(), is_timed);
     sum += std::log(sheet.best_us() / sheet.find(guess.config)->truest_us());
   }
-  return questions_.empty() ? 0 : std::exp(sum / static_cast<double>(questions_.size()));
+  return cases_.empty() ? 0 : std::exp(sum / static_cast<double>(cases_.size()));
 }
 
 }  // namespace tilehound::search

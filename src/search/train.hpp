@@ -39,22 +39,22 @@ void train_online(policy::Policy& policy, const std::vector<sources::Entry>& ent
                   const Host& host);
 
 // Scores first guesses on a table, among the configs that it has.
-class Examiner {
+class Validator {
  public:
-  explicit Examiner(const Table& table);
+  explicit Validator(const Table& table);
 
-  size_t problems() const { return questions_.size(); }
+  size_t problems() const { return cases_.size(); }
   // The speed of the policy's first guess over the table's best, as a geometric mean. An empty policy gives
   // the cost model's.
   double first_guess(const policy::Policy& policy) const;
 
  private:
-  struct Question {
+  struct Case {
     const Sheet* sheet;
     std::vector<Candidate> menu;
   };
 
-  std::vector<Question> questions_;
+  std::vector<Case> cases_;
 };
 
 }  // namespace tilehound::search

@@ -61,7 +61,7 @@ struct Tuning {
   }
 
   // Whether a family from outside could run the problem, and was never tried on it.
-  bool has_newcomer(const Problem& problem) const {
+  bool has_untried_family(const Problem& problem) const {
     if (options.families.named.empty() || options.families.only) return false;
     const std::vector<db::Measurement> stored =
         database.measurements(key(problem), provenance(problem).versions);
@@ -76,7 +76,7 @@ struct Tuning {
   // Whether a search of `width` candidates could only repeat the one that chose `winner`.
   bool settles(const Problem& problem, const std::optional<db::Winner>& winner, int width) const {
     if (options.force || options.families.only || !winner || winner->candidates < width) return false;
-    return !has_newcomer(problem) && !has_changed_source(*winner) &&
+    return !has_untried_family(problem) && !has_changed_source(*winner) &&
            winner->provenance.versions == provenance(problem).versions;
   }
 
@@ -126,22 +126,22 @@ class Search {
         assignment_(assignment),
         report_(report),
         problem_(*report.entry.problem),
-        key_(tuning.key(problem_)),
-        incumbent_(tuning.incumbent(problem_)) {}
+        key_(tuning.key(problem_)) {}
 
   void run() {
     require_room(problem_, tuning_.target.device);
     width_ = allowed_width();
-    if (tuning_.settles(problem_, incumbent_, width_)) {
-      report_ = winner_report(report_.entry, *incumbent_, Status::kStored);
+    const std::optional<db::Winner> incumbent = tuning_.incumbent(problem_);
+    if (tuning_.settles(problem_, incumbent, width_)) {
+      report_ = winner_report(report_.entry, *incumbent, Status::kStored);
       return;
     }
-    if (!tuning_.options.force && !tuning_.has_newcomer(problem_)) recall_measurements();
+    if (!tuning_.options.force && !tuning_.has_untried_family(problem_)) recall_measurements();
 
-    const bool complete = screen(first_round()) && follow_up(1) && follow_up(2);
+    const bool complete = screen(first_round(incumbent)) && follow_up(1) && follow_up(2);
     // A search that was cut short must not pass for a wide one, or no later run would finish it.
-    if (!complete) width_ = std::min(width_ - 1, static_cast<int>(ledger_.size()));
-    if (complete || !ledger_.standings().empty()) choose_winner();
+    if (!complete) width_ = std::min(width_ - 1, static_cast<int>(history_.size()));
+    if (complete || !history_.fastest_first().empty()) choose_winner();
   }
 
  private:
@@ -152,7 +152,7 @@ class Search {
          tuning_.database.measurements(key_, tuning_.provenance(problem_).versions)) {
       const std::optional<Config> config = known_config(stored.config);
       if (!config || stored.source_hash != config->family->headers->hash) continue;
-      if (!families().only || families().has(*config->family)) ledger_.record(*config, stored.verdict);
+      if (!families().only || families().has(*config->family)) history_.record(*config, stored.verdict);
     }
   }
 
@@ -161,7 +161,7 @@ class Search {
   std::vector<Candidate> proposals(int round) const {
     const auto compiled = [this](const Config& config) { return is_compiled(config); };
     return tuning_.strategy->propose(
-        {problem_, tuning_.target, ledger_, round, quota_after(round, width_), compiled});
+        {problem_, tuning_.target, history_, round, quota_after(round, width_), compiled});
   }
 
   Round open_round(size_t places) const {
@@ -171,7 +171,7 @@ class Search {
   }
 
   bool is_untried(const Config& config, const Round& round) const {
-    return !ledger_.has(config) && std::ranges::count(round.configs, config) == 0;
+    return !history_.has(config) && std::ranges::count(round.configs, config) == 0;
   }
 
   bool keeps_constraints(const Config& config) const {
@@ -193,25 +193,25 @@ class Search {
   }
 
   // The strategy's choices, and the winner that this search is to replace.
-  std::vector<Config> first_round() {
+  std::vector<Config> first_round(const std::optional<db::Winner>& incumbent) {
     Round round = open_round(quota_after(0, width_));
     enter(round, proposals(0));
-    const std::optional<Config> defender = incumbent_ ? known_config(incumbent_->config) : std::nullopt;
-    if (defender && is_untried(*defender, round) &&
-        problem_.objection(tuning_.target.device, *defender).empty() && keeps_constraints(*defender)) {
-      round.configs.push_back(*defender);
+    const std::optional<Config> previous = incumbent ? known_config(incumbent->config) : std::nullopt;
+    if (previous && is_untried(*previous, round) &&
+        problem_.objection(tuning_.target.device, *previous).empty() && keeps_constraints(*previous)) {
+      round.configs.push_back(*previous);
     }
     return round.configs;
   }
 
-  // Fills the ledger up to the round's quota.
+  // Fills the history up to the round's quota.
   bool follow_up(int number) {
     width_ = allowed_width();
     const size_t quota = quota_after(number, width_);
-    if (ledger_.size() >= quota) return true;
+    if (history_.size() >= quota) return true;
     if (run_.closing()) return false;
 
-    Round round = open_round(quota - ledger_.size());
+    Round round = open_round(quota - history_.size());
     enter(round, proposals(number));
     return screen(round.configs);
   }
@@ -219,12 +219,12 @@ class Search {
   // Under a large problem the clock moves by a tenth between rounds, so they compare only through a kernel
   // that they share. Appends the leader's and returns its time so far, or else 0.
   double add_anchor(std::vector<jit::CubinPtr>& cubins) {
-    const std::vector<Ledger::Line> standings = ledger_.standings();
-    if (standings.empty() || limit_us(problem_, tuning_.target.device) < kLeastAnchoredUs) return 0;
-    const Compiled leader = compile({standings[0].config}, &Run::closing);
+    const std::vector<History::Entry> fastest_first = history_.fastest_first();
+    if (fastest_first.empty() || limit_us(problem_, tuning_.target.device) < kLeastAnchoredUs) return 0;
+    const Compiled leader = compile({fastest_first[0].config}, &Run::closing);
     if (leader.cubins.empty()) return 0;
     cubins.push_back(leader.cubins[0]);
-    return standings[0].verdict.us;
+    return fastest_first[0].verdict.us;
   }
 
   // False if time ran out before all were screened.
@@ -234,54 +234,56 @@ class Search {
     const double anchor_us = add_anchor(kernels.cubins);
 
     auto gpu = run_.take_gpu(assignment_.gpu);
-    if (run_.stopped() || (run_.closing() && !ledger_.standings().empty())) return false;
+    if (run_.stopped() || (run_.closing() && !history_.fastest_first().empty())) return false;
     const std::vector<Verdict> verdicts =
         assignment_.referee.screen(problem_, tuning_.target.objective, kernels.cubins);
     gpu.unlock();
 
     const double scale = anchor_us > 0 && verdicts.back().us > 0 ? anchor_us / verdicts.back().us : 1;
-    std::vector<Ledger::Line> lines;
+    std::vector<History::Entry> entries;
     for (size_t i = 0; i < kernels.configs.size(); ++i) {
-      lines.push_back({kernels.configs[i], verdicts.at(i)});
-      lines.back().verdict.us *= scale;
+      entries.push_back({kernels.configs[i], verdicts.at(i)});
+      entries.back().verdict.us *= scale;
     }
-    record(lines);
+    record(entries);
     run_.advance(assignment_.index, round.size());
     return kernels.complete;
   }
 
   void choose_winner() {
-    std::vector<std::vector<Config>> heats;
-    for (const Ledger::Line& line : ledger_.standings()) {
-      if (heats.empty() || heats.back().size() == kFinalists) heats.emplace_back();
-      heats.back().push_back(line.config);
+    std::vector<std::vector<Config>> finals;
+    for (const History::Entry& entry : history_.fastest_first()) {
+      if (finals.empty() || finals.back().size() == kFinalists) finals.emplace_back();
+      finals.back().push_back(entry.config);
     }
-    for (const std::vector<Config>& heat : heats) {
-      if (judge(heat) || run_.stopped()) return;
+    for (const std::vector<Config>& finalists : finals) {
+      if (judge(finalists) || run_.stopped()) return;
     }
     const Config general = problem_.general_config(tuning_.target.device);
-    if ((!families().only && !ledger_.has(general) && keeps_constraints(general) && judge({general})) ||
+    if ((!families().only && !history_.has(general) && keeps_constraints(general) && judge({general})) ||
         run_.stopped())
       return;
 
-    const Ledger::Line& first = ledger_.lines().at(0);
+    const History::Entry& first = history_.entries().at(0);
     fail(Cause::kUnavailable, "all {} kernels were refused (--force tries them again); the first, {}, as {}",
-         ledger_.size(), to_string(first.config), describe(first.verdict));
+         history_.size(), to_string(first.config), describe(first.verdict));
   }
 
-  // Its family is not here, or time ran out. Its stored cubin then enters the final, so that only a faster
-  // kernel replaces it.
-  bool incumbent_is_untried() const {
-    if (!incumbent_ || has_changed_source(*incumbent_)) return false;
-    const std::optional<Config> config = known_config(incumbent_->config);
-    return !config || !ledger_.has(*config);
+  // Its family is not here, time ran out, or another process has just stored it. Its cubin then enters the
+  // final, so that only a faster kernel replaces it.
+  std::optional<db::Winner> untried_incumbent() const {
+    std::optional<db::Winner> incumbent = tuning_.incumbent(problem_);
+    if (!incumbent || has_changed_source(*incumbent)) return std::nullopt;
+    const std::optional<Config> config = known_config(incumbent->config);
+    return config && history_.has(*config) ? std::nullopt : incumbent;
   }
 
   // True if there is a winner.
-  bool judge(const std::vector<Config>& heat) {
-    Compiled finalists = compile(heat, &Run::stopped);
+  bool judge(const std::vector<Config>& configs) {
+    Compiled finalists = compile(configs, &Run::stopped);
     if (finalists.cubins.empty()) return false;
-    if (incumbent_is_untried()) finalists.cubins.push_back(tuning_.database.cubin(incumbent_->cubin_hash));
+    const std::optional<db::Winner> incumbent = untried_incumbent();
+    if (incumbent) finalists.cubins.push_back(tuning_.database.cubin(incumbent->cubin_hash));
 
     auto gpu = run_.take_gpu(assignment_.gpu);
     if (run_.stopped()) return false;
@@ -289,7 +291,7 @@ class Search {
         assignment_.referee.judge(problem_, tuning_.target.objective, finalists.cubins);
     gpu.unlock();
 
-    std::vector<Ledger::Line> refusals;
+    std::vector<History::Entry> refusals;
     for (size_t i = 0; i < finalists.configs.size(); ++i) {
       const Verdict& verdict = judgement.verdicts.at(i);
       if (verdict.outcome != Outcome::kTimed) refusals.push_back({finalists.configs[i], verdict});
@@ -304,8 +306,7 @@ class Search {
       const auto prediction = std::ranges::find(predictions_, config, &Candidate::config);
       if (prediction != predictions_.end()) report_.predicted_us = prediction->predicted_us;
     } else {
-      store_winner(incumbent_->config, incumbent_->source_hash, *finalists.cubins[place],
-                   judgement.comparison);
+      store_winner(incumbent->config, incumbent->source_hash, *finalists.cubins[place], judgement.comparison);
     }
     return true;
   }
@@ -330,7 +331,7 @@ class Search {
     for (const Config& config : configs) pending.push_back(run_.submit(program(config)));
 
     Compiled compiled;
-    std::vector<Ledger::Line> unfit;
+    std::vector<History::Entry> unfit;
     for (size_t i = 0; i < configs.size(); ++i) {
       try {
         if (jit::CubinPtr cubin = run_.await(pending[i], until)) {
@@ -348,10 +349,10 @@ class Search {
     return compiled;
   }
 
-  void record(const std::vector<Ledger::Line>& lines) {
+  void record(const std::vector<History::Entry>& entries) {
     std::vector<db::Measurement> batch;
-    for (const auto& [config, verdict] : lines) {
-      ledger_.record(config, verdict);
+    for (const auto& [config, verdict] : entries) {
+      history_.record(config, verdict);
       batch.push_back({to_string(config), config.family->headers->hash, verdict});
     }
     if (!batch.empty()) tuning_.database.add_measurements(key_, tuning_.provenance(problem_), batch);
@@ -365,9 +366,8 @@ class Search {
   Report& report_;
   const Problem& problem_;
   const db::Key key_;
-  const std::optional<db::Winner> incumbent_;
   int width_ = 0;  // How many candidates it may try, as last decided.
-  Ledger ledger_;
+  History history_;
   std::vector<Candidate> predictions_;
 };
 

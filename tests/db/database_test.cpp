@@ -100,13 +100,12 @@ TEST_F(DatabaseTest, ASnapshotHasOneGpusResults) {
 TEST_F(DatabaseTest, TakesAWholeTuneFromManyThreadsAndStoresItCompactly) {
   provenance.command = std::string(2000, 'c');
   std::vector<Measurement> batch;
-  for (int i = 0; i < 20; ++i) batch.push_back(timed(std::string(150, 'k') + std::to_string(i), i));
+  for (int i = 0; i < 100; ++i) batch.push_back(timed(std::string(150, 'k') + std::to_string(i), i));
   {
     std::vector<std::jthread> threads;
     for (int thread = 0; thread < 8; ++thread) {
       threads.emplace_back([&, thread] {
-        for (int i = thread; i < 3000; i += 8)
-          database.add_measurements(sample_key(i / 3), provenance, batch);
+        for (int i = thread; i < 600; i += 8) database.add_measurements(sample_key(i / 3), provenance, batch);
       });
     }
   }

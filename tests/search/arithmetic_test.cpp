@@ -1,5 +1,5 @@
 // The parts of the search that are pure functions: the choice of neighbours, the pace and the summary.
-#include "search/ledger.hpp"
+#include "search/history.hpp"
 #include "toy.hpp"
 
 namespace tilehound::search {
@@ -8,24 +8,24 @@ namespace {
 // The neighbours of (3, 3), in order: (4,4) (4,3) (4,2) (3,4) (3,2) (2,4) (2,3) (2,2).
 class Neighbours : public ToyTest {
  protected:
-  Neighbours() { ledger.record(toy(3, 3), {Outcome::kTimed, 10}); }
+  Neighbours() { history.record(toy(3, 3), {Outcome::kTimed, 10}); }
 
   std::vector<std::string> choose(size_t count, const std::set<std::string>& compiled = {}) {
     const auto is_compiled = [&](const Config& config) { return compiled.contains(to_string(config)); };
     std::vector<std::string> chosen;
     for (const Candidate& candidate :
-         untried_neighbours(*toy_entry("a").problem, {referee.device()}, ledger, is_compiled)) {
+         untried_neighbours(*toy_entry("a").problem, {referee.device()}, history, is_compiled)) {
       chosen.push_back(to_string(candidate.config));
     }
     chosen.resize(count);
     return chosen;
   }
 
-  Ledger ledger;
+  History history;
 };
 
 TEST_F(Neighbours, AreTheMostPromisingThatHaveNoVerdict) {
-  ledger.record(toy(4, 3), {Outcome::kFault});
+  history.record(toy(4, 3), {Outcome::kFault});
   EXPECT_EQ(choose(2), (std::vector{toy_text(4, 4), toy_text(4, 2)}));
 }
 
@@ -35,9 +35,9 @@ TEST_F(Neighbours, ACompiledOneOvertakesOnlyThoseOfAboutEqualPromise) {
 }
 
 TEST_F(Neighbours, ARunnerUpCountsOnlyIfItIsClose) {
-  ledger.record(toy(0, 6), {Outcome::kTimed, 15});
+  history.record(toy(0, 6), {Outcome::kTimed, 15});
   EXPECT_EQ(choose(3), (std::vector{toy_text(4, 4), toy_text(4, 3), toy_text(4, 2)}));
-  ledger.record(toy(0, 6), {Outcome::kTimed, 10.5});
+  history.record(toy(0, 6), {Outcome::kTimed, 10.5});
   EXPECT_EQ(choose(3), (std::vector{toy_text(4, 4), toy_text(4, 3), toy_text(1, 7)}));
 }
 

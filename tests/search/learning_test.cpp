@@ -22,7 +22,7 @@ const Table& practice_table() {
   return table;
 }
 
-const Table& exam_table() {
+const Table& validation_table() {
   static const Table table = simulated_table(random_entries(12, 2));
   return table;
 }
@@ -51,13 +51,13 @@ void shake(policy::Policy& policy, float spread, std::mt19937& random) {
 // Along the gradient within each layer, so that a mistake in one cannot hide behind the others.
 TEST(Grpo, TheGradientIsTheSlopeOfTheLoss) {
   std::mt19937 random(3);
-  std::vector<Lesson> lessons;
-  for (size_t i = 0; i < 3; ++i) lessons.push_back(recorded_lesson(practice_table().sheets[i]));
+  std::vector<Example> examples;
+  for (size_t i = 0; i < 3; ++i) examples.push_back(recorded_example(practice_table().sheets[i]));
   policy::Policy policy;
-  enrol(policy, lessons, random);
+  prepare_inputs(policy, examples, random);
   shake(policy, 0.02F, random);
   std::vector<Episode> episodes;
-  for (const Lesson& lesson : lessons) score(episodes.emplace_back(play(policy, lesson, 16, random)));
+  for (const Example& example : examples) score(episodes.emplace_back(rollout(policy, example, 16, random)));
   // The episodes are now another policy's: some ratios are clipped, and the others are not 1.
   for (Episode& episode : episodes) {
     for (Draw& draw : episode.groups[0].draws)
@@ -101,10 +101,10 @@ TEST(Grpo, TheGradientIsTheSlopeOfTheLoss) {
 
 TEST(Grpo, AnActionThatHasRisenBeyondTheClipIsPushedNoFurther) {
   std::mt19937 random(4);
-  std::vector<Lesson> lessons{recorded_lesson(practice_table().sheets[0])};
+  std::vector<Example> examples{recorded_example(practice_table().sheets[0])};
   policy::Policy policy;
-  enrol(policy, lessons, random);
-  Episode episode = play(policy, lessons[0], 1, random);
+  prepare_inputs(policy, examples, random);
+  Episode episode = rollout(policy, examples[0], 1, random);
   episode.groups.resize(1);
   Draw& draw = episode.groups[0].draws[0];
   const double now = draw.log_probability;
@@ -121,13 +121,13 @@ TEST(Grpo, AnActionThatHasRisenBeyondTheClipIsPushedNoFurther) {
 }
 
 TEST(Training, LearnsFromATableWhatTheCostModelLacks) {
-  const Examiner examiner(exam_table());
-  EXPECT_LT(examiner.first_guess({}), 0.93);
-  EXPECT_GT(examiner.first_guess(practised_policy()), 0.985);
+  const Validator validator(validation_table());
+  EXPECT_LT(validator.first_guess({}), 0.93);
+  EXPECT_GT(validator.first_guess(practised_policy()), 0.985);
 }
 
 TEST(Training, ThePolicysTimesAreMicroseconds) {
-  for (const Sheet& sheet : exam_table().sheets) {
+  for (const Sheet& sheet : validation_table().sheets) {
     const Candidate first = policy::Advisor(practised_policy(), *sheet.problem, sheet.target).rank(1).at(0);
     EXPECT_NEAR(first.predicted_us / simulated_us(*sheet.problem, sheet.target, first.config), 1, 0.12);
   }
@@ -135,11 +135,11 @@ TEST(Training, ThePolicysTimesAreMicroseconds) {
 
 TEST(Training, ResumesFromItsFile) {
   policy::Policy resumed = policy::parse_policy(to_json(practised_policy()), "a test");
-  const Examiner examiner(exam_table());
-  EXPECT_NEAR(examiner.first_guess(resumed), examiner.first_guess(practised_policy()), 1e-3);
+  const Validator validator(validation_table());
+  EXPECT_NEAR(validator.first_guess(resumed), validator.first_guess(practised_policy()), 1e-3);
   train_on_table(resumed, practice_table(), {.passes = 2}, {});
   EXPECT_EQ(resumed.steps, practised_policy().steps + 3);
-  EXPECT_GT(examiner.first_guess(resumed), 0.98);
+  EXPECT_GT(validator.first_guess(resumed), 0.98);
 }
 
 TEST(Training, LearnsOnlineAndStoresWhatItMeasures) {
@@ -153,7 +153,7 @@ TEST(Training, LearnsOnlineAndStoresWhatItMeasures) {
                {.passes = 4, .reached = [&](const Milestone& each) { milestones.push_back(each); }}, referee,
                database, host_without_compiler());
 
-  EXPECT_GT(Examiner(exam_table()).first_guess(policy), 0.97);
+  EXPECT_GT(Validator(validation_table()).first_guess(policy), 0.97);
   EXPECT_EQ(milestones.front().measurements, 0);
   EXPECT_EQ(milestones.back().measurements, referee.screened);
   const Table stored = read_table(folder / "online.db");
@@ -166,7 +166,7 @@ TEST(Training, LearnsOnlineAndStoresWhatItMeasures) {
 TEST(Policy, LeavesOtherDomainsToTheCostModel) {
   const Target offline{gpu::named_device("h200"), {.mode = Mode::kOffline}};
   const Target older{gpu::named_device("a100")};
-  const Problem& problem = *exam_table().sheets[0].problem;
+  const Problem& problem = *validation_table().sheets[0].problem;
   for (const Target* target : {&offline, &older}) {
     policy::Advisor advisor(practised_policy(), problem, *target);
     EXPECT_FALSE(advisor.is_trained());
@@ -201,7 +201,7 @@ TEST(Policy, OutlivesAChangeOfKnobs) {
   const size_t inputs = older.networks.at("hopper").inputs.size();
   train_on_table(older, practice_table(), {.passes = 10}, {});
   EXPECT_GT(older.networks.at("hopper").inputs.size(), inputs);
-  EXPECT_GT(Examiner(exam_table()).first_guess(older), 0.98);
+  EXPECT_GT(Validator(validation_table()).first_guess(older), 0.98);
 }
 
 TEST(Policy, ADamagedFileIsRefusedByName) {
@@ -249,7 +249,7 @@ TEST(ShippedTable, EveryWinnerStillRunsAndIsTheFirstChoice) {
 
 TEST(Table, ReadsBackWhatWasWritten) {
   const TempFolder folder;
-  Table table = exam_table();
+  Table table = validation_table();
   table.sheets[0].timings[2] = {table.sheets[0].timings[2].config, 12.5, 12.25, Origin::kRandom};
   table.sheets[0].winner = table.sheets[0].timings[2].config;
   write_table(folder / "t.json.gz", table);

@@ -41,7 +41,7 @@ TEST(Reward, EverySettingReachesTheKeyOfItsResultsOrItsStoredText) {
   EXPECT_EQ(again.weight_of(gemm_entry("m=1,n=64,k=8", 3)), 30) << "the first weight that fits counts";
   EXPECT_EQ(again.weight_of(gemm_entry("m=1,n=64,k=8,dtype=bf16")), 0);
   EXPECT_EQ(again.weight_of(gemm_entry("m=2,n=8,k=8", 3)), 3);
-  EXPECT_EQ(idle_weights(again, {gemm_entry("m=1,n=8,k=8")}),
+  EXPECT_EQ(unused_weights(again, {gemm_entry("m=1,n=8,k=8")}),
             std::vector<std::string>{R"({"n":64,"weight":0.0})"});
 }
 

@@ -1,4 +1,4 @@
-#include "search/lesson.hpp"
+#include "search/example.hpp"
 
 #include <algorithm>
 #include <cmath>
@@ -37,12 +37,13 @@ struct Moments {
 };
 
 // Inputs for every feature of the family's parts, centred and scaled by their values there.
-policy::Network new_network(std::string_view family, std::span<const Lesson> lessons, std::mt19937& random) {
+policy::Network new_network(std::string_view family, std::span<const Example> examples,
+                            std::mt19937& random) {
   std::map<std::string, Moments> moments;
   double samples = 0;
-  for (const Lesson& lesson : lessons) {
-    const auto part = std::ranges::find(lesson.parts, family, &Lesson::Part::family);
-    if (part == lesson.parts.end()) continue;
+  for (const Example& example : examples) {
+    const auto part = std::ranges::find(example.parts, family, &Example::Part::family);
+    if (part == example.parts.end()) continue;
     const policy::Batch& batch = part->features.batch;
     samples += static_cast<double>(batch.size());
     for (size_t i = 0; i < batch.width; ++i) {
@@ -63,7 +64,7 @@ policy::Network new_network(std::string_view family, std::span<const Lesson> les
   return network;
 }
 
-// A new input has no weight yet, and no centre, so that it is 0 in the lessons that lack it.
+// A new input has no weight yet, and no centre, so that it is 0 in the examples that lack it.
 std::vector<int> places_with_new_inputs(policy::Network& network, std::span<const std::string> names) {
   std::vector<int> places = policy::places_in(network, names);
   for (size_t i = 0; i < places.size(); ++i) {
@@ -77,18 +78,18 @@ std::vector<int> places_with_new_inputs(policy::Network& network, std::span<cons
 
 }  // namespace
 
-Lesson make_lesson(const Problem& problem, const Target& target,
-                   const std::vector<std::vector<Config>>& menus) {
+Example make_example(const Problem& problem, const Target& target,
+                     const std::vector<std::vector<Config>>& menus) {
   const policy::Describer describer(problem, target);
-  Lesson lesson;
+  Example example;
   const auto place_of = [&](const Config& config) -> std::optional<size_t> {
-    const auto known = std::ranges::find(lesson.actions, config, &Action::config);
-    if (known != lesson.actions.end()) return known - lesson.actions.begin();
-    auto part = std::ranges::find(lesson.parts, config.family->name, &Lesson::Part::family);
-    if (part == lesson.parts.end()) part = lesson.parts.insert(part, {.family = config.family->name});
+    const auto known = std::ranges::find(example.actions, config, &Action::config);
+    if (known != example.actions.end()) return known - example.actions.begin();
+    auto part = std::ranges::find(example.parts, config.family->name, &Example::Part::family);
+    if (part == example.parts.end()) part = example.parts.insert(part, {.family = config.family->name});
     if (!describer.describe(config, part->features)) return std::nullopt;
-    part->actions.push_back(lesson.actions.size());
-    lesson.actions.push_back({config, static_cast<float>(std::log(part->features.predicted_us.back()))});
+    part->actions.push_back(example.actions.size());
+    example.actions.push_back({config, static_cast<float>(std::log(part->features.predicted_us.back()))});
     return part->actions.back();
   };
 
@@ -97,13 +98,13 @@ Lesson make_lesson(const Problem& problem, const Target& target,
     for (const Config& config : configs) {
       if (const std::optional<size_t> place = place_of(config)) menu.push_back(*place);
     }
-    if (menu.size() > 1) lesson.menus.push_back(std::move(menu));
+    if (menu.size() > 1) example.menus.push_back(std::move(menu));
   }
-  std::erase_if(lesson.parts, [](const Lesson::Part& part) { return part.actions.empty(); });
-  return lesson;
+  std::erase_if(example.parts, [](const Example::Part& part) { return part.actions.empty(); });
+  return example;
 }
 
-Lesson recorded_lesson(const Sheet& sheet) {
+Example recorded_example(const Sheet& sheet) {
   if (sheet.best_us() == 0) return {};
   const std::vector<Candidate> ranked = sheet.problem->rank(sheet.target, kDeepestBlindRank);
   std::vector<std::vector<Config>> menus(1);
@@ -123,21 +124,21 @@ Lesson recorded_lesson(const Sheet& sheet) {
       menu->push_back(timing.config);
     }
   }
-  Lesson lesson = make_lesson(*sheet.problem, sheet.target, menus);
-  for (Action& action : lesson.actions) action.us = sheet.find(action.config)->us;
-  return lesson;
+  Example example = make_example(*sheet.problem, sheet.target, menus);
+  for (Action& action : example.actions) action.us = sheet.find(action.config)->us;
+  return example;
 }
 
-void enrol(policy::Policy& policy, std::span<Lesson> lessons, std::mt19937& random) {
-  for (const Lesson& lesson : lessons) {
-    for (const Lesson::Part& part : lesson.parts) {
+void prepare_inputs(policy::Policy& policy, std::span<Example> examples, std::mt19937& random) {
+  for (const Example& example : examples) {
+    for (const Example::Part& part : example.parts) {
       if (!policy.networks.contains(part.family)) {
-        policy.networks[part.family] = new_network(part.family, lessons, random);
+        policy.networks[part.family] = new_network(part.family, examples, random);
       }
     }
   }
-  for (Lesson& lesson : lessons) {
-    for (Lesson::Part& part : lesson.parts) {
+  for (Example& example : examples) {
+    for (Example::Part& part : example.parts) {
       policy::Network& network = policy.networks.at(part.family);
       const std::vector<int> places = places_with_new_inputs(network, part.features.names);
       part.inputs = policy::arrange(network, places, part.features.batch);
@@ -147,11 +148,11 @@ void enrol(policy::Policy& policy, std::span<Lesson> lessons, std::mt19937& rand
   }
 }
 
-void widen_ranges(policy::Policy& policy, const Lesson& lesson) {
-  for (const Lesson::Part& part : lesson.parts) {
+void widen_ranges(policy::Policy& policy, const Example& example) {
+  for (const Example::Part& part : example.parts) {
     std::vector<policy::Input>& inputs = policy.networks.at(part.family).inputs;
     for (size_t sample = 0; sample < part.actions.size(); ++sample) {
-      if (!lesson.actions[part.actions[sample]].us) continue;
+      if (!example.actions[part.actions[sample]].us) continue;
       for (size_t i = 0; i < part.inputs.width; ++i) {
         policy::Input& input = inputs[i];
         const float value = part.inputs.values[sample * part.inputs.width + i] / input.scale + input.centre;

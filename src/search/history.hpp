@@ -14,9 +14,9 @@ namespace tilehound::search {
 // Nothing if this version of tilehound lacks the stored config's family, or one of its knobs.
 std::optional<Config> known_config(std::string_view text);
 
-class Ledger {
+class History {
  public:
-  struct Line {
+  struct Entry {
     Config config;
     Verdict verdict;
   };
@@ -24,19 +24,20 @@ class Ledger {
   // Replaces an earlier verdict on the same config.
   void record(const Config& config, const Verdict& verdict);
   bool has(const Config& config) const;
-  size_t size() const { return lines_.size(); }
-  const std::vector<Line>& lines() const { return lines_; }
+  size_t size() const { return entries_.size(); }
+  const std::vector<Entry>& entries() const { return entries_; }
 
   // Those that were timed and not refused since, the fastest first.
-  std::vector<Line> standings() const;
+  std::vector<Entry> fastest_first() const;
 
  private:
-  std::vector<Line> lines_;
+  std::vector<Entry> entries_;
 };
 
-// The neighbours of the fastest config, and of the runner-up if it is close, that the ledger lacks, in the
+// The neighbours of the fastest config, and of the runner-up if it is close, that the history lacks, in the
 // order in which to try them. One that is `compiled` goes ahead of a few more promising ones that are not.
-std::vector<Candidate> untried_neighbours(const Problem& problem, const Target& target, const Ledger& ledger,
+std::vector<Candidate> untried_neighbours(const Problem& problem, const Target& target,
+                                          const History& history,
                                           const std::function<bool(const Config&)>& compiled,
                                           const FamilySet& families = {});
 

@@ -15,15 +15,15 @@ struct Action {
   std::optional<double> us;  // Nothing until it is measured; 0 if it was refused.
 };
 
-// Actions among which the policy makes one choice, by their places in a lesson.
+// Actions among which the policy makes one choice, by their places in an example.
 using Menu = std::vector<size_t>;
 
-struct Lesson {
+struct Example {
   // The actions of one family.
   struct Part {
     std::string family;
     std::vector<size_t> actions;
-    policy::Features features;  // Until enrol().
+    policy::Features features;  // Until prepare_inputs().
     policy::Batch inputs;       // From then on.
   };
 
@@ -34,18 +34,18 @@ struct Lesson {
 };
 
 // Leaves out configs that no cost model covers, and menus with fewer than two actions.
-Lesson make_lesson(const Problem& problem, const Target& target,
-                   const std::vector<std::vector<Config>>& menus);
+Example make_example(const Problem& problem, const Target& target,
+                     const std::vector<std::vector<Config>>& menus);
 
 // A search measures the neighbours only of configs that were fast, so that being a neighbour would pass for
 // a merit. They are therefore compared only with their parent and with each other, in a menu of their own.
-Lesson recorded_lesson(const Sheet& sheet);
+Example recorded_example(const Sheet& sheet);
 
-// Gives the policy the networks and inputs that the lessons need, and the lessons their inputs. What the
+// Gives the policy the networks and inputs that the examples need, and the examples their inputs. What the
 // policy predicts does not change.
-void enrol(policy::Policy& policy, std::span<Lesson> lessons, std::mt19937& random);
+void prepare_inputs(policy::Policy& policy, std::span<Example> examples, std::mt19937& random);
 
-// Widens the ranges of the policy's inputs to those of an enrolled lesson's measured actions.
-void widen_ranges(policy::Policy& policy, const Lesson& lesson);
+// Widens the ranges of the policy's inputs to those of a prepared example's measured actions.
+void widen_ranges(policy::Policy& policy, const Example& example);
 
 }  // namespace tilehound::search

@@ -1,4 +1,4 @@
-#include "search/ledger.hpp"
+#include "search/history.hpp"
 
 #include <algorithm>
 
@@ -28,34 +28,35 @@ std::optional<Config> known_config(std::string_view text) {
   }
 }
 
-void Ledger::record(const Config& config, const Verdict& verdict) {
-  const auto line = std::ranges::find(lines_, config, &Line::config);
-  if (line == lines_.end()) {
-    lines_.push_back({config, verdict});
+void History::record(const Config& config, const Verdict& verdict) {
+  const auto entry = std::ranges::find(entries_, config, &Entry::config);
+  if (entry == entries_.end()) {
+    entries_.push_back({config, verdict});
   } else {
-    line->verdict = verdict;
+    entry->verdict = verdict;
   }
 }
 
-bool Ledger::has(const Config& config) const {
-  return std::ranges::find(lines_, config, &Line::config) != lines_.end();
+bool History::has(const Config& config) const {
+  return std::ranges::find(entries_, config, &Entry::config) != entries_.end();
 }
 
-std::vector<Ledger::Line> Ledger::standings() const {
-  std::vector<Line> timed = lines_;
-  std::erase_if(timed, [](const Line& line) { return line.verdict.outcome != Outcome::kTimed; });
-  std::ranges::stable_sort(timed, {}, [](const Line& line) { return line.verdict.us; });
+std::vector<History::Entry> History::fastest_first() const {
+  std::vector<Entry> timed = entries_;
+  std::erase_if(timed, [](const Entry& entry) { return entry.verdict.outcome != Outcome::kTimed; });
+  std::ranges::stable_sort(timed, {}, [](const Entry& entry) { return entry.verdict.us; });
   return timed;
 }
 
-std::vector<Candidate> untried_neighbours(const Problem& problem, const Target& target, const Ledger& ledger,
+std::vector<Candidate> untried_neighbours(const Problem& problem, const Target& target,
+                                          const History& history,
                                           const std::function<bool(const Config&)>& compiled,
                                           const FamilySet& families) {
   std::vector<Queued> queue;
   const auto enqueue = [&](const Config& parent, size_t place, size_t stride) {
     for (Candidate& neighbour : neighbours_among(families, problem, target, parent)) {
       const auto same = [&](const Queued& other) { return other.candidate.config == neighbour.config; };
-      if (ledger.has(neighbour.config) || std::ranges::any_of(queue, same)) continue;
+      if (history.has(neighbour.config) || std::ranges::any_of(queue, same)) continue;
       const size_t handicap = compiled(neighbour.config) ? 0 : kCompileHandicap;
       queue.push_back({std::move(neighbour), place + handicap});
       place += stride;
@@ -63,10 +64,11 @@ std::vector<Candidate> untried_neighbours(const Problem& problem, const Target& 
   };
 
   // The leader's neighbours get two places for each of the runner-up's.
-  const std::vector<Ledger::Line> standings = ledger.standings();
-  if (!standings.empty()) enqueue(standings[0].config, 0, 1);
-  if (standings.size() > 1 && standings[1].verdict.us <= standings[0].verdict.us * kCloseToLeader) {
-    enqueue(standings[1].config, 1, 2);
+  const std::vector<History::Entry> fastest_first = history.fastest_first();
+  if (!fastest_first.empty()) enqueue(fastest_first[0].config, 0, 1);
+  if (fastest_first.size() > 1 &&
+      fastest_first[1].verdict.us <= fastest_first[0].verdict.us * kCloseToLeader) {
+    enqueue(fastest_first[1].config, 1, 2);
   }
   std::ranges::stable_sort(queue, {}, &Queued::place);
 
