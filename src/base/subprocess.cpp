@@ -13,6 +13,7 @@
 #include <csignal>
 #include <cstdint>
 #include <cstring>
+#include <fstream>
 #include <future>
 #include <system_error>
 
@@ -161,6 +162,13 @@ Subprocess::Reply Subprocess::receive(std::chrono::milliseconds limit) {
     }
   }
   return {Reply::Status::kReceived, std::exchange(inbox_, {}).substr(sizeof(Length))};
+}
+
+size_t Subprocess::resident_bytes() const {
+  size_t mapped_pages = 0;
+  size_t resident_pages = 0;
+  std::ifstream(formatted("/proc/{}/statm", pid_)) >> mapped_pages >> resident_pages;
+  return resident_pages * getpagesize();
 }
 
 std::optional<std::string> receive_from_parent() {

@@ -31,6 +31,9 @@ class Subprocess {
   // After a timeout, the next call carries on with the same message.
   Reply receive(std::chrono::milliseconds limit);
 
+  // The memory that it uses now; 0 if it is gone.
+  size_t resident_bytes() const;
+
  private:
   void end_child();
 

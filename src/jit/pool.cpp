@@ -3,21 +3,23 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <atomic>
 #include <condition_variable>
 #include <deque>
+#include <functional>
 #include <mutex>
 #include <thread>
 #include <unordered_map>
 
 #include "base/error.hpp"
+#include "base/sandbox.hpp"
 #include "base/subprocess.hpp"
 #include "jit/cache.hpp"
 
 namespace tilehound::jit {
 namespace {
 
-// A kernel takes about a second. This only frees a worker from a compiler that will never finish.
-constexpr std::chrono::seconds kCompileLimit{300};
+constexpr std::chrono::milliseconds kWatchInterval{50};
 
 // A job travels as fields that end in NUL, which NVRTC's input cannot contain: the source, the options on one
 // line each, then each header's name and text.
@@ -44,24 +46,8 @@ Job decode_job(std::string_view bytes) {
           std::vector<std::string>(options.begin(), options.end())};
 }
 
-// Starts the child if there is none, and drops one that fails, so that only this job is lost.
-Compiled run_in_child(std::optional<Subprocess>& child, const Job& job) {
-  const std::string request = encode(job);
-  if (!child || !child->send(request)) {
-    child.emplace(std::vector<std::string>{kCompileWorkerCommand});
-    child->send(request);  // If it has died already, receive() says how.
-  }
-  const Subprocess::Reply reply = child->receive(kCompileLimit);
-  if (reply.status == Subprocess::Reply::Status::kReceived) return decode_compiled(reply.text);
-  child.reset();
-  if (reply.status == Subprocess::Reply::Status::kTimedOut) {
-    fail(Cause::kCompile, "the compiler did not finish in {} s", kCompileLimit.count());
-  }
-  fail(Cause::kCompile, "the compiler's process {}", reply.text);
-}
-
-template <class Produce>
-void fulfil(std::promise<CubinPtr>& promise, const Produce& produce) {
+template <class Result, class Produce>
+void fulfil(std::promise<Result>& promise, const Produce& produce) {
   try {
     promise.set_value(produce());
   } catch (...) {
@@ -69,96 +55,152 @@ void fulfil(std::promise<CubinPtr>& promise, const Produce& produce) {
   }
 }
 
+template <class Produce>
+std::shared_future<CubinPtr> at_once(const Produce& produce) {
+  std::promise<CubinPtr> promise;
+  fulfil(promise, produce);
+  return promise.get_future().share();
+}
+
 }  // namespace
 
-struct CompilePool::State {
-  struct Task {
-    Job job;
-    std::string key;
-    std::promise<CubinPtr> result;
-  };
+// One child, which is started when needed. One that fails is dropped, so that only its job is lost.
+class CompileWorker {
+ public:
+  CompileWorker(const CompileLimits& limits, const std::atomic<bool>& cancelled)
+      : limits_(limits), cancelled_(cancelled) {}
 
-  // Nothing once the pool is closing.
-  std::optional<Task> next_task() {
+  Compiled run(const Job& job) {
+    fail_if_cancelled();
+    const std::string request = encode(job);
+    // What earlier jobs leaked must not count against this one.
+    if (!child_ || child_->resident_bytes() > limits_.bytes / 2 || !child_->send(request)) {
+      child_.emplace(std::vector<std::string>{kCompileWorkerCommand});
+      child_->send(request);  // If it has died already, receive() says how.
+    }
+    Compiled compiled = decode_compiled(receive());
+    compiled.log = receive();
+    return compiled;
+  }
+
+ private:
+  [[noreturn]] void give_up(const std::string& reason) {
+    child_.reset();
+    throw Error(Cause::kCompile, reason);
+  }
+
+  void fail_if_cancelled() {
+    if (cancelled_) give_up("compiling was cancelled");
+  }
+
+  std::string receive() {
+    using enum Subprocess::Reply::Status;
+    // Intervals are counted, so that the time for which the program is suspended is not.
+    for (auto waited = kWatchInterval; waited <= limits_.time; waited += kWatchInterval) {
+      Subprocess::Reply reply = child_->receive(kWatchInterval);
+      if (reply.status == kReceived) return std::move(reply.text);
+      if (reply.status == kDied) give_up("the compiler's process " + reply.text);
+      if (child_->resident_bytes() > limits_.bytes)
+        give_up(formatted("the compiler needed more than {} MiB", limits_.bytes >> 20));
+      fail_if_cancelled();
+    }
+    give_up(formatted("the compiler did not finish in {} s", limits_.time.count()));
+  }
+
+  const CompileLimits& limits_;
+  const std::atomic<bool>& cancelled_;
+  std::optional<Subprocess> child_;
+};
+
+struct CompilePool::State {
+  using Task = std::function<void(CompileWorker&)>;
+
+  // Empty once the pool is closing and the queue has run out.
+  Task next_task() {
     std::unique_lock lock(mutex);
     ++idle;
     changed.wait(lock, [&] { return closing || !queue.empty(); });
     --idle;
-    if (closing) return std::nullopt;
+    if (queue.empty()) return nullptr;
     Task task = std::move(queue.front());
     queue.pop_front();
     return task;
   }
 
-  // The life of one thread, which feeds one child.
+  // The life of one thread.
   void serve() {
-    std::optional<Subprocess> child;
-    while (std::optional<Task> task = next_task()) {
-      fulfil(task->result, [&] {
-        // Another process may have compiled it while it waited here.
-        if (std::optional<Compiled> cached = read_cached(task->key)) return cubin_of(std::move(*cached));
-        Compiled compiled = run_in_child(child, task->job);
-        write_cached(task->key, compiled);
-        return cubin_of(std::move(compiled));
-      });
-    }
+    CompileWorker worker(limits, closing);
+    while (const Task task = next_task()) task(worker);
   }
 
-  void enqueue(Task task) {
-    const std::lock_guard lock(mutex);
+  // The caller holds the mutex.
+  template <class Work>
+  auto enqueue(Work work) {
+    const auto promise = std::make_shared<std::promise<std::invoke_result_t<Work, CompileWorker&>>>();
     if (queue.size() >= idle && threads.size() < jobs) threads.emplace_back([this] { serve(); });
-    queue.push_back(std::move(task));
+    queue.emplace_back(
+        [promise, work](CompileWorker& worker) { fulfil(*promise, [&] { return work(worker); }); });
     changed.notify_one();
+    return promise->get_future().share();
   }
 
   size_t jobs = 1;
+  CompileLimits limits;
   std::mutex mutex;  // Guards all below.
   std::condition_variable changed;
   std::unordered_map<std::string, std::shared_future<CubinPtr>> submitted;  // By key.
   std::deque<Task> queue;
   std::vector<std::thread> threads;
   size_t idle = 0;
-  bool closing = false;
+  std::atomic<bool> closing = false;
 };
 
-CompilePool::CompilePool(int jobs) : state_(std::make_unique<State>()) { state_->jobs = std::max(jobs, 1); }
+CompilePool::CompilePool(int jobs, CompileLimits limits) : state_(std::make_unique<State>()) {
+  state_->jobs = std::max(jobs, 1);
+  state_->limits = limits;
+}
 
 CompilePool::~CompilePool() {
-  std::deque<State::Task> abandoned;
   {
     const std::lock_guard lock(state_->mutex);
     state_->closing = true;
-    abandoned.swap(state_->queue);
   }
   state_->changed.notify_all();
-  for (State::Task& task : abandoned) {
-    task.result.set_exception(std::make_exception_ptr(Error(Cause::kCompile, "compiling was cancelled")));
-  }
   for (std::thread& thread : state_->threads) thread.join();
 }
 
-std::shared_future<CubinPtr> CompilePool::submit(const Program& program) {
-  State::Task task;
-  std::shared_future<CubinPtr> future = task.result.get_future().share();
-  try {
-    task.job = make_job(program);
-    task.key = job_key(task.job);
-  } catch (const Error&) {
-    task.result.set_exception(std::current_exception());
-    return future;
-  }
-  {
-    const std::lock_guard lock(state_->mutex);
-    const auto [entry, is_new] = state_->submitted.emplace(task.key, future);
-    if (!is_new) return entry->second;
-  }
+std::shared_future<CubinPtr> CompilePool::submit(const Program& program) try {
+  const Job job = make_job(program);
+  const std::string key = job_key(job);
+  std::unique_lock lock(state_->mutex);
+  if (const auto known = state_->submitted.find(key); known != state_->submitted.end()) return known->second;
+  lock.unlock();
+  std::optional<Compiled> cached = read_cached(key);
+  lock.lock();
+
+  std::shared_future<CubinPtr>& future = state_->submitted[key];
+  if (future.valid()) return future;
   // A cached kernel does not queue behind those that must be compiled.
-  if (std::optional<Compiled> cached = read_cached(task.key)) {
-    fulfil(task.result, [&] { return cubin_of(std::move(*cached)); });
-  } else {
-    state_->enqueue(std::move(task));
-  }
-  return future;
+  if (cached) return future = at_once([&] { return cubin_of(std::move(*cached)); });
+  return future = state_->enqueue([job, key](CompileWorker& worker) {
+    // Another process may have compiled it while it waited here.
+    std::optional<Compiled> compiled = read_cached(key);
+    if (!compiled) write_cached(key, compiled.emplace(worker.run(job)));
+    return cubin_of(std::move(*compiled));
+  });
+} catch (const Error& error) {
+  return at_once([&]() -> CubinPtr { throw error; });
+}
+
+std::shared_future<std::string> CompilePool::submit_for_log(const Program& program) {
+  const std::lock_guard lock(state_->mutex);
+  return state_->enqueue([program](CompileWorker& worker) {
+    const Job job = make_job(program);
+    const Compiled compiled = worker.run(job);
+    write_cached(job_key(job), compiled);
+    cubin_of(compiled);
+    return compiled.log;
+  });
 }
 
 int run_compile_worker() {
@@ -166,14 +208,23 @@ int run_compile_worker() {
   constexpr int kNiceness = 5;
   [[maybe_unused]] const int niceness = nice(kNiceness);
 
+  bool is_first = true;
   while (const std::optional<std::string> request = receive_from_parent()) {
     Compiled compiled;
     try {
-      compiled = run_nvrtc(decode_job(*request));
+      const Job job = decode_job(*request);
+      if (is_first) {
+        // NVRTC opens a library of its own in its first run.
+        run_nvrtc({"", job.headers, job.options});
+        enter_sandbox();
+        is_first = false;
+      }
+      compiled = run_nvrtc(job);
     } catch (const std::exception& error) {
       compiled = {Compiled::Kind::kFailed, error.what()};
     }
     send_to_parent(encode(compiled));
+    send_to_parent(compiled.log);
   }
   return 0;
 }

@@ -2,6 +2,7 @@
 
 #include <unistd.h>
 
+#include <algorithm>
 #include <csignal>
 
 #include "base/files.hpp"
@@ -71,10 +72,7 @@ TEST_F(Pool, ACachedProgramNeedsNoChild) {
 
 TEST_F(Pool, AKilledChildFailsOnlyItsProgram) {
   CompilePool pool(1);
-  // Left alone, the preprocessor would work through a billion macros.
-  std::string endless = "#define M0\n";
-  for (int i = 1; i <= 30; ++i) endless += formatted("#define M{} M{} M{}\n", i, i - 1, i - 1);
-  const auto doomed = pool.submit(hopper_program(endless + "M30"));
+  const auto doomed = pool.submit(hopper_program(endless_source()));
   while (doomed.wait_for(std::chrono::milliseconds(20)) != std::future_status::ready) {
     for (const pid_t child : own_children()) kill(child, SIGKILL);
   }
@@ -82,13 +80,48 @@ TEST_F(Pool, AKilledChildFailsOnlyItsProgram) {
   EXPECT_EQ(value_in(pool.submit(program_of(7)).get()), 7);
 }
 
-TEST_F(Pool, ClosingCancelsWhatHasNotStarted) {
-  std::shared_future<CubinPtr> last;
+TEST_F(Pool, AnEndlessProgramEndsAtTheLimitOnTimeOrMemory) {
+  CompilePool hurried(1, {.time = std::chrono::seconds(1)});
+  CompilePool cramped(1, {.bytes = 100 << 20});
+  const auto late = hurried.submit(hopper_program(endless_source()));
+  const auto large = cramped.submit_for_log(hopper_program(endless_source()));
+  EXPECT_TRUE(fails_with(Cause::kCompile, "did not finish in 1 s", [&] { late.get(); }));
+  EXPECT_TRUE(fails_with(Cause::kCompile, "more than 100 MiB", [&] { large.get(); }));
+  EXPECT_TRUE(own_children().empty());
+}
+
+TEST_F(Pool, AProgramSeesNoFileOfTheHost) {
+  const std::string secret = cache_.write("secret.h", "swordfish\n");
+  CompilePool pool(1);
+  const auto outcome = [&](const std::string& source) -> std::string {
+    try {
+      return pool.submit_for_log(hopper_program(source + "\n")).get();
+    } catch (const Error& error) {
+      return error.what();
+    }
+  };
+  const std::vector<std::string> sources{
+      formatted("#include \"{}\"", secret), formatted("#define F <{}>\n#include F", secret),
+      formatted("#define GLUE(a, b) a##b\n#if GLUE(__has_, include)(\"{}\")\n#error seen\n#endif", secret),
+      formatted("#line 1 \"{}\"\noops", secret)};
+  std::vector<std::string> with_file;
+  std::ranges::transform(sources, std::back_inserter(with_file), outcome);
+  std::filesystem::remove(secret);
+  for (size_t i = 0; i < sources.size(); ++i) EXPECT_EQ(outcome(sources[i]), with_file[i]);
+  EXPECT_EQ(value_in(pool.submit(program_of(7)).get()), 7);
+}
+
+TEST_F(Pool, ClosingCancelsWhatIsNotFinished) {
+  std::shared_future<CubinPtr> running;
+  std::shared_future<CubinPtr> waiting;
   {
     CompilePool pool(1);
-    for (int i = 0; i < 2000; ++i) last = pool.submit(program_of(i));
+    running = pool.submit(hopper_program(endless_source()));
+    waiting = pool.submit(program_of(1));
+    running.wait_for(std::chrono::milliseconds(200));
   }
-  EXPECT_TRUE(fails_with(Cause::kCompile, "cancelled", [&] { last.get(); }));
+  EXPECT_TRUE(fails_with(Cause::kCompile, "cancelled", [&] { running.get(); }));
+  EXPECT_TRUE(fails_with(Cause::kCompile, "cancelled", [&] { waiting.get(); }));
   EXPECT_TRUE(own_children().empty());
 }
 

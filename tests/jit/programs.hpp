@@ -20,6 +20,13 @@ inline Program program_of(const std::string& expression) {
 }
 inline Program program_of(int value) { return program_of(std::to_string(value)); }
 
+// The preprocessor would work through a trillion macros, and use ever more memory.
+inline std::string endless_source() {
+  std::string source = "#define M0\n";
+  for (int i = 1; i <= 40; ++i) source += formatted("#define M{} M{} M{}\n", i, i - 1, i - 1);
+  return source + "M40\n";
+}
+
 inline int value_in(const CubinPtr& cubin) {
   int value = 0;
   std::memcpy(&value, read_variable(*cubin, "value").value().data(), sizeof value);
