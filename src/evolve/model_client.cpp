@@ -5,6 +5,7 @@
 
 #include "base/error.hpp"
 #include "evolve/http.hpp"
+#include "evolve/redact.hpp"
 
 namespace tilehound::evolve {
 namespace {
@@ -12,7 +13,6 @@ namespace {
 constexpr int kRetries = 6;
 constexpr search::Seconds kLongestPause{600};
 constexpr size_t kQuotedBody = 400;
-// A shorter one is a local server's placeholder, and replacing it would garble the reply.
 constexpr size_t kShortestSecret = 8;
 constexpr const char* kNewerLimitName = "max_completion_tokens";
 
@@ -48,15 +48,8 @@ ModelClient::ModelClient(Endpoint endpoint, std::function<bool()> stop, Say say)
   if (!url.ends_with(dialect_.path())) url += dialect_.path();
 }
 
-std::string ModelClient::without_key(const std::string& body) const {
-  // Through the parser, which undoes whatever escapes the server chose.
-  const Json parsed = parse_untrusted(body);
-  std::string text = parsed.is_discarded() ? body : json_text(parsed);
-  const std::string& key = endpoint_.key;
-  if (key.size() < kShortestSecret) return text;
-  for (size_t at = text.find(key); at != std::string::npos; at = text.find(key, at + 1))
-    text.replace(at, key.size(), "[key]");
-  return text;
+std::string ModelClient::without_key(std::string_view text) const {
+  return endpoint_.key.size() < kShortestSecret ? std::string(text) : redacted(text, endpoint_.key);
 }
 
 void ModelClient::pause(search::Seconds time) const {
@@ -75,16 +68,19 @@ std::optional<ModelReply> ModelClient::ask(std::string_view system, const Json& 
     request["model"] = endpoint_.model;
     request[limit_name_] = most_tokens;
     HttpResponse response = http_post(endpoint_.url, headers, json_text(request), endpoint_.patience, stop_);
-    response.body = without_key(response.body);
     try {
-      if (response.status == 200) return dialect_.parse(parse_untrusted(response.body));
+      if (response.status == 200) {
+        ModelReply reply = dialect_.parse(parse_untrusted(without_key(response.body)));
+        reply.text = without_key(reply.text);  // It is joined from pieces.
+        return reply;
+      }
     } catch (const Json::exception&) {
       response = {.body = "this is no reply of the " + endpoint_.api + " API: " + response.body};
     }
     if (stop_()) break;
 
     const std::string trouble = (response.status != 0 ? formatted("HTTP {}: ", response.status) : "") +
-                                response.body.substr(0, kQuotedBody);
+                                redacted(response.body, endpoint_.key).substr(0, kQuotedBody);
     if (says_too_long(response)) throw ContextOverflow(trouble);
     if (response.status == 400 && limit_name_ != kNewerLimitName &&
         response.body.find(kNewerLimitName) != std::string::npos) {
@@ -92,7 +88,7 @@ std::optional<ModelReply> ModelClient::ask(std::string_view system, const Json& 
       continue;
     }
     if (!is_passing(response.status) || retry >= kRetries || response.retry_after > kLongestPause) {
-      fail(Cause::kUnavailable, "{} gave no reply{}: {}", endpoint_.url,
+      fail(Cause::kUnavailable, "{} gave no reply{}: {}", without_key(endpoint_.url),
            retry > 0 ? formatted(" in {} attempts", retry + 1) : "", trouble);
     }
     const search::Seconds wait = std::max(response.retry_after, endpoint_.first_pause * (1 << retry));

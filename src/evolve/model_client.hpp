@@ -38,8 +38,10 @@ class ModelClient {
   std::optional<ModelReply> ask(std::string_view system, const Json& messages, bool with_tools,
                                 int64_t most_tokens);
 
+  // For a conversation, which a local server's placeholder such as "none" would garble: a short key stays.
+  std::string without_key(std::string_view text) const;
+
  private:
-  std::string without_key(const std::string& body) const;
   void pause(search::Seconds time) const;
 
   Endpoint endpoint_;

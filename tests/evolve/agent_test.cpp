@@ -147,7 +147,7 @@ TEST_P(Agents, KeepTheKeyOutOfEveryFileAndMessage) {
   options_.tries = 2;
   const Calls leak{{"write", {{"path", "kernel.cuh"}, {"text", std::string("// takes 9 us\n// ") + kKey}}},
                    {"score", {{"note", kKey}}}};
-  EXPECT_TRUE(fails_with(Cause::kUnavailable, "HTTP 401: {\"error\":\"bad key [key]\"}", [&] {
+  EXPECT_TRUE(fails_with(Cause::kUnavailable, "HTTP 401: {\"error\": \"bad key [key]\"}", [&] {
     play({{kKey, 500}, reply(kKey, leak), {R"({"error": "bad key sk-not-a-real\/key-0123456789"})", 401}});
   }));
   EXPECT_EQ(server_->requests().size(), 3U);

@@ -2,6 +2,7 @@
 #include "evolve/containment.hpp"
 #include "evolve/edits.hpp"
 #include "evolve/inspection.hpp"
+#include "evolve/redact.hpp"
 #include "stage.hpp"
 #include "support/errors.hpp"
 
@@ -96,6 +97,30 @@ TEST(Edits, LeadFromAnyFilesToAnyOthersAndSurviveTheirText) {
     const FamilyFiles to{{"a.h", random_text()}, {"b.h", "new\n" + random_text()}};
     ASSERT_EQ(with_edits(from, parse_edits(to_string(edits_between(from, to)))), to);
   }
+}
+
+TEST(Redaction, FindsAnyKeyUnderAnyLayersOfJsonAndKeepsTheRest) {
+  std::mt19937 random(5);
+  for (int i = 0; i < 300; ++i) {
+    std::string key = "sk";
+    while (key.size() < 16) key += static_cast<char>('!' + random() % 94);
+    key += "end";
+    std::string text = "a \\ \"" + key + "\" b";
+    const int layers = i % 4;
+    for (int layer = 0; layer < layers; ++layer) {
+      std::string quoted;
+      for (const char c : text) {
+        const std::string usual = Json(std::string(1, c)).dump();
+        quoted += random() % 4 == 0 ? formatted("\\u{:04x}", static_cast<int>(c))
+                                    : usual.substr(1, usual.size() - 2);
+      }
+      text = '"' + quoted + '"';
+    }
+    text = redacted(text, key);
+    for (int layer = 0; layer < layers; ++layer) text = Json::parse(text).get<std::string>();
+    ASSERT_EQ(text, "a \\ \"[key]\" b") << key;
+  }
+  EXPECT_EQ(redacted("100%41c0ffee", "41c0ffee"), "100%[key]");
 }
 
 TEST(Containment, AdmitsACopyOfEveryBuiltInFamily) {
