@@ -4,6 +4,7 @@
 
 #include "base/error.hpp"
 #include "evolve/containment.hpp"
+#include "evolve/external.hpp"
 
 namespace tilehound::evolve {
 namespace {
@@ -12,8 +13,6 @@ constexpr std::string_view kSearchMark = "<<<<<<< SEARCH";
 constexpr std::string_view kDividerMark = "=======";
 constexpr std::string_view kReplaceMark = ">>>>>>> REPLACE";
 constexpr size_t kContextLines = 2;
-// Beyond this, the lines in between count as all different.
-constexpr size_t kLargestTable = 16 << 20;
 
 using Lines = std::vector<std::string_view>;
 
@@ -32,70 +31,64 @@ std::string_view stripped(std::string_view text, std::string_view characters) {
   return text.substr(0, text.find_last_not_of(characters) + 1);
 }
 
-struct Change {
-  char sign = ' ';
-  std::string_view line;
-};
-using Changes = std::vector<Change>;
-
-// By the longest common subsequence.
-Changes changes_between(const Lines& a, const Lines& b) {
-  const size_t width = b.size() + 1;
-  std::vector<uint32_t> common;
-  if ((a.size() + 1) * width <= kLargestTable) {
-    common.resize((a.size() + 1) * width);
-    for (size_t i = a.size(); i-- > 0;) {
-      for (size_t j = b.size(); j-- > 0;) {
-        const size_t at = i * width + j;
-        common[at] = a[i] == b[j] ? common[at + width + 1] + 1 : std::max(common[at + width], common[at + 1]);
-      }
-    }
-  }
-  Changes changes;
-  for (size_t i = 0, j = 0; i < a.size() || j < b.size();) {
-    if (i < a.size() && j < b.size() && a[i] == b[j]) {
-      changes.push_back({' ', a[i++]});
-      ++j;
-    } else if (i < a.size() && (j == b.size() || common.empty() ||
-                                common[(i + 1) * width + j] >= common[i * width + j + 1])) {
-      changes.push_back({'-', a[i++]});
-    } else {
-      changes.push_back({'+', b[j++]});
-    }
-  }
-  return changes;
-}
-
-// The runs of lines that are within `context` of a change.
-std::vector<Changes> hunks_of(const Changes& changes, size_t context) {
-  std::vector<Changes> hunks;
-  size_t end = 0;
-  for (size_t i = 0; i < changes.size(); ++i) {
-    if (changes[i].sign == ' ') continue;
-    const size_t start = i - std::min(i, context);
-    if (hunks.empty() || start > end) hunks.emplace_back();
-    const size_t first = std::max(start, end);
-    end = std::min(i + context + 1, changes.size());
-    for (size_t line = first; line < end; ++line) hunks.back().push_back(changes[line]);
-  }
-  return hunks;
-}
-
 const std::string* text_in(const FamilyFiles& files, const std::string& path) {
   if (const auto own = files.find(path); own != files.end()) return &own->second;
   const auto builtin = jit::embedded_files().find(path);
   return builtin == jit::embedded_files().end() ? nullptr : &builtin->second;
 }
 
-Changes changes_of(const FamilyFiles& from, const std::string& path, const std::string& text) {
-  const std::string* old = text_in(from, path);
-  if (old != nullptr && *old == text) return {};
-  return changes_between(old != nullptr ? lines_of(*old) : Lines{}, lines_of(text));
+struct Change {
+  std::string path;
+  std::string before;
+  std::string after;
+};
+
+// A file that is gone gives way to the built-in header, or else counts as empty.
+std::vector<Change> changed_files(const FamilyFiles& from, const FamilyFiles& to) {
+  FamilyFiles all = from;
+  all.insert(to.begin(), to.end());
+  std::vector<Change> changes;
+  for (const auto& [path, text] : all) {
+    const std::string* before = text_in(from, path);
+    const std::string* after = text_in(to, path);
+    Change change{path, before != nullptr ? *before : "", after != nullptr ? *after : ""};
+    if (change.before != change.after) changes.push_back(std::move(change));
+  }
+  return changes;
+}
+
+// Without the two lines that name the files.
+std::string unified_diff(const Change& change, size_t context) {
+  constexpr int kFilesDiffer = 1;
+  const ScratchFolder scratch;
+  const std::string text =
+      output_of({"diff", "-a", "-U", std::to_string(context), "-", scratch.write("after", change.after)},
+                change.before, kFilesDiffer);
+  return text.substr(text.find("\n@@") + 1);
+}
+
+// One for each hunk.
+std::vector<Edit> edits_of(const Change& change, size_t context) {
+  std::vector<Edit> edits;
+  const std::string hunks = unified_diff(change, context);
+  const Lines lines = lines_of(hunks);
+  for (size_t i = 0; i < lines.size(); ++i) {
+    const char sign = lines[i][0];
+    std::string_view text = lines[i].substr(1);
+    if (i + 1 < lines.size() && lines[i + 1].starts_with('\\'))
+      text.remove_suffix(1);  // "\ No newline at end"
+    if (sign == '@') edits.push_back({change.path});
+    if (sign == ' ' || sign == '-') edits.back().before += text;
+    if (sign == ' ' || sign == '+') edits.back().after += text;
+  }
+  return edits;
 }
 
 // Says why it does not fit; empty if it did.
 std::string apply_to(std::string& text, const Edit& edit) {
   if (edit.before.empty() && !text.empty()) return "the file exists, so the text to replace may not be empty";
+  // An edit that was written as a block has a line end, even where the file's last line lacks one.
+  if (text.find(edit.before) == std::string::npos && !text.ends_with('\n')) text += '\n';
   const size_t at = text.find(edit.before);
   if (at == std::string::npos)
     return "the text to replace is not in the file; it must match exactly, blanks included";
@@ -161,20 +154,11 @@ FamilyFiles with_edits(FamilyFiles files, const std::vector<Edit>& edits) {
 
 std::vector<Edit> edits_between(const FamilyFiles& from, const FamilyFiles& to) {
   std::vector<Edit> all;
-  for (const auto& [path, wanted] : to) {
-    const Changes changes = changes_of(from, path, wanted);
-    const std::string* old = text_in(from, path);
+  for (const Change& change : changed_files(from, to)) {
     // Until each edit's text occurs once. At worst, that is the whole file.
     for (size_t context = kContextLines;; context *= 2) {
-      std::vector<Edit> edits;
-      std::string text = old != nullptr ? *old : "";
-      for (const Changes& hunk : hunks_of(changes, context)) {
-        Edit& edit = edits.emplace_back(Edit{path});
-        for (const auto& [sign, line] : hunk) {
-          if (sign != '+') edit.before += line;
-          if (sign != '-') edit.after += line;
-        }
-      }
+      const std::vector<Edit> edits = edits_of(change, context);
+      std::string text = change.before;
       if (!std::ranges::all_of(edits, [&](const Edit& edit) { return apply_to(text, edit).empty(); }))
         continue;
       all.insert(all.end(), edits.begin(), edits.end());
@@ -186,12 +170,10 @@ std::vector<Edit> edits_between(const FamilyFiles& from, const FamilyFiles& to) 
 
 std::string difference(const FamilyFiles& from, const FamilyFiles& to) {
   std::string text;
-  for (const auto& [path, wanted] : to) {
-    for (const Changes& hunk : hunks_of(changes_of(from, path, wanted), kContextLines)) {
-      text += formatted("@@ {}\n", path);
-      for (const auto& [sign, line] : hunk)
-        text += formatted("{}{}\n", sign, line.substr(0, line.find('\n')));
-    }
+  for (const Change& change : changed_files(from, to)) {
+    const std::string hunks = unified_diff(change, kContextLines);
+    for (const std::string_view line : lines_of(hunks))
+      text += line.starts_with('@') ? formatted("@@ {}\n", change.path) : line;
   }
   return text;
 }

@@ -30,7 +30,7 @@ std::string to_string(const std::vector<Edit>& edits);
 // does not fit.
 FamilyFiles with_edits(FamilyFiles files, const std::vector<Edit>& edits);
 
-// What leads from one to the other. Files that `to` lacks are not removed.
+// What leads from one to the other. A file that `to` lacks is emptied, or made the built-in header again.
 std::vector<Edit> edits_between(const FamilyFiles& from, const FamilyFiles& to);
 
 // The same for reading: lines that begin with -, + or a blank.

@@ -9,6 +9,7 @@
 #include <chrono>
 #include <csignal>
 #include <cstdlib>
+#include <fstream>
 #include <thread>
 
 #include "base/error.hpp"
@@ -31,14 +32,14 @@ std::string find_program(const std::string& name) {
 }
 
 // False if it failed, or was stopped.
-bool ends_well(pid_t child) {
+bool ends_well(pid_t child, int worst_status) {
   const auto deadline = std::chrono::steady_clock::now() + kProgramLimit;
   int status = -1;
   while (waitpid(child, &status, WNOHANG) == 0) {
     if (std::chrono::steady_clock::now() > deadline) kill(child, SIGKILL);
     std::this_thread::sleep_for(std::chrono::milliseconds(2));
   }
-  return status == 0;
+  return WIFEXITED(status) && WEXITSTATUS(status) <= worst_status;
 }
 
 }  // namespace
@@ -55,15 +56,20 @@ ScratchFolder::~ScratchFolder() {
   std::filesystem::remove_all(path_, ignored);
 }
 
-std::string output_of(std::vector<std::string> words, std::string_view input) {
+std::filesystem::path ScratchFolder::write(std::string_view name, std::string_view bytes) const {
+  if (!(std::ofstream(path_ / name) << bytes << std::flush))
+    fail(Cause::kStorage, "cannot write in {}; set TMPDIR to a folder with room", path_.string());
+  return path_ / name;
+}
+
+std::string output_of(std::vector<std::string> words, std::string_view input, int worst_status) {
   const std::string program = find_program(words.at(0));
   std::vector<char*> argv(words.size() + 1);
   std::ranges::transform(words, argv.begin(), [](std::string& word) { return word.data(); });
 
   const ScratchFolder scratch;
-  const std::filesystem::path in = scratch / "in";
+  const std::filesystem::path in = scratch.write("in", input);
   const std::filesystem::path out = scratch / "out";
-  write_file_atomically(in, input);
   posix_spawn_file_actions_t actions;
   posix_spawn_file_actions_init(&actions);
   posix_spawn_file_actions_addopen(&actions, STDIN_FILENO, in.c_str(), O_RDONLY, 0);
@@ -75,7 +81,7 @@ std::string output_of(std::vector<std::string> words, std::string_view input) {
   if (error != 0)
     fail(Cause::kUnavailable, "cannot start {}: {}", program, std::generic_category().message(error));
 
-  const bool succeeded = ends_well(child);
+  const bool succeeded = ends_well(child, worst_status);
   std::string output = read_file(out);
   if (!succeeded) fail(Cause::kUnavailable, "{} failed: {}", words[0], output.substr(0, kQuotedOutput));
   return output;

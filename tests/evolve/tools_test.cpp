@@ -83,19 +83,25 @@ TEST_F(Tools, APatchIsMadeWholeOrNotAtAll) {
   EXPECT_TRUE(has(use("diff"), "@@ kernel.cuh\n-// takes 10 us\n+// new\n@@ ptx/grid.cuh"));
   use("checkout");
   EXPECT_FALSE(workspace().working_copy().contains("ptx/grid.cuh"));
+  std::filesystem::remove(toolbox.workspace / "family/kernel.cuh");
+  EXPECT_EQ(use("diff"), "@@ kernel.cuh\n-// takes 10 us\n");
 }
 
 TEST(Edits, LeadFromAnyFilesToAnyOthersAndSurviveTheirText) {
   std::mt19937 random(3);
   const auto random_text = [&] {
     std::string text;
-    for (size_t line = random() % 30; line > 0; --line) text += formatted("line {}\n", random() % 4);
+    for (size_t line = random() % 30; line > 0; --line)
+      text += std::array{"a\n", "@@ b\n", "\\ c\n", "\n"}[random() % 4];
     return text;
   };
-  for (int i = 0; i < 200; ++i) {
+  for (int i = 0; i < 40; ++i) {
     const FamilyFiles from{{"a.h", random_text()}};
     const FamilyFiles to{{"a.h", random_text()}, {"b.h", "new\n" + random_text()}};
     ASSERT_EQ(with_edits(from, parse_edits(to_string(edits_between(from, to)))), to);
+    const FamilyFiles unended{{"a.h", random_text() + "end"}};
+    ASSERT_EQ(with_edits(from, edits_between(from, unended)), unended);
+    ASSERT_EQ(with_edits(unended, parse_edits(to_string(edits_between(unended, to)))), to);
   }
 }
 
