@@ -30,7 +30,7 @@ Exit evolve_run_command(const Arguments& arguments) {
   options.reply_tokens =
       given.reply_tokens.value_or(std::min(options.reply_tokens, options.context_tokens / 4));
 
-  // The agent keeps the time itself, across runs, and lets a try that is being scored finish.
+  // The agent keeps the time itself, across runs.
   Arguments untimed = arguments;
   untimed.budget.reset();
   if (given.author.empty()) untimed.evolve.author = given.model;
@@ -50,7 +50,7 @@ Exit evolve_run_command(const Arguments& arguments) {
 
 Exit evolve_export_command(const Arguments& arguments) {
   require_own_format(arguments, "evolve export, which prints JSON Lines,");
-  std::fputs(evolve::training_examples(evolve::Workspace(arguments.evolve.workspace)).c_str(), stdout);
+  std::fputs(evolve::training_examples(evolve::Workspace(arguments.evolve.workspace, note)).c_str(), stdout);
   return Exit::kDone;
 }
 

@@ -85,6 +85,11 @@ void add_evolve_commands(CLI::App& app, EvolveArguments& arguments, const Shared
       ->check(CLI::ExistingDirectory.description(""))
       ->type_name("DIR");
 
+  add(evolve, "notes", "Name the folders of text that the agent may read, in place of any others",
+      with_lineage<evolve_notes_command>)
+      ->add_option("DIR", arguments.notes, "A folder; with none, the agent reads no folder of yours")
+      ->check(CLI::ExistingDirectory.description(""));
+
   CLI::App* tool = add(evolve, "tool", "Call one of the agent's tools, or list them", evolve_tool_command);
   tool->add_option("WORD", arguments.words,
                    "The tool, then NAME=VALUE; NAME@FILE reads the value, and NAME@- standard input");

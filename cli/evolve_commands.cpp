@@ -6,10 +6,12 @@
 
 #include "base/error.hpp"
 #include "base/files.hpp"
+#include "base/sandbox.hpp"
 #include "console.hpp"
 #include "evolve/adopt.hpp"
 #include "evolve/digest.hpp"
 #include "evolve/held_out.hpp"
+#include "evolve/notes.hpp"
 #include "evolve/scoring.hpp"
 #include "inputs.hpp"
 
@@ -19,6 +21,8 @@ namespace {
 using evolve::Batch;
 using evolve::Try;
 using evolve::Workspace;
+
+constexpr std::chrono::seconds kCandidateCompileLimit{60};
 
 // Tabs stay, since source may have them. Under --json and --csv, standard output is kept for the lineage.
 void say(const Arguments& arguments, std::string_view text) {
@@ -42,7 +46,7 @@ std::vector<ProblemPtr> problems_in(const std::vector<std::string>& sources, Arg
 // Sets the task's origin. Without --from and --family, it is the family of the first problem's first choice.
 FamilyFiles first_version(const Arguments& arguments, const Target& target, evolve::Task& task) {
   if (!arguments.evolve.from.empty()) {
-    const Workspace other(arguments.evolve.from);
+    const Workspace other(arguments.evolve.from, note);
     task.origin = formatted("version {} of {}", *other.best().version, other.task().name);
     return other.best().files;
   }
@@ -55,6 +59,11 @@ FamilyFiles first_version(const Arguments& arguments, const Target& target, evol
   const std::filesystem::path folder = arguments.families[0];
   return read_family_files(
       std::filesystem::exists(folder / kManifestName) ? folder : evolve::adopted_folder() / family.name);
+}
+
+void choose_notes(const Arguments& arguments, evolve::Task& task) {
+  evolve::name_notes(task, arguments.evolve.notes);
+  for (const std::string& warning : evolve::read_notes(task).left_out) note(warning);
 }
 
 void require_gpu(const LocalTools& tools, std::string_view what) {
@@ -148,15 +157,24 @@ Exit show_answer(const Arguments& arguments, const evolve::Answer& answer) {
   return answer.failed ? Exit::kFailed : Exit::kDone;
 }
 
+// `line`, then `text` in a column to its right.
+std::string wrapped(std::string line, std::string_view text) {
+  const std::string indent(line.size(), ' ');
+  std::string lines;
+  for (const std::string_view word : split(text, ' ')) {
+    if (line.size() + word.size() >= kTerminalColumns) lines += std::exchange(line, indent) + '\n';
+    line.append(" ").append(word);
+  }
+  return lines + line + '\n';
+}
+
 std::string tool_list() {
   std::string text;
   for (const evolve::Tool& tool : evolve::all_tools()) {
-    text += formatted("{}: {}\n", tool.name, tool.description);
-    for (const evolve::Tool::Parameter& parameter : tool.parameters) {
-      const bool optional = parameter.need == evolve::Tool::Parameter::kOptional;
-      text += formatted("    {:<10} {}\n",
-                        optional ? formatted("[{}]", parameter.name) : std::string(parameter.name),
-                        parameter.meaning);
+    text += wrapped(formatted("{}:", tool.name), tool.description);
+    for (const auto& [name, type, need, meaning] : tool.parameters) {
+      const bool optional = need == evolve::Tool::Parameter::kOptional;
+      text += wrapped(formatted("    {:<10}", optional ? formatted("[{}]", name) : name), meaning);
     }
   }
   return text;
@@ -174,22 +192,36 @@ const Try& chosen_version(const Workspace& workspace, const Arguments& arguments
 }  // namespace
 
 LocalTools::LocalTools(const Arguments& arguments)
-    : pool_(arguments.jobs),
+    : pool_(arguments.jobs, {.time = kCandidateCompileLimit}),
       toolbox_{.workspace = arguments.evolve.workspace, .author = arguments.evolve.author} {
   const search::Seconds start = search::steady_time();
   toolbox_.machine.gpu = arguments.device;
   toolbox_.machine.host = {
-      .compile = [this](const jit::Program& program) { return pool_.submit(program); },
+      .compile = [this](const jit::Program& program) { return sandboxed_pool().submit(program); },
       .interrupted =
           [start, budget = arguments.budget] {
             return interrupted() || (budget && search::steady_time() - start >= *budget);
           },
       .progress = [](const search::Progress& progress) { show_progress("tuning knobs", progress); }};
+  toolbox_.machine.compile_for_log = [this](const jit::Program& program) {
+    return sandboxed_pool().submit_for_log(program);
+  };
+  toolbox_.warn = [this](std::string_view warning) {
+    if (warnings_.emplace(warning).second) note(warning);
+  };
   if (!why_no_gpu().empty()) return;
   toolbox_.machine.referee = [this]() -> referee::Referee& {
     if (!referee_) referee_ = referee::start_referee({.gpu = machine().gpu, .warn = note});
     return *referee_;
   };
+}
+
+jit::CompilePool& LocalTools::sandboxed_pool() {
+  static const bool has_sandbox = std::async(std::launch::async, enter_sandbox).get();
+  if (!has_sandbox)
+    fail(Cause::kUnavailable,
+         "this kernel has no seccomp filters, without which an agent's source could read your files");
+  return pool_;
 }
 
 Exit evolve_init_command(const Arguments& arguments) {
@@ -199,7 +231,6 @@ Exit evolve_init_command(const Arguments& arguments) {
                     .objective = to_string(target.objective),
                     .gpu = target.device.name,
                     .candidates = arguments.candidates};
-  for (const std::string& folder : options.notes) task.notes.push_back(std::filesystem::canonical(folder));
   evolve::divide_problems(problems_in(arguments.sources, arguments), problems_in(options.held_out, arguments),
                           task);
 
@@ -215,12 +246,22 @@ Exit evolve_init_command(const Arguments& arguments) {
       }
     }
   }
+  choose_notes(arguments, task);
   Workspace::create(options.workspace, task, files);
   if (const std::string why = Workspace(options.workspace).mirror_to_git(); !why.empty()) {
     note(formatted("the lineage is kept, but not in git: {}", why));
   }
   say(arguments, formatted("{} starts from {}, with {} scored and {} held out.", options.workspace.string(),
                            task.origin, counted(task.problems.size(), "problem"), task.held_out.size()));
+  return Exit::kDone;
+}
+
+Exit evolve_notes_command(const Arguments& arguments) {
+  Workspace workspace(arguments.evolve.workspace, note);
+  evolve::Task task = workspace.task();
+  choose_notes(arguments, task);
+  workspace.set_notes(task.notes);
+  say(arguments, formatted("The agent may read {} of yours.", counted(task.notes.size(), "folder")));
   return Exit::kDone;
 }
 
@@ -249,8 +290,9 @@ Exit evolve_score_command(const Arguments& arguments) {
   if (!arguments.evolve.batch.empty()) return score_batch_file(arguments);
   const LocalTools tools(arguments);
   {
-    Workspace workspace(arguments.evolve.workspace);
-    if (tools.machine().referee && workspace.working_copy() == workspace.checked_out().files) {
+    Workspace workspace(arguments.evolve.workspace, tools.toolbox().warn);
+    if (tools.machine().referee &&
+        workspace.working_copy() == workspace.tries()[workspace.checked_out()].files) {
       Batch batch = workspace.batch();
       evolve::score_batch(batch, tools.machine(), [] {});
       clear_progress();
@@ -262,7 +304,7 @@ Exit evolve_score_command(const Arguments& arguments) {
 }
 
 Exit evolve_batch_command(const Arguments& arguments) {
-  const Workspace workspace(arguments.evolve.workspace);
+  const Workspace workspace(arguments.evolve.workspace, note);
   std::optional<evolve::Exam> exam;
   if (arguments.evolve.exam) exam.emplace();
   if (arguments.evolve.chosen_try) exam->examinee = chosen_version(workspace, arguments).id;
@@ -284,22 +326,21 @@ Exit evolve_batch_command(const Arguments& arguments) {
 
 Exit evolve_import_command(const Arguments& arguments) {
   const Batch batch = evolve::read_record<Batch>(arguments.evolve.batch);
-  Workspace workspace(arguments.evolve.workspace);
+  Workspace workspace(arguments.evolve.workspace, note);
   show_scores(arguments, workspace, workspace.take_scores(batch), batch);
   return Exit::kDone;
 }
 
 Exit evolve_adopt_command(const Arguments& arguments) {
-  Workspace workspace(arguments.evolve.workspace);
+  Workspace workspace(arguments.evolve.workspace, note);
   const Try& version = chosen_version(workspace, arguments);
-  if (const LocalTools tools(arguments); !workspace.exam_of(version) && tools.machine().referee) {
+  if (const LocalTools tools(arguments); workspace.exams_of(version).empty() && tools.machine().referee) {
     Batch batch = workspace.batch(evolve::Exam{.examinee = version.id});
     evolve::score_batch(batch, tools.machine(), [] {});
     workspace.take_scores(batch);
     clear_progress();
   }
-  if (const std::optional<evolve::Score> exam = workspace.exam_of(version))
-    say(arguments, exam_text(version.id, *exam));
+  for (const evolve::Score& exam : workspace.exams_of(version)) say(arguments, exam_text(version.id, exam));
   say(arguments, formatted("Adopted as {}. `tilehound tune` now searches it, and what it wins is served.",
                            evolve::adopt(workspace, version).string()));
   return Exit::kDone;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <memory>
+#include <set>
 
 #include "arguments.hpp"
 #include "evolve/tools.hpp"
@@ -9,7 +10,10 @@
 
 namespace tilehound::cli {
 
+constexpr size_t kTerminalColumns = 80;
+
 Exit evolve_init_command(const Arguments& arguments);
+Exit evolve_notes_command(const Arguments& arguments);
 Exit evolve_tool_command(const Arguments& arguments);
 Exit evolve_score_command(const Arguments& arguments);
 Exit evolve_batch_command(const Arguments& arguments);
@@ -34,7 +38,10 @@ class LocalTools {
   const evolve::Machine& machine() const { return toolbox_.machine; }
 
  private:
+  jit::CompilePool& sandboxed_pool();
+
   jit::CompilePool pool_;
+  std::set<std::string> warnings_;  // Each is shown once.
   std::unique_ptr<referee::Referee> referee_;
   evolve::Toolbox toolbox_;
 };

@@ -1,4 +1,7 @@
 // `evolve log`: the lineage as a table, and as a picture.
+#include <sys/ioctl.h>
+#include <unistd.h>
+
 #include <algorithm>
 
 #include "base/error.hpp"
@@ -11,7 +14,19 @@
 namespace tilehound::cli {
 namespace {
 
-constexpr size_t kNoteColumn = 72;
+// The other columns, with their gaps, up to try 9999.
+constexpr size_t kColumnsBeforeNote = 54;
+
+// As much of its first line as the terminal has room for.
+std::string note_cell(std::string_view note) {
+  winsize terminal{};
+  ioctl(STDOUT_FILENO, TIOCGWINSZ, &terminal);
+  size_t room = std::max<size_t>(terminal.ws_col, kTerminalColumns) - kColumnsBeforeNote;
+  note = note.substr(0, note.find('\n'));
+  if (note.size() <= room) return std::string(note);
+  for (room -= 3; room > 0 && (note[room] & 0xC0) == 0x80;) --room;  // Not within a UTF-8 character.
+  return formatted("{}...", note.substr(0, room));
+}
 
 bool has_times(const evolve::Try& tried) { return tried.score && tried.score->refusal.empty(); }
 
@@ -51,7 +66,7 @@ std::string lineage_plot(const evolve::Workspace& workspace) {
       shapes += formatted(R"(<text x="{:.1f}" y="{}" text-anchor="middle">{}</text>)", x(tried.id),
                           kBottom + 42, tried.id);
     }
-    if (!tried.score) continue;
+    if (!tried.score || tried.missing) continue;
     const double height = has_times(tried) ? y(tried.score->total_gain) : kBottom + 18;
     if (tried.version) steps += formatted("H{:.1f}V{:.1f}", x(tried.id), height);
     shapes +=
@@ -72,17 +87,17 @@ std::string lineage_plot(const evolve::Workspace& workspace) {
 
 Row try_row(const evolve::Try& tried, const evolve::Workspace& workspace) {
   const evolve::Score score = tried.score.value_or(evolve::Score{});
-  const evolve::Score exam = workspace.exam_of(tried).value_or(evolve::Score{});
+  const std::vector<evolve::Score> exams = workspace.exams_of(tried);
   return {{"try", int64_t{tried.id}},
-          {"parent", int64_t{tried.parent}},
+          {"parent", tried.missing ? Value() : Value(int64_t{tried.parent})},
           {"standing", std::string(evolve::standing_of(tried, workspace.task()))},
           {"version", tried.version ? Value(int64_t{*tried.version}) : Value()},
-          {"rival", tried.score ? Value(int64_t{score.rival}) : Value()},
+          {"rival", tried.score && !tried.missing ? Value(int64_t{score.rival}) : Value()},
           {"gain", known(score.gain)},
           {"noise", has_times(tried) ? Value(score.noise) : Value()},
           {"total_gain", known(score.total_gain)},
           {"speedup", known(score.speedup)},
-          {"held_out_gain", known(exam.gain)},
+          {"held_out_gain", known(exams.empty() ? 0 : exams.back().gain)},
           {"gpu", known(score.gpu)},
           {"author", known(tried.author)},
           {"note", known(tried.note)},
@@ -95,7 +110,7 @@ Exit evolve_log_command(const Arguments& arguments) {
   const std::string& plot = arguments.evolve.out;
   if (!plot.empty() && !plot.ends_with(".svg"))
     fail(Cause::kBadInput, "--plot is \"{}\"; expected a name that ends in .svg", plot);
-  const evolve::Workspace workspace(arguments.evolve.workspace);
+  const evolve::Workspace workspace(arguments.evolve.workspace, note);
   workspace.mirror_to_git();
 
   constexpr auto kRight = Listing::Column::kRight;
@@ -109,17 +124,17 @@ Exit evolve_log_command(const Arguments& arguments) {
   for (const evolve::Try& tried : workspace.tries()) {
     const bool compared = has_times(tried) && tried.id > 0;
     listing.lines.push_back(
-        {std::to_string(tried.id), tried.id > 0 ? std::to_string(tried.parent) : "-",
+        {std::to_string(tried.id), tried.id > 0 && !tried.missing ? std::to_string(tried.parent) : "-",
          std::string(evolve::standing_of(tried, workspace.task())),
          compared ? evolve::percent_text(tried.score->gain) : "-",
          compared ? evolve::percent_text(tried.score->total_gain) : "-",
          has_times(tried) && tried.score->speedup > 0 ? formatted("{:.3f}", tried.score->speedup) : "-",
-         std::string(split(tried.note, '\n')[0].substr(0, kNoteColumn))});
+         note_cell(tried.note)});
     listing.rows.push_back(try_row(tried, workspace));
-    if (const std::optional<evolve::Score> exam = workspace.exam_of(tried)) {
+    for (const evolve::Score& exam : workspace.exams_of(tried)) {
       listing.summary.push_back(
           formatted("Try {} on the held-out problems: {}", tried.id,
-                    exam->refusal.empty() ? evolve::gain_text(*exam) + " on " + exam->gpu : exam->refusal));
+                    exam.refusal.empty() ? evolve::gain_text(exam) + " on " + exam.gpu : exam.refusal));
     }
   }
   print(listing, arguments.format);

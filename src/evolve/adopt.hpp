@@ -19,7 +19,8 @@ std::filesystem::path adopted_folder();
 // One that cannot be loaded costs a warning.
 std::vector<const Family*> load_adopted_families(const std::function<void(std::string_view)>& warn);
 
-// Returns the family's new folder. Throws Cause::kUnavailable unless the version has passed its exam.
+// All or nothing. Returns the family's new folder. Throws Cause::kUnavailable unless the version has passed
+// its exam.
 std::filesystem::path adopt(const Workspace& workspace, const Try& version);
 
 }  // namespace tilehound::evolve

@@ -23,15 +23,19 @@ class Agent {
  public:
   Agent(const Toolbox& toolbox, const AgentOptions& options, const ModelClient::Say& say)
       : toolbox_(toolbox),
+        interrupted_(toolbox.machine.host.interrupted),
         options_(options),
         say_(say),
         client_(
-            options.endpoint, [this] { return is_out_of_time() || toolbox_.machine.host.interrupted(); },
-            say),
+            options.endpoint, [this] { return must_stop(); }, say),
         tries_(Workspace(toolbox.workspace).tries().size()),
         overseer_(tries_),
         single_reply_(options.single_reply),
         room_(static_cast<size_t>((options.context_tokens - options.reply_tokens) * kBytesPerToken)) {
+    toolbox_.machine.host.interrupted = [this] { return must_stop(); };
+    // The agent and its supervisor both discard the working copy.
+    if (const auto copy = Workspace(toolbox.workspace).set_aside_unscored_edits())
+      say(formatted("the working copy has unscored edits; a copy is in {}", copy->string()));
     if (std::filesystem::exists(state_file())) state_ = read_record<RunState>(state_file());
     if (state_.first_try > 0 && state_.spent_budget.empty()) {
       say(formatted("resuming the run that began at try {}", state_.first_try));
@@ -42,7 +46,7 @@ class Agent {
   }
 
   RunState run() {
-    for (save(); state_.spent_budget.empty() && !toolbox_.machine.host.interrupted(); save()) {
+    for (save(); state_.spent_budget.empty() && !interrupted_(); save()) {
       try {
         single_reply_ ? take_single_reply() : take_turn();
       } catch (const ContextOverflow& overflow) {
@@ -61,8 +65,9 @@ class Agent {
   }
 
  private:
-  std::filesystem::path state_file() const { return toolbox_.workspace / "run.json"; }
+  std::filesystem::path state_file() const { return toolbox_.workspace / kRunFile; }
   bool is_out_of_time() const { return options_.time && search::steady_time() - start_ >= *options_.time; }
+  bool must_stop() const { return is_out_of_time() || interrupted_(); }
   bool is_out_of_tries() const { return static_cast<int64_t>(tries_) - state_.first_try >= options_.tries; }
 
   void save() {
@@ -74,7 +79,9 @@ class Agent {
   }
 
   void add_to_transcript(const Json& message) const {
-    std::ofstream(toolbox_.workspace / "transcript.jsonl", std::ios::app) << json_text(message) << '\n';
+    const std::filesystem::path file = toolbox_.workspace / kTranscriptFile;
+    if (!(std::ofstream(file, std::ios::app) << client_.without_key(json_text(message)) << std::endl))
+      fail(Cause::kStorage, "cannot write {}", file.string());
   }
 
   void tell(const std::string& text) {
@@ -113,7 +120,8 @@ class Agent {
     if (json_text(messages_).size() > room_) messages_.clear();
     if (messages_.empty()) {
       const Workspace workspace(toolbox_.workspace);
-      const std::string unscored = difference(workspace.checked_out().files, workspace.working_copy());
+      const std::string unscored =
+          difference(workspace.files_or_first(workspace.checked_out()), workspace.working_copy());
       tell(briefing(workspace, room_ / 3) + advice_ +
            (unscored.empty() ? ""
                              : "\nYour edits that are not scored yet:\n" + shortened(unscored, room_ / 8)));
@@ -126,7 +134,7 @@ class Agent {
     has_called_tools_ = true;
     std::vector<Answer> answers;
     for (const ToolCall& call : reply->calls) {
-      const bool may_go_on = !is_out_of_tries() && !is_out_of_time() && !toolbox_.machine.host.interrupted();
+      const bool may_go_on = !is_out_of_tries() && !must_stop();
       Answer answer = may_go_on ? toolbox_.call(call.name, call.arguments) : Answer{"The run is over.", true};
       answer.text = shortened(answer.text, room_ / 3);
       overseer_.saw_call(call, answer);
@@ -183,7 +191,7 @@ class Agent {
 
     // A reply that leads to no kernel is remembered too, and counts against the budget.
     Workspace workspace(toolbox_.workspace);
-    if (!answer.failed) return;
+    if (!answer.failed || must_stop()) return;
     if (workspace.tries().size() > tries_) throw Error(Cause::kUnavailable, answer.text);
     workspace.check_out(workspace.best());
     workspace.add_try({.note = note,
@@ -192,7 +200,8 @@ class Agent {
                        .score = Score{.rival = workspace.best().id, .refusal = "unusable: " + answer.text}});
   }
 
-  const Toolbox& toolbox_;
+  Toolbox toolbox_;  // Its host also counts as interrupted once the time is spent.
+  const std::function<bool()> interrupted_;
   const AgentOptions& options_;
   const ModelClient::Say& say_;
   ModelClient client_;

@@ -53,8 +53,9 @@ std::vector<double> gains_by_round(const Laps& own, const Laps& other) {
 }
 
 // Null, with the reason, if it did not compile.
-jit::CubinPtr compiled(const search::PendingCubin& pending, std::string& reason) try {
-  return pending.get();
+jit::CubinPtr compiled(const search::Host& host, const search::PendingCubin& pending,
+                       std::string& reason) try {
+  return await_compiler(host, pending);
 } catch (const Error& error) {
   if (error.cause() != Cause::kCompile) throw;
   reason = error.what();
@@ -113,7 +114,7 @@ void Contestant::check_with_deadlines() {
   for (Entry& entry : lane.entries) {
     // The deadlines take registers, so this build may be refused where the real one is not.
     std::string ignored;
-    const jit::CubinPtr cubin = compiled(entry.with_deadlines, ignored);
+    const jit::CubinPtr cubin = compiled(track_.host, entry.with_deadlines, ignored);
     if (cubin == nullptr) continue;
     Verdict verdict = track_.referee.verify(*lane.problem, cubin);
     if (verdict.outcome == Outcome::kFault) verdict.reason += " (a barrier wait that lasts 3 s also ends so)";
@@ -127,7 +128,7 @@ std::vector<Contestant::Entry*> Contestant::fastest_first(Lane& lane) {
   for (Entry& entry : lane.entries) {
     if (entry.dropped) continue;
     Verdict unfit;
-    if (jit::CubinPtr cubin = compiled(entry.cubin, unfit.reason)) {
+    if (jit::CubinPtr cubin = compiled(track_.host, entry.cubin, unfit.reason)) {
       entries.push_back(&entry);
       kernels.push_back(std::move(cubin));
     } else {

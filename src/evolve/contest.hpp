@@ -6,9 +6,8 @@
 #include <string>
 #include <vector>
 
+#include "evolve/machine.hpp"
 #include "evolve/records.hpp"
-#include "referee/referee.hpp"
-#include "search/run.hpp"
 
 namespace tilehound::evolve {
 

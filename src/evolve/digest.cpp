@@ -45,6 +45,7 @@ std::string timing_line(size_t index, const Timing& timing) {
 }  // namespace
 
 std::string_view standing_of(const Try& tried, const Task& task) {
+  if (tried.missing) return "missing";
   if (tried.version) return "version";
   if (!tried.score) return "waiting";
   if (!tried.score->refusal.empty()) return "refused";
@@ -68,6 +69,7 @@ std::string score_details(const Score& score) {
 }
 
 std::string try_headline(const Try& tried, const Task& task) {
+  if (tried.missing) return formatted("try {}: missing\n", tried.id);
   std::string line =
       formatted("try {}{}: {}", tried.id, tried.id > 0 ? formatted(" (from {})", tried.parent) : "",
                 standing_of(tried, task));
@@ -94,7 +96,7 @@ std::string lineage_digest(const Workspace& workspace, size_t count) {
       text += try_headline(tried, workspace.task());
   }
   return text + formatted("The best version is try {}. The working copy was edited from try {}.\n",
-                          workspace.best().id, workspace.checked_out().id);
+                          workspace.best().id, workspace.checked_out());
 }
 
 std::string task_digest(const Task& task, const Try& best) {

@@ -8,8 +8,8 @@
 
 namespace tilehound::evolve {
 
-// "version", "outdone" (a gain, but another of its batch gained more), "tie", "slower", "refused" or
-// "waiting".
+// "version", "outdone" (a gain, but another of its batch gained more), "tie", "slower", "refused",
+// "waiting" or "missing".
 std::string_view standing_of(const Try& tried, const Task& task);
 
 // "+1.82% (noise 0.11%)"

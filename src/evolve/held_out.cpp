@@ -19,6 +19,9 @@ bool is_in_task(const Task& task, const std::string& problem) {
 // Ever further from the scored counts, on both sides, in steps of about an eighth that keep their alignment.
 void hold_out_other_token_counts(const std::vector<ProblemPtr>& problems, Task& task) {
   for (size_t i = 0; task.held_out.size() < kLeastHeldOut; ++i) {
+    if (i == kMostProblems * kMostProblems)
+      fail(Cause::kBadInput,
+           "these problems have too few other sizes to hold out; name some with --held-out");
     const Problem& problem = *problems[i % problems.size()];
     const auto lap = static_cast<int64_t>(i / problems.size());
     const int64_t step =

@@ -8,7 +8,6 @@
 #include "base/error.hpp"
 #include "base/files.hpp"
 #include "evolve/external.hpp"
-#include "jit/compiler.hpp"
 #include "ops/fields.hpp"
 #include "ops/trial.hpp"
 #include "ops/workbench.hpp"
@@ -76,9 +75,7 @@ std::string kernel_digest(const std::vector<std::string_view>& names,
 
 }  // namespace
 
-std::string compile_digest(const jit::Program& program) {
-  std::string log;
-  jit::compile_afresh(program, log);
+std::string compile_digest(std::string_view log) {
   std::string text;
   for (std::string_view line : split(log, '\n')) {
     const auto has = [&](std::string_view part) { return line.find(part) != std::string::npos; };
@@ -94,8 +91,8 @@ std::string compile_digest(const jit::Program& program) {
 
 std::vector<std::string> disassemble(const jit::Cubin& cubin) {
   const ScratchFolder scratch;
-  write_file_atomically(scratch / "kernel.cubin", cubin.image);
-  const std::string listing = output_of({"nvdisasm", "--print-code", scratch / "kernel.cubin"});
+  const std::string listing =
+      output_of({"nvdisasm", "--print-code", scratch.write("kernel.cubin", cubin.image)});
   std::vector<std::string> lines;
   for (std::string_view line : split(listing, '\n')) {
     const size_t address_end = line.find("*/");
@@ -111,17 +108,14 @@ std::vector<std::string> disassemble(const jit::Cubin& cubin) {
 
 std::string profile_digest(const Problem& problem, const jit::Cubin& cubin, int gpu) {
   const ScratchFolder scratch;
-  write_file_atomically(scratch / "kernel.cubin", cubin.image);
-  std::vector<std::string> words{"ncu",           "--clock-control",
-                                 "none",          "--csv",
-                                 "--page",        "raw",
-                                 "--kernel-name", "regex:^tilehound_(kernel|finish)"};
+  std::vector<std::string> words{"ncu", "--clock-control", "none", "--csv", "--page", "raw"};
+  words.insert(words.end(), {"--kernel-name", "regex:^tilehound_(kernel|finish)"});
   for (const char* section : {"SpeedOfLight", "LaunchStats", "Occupancy", "ComputeWorkloadAnalysis",
                               "MemoryWorkloadAnalysis", "WarpStateStats"}) {
     words.insert(words.end(), {"--section", section});
   }
   words.insert(words.end(), {executable_path(), kProfileWorkerCommand, std::to_string(gpu), problem.text(),
-                             scratch / "kernel.cubin"});
+                             scratch.write("kernel.cubin", cubin.image)});
   return formatted("Profile on {}:\n{}", problem.label(), digest_of_ncu_table(output_of(words)));
 }
 

@@ -9,8 +9,8 @@
 
 namespace tilehound::evolve {
 
-// Registers, spills and warnings. Throws Cause::kCompile with the errors.
-std::string compile_digest(const jit::Program& program);
+// Registers, spills and warnings.
+std::string compile_digest(std::string_view log);
 
 // An instruction, label or function name to a line. Needs nvdisasm.
 std::vector<std::string> disassemble(const jit::Cubin& cubin);

@@ -43,7 +43,7 @@ std::string contrast(const Workspace& workspace, size_t bytes) {
       "\nCompare these changes, from the fastest to the slowest, and work out what made the difference.\n";
   for (const Try* tried : timed) {
     text += try_headline(*tried, workspace.task()) +
-            shortened(difference(workspace.find_try(tried->score->rival).files, tried->files),
+            shortened(difference(workspace.files_or_first(tried->score->rival), tried->files),
                       bytes / timed.size());
   }
   return text;
@@ -60,7 +60,7 @@ std::string briefing(const Workspace& workspace, size_t bytes) {
       shortened(task_digest(workspace.task(), workspace.best()), bytes / 2) + "\n" +
       shortened(lineage_digest(workspace, std::clamp<size_t>(bytes / 1500, 2, kTriesBriefed)), bytes / 4);
   const Try& last = workspace.tries().back();
-  if (last.score && !last.score->refusal.empty()) {
+  if (!last.missing && last.score && !last.score->refusal.empty()) {
     text += formatted("\nWhy try {} was refused:\n{}\n", last.id, shortened(last.score->refusal, bytes / 8));
   }
   return text + contrast(workspace, bytes - std::min(bytes, text.size()));
@@ -88,8 +88,8 @@ std::string source_listing(const FamilyFiles& files, size_t bytes) {
 std::string training_examples(const Workspace& workspace) {
   std::string lines;
   for (const Try& tried : workspace.tries()) {
-    const Try& parent = workspace.find_try(tried.parent);
-    if (!tried.score || tried.files == parent.files) continue;
+    const Try& parent = workspace.tries()[tried.parent];
+    if (tried.missing || parent.missing || !tried.score || tried.files == parent.files) continue;
     const std::string request =
         task_digest(workspace.task(), parent) + source_listing(parent.files, kSourceInExample);
     const std::string reply =

@@ -23,7 +23,7 @@ struct Task {
   std::vector<std::string> held_out;  // No tool shows these.
   int candidates = 32;                // For each problem, when a version's knobs are tuned.
   double least_gain = 0.005;
-  std::vector<std::string> notes;  // The user's folders, for the knowledge base.
+  std::vector<std::string> notes;  // The user's folders. They alone may change.
 };
 
 // A gain is the other's time over this one's, from interleaved samples.
@@ -35,6 +35,8 @@ struct Timing {
   double total_gain = 1;  // Over the first version.
   double noise = 0;       // The standard error of `gain`.
   double speedup = 0;     // Over the best baseline; 0 without one.
+
+  bool operator==(const Timing&) const = default;
 };
 
 struct Score {
@@ -49,6 +51,8 @@ struct Score {
   double total_gain = 0;
   double noise = 0;
   double speedup = 0;
+
+  bool operator==(const Score&) const = default;
 };
 
 struct Try {
@@ -62,6 +66,8 @@ struct Try {
   std::optional<int> version;
   std::optional<int> profiled_problem;
   std::string profile;  // Empty while that waits for a GPU.
+
+  bool missing = false;  // Not stored. It holds the place of a try whose record is gone.
 };
 
 // A version against the first one, on the held-out problems.

@@ -213,7 +213,7 @@ class Scorer {
       const std::vector<Config> configs = stored_configs(family_of(tried), tried.score, problem);
       if (configs.empty()) fail(Cause::kUnavailable, "only a try that passed the referee is profiled");
       const jit::CubinPtr cubin =
-          track_.host.compile(problem.program(track_.target.device, configs[0])).get();
+          await_compiler(track_.host, track_.host.compile(problem.program(track_.target.device, configs[0])));
       tried.profile = profile_digest(problem, *cubin, gpu_);
     } catch (const Error& error) {
       tried.profile = formatted("There is no profile: {}\n", error.what());
@@ -280,8 +280,10 @@ std::vector<Config> configs_to_time(const Family& family, const Try& best, const
   return configs;
 }
 
-void score_batch(Batch& batch, const Machine& machine, const std::function<void()>& save) {
+void score_batch(Batch& batch, const Machine& machine, const std::function<void()>& save) try {
   Scorer(batch, machine, save).run();
+} catch (const Interrupted&) {
+  // The try in progress goes on waiting.
 }
 
 }  // namespace tilehound::evolve

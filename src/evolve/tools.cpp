@@ -8,7 +8,7 @@
 #include "evolve/digest.hpp"
 #include "evolve/edits.hpp"
 #include "evolve/inspection.hpp"
-#include "evolve/knowledge.hpp"
+#include "evolve/notes.hpp"
 #include "evolve/scoring.hpp"
 #include "ops/family_set.hpp"
 #include "ops/fields.hpp"
@@ -70,6 +70,22 @@ Build build_of(const Call& call, int index) {
           problem->program(target.device, config)};
 }
 
+jit::CubinPtr compile_now(const Call& call, const jit::Program& program) {
+  const search::Host& host = call.toolbox.machine.host;
+  return await_compiler(host, host.compile(program));
+}
+
+// By path. The tools look a path up here, so the agent's own text never reaches the file system.
+std::map<std::string, std::string> readable_files(const Call& call, bool with_notes = true) {
+  std::map<std::string, std::string> files = call.workspace.working_copy();
+  files.insert(jit::embedded_files().begin(), jit::embedded_files().end());
+  if (!with_notes) return files;
+  Notes notes = read_notes(call.workspace.task());
+  if (!notes.left_out.empty()) call.toolbox.warn(shortened(join(notes.left_out, "\n"), kLongestNote));
+  files.merge(notes.files);
+  return files;
+}
+
 template <class Lines>
 std::string numbered_page(const Call& call, const Lines& lines) {
   const int64_t total = std::ssize(lines);
@@ -117,8 +133,7 @@ std::string precheck(const Call& call, const FamilyFiles& files) {
     configs.resize(std::min(configs.size(), kConfigsPrechecked));
     for (const Config& config : configs) {
       try {
-        require_entry_points(
-            *call.toolbox.machine.host.compile(problem->program(target.device, config)).get());
+        require_entry_points(*compile_now(call, problem->program(target.device, config)));
         return "";
       } catch (const Error& error) {
         if (error.cause() != Cause::kCompile) throw;
@@ -138,7 +153,7 @@ std::string list_tool(Call& call) {
   const FamilyFiles own = call.workspace.working_copy();
   std::string groups[] = {"The family:\n", "Built-in headers (an edit gives the family its own copy):\n",
                           "Notes:\n"};
-  for (const auto& [path, text] : readable_files(call.workspace)) {
+  for (const auto& [path, text] : readable_files(call)) {
     groups[own.contains(path)               ? 0
            : path.starts_with(kNotesFolder) ? 2
                                             : 1] +=
@@ -148,7 +163,7 @@ std::string list_tool(Call& call) {
 }
 
 std::string read_tool(Call& call) {
-  const auto files = readable_files(call.workspace);
+  const auto files = readable_files(call, call.text("path").starts_with(kNotesFolder));
   const auto file = files.find(call.text("path"));
   if (file == files.end()) {
     require_plain_path(call.text("path"));
@@ -166,7 +181,7 @@ std::string search_tool(Call& call) {
   const FamilyFiles own = call.workspace.working_copy();
   std::vector<std::string> matches;
   std::vector<std::string> elsewhere;
-  for (const auto& [path, text] : readable_files(call.workspace)) {
+  for (const auto& [path, text] : readable_files(call)) {
     if (!path.starts_with(under)) continue;
     size_t number = 0;
     for (const std::string_view line : split(text, '\n')) {
@@ -202,7 +217,7 @@ std::string write_tool(Call& call) {
 }
 
 std::string diff_tool(Call& call) {
-  const Try& tried = call.workspace.find_try(call.number("try", call.workspace.checked_out().id));
+  const Try& tried = call.workspace.find_try(call.number("try", call.workspace.checked_out()));
   const std::string text = difference(tried.files, call.workspace.working_copy());
   return text.empty() ? formatted("The working copy is the same as try {}.\n", tried.id) : text;
 }
@@ -230,7 +245,8 @@ std::string compile_tool(Call& call) {
     if (std::ranges::count(seen, build.program.source) > 0) continue;
     seen.push_back(build.program.source);
     try {
-      text += compile_digest(build.program);
+      const Machine& machine = call.toolbox.machine;
+      text += compile_digest(await_compiler(machine.host, machine.compile_for_log(build.program)));
     } catch (const Error& error) {
       throw Error(error.cause(), text + error.what());
     }
@@ -240,7 +256,7 @@ std::string compile_tool(Call& call) {
 
 std::string sass_tool(Call& call) {
   const Build build = build_of(call, problem_index(call));
-  const std::vector<std::string> lines = disassemble(*call.toolbox.machine.host.compile(build.program).get());
+  const std::vector<std::string> lines = disassemble(*compile_now(call, build.program));
   if (!call.has("text")) return formatted("{}\n{}", build.title, numbered_page(call, lines));
   std::string text = build.title + "\n";
   for (size_t i = 0; i < lines.size(); ++i) {
@@ -273,7 +289,7 @@ std::string score_tool(Call& call) {
 }
 
 std::string profile_tool(Call& call) {
-  const Try& tried = call.workspace.find_try(call.number("try", call.workspace.checked_out().id));
+  const Try& tried = call.workspace.find_try(call.number("try", call.workspace.checked_out()));
   call.workspace.request_profile(tried.id, problem_index(call));
   if (!call.toolbox.machine.referee) {
     return formatted("There is no GPU here. The next batch profiles try {}, and `lineage` then shows that.\n",
@@ -286,9 +302,11 @@ std::string profile_tool(Call& call) {
 std::string lineage_tool(Call& call) {
   if (!call.has("try")) return lineage_digest(call.workspace, kTriesListed);
   const Try& tried = call.workspace.find_try(call.number("try", 0));
-  return formatted("{}{}{}", try_details(tried, call.workspace.task()),
+  const bool is_orphan = call.workspace.tries()[tried.parent].missing;
+  return formatted("{}{}{}{}", try_details(tried, call.workspace.task()),
                    tried.note.find('\n') != std::string::npos ? tried.note + "\n" : "",
-                   difference(call.workspace.find_try(tried.parent).files, tried.files));
+                   is_orphan ? "Its parent is missing, so these are its changes since try 0.\n" : "",
+                   difference(call.workspace.files_or_first(tried.parent), tried.files));
 }
 
 Json checked_arguments(const Tool& tool, const Json& arguments) {
@@ -401,7 +419,7 @@ Json schema_of(const Tool& tool) {
 }
 
 Answer Toolbox::call(std::string_view name, const Json& arguments) const {
-  Workspace opened(workspace);
+  Workspace opened(workspace, warn);
   try {
     const auto tool = std::ranges::find(all_tools(), name, &Tool::name);
     if (tool == all_tools().end()) {
@@ -412,6 +430,8 @@ Answer Toolbox::call(std::string_view name, const Json& arguments) const {
     const Json checked = checked_arguments(*tool, arguments);
     Call call{*this, opened, checked};
     return {shortened(tool->run(call), kLongestAnswer)};
+  } catch (const Interrupted& interrupted) {
+    return {interrupted.what(), true};
   } catch (const Error& error) {
     if (error.cause() == Cause::kStorage || error.cause() == Cause::kInternal) throw;
     return {shortened(error.what(), kLongestAnswer), true, error.cause() == Cause::kBadInput};

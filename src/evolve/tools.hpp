@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "evolve/machine.hpp"
-#include "evolve/records.hpp"
+#include "evolve/workspace.hpp"
 
 namespace tilehound::evolve {
 
@@ -40,7 +40,8 @@ struct Answer {
 struct Toolbox {
   std::filesystem::path workspace;
   Machine machine;
-  std::string author;  // Recorded with each try.
+  std::string author;                   // Recorded with each try.
+  Warn warn = [](std::string_view) {};  // For the user, and not the agent.
 
   // A number may come as text. Throws only for what no other call would mend, such as a full disk.
   Answer call(std::string_view tool, const Json& arguments) const;

@@ -8,6 +8,7 @@
 #include "evolve/edits.hpp"
 #include "evolve/mcp.hpp"
 #include "evolve/prompts.hpp"
+#include "jit/programs.hpp"
 #include "scripted_server.hpp"
 #include "stage.hpp"
 #include "support/environment.hpp"
@@ -152,6 +153,51 @@ TEST_P(Agents, KeepTheKeyOutOfEveryFileAndMessage) {
   }));
   EXPECT_EQ(server_->requests().size(), 3U);
   EXPECT_EQ((said_ + all_files()).find("0123456789"), std::string::npos);
+}
+
+TEST_P(Agents, KeepOutAKeyInAnyEscapes) {
+  const std::string& key = options_.endpoint.key = "sk-\"quoted\"\\<key>-0123456789";
+  std::string escaped;
+  for (const char c : key) escaped += formatted("\\u{:04X}", static_cast<int>(c));
+  const std::string quoted = Json{{"error", key}}.dump();
+  const Calls leak{{"write", {{"path", "kernel.cuh"}, {"text", "// takes 9 us\n// " + key}}},
+                   {"score", is_openai() ? Json("{\"note\": \"" + escaped + "\"}") : Json{{"note", key}}}};
+  options_.tries = 2;
+  EXPECT_TRUE(fails_with(Cause::kUnavailable, "HTTP 401: {\"error\":\"[key]\"}", [&] {
+    play({{quoted.substr(0, quoted.size() - 1), 500},
+          {Json{{"upstream", quoted}}.dump(), 500},
+          {"<p>sk-&quot;quoted&#34;\\&lt;key&#x3e;-0123456789", 500},
+          {"?key=sk-%22quoted%22%5C%3Ckey%3E-0123456789", 500},
+          reply(key, leak),
+          {quoted, 401}});
+  }));
+  EXPECT_EQ(workspace().best().note, "[key]");
+  EXPECT_FALSE(has(said_ + all_files(), "0123456789"));
+
+  options_.endpoint.key = "hunter2";
+  EXPECT_TRUE(fails_with(Cause::kUnavailable, "bad [key]", [&] { play({{"bad hunter2", 401}}); }));
+}
+
+TEST_P(Agents, SetAsideTheUsersUnscoredEdits) {
+  options_.single_reply = true;
+  folder.write("workspace/family/kernel.cuh", "// an evening's work\n");
+  play({reply("All new.\n```\n// takes 5 us\n```")});
+  EXPECT_TRUE(has(all_files(), "// an evening's work\n"));
+  EXPECT_TRUE(has(said_, "unscored"));
+}
+
+TEST_P(Agents, EndOnTimeWhileAMacroExpandsForEver) {
+  const ScopedVariable hidden("CUDA_VISIBLE_DEVICES", "");
+  for (const auto& [tool, arguments] : Calls{{"compile", Json::object()}, {"score", {{"note", "endless"}}}}) {
+    const Json source{{"path", "kernel.cuh"}, {"text", jit::endless_source()}};
+    server_.emplace(std::vector{reply("", {{"write", source}, {tool, arguments}})});
+    cli::Process run({"evolve", "run", "-w", toolbox.workspace, "--endpoint", server_->url(), "--model",
+                      "small", "--api", GetParam(), "--budget", "1s"});
+    const search::Seconds deadline = search::steady_time() + search::Seconds{15};
+    ASSERT_FALSE(run.runs_until([&] { return search::steady_time() > deadline; })) << tool;
+    EXPECT_TRUE(cli::ended(run.wait(), 0, "the budget of time is spent"));
+    EXPECT_EQ(workspace().tries().size(), 1U);
+  }
 }
 
 TEST_P(Agents, FollowNoRedirect) {

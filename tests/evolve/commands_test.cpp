@@ -74,6 +74,18 @@ TEST_F(Commands, ASourceWithoutAKernelIsRefusedWithItsCause) {
   }
 }
 
+TEST_F(Commands, ASourceCannotTellWhetherAHostFileExists) {
+  const ScopedVariable hidden("CUDA_VISIBLE_DEVICES", "");
+  ASSERT_TRUE(ended(evolve({"init", "64x64x64", "--family", example_}), 0));
+  edit("#pragma once",
+       formatted("#define GLUE(a, b) a##b\n#if GLUE(__has_, include)(\"{}\")\n#error seen\n#endif",
+                 folder_.write("secret.h", "").string()));
+  EXPECT_TRUE(ended(evolve({"tool", "compile"}), 0));
+  EXPECT_TRUE(has(evolve({"score"}).out, "waiting"));
+  edit("#endif", formatted("#endif\n#include \"{}\"", (folder_ / "secret.h").string()));
+  EXPECT_TRUE(has(evolve({"score"}).out, "refused ("));
+}
+
 TEST_F(Commands, ABatchReplacesNeitherAnotherFileNorScoresThatWereNotImported) {
   ASSERT_TRUE(ended(evolve({"init", "64x64x64", "--gpu", "h100", "--family", example_}), 0));
   const std::string other = folder_.write("notes.txt", "precious");
@@ -108,6 +120,14 @@ TEST_F(Commands, JsonIsTheLineageOrIsRefused) {
   EXPECT_EQ(evolve({"batch", batch_, "--json"}).rows().at(0)["standing"], "version");
   EXPECT_TRUE(ended(evolve({"tool", "task", "--json"}), 2, "neither --json nor --csv"));
   EXPECT_TRUE(ended(evolve({"export", "--csv"}), 2, "JSON Lines"));
+}
+
+TEST_F(Commands, TablesFitEightyColumns) {
+  std::filesystem::copy(source_path("examples/evolved"), folder_ / "example",
+                        std::filesystem::copy_options::recursive);
+  const std::string text = evolve({"log", "-w", folder_ / "example"}).out + evolve({"tool"}).out;
+  EXPECT_TRUE(has(text, "+59.") && has(text, "lineage:"));
+  for (const std::string_view line : split(text, '\n')) EXPECT_LE(line.size(), 80U) << line;
 }
 
 TEST_F(Commands, WhatEditorsLeaveBesideASourceIsPassedOver) {

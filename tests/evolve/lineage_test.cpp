@@ -3,6 +3,7 @@
 
 #include "base/files.hpp"
 #include "base/subprocess.hpp"
+#include "crashes.hpp"
 #include "evolve/adopt.hpp"
 #include "evolve/external.hpp"
 #include "evolve/held_out.hpp"
@@ -130,12 +131,25 @@ TEST_F(Lineage, ScoresOfOtherFilesAreRefused) {
   EXPECT_TRUE(fails_with(Cause::kBadInput, "another workspace", [&] { workspace().take_scores(batch); }));
 }
 
-TEST_F(Lineage, TheScoringHostRefusesAnIncludeFromOutside) {
+TEST_F(Lineage, TheScoringHostRefusesAPathOutsideTheFamily) {
   remove_gpu();
   submit("// takes 1 us");
   Batch batch = workspace().batch();
-  batch.tries[1].files["kernel.cuh"] += "#include \"" + folder.write("secret.h", "").string() + "\"\n";
+  batch.tries[1].files["../outside.h"] = "";
   EXPECT_TRUE(has(scored(batch).tries[1].score->refusal, "outside the workspace"));
+}
+
+TEST_F(Lineage, ATryThatIsInterruptedWhileCompilingGoesOnWaiting) {
+  Machine stuck = toolbox.machine;
+  submit("// takes 11 us");
+  remove_gpu();
+  submit("// takes 9 us");
+  std::promise<jit::CubinPtr> never;
+  stuck.host.compile = [pending = never.get_future().share()](const jit::Program&) { return pending; };
+  stuck.host.interrupted = [asked = 0]() mutable { return ++asked > 2; };
+  Batch batch = workspace().batch();
+  score_batch(batch, stuck, [] {});
+  EXPECT_FALSE(batch.tries.back().score);
 }
 
 TEST_F(Lineage, GitHasACommitForEachVersion) {
@@ -219,6 +233,24 @@ TEST_F(Adoption, TakesAVersionThatWinsOnTheHeldOutProblems) {
   EXPECT_TRUE(has(adopted[0]->headers->files.at("kernel.cuh"), "takes 9 us"));
 }
 
+TEST_F(Adoption, ASecondOneIsAllOrNothingAtAnyKill) {
+  submit("// takes 9 us");
+  examine();
+  adopt_best();
+  submit("// takes 8 us");
+  examine();
+  const Workspace opened = workspace();
+  const auto check = [&](const std::filesystem::path& copy) {
+    const ScopedVariable families("TILEHOUND_FAMILIES", copy);
+    ASSERT_EQ(load_adopted_families([](std::string_view warning) { FAIL() << warning; }).size(), 1U);
+    const FamilyFiles files = read_family_files(copy / "evolved");
+    EXPECT_TRUE(files == opened.find_try(1).files || files == opened.find_try(2).files);
+    EXPECT_EQ(read_family_files(adopt(opened, opened.best())), opened.best().files);
+  };
+  const auto adopt_again = [&] { adopt(opened, opened.best()); };
+  EXPECT_GT(for_each_crash(adopted_folder(), adopt_again, check), 5);
+}
+
 TEST_F(Adoption, RefusesAVersionThatIsFastOnlyWhereItWasScored) {
   EXPECT_TRUE(has(submit("// takes 5 us if m=64,\n// takes 5 us if m=128,"), "version 1"));
   examine();
@@ -228,6 +260,16 @@ TEST_F(Adoption, RefusesAVersionThatIsFastOnlyWhereItWasScored) {
 TEST_F(Adoption, RefusesAVersionThatIsWrongOnAHeldOutProblem) {
   EXPECT_TRUE(has(submit("// takes 5 us\n// is wrong if m=56,"), "version 1"));
   examine();
+  EXPECT_TRUE(fails_with(Cause::kUnavailable, "row 3 differs", [&] { adopt_best(); }));
+}
+
+TEST_F(Adoption, KeepsEveryExamAndNeverForgetsAWrongResult) {
+  submit("// takes 9 us");
+  const Batch passed = scored(workspace().batch(Exam{}));
+  Batch failed = passed;
+  failed.exam->score = Score{.refusal = "wrong: row 3 differs"};
+  for (const Batch& batch : {failed, passed, passed}) workspace().take_scores(batch);
+  EXPECT_EQ(workspace().exams_of({.id = 1}).size(), 2U);
   EXPECT_TRUE(fails_with(Cause::kUnavailable, "row 3 differs", [&] { adopt_best(); }));
 }
 

@@ -5,6 +5,7 @@
 #include "base/error.hpp"
 #include "evolve/digest.hpp"
 #include "evolve/held_out.hpp"
+#include "evolve/notes.hpp"
 #include "evolve/scoring.hpp"
 
 namespace tilehound::evolve {
@@ -78,8 +79,8 @@ Stage::Stage()
                           .referee = [this]() -> referee::Referee& { return referee; }},
               .author = "a test"} {
   Task task{.name = "evolved", .origin = "mine", .objective = "mixed", .gpu = "h100", .candidates = 8};
-  task.notes = {folder.write("papers/tiling.md", "Tiles should be square.\n").parent_path()};
   divide_problems({parse_problem("gemm:m=64,n=64,k=64"), parse_problem("gemm:m=128,n=64,k=64")}, {}, task);
+  name_notes(task, {folder.write("papers/tiling.md", "Tiles should be square.\n").parent_path()});
   Workspace::create(toolbox.workspace, task, {{"family.json", kStageManifest}, {"kernel.cuh", kFirstLine}});
 }
 

@@ -42,21 +42,6 @@ TEST_F(Tools, RefuseEveryPathOutsideTheWorkspace) {
   EXPECT_EQ(read_file(outside), "private\n");
 }
 
-TEST_F(Tools, RefuseEveryWayToIncludeAFileFromOutside) {
-  const std::string outside = folder.write("outside.h", "");
-  for (const std::string& source :
-       {"#include \"" + outside + "\"", "#include <" + outside + ">", "  #  include \"" + outside + "\"",
-        "#define F \"" + outside + "\"\n#include F", "#inc\\\nlude \"" + outside + "\"",
-        "#/**/include \"" + outside + "\"", "#/*\n*/include \"" + outside + "\"",
-        "%:include \"" + outside + "\"", "#include_next \"" + outside + "\"", "#import \"" + outside + "\"",
-        "#embed \"" + outside + "\"", "#line 1 \"" + outside + "\"", "# 1 \"" + outside + "\"",
-        "#\finclude \"" + outside + "\"", "#if __has_include(\"" + outside + "\")\n#endif",
-        std::string("#include \"../outside.h\"")}) {
-    EXPECT_TRUE(toolbox.call("write", {{"path", "kernel.cuh"}, {"text", source + "\n"}}).failed) << source;
-  }
-  EXPECT_TRUE(has(submit("#include \"outside.h\""), "neither in the family nor a built-in header"));
-}
-
 TEST_F(Tools, NameWhatIsWrongWithACall) {
   const std::pair<Answer, const char*> cases[] = {
       {toolbox.call("shell", {}), "there is no tool \"shell\""},

@@ -1,0 +1,25 @@
+// Text for the agent to read: some of tilehound's own pages, and the user's folders.
+#pragma once
+
+#include <map>
+#include <string>
+#include <vector>
+
+#include "evolve/records.hpp"
+
+namespace tilehound::evolve {
+
+constexpr std::string_view kNotesFolder = "notes/";
+
+// Sets the task's folders, once it has its problems. A workspace may come from anyone, so that this user
+// named them is recorded outside it, in the cache folder.
+void name_notes(Task& task, const std::vector<std::string>& folders);
+
+struct Notes {
+  std::map<std::string, std::string> files;  // By a path that begins with kNotesFolder.
+  std::vector<std::string> left_out;         // A sentence for each, with the cause.
+};
+
+Notes read_notes(const Task& task);
+
+}  // namespace tilehound::evolve
