@@ -110,12 +110,4 @@ bool is_cached(const Program& program) try {
   return false;
 }
 
-CubinPtr compile_afresh(const Program& program, std::string& log) {
-  const Job job = make_job(program);
-  Compiled compiled = run_nvrtc(job);
-  write_cached(job_key(job), compiled);
-  log = compiled.log;
-  return cubin_of(std::move(compiled));
-}
-
 }  // namespace tilehound::jit

@@ -18,9 +18,6 @@ CubinPtr compile(const Program& program);
 // Whether the cache has an entry for the program, which may yet prove damaged.
 bool is_cached(const Program& program);
 
-// As compile(), but never from the cache, so that `log` gets the warnings and the assembler's report.
-CubinPtr compile_afresh(const Program& program, std::string& log);
-
 // The NVRTC library that is in use. Throws as compiler_version() does.
 std::string compiler_path();
 
