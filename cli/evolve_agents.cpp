@@ -5,7 +5,6 @@
 #include "base/error.hpp"
 #include "base/files.hpp"
 #include "console.hpp"
-#include "evolve/agent.hpp"
 #include "evolve/mcp.hpp"
 #include "evolve/prompts.hpp"
 #include "evolve_commands.hpp"
@@ -14,26 +13,21 @@ namespace tilehound::cli {
 
 Exit evolve_run_command(const Arguments& arguments) {
   const EvolveArguments& given = arguments.evolve;
-  evolve::AgentOptions options{.endpoint = {.url = given.endpoint, .model = given.model},
-                               .single_reply = given.single_reply,
-                               .time = arguments.budget};
-  if (!given.api.empty()) options.endpoint.api = given.api;
+  evolve::AgentOptions options = given.agent;
+  options.time = arguments.budget;
   options.endpoint.key =
       environment(given.key_variable.empty() ? "TILEHOUND_API_KEY" : given.key_variable.c_str());
   // The value is not quoted: it may be the key itself.
   if (!given.key_variable.empty() && options.endpoint.key.empty()) {
     fail(Cause::kBadInput, "--key-variable must name an environment variable that is set");
   }
-  options.tries = given.tries.value_or(options.tries);
-  options.tokens = given.tokens.value_or(options.tokens);
-  options.context_tokens = given.context_tokens.value_or(options.context_tokens);
-  options.reply_tokens =
-      given.reply_tokens.value_or(std::min(options.reply_tokens, options.context_tokens / 4));
+  if (options.reply_tokens == 0)
+    options.reply_tokens = std::min(evolve::AgentOptions{}.reply_tokens, options.context_tokens / 4);
 
   // The agent keeps the time itself, across runs.
   Arguments untimed = arguments;
   untimed.budget.reset();
-  if (given.author.empty()) untimed.evolve.author = given.model;
+  if (given.author.empty()) untimed.evolve.author = options.endpoint.model;
   const LocalTools tools(untimed);
   if (!tools.machine().referee)
     note("there is no GPU here, so tries are compiled and left for `evolve batch`");

@@ -21,27 +21,28 @@ Exit with_lineage(const Arguments& arguments) {
 
 void add_model_options(CLI::App& run, EvolveArguments& arguments) {
   constexpr int64_t kLargestCount = int64_t{1} << 40;
-  const auto add_count = [&](const char* name, std::optional<int64_t>& count, const char* help) {
-    run.add_option_function<int64_t>(
-           name, [&count](int64_t value) { count = value; }, help)
+  const auto add_count = [&](const char* name, int64_t& count, const char* help) {
+    run.add_option(name, count, help)
         ->check(CLI::Range(int64_t{1}, kLargestCount).description(""))
         ->type_name("N");
   };
-  run.add_option("--endpoint", arguments.endpoint, "The API's address, such as http://127.0.0.1:8080/v1")
+  run.add_option("--endpoint", arguments.agent.endpoint.url,
+                 "The API's address, such as http://127.0.0.1:8080/v1")
       ->required()
       ->type_name("URL");
-  run.add_option("--model", arguments.model, "The model's name there")->required();
-  run.add_option("--api", arguments.api, "openai (default) or anthropic");
+  run.add_option("--model", arguments.agent.endpoint.model, "The model's name there")->required();
+  run.add_option("--api", arguments.agent.endpoint.api, "openai (default) or anthropic");
   run.add_option("--key-variable", arguments.key_variable,
                  "The environment variable with the key (default TILEHOUND_API_KEY)")
       ->type_name("NAME");
-  run.add_flag("--single-reply", arguments.single_reply,
+  run.add_flag("--single-reply", arguments.agent.single_reply,
                "For a model without tool calls: each reply is one try");
-  add_count("--tries", arguments.tries, "Stop after this many tries (default 20)");
-  add_count("--max-tokens", arguments.tokens,
+  add_count("--tries", arguments.agent.tries, "Stop after this many tries (default 20)");
+  add_count("--max-tokens", arguments.agent.tokens,
             "Stop after this many tokens, read and written (default 5000000)");
-  add_count("--context", arguments.context_tokens, "Tokens that a conversation may have (default 64000)");
-  add_count("--reply-tokens", arguments.reply_tokens,
+  add_count("--context", arguments.agent.context_tokens,
+            "Tokens that a conversation may have (default 64000)");
+  add_count("--reply-tokens", arguments.agent.reply_tokens,
             "Tokens that a reply may have (default 8000, or a quarter of --context)");
 }
 

@@ -7,6 +7,8 @@
 #include <string>
 #include <vector>
 
+#include "evolve/agent.hpp"
+
 namespace CLI {
 class App;
 }
@@ -32,15 +34,8 @@ struct EvolveArguments {
   std::optional<int> chosen_try;
   std::vector<std::string> words;  // A tool's name, and its NAME=VALUE arguments.
 
-  std::string endpoint;
-  std::string model;
-  std::string api;
+  evolve::AgentOptions agent{.reply_tokens = 0};  // 0 until it is given.
   std::string key_variable;
-  bool single_reply = false;
-  std::optional<int64_t> tries;
-  std::optional<int64_t> tokens;
-  std::optional<int64_t> context_tokens;
-  std::optional<int64_t> reply_tokens;
 };
 
 // The parser's own ways to add a command, and the options that other commands have too.

@@ -40,11 +40,8 @@ class OpenAiChat final : public Dialect {
     Json body{{"messages", messages}};
     body["messages"].insert(body["messages"].begin(), Json{{"role", "system"}, {"content", system}});
     if (!with_tools) return body;
-    for (const Tool& tool : all_tools()) {
-      const Json function{
-          {"name", tool.name}, {"description", tool.description}, {"parameters", schema_of(tool)}};
-      body["tools"].push_back({{"type", "function"}, {"function", function}});
-    }
+    for (const Json& tool : tool_listing("parameters"))
+      body["tools"].push_back({{"type", "function"}, {"function", tool}});
     return body;
   }
 
@@ -96,11 +93,7 @@ class AnthropicMessages final : public Dialect {
 
   Json request(std::string_view system, const Json& messages, bool with_tools) const override {
     Json body{{"system", system}, {"messages", messages}};
-    if (!with_tools) return body;
-    for (const Tool& tool : all_tools()) {
-      body["tools"].push_back(
-          {{"name", tool.name}, {"description", tool.description}, {"input_schema", schema_of(tool)}});
-    }
+    if (with_tools) body["tools"] = tool_listing("input_schema");
     return body;
   }
 

@@ -19,7 +19,7 @@ struct Machine {
 
 // It is no Error, so that it cannot be recorded as a try's fault.
 struct Interrupted : std::runtime_error {
-  Interrupted() : std::runtime_error("stopped while waiting for the compiler") {}
+  Interrupted() : std::runtime_error("interrupted, or out of time") {}
 };
 
 // What the compiler gives or throws, unless the host is interrupted first.

@@ -29,15 +29,6 @@ struct RpcError {
   Json data;
 };
 
-Json tool_listing() {
-  Json tools = Json::array();
-  for (const Tool& tool : all_tools()) {
-    tools.push_back(
-        {{"name", tool.name}, {"description", tool.description}, {"inputSchema", schema_of(tool)}});
-  }
-  return {{"tools", tools}};
-}
-
 class McpServer {
  public:
   McpServer(const Toolbox& toolbox, std::string_view version)
@@ -89,7 +80,7 @@ class McpServer {
                 {"capabilities", capabilities},
                 {"instructions", kInstructions}};
     } else if (method == "tools/list") {
-      result = tool_listing();
+      result["tools"] = tool_listing("inputSchema");
     } else if (method == "tools/call") {
       result = call_tool(params.at("name").get<std::string>(), params.value("arguments", Json()));
     } else if (method != "ping") {

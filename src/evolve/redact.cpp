@@ -42,6 +42,7 @@ Unescaped unescaped(std::string_view original) {
     text += original[i];
     for (size_t length = 3; length <= std::min(kLongestEscape, text.size()); ++length) {
       const size_t start = text.size() - length;
+      if (text[start] != 'u' && text[start] != '%' && text[start] != '&') continue;
       if (const std::optional<char> meaning = escaped_character(std::string_view(text).substr(start))) {
         text.replace(start, length, 1, *meaning);
         starts.resize(start + 1);

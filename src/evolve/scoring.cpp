@@ -66,11 +66,7 @@ class Scorer {
     if (problems_.empty()) fail(Cause::kBadInput, "the batch has no problems");
     Try& first = find(0);
     if (!first.score || first.score->gpu != track_.target.device.name) {
-      std::optional<Score> tuned = tune(family_of(first), problems_, /*strict=*/false);
-      if (!tuned) return;
-      if (!tuned->refusal.empty())
-        fail(Cause::kUnavailable, "the first version cannot be scored: {}", tuned->refusal);
-      first.score = std::move(tuned);
+      first.score = tune_first_version(problems_);
       save_();
     }
     score_tries();
@@ -105,9 +101,9 @@ class Scorer {
     return score;
   }
 
-  // The search of `tilehound tune`, over one family. Nothing if it was interrupted. With `strict`, a config
+  // The search of `tilehound tune`, over one family. With `strict`, a config
   // that misbehaves refuses the family, though the search went on to another.
-  std::optional<Score> tune(const Family& family, const Problems& problems, bool strict) {
+  Score tune(const Family& family, const Problems& problems, bool strict) {
     const ScratchFolder scratch;
     db::Database database(scratch / "tuning.db", db::Database::Access::kWrite);
     std::vector<sources::Entry> entries;
@@ -117,7 +113,7 @@ class Scorer {
                                       .families = {.named = {&family}, .only = true}};
     const std::vector<search::Report> reports =
         search::tune(entries, options, track_.referee, database, track_.host);
-    if (track_.host.interrupted()) return std::nullopt;
+    if (track_.host.interrupted()) throw Interrupted();
 
     Score score = blank_score(0);
     for (const search::Report& report : reports) {
@@ -145,6 +141,13 @@ class Scorer {
       score.timings.push_back(std::move(timing));
     }
     sum_up(score);
+    return score;
+  }
+
+  Score tune_first_version(const Problems& problems) {
+    Score score = tune(family_of(find(0)), problems, /*strict=*/false);
+    if (!score.refusal.empty())
+      fail(Cause::kUnavailable, "the first version cannot be scored: {}", score.refusal);
     return score;
   }
 
@@ -229,12 +232,9 @@ class Scorer {
     const Problems problems = parse_problems(batch_.task.held_out);
     const Family& family = family_of(find(id));
     const Family& first = family_of(find(0));
-    std::optional<Score> own = tune(family, problems, /*strict=*/true);
-    if (own && own->refusal.empty()) {
-      const std::optional<Score> theirs = tune(first, problems, /*strict=*/false);
-      if (!theirs) return;
-      if (!theirs->refusal.empty())
-        fail(Cause::kUnavailable, "the first version cannot be scored: {}", theirs->refusal);
+    Score own = tune(family, problems, /*strict=*/true);
+    if (own.refusal.empty()) {
+      const Score theirs = tune_first_version(problems);
       Contestant examinee(track_, family, problems, Contestant::kUntrusted);
       Contestant original(track_, first, problems, Contestant::kTrusted);
       for (size_t i = 0; i < problems.size(); ++i) {
@@ -245,7 +245,6 @@ class Scorer {
       }
       own = compare(examinee, original, original, 0);
     }
-    if (!own) return;
     exam = {id, own};
     save_();
   }
@@ -283,7 +282,7 @@ std::vector<Config> configs_to_time(const Family& family, const Try& best, const
 void score_batch(Batch& batch, const Machine& machine, const std::function<void()>& save) try {
   Scorer(batch, machine, save).run();
 } catch (const Interrupted&) {
-  // The try in progress goes on waiting.
+  // What was in progress goes on waiting.
 }
 
 }  // namespace tilehound::evolve

@@ -408,14 +408,18 @@ const std::vector<Tool>& all_tools() {
   return tools;
 }
 
-Json schema_of(const Tool& tool) {
-  Json schema{{"type", "object"}, {"properties", Json::object()}, {"required", Json::array()}};
-  for (const auto& [name, type, need, meaning] : tool.parameters) {
-    schema["properties"][std::string(name)] = {
-        {"type", type == Tool::Parameter::kText ? "string" : "integer"}, {"description", meaning}};
-    if (need == Tool::Parameter::kRequired) schema["required"].push_back(name);
+Json tool_listing(const char* schema_key) {
+  Json listing;
+  for (const Tool& tool : all_tools()) {
+    Json schema{{"type", "object"}, {"properties", Json::object()}, {"required", Json::array()}};
+    for (const auto& [name, type, need, meaning] : tool.parameters) {
+      schema["properties"][std::string(name)] = {
+          {"type", type == Tool::Parameter::kText ? "string" : "integer"}, {"description", meaning}};
+      if (need == Tool::Parameter::kRequired) schema["required"].push_back(name);
+    }
+    listing.push_back({{"name", tool.name}, {"description", tool.description}, {schema_key, schema}});
   }
-  return schema;
+  return listing;
 }
 
 Answer Toolbox::call(std::string_view name, const Json& arguments) const {

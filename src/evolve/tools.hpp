@@ -28,8 +28,8 @@ struct Tool {
 
 const std::vector<Tool>& all_tools();
 
-// As JSON Schema.
-Json schema_of(const Tool& tool);
+// Each tool's name, description and JSON Schema. The protocols differ in the key of the last.
+Json tool_listing(const char* schema_key);
 
 struct Answer {
   std::string text;
