@@ -6,8 +6,8 @@
 #include "base/error.hpp"
 #include "evolve/digest.hpp"
 #include "evolve/edits.hpp"
-#include "evolve/overseer.hpp"
 #include "evolve/prompts.hpp"
+#include "evolve/supervisor.hpp"
 
 namespace tilehound::evolve {
 namespace {
@@ -29,7 +29,7 @@ class Agent {
         client_(
             options.endpoint, [this] { return must_stop(); }, say),
         tries_(Workspace(toolbox.workspace).tries().size()),
-        overseer_(tries_),
+        supervisor_(tries_),
         single_reply_(options.single_reply),
         room_(static_cast<size_t>((options.context_tokens - options.reply_tokens) * kBytesPerToken)) {
     toolbox_.machine.host.interrupted = [this] { return must_stop(); };
@@ -108,7 +108,7 @@ class Agent {
   void review() {
     const Workspace workspace(toolbox_.workspace);
     announce_new_tries(workspace);
-    if (const std::optional<std::string> advice = overseer_.intervene(workspace)) {
+    if (const std::optional<std::string> advice = supervisor_.intervene(workspace)) {
       say_("supervisor: " + *advice);
       advice_ = formatted("\nYour supervisor says: {}\n", *advice);
       workspace.check_out(workspace.best());
@@ -137,7 +137,7 @@ class Agent {
       const bool may_go_on = !is_out_of_tries() && !must_stop();
       Answer answer = may_go_on ? toolbox_.call(call.name, call.arguments) : Answer{"The run is over.", true};
       answer.text = shortened(answer.text, room_ / 3);
-      overseer_.saw_call(call, answer);
+      supervisor_.saw_call(call, answer);
       add_to_transcript({{"role", "tool"}, {"name", call.name}, {"content", answer.text}});
       answers.push_back(std::move(answer));
       announce_new_tries(Workspace(toolbox_.workspace));
@@ -155,7 +155,7 @@ class Agent {
       single_reply_ = true;
       return;
     }
-    if (reply.cut_off) overseer_.saw_cut_off_reply();
+    if (reply.cut_off) supervisor_.saw_cut_off_reply();
     messages_.push_back(
         {{"role", "assistant"},
          {"content", reply.text.find_first_not_of(" \n") == std::string::npos ? "..." : reply.text}});
@@ -206,7 +206,7 @@ class Agent {
   const ModelClient::Say& say_;
   ModelClient client_;
   size_t tries_;  // In the workspace.
-  Overseer overseer_;
+  Supervisor supervisor_;
   bool single_reply_;
   size_t room_;  // For a conversation, in bytes.
   RunState state_;

@@ -69,16 +69,15 @@ bool is_gain(const Score& score, const Task& task) {
   return score.refusal.empty() && score.gain > 1 + std::max(task.least_gain, kStandardErrors * score.noise);
 }
 
-const Try* champion_of(const Batch& batch) {
-  const Try* champion = nullptr;
+const Try* winner_of(const Batch& batch) {
+  const Try* winner = nullptr;
   for (const Try& tried : batch.tries) {
     if (tried.version || !tried.score || tried.score->rival != batch.best) continue;
-    if (is_gain(*tried.score, batch.task) &&
-        (champion == nullptr || tried.score->gain > champion->score->gain)) {
-      champion = &tried;
+    if (is_gain(*tried.score, batch.task) && (winner == nullptr || tried.score->gain > winner->score->gain)) {
+      winner = &tried;
     }
   }
-  return champion;
+  return winner;
 }
 
 template <class Record>

@@ -31,7 +31,7 @@ struct Timing {
   std::string problem;
   std::vector<std::string> settings;  // Of the fastest configs, the fastest first.
   double us = 0;
-  double gain = 1;        // Over the rival.
+  double gain = 1;        // Over the best version.
   double total_gain = 1;  // Over the first version.
   double noise = 0;       // The standard error of `gain`.
   double speedup = 0;     // Over the best baseline; 0 without one.
@@ -92,11 +92,11 @@ struct RunState {
   std::string spent_budget;  // "tries", "tokens" or "time"; empty until the run has ended on one.
 };
 
-// Right, and faster than its rival beyond the noise.
+// Right, and faster than the best version beyond the noise.
 bool is_gain(const Score& score, const Task& task);
 
 // Of the tries that beat the batch's best version, the one that did so by most. Null if none did.
-const Try* champion_of(const Batch& batch);
+const Try* winner_of(const Batch& batch);
 
 // For Task, Try, Score, Batch and RunState. Reading throws Cause::kBadInput, and names the file.
 template <class Record>

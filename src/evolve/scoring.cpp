@@ -5,8 +5,8 @@
 #include <map>
 
 #include "base/error.hpp"
+#include "evolve/comparison.hpp"
 #include "evolve/containment.hpp"
-#include "evolve/contest.hpp"
 #include "evolve/digest.hpp"
 #include "evolve/external.hpp"
 #include "evolve/inspection.hpp"
@@ -55,9 +55,9 @@ class Scorer {
  public:
   Scorer(Batch& batch, const Machine& machine, const std::function<void()>& save)
       : batch_(batch),
-        track_{machine.referee(),
-               machine.host,
-               {machine.referee().device(), parse_objective(batch.task.objective)}},
+        testbed_{machine.referee(),
+                 machine.host,
+                 {machine.referee().device(), parse_objective(batch.task.objective)}},
         gpu_(machine.gpu),
         save_(save),
         problems_(parse_problems(batch.task.problems)) {}
@@ -65,15 +65,15 @@ class Scorer {
   void run() {
     if (problems_.empty()) fail(Cause::kBadInput, "the batch has no problems");
     Try& first = find(0);
-    if (!first.score || first.score->gpu != track_.target.device.name) {
+    if (!first.score || first.score->gpu != testbed_.target.device.name) {
       first.score = tune_first_version(problems_);
       save_();
     }
     score_tries();
     for (Try& tried : batch_.tries) {
-      if (tried.profiled_problem && tried.profile.empty() && !track_.host.interrupted()) profile(tried);
+      if (tried.profiled_problem && tried.profile.empty() && !testbed_.host.interrupted()) profile(tried);
     }
-    if (batch_.exam && !batch_.exam->score && !track_.host.interrupted()) examine(*batch_.exam);
+    if (batch_.exam && !batch_.exam->score && !testbed_.host.interrupted()) examine(*batch_.exam);
   }
 
  private:
@@ -88,15 +88,15 @@ class Scorer {
     return families_.at(tried.id);
   }
 
-  Score blank_score(int rival) const {
-    const Versions versions = versions_for(*problems_[0], track_.referee.versions());
-    return {.rival = rival,
-            .gpu = track_.target.device.name,
+  Score blank_score(int best_id) const {
+    const Versions versions = versions_for(*problems_[0], testbed_.referee.versions());
+    return {.rival = best_id,
+            .gpu = testbed_.target.device.name,
             .software = formatted("driver {}; {}; {}", versions.driver, versions.compiler, versions.vendor)};
   }
 
-  Score refused(int rival, std::string_view reason) const {
-    Score score = blank_score(rival);
+  Score refused(int best_id, std::string_view reason) const {
+    Score score = blank_score(best_id);
     score.refusal = shortened(reason, kLongestRefusal);
     return score;
   }
@@ -108,12 +108,12 @@ class Scorer {
     db::Database database(scratch / "tuning.db", db::Database::Access::kWrite);
     std::vector<sources::Entry> entries;
     for (const ProblemPtr& problem : problems) entries.push_back({problem});
-    const search::TuneOptions options{.objective = track_.target.objective,
+    const search::TuneOptions options{.objective = testbed_.target.objective,
                                       .candidates = batch_.task.candidates,
                                       .families = {.named = {&family}, .only = true}};
     const std::vector<search::Report> reports =
-        search::tune(entries, options, track_.referee, database, track_.host);
-    if (track_.host.interrupted()) throw Interrupted();
+        search::tune(entries, options, testbed_.referee, database, testbed_.host);
+    if (testbed_.host.interrupted()) throw Interrupted();
 
     Score score = blank_score(0);
     for (const search::Report& report : reports) {
@@ -125,13 +125,13 @@ class Scorer {
                     .us = report.comparison.us,
                     .speedup = speedup(report.comparison)};
       std::vector<db::Measurement> measured = database.measurements(
-          {problem.text(), track_.target.device.name, to_string(track_.target.objective)},
-          versions_for(problem, track_.referee.versions()));
+          {problem.text(), testbed_.target.device.name, to_string(testbed_.target.objective)},
+          versions_for(problem, testbed_.referee.versions()));
       std::ranges::sort(measured, {}, [](const db::Measurement& each) { return each.verdict.us; });
       for (const auto& [text, hash, verdict] : measured) {
         const Config config = with_settings(default_config(family), parse_record(text).rest);
-        if (strict && is_fatal(verdict, problem, track_.target.device, config)) {
-          return refused(0, misdeed_text(verdict, problem, config));
+        if (strict && is_fatal(verdict, problem, testbed_.target.device, config)) {
+          return refused(0, failure_text(verdict, problem, config));
         }
         if (verdict.outcome == Outcome::kTimed && text != report.config &&
             timing.settings.size() < kConfigsKept) {
@@ -155,28 +155,28 @@ class Scorer {
   void score_tries() {
     Try& first = find(0);
     Try& best = find(batch_.best);
-    Contestant original(track_, family_of(first), problems_, Contestant::kTrusted);
-    Contestant separate_rival(track_, family_of(best), problems_, Contestant::kTrusted);
-    Contestant& rival = best.id == 0 ? original : separate_rival;
+    TimedFamily original(testbed_, family_of(first), problems_, TimedFamily::kTrusted);
+    TimedFamily later_best(testbed_, family_of(best), problems_, TimedFamily::kTrusted);
+    TimedFamily& incumbent = best.id == 0 ? original : later_best;
     if (std::ranges::all_of(batch_.tries, [](const Try& tried) { return tried.score.has_value(); })) return;
     for (size_t i = 0; i < problems_.size(); ++i) {
-      for (Contestant* version : {&rival, &original}) {
+      for (TimedFamily* version : {&incumbent, &original}) {
         version->enter(i, stored_configs(family_of(best), best.score, *problems_[i]));
         version->enter(i, stored_configs(family_of(first), first.score, *problems_[i]));
       }
     }
 
-    std::map<int, Contestant> challengers;
+    std::map<int, TimedFamily> candidates;
     for (Try& tried : batch_.tries) {
       if (tried.score) continue;
       try {
-        Contestant challenger(track_, family_of(tried), problems_, Contestant::kUntrusted);
+        TimedFamily candidate(testbed_, family_of(tried), problems_, TimedFamily::kUntrusted);
         for (size_t i = 0; i < problems_.size(); ++i) {
           const std::vector<Config> configs =
-              configs_to_time(family_of(tried), best, *problems_[i], track_.target);
-          for (Contestant* each : {&rival, &original, &challenger}) each->enter(i, configs);
+              configs_to_time(family_of(tried), best, *problems_[i], testbed_.target);
+          for (TimedFamily* each : {&incumbent, &original, &candidate}) each->enter(i, configs);
         }
-        challengers.emplace(tried.id, std::move(challenger));
+        candidates.emplace(tried.id, std::move(candidate));
       } catch (const Error& error) {
         if (error.cause() != Cause::kBadInput && error.cause() != Cause::kUnavailable) throw;
         tried.score = refused(best.id, error.what());
@@ -184,28 +184,28 @@ class Scorer {
       }
     }
 
-    for (auto& [id, challenger] : challengers) {
-      if (track_.host.interrupted()) return;
-      find(id).score = compare(challenger, rival, original, best.id);
+    for (auto& [id, candidate] : candidates) {
+      if (testbed_.host.interrupted()) return;
+      find(id).score = compare(candidate, incumbent, original, best.id);
       for (size_t i = 0; i < problems_.size(); ++i) {
-        if (rival.has_chosen(i)) best.score.value().timings.at(i).settings = rival.choose(i).settings;
+        if (incumbent.has_chosen(i)) best.score.value().timings.at(i).settings = incumbent.choose(i).settings;
         if (original.has_chosen(i)) first.score->timings.at(i).settings = original.choose(i).settings;
       }
       save_();
     }
   }
 
-  Score compare(Contestant& challenger, Contestant& rival, Contestant& original, int rival_id) {
-    Score score = blank_score(rival_id);
+  Score compare(TimedFamily& candidate, TimedFamily& incumbent, TimedFamily& original, int best_id) {
+    Score score = blank_score(best_id);
     try {
-      challenger.check_with_deadlines();
-      for (size_t i = 0; i < challenger.problems(); ++i) {
-        score.timings.push_back(time_against(track_, i, challenger, rival, original));
+      candidate.check_with_deadlines();
+      for (size_t i = 0; i < candidate.problems(); ++i) {
+        score.timings.push_back(time_against(testbed_, i, candidate, incumbent, original));
       }
     } catch (const Refusal& refusal) {
-      return refused(rival_id, refusal.what());
+      return refused(best_id, refusal.what());
     }
-    score.remarks = challenger.remarks();
+    score.remarks = candidate.remarks();
     sum_up(score);
     return score;
   }
@@ -215,8 +215,8 @@ class Scorer {
       const Problem& problem = *problems_.at(*tried.profiled_problem);
       const std::vector<Config> configs = stored_configs(family_of(tried), tried.score, problem);
       if (configs.empty()) fail(Cause::kUnavailable, "only a try that passed the referee is profiled");
-      const jit::CubinPtr cubin =
-          await_compiler(track_.host, track_.host.compile(problem.program(track_.target.device, configs[0])));
+      const jit::CubinPtr cubin = await_compiler(
+          testbed_.host, testbed_.host.compile(problem.program(testbed_.target.device, configs[0])));
       tried.profile = profile_digest(problem, *cubin, gpu_);
     } catch (const Error& error) {
       tried.profile = formatted("There is no profile: {}\n", error.what());
@@ -226,8 +226,8 @@ class Scorer {
 
   // Both are tuned alike, and each is also given the other's fastest configs.
   void examine(Exam& exam) {
-    const Try* champion = champion_of(batch_);
-    const int id = exam.examinee.value_or(champion != nullptr ? champion->id : batch_.best);
+    const Try* winner = winner_of(batch_);
+    const int id = exam.examinee.value_or(winner != nullptr ? winner->id : batch_.best);
     if (id == 0) return;
     const Problems problems = parse_problems(batch_.task.held_out);
     const Family& family = family_of(find(id));
@@ -235,10 +235,10 @@ class Scorer {
     Score own = tune(family, problems, /*strict=*/true);
     if (own.refusal.empty()) {
       const Score theirs = tune_first_version(problems);
-      Contestant examinee(track_, family, problems, Contestant::kUntrusted);
-      Contestant original(track_, first, problems, Contestant::kTrusted);
+      TimedFamily examinee(testbed_, family, problems, TimedFamily::kUntrusted);
+      TimedFamily original(testbed_, first, problems, TimedFamily::kTrusted);
       for (size_t i = 0; i < problems.size(); ++i) {
-        for (Contestant* each : {&examinee, &original}) {
+        for (TimedFamily* each : {&examinee, &original}) {
           each->enter(i, stored_configs(family, own, *problems[i]));
           each->enter(i, stored_configs(first, theirs, *problems[i]));
         }
@@ -250,7 +250,7 @@ class Scorer {
   }
 
   Batch& batch_;
-  const Track track_;
+  const Testbed testbed_;
   const int gpu_;
   const std::function<void()>& save_;
   const Problems problems_;

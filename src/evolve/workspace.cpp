@@ -266,7 +266,7 @@ std::vector<int> Workspace::take_scores(const Batch& batch) {
     fail(Cause::kBadInput, "these scores are for another workspace than {}", folder_.string());
 
   const bool is_current = batch.best == best().id;
-  const Try* champion = champion_of(batch);
+  const Try* winner = winner_of(batch);
   std::vector<int> news;
   for (const Try& sent : batch.tries) {
     Try& own = tries_[sent.id];
@@ -275,21 +275,21 @@ std::vector<int> Workspace::take_scores(const Batch& batch) {
     // A try that beat an earlier version has yet to meet the best one.
     const bool has_new_score = !own.score && sent.score && (is_current || !is_gain(*sent.score, task_));
     if (has_new_profile) own.profile = sent.profile;
-    if (has_new_score && &sent == champion) own.version = *best().version + 1;
+    if (has_new_score && &sent == winner) own.version = *best().version + 1;
     // Scoring may find better knobs for the versions that it measures against.
     const bool is_retuned = is_current && sent.version && sent.score;
     if (has_new_score || is_retuned) own.score = sent.score;
     if (has_new_profile || has_new_score) news.push_back(own.id);
-    // The champion goes last: until then, the batch can be taken again.
-    if ((has_new_profile || has_new_score || is_retuned) && &sent != champion) store(own);
+    // The winner goes last: until then, the batch can be taken again.
+    if ((has_new_profile || has_new_score || is_retuned) && &sent != winner) store(own);
   }
-  if (champion != nullptr) store(tries_[champion->id]);
+  if (winner != nullptr) store(tries_[winner->id]);
   if (batch.exam && batch.exam->score && batch.exam->examinee) {
     const std::vector<Score> earlier = exams_of(find_try(*batch.exam->examinee));
     if (std::ranges::count(earlier, *batch.exam->score) == 0)
       write_record(folder_ / exam_file(*batch.exam->examinee, earlier.size()), *batch.exam->score);
   }
-  if (champion != nullptr) mirror_to_git();
+  if (winner != nullptr) mirror_to_git();
   return news;
 }
 

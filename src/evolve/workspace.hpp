@@ -63,7 +63,7 @@ class Workspace {
   // What waits for a GPU.
   Batch batch(const std::optional<Exam>& exam = std::nullopt) const;
   bool owns(const Batch& batch) const;
-  // Takes a batch's scores, and makes its champion a version. Returns the tries that got a score or profile.
+  // Takes a batch's scores, and makes its winner a version. Returns the tries that got a score or profile.
   // Taking it again changes nothing.
   std::vector<int> take_scores(const Batch& batch);
 

@@ -11,7 +11,7 @@ namespace {
 // A family that the others outrank has its best configs this far down, at most.
 constexpr size_t kDeepestRanking = 8192;
 // Beside the built-in families, another gets one place in this many.
-constexpr size_t kPlacesForEachGuest = 4;
+constexpr size_t kPlacesForEachNamedFamily = 4;
 
 bool declares(const Family* family, std::string_view name, int value) {
   if (family == nullptr) return false;
@@ -74,7 +74,8 @@ std::vector<Candidate> rank_among(const FamilySet& families, const Problem& prob
   std::vector<std::vector<Candidate>> rankings;
   if (!families.only) rankings.push_back(problem.rank(target, count));
   for (const Family* family : families.named) {
-    const size_t places = families.only ? count : (count + kPlacesForEachGuest - 1) / kPlacesForEachGuest;
+    const size_t places =
+        families.only ? count : (count + kPlacesForEachNamedFamily - 1) / kPlacesForEachNamedFamily;
     rankings.push_back(rank_family(*family, problem, target, places));
   }
   if (families.named.empty() && !families.only) return std::move(rankings[0]);
@@ -109,7 +110,7 @@ std::vector<Candidate> neighbours_among(const FamilySet& families, const Problem
   if (!families.has(family)) return found;
 
   for (Config& next : own_variations(config)) add_if_new(found, {std::move(next)});
-  if (family.base == nullptr || base_objects(problem, target.device, config)) return found;
+  if (family.base == nullptr || base_rules_out(problem, target.device, config)) return found;
   const Config original = carried_to(*family.base, config);
   if (families.has(*family.base)) add_if_new(found, {original});
   for (const auto& [next, us] : problem.neighbours(target, original)) {
@@ -121,8 +122,8 @@ std::vector<Candidate> neighbours_among(const FamilySet& families, const Problem
 }
 
 std::string objection_to(const Config& config, const Problem& problem, const Target& target) {
-  const std::string objection = problem.objection(target.device, config);
-  return objection.empty() ? problem.breach(target, config) : objection;
+  const std::string reason = problem.objection(target.device, config);
+  return reason.empty() ? problem.breach(target, config) : reason;
 }
 
 Config with_known_settings(Config config, std::string_view settings) {
@@ -161,7 +162,7 @@ std::vector<Config> own_variations(const Config& config) {
   return found;
 }
 
-bool base_objects(const Problem& problem, const gpu::Device& device, const Config& config) {
+bool base_rules_out(const Problem& problem, const gpu::Device& device, const Config& config) {
   const Family* base = config.family->base;
   return base != nullptr && !problem.objection(device, carried_to(*base, config)).empty();
 }

@@ -24,7 +24,7 @@ std::vector<Candidate> rank_among(const FamilySet& families, const Problem& prob
 std::vector<Candidate> neighbours_among(const FamilySet& families, const Problem& problem,
                                         const Target& target, const Config& config);
 
-// Problem::objection, or else Problem::breach.
+// Why `config` cannot run the problem, or would violate a constraint; empty if neither.
 std::string objection_to(const Config& config, const Problem& problem, const Target& target);
 
 // `config`, with those of `settings` ("stages=5,store=1") that its family declares.
@@ -41,6 +41,6 @@ Config carried_to(const Family& family, const Config& config);
 std::vector<Config> own_variations(const Config& config);
 
 // Whether the base's model holds `config` to be infeasible. Changed source may run it all the same.
-bool base_objects(const Problem& problem, const gpu::Device& device, const Config& config);
+bool base_rules_out(const Problem& problem, const gpu::Device& device, const Config& config);
 
 }  // namespace tilehound

@@ -10,10 +10,10 @@
 
 namespace tilehound::evolve {
 
-class Overseer {
+class Supervisor {
  public:
   // Those before `first_try` are an earlier run's.
-  explicit Overseer(size_t first_try) : first_try_(first_try) {}
+  explicit Supervisor(size_t first_try) : first_try_(first_try) {}
 
   void saw_call(const ToolCall& call, const Answer& answer);
   void saw_cut_off_reply() { ++failures_in_a_row_; }

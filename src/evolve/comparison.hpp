@@ -13,7 +13,7 @@ namespace tilehound::evolve {
 
 constexpr size_t kConfigsKept = 2;  // In a Timing.
 
-struct Track {
+struct Testbed {
   referee::Referee& referee;
   const search::Host& host;
   Target target;
@@ -28,9 +28,9 @@ struct Refusal : std::runtime_error {
 // base's model had ruled out.
 bool is_fatal(const Verdict& verdict, const Problem& problem, const gpu::Device& device,
               const Config& config);
-std::string misdeed_text(const Verdict& verdict, const Problem& problem, const Config& config);
+std::string failure_text(const Verdict& verdict, const Problem& problem, const Config& config);
 
-class Contestant {
+class TimedFamily {
  public:
   // An untrusted one throws Refusal at a fatal verdict. A trusted one does without that config.
   enum Trust { kTrusted, kUntrusted };
@@ -41,10 +41,11 @@ class Contestant {
     std::vector<std::string> settings;  // As in Timing.
   };
 
-  Contestant(const Track& track, const Family& family, const std::vector<ProblemPtr>& problems, Trust trust);
+  TimedFamily(const Testbed& testbed, const Family& family, const std::vector<ProblemPtr>& problems,
+              Trust trust);
 
-  size_t problems() const { return lanes_.size(); }
-  const Problem& problem(size_t index) const { return *lanes_[index].problem; }
+  size_t problems() const { return states_.size(); }
+  const Problem& problem(size_t index) const { return *states_[index].problem; }
 
   // Starts compiling the family's configs that are most like these.
   void enter(size_t problem, const std::vector<Config>& configs);
@@ -55,7 +56,7 @@ class Contestant {
 
   // The fastest of those entered. It is chosen once.
   const Choice& choose(size_t problem);
-  bool has_chosen(size_t problem) const { return lanes_[problem].choice.has_value(); }
+  bool has_chosen(size_t problem) const { return states_[problem].choice.has_value(); }
 
   const std::vector<std::string>& remarks() const { return remarks_; }
 
@@ -66,25 +67,25 @@ class Contestant {
     search::PendingCubin with_deadlines;
     bool dropped = false;
   };
-  struct Lane {
+  struct ProblemState {
     ProblemPtr problem;
     std::vector<Entry> entries;
     std::optional<Choice> choice;
-    std::string first_loss;
+    std::string first_failure;
   };
 
-  void drop(Lane& lane, Entry& entry, const Verdict& verdict);
-  std::vector<Entry*> fastest_first(Lane& lane);
+  void drop(ProblemState& state, Entry& entry, const Verdict& verdict);
+  std::vector<Entry*> fastest_first(ProblemState& state);
 
-  const Track& track_;
+  const Testbed& testbed_;
   const Family& family_;
   Trust trust_;
-  std::vector<Lane> lanes_;
+  std::vector<ProblemState> states_;
   std::vector<std::string> remarks_;
 };
 
-// Times the three afresh and interleaved, and then has the referee judge the challenger. Throws Refusal.
-Timing time_against(const Track& track, size_t problem, Contestant& challenger, Contestant& rival,
-                    Contestant& original);
+// Times the three afresh and interleaved, and then has the referee judge the candidate. Throws Refusal.
+Timing time_against(const Testbed& testbed, size_t problem, TimedFamily& candidate, TimedFamily& best,
+                    TimedFamily& original);
 
 }  // namespace tilehound::evolve

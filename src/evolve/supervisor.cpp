@@ -1,4 +1,4 @@
-#include "evolve/overseer.hpp"
+#include "evolve/supervisor.hpp"
 
 #include <algorithm>
 #include <array>
@@ -25,13 +25,13 @@ constexpr std::array kDirections = {
 
 }  // namespace
 
-void Overseer::saw_call(const ToolCall& call, const Answer& answer) {
+void Supervisor::saw_call(const ToolCall& call, const Answer& answer) {
   ++calls_;
   failures_in_a_row_ = answer.failed ? failures_in_a_row_ + 1 : 0;
   ++repeats_[call.name + ' ' + content_hash(json_text(call.arguments) + answer.text)];
 }
 
-std::optional<std::string> Overseer::trouble(const Workspace& workspace) const {
+std::optional<std::string> Supervisor::trouble(const Workspace& workspace) const {
   int refusals = 0;
   int without_gain = 0;
   for (size_t id = first_try_; id < workspace.tries().size(); ++id) {
@@ -52,7 +52,7 @@ std::optional<std::string> Overseer::trouble(const Workspace& workspace) const {
   return std::nullopt;
 }
 
-std::optional<std::string> Overseer::intervene(const Workspace& workspace) {
+std::optional<std::string> Supervisor::intervene(const Workspace& workspace) {
   const auto forget_calls = [&] {
     tries_seen_ = workspace.tries().size();
     calls_ = failures_in_a_row_ = 0;
