@@ -97,6 +97,7 @@ TEST_F(Pool, AProgramSeesNoFileOfTheHost) {
     try {
       return pool.submit_for_log(hopper_program(source + "\n")).get();
     } catch (const Error& error) {
+      EXPECT_TRUE(std::string_view(error.what()).starts_with("the kernel did not compile")) << error.what();
       return error.what();
     }
   };
