@@ -7,10 +7,11 @@
 //   __global__ void tilehound_kernel(AttentionParams, AttentionMaps);
 //   __global__ void tilehound_finish(AttentionParams);                 only if max_parts > 1
 //
-// Stored cubins depend on the layout of these structs: any change needs a new kAttentionLaunchVersion.
+// Stored cubins depend on the layout of these structs. AttentionLaunch and AttentionParams may grow at
+// their ends; any other change needs a new kAttentionLaunchVersion.
 #pragma once
 
-#include "gemm/launch.h"
+#include "common/types.h"
 
 namespace tilehound {
 
@@ -74,6 +75,7 @@ struct AttentionLaunch {
   int max_parts = 1;
   int part_floats = 0;
   int finish_threads = 0;
+  int finish_loops = 0;  // Its blocks step through a tile's rows, so its grid may have fewer.
 };
 
 // The work, as a list of units that the clusters take in rounds. A strip is all the tiles of tile_heads heads
@@ -104,8 +106,8 @@ struct AttentionParams {
   int batch = 1;
   int heads = 1;
   int kv_heads = 1;  // Divides heads.
-  int queries = 0;   // Of each sequence; with variable lengths, of the longest.
-  int keys = 0;
+  int queries = 0;   // Of each sequence. With variable lengths, a launcher takes these as hints for
+  int keys = 0;      // the schedule, and gives the kernel the totals.
   AttentionMask mask;
   float scale = 1;        // Finite and not negative.
   float base2_scale = 0;  // The launcher's: scale * log2(e), but never 0, so that it keeps an infinity.

@@ -53,6 +53,7 @@ __device__ inline Sight sight_of(const AttentionCase& c, Row query) {
 // The comparison is written so that NaN fails it.
 __device__ inline void expect_near(Tally& tally, double found, i64 index, double expected, double tolerance) {
   if (found != expected && !(fabs(found - expected) <= tolerance)) tally.add(index, expected, tolerance);
+  tally.weigh(fabs(found - expected), tolerance);
 }
 
 class Verdicts {
@@ -106,6 +107,13 @@ __device__ inline bool looks_forward(const AttentionCase& c, Row query) { return
 
 __device__ inline float edge_value(u32 row_bits, int column) { return int(hash(row_bits, column) % 31) - 15; }
 
+// By every query of its sequence.
+__device__ inline bool is_unseen(const AttentionCase& c, Row key) {
+  const int queries = length_of(c, key.sequence, c.call.queries);
+  return key.token < sight_of(c, {key.sequence, 0, 0}).first.token ||
+         key.token >= sight_of(c, {key.sequence, 0, queries - 1}).end;
+}
+
 // Which digit a column holds, or -1. They are spread over the head, at places that change with the seed.
 __device__ inline int digit_in(const AttentionCase& c, int column) {
   const int spacing = c.kind.head_size / kEdgeDigits;
@@ -150,10 +158,11 @@ extern "C" __global__ void __launch_bounds__(1024) write_edges(AttentionCase c, 
   });
   fill(c, call.k, call.k_strides, call.kv_heads, call.keys, [&](Row row, int column) {
     const int digit = digit_in(c, column);
-    return digit < 0 ? 1.0F : row.token >> 4 * digit & 15;
+    return is_unseen(c, row) ? nanf("") : digit < 0 ? 1.0F : row.token >> 4 * digit & 15;
   });
-  fill(c, call.v, call.v_strides, call.kv_heads, call.keys,
-       [&](Row row, int column) { return edge_value(bits_of(c, row), column); });
+  fill(c, call.v, call.v_strides, call.kv_heads, call.keys, [&](Row row, int column) {
+    return is_unseen(c, row) ? nanf("") : edge_value(bits_of(c, row), column);
+  });
 }
 
 extern "C" __global__ void compare_edges(AttentionCase c, Findings* findings) {
@@ -168,7 +177,7 @@ extern "C" __global__ void compare_edges(AttentionCase c, Findings* findings) {
       verdicts.expect_output(query, column, blind ? 0 : edge_value(bits_of(c, key), column),
                              blind ? 0 : 0.25);
     }
-    const double logit = (looks_forward(c, query) ? 1.0 : -1.0) * key.token * kEdgeUnit * kEdgeScale;
+    const double logit = (looks_forward(c, query) ? 1.0 : -1.0) * key.token * kEdgeUnit * c.call.scale;
     if (first == 0)
       verdicts.expect_log_sum_exp(query, blind ? log(0.0) : logit, 1e-3 + 0x1p-20 * fabs(logit));
   });

@@ -31,8 +31,8 @@ struct AttentionCase {
 
 // In the check of edges, a key spells its token in base 16, and a query weighs the digits so that its score
 // is plus or minus token * kEdgeUnit. At kEdgeScale all the weight then goes to the last or the first key
-// that it sees, so every row of O is a known row of V. Logits of longer sequences than kMaxEdgeKeys leave a
-// float's precision.
+// that it sees, so every row of O is a known row of V. Keys that no query sees are NaN. Logits of longer
+// sequences than kMaxEdgeKeys leave a float's precision.
 constexpr int kEdgeDigits = 6;
 constexpr float kEdgeUnit = 0x1p-10F;
 constexpr float kEdgeScale = 11 / kEdgeUnit;

@@ -34,32 +34,40 @@ inline Bounded reference_value(Op op, const ReferenceTerms& terms) {
   return {op == Op::kRowScale ? terms.row_scale : terms.column_scale};
 }
 
-// `slack` is how far a tanh or an erf may be off.
-inline Bounded reference_function(Op op, Bounded argument, double slack) {
-  constexpr double kSteepest = 1.13;  // Of GELU; SiLU's slope is less.
+inline double exact_function(Op op, double x) {
   constexpr double kPi = 3.14159265358979323846;
-  const auto [x, error] = argument;
-  const double gated_error = kSteepest * error + (fabs(x) + error) * slack / 2;
   switch (op) {
     case Op::kNegate:
-      return {-x, error};
+      return -x;
     case Op::kRelu:
-      return {x < 0 ? 0 : x, error};
+      return x < 0 ? 0 : x;
     case Op::kGelu:
-      return {x * erfc(-x / sqrt(2.0)) / 2, gated_error};
-    case Op::kGeluTanh:
-      return {x * (1 + tanh(sqrt(2 / kPi) * (x + 0.044715 * x * x * x))) / 2, gated_error};
+      return x * erfc(-x / sqrt(2.0)) / 2;
+    case Op::kGeluTanh:  // (1 + tanh(u)) / 2 would cancel, even in FP64.
+      return x / (1 + exp(-2 * sqrt(2 / kPi) * (x + 0.044715 * x * x * x)));
     case Op::kSilu:
-      return {x / (1 + exp(-x)), gated_error};
+      return x / (1 + exp(-x));
     case Op::kSigmoid:
-      return {1 / (1 + exp(-x)), error / 4 + slack / 2};
+      return 1 / (1 + exp(-x));
     case Op::kTanh:
-      return {tanh(x), error + slack};
+      return tanh(x);
     case Op::kExp:
-      return {exp(x), exp(x + error + 0x1p-22 * (2 + fabs(x))) - exp(x)};
+      return exp(x);
     default:
-      return {fabs(x), error};
+      return fabs(x);
   }
+}
+
+// `slack` is how far an activation may be off, relative to its own value: also where that is tiny.
+inline Bounded reference_function(Op op, Bounded argument, double slack) {
+  const auto [x, error] = argument;
+  const double value = exact_function(op, x);
+  if (op == Op::kNegate || op == Op::kRelu || op == Op::kAbs) return {value, error};
+  const double moved =
+      fmax(fabs(exact_function(op, x - error) - value), fabs(exact_function(op, x + error) - value));
+  // GELU and SiLU have a minimum, which may lie between those two points.
+  const double curved = x + error > -1.3 && x - error < -0.7 ? fmin(error * error, 0.3) : 0;
+  return {value, moved + curved + slack * (fabs(value) + moved)};
 }
 
 inline Bounded reference_operation(Op op, Bounded x, Bounded y) {
@@ -84,7 +92,7 @@ inline Bounded reference_operation(Op op, Bounded x, Bounded y) {
 
 // Before it is rounded to `out`.
 inline Bounded reference_formula(const Formula& formula, const ReferenceTerms& terms, Dtype out) {
-  const double slack = size_of(out) == 2 ? 0x1p-11 + 0x1p-13 : 0x1p-20;
+  const double slack = size_of(out) == 2 ? 0x1p-9 : 0x1p-20;
   Bounded stack[Formula::kMaxOps / 2 + 1];
   int depth = 0;
   int constants = 0;

@@ -46,8 +46,9 @@ __device__ inline ReferenceTerms terms_of(const DenseGemm& gemm, Element at) {
   const GemmKind& kind = gemm.kind;
   ReferenceTerms terms;
   const i64 bias = at.matrix * gemm.stride_bias + at.column;
-  if (kind.bias) terms.bias = load(kind.out, gemm.bias, bias);
-  if (kind.bias && gemm.ldd < gemm.n) terms.up_bias = load(kind.out, gemm.bias, bias + gemm.ldd);
+  const i64 gate = gemm.halves_exchanged ? gemm.ldd : 0;
+  if (kind.bias) terms.bias = load(kind.out, gemm.bias, bias + gate);
+  if (kind.bias && gemm.ldd < gemm.n) terms.up_bias = load(kind.out, gemm.bias, bias + gemm.ldd - gate);
   if (kind.reads_c)
     terms.residual = double{gemm.beta} * load(kind.out, gemm.c, at.row * gemm.ldd + at.column);
   if (gemm.row_scale != nullptr) terms.row_scale = gemm.row_scale[at.row];
@@ -59,8 +60,8 @@ __device__ inline ReferenceTerms terms_of(const DenseGemm& gemm, Element at) {
 __device__ __forceinline__ void compare_element(const DenseGemm& gemm, const ErrorBound& bound, Element at,
                                                 double sum, double up, Tally& tally) {
   ReferenceTerms terms = terms_of(gemm, at);
-  terms.acc = {gemm.alpha * sum, bound.accumulation};
-  terms.up = {gemm.alpha * up, bound.accumulation};
+  terms.acc = {gemm.alpha * (gemm.halves_exchanged ? up : sum), bound.accumulation};
+  terms.up = {gemm.alpha * (gemm.halves_exchanged ? sum : up), bound.accumulation};
   double expected = terms.acc.value + terms.residual + terms.bias;
   double tolerance =
       bound.tolerance(expected, fabs(terms.acc.value) + fabs(terms.residual) + fabs(terms.bias));

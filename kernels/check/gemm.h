@@ -2,6 +2,7 @@
 #pragma once
 
 #include "check/workbench.h"
+#include "gemm/launch.h"
 
 namespace tilehound::check {
 
@@ -19,6 +20,7 @@ struct DenseGemm : GemmParams {
   u64 a_scale_count = 0;
   u64 b_scale_count = 0;
   const int* true_group_ends = nullptr;  // The checks' own copy, which the examinee is not given.
+  bool halves_exchanged = false;         // The examinee was given the second half of a pair as the gate.
 
   constexpr int matrices() const { return kind.grouped ? 1 : batch; }  // Of A, C and D.
 

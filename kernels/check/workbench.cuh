@@ -2,6 +2,7 @@
 #pragma once
 
 #include "check/elements.cuh"
+#include "ptx/grid.cuh"
 #include "ptx/timer.cuh"
 
 namespace tilehound::check {
@@ -74,6 +75,22 @@ extern "C" __global__ void add_checksums(Spans spans, u64* sums) {
     for (int lanes = 16; lanes > 0; lanes /= 2) sum += __shfl_xor_sync(0xffffffff, sum, lanes);
     if (threadIdx.x % 32 == 0 && sum != 0) atomicAdd(&sums[i], sum);
   }
+}
+
+// These two go before and after a call. The first lets the call start, and ends much later. The second starts
+// as soon as the call lets it, and like many a library's kernel, relies at once on all that went before the
+// call.
+extern "C" __global__ void end_late(Findings* findings) {
+  constexpr u64 kDelayNs = 50'000;
+  ptx::let_next_kernel_start();
+  for (const u64 start = ptx::nanoseconds(); ptx::nanoseconds() - start < kDelayNs;) {
+  }
+  findings->index = 1;
+}
+
+extern "C" __global__ void rely_on_earlier_kernels(Findings* findings) {
+  if (__ldcv(&findings->index) == 0) findings->wrong = 1;
+  ptx::wait_for_previous_kernel();
 }
 
 }  // namespace tilehound::check

@@ -1,7 +1,7 @@
 // The arguments of the kernels that every operation's trial uses. Host and device both include it.
 #pragma once
 
-#include "gemm/launch.h"
+#include "common/types.h"
 
 namespace tilehound::check {
 

@@ -74,7 +74,8 @@ struct Epilogue {
     if constexpr (kLineFactors && kGated)
       terms.up_factor = line_scale(params.b_scales, columns() + column, wanted);
     if constexpr (kBias) terms.bias = bias_bits(column, wanted);
-    if constexpr (kBias && kGated) terms.up_bias = bias_bits(columns() + column, wanted);
+    if constexpr (kBias && kGated)
+      terms.up_bias = bias_bits(params.up_bias_shift + columns() + column, wanted);
     if constexpr (kColumnScales) terms.scale = wanted ? params.column_scale[column] : 0.0F;
     return terms;
   }
@@ -119,7 +120,7 @@ struct Epilogue {
     return wanted ? first_scale(scales)[i64{line} * scales.line_stride] : 0.0F;
   }
 
-  __device__ u32 bias_bits(int index, bool wanted) const {
+  __device__ u32 bias_bits(i64 index, bool wanted) const {
     const i64 first = Config::kind.grouped ? batch * params.stride_bias : 0;
     return wanted ? ptx::load_bits<kOut>(params.bias, first + index) : 0;
   }

@@ -1,10 +1,13 @@
 // The kind's formula, unrolled at compile time into plain fp32 arithmetic.
 #pragma once
 
+#include "common/activations.cuh"
 #include "gemm/launch.h"
 #include "ptx/math.cuh"
 
 namespace tilehound {
+
+using Activations = common::Activations<bits_of(Config::kind.out)>;
 
 // What a formula can name, for one element of D. With a gated pair, acc and bias are the gate's.
 struct Terms {
@@ -16,21 +19,6 @@ struct Terms {
   float row_scale = 0;
   float column_scale = 0;
 };
-
-// The hardware's tanh is one instruction, and as precise as a 16-bit output.
-constexpr bool kQuickTanh = size_of(Config::kind.out) == 2;
-
-__device__ __forceinline__ float tanh_of(float x) { return kQuickTanh ? ptx::approximate_tanh(x) : tanhf(x); }
-
-// erf(x / sqrt(2)). The quick one is a minimax fit, within 2^-13, at a third of the instructions.
-__device__ __forceinline__ float normal_erf(float x) {
-  if constexpr (!kQuickTanh) return erff(0.707106781F * x);
-  const float square = fminf(x * x, 36.0F);  // Beyond this the polynomial would turn back.
-  return tanh_of(x * fmaf(square, fmaf(square, -3.51516875e-4F, 0.0370056466F), 0.797507884F));
-}
-
-// x / 2 * (1 + t)
-__device__ __forceinline__ float gate_by(float x, float t) { return fmaf(0.5F * x, t, 0.5F * x); }
 
 template <Op kOp>
 __device__ __forceinline__ float value_of(const Terms& terms) {
@@ -46,13 +34,12 @@ template <Op kOp>
 __device__ __forceinline__ float apply(float x) {
   if constexpr (kOp == Op::kNegate) return -x;
   if constexpr (kOp == Op::kRelu) return ptx::maximum(x, 0.0F);
-  if constexpr (kOp == Op::kGelu) return gate_by(x, normal_erf(x));
-  if constexpr (kOp == Op::kGeluTanh)
-    return gate_by(x, tanh_of(x * fmaf(x * x, 0.0356774081F, 0.797884561F)));
-  if constexpr (kOp == Op::kSilu) return gate_by(x, tanh_of(0.5F * x));
-  if constexpr (kOp == Op::kSigmoid) return gate_by(1.0F, tanh_of(0.5F * x));
-  if constexpr (kOp == Op::kTanh) return tanh_of(x);
-  if constexpr (kOp == Op::kExp) return __expf(x);
+  if constexpr (kOp == Op::kGelu) return Activations::gelu(x);
+  if constexpr (kOp == Op::kGeluTanh) return Activations::gelu_tanh(x);
+  if constexpr (kOp == Op::kSilu) return Activations::silu(x);
+  if constexpr (kOp == Op::kSigmoid) return Activations::sigmoid(x);
+  if constexpr (kOp == Op::kTanh) return tanhf(x);
+  if constexpr (kOp == Op::kExp) return Activations::exp(x);
   if constexpr (kOp == Op::kAbs) return fabsf(x);
 }
 
@@ -62,7 +49,7 @@ __device__ __forceinline__ float apply(float x, float y) {
   if constexpr (kOp == Op::kSubtract) return x - y;
   if constexpr (kOp == Op::kMultiply) return x * y;
   // The exact division calls a subroutine, which would make the assembler serialise wgmma.
-  if constexpr (kOp == Op::kDivide) return __fdividef(x, y);
+  if constexpr (kOp == Op::kDivide) return ptx::divide(x, y);
   if constexpr (kOp == Op::kMin) return ptx::minimum(x, y);
   if constexpr (kOp == Op::kMax) return ptx::maximum(x, y);
 }

@@ -7,31 +7,14 @@
 //   __global__ void tilehound_kernel(GemmParams [, GemmMaps]);         the maps only if it declares boxes
 //   __global__ void tilehound_finish(GemmParams);                      only if it declares finish_threads
 //
-// Stored cubins depend on the layout of these structs. GemmParams may grow at its end; any other change needs
-// a new kGemmLaunchVersion, and a way to read the old one in src/ops/gemm/stored_launch.hpp.
+// Stored cubins depend on the layout of these structs. GemmLaunch and GemmParams may grow at their ends; any
+// other change needs a new kGemmLaunchVersion.
 #pragma once
 
+#include "common/types.h"
 #include "gemm/formula.h"
 
 namespace tilehound {
-
-using u16 = unsigned short;
-using u32 = unsigned int;
-using u64 = unsigned long long;
-using i64 = long long;
-
-// kTf32 is an input that lies in memory as f32, and may be cut to 10 bits of fraction. kF32 may not.
-enum class Dtype : int { kF16, kBf16, kF32, kTf32, kE4m3, kE5m2 };
-
-constexpr bool is_fp8(Dtype type) { return type == Dtype::kE4m3 || type == Dtype::kE5m2; }
-constexpr int size_of(Dtype type) {
-  return is_fp8(type) ? 1 : type == Dtype::kF32 || type == Dtype::kTf32 ? 4 : 2;
-}
-
-template <class T>
-constexpr T ceil_div(T value, T divisor) {
-  return (value + divisor - 1) / divisor;
-}
 
 // What an FP8 operand's elements are multiplied by.
 enum class Scaling : unsigned char {
@@ -120,20 +103,8 @@ struct GemmLaunch {
   int c_alignment = 1;
 
   Box c_box;
-};
 
-// Division by a run-time constant, for dividends below 2^31, as a multiplication and a shift.
-struct Divisor {
-  u32 value = 1;
-  u32 multiplier = 1U << 31;
-  u32 shift = 31;
-
-  constexpr Divisor() = default;
-  constexpr explicit Divisor(u32 divisor) : value(divisor) {
-    while ((1ULL << (shift - 31)) < divisor) ++shift;
-    multiplier = static_cast<u32>(ceil_div<u64>(1ULL << shift, divisor));
-  }
-  constexpr u32 quotient(u32 dividend) const { return static_cast<u32>(u64{dividend} * multiplier >> shift); }
+  int separate_halves = 0;  // It heeds up_shift and up_bias_shift.
 };
 
 // The work, as a list of jobs that clusters take in turn. A job is a cluster tile, or a part of one's steps.
@@ -200,10 +171,12 @@ struct GemmParams {
   // The batch strides of A, its scales, C and D are 0. Ends outside 0 to m are clamped.
   const int* group_ends = nullptr;  // In device memory.
   i64 stride_bias = 0;              // From one group to the next. A batch shares its bias.
-};
 
-struct alignas(64) TensorMap {
-  u64 opaque[16];
+  // How far a gated pair's up half lies from where it would follow the gate's, in B and in the bias. A tensor
+  // map has no negative strides, so with the launcher's up_first, it delivers the up half before the gate's.
+  i64 up_shift = 0;
+  i64 up_bias_shift = 0;
+  int up_first = 0;
 };
 
 // Coordinates are (inner, outer, batch); a matrix whose batch stride is 0 has only batch 0. A box that hangs

@@ -2,7 +2,7 @@
 // or through registers. Shared memory goes by 32-bit address.
 #pragma once
 
-#include "gemm/launch.h"
+#include "common/types.h"
 
 namespace tilehound::ptx {
 

@@ -1,7 +1,7 @@
 // Barriers within a block and across a cluster (sm_90). Addresses are 32-bit shared-memory addresses.
 #pragma once
 
-#include "gemm/launch.h"
+#include "common/types.h"
 #include "ptx/timer.cuh"
 
 namespace tilehound::ptx {

@@ -1,7 +1,7 @@
 // Conversions between fp32 and the 16-bit types, which travel as raw bits. All round to nearest even.
 #pragma once
 
-#include "gemm/launch.h"
+#include "common/types.h"
 
 namespace tilehound::ptx {
 

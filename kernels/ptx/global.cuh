@@ -1,7 +1,7 @@
 // Loads from global memory into registers.
 #pragma once
 
-#include "gemm/launch.h"
+#include "common/types.h"
 
 namespace tilehound::ptx {
 

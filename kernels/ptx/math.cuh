@@ -36,4 +36,10 @@ __device__ __forceinline__ float reciprocal(float value) {
   return value;
 }
 
+// Within 2 units in the last place, over the whole range.
+__device__ __forceinline__ float divide(float x, float y) {
+  asm("div.full.f32 %0, %0, %1;" : "+f"(x) : "f"(y));
+  return x;
+}
+
 }  // namespace tilehound::ptx

@@ -1,7 +1,7 @@
 // The warp-level tensor-core instructions of sm_80 and later. All lanes of a warp call these together.
 #pragma once
 
-#include "gemm/launch.h"
+#include "common/types.h"
 
 namespace tilehound::ptx {
 

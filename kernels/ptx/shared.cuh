@@ -1,7 +1,7 @@
 // Shared memory by 32-bit address: a block's own, and that of its peers in a cluster (sm_90).
 #pragma once
 
-#include "gemm/launch.h"
+#include "common/types.h"
 
 namespace tilehound::ptx {
 

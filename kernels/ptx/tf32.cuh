@@ -1,7 +1,7 @@
 // Tensor-core products of fp32 values that are rounded to 10 bits of mantissa (sm_80).
 #pragma once
 
-#include "gemm/launch.h"
+#include "common/types.h"
 
 namespace tilehound::ptx {
 

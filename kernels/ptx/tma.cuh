@@ -1,7 +1,7 @@
 // The tensor memory accelerator (sm_90): one thread moves a whole box between global and shared memory.
 #pragma once
 
-#include "gemm/launch.h"
+#include "common/types.h"
 
 namespace tilehound::ptx {
 

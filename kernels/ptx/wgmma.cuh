@@ -9,7 +9,7 @@
 // d[i] of lane l in warp w is row 16w + l/4 + 8((i/2)%2), column 8(i/4) + 2(l%4) + i%2.
 #pragma once
 
-#include "gemm/launch.h"
+#include "common/types.h"
 #include "ptx/wgmma_shapes.cuh"
 
 namespace tilehound::ptx {

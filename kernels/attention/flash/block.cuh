@@ -2,9 +2,13 @@
 #pragma once
 
 #include "attention/flash/plan.h"
+#include "common/block.cuh"
 #include "ptx/tma_5d.cuh"
 
 namespace tilehound::flash {
+
+using common::shared_address;
+using common::uniform;
 
 constexpr Plan kPlan(Config{}, Config::kind);
 constexpr AttentionLaunch kLaunch = kPlan.launch;
@@ -22,19 +26,9 @@ constexpr ptx::Eviction eviction_of(Evict tensors) {
 
 // A thread has two rows of each matrix. Element i is in the row_of(i)-th, at column_of(i) + 2 * (lane % 4).
 using Scores = float[Config::tile_keys / 2];
-using Sums = float[kPlan.width / 2];
+using Output = float[kPlan.width / 2];
 constexpr int row_of(int element) { return element / 2 % 2; }
 constexpr int column_of(int element) { return element / 4 * 8 + element % 2; }
-
-// Swizzle patterns repeat every 1024 bytes.
-extern __shared__ __align__(1024) char shared_memory[];
-
-__device__ __forceinline__ u32 shared_address(int offset) {
-  return static_cast<u32>(__cvta_generic_to_shared(shared_memory)) + offset;
-}
-
-// The shuffle shows the compiler that a value is the same across the warp.
-__device__ __forceinline__ int uniform(int value) { return __shfl_sync(~0U, value, 0); }
 
 __device__ __forceinline__ u32 lane_index() { return threadIdx.x % 32; }
 __device__ __forceinline__ u32 block_rank() { return blockIdx.x % Config::cluster; }
@@ -47,6 +41,11 @@ __device__ __forceinline__ int warp_token(u32 warp) {
 
 // Which of its warp's rows is this thread's first or second.
 __device__ __forceinline__ u32 own_row(int row) { return lane_index() / 4 + 8 * row; }
+
+// If the packed heads do not divide a warp's rows, the last are idle, and hold whatever shared memory held.
+__device__ __forceinline__ bool is_idle(int row) {
+  return kWarpRows % Config::pack != 0 && own_row(row) >= kPlan.warp_tokens * Config::pack;
+}
 
 // Where a warp's rows of Q or O begin in their first slab.
 __device__ __forceinline__ u32 warp_rows_address(int offset, u32 warp) {
@@ -74,8 +73,10 @@ __device__ __forceinline__ Corner query_corner(const AttentionParams& params, co
   return corner_of(params, job.sequence, job.query_start, job.queries, job.head, token);
 }
 
+// Keys that no query sees lie outside the map, and read as zeros: a NaN in V would survive a weight of 0.
 __device__ __forceinline__ Corner key_corner(const AttentionParams& params, const Job& job, int token) {
-  return corner_of(params, job.sequence, job.key_start, job.keys, params.schedule.group.quotient(job.head),
+  const int seen = max(min(job.keys, job.queries + job.shift + params.mask.after), 0);
+  return corner_of(params, job.sequence, job.key_start, seen, params.schedule.group.quotient(job.head),
                    token);
 }
 

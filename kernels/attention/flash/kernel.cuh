@@ -1,8 +1,8 @@
 // Fused attention for Hopper. Two producer threads bring Q, K and V with TMA. Each consumer warpgroup owns 64
-// rows of the tile, and at each step starts two products: this step's scores, and the previous step's
-// weighted values. It computes the softmax while those, and the other warpgroups', run. Blocks are
-// persistent, and the rhythm goes on from one job into the next. family.json has the knobs, and plan.h what
-// follows from them.
+// rows of the tile, and at each step starts two products: this step's S = Q @ K^T, and the previous step's
+// O += P @ V. It computes the softmax while those, and the other warpgroups', run. Blocks are persistent, and
+// the rhythm goes on from one job into the next. family.json has the knobs, and plan.h what follows from
+// them.
 #pragma once
 
 #include "attention/flash/load.cuh"
@@ -12,139 +12,114 @@
 
 namespace tilehound::flash {
 
-class Consumer {
- public:
-  __device__ Consumer(const AttentionParams& params, const AttentionMaps& maps, u32 warp)
-      : params_(params),
-        maps_(maps),
-        warp_(warp),
-        turn_(group()),
-        softmax_(params.base2_scale),
-        queries_(warp) {
-    clear(scores_);
-    clear(sums_);
-  }
+#define TILEHOUND_INLINE __attribute__((always_inline))
 
-  __device__ __forceinline__ void run() {
-    if (take_job()) {
-      first_step_of_block();
-      while (true) {
-#pragma unroll 1
-        while (key_ != last_key_) next_step();
-        ++number_;
-        if (!take_job()) break;
-        first_step_of_job();
-      }
-    }
-    finish_block();
-  }
+__device__ __forceinline__ void consume(const AttentionParams& params, const AttentionMaps& maps, u32 warp) {
+  const u32 group = warp / kGroupWarps;
+  Ring ring;
+  const PingPong turn(group);
+  Mask mask;
+  Softmax softmax(params.base2_scale);
+  Queries q(warp);
+  Scores s;
+  Probabilities p;
+  Output o;
+  clear(s);
+  clear(o);
+  bool o_has_terms = false;
+  u32 job = 0;
+  int key = 0;  // The first of the step.
+  int last_key = 0;
 
- private:
-  __device__ u32 group() const { return warp_ / kGroupWarps; }
-
-  __device__ __forceinline__ bool take_job() {
-    const Job& job = Announcements::take(number_, group());
-    const int steps = uniform(job.steps);
+  const auto take_job = [&]() TILEHOUND_INLINE {
+    const Job& next = JobQueue::take(job, group);
+    const int steps = uniform(next.steps);
     if (steps == 0) return false;
-    queries_.fetch();
-    key_ = uniform(job.first_key);
-    last_key_ = key_ + (steps - 1) * Config::tile_keys;
-    mask_.start(params_, job, warp_);
+    q.fetch();
+    key = uniform(next.first_key);
+    last_key = key + (steps - 1) * Config::tile_keys;
+    mask.start(params, next, warp);
     return true;
-  }
-
-  __device__ __forceinline__ void first_step_of_block() {
-    const u32 keys = ring_.take();
-    turn_.await();
-    queries_.multiply(scores_, keys);
-    turn_.pass();
-    await_scores<0>(keys, true);
-    softmax_.prepare_first(scores_);
-    softmax_.finish_first(scores_, weights_);
-  }
-
-  __device__ __forceinline__ void next_step() {
-    key_ += Config::tile_keys;
-    const u32 values = multiply(false);
-    softmax_.prepare_next(scores_);
-    if constexpr (Config::overlap) await_sums(values);
-    softmax_.finish_next(scores_, weights_, sums_);
-    has_sums_ = true;
-  }
-
-  // The values are the previous job's last, so its sums are complete.
-  __device__ __forceinline__ void first_step_of_job() {
-    const u32 values = multiply(true);
-    const Totals totals = softmax_.totals();
-    softmax_.prepare_first(scores_);
-    if constexpr (Config::overlap) hold_instruction_order();
-    if constexpr (Config::overlap) await_sums(values);
-    softmax_.finish_first(scores_, weights_);
-    store(sums_, totals, params_, maps_, Announcements::job(number_ - 1), warp_);
-    has_sums_ = false;
-  }
-
-  __device__ __forceinline__ void finish_block() {
-    turn_.await();
-    if (number_ == 0) return turn_.pass_finally();
-    const u32 values = ring_.take();
-    weights_.multiply(sums_, values, has_sums_);
-    turn_.pass_finally();
-    await_sums(values);
-    store(sums_, softmax_.totals(), params_, maps_, Announcements::job(number_ - 1), warp_);
-    // TMA reads shared memory, so the block must outlive its stores' reads.
-    if constexpr (Config::store == kStoreStaged) ptx::wait_for_store_reads();
-  }
-
-  // Starts both products, waits for the scores, and returns the stage of the values.
-  __device__ __forceinline__ u32 multiply(bool first) {
-    const u32 keys = ring_.take();
-    turn_.await();
-    if constexpr (Config::overlap) queries_.multiply(scores_, keys);
-    const u32 values = ring_.take();
-    weights_.multiply(sums_, values, has_sums_);
-    if constexpr (!Config::overlap) {
-      await_sums(values);
-      queries_.multiply(scores_, keys);
-    }
-    turn_.pass();
-    await_scores<Config::overlap ? 1 : 0>(keys, first);
-    return values;
-  }
-
-  template <int kLaterProducts>
-  __device__ __forceinline__ void await_scores(u32 keys, bool first) {
-    ptx::wait_for_products<kLaterProducts>();
-    pin_all(scores_);
+  };
+  // Once S has been waited for.
+  const auto mask_scores = [&](int keys, bool is_first_step) TILEHOUND_INLINE {
+    pin_all(s);
     Ring::release(keys);
-    if (Config::q_registers ? first : key_ == last_key_) Announcements::release_queries(group());
-    mask_.apply(scores_, key_, params_, Announcements::job(number_), warp_);
-  }
-
-  __device__ __forceinline__ void await_sums(u32 values) {
+    if (Config::q_registers ? is_first_step : key == last_key) JobQueue::release_queries(group);
+    mask.apply(s, key, params, JobQueue::job(job), warp);
+  };
+  const auto wait_for_output = [&](int values) TILEHOUND_INLINE {
     ptx::wait_for_products<0>();
-    pin_all(sums_);
+    pin_all(o);
     Ring::release(values);
+  };
+  // Starts both products, waits for S, and returns the stage of V.
+  const auto multiply = [&](bool is_first_step) TILEHOUND_INLINE {
+    const int keys = ring.take();
+    turn.wait();
+    if constexpr (Config::overlap) q.multiply(s, keys);
+    const int values = ring.take();
+    p.multiply(o, values, o_has_terms);
+    if constexpr (!Config::overlap) {
+      wait_for_output(values);
+      q.multiply(s, keys);
+    }
+    turn.pass();
+    ptx::wait_for_products<Config::overlap>();
+    mask_scores(keys, is_first_step);
+    return values;
+  };
+
+  if (!take_job()) {
+    turn.wait();
+    return turn.pass_finally();
+  }
+  // The block's first step has no P yet.
+  const int keys = ring.take();
+  turn.wait();
+  q.multiply(s, keys);
+  turn.pass();
+  ptx::wait_for_products<0>();
+  mask_scores(keys, true);
+  softmax.prepare_first(s);
+  softmax.finish_first(s, p);
+
+  while (true) {
+#pragma unroll 1
+    while (key != last_key) {
+      key += Config::tile_keys;
+      const int values = multiply(false);
+      softmax.prepare_next(s);
+      if constexpr (Config::overlap) wait_for_output(values);
+      softmax.finish_next(s, p, o);
+      o_has_terms = true;
+    }
+    ++job;
+    if (!take_job()) break;
+
+    // A job's first step also completes the previous job's O.
+    const int values = multiply(true);
+    const RowStats finished = softmax.stats();
+    softmax.prepare_first(s);
+    if constexpr (Config::overlap) {
+      hold_instruction_order();
+      wait_for_output(values);
+    }
+    softmax.finish_first(s, p);
+    store(o, finished, params, maps, JobQueue::job(job - 1), warp);
+    o_has_terms = false;
   }
 
-  const AttentionParams& params_;
-  const AttentionMaps& maps_;
-  u32 warp_;
-  Ring ring_;
-  Turn turn_;
-
-  u32 number_ = 0;  // Of the job.
-  int key_ = 0;     // The first of the step.
-  int last_key_ = 0;
-  bool has_sums_ = false;
-  Mask mask_;
-  Softmax softmax_;
-
-  Queries queries_;
-  Scores scores_;
-  Weights weights_;
-  Sums sums_;
-};
+  // The block's last has no S.
+  turn.wait();
+  const int values = ring.take();
+  p.multiply(o, values, o_has_terms);
+  turn.pass_finally();
+  wait_for_output(values);
+  store(o, softmax.stats(), params, maps, JobQueue::job(job - 1), warp);
+  // TMA reads shared memory, so the block must outlive its stores' reads.
+  if constexpr (Config::store == kStoreStaged) ptx::wait_for_store_reads();
+}
 
 __device__ __forceinline__ void set_up(const AttentionMaps& maps, u32 warp) {
   if (warp == kConsumerWarps && ptx::elect_one()) {
@@ -166,7 +141,7 @@ extern "C" __device__ const AttentionLaunch tilehound_launch = kLaunch;
 extern "C" __global__ void __launch_bounds__(kLaunch.threads, 1)
     tilehound_kernel(const __grid_constant__ AttentionParams params,
                      const __grid_constant__ AttentionMaps maps) {
-  const u32 warp = uniform(threadIdx.x / 32);
+  const u32 warp = common::warp_index();
   set_up(maps, warp);
 
   if (warp >= kConsumerWarps) {
@@ -180,14 +155,20 @@ extern "C" __global__ void __launch_bounds__(kLaunch.threads, 1)
     }
   } else {
     if constexpr (Config::consumers > 1) ptx::claim_registers<kPlan.consumer_registers>();
-    Consumer(params, maps, warp).run();
+    consume(params, maps, warp);
   }
 }
 
 extern "C" __global__ void tilehound_finish(const __grid_constant__ AttentionParams params) {
   if constexpr (Config::parts > 1) {
     if constexpr (Config::pdl) ptx::let_next_kernel_start();
-    join_parts(params, blockIdx.x, blockIdx.y, 2 * threadIdx.x);
+    const u32 unit = params.schedule.whole_units + blockIdx.x * params.schedule.parts.value;
+    const Job job = Jobs::job_of(params, unit, false);
+    ptx::wait_for_previous_kernel();
+    if (job.steps == 0) return;
+    const u32 rows = min(kLaunch.tile_tokens, job.queries - job.token) * Config::pack;
+#pragma unroll 1
+    for (u32 row = blockIdx.y; row < rows; row += gridDim.y) join_parts(params, {job, row}, 2 * threadIdx.x);
   }
 }
 

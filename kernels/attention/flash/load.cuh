@@ -22,7 +22,7 @@ __device__ __forceinline__ void load_queries(const AttentionParams& params, cons
   constexpr u32 kBytes = kGroupWarps * kPlan.slabs * kPlan.warp_tokens * Config::pack * kSlabRowBytes;
   u32 number = 0;
   Jobs::for_each_job(params, cluster_index(), [&](const Job& job) {
-    Announcements::job(number) = job;
+    JobQueue::job(number) = job;
     const Corner corner = query_corner(params, job, job.token);
     // The buffer is free only a step before it is needed again, which is too late to go to DRAM.
     if (!Config::q_registers && number > 0) {
@@ -33,31 +33,32 @@ __device__ __forceinline__ void load_queries(const AttentionParams& params, cons
     }
 #pragma unroll 1
     for (u32 group = 0; group < Config::consumers; ++group) {
-      const u32 barrier = Announcements::acquire(number, group, kBytes);
+      const u32 barrier = JobQueue::acquire(number, group, kBytes);
       for_each_query_box(corner, group, [&](u32 address, Corner box) {
         ptx::load_box_5d<eviction_of(kEvictQueries)>(address, &maps.q, box, barrier);
       });
     }
     ++number;
   });
-  Announcements::job(number).steps = 0;
-  for (u32 group = 0; group < Config::consumers; ++group) Announcements::acquire(number, group, 0);
+  JobQueue::job(number).steps = 0;
+  for (u32 group = 0; group < Config::consumers; ++group) JobQueue::acquire(number, group, 0);
 }
 
 // Each block of a cluster loads its share of the tile's keys for all of them.
 __device__ __forceinline__ void load_tile(Ring& ring, const TensorMap* map, Corner corner) {
-  const u32 stage = ring.acquire();
+  const u32 barrier = ring.acquire(kPlan.stage_bytes);
 #pragma unroll
   for (int slab = 0; slab < kPlan.slabs; ++slab) {
     const u32 address =
-        Ring::address(stage) + slab * kKeySlabBytes + block_rank() * kLaunch.key_box_tokens * kSlabRowBytes;
+        ring.stage_address() + slab * kKeySlabBytes + block_rank() * kLaunch.key_box_tokens * kSlabRowBytes;
     if constexpr (Config::cluster == 1) {
-      ptx::load_box_5d<eviction_of(kEvictKeys)>(address, map, in_slab(corner, slab), full_barrier(stage));
+      ptx::load_box_5d<eviction_of(kEvictKeys)>(address, map, in_slab(corner, slab), barrier);
     } else {
-      ptx::multicast_box_5d<eviction_of(kEvictKeys)>(address, map, in_slab(corner, slab), full_barrier(stage),
+      ptx::multicast_box_5d<eviction_of(kEvictKeys)>(address, map, in_slab(corner, slab), barrier,
                                                      (1 << Config::cluster) - 1);
     }
   }
+  ring.advance();
 }
 
 __device__ __forceinline__ void load_keys_and_values(const AttentionParams& params,

@@ -19,8 +19,8 @@ constexpr int kGroupThreads = 128;
 constexpr int kSlabElements = 64;
 constexpr int kSlabRowBytes = 128;
 
-// While the next job is announced, the slowest warp may still be storing the third before it.
-constexpr int kAnnouncedJobs = 4;
+// While the next job is queued, the slowest warp may still be storing the third before it.
+constexpr int kQueuedJobs = 4;
 
 struct Plan {
   int width;  // The head size, padded to whole products.
@@ -39,7 +39,7 @@ struct Plan {
   int consumer_registers;
   int producer_registers;
 
-  int part_row_floats;  // In scratch, a row of O is followed by the base-2 logarithm of its weight.
+  int part_row_floats;  // In scratch, a row of O is followed by its row max and row sum.
   AttentionLaunch launch;
 
   template <class Knobs>
@@ -53,7 +53,7 @@ struct Plan {
         query_offset(knobs.stages * stage_bytes),
         output_offset(query_offset + knobs.consumers * group_bytes),
         job_offset(output_offset + (knobs.store == kStoreStaged ? knobs.consumers * group_bytes : 0)),
-        barrier_offset(job_offset + kAnnouncedJobs * static_cast<int>(sizeof(Job))),
+        barrier_offset(job_offset + kQueuedJobs * static_cast<int>(sizeof(Job))),
         held_registers(width / 2 + knobs.tile_keys / 2 + knobs.tile_keys / 4 + knobs.lead +
                        (knobs.q_registers ? width / 4 : 0)),
         consumer_registers(knobs.consumers == 1   ? 255
@@ -75,7 +75,8 @@ struct Plan {
                .sorted_rounds = knobs.sorted,
                .max_parts = knobs.parts,
                .part_floats = knobs.cluster * block_tokens * knobs.pack * part_row_floats,
-               .finish_threads = kind.head_size / 2} {}
+               .finish_threads = kind.head_size / 2,
+               .finish_loops = 1} {}
 };
 
 }  // namespace tilehound::flash

@@ -1,4 +1,4 @@
-// A warpgroup's two products: scores = Q @ K^T, and sums += weights @ V. Both only start the tensor cores.
+// A warpgroup's two products: S = Q @ K^T, and O += P @ V. Both only start the tensor cores.
 #pragma once
 
 #include "attention/flash/block.cuh"
@@ -8,15 +8,14 @@
 
 namespace tilehound::flash {
 
-// Descriptors count in units of 16 bytes, and their start never carries into the upper half.
 __device__ __forceinline__ u64 moved(u64 descriptor, u32 bytes) {
-  return descriptor >> 32 << 32 | (static_cast<u32>(descriptor) + bytes / 16);
+  return ptx::moved_descriptor(descriptor, bytes / 16);
 }
 
 template <int kLeadingBytes>
 __device__ __forceinline__ u64 stage_descriptor(u32 stage) {
   const u64 first = ptx::matrix_descriptor<kSlabRowBytes, kLeadingBytes>(shared_address(0));
-  return first >> 32 << 32 | (static_cast<u32>(first) + stage * (kPlan.stage_bytes / 16));
+  return ptx::moved_descriptor(first, stage * (kPlan.stage_bytes / 16));
 }
 
 template <int kCount>
@@ -51,8 +50,11 @@ class Queries {
 
   __device__ __forceinline__ void multiply(Scores& scores, u32 stage) const {
     const u64 keys = stage_descriptor<0>(stage);
-    const u64 queries = ptx::matrix_descriptor<kSlabRowBytes, 0>(
-        shared_address(kPlan.query_offset + warp_ / kGroupWarps * kPlan.group_bytes));
+    u32 address = shared_address(kPlan.query_offset + warp_ / kGroupWarps * kPlan.group_bytes);
+    // The compiler would keep all of Q's descriptors from step to step, and a large head has no room for
+    // them.
+    if constexpr (kPlan.width > 128) asm volatile("" : "+r"(address));
+    const u64 queries = ptx::matrix_descriptor<kSlabRowBytes, 0>(address);
     ptx::begin_products();
 #pragma unroll
     for (int group = 0; group < kGroups; ++group) {
@@ -72,19 +74,19 @@ class Queries {
   u32 held_[kGroups][4];
 };
 
-// The exponentials of one step, rounded. They never leave the registers.
-class Weights {
+// P: the exponentials of one step, rounded. They never leave the registers.
+class Probabilities {
   static constexpr int kGroups = Config::tile_keys / 16;
 
  public:
   __device__ __forceinline__ void set(int pair, u32 rounded) { held_[pair / 4][pair % 4] = rounded; }
 
-  __device__ __forceinline__ void multiply(Sums& sums, u32 stage, bool add) const {
+  __device__ __forceinline__ void multiply(Output& output, u32 stage, bool add) const {
     const u64 values = stage_descriptor<kKeySlabBytes>(stage);
     ptx::begin_products();
 #pragma unroll
     for (int group = 0; group < kGroups; ++group) {
-      ptx::wgmma_from_registers<kType, false>(sums, held_[group], moved(values, group * 16 * kSlabRowBytes),
+      ptx::wgmma_from_registers<kType, false>(output, held_[group], moved(values, group * 16 * kSlabRowBytes),
                                               add || group > 0);
     }
     ptx::commit_products();

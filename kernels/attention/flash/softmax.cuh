@@ -1,8 +1,12 @@
-// The running softmax of a thread's two rows, in base 2: a weight is 2^(scale * score - level).
+// The online softmax of a thread's two rows, in base 2: P = 2^(scale * S - offset), where the offset is the
+// scaled row max, rounded.
 //
-// The level need not be the row's maximum; it only has to keep the weights in range. So a job's first step
-// sets it, and later steps try it as it is. Only if their weights add up to too much do they look for a
-// maximum, rescale the sums and start again. The usual step compares no scores and exchanges nothing.
+// The row max need not be the true one; it only has to keep P in range. So a job's first step sets it, and
+// later steps try it as it is. Only if their P adds up to too much do they look for a maximum, rescale O and
+// start again. The usual step compares no scores and exchanges nothing.
+//
+// Once the offset is so large that its rounding alone could put P out of range, the row is "extreme": it
+// takes the row max off its scores before it scales them, and looks for a maximum at every step.
 #pragma once
 
 #include "attention/flash/pipeline.cuh"
@@ -18,78 +22,108 @@ __device__ __forceinline__ float across_row(float value, Join join) {
   return join(value, __shfl_xor_sync(~0U, value, 2));
 }
 
-__device__ __forceinline__ float highest_across_row(float value) {
+__device__ __forceinline__ float max_across_row(float value) {
   return across_row(value, [](float a, float b) { return fmaxf(a, b); });
 }
 
-// The level of a row that has seen no key. It is finite, so that differences of levels are too.
-constexpr float kLowestLevel = -0x1p126F;
+// The row max of a row that has seen no key. It is finite, so that it can be taken from itself.
+constexpr float kLowestScore = -0x1.fffffep127F;
 
-struct Totals {
-  float level[2] = {kLowestLevel, kLowestLevel};
-  float weight[2] = {0, 0};  // Of this thread's columns.
+struct RowStats {
+  float max[2] = {kLowestScore, kLowestScore};  // Of the scores as they are, not scaled.
+  float sum[2] = {0, 0};                        // Of P, in this thread's columns.
 };
 
-// A step is prepared while the previous step's weights are still being added to the sums, and so must leave
-// both alone. It is finished after that.
+__device__ __forceinline__ bool is_extreme(float row_max, float scale) {
+  return fabsf(__fmul_rn(row_max, scale)) > 0x1p22F;
+}
+
+// What rounding took from the offset, and so left in the exponent of every P.
+__device__ __forceinline__ float offset_error(float row_max, float scale) {
+  return is_extreme(row_max, scale) ? 0 : fmaf(row_max, scale, -__fmul_rn(row_max, scale));
+}
+
+// A step is prepared while the previous step's P is still being added to O, and so must leave both alone. It
+// is finished after that.
 class Softmax {
   static constexpr int kCount = Config::tile_keys / 2;
   static constexpr int kLead = Config::lazy ? attention::least(Config::lead, kCount) : 0;
-  // No weight is larger than a thread's sum of them, so this keeps each well within its type.
-  static constexpr float kMostWeight = kType == Dtype::kF16 ? 0x1p15F : 0x1p24F;
+  // No P is larger than a thread's sum of them, so this keeps each well within its type.
+  static constexpr float kLargestSum = kType == Dtype::kF16 ? 0x1p15F : 0x1p24F;
+
+  struct Offsets {
+    float of_row[2];
+  };
 
  public:
   __device__ explicit Softmax(float scale) : scale_(scale) {}
 
-  __device__ const Totals& totals() const { return totals_; }
+  __device__ const RowStats& stats() const { return stats_; }
 
   __device__ __forceinline__ void prepare_first(const Scores& scores) {
 #pragma unroll
-    for (int row = 0; row < 2; ++row) totals_.level[row] = fmaxf(highest(scores, row), kLowestLevel);
+    for (int row = 0; row < 2; ++row) stats_.max[row] = fmaxf(step_max(scores, row), kLowestScore);
   }
 
-  __device__ __forceinline__ void finish_first(const Scores& scores, Weights& weights) {
-    exponentiate<0>(scores, weights, totals_.weight);
+  __device__ __forceinline__ void finish_first(Scores& scores, Probabilities& p) {
+    exponentiate<0>(scores, centre(scores), p, stats_.sum);
   }
 
   __device__ __forceinline__ void prepare_next(const Scores& scores) {
     if constexpr (!Config::lazy) {
 #pragma unroll
-      for (int row = 0; row < 2; ++row) highest_[row] = fmaxf(highest(scores, row), totals_.level[row]);
+      for (int row = 0; row < 2; ++row) next_max_[row] = fmaxf(step_max(scores, row), stats_.max[row]);
     } else if constexpr (kLead > 0) {
 #pragma unroll
       for (int i = 0; i < kLead; i += 2) {
-        lead_[i] = weight_of(scores, i);
-        lead_[i + 1] = weight_of(scores, i + 1);
+        lead_[i] = exponential(scores, offsets(), i);
+        lead_[i + 1] = exponential(scores, offsets(), i + 1);
         count(added_, i, lead_[i] + lead_[i + 1]);
       }
       hold_instruction_order(added_[0] + added_[1]);
     }
   }
 
-  __device__ __forceinline__ void finish_next(const Scores& scores, Weights& weights, Sums& sums) {
-    if constexpr (!Config::lazy) {
-#pragma unroll
-      for (int row = 0; row < 2; ++row) raise(sums, row, highest_[row]);
-    }
-    exponentiate<kLead>(scores, weights, added_);
-    if (Config::lazy && __any_sync(~0U, fmaxf(added_[0], added_[1]) > kMostWeight)) {
+  __device__ __forceinline__ void finish_next(Scores& scores, Probabilities& p, Output& output) {
+    if constexpr (Config::lazy) exponentiate<kLead>(scores, offsets(), p, added_);
+    if (!Config::lazy || __any_sync(~0U, any_extreme_ || fmaxf(added_[0], added_[1]) > kLargestSum)) {
 #pragma unroll
       for (int row = 0; row < 2; ++row) {
-        // A row decides for itself, so its level does not depend on what else is in the warp.
-        const bool overflows = highest_across_row(added_[row]) > kMostWeight;
-        const float level = highest(scores, row);
-        raise(sums, row, overflows ? level : totals_.level[row]);
+        if constexpr (Config::lazy) {
+          // A row decides for itself, so its bits do not depend on what else is in the warp.
+          const bool looks = max_across_row(added_[row]) > kLargestSum || extreme(row);
+          const float found = fmaxf(step_max(scores, row), stats_.max[row]);
+          next_max_[row] = looks ? found : stats_.max[row];
+        }
+        rescale(output, row, next_max_[row]);
       }
-      exponentiate<0>(scores, weights, added_);
+      exponentiate<0>(scores, centre(scores), p, added_);
     }
 #pragma unroll
-    for (int row = 0; row < 2; ++row) totals_.weight[row] += added_[row];
+    for (int row = 0; row < 2; ++row) stats_.sum[row] += added_[row];
   }
 
  private:
-  // The row's largest scaled score. Two chains, because each maximum has to wait for the one before.
-  __device__ __forceinline__ float highest(const Scores& scores, int row) const {
+  __device__ __forceinline__ bool extreme(int row) const {
+    return is_extreme(stats_.max[row], scale_) && !is_idle(row);
+  }
+
+  __device__ __forceinline__ Offsets offsets() const {
+    return {__fmul_rn(stats_.max[0], scale_), __fmul_rn(stats_.max[1], scale_)};
+  }
+
+  // Takes the row max off the scores of extreme rows, and returns the offsets that are left.
+  __device__ __forceinline__ Offsets centre(Scores& scores) {
+    Offsets left = offsets();
+    any_extreme_ = __any_sync(~0U, extreme(0) || extreme(1));
+    if (!any_extreme_) return left;
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) scores[i] -= extreme(row_of(i)) ? stats_.max[row_of(i)] : 0;
+    return {extreme(0) ? 0 : left.of_row[0], extreme(1) ? 0 : left.of_row[1]};
+  }
+
+  // Two chains, because each maximum has to wait for the one before.
+  static __device__ __forceinline__ float step_max(const Scores& scores, int row) {
     float even = scores[2 * row];
     float odd = scores[2 * row + 1];
 #pragma unroll
@@ -97,43 +131,46 @@ class Softmax {
       even = fmaxf(even, scores[i]);
       odd = fmaxf(odd, scores[i + 1]);
     }
-    return __fmul_rn(highest_across_row(fmaxf(even, odd)), scale_);
+    return max_across_row(fmaxf(even, odd));
   }
 
-  __device__ __forceinline__ void raise(Sums& sums, int row, float level) {
-    const float factor = ptx::exp2(totals_.level[row] - level);
-    totals_.level[row] = level;
-    totals_.weight[row] *= factor;
+  __device__ __forceinline__ void rescale(Output& output, int row, float next) {
+    const float previous = stats_.max[row];
+    const float factor =
+        ptx::exp2(fmaf(previous - next, scale_, offset_error(next, scale_) - offset_error(previous, scale_)));
+    stats_.max[row] = next;
+    stats_.sum[row] *= factor;
 #pragma unroll
     for (int i = 0; i < kPlan.width / 2; ++i) {
-      if (row_of(i) == row) sums[i] *= factor;
+      if (row_of(i) == row) output[i] *= factor;
     }
   }
 
-  __device__ __forceinline__ float weight_of(const Scores& scores, int i) const {
-    return ptx::exp2(fmaf(scores[i], scale_, -totals_.level[row_of(i)]));
+  __device__ __forceinline__ float exponential(const Scores& scores, const Offsets& offsets, int i) const {
+    return ptx::exp2(fmaf(scores[i], scale_, -offsets.of_row[row_of(i)]));
   }
 
   static __device__ __forceinline__ void count(float (&added)[2], int i, float pair) {
     added[row_of(i)] = column_of(i) == 0 ? pair : added[row_of(i)] + pair;
   }
 
-  // `added` gets each row's sum of the weights, in the same order whether or not the first kKnown are known.
+  // `added` gets each row's sum of P, in the same order whether or not the first kKnown are known.
   template <int kKnown>
-  __device__ __forceinline__ void exponentiate(const Scores& scores, Weights& weights,
+  __device__ __forceinline__ void exponentiate(const Scores& scores, const Offsets& offsets, Probabilities& p,
                                                float (&added)[2]) const {
 #pragma unroll
     for (int i = 0; i < kCount; i += 2) {
-      const float low = i < kKnown ? lead_[i] : weight_of(scores, i);
-      const float high = i < kKnown ? lead_[i + 1] : weight_of(scores, i + 1);
+      const float low = i < kKnown ? lead_[i] : exponential(scores, offsets, i);
+      const float high = i < kKnown ? lead_[i + 1] : exponential(scores, offsets, i + 1);
       if (i >= kKnown) count(added, i, low + high);
-      weights.set(i / 2, ptx::narrow_pair<kType>(low, high));
+      p.set(i / 2, ptx::narrow_pair<kType>(low, high));
     }
   }
 
   float scale_;
-  Totals totals_;
-  float highest_[2];
+  RowStats stats_;
+  bool any_extreme_ = false;  // Among the warp's rows.
+  float next_max_[2];
   float added_[2];
   float lead_[kLead > 0 ? kLead : 1];
 };

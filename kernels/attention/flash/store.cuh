@@ -29,24 +29,30 @@ struct Row {
   }
 };
 
-// A row that saw no key has weight 0, and gives zeros.
-__device__ __forceinline__ float inverse_of(float weight) {
-  return weight == 0 ? 0 : ptx::reciprocal(weight);
+// A row that saw no key has a row sum of 0, and gives zeros.
+__device__ __forceinline__ float inverse_of(float row_sum) {
+  return row_sum == 0 ? 0 : ptx::reciprocal(row_sum);
 }
 
-__device__ __forceinline__ u32 rounded_pair(const Sums& sums, int first, float factor) {
-  return ptx::narrow_pair<kType>(sums[first] * factor, sums[first + 1] * factor);
+// `log_sum` is the base-2 logarithm of a row sum whose offset is exactly the scaled row max.
+__device__ __forceinline__ void store_log_sum_exp(const AttentionParams& params, const Row& place,
+                                                  float row_max, float log_sum) {
+  params.lse[place.offset(params.lse_strides)] = fmaf(row_max, params.base2_scale * kLn2, log_sum * kLn2);
+}
+
+__device__ __forceinline__ u32 rounded_pair(const Output& o, int first, float factor) {
+  return ptx::narrow_pair<kType>(o[first] * factor, o[first + 1] * factor);
 }
 
 // Neighbouring lanes trade pairs, so that a row's four lanes fill a whole 32-byte sector at a time.
-__device__ __forceinline__ void store_from_registers(const Sums& sums, int row, float factor, u16* output,
+__device__ __forceinline__ void store_from_registers(const Output& o, int row, float factor, u16* output,
                                                      bool exists) {
   const bool odd = lane_index() % 2;
   const u32 column = (odd ? 8 : 0) + lane_index() / 2 % 2 * 4;
 #pragma unroll
   for (int group = 0; group < kPlan.width / 16; ++group) {
-    const u32 left = rounded_pair(sums, 8 * group + 2 * row, factor);
-    const u32 right = rounded_pair(sums, 8 * group + 2 * row + 4, factor);
+    const u32 left = rounded_pair(o, 8 * group + 2 * row, factor);
+    const u32 right = rounded_pair(o, 8 * group + 2 * row + 4, factor);
     const u32 traded = __shfl_xor_sync(~0U, odd ? left : right, 1);
     if (exists && (16 * group + 8 < kHeadSize || !odd)) {
       *reinterpret_cast<uint2*>(output + column + 16 * group) = {odd ? traded : left, odd ? right : traded};
@@ -55,7 +61,7 @@ __device__ __forceinline__ void store_from_registers(const Sums& sums, int row, 
 }
 
 // Each warp has a buffer and a box of its own, so it waits for no other.
-__device__ __forceinline__ void store_staged(const Sums& sums, const float (&factor)[2], const TensorMap* map,
+__device__ __forceinline__ void store_staged(const Output& o, const float (&factor)[2], const TensorMap* map,
                                              Corner corner, u32 warp) {
   const u32 buffer = warp_rows_address(kPlan.output_offset, warp);
   ptx::wait_for_store_reads();
@@ -64,7 +70,7 @@ __device__ __forceinline__ void store_staged(const Sums& sums, const float (&fac
   for (int group = 0; group < kPlan.width / 16; ++group) {
     u32 matrices[4];
 #pragma unroll
-    for (int i = 0; i < 4; ++i) matrices[i] = rounded_pair(sums, 8 * group + 2 * i, factor[i % 2]);
+    for (int i = 0; i < 4; ++i) matrices[i] = rounded_pair(o, 8 * group + 2 * i, factor[i % 2]);
     ptx::store_matrices<false>(true, buffer + matrices_offset(group), matrices);
   }
   ptx::fence_for_async_reads();
@@ -80,35 +86,35 @@ __device__ __forceinline__ void store_staged(const Sums& sums, const float (&fac
   __syncwarp();
 }
 
-__device__ __forceinline__ void store_part(const Sums& sums, int row, float factor, float log_weight,
+__device__ __forceinline__ void store_part(const Output& o, int row, float factor, float2 stats,
                                            float* part) {
 #pragma unroll
   for (int i = 2 * row; i < kPlan.width / 2; i += 4) {
-    *reinterpret_cast<float2*>(part + 2 * (lane_index() % 4) + column_of(i)) = {sums[i] * factor,
-                                                                                sums[i + 1] * factor};
+    *reinterpret_cast<float2*>(part + 2 * (lane_index() % 4) + column_of(i)) = {o[i] * factor,
+                                                                                o[i + 1] * factor};
   }
-  if (lane_index() % 4 == 0) part[kPlan.width] = log_weight;
+  if (lane_index() % 4 == 0) *reinterpret_cast<float2*>(part + kPlan.width) = stats;
 }
 
-__device__ __forceinline__ void store(const Sums& sums, const Totals& totals, const AttentionParams& params,
+__device__ __forceinline__ void store(const Output& o, const RowStats& stats, const AttentionParams& params,
                                       const AttentionMaps& maps, const Job& job, u32 warp) {
   const bool is_part = Config::parts > 1 && uniform(job.slot) >= 0;
   float factor[2];
 #pragma unroll
   for (int row = 0; row < 2; ++row) {
     const Row place{job, warp_token(warp) * Config::pack + own_row(row)};
-    const bool exists = own_row(row) < kPlan.warp_tokens * Config::pack && place.exists();
-    const float weight = across_row(totals.weight[row], [](float a, float b) { return a + b; });
-    const float log_weight = totals.level[row] + ptx::log2(weight);
-    factor[row] = inverse_of(weight);
+    const bool exists = !is_idle(row) && place.exists();
+    const float sum = across_row(stats.sum[row], [](float a, float b) { return a + b; });
+    const auto log_sum = [&] { return ptx::log2(sum) - offset_error(stats.max[row], params.base2_scale); };
+    factor[row] = inverse_of(sum);
     if (is_part) {
-      if (exists) store_part(sums, row, factor[row], log_weight, place.in_scratch(params));
+      if (exists) store_part(o, row, factor[row], {stats.max[row], log_sum()}, place.in_scratch(params));
     } else {
       if (params.lse != nullptr && exists && lane_index() % 4 == 0) {
-        params.lse[place.offset(params.lse_strides)] = log_weight * kLn2;
+        store_log_sum_exp(params, place, stats.max[row], log_sum());
       }
       if constexpr (Config::store == kStoreDirect) {
-        store_from_registers(sums, row, factor[row],
+        store_from_registers(o, row, factor[row],
                              static_cast<u16*>(params.o) + place.offset(params.o_strides), exists);
       }
     }
@@ -116,46 +122,42 @@ __device__ __forceinline__ void store(const Sums& sums, const Totals& totals, co
     __syncwarp();
   }
   if (Config::store == kStoreStaged && !is_part) {
-    store_staged(sums, factor, &maps.o, query_corner(params, job, job.token + warp_token(warp)), warp);
+    store_staged(o, factor, &maps.o, query_corner(params, job, job.token + warp_token(warp)), warp);
   }
 }
 
 // Two columns of one row of a tile that was cut. Parts are joined in a fixed order, so results repeat.
-__device__ __forceinline__ void join_parts(const AttentionParams& params, u32 tile, u32 row, u32 column) {
+__device__ __forceinline__ void join_parts(const AttentionParams& params, const Row& place, u32 column) {
   constexpr u32 kBatch = 8;  // Parts whose loads are in flight together.
   const u32 parts = params.schedule.parts.value;
-  const Job job = Jobs::job_of(params, params.schedule.whole_units + tile * parts, false);
-  const Row place{job, row};
-  ptx::wait_for_previous_kernel();
-  if (job.steps == 0 || !place.exists()) return;
-
-  float level = kLowestLevel;
-  float weight = 0;
-  float2 sum{0, 0};
+  float row_max = kLowestScore;
+  float row_sum = 0;
+  float2 total{0, 0};
   for (u32 first = 0; first < parts; first += kBatch) {
-    float log_weights[kBatch];
+    float2 stats[kBatch];
     float2 values[kBatch];
 #pragma unroll
     for (u32 i = 0; i < kBatch; ++i) {
       const float* part = place.in_scratch(params) + min(first + i, parts - 1) * kLaunch.part_floats;
-      log_weights[i] = __ldcg(part + kPlan.width);
+      stats[i] = __ldcg(reinterpret_cast<const float2*>(part + kPlan.width));
       values[i] = __ldcg(reinterpret_cast<const float2*>(part + column));
     }
 #pragma unroll
     for (u32 i = 0; i < kBatch; ++i) {
-      const float raised = fmaxf(level, log_weights[i]);
-      const float kept = ptx::exp2(level - raised);
-      const float added = first + i < parts ? ptx::exp2(log_weights[i] - raised) : 0;
-      level = raised;
-      weight = weight * kept + added;
-      sum = {sum.x * kept + values[i].x * added, sum.y * kept + values[i].y * added};
+      const auto [part_max, log_sum] = stats[i];
+      const float next = fmaxf(row_max, part_max);
+      const float kept = ptx::exp2((row_max - next) * params.base2_scale);
+      const float added =
+          first + i < parts ? ptx::exp2(fmaf(part_max - next, params.base2_scale, log_sum)) : 0;
+      row_max = next;
+      row_sum = row_sum * kept + added;
+      total = {total.x * kept + values[i].x * added, total.y * kept + values[i].y * added};
     }
   }
-  const float factor = inverse_of(weight);
-  ptx::store_pair<kType>(params.o, place.offset(params.o_strides) + column, sum.x * factor, sum.y * factor);
-  if (params.lse != nullptr && column == 0) {
-    params.lse[place.offset(params.lse_strides)] = (level + ptx::log2(weight)) * kLn2;
-  }
+  const float factor = inverse_of(row_sum);
+  ptx::store_pair<kType>(params.o, place.offset(params.o_strides) + column, total.x * factor,
+                         total.y * factor);
+  if (params.lse != nullptr && column == 0) store_log_sum_exp(params, place, row_max, ptx::log2(row_sum));
 }
 
 }  // namespace tilehound::flash

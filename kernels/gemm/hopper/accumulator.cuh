@@ -6,17 +6,17 @@
 
 namespace tilehound::hopper {
 
-constexpr int kQuads = kPlan.quads;
-constexpr int kBlockQuads = kPlan.columns / 8;  // In each 64 rows.
-// A gated pair's quad is two gates and then their ups, and gives only the first two values.
-constexpr int kQuadValues = kGated ? 2 : 4;
+constexpr int kFragments = kPlan.fragments;
+constexpr int kBlockFragments = kPlan.columns / 8;  // In each 64 rows.
+// A gated pair's fragment is two gates and then their ups, and gives only the first two values.
+constexpr int kFragmentValues = kGated ? 2 : 4;
 
 // Where a consumer's operands lie in stage 0.
-struct Factors {
+struct Descriptors {
   u64 rows;
   u64 columns;
 
-  __device__ explicit Factors(int tile_warp)
+  __device__ explicit Descriptors(int tile_warp)
       : rows(RowOperand::descriptor(tile_warp / 4 * kConsumerRows)), columns(ColumnOperand::descriptor(0)) {}
 
   // Starts the product of 64 rows and 32 bytes of K.
@@ -37,18 +37,18 @@ struct Factors {
 };
 
 struct Accumulator {
-  float sums[kPlan.row_blocks][4 * kBlockQuads];
+  float sums[kPlan.row_blocks][4 * kBlockFragments];
 
   // Starts the products of one stage, in the first kColumns. They overwrite the sums, unless `add`.
   template <int kColumns>
-  __device__ __forceinline__ void multiply(const Factors& factors, u32 stage, bool add) {
+  __device__ __forceinline__ void multiply(const Descriptors& descriptors, u32 stage, bool add) {
     ptx::begin_products();
 #pragma unroll
     for (int k = 0; k < Config::tile_k; k += 16) {
 #pragma unroll
       for (int block = 0; block < kPlan.row_blocks; ++block)
-        factors.multiply(reinterpret_cast<float(&)[kColumns / 2]>(sums[block]), stage, block, k,
-                         add || k > 0);
+        descriptors.multiply(reinterpret_cast<float(&)[kColumns / 2]>(sums[block]), stage, block, k,
+                             add || k > 0);
     }
     ptx::commit_products();
   }
@@ -56,16 +56,17 @@ struct Accumulator {
   __device__ __forceinline__ void wait() {
     ptx::wait_for_products<0>();
 #pragma unroll
-    for (int i = 0; i < 4 * kQuads; ++i) ptx::pin(sums[i / (4 * kBlockQuads)][i % (4 * kBlockQuads)]);
+    for (int i = 0; i < 4 * kFragments; ++i)
+      ptx::pin(sums[i / (4 * kBlockFragments)][i % (4 * kBlockFragments)]);
   }
 
-  __device__ __forceinline__ float4 quad(int index) const {
+  __device__ __forceinline__ float4 fragment(int index) const {
     if constexpr (kGated && !Config::swap) {
-      // wgmma has the gates of two rows in one quad, and their ups in the next.
-      const float* gates = &sums[index / kBlockQuads][index % kBlockQuads / 2 * 8 + index % 2 * 2];
+      // wgmma has the gates of two rows in one fragment, and their ups in the next.
+      const float* gates = &sums[index / kBlockFragments][index % kBlockFragments / 2 * 8 + index % 2 * 2];
       return make_float4(gates[0], gates[1], gates[4], gates[5]);
     }
-    const float* first = &sums[index / kBlockQuads][index % kBlockQuads * 4];
+    const float* first = &sums[index / kBlockFragments][index % kBlockFragments * 4];
     return make_float4(first[0], first[1], first[2], first[3]);
   }
 };
@@ -82,23 +83,24 @@ __device__ __forceinline__ Place from_wgmma(int row, int column) {
   return Config::swap ? Place{column, row} : Place{row, column};
 }
 
-// From a lane's quad 0 in warp 0 to that lane's quad in this warp.
-__device__ __forceinline__ Place place_of(u32 warp, u32 quad) {
-  const u32 row = warp / 4 * kConsumerRows + quad / kBlockQuads * kWgmmaRows + warp % 4 * 16;
-  if constexpr (kGated && !Config::swap) return from_wgmma(row + quad % 2 * 8, quad % kBlockQuads / 2 * 8);
-  return from_wgmma(kGated ? row / 2 : row, quad % kBlockQuads * 8);
+// From a lane's fragment 0 in warp 0 to that lane's fragment in this warp.
+__device__ __forceinline__ Place place_of(u32 warp, u32 fragment) {
+  const u32 row = warp / 4 * kConsumerRows + fragment / kBlockFragments * kWgmmaRows + warp % 4 * 16;
+  if constexpr (kGated && !Config::swap)
+    return from_wgmma(row + fragment % 2 * 8, fragment % kBlockFragments / 2 * 8);
+  return from_wgmma(kGated ? row / 2 : row, fragment % kBlockFragments * 8);
 }
 
 __device__ __forceinline__ Place corner_of(const Job& job) { return {job.m, kGated ? job.n / 2 : job.n}; }
 
-// All that the epilogue reads for a quad's values.
-struct QuadTerms {
-  LineTerms lines[kQuadValues];
-  u32 c[kQuadValues];
+// All that the epilogue reads for a fragment's values.
+struct FragmentTerms {
+  LineTerms lines[kFragmentValues];
+  u32 c[kFragmentValues];
 };
 
-// A job's tile of D, as seen from this lane's quad 0 in `warp`. A quad is two neighbouring columns of wgmma's
-// tile, in two rows 8 apart.
+// A job's tile of D, as seen from this lane's fragment 0 in `warp`. A fragment is two neighbouring columns of
+// wgmma's tile, in two rows 8 apart.
 class Destination {
   static constexpr Dtype kOut = Config::kind.out;
 
@@ -117,10 +119,10 @@ class Destination {
   }
 
   // A copy that the assembler cannot see through, thanks to a shuffled zero. Given the original, it would
-  // compute the addresses of a large tile's quads all ahead, and run out of registers.
+  // compute the addresses of a large tile's fragments all ahead, and run out of registers.
   __device__ __forceinline__ Destination afresh() const {
     Destination copy = *this;
-    if constexpr (kQuads > 8) {
+    if constexpr (kFragments > 8) {
       const int zero = __shfl_sync(~0U, lane_index(), 0);
       copy.origin_ = origin_ + Place{zero, zero};
       copy.room_ = room_ + Place{zero, zero};
@@ -135,36 +137,37 @@ class Destination {
     return {epilogue_.row_terms(origin_.m + place.m), epilogue_.column_terms(origin_.n + place.n)};
   }
 
-  __device__ __forceinline__ QuadTerms fetch(Place quad) const {
-    QuadTerms terms;
+  __device__ __forceinline__ FragmentTerms fetch(Place fragment) const {
+    FragmentTerms terms;
 #pragma unroll
-    for (int i = 0; i < kQuadValues; ++i) {
-      const Place place = element(quad, i);
+    for (int i = 0; i < kFragmentValues; ++i) {
+      const Place place = element(fragment, i);
       terms.lines[i] = fetch_lines(place);
       terms.c[i] = epilogue_.c_bits(origin_.m + place.m, origin_.n + place.n);
     }
     return terms;
   }
 
-  __device__ __forceinline__ float4 finish(const QuadTerms& terms, float4 sums) const {
+  __device__ __forceinline__ float4 finish(const FragmentTerms& terms, float4 sums) const {
     const auto value = [&](int i, float sum, float up) {
       return epilogue_.combine(sum, up, terms.lines[i], terms.c[i]);
     };
     if constexpr (kGated) {
+      if (kLaunch.separate_halves && epilogue_.params.up_first) sums = {sums.z, sums.w, sums.x, sums.y};
       return make_float4(value(0, sums.x, sums.z), value(1, sums.y, sums.w), 0, 0);
     } else {
       return make_float4(value(0, sums.x, 0), value(1, sums.y, 0), value(2, sums.z, 0), value(3, sums.w, 0));
     }
   }
 
-  __device__ __forceinline__ void store(Place quad, float4 values) const {
-    store_neighbours(element(quad, 0), element(quad, 1), values.x, values.y);
-    if constexpr (!kGated) store_neighbours(element(quad, 2), element(quad, 3), values.z, values.w);
+  __device__ __forceinline__ void store(Place fragment, float4 values) const {
+    store_neighbours(element(fragment, 0), element(fragment, 1), values.x, values.y);
+    if constexpr (!kGated) store_neighbours(element(fragment, 2), element(fragment, 3), values.z, values.w);
   }
 
  private:
-  static __device__ __forceinline__ Place element(Place quad, int i) {
-    return quad + from_wgmma(i / 2 * 8, i % 2);
+  static __device__ __forceinline__ Place element(Place fragment, int i) {
+    return fragment + from_wgmma(i / 2 * 8, i % 2);
   }
 
   __device__ __forceinline__ i64 index(Place place) const { return place.m * ldd_ + place.n; }

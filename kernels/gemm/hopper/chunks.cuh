@@ -21,9 +21,9 @@ struct Chunk {
 
   u32 groups[kGroups][4];
 
-  // Values 2 * half and the next of the chunk's quad number `quad`.
-  __device__ __forceinline__ u32& pair(int quad, int half) {
-    const int index = quad * kQuadValues / 2 + half;
+  // Values 2 * half and the next of the chunk's fragment number `fragment`.
+  __device__ __forceinline__ u32& pair(int fragment, int half) {
+    const int index = fragment * kFragmentValues / 2 + half;
     return groups[index / 4][index % 4];
   }
 

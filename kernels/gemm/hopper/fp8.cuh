@@ -62,12 +62,12 @@ class ScaleLoader {
 
 // The sums of one slab in 64 of wgmma's rows.
 class PartialSums {
-  static constexpr int kCount = 4 * kBlockQuads;
+  static constexpr int kCount = 4 * kBlockFragments;
 
  public:
-  __device__ __forceinline__ void multiply(const Factors& factors, u32 stage, int slab, int block) {
+  __device__ __forceinline__ void multiply(const Descriptors& descriptors, u32 stage, int slab, int block) {
 #pragma unroll
-    for (int k = 0; k < kSlabK; k += 16) factors.multiply(sums_, stage, block, slab * kSlabK + k, k > 0);
+    for (int k = 0; k < kSlabK; k += 16) descriptors.multiply(sums_, stage, block, slab * kSlabK + k, k > 0);
   }
 
   // While the products run. `first_row` is the first of wgmma's 64, in the tile.
@@ -78,7 +78,8 @@ class PartialSums {
       if constexpr (Config::swap) {
         of_b_[0] = ptx::load_shared_pair(columns + first_row / 64 * 8);
 #pragma unroll
-        for (int quad = 0; kPlan.holds_scales && quad < kBlockQuads; ++quad) read_scales_of_a(quad);
+        for (int fragment = 0; kPlan.holds_scales && fragment < kBlockFragments; ++fragment)
+          read_scales_of_a(fragment);
       } else {
         const u32 row = rows_ + 4 * (first_row + warp % 4 * 16 + lane_index() / 4);
         of_a_[0] = make_float2(ptx::load_shared_float(row), ptx::load_shared_float(row + 4 * 8));
@@ -100,9 +101,9 @@ class PartialSums {
   }
 
  private:
-  // Swapped, each quad has two rows of A to itself.
-  __device__ __forceinline__ void read_scales_of_a(int quad) {
-    of_a_[quad] = ptx::load_shared_pair(rows_ + 4 * (quad * 8 + lane_index() % 4 * 2));
+  // Swapped, each fragment has two rows of A to itself.
+  __device__ __forceinline__ void read_scales_of_a(int fragment) {
+    of_a_[fragment] = ptx::load_shared_pair(rows_ + 4 * (fragment * 8 + lane_index() % 4 * 2));
   }
 
   __device__ __forceinline__ float scale(int i) const {
@@ -115,14 +116,14 @@ class PartialSums {
 
   float sums_[kCount];
   u32 rows_;
-  float2 of_a_[kBlockQuads];
+  float2 of_a_[kBlockFragments];
   float2 of_b_[ceil_div(Config::tile_n, 64)];
 };
 
 // Adds one stage to `sum`, and returns when it has been read. While one consumer adds, another's products
 // run.
-__device__ __forceinline__ void multiply_and_promote(Accumulator& sum, const Factors& factors, int stage,
-                                                     int tile_warp) {
+__device__ __forceinline__ void multiply_and_promote(Accumulator& sum, const Descriptors& descriptors,
+                                                     int stage, int tile_warp) {
   constexpr int kBlocks = kPlan.row_blocks;
   constexpr int kTogether = kPlan.partial_sums > 1 ? kPlan.partial_sums : 1;
 #pragma unroll
@@ -131,7 +132,7 @@ __device__ __forceinline__ void multiply_and_promote(Accumulator& sum, const Fac
     ptx::begin_products();
 #pragma unroll
     for (int i = first; i < first + kTogether; ++i)
-      partial[i - first].multiply(factors, stage, i / kBlocks, i % kBlocks);
+      partial[i - first].multiply(descriptors, stage, i / kBlocks, i % kBlocks);
     ptx::commit_products();
 #pragma unroll
     for (int i = first; i < first + kTogether; ++i) {

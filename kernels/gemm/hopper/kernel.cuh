@@ -14,7 +14,7 @@ namespace tilehound::hopper {
 
 // Nothing before this may read an operand or write D.
 __device__ __forceinline__ void wait_for_operands() {
-  if constexpr (Config::pdl != kNextAfterExit) ptx::wait_for_previous_kernel();
+  if constexpr (kLaunch.dependent_launch) ptx::wait_for_previous_kernel();
   if constexpr (Config::pdl == kNextAfterWait) ptx::let_next_kernel_start();
 }
 
@@ -32,8 +32,8 @@ constexpr int kProducerSetUpThreads = 32 * (1 + kPlan.producer_warps);
 __device__ __forceinline__ void begin_set_up(int warp) {
   if (warp == 0) {
     if (ptx::elect_one()) {
-      Pipeline::init_barriers();
-      if constexpr (kSplits) Inbox::init_barrier();
+      Pipeline::init_barriers(kProducerWarps + 32 * (kPlan.producer_warps - kProducerWarps), kTileWarps);
+      if constexpr (kSplits) ClusterReduction::init_barrier();
       ptx::publish_barriers();
     }
     __syncwarp();
@@ -98,48 +98,49 @@ __device__ __forceinline__ void stand_by() {
 // One job's sums, in the first kColumns of wgmma's. What is left of the previous tile is stored while the
 // tensor cores work.
 template <int kColumns>
-__device__ __forceinline__ void multiply(Accumulator& sum, const Factors& factors, Pipeline& pipeline,
-                                         const Turns& turns, StagedStore& output, int steps, int c_steps) {
+__device__ __forceinline__ void multiply(Accumulator& sum, const Descriptors& descriptors, Pipeline& pipeline,
+                                         const PingPong& turn, StagedStore& output, int steps, int c_steps) {
   int previous_stage = 0;
   int step = 0;
-  const Lag lag(steps);
-  turns.wait();
+  const Stagger stagger(steps);
+  turn.wait();
 #pragma unroll 1
   do {
-    lag.before(step);
+    stagger.before(step);
     pipeline.wait_until_full();
-    sum.multiply<kColumns>(factors, pipeline.stage(), step > 0);
+    sum.multiply<kColumns>(descriptors, pipeline.stage(), step > 0);
     // This stage's products stay in flight, so the tensor cores are busy while the next stage is awaited.
     ptx::wait_for_products<1>();
-    if (step > 0) Pipeline::release(previous_stage);
+    if (step > 0) release_stage(previous_stage);
     output.store_one_deferred();
     previous_stage = pipeline.stage();
     pipeline.advance();
   } while (++step < steps);
-  lag.after_last_step();
+  stagger.after_last_step();
   Residual::await(pipeline, c_steps);
-  turns.hand_over();
+  turn.pass();
   output.store_all_deferred();
   sum.wait();
-  Pipeline::release(previous_stage);
+  release_stage(previous_stage);
 }
 
 // The same for FP8 whose sums are promoted.
-__device__ __forceinline__ void multiply_in_slabs(Accumulator& sum, const Factors& factors,
-                                                  Pipeline& pipeline, const Turns& turns, StagedStore& output,
-                                                  int steps, int c_steps, int tile_warp) {
+__device__ __forceinline__ void multiply_in_slabs(Accumulator& sum, const Descriptors& descriptors,
+                                                  Pipeline& pipeline, const PingPong& turn,
+                                                  StagedStore& output, int steps, int c_steps,
+                                                  int tile_warp) {
   sum = {};
-  turns.wait();
+  turn.wait();
 #pragma unroll 1
   do {
     pipeline.wait_until_full();
-    multiply_and_promote(sum, factors, pipeline.stage(), tile_warp);
-    Pipeline::release(pipeline.stage());
+    multiply_and_promote(sum, descriptors, pipeline.stage(), tile_warp);
+    release_stage(pipeline.stage());
     output.store_one_deferred();
     pipeline.advance();
   } while (--steps > 0);
   Residual::await(pipeline, c_steps);
-  turns.hand_over();
+  turn.pass();
   output.store_all_deferred();
 }
 
@@ -159,37 +160,39 @@ __device__ __forceinline__ void consume(const GemmParams& params, const GemmMaps
   if (Config::store != kStoreDirect && warp == 2 && ptx::elect_one()) ptx::prefetch_map(&maps.d);
   __syncwarp();
   wait_for_set_up<kConsumersSetUp, 32 * kConsumerWarps>();
-  // Arriving at the cluster's barrier says that this block's inbox may be written.
-  if constexpr (kSplits && !kPlan.inbox_reuses_stages) ptx::cluster_arrive();
+  // Arriving at the cluster's barrier says that this block's reduction buffer may be written.
+  if constexpr (kSplits && !kPlan.reduction_reuses_stages) ptx::cluster_arrive();
 
   const int tile_warp = Config::turns ? warp % 4 : warp;
-  const Factors factors(tile_warp);
+  const Descriptors descriptors(tile_warp);
   Pipeline pipeline;
-  Turns turns(warp);
+  const PingPong turn(warp / 4);
+  bool owns_next_job = warp < 4;
   StagedStore output(params, maps, warp);
   wait_for_groups(params);
   Jobs().for_each(params, [&](Job job) {
-    if (!turns.takes_job()) return pipeline.skip(job.steps + Residual::steps(job));
+    owns_next_job = !owns_next_job;
+    if (Config::turns && owns_next_job) return pipeline.skip(job.steps + Residual::steps(job));
     Destination destination(params, job, kSplits ? 0 : tile_warp);
     Config::store == kStoreDirect ? destination.prepare() : StagedStore::prepare(job);
     wait_for_operands();
     const TileTerms terms(destination);
-    const Inbox inbox(destination, warp);
+    const ClusterReduction reduction(destination, warp);
 
     Accumulator sum;
     if constexpr (kPlan.partial_sums > 0) {
-      multiply_in_slabs(sum, factors, pipeline, turns, output, job.steps, Residual::steps(job), tile_warp);
+      multiply_in_slabs(sum, descriptors, pipeline, turn, output, job.steps, Residual::steps(job), tile_warp);
     } else {
       with_columns_for(job, [&]<int kColumns>() {
-        multiply<kColumns>(sum, factors, pipeline, turns, output, job.steps, Residual::steps(job));
+        multiply<kColumns>(sum, descriptors, pipeline, turn, output, job.steps, Residual::steps(job));
       });
     }
     if constexpr (kSplits) {
       __syncwarp();
-      if constexpr (kPlan.inbox_reuses_stages) ptx::cluster_arrive();
+      if constexpr (kPlan.reduction_reuses_stages) ptx::cluster_arrive();
       ptx::cluster_wait();
-      Inbox::send(sum, warp);
-      inbox.add_and_store(destination, warp);
+      ClusterReduction::send(sum, warp);
+      reduction.add_and_store(destination, warp);
     } else if (Tiles::kCutsTiles && job.slot >= 0) {
       store_part(sum, params, job, tile_warp);
     } else if constexpr (Config::store == kStoreDirect) {
@@ -198,7 +201,7 @@ __device__ __forceinline__ void consume(const GemmParams& params, const GemmMaps
       output.store(sum, destination, terms, job, pipeline);
     }
   });
-  turns.close();
+  if (owns_next_job) turn.wait();  // Takes the turn that the last job passed on.
   output.close();
 }
 
@@ -228,14 +231,14 @@ extern "C" __global__ void __launch_bounds__(kLaunch.threads, Config::blocks)
   }
 }
 
-// Each block finishes one quad of every consumer thread of a tile that was cut.
+// Each block finishes one fragment of every consumer thread of a tile that was cut.
 extern "C" __global__ void tilehound_finish(const __grid_constant__ GemmParams params) {
   if constexpr (Tiles::kCutsTiles) {
     if constexpr (Config::pdl != kNextAfterExit) {
       ptx::let_next_kernel_start();
       ptx::wait_for_previous_kernel();
     }
-    add_parts_and_store(params, blockIdx.x / kQuads, blockIdx.x % kQuads, threadIdx.x / 32);
+    add_parts_and_store(params, blockIdx.x / kFragments, blockIdx.x % kFragments, threadIdx.x / 32);
   }
 }
 

@@ -83,7 +83,8 @@ class Operand {
       if (i < kRows && step < job.steps && box.inner < (kKMajor ? params.k / kPacked : extent) &&
           outer < (kKMajor ? extent : params.k)) {
         const int line = kPairs ? outer / 8 % 2 * (params.n / 2) + outer / 16 * 8 + outer % 8 : outer;
-        const i64 index = (first + line * (kIsA ? params.lda : params.ldb)) / kPacked + box.inner;
+        const i64 shift = kPairs && outer / 8 % 2 == 1 ? params.up_shift : 0;
+        const i64 index = (first + shift + line * (kIsA ? params.lda : params.ldb)) / kPacked + box.inner;
         ptx::prefetch_line(static_cast<const u16*>(kIsA ? params.a : params.b) + index);
       }
     }

@@ -15,9 +15,9 @@ enum CSource { kCNone, kCEarly, kCLate, kCStaged };
 constexpr int kWarpgroupThreads = 128;
 constexpr int kProducerWarps = 2;  // One for A and one for B: a warp alone cannot keep up with small tiles.
 constexpr int kWgmmaRows = 64;
-constexpr int kSlabK = 64;      // Elements in one 128-byte swizzle span. FP8 counts in pairs, as does tile_k.
-constexpr int kEarlyQuads = 8;  // A thread may fetch all the terms of this many before its main loop.
-constexpr int kQuadBytes = 512;  // Four accumulators of each thread of a warp.
+constexpr int kSlabK = 64;  // Elements in one 128-byte swizzle span. FP8 counts in pairs, as does tile_k.
+constexpr int kEarlyFragments = 8;   // A thread may fetch all the terms of this many before its main loop.
+constexpr int kFragmentBytes = 512;  // Four accumulators of each thread of a warp.
 
 // The widest swizzle span, in elements, into which `extent` divides.
 constexpr int widest_span(int extent) { return extent % 64 == 0 ? 64 : extent % 32 == 0 ? 32 : 16; }
@@ -48,7 +48,7 @@ struct Plan {
   int rows = 0;
   int columns = 0;
   int row_blocks = 0;  // wgmmas that one consumer issues for each 16 of K.
-  int quads = 0;       // Groups of four accumulators in a thread.
+  int fragments = 0;   // Groups of four accumulators in a thread.
   int consumer_warps = 0;
   int tile_warps = 0;      // Those that work on one tile.
   int output_columns = 0;  // What is left of the columns once a gated pair is multiplied.
@@ -73,12 +73,12 @@ struct Plan {
   bool moves_registers = false;  // From the producer to the consumers, with setmaxnreg.
   int producer_registers = 0;    // What it then keeps.
 
-  // Shared memory, in bytes: the stages, then the staging buffers or the inbox, then block scales and the
-  // barriers.
+  // Shared memory, in bytes: the stages, then the staging buffers or the reduction buffer, then block scales
+  // and the barriers.
   int stage_bytes = 0;
   int chunk_bytes = 0;
-  int inbox_slots = 0;  // Quads that one block of a split tile adds up.
-  bool inbox_reuses_stages = false;
+  int reduction_slots = 0;  // Fragments that one block of a split tile adds up.
+  bool reduction_reuses_stages = false;
   int output_offset = 0;
   int scale_offset = 0;
   int barrier_offset = 0;
@@ -92,7 +92,7 @@ struct Plan {
         rows(knobs.swap ? knobs.tile_n : knobs.tile_m),
         columns(knobs.swap ? knobs.tile_m : knobs.tile_n),
         row_blocks(rows / (kWgmmaRows * (knobs.turns ? 1 : knobs.consumers))),
-        quads(row_blocks * columns / 8),
+        fragments(row_blocks * columns / 8),
         consumer_warps(4 * knobs.consumers),
         tile_warps(knobs.turns ? 4 : consumer_warps),
         output_columns(knobs.swap ? columns : kind.output_columns(columns)),
@@ -113,7 +113,7 @@ struct Plan {
   template <class Knobs>
   constexpr void plan_fusion(const Knobs& knobs, const GemmKind& kind) {
     if (kind.reads_c)
-      c_source = knobs.store != kStoreDirect ? kCStaged : quads <= kEarlyQuads ? kCEarly : kCLate;
+      c_source = knobs.store != kStoreDirect ? kCStaged : fragments <= kEarlyFragments ? kCEarly : kCLate;
     if (c_source == kCStaged) {
       const int fit = (a.bytes + b.bytes) / (tile_warps / 4 * 2 * chunk_rows * chunk_columns);
       c_chunks_in_stage = fit > 1 ? fit : 1;
@@ -126,7 +126,7 @@ struct Plan {
     }
     if (kind.scaling == Scaling::kBlock) {
       column_scales = 2 * ceil_div(knobs.tile_n, 64);
-      holds_scales = knobs.swap && 4 * quads + partial_sums * columns * 3 / 4 <= 168;
+      holds_scales = knobs.swap && 4 * fragments + partial_sums * columns * 3 / 4 <= 168;
       ++producer_warps;
     }
   }
@@ -140,22 +140,22 @@ struct Plan {
         (factors + int{kind.bias}) * (kind.gated() ? 2 : 1) + int{kind.formula.uses(Op::kColumnScale)};
     const int down = 2 * row_blocks * (knobs.swap ? of_column : of_row);
     const int across = ceil_div(output_columns, 32) * (knobs.swap ? of_row : of_column);
-    const int of_c = c_source == kCEarly    ? 4 * quads + 8
+    const int of_c = c_source == kCEarly    ? 4 * fragments + 8
                      : c_source == kCLate   ? 56
                      : c_source == kCStaged ? (knobs.parts > 1 ? 16 : 8)
                                             : 0;
     const bool computes = down + across + of_c > 0 || !kind.formula.empty();
     // A deferred tile's registers are free by then, and a large one has enough of them.
     const int precise = size_of(kind.out) == 4 && !kind.formula.empty() ? 16 : 0;  // For erf and tanh.
-    const int at_work = computes && (knobs.store != kStoreDeferred || quads < 32) ? 24 + precise : 0;
+    const int at_work = computes && (knobs.store != kStoreDeferred || fragments < 32) ? 24 + precise : 0;
     return down + across + of_c + at_work + (!kind.grouped ? 0 : knobs.store == kStoreStaged ? 24 : 8);
   }
 
   template <class Knobs>
   constexpr void budget_registers(const Knobs& knobs, const GemmKind& kind) {
-    const int deferred = knobs.store == kStoreDeferred ? kind.output_columns(2 * quads) : 0;
-    registers = 4 * quads + deferred + partial_sums * columns * (holds_scales ? 3 : 2) / 4 + column_scales +
-                32 + term_registers(knobs, kind);
+    const int deferred = knobs.store == kStoreDeferred ? kind.output_columns(2 * fragments) : 0;
+    registers = 4 * fragments + deferred + partial_sums * columns * (holds_scales ? 3 : 2) / 4 +
+                column_scales + 32 + term_registers(knobs, kind);
     // Each quarter of an SM has 512 registers for a lane, and takes every fourth warp.
     const int even_share = 512 / ceil_div((consumer_warps + producer_warps) * knobs.blocks, 4) / 8 * 8;
     moves_registers = registers > even_share - 8 && knobs.consumers > 1 && knobs.blocks == 1;
@@ -170,14 +170,15 @@ struct Plan {
   constexpr void lay_out_shared_memory(const Knobs& knobs) {
     stage_bytes = a.bytes + b.bytes;
     chunk_bytes = 2 * chunk_rows * chunk_columns;
-    inbox_slots = ceil_div(quads * consumer_warps, knobs.split_k);
+    reduction_slots = ceil_div(fragments * consumer_warps, knobs.split_k);
     const int all_stages = knobs.stages * stage_bytes;
-    const int inbox = knobs.split_k > 1 ? knobs.split_k * inbox_slots * kQuadBytes : 0;
+    const int reduction = knobs.split_k > 1 ? knobs.split_k * reduction_slots * kFragmentBytes : 0;
     const int staging = knobs.store == kStoreDirect ? 0 : 2 * knobs.consumers * chunk_bytes;
-    // A small inbox gets room of its own, which spares its blocks a cluster barrier after the main loop.
-    inbox_reuses_stages = inbox > 34 * 1024 && inbox <= all_stages;
-    output_offset = inbox_reuses_stages ? 0 : all_stages;
-    scale_offset = inbox_reuses_stages ? all_stages : all_stages + inbox + staging;
+    // A small reduction buffer gets room of its own, which spares its blocks a cluster barrier after the main
+    // loop.
+    reduction_reuses_stages = reduction > 34 * 1024 && reduction <= all_stages;
+    output_offset = reduction_reuses_stages ? 0 : all_stages;
+    scale_offset = reduction_reuses_stages ? all_stages : all_stages + reduction + staging;
     const int scales = column_scales > 0 ? knobs.tile_k / kSlabK * (knobs.tile_m + column_scales) : 0;
     barrier_offset = scale_offset + 4 * knobs.stages * scales;
     launch.shared_bytes = barrier_offset + 8 * (2 * knobs.stages + 1);
@@ -194,12 +195,15 @@ struct Plan {
     launch.cluster_n = knobs.cluster_n;
     launch.cluster_k = knobs.split_k;
     launch.band = knobs.band;
-    // An inbox is filled only once.
+    // A reduction buffer is filled only once.
     launch.blocks_per_sm = knobs.persistent && knobs.split_k == 1 ? knobs.blocks : 0;
-    launch.dependent_launch = knobs.pdl != kNextAfterExit;
+    // A kernel that lets the next one start at once must not itself start early: the next may be a
+    // stranger's, and read what the kernel two back wrote before its own wait.
+    launch.dependent_launch = knobs.pdl == kNextAfterWait || knobs.pdl == kNextAfterLoads;
+    launch.separate_halves = kind.gated() && !is_fp8(kind.in);
     launch.max_parts = knobs.parts;
     launch.finish_threads = knobs.parts > 1 ? 32 * tile_warps : 0;
-    launch.finish_blocks = knobs.parts > 1 ? quads : 0;
+    launch.finish_blocks = knobs.parts > 1 ? fragments : 0;
     launch.a_box = a.box;
     launch.b_box = b.box;
     launch.a_alignment = 16;

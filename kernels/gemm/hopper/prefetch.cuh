@@ -19,7 +19,7 @@ __device__ __forceinline__ void prefetch_first_steps(const GemmParams& params, c
   const OperandA a(params, maps, job);
   const OperandB b(params, maps, job);
   // With no kernel to wait for, the loads of the first lap are as early as a prefetch.
-  constexpr int kFirst = Config::pdl == kNextAfterExit ? Config::stages : 0;
+  constexpr int kFirst = kLaunch.dependent_launch ? 0 : Config::stages;
 #pragma unroll 1
   for (int step = kFirst; step < min(job.steps, Config::prefetch); ++step) {
     a.prefetch(job.first_step + step);

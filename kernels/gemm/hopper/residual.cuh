@@ -93,7 +93,7 @@ class Residual {
     // TMA will overwrite what ldmatrix has read.
     ptx::fence_for_async_reads();
     __syncwarp();
-    Pipeline::release(pipeline.stage());
+    release_stage(pipeline.stage());
     pipeline.advance();
   }
 };

@@ -8,12 +8,12 @@
 
 namespace tilehound::hopper {
 
-// Applies the epilogue to kCount quads from `first` on, and calls use(destination, i, values) for the i-th.
-// `c` is their chunk of a staged C.
+// Applies the epilogue to kCount fragments from `first` on, and calls use(destination, i, values) for the
+// i-th. `c` is their chunk of a staged C.
 template <int kCount, class Use>
-__device__ __forceinline__ void finish_quads(const Accumulator& sum, int first, const Destination& tile,
-                                             const TileTerms& tile_terms, Chunk& c, Use use) {
-  constexpr int kGroup = 4;  // Quads whose loads of C are in flight together.
+__device__ __forceinline__ void finish_fragments(const Accumulator& sum, int first, const Destination& tile,
+                                                 const TileTerms& tile_terms, Chunk& c, Use use) {
+  constexpr int kGroup = 4;  // Fragments whose loads of C are in flight together.
 #pragma unroll
   for (int group = 0; group < kCount; group += kGroup) {
     const Destination destination = Config::store == kStoreDirect ? tile.afresh() : tile;
@@ -21,10 +21,11 @@ __device__ __forceinline__ void finish_quads(const Accumulator& sum, int first, 
 #pragma unroll
     for (int i = group; i < group + kGroup; ++i) {
       if (i >= kCount) break;
-      QuadTerms terms = tile_terms.of_quad(first + i, destination);
+      FragmentTerms terms = tile_terms.of_fragment(first + i, destination);
 #pragma unroll
-      for (int j = 0; Residual::kStaged && j < kQuadValues; ++j) terms.c[j] = c.pair(i, j / 2) >> j % 2 * 16;
-      values[i - group] = destination.finish(terms, sum.quad(first + i));
+      for (int j = 0; Residual::kStaged && j < kFragmentValues; ++j)
+        terms.c[j] = c.pair(i, j / 2) >> j % 2 * 16;
+      values[i - group] = destination.finish(terms, sum.fragment(first + i));
     }
 #pragma unroll
     for (int i = group; i < group + kGroup; ++i) {
@@ -37,10 +38,10 @@ __device__ __forceinline__ void finish_quads(const Accumulator& sum, int first, 
 __device__ __forceinline__ void store_from_registers(const Accumulator& sum, const Destination& tile,
                                                      const TileTerms& terms) {
   Chunk unused;
-  finish_quads<kQuads>(sum, 0, tile, terms, unused,
-                       [](const Destination& destination, int quad, float4 values) {
-                         destination.store(place_of(0, quad), values);
-                       });
+  finish_fragments<kFragments>(sum, 0, tile, terms, unused,
+                               [](const Destination& destination, int fragment, float4 values) {
+                                 destination.store(place_of(0, fragment), values);
+                               });
 }
 
 // A consumer's rows leave in chunks of 64 rows, through two buffers that take turns. Deferred, the rounded
@@ -110,16 +111,17 @@ class StagedStore {
   // `values` comes with the chunk of C, if that is staged.
   __device__ __forceinline__ void round(Chunk& values, const Accumulator& sum, int chunk,
                                         const Destination& tile, const TileTerms& terms) const {
-    constexpr int kChunkQuads = 8 * Chunk::kGroups / kQuadValues;
-    const int first = chunk / Chunk::kInBlock * kBlockQuads + chunk % Chunk::kInBlock * kChunkQuads;
-    const auto keep = [&](const Destination&, int i, float4 quad) {
-      values.pair(i, 0) = ptx::narrow_pair<Config::kind.out>(quad.x, quad.y);
-      if constexpr (!kGated) values.pair(i, 1) = ptx::narrow_pair<Config::kind.out>(quad.z, quad.w);
+    constexpr int kChunkFragments = 8 * Chunk::kGroups / kFragmentValues;
+    const int first = chunk / Chunk::kInBlock * kBlockFragments + chunk % Chunk::kInBlock * kChunkFragments;
+    const auto keep = [&](const Destination&, int i, float4 fragment) {
+      values.pair(i, 0) = ptx::narrow_pair<Config::kind.out>(fragment.x, fragment.y);
+      if constexpr (!kGated) values.pair(i, 1) = ptx::narrow_pair<Config::kind.out>(fragment.z, fragment.w);
     };
     if (chunk % Chunk::kInBlock + 1 < Chunk::kInBlock) {
-      finish_quads<kChunkQuads>(sum, first, tile, terms, values, keep);
+      finish_fragments<kChunkFragments>(sum, first, tile, terms, values, keep);
     } else {
-      finish_quads<kBlockQuads - (Chunk::kInBlock - 1) * kChunkQuads>(sum, first, tile, terms, values, keep);
+      finish_fragments<kBlockFragments - (Chunk::kInBlock - 1) * kChunkFragments>(sum, first, tile, terms,
+                                                                                  values, keep);
     }
   }
 

@@ -15,30 +15,31 @@ class TileTerms {
   __device__ __forceinline__ explicit TileTerms(const Destination& tile) {
 #pragma unroll
     for (int i = 0; i < 2 * kPlan.row_blocks; ++i)
-      of_rows_[i] = tile.fetch_lines(place_of(0, i / 2 * kBlockQuads) + from_wgmma(i % 2 * 8, 0));
+      of_rows_[i] = tile.fetch_lines(place_of(0, i / 2 * kBlockFragments) + from_wgmma(i % 2 * 8, 0));
 #pragma unroll
     for (int i = 0; i < kLaps; ++i)
       of_columns_[i] = tile.fetch_lines(from_wgmma(0, 32 * i + lane_index() - own_column()));
     if constexpr (kPlan.c_source == kCEarly) {
 #pragma unroll
-      for (int quad = 0; quad < kQuads; ++quad) early_[quad] = tile.fetch(place_of(0, quad));
+      for (int fragment = 0; fragment < kFragments; ++fragment)
+        early_[fragment] = tile.fetch(place_of(0, fragment));
     }
   }
 
   // The whole warp calls this. A C that comes through the stages is left to the caller.
-  __device__ __forceinline__ QuadTerms of_quad(int quad, const Destination& tile) const {
-    QuadTerms terms{};
-    if constexpr (kPlan.c_source == kCEarly) terms = early_[quad];
-    if constexpr (kPlan.c_source == kCLate) terms = tile.fetch(place_of(0, quad));
-    const Place place = place_of(0, quad % kBlockQuads);
+  __device__ __forceinline__ FragmentTerms of_fragment(int fragment, const Destination& tile) const {
+    FragmentTerms terms{};
+    if constexpr (kPlan.c_source == kCEarly) terms = early_[fragment];
+    if constexpr (kPlan.c_source == kCLate) terms = tile.fetch(place_of(0, fragment));
+    const Place place = place_of(0, fragment % kBlockFragments);
     const int row = Config::swap ? place.n : place.m;
     const int column = Config::swap ? place.m : place.n;
 #pragma unroll
     for (int j = 0; j < 2; ++j) {
       const LineTerms across = from_lane(of_columns_[column / 32], column % 32 + own_column() + j);
 #pragma unroll
-      for (int i = j; i < kQuadValues; i += 2) {
-        const LineTerms& down = of_rows_[quad / kBlockQuads * 2 + row / 8 + i / 2];
+      for (int i = j; i < kFragmentValues; i += 2) {
+        const LineTerms& down = of_rows_[fragment / kBlockFragments * 2 + row / 8 + i / 2];
         terms.lines[i] =
             Config::swap ? LineTerms{across.row, down.column} : LineTerms{down.row, across.column};
       }
@@ -66,7 +67,7 @@ class TileTerms {
 
   LineTerms of_rows_[2 * kPlan.row_blocks];
   LineTerms of_columns_[kLaps];
-  QuadTerms early_[kPlan.c_source == kCEarly ? kQuads : 1];
+  FragmentTerms early_[kPlan.c_source == kCEarly ? kFragments : 1];
 };
 
 }  // namespace tilehound::hopper

@@ -86,7 +86,7 @@ __device__ __forceinline__ Pipeline make_pipeline(const GemmParams& params, cons
   const u16* b = static_cast<const u16*>(params.b) + job.batch * params.stride_b;
   return {
       LoaderA({a, params.lda, job.m, Config::kind.grouped ? job.group_end : params.m, k_begin, k_end}, rings),
-      LoaderB({b, params.ldb, job.n, params.n, k_begin, k_end}, rings + kPlan.a.bytes())};
+      LoaderB({b, params.ldb, job.n, params.n, k_begin, k_end, params.up_shift}, rings + kPlan.a.bytes())};
 }
 
 // What a warp multiplies for kFragment of K.

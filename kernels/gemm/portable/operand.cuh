@@ -45,6 +45,7 @@ struct Panel {
   int side_end;  // Of the matrix.
   int k_begin;
   int k_end;
+  i64 up_shift = 0;  // As in GemmParams.
 };
 
 // Fills the ring, step by step. The block's threads cover whole rows of a tile in each of several passes.
@@ -58,17 +59,19 @@ class Loader {
         k_left_(panel.k_end - panel.k_begin) {
     int side = panel.side_begin + (kOperand.k_major ? own_outer() : own_inner());
     side_left_ = panel.side_end - side;
+    const u16* matrix = panel.matrix;
     if constexpr (kOperand.run > 0) {
       constexpr int kRun = kOperand.run;
       const int half = panel.side_end / 2;
       const int column = side / (2 * kRun) * kRun + side % kRun;
+      matrix += side / kRun % 2 * panel.up_shift;
       side = side / kRun % 2 * half + column;
       side_left_ = half - column;
     }
     const int k = panel.k_begin + own_k();
     // A matrix of one row may have any stride, but even a copy that reads nothing needs an aligned address.
     ld_ = panel.ld & -i64{kOperand.load_bytes / 2};
-    source_ = panel.matrix + (kOperand.k_major ? side * ld_ + k : k * ld_ + side);
+    source_ = matrix + (kOperand.k_major ? side * ld_ + k : k * ld_ + side);
   }
 
   // Starts to load the next step, if there is one. With cp.async, the oldest stage must be free.

@@ -106,7 +106,8 @@ constexpr GemmLaunch make_launch(const Knobs& knobs, const GemmKind& kind) {
           .a_alignment = knobs.load_a,
           .b_alignment = knobs.load_b,
           .d_alignment = knobs.store * size_of(kind.out),
-          .n_multiple = kind.gated() ? 2 : knobs.store};
+          .n_multiple = kind.gated() ? 2 : knobs.store,
+          .separate_halves = kind.gated()};
 }
 
 }  // namespace tilehound::portable

@@ -42,8 +42,8 @@ TILEHOUND_RATE(lag_gain, 0.25)  // Share of the last store that a lag hides.
 TILEHOUND_RATE(formula, 4e-05)  // For each element of a tile that goes through a formula.
 TILEHOUND_RATE(unevenness, 0.3)  // Of trimmed tiles, among the blocks.
 TILEHOUND_RATE(tile_switch, 0.01872)
-TILEHOUND_RATE(inbox_latency, 0.07611)
-TILEHOUND_RATE(inbox_rate, 2.064e+04)
+TILEHOUND_RATE(reduction_latency, 0.07611)
+TILEHOUND_RATE(reduction_rate, 2.064e+04)
 TILEHOUND_RATE(finish_latency, 1.865)
 TILEHOUND_RATE(scratch_rate, 5.244e+06)
 TILEHOUND_RATE(power_per_l2_byte, 0.455)   // Tensor time lost to power, in FLOPs, for a byte from L2...

@@ -1,0 +1,70 @@
+// Activations that are within a few units in the last place of a kBits-wide output, over its whole range.
+// None is computed as 1 + tanh or 1 + erf, which cancel to nothing for negative arguments.
+#pragma once
+
+#include "ptx/math.cuh"
+
+namespace tilehound::common {
+
+template <int kBits>
+struct Activations;
+
+template <>
+struct Activations<16> {
+  static __device__ __forceinline__ float exp(float x) { return __expf(x); }
+  static __device__ __forceinline__ float sigmoid(float x) { return logistic(x, -kLog2E); }
+  static __device__ __forceinline__ float silu(float x) { return x * sigmoid(x); }
+
+  static __device__ __forceinline__ float gelu_tanh(float x) {
+    return x * logistic(x, fmaf(x * x, -0.0713548163F * kLog2E, -1.59576912F * kLog2E));
+  }
+
+  // relu(x) - |x| * Phi(-|x|). log2(Phi(-a)) is a minimax polynomial, which keeps Phi within 2^-11 up to a =
+  // 4 and 2^-9 from there on. It is taken of a / 4096, so that a subnormal Phi is not flushed to zero.
+  static __device__ __forceinline__ float gelu(float x) {
+    constexpr float kCoefficients[] = {-3.61227734e-7F * 0x1p84F, 1.98766924e-5F * 0x1p72F,
+                                       -4.57520802e-4F * 0x1p60F, 5.81328252e-3F * 0x1p48F,
+                                       -0.0460248062F * 0x1p36F,  -0.469628242F * 0x1p24F,
+                                       -1.14534817F * 0x1p12F,    -1.00050863F + 12};
+    const float a = __saturatef(fabsf(x) * 0x1p-12F);
+    float exponent = kCoefficients[0];
+#pragma unroll
+    for (int i = 1; i < 8; ++i) exponent = fmaf(exponent, a, kCoefficients[i]);
+    return fmaf(-a, ptx::exp2(exponent), ptx::maximum(x, 0.0F));
+  }
+
+ private:
+  static constexpr float kLog2E = 1.44269504F;
+
+  // 1 / (1 + 2^(x * slope)). Scaled by 2^-24, the denominator stays finite down to subnormal results.
+  static __device__ __forceinline__ float logistic(float x, float slope) {
+    return 0x1p-24F * ptx::reciprocal(0x1p-24F + ptx::exp2(fmaf(x, slope, -24.0F)));
+  }
+};
+
+template <>
+struct Activations<32> {
+  static __device__ __forceinline__ float exp(float x) { return expf(x); }
+  static __device__ __forceinline__ float sigmoid(float x) { return times_sigmoid(1.0F, x); }
+  static __device__ __forceinline__ float silu(float x) { return times_sigmoid(x, x); }
+  static __device__ __forceinline__ float gelu(float x) { return x * normcdff(x); }
+
+  // In the far tail the result is as sensitive to the cubic as an exponential, so its rounding is made up
+  // for.
+  static __device__ __forceinline__ float gelu_tanh(float x) {
+    const double bounded = fminf(fmaxf(x, -16.0F), 16.0F);
+    const double cubic = bounded * fma(bounded * bounded, 0.07135481627260025, 1.5957691216057308);
+    const auto rounded = static_cast<float>(cubic);
+    const float value = times_sigmoid(x, rounded);
+    return x < -1 ? fmaf(value, static_cast<float>(cubic - rounded), value) : value;
+  }
+
+ private:
+  // The exponential is taken in two halves, since the whole is subnormal before the product is.
+  static __device__ __forceinline__ float times_sigmoid(float factor, float x) {
+    const float half = expf(-0.5F * fabsf(x));
+    return ptx::divide(x < 0 ? factor * half * half : factor, fmaf(half, half, 1.0F));
+  }
+};
+
+}  // namespace tilehound::common
