@@ -49,7 +49,7 @@ Study prepare(const std::string& line, const gpu::Device& device, jit::CompilePo
   study.variations.push_back({to_string(first), pool.submit(study.problem->program(device, first))});
   while (words >> word) {
     const Config config = changed(first, word);
-    Variation variation{.changes = word, .failure = study.problem->objection(device, config)};
+    Variation variation{.changes = word, .failure = study.problem->cannot_implement({device}, config)};
     if (variation.failure.empty()) variation.cubin = pool.submit(study.problem->program(device, config));
     study.variations.push_back(variation);
   }

@@ -24,7 +24,7 @@ void launch_each(const std::string& line, Workbench& workbench) {
   trial->fill_operands(1);
   while (words >> word) {
     const jit::CubinPtr cubin = jit::compile(problem->program(workbench.device(), parse_config(word)));
-    if (const std::string reason = trial->objection(*cubin); !reason.empty())
+    if (const std::string reason = trial->cannot_run(*cubin); !reason.empty())
       fail(Cause::kBadInput, "{} cannot run {}: {}", word, problem->label(), reason);
     trial->call (*cubin)(0);
     workbench.synchronize();

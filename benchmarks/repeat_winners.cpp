@@ -73,7 +73,7 @@ int64_t count_deviations(const gemm::Kernel& kernel, Workbench& workbench, const
   auto* const device_sums = reinterpret_cast<u64*>(set + layout.bytes());
   layout.fill_inputs(set, 1);
   const GemmParams call = layout.call(set);
-  if (const char* reason = gemm::objection(kernel.description(), shape.kind, call))
+  if (const char* reason = gemm::cannot_run(kernel.description(), shape.kind, call))
     fail(Cause::kUnavailable, "a kernel refuses {}: {}", gemm::make_problem(shape)->label(), reason);
   const size_t d_bytes = layout[gemm::OperandLayout::kD].elements * size_of(shape.kind.out);
 

@@ -48,8 +48,8 @@ Chosen choose(const sources::Entry& entry, const Target& target, const std::vect
       note(formatted("{} has a winner only for {}; see --gpu", problem.label(), elsewhere->key.gpu));
     chosen.config = search::first_guesses(strategy, families, problem, target, 1).at(0).config;
   }
-  if (const std::string objection = objection_to(chosen.config, problem, target); !objection.empty()) {
-    fail(Cause::kBadInput, "{} cannot run it: {}", to_string(chosen.config), objection);
+  if (const std::string obstacle = problem.cannot_implement(target, chosen.config); !obstacle.empty()) {
+    fail(Cause::kBadInput, "{} cannot run it: {}", to_string(chosen.config), obstacle);
   }
   chosen.program = problem.program(target.device, chosen.config);
   return chosen;

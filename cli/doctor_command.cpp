@@ -8,9 +8,9 @@
 #include "gpu/driver.hpp"
 #include "inputs.hpp"
 #include "jit/compiler.hpp"
+#include "ops/attention/cudnn.hpp"
 #include "policy/policy.hpp"
 #include "vendor/cublas.hpp"
-#include "vendor/cudnn.hpp"
 
 namespace tilehound::cli {
 namespace {

@@ -63,7 +63,7 @@ Facts facts_of(const Chosen& chosen) {
               .limit_us = limit_us(problem, device),
               .limited_by_memory = problem.bytes() / device.sustained_bandwidth >
                                    problem.flops() / problem.relative_rate(device) / device.sustained_flops,
-              .predicted_us = guide.predict_us(problem, chosen.target, chosen.config)};
+              .predicted_us = problem.profile(chosen.target, chosen.config).predicted_us};
   facts.blocks_per_sm = blocks_that_fit(facts.footprint, facts.registers, device);
   facts.us = chosen.comparison ? chosen.comparison->us : facts.predicted_us;
   return facts;
@@ -161,7 +161,7 @@ double rung_us(const search::Report& report) {
 
 // The last step's meaning is its config.
 std::string rung_remark(const search::Rung& rung) {
-  if (!rung.step.objection.empty()) return "left out: " + rung.step.objection;
+  if (!rung.step.obstacle.empty()) return "left out: " + rung.step.obstacle;
   if (rung.report.status == search::Status::kFailed) return "failed: " + rung.report.reason;
   return rung.report.status == search::Status::kNotReached ? "not reached" : short_config(rung.step.meaning);
 }
@@ -203,8 +203,8 @@ Listing ladder_listing(const Chosen& chosen, const std::vector<search::Rung>& ru
     append(row, {{"predicted_us", known(report.predicted_us)},
                  {"limit_us", limit},
                  {"gain", known(gain)},
-                 {"status", rung.step.objection.empty() ? status_name(report.status) : "left_out"},
-                 {"reason", known(rung.step.objection + report.reason)}});
+                 {"status", rung.step.obstacle.empty() ? status_name(report.status) : "left_out"},
+                 {"reason", known(rung.step.obstacle + report.reason)}});
   }
   if (const Baseline* best = best_baseline(rungs.back().report.comparison)) {
     listing.summary.push_back(formatted("Beside the last step, the best baseline ({}) took {} us.",

@@ -189,7 +189,7 @@ std::vector<std::string> comparison_cells(const Comparison& comparison) {
 std::vector<const Operation*> operations_of(const std::vector<Report>& reports) {
   std::vector<const Operation*> operations;
   for (const Report& report : reports) {
-    const Operation* operation = &operation_of(*report.entry.problem);
+    const Operation* operation = &report.entry.problem->operation();
     if (std::ranges::count(operations, operation) == 0) operations.push_back(operation);
   }
   return operations;

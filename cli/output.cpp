@@ -168,7 +168,7 @@ Value known(double figure) { return figure == 0 ? Value{} : Value{figure}; }
 
 Value known(std::string text) { return text.empty() ? Value{} : Value{std::move(text)}; }
 
-Row fields_row(const std::vector<Problem::Field>& fields) {
+Row fields_row(const std::vector<Problem::Value>& fields) {
   Row row;
   for (const auto& [key, value] : fields) {
     row.emplace_back(key, std::visit([](const auto& held) { return Value{held}; }, value));
@@ -176,7 +176,7 @@ Row fields_row(const std::vector<Problem::Field>& fields) {
   return row;
 }
 
-std::string fields_text(const std::vector<Problem::Field>& fields) {
+std::string fields_text(const std::vector<Problem::Value>& fields) {
   std::vector<std::string> pairs;
   for (const auto& [key, value] : fields) {
     const std::string text = std::visit([](const auto& held) { return formatted("{}", held); }, value);

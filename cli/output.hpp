@@ -23,9 +23,9 @@ using Row = std::vector<std::pair<std::string, Value>>;
 Value known(double figure);
 Value known(std::string text);
 
-Row fields_row(const std::vector<Problem::Field>& fields);
+Row fields_row(const std::vector<Problem::Value>& fields);
 // "m=16,n=4096", without the fields that are empty.
-std::string fields_text(const std::vector<Problem::Field>& fields);
+std::string fields_text(const std::vector<Problem::Value>& fields);
 void append(Row& row, const Row& more);
 
 // The same results in both forms. The format decides which is printed.

@@ -42,7 +42,7 @@ Exit plan_command(const Arguments& arguments) {
     std::vector<Candidate> ranked;
     try {
       ranked = search::first_guesses(strategy, families, *entry.problem, target, arguments.top);
-      if (!ranked.empty() && entry.problem->breach(target, ranked[0].config) == kUnconstrainable)
+      if (!can_be_constrained(*entry.problem, target.objective))
         throw Error(Cause::kBadInput, kUnconstrainable);
     } catch (const Error& error) {
       note(formatted("{}: {}", entry.problem->label(), error.what()));

@@ -35,8 +35,8 @@ wgmma_register_shapes(text)
 embed("ptx/wgmma_register_shapes.cuh" "${text}")
 
 file(WRITE "${OUTPUT}" "#include \"jit/program.hpp\"
-const std::map<std::string, std::string, std::less<>>& tilehound::jit::embedded_files() {
-  static const std::map<std::string, std::string, std::less<>> files = [] {
+std::map<std::string, std::string, std::less<>>& tilehound::jit::embedded_files() {
+  static std::map<std::string, std::string, std::less<>> files = [] {
     const char* const table[][2] = {
 ${entries}    };
     std::map<std::string, std::string, std::less<>> result;

@@ -39,7 +39,7 @@ struct BlasCall {
   const BlasGemm& gemm;
   cublasGemmAlgo_t algorithm;
 
-  std::optional<Signature> signature() const { return signature_of(blas, handle, gemm, algorithm); }
+  std::optional<CallKey> key() const { return key_of(blas, handle, gemm, algorithm); }
   Translation translation() const {
     return translate(blas, handle, gemm, algorithm, server().workspace(handle));
   }
@@ -50,7 +50,7 @@ struct LtCall {
   cublasLtHandle_t handle;
   const LtGemm& gemm;
 
-  std::optional<Signature> signature() const { return signature_of(lt, handle, gemm); }
+  std::optional<CallKey> key() const { return key_of(lt, handle, gemm); }
   Translation translation() const { return handle != nullptr ? translate(lt, gemm) : Fate::kDegenerate; }
 };
 
@@ -59,8 +59,8 @@ cublasStatus_t serve_or_pass_on(const Call& call, Function original, Arguments..
   if (original == nullptr) return CUBLAS_STATUS_NOT_INITIALIZED;
   if (inside_gemm) return original(arguments...);
   inside_gemm = true;
-  const std::optional<Signature> signature = call.signature();
-  const bool served = !server().declines(signature) && server().serve(call.translation(), signature);
+  const std::optional<CallKey> key = call.key();
+  const bool served = !server().declines(key) && server().serve(call.translation(), key);
   const cublasStatus_t status = served ? CUBLAS_STATUS_SUCCESS : original(arguments...);
   inside_gemm = false;
   return status;
@@ -137,8 +137,19 @@ TILEHOUND_REPLACEMENT cublasLtMatmul(cublasLtHandle_t handle, cublasLtMatmulDesc
                                      cublasLtMatrixLayout_t d_layout, const cublasLtMatmulAlgo_t* algorithm,
                                      void* workspace, size_t workspace_bytes, cudaStream_t stream) {
   const Lt lt = lt_of(TILEHOUND_CALLER);
-  const LtGemm gemm{operation, alpha, a,        a_layout, b,        b_layout,
-                    beta,      c,     c_layout, d,        d_layout, {workspace, workspace_bytes},
+  const LtGemm gemm{operation,
+                    alpha,
+                    a,
+                    a_layout,
+                    b,
+                    b_layout,
+                    beta,
+                    c,
+                    c_layout,
+                    d,
+                    d_layout,
+                    algorithm,
+                    {workspace, workspace_bytes},
                     stream};
   return serve_or_pass_on(LtCall{lt, handle, gemm}, lt.cublasLtMatmul, handle, operation, alpha, a, a_layout,
                           b, b_layout, beta, c, c_layout, d, d_layout, algorithm, workspace, workspace_bytes,

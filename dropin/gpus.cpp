@@ -5,40 +5,12 @@
 
 #include "gpu/driver.hpp"
 
-#define TILEHOUND_CONTEXT_ENTRIES(X) X(cuCtxGetId) X(cuCtxGetDevice) X(cuDevicePrimaryCtxGetState)
-
 namespace tilehound::dropin {
 namespace {
 
 // What cuBLAS recommends for itself on Hopper. At most 256 MiB in all.
 constexpr size_t kOwnWorkspaceBytes = size_t{32} << 20;
 constexpr size_t kMaxOwnWorkspaces = 8;
-
-struct ContextApi {
-  TILEHOUND_CONTEXT_ENTRIES(TILEHOUND_DECLARE_ENTRY)
-};
-
-const ContextApi& context_api() {
-  static const ContextApi api = [] {
-    const SharedLibrary library({"libcuda.so.1"}, "running kernels needs an NVIDIA GPU and its driver");
-    ContextApi table;
-    TILEHOUND_CONTEXT_ENTRIES(TILEHOUND_LOAD_ENTRY)
-    return table;
-  }();
-  return api;
-}
-
-// Without this, setting up would break a capture that is under way on another stream.
-class BesideCaptures {
- public:
-  BesideCaptures() { gpu::driver().cuThreadExchangeStreamCaptureMode(&mode_); }
-  BesideCaptures(const BesideCaptures&) = delete;
-  BesideCaptures& operator=(const BesideCaptures&) = delete;
-  ~BesideCaptures() { gpu::driver().cuThreadExchangeStreamCaptureMode(&mode_); }
-
- private:
-  CUstreamCaptureMode mode_ = CU_STREAM_CAPTURE_MODE_RELAXED;
-};
 
 bool is_capturing(CUstream stream) {
   CUstreamCaptureStatus status = CU_STREAM_CAPTURE_STATUS_NONE;
@@ -53,30 +25,15 @@ std::optional<int> current_gpu() {
   unsigned flags = 0;
   int active = 0;
   gpu::check(gpu::driver().cuCtxGetCurrent(&current), "asking for the current context");
-  gpu::check(context_api().cuCtxGetDevice(&device), "asking for the current GPU");
-  gpu::check(context_api().cuDevicePrimaryCtxGetState(device, &flags, &active), "asking for the GPU's state");
+  gpu::check(gpu::driver().cuCtxGetDevice(&device), "asking for the current GPU");
+  gpu::check(gpu::driver().cuDevicePrimaryCtxGetState(device, &flags, &active), "asking for the GPU's state");
   int ordinal = 0;
   while (gpu::device_handle(ordinal) != device) ++ordinal;
   if (active == 0 || gpu::Context(ordinal).get() != current) return std::nullopt;
   return ordinal;
 }
 
-bool any_algorithm(const vendor::Algorithm&) { return true; }
-
-bool keeps_partial_sums_exact(const vendor::Algorithm& algorithm) {
-  // The library that the runtime took the algorithm to.
-  static const auto get = reinterpret_cast<decltype(&cublasLtMatmulAlgoConfigGetAttribute)>(
-      SharedLibrary({"libcublasLt.so.13", "libcublasLt.so.12"}, "install cuBLAS")
-          .symbol("cublasLtMatmulAlgoConfigGetAttribute"));
-  const auto algo = std::bit_cast<cublasLtMatmulAlgo_t>(algorithm);
-  uint32_t scheme = 0;
-  size_t written = 0;
-  return get(&algo, CUBLASLT_ALGO_CONFIG_REDUCTION_SCHEME, &scheme, sizeof scheme, &written) ==
-             CUBLAS_STATUS_SUCCESS &&
-         (scheme == CUBLASLT_REDUCTION_SCHEME_NONE || scheme == CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE);
-}
-
-Fate fate_of(const runtime::Choice<runtime::Gemm>& choice) {
+Fate fate_of(const runtime::Choice& choice) {
   if (choice.source == runtime::Source::kWinner) return Fate::kWinner;
   if (choice.source == runtime::Source::kRange) return Fate::kRange;
   if (choice.source == runtime::Source::kCublasLt) return Fate::kLtAlgorithm;
@@ -91,6 +48,7 @@ Fate fate_of(const runtime::Choice<runtime::Gemm>& choice) {
     case runtime::Miss::kScratch:
       return Fate::kWorkspace;
     case runtime::Miss::kNone:
+    case runtime::Miss::kSlower:
       break;
   }
   return Fate::kCublasFaster;
@@ -105,23 +63,22 @@ int tighter(int sms, int other_sms) {
 
 Fate Gpus::serve(const Request& request) {
   ContextId context;
-  if (context_api().cuCtxGetId(nullptr, &context.value) != CUDA_SUCCESS) return Fate::kContext;
+  if (gpu::driver().cuCtxGetId(nullptr, &context.value) != CUDA_SUCCESS) return Fate::kContext;
   const EngineKey key{context, tighter(options_.constraints.sms, request.sm_target)};
   const Opened* known = engines_.find(key);
   const auto [engine, refusal] = known != nullptr ? *known : open(key, request.stream);
   if (engine == nullptr) return refusal;
-  if (options_.constraints.any()) return fate_of(engine->gemm(request.call, request.stream));
+  const runtime::Scope scope =
+      options_.constraints.any() ? runtime::Scope::kAnyKernel : runtime::Scope::kTunedOnly;
 
-  const auto allowed = request.may_round_partial_sums ? any_algorithm : keeps_partial_sums_exact;
-  const Fate fate = fate_of(engine->gemm_if_tuned(request.call, request.stream, allowed));
+  const Fate fate = fate_of(engine->launch(request.call, request.stream, scope));
   // A graph may run on any stream, so it cannot share a stream's workspace.
   if (fate != Fate::kWorkspace || !request.may_allocate || is_capturing(request.stream)) return fate;
 
-  runtime::Call call = request.call;
-  call.params.scratch = static_cast<float*>(own_workspace(context, request.stream));
-  if (call.params.scratch == nullptr) return fate;
-  call.scratch_bytes = kOwnWorkspaceBytes;
-  return fate_of(engine->gemm_if_tuned(call, request.stream, allowed));
+  gemm::GemmCall call = request.call;
+  call.scratch = {own_workspace(context, request.stream), kOwnWorkspaceBytes};
+  if (call.scratch.memory == nullptr) return fate;
+  return fate_of(engine->launch(call, request.stream, scope));
 }
 
 Gpus::Opened Gpus::open(EngineKey key, CUstream stream) {
@@ -136,7 +93,7 @@ Gpus::Opened Gpus::open(EngineKey key, CUstream stream) {
   ++opened_;
   Opened opened;
   try {
-    const BesideCaptures relaxed;
+    const gpu::RelaxedCapture relaxed;
     if (const std::optional<int> ordinal = current_gpu()) {
       options.gpu = *ordinal;
       opened.engine = new runtime::Engine(options);
@@ -155,7 +112,7 @@ void* Gpus::own_workspace(ContextId context, CUstream stream) {
   const std::tuple key(context.value, stream, std::this_thread::get_id());
   if (const auto place = workspaces_.find(key); place != workspaces_.end()) return place->second;
   if (workspaces_.size() == kMaxOwnWorkspaces) return nullptr;
-  const BesideCaptures relaxed;
+  const gpu::RelaxedCapture relaxed;
   CUdeviceptr memory = 0;
   if (gpu::driver().cuMemAlloc(&memory, kOwnWorkspaceBytes) != CUDA_SUCCESS) memory = 0;
   return workspaces_[key] = reinterpret_cast<void*>(memory);

@@ -5,8 +5,8 @@
 #include <mutex>
 #include <thread>
 
+#include "base/append_only_map.hpp"
 #include "dropin/translate.hpp"
-#include "runtime/append_only_map.hpp"
 #include "runtime/engine.hpp"
 
 namespace tilehound::dropin {
@@ -48,7 +48,7 @@ class Gpus {
   static constexpr size_t kMaxEngines = 1024;
 
   const runtime::Options options_;
-  runtime::AppendOnlyMap<EngineKey, Opened> engines_{kMaxEngines};
+  AppendOnlyMap<EngineKey, Opened> engines_{kMaxEngines};
   std::mutex opening_;
   size_t opened_ = 0;
   std::mutex allocating_;

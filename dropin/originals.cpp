@@ -5,7 +5,7 @@
 
 #include <cstring>
 
-#include "runtime/append_only_map.hpp"
+#include "base/append_only_map.hpp"
 
 namespace tilehound::dropin {
 namespace {
@@ -70,7 +70,7 @@ struct Original {
 template <class Table>
 Table remembered(const void* caller, const char* landmark, Table (*load)(Original library)) {
   // Never destroyed, because other libraries call cuBLAS while the process exits.
-  static auto& tables = *new runtime::AppendOnlyMap<Caller, Table>(kMaxCallers);
+  static auto& tables = *new AppendOnlyMap<Caller, Table>(kMaxCallers);
   if (const Table* known = tables.find({caller})) return *known;
   const Original library{open_original(caller, landmark)};
   const Table table = load(library);

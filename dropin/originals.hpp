@@ -10,7 +10,8 @@
   X(cublasHgemm) X(cublasSetStream_v2) X(cublasSetWorkspace_v2) X(cublasDestroy_v2) \
   X(cublasGetStream_v2) X(cublasGetPointerMode_v2) X(cublasGetMathMode) X(cublasGetSmCountTarget)
 #define TILEHOUND_ORIGINAL_LT(X) \
-  X(cublasLtMatmul) X(cublasLtMatmulDescGetAttribute) X(cublasLtMatrixLayoutGetAttribute)
+  X(cublasLtMatmul) X(cublasLtMatmulDescGetAttribute) X(cublasLtMatrixLayoutGetAttribute) \
+  X(cublasLtMatmulAlgoConfigGetAttribute)
 // clang-format on
 
 namespace tilehound::dropin {

@@ -42,7 +42,7 @@ void Recorder::count(const gemm::Shape& shape) {
   const std::lock_guard lock(mutex_);
   if (failed_) return;
   const auto [place, is_new] =
-      rows_.try_emplace({shape.m, shape.n, shape.k, shape.batch, runtime::code_of(shape.kind)});
+      rows_.try_emplace({shape.m, shape.n, shape.k, shape.batch, gemm::hash_of_kind(shape.kind)});
   Row& row = place->second;
   if (is_new) {
     row = append_row(shape);

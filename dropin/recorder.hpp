@@ -37,7 +37,7 @@ class Recorder {
   std::mutex mutex_;
   int file_ = -1;
   bool failed_ = false;
-  std::map<std::tuple<int64_t, int64_t, int64_t, int64_t, int>, Row> rows_;
+  std::map<std::tuple<int64_t, int64_t, int64_t, int64_t, uint64_t>, Row> rows_;
 };
 
 }  // namespace tilehound::dropin

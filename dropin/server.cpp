@@ -39,20 +39,20 @@ Server::Server() : warnings_(say, nullptr) {
   }
 }
 
-bool Server::declines(const std::optional<Signature>& signature) {
-  const Fate* fate = signature ? declined_.find(*signature) : nullptr;
+bool Server::declines(const std::optional<CallKey>& key) {
+  const Fate* fate = key ? declined_.find(*key) : nullptr;
   if (fate != nullptr) tally_.count(*fate);
   return fate != nullptr;
 }
 
-bool Server::serve(const Translation& translation, const std::optional<Signature>& signature) {
+bool Server::serve(const Translation& translation, const std::optional<CallKey>& key) {
   const Request* request = std::get_if<Request>(&translation);
   const Fate fate = request != nullptr ? fate_of(*request) : std::get<Fate>(translation);
   tally_.count(fate);
   if (!is_served(fate)) {
     // A process reads the winners once, so these fates last. The recorder must see every call.
     const bool lasts = fate == Fate::kUntuned || fate == Fate::kOutOfRange || fate == Fate::kSmTarget;
-    if (lasts && signature && !recorder_) declined_.insert(*signature, fate);
+    if (lasts && key && !recorder_) declined_.insert(*key, fate);
     if (constraints_.any() && fate != Fate::kDegenerate && !escaped_.exchange(true)) {
       say(formatted("cuBLAS runs some calls, and does not keep the constraints ({})", describe(constraints_))
               .c_str());

@@ -14,11 +14,11 @@ class Server {
   // Takes its settings from the environment, and opens nothing yet.
   Server();
 
-  // Whether an earlier call with this signature had no winner. If so, this one has been counted.
-  bool declines(const std::optional<Signature>& signature);
+  // Whether an earlier call with this key had no winner. If so, this one has been counted.
+  bool declines(const std::optional<CallKey>& key);
 
   // Records and counts the call. False if it is still cuBLAS's to run.
-  bool serve(const Translation& translation, const std::optional<Signature>& signature);
+  bool serve(const Translation& translation, const std::optional<CallKey>& key);
 
   // cuBLAS has no function that tells a handle's workspace, so the drop-in follows those that change it.
   void set_workspace(cublasHandle_t handle, const std::optional<vendor::Workspace>& workspace);
@@ -30,11 +30,11 @@ class Server {
  private:
   Fate fate_of(const Request& request);
 
-  static constexpr size_t kMaxDeclined = 16384;  // Beyond it, new signatures are translated every time.
+  static constexpr size_t kMaxDeclined = 16384;  // Beyond it, new keys are translated every time.
 
   runtime::Warnings warnings_;
   Tally tally_;
-  runtime::AppendOnlyMap<Signature, Fate> declined_{kMaxDeclined};
+  AppendOnlyMap<CallKey, Fate> declined_{kMaxDeclined};
   std::optional<Recorder> recorder_;
   Constraints constraints_;
   std::optional<Gpus> gpus_;  // Nothing without a database or constraints.

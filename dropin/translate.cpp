@@ -48,7 +48,8 @@ int32_t own_layout(const BlasGemm& gemm) {
 }
 
 // A column-major D is the row-major transpose of D, so A changes places with B, and M with N.
-Translation complete(Request request, const BlasGemm& gemm, vendor::Workspace workspace) {
+Translation complete(Request request, const BlasGemm& gemm, vendor::Workspace workspace,
+                     bool whole_k = false) {
   if (gemm.compute == CUBLAS_COMPUTE_16F_PEDANTIC || gemm.compute == CUBLAS_COMPUTE_32F_PEDANTIC) {
     return Fate::kPedantic;
   }
@@ -79,10 +80,11 @@ Translation complete(Request request, const BlasGemm& gemm, vendor::Workspace wo
                                  .stride_c = gemm.c.stride,
                                  .stride_d = gemm.d.stride,
                                  .scratch = workspace.memory,
-                                 .scratch_bytes = workspace.memory != nullptr ? workspace.bytes : 0};
+                                 .scratch_bytes = workspace.memory != nullptr ? workspace.bytes : 0,
+                                 .batch_invariant = int32_t{whole_k}};
   if (args.alpha == 0) return Fate::kDegenerate;
   try {
-    request.call = runtime::read_call(&args, runtime::Purpose::kLaunch);
+    request.call = gemm::GemmCall(&args, Purpose::kLaunch);
   } catch (const Error&) {
     return Fate::kDegenerate;  // Whether it is an error is for cuBLAS to say.
   }
@@ -180,26 +182,33 @@ bool read_epilogue(OperationAttributes& operation, BlasGemm& gemm) {
          (gemm.batch == 1 || operation.get<int64_t>(CUBLASLT_MATMUL_DESC_BIAS_BATCH_STRIDE) == 0);
 }
 
+// An algorithm without a reduction is how a program asks that K be left whole.
+bool leaves_k_whole(const Lt& lt, const cublasLtMatmulAlgo_t* algorithm) {
+  if (algorithm == nullptr) return false;
+  Attributes config(lt.cublasLtMatmulAlgoConfigGetAttribute, algorithm);
+  return config.get<uint32_t>(CUBLASLT_ALGO_CONFIG_REDUCTION_SCHEME) == CUBLASLT_REDUCTION_SCHEME_NONE;
+}
+
 template <class Getter, class T>
 bool ask(cublasHandle_t handle, Getter getter, T& value) {
   return handle != nullptr && getter != nullptr && getter(handle, &value) == CUBLAS_STATUS_SUCCESS;
 }
 
 template <class... Fields>
-Signature make_signature(const void* handle, Fields... fields) {
+CallKey make_key(const void* handle, Fields... fields) {
   return {handle, {static_cast<int32_t>(fields)...}};
 }
 
 }  // namespace
 
-size_t Signature::hash() const {
+size_t CallKey::hash() const {
   auto hash = reinterpret_cast<uintptr_t>(handle);
   for (const int32_t field : fields) hash = hash * 31 + static_cast<uint32_t>(field);
   return hash * 0x9E3779B97F4A7C15 >> 32;
 }
 
-std::optional<Signature> signature_of(const Blas& blas, cublasHandle_t handle, const BlasGemm& gemm,
-                                      cublasGemmAlgo_t algorithm) {
+std::optional<CallKey> key_of(const Blas& blas, cublasHandle_t handle, const BlasGemm& gemm,
+                              cublasGemmAlgo_t algorithm) {
   cublasPointerMode_t pointer_mode{};
   cublasMath_t math{};
   int sm_target = 0;
@@ -208,12 +217,12 @@ std::optional<Signature> signature_of(const Blas& blas, cublasHandle_t handle, c
       !has_known_types(gemm) || !is_valid_product(gemm)) {
     return std::nullopt;
   }
-  return make_signature(handle, gemm.m, gemm.n, gemm.k, gemm.batch, gemm.transa, gemm.transb, gemm.a.type,
-                        gemm.d.type, gemm.compute, read_scalar(gemm.beta, gemm.compute) != 0, sm_target, math,
-                        algorithm);
+  return make_key(handle, gemm.m, gemm.n, gemm.k, gemm.batch, gemm.transa, gemm.transb, gemm.a.type,
+                  gemm.d.type, gemm.compute, read_scalar(gemm.beta, gemm.compute) != 0, sm_target, math,
+                  algorithm);
 }
 
-std::optional<Signature> signature_of(const Lt& lt, cublasLtHandle_t handle, const LtGemm& gemm) {
+std::optional<CallKey> key_of(const Lt& lt, cublasLtHandle_t handle, const LtGemm& gemm) {
   OperationAttributes operation(lt.cublasLtMatmulDescGetAttribute, gemm.operation);
   Attributes a(lt.cublasLtMatrixLayoutGetAttribute, gemm.a_layout);
   Attributes d(lt.cublasLtMatrixLayoutGetAttribute, gemm.d_layout);
@@ -223,7 +232,7 @@ std::optional<Signature> signature_of(const Lt& lt, cublasLtHandle_t handle, con
     return std::nullopt;
   }
   constexpr int kOfLt = -1;  // No M of the other kind of call, whose handle may be the same.
-  return make_signature(
+  return make_key(
       handle, kOfLt, a.get<int64_t>(CUBLASLT_MATRIX_LAYOUT_ROWS), a.get<int64_t>(CUBLASLT_MATRIX_LAYOUT_COLS),
       d.get<int64_t>(CUBLASLT_MATRIX_LAYOUT_COLS), d.get<int32_t>(CUBLASLT_MATRIX_LAYOUT_BATCH_COUNT),
       operation.get<int32_t>(CUBLASLT_MATMUL_DESC_TRANSA),
@@ -249,7 +258,6 @@ Translation translate(const Blas& blas, cublasHandle_t handle, const BlasGemm& g
   if ((math & ~kNoRounding) == CUBLAS_PEDANTIC_MATH) return Fate::kPedantic;
   if (pointer_mode != CUBLAS_POINTER_MODE_HOST) return Fate::kPointerMode;
   if (algorithm != CUBLAS_GEMM_DEFAULT && algorithm != CUBLAS_GEMM_DEFAULT_TENSOR_OP) return Fate::kFeature;
-  request.may_round_partial_sums = (math & kNoRounding) == 0;
   return complete(request, gemm, workspace.value_or(vendor::Workspace{}));
 }
 
@@ -288,9 +296,8 @@ Translation translate(const Lt& lt, const LtGemm& given) {
   if (!a.is(gemm.m, gemm.k, gemm.transa) || !b.is(gemm.k, gemm.n, gemm.transb) || !c.is(gemm.m, gemm.n)) {
     return Fate::kDegenerate;
   }
-  // Whether the program allows rounded partial sums is in a preference that this call does not show.
-  return complete({.stream = given.stream, .sm_target = sm_target, .may_round_partial_sums = false}, gemm,
-                  given.workspace);
+  return complete({.stream = given.stream, .sm_target = sm_target}, gemm, given.workspace,
+                  leaves_k_whole(lt, given.algorithm));
 }
 
 }  // namespace tilehound::dropin

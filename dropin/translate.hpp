@@ -7,7 +7,7 @@
 
 #include "dropin/originals.hpp"
 #include "dropin/tally.hpp"
-#include "runtime/arguments.hpp"
+#include "ops/gemm/call.hpp"
 #include "vendor/cublas.hpp"
 
 namespace tilehound::dropin {
@@ -48,17 +48,17 @@ struct LtGemm {
   cublasLtMatrixLayout_t c_layout;
   void* d;
   cublasLtMatrixLayout_t d_layout;
+  const cublasLtMatmulAlgo_t* algorithm;
   vendor::Workspace workspace;
   CUstream stream;
 };
 
 // A call that is fully understood, and has a product to compute.
 struct Request {
-  runtime::Call call;
+  gemm::GemmCall call;
   CUstream stream = nullptr;
-  int sm_target = 0;                    // The program's own; 0 for none.
-  bool may_allocate = false;            // The program leaves the workspace to the library.
-  bool may_round_partial_sums = false;  // To the output's type, between the parts of a split K.
+  int sm_target = 0;          // The program's own; 0 for none.
+  bool may_allocate = false;  // The program leaves the workspace to the library.
 };
 
 // Or else why the call is cuBLAS's.
@@ -70,18 +70,18 @@ Translation translate(const Blas& blas, cublasHandle_t handle, const BlasGemm& g
 Translation translate(const Lt& lt, const LtGemm& gemm);
 
 // What decides whether a call has been tuned, which is much quicker to read than the whole call. Calls with
-// one signature may differ in other ways, so it is only ever a reason to leave a call to cuBLAS.
-struct Signature {
+// one key may differ in other ways, so it is only ever a reason to leave a call to cuBLAS.
+struct CallKey {
   const void* handle = nullptr;  // It stands for its GPU.
   std::array<int32_t, 14> fields{};
 
-  bool operator==(const Signature&) const = default;
+  bool operator==(const CallKey&) const = default;
   size_t hash() const;
 };
 
 // Nothing if the call cannot be read.
-std::optional<Signature> signature_of(const Blas& blas, cublasHandle_t handle, const BlasGemm& gemm,
-                                      cublasGemmAlgo_t algorithm);
-std::optional<Signature> signature_of(const Lt& lt, cublasLtHandle_t handle, const LtGemm& gemm);
+std::optional<CallKey> key_of(const Blas& blas, cublasHandle_t handle, const BlasGemm& gemm,
+                              cublasGemmAlgo_t algorithm);
+std::optional<CallKey> key_of(const Lt& lt, cublasLtHandle_t handle, const LtGemm& gemm);
 
 }  // namespace tilehound::dropin

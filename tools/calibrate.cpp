@@ -48,7 +48,7 @@ std::vector<Group> groups_of(const search::Table& table) {
     Group group{{*shape, {}, sheet.target.device, mode}, {}};
     for (const search::Timing& timing : sheet.timings) {
       if (timing.us == 0 || timing.config.family->name != "hopper") continue;
-      const auto knobs = gemm::knobs_of<Knobs>(timing.config);
+      const auto knobs = knobs_of<Knobs>(timing.config);
       group.samples.push_back({knobs, Plan(knobs, shape->kind), timing.us});
     }
     std::ranges::sort(group.samples, {}, &Sample::us);

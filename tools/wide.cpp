@@ -173,7 +173,7 @@ class SheetSearch {
     for (const Timing& timing : sheet.timings) history_.record(timing.config, verdict_of(timing.us));
     const auto request = [&](const Config& config, Origin origin, double priority) {
       if (history_.has(config) || std::ranges::count(requests_, config, &Request::config) > 0) return;
-      if (!objection_to(config, *sheet.problem, sheet.target).empty()) return;
+      if (!sheet.problem->cannot_implement(sheet.target, config).empty()) return;
       requests_.push_back({config, origin, priority, &compiler.kernel_for(sheet, config)});
     };
     double place = 0;

@@ -22,7 +22,7 @@ enum {
 };
 
 /* O = softmax(scale * Q @ K^T, over the visible keys) @ V, for each head of each sequence. A query that sees
- * no key gives zeros.
+ * no key gives zeros, and a key that no query sees has no effect.
  *
  * Pointers are to device memory. Q, K, V and O, and their strides, are aligned to 16 bytes. The strides of Q,
  * K and V may be 0. Nothing may overlap O or the log-sum-exp. If batch, heads or queries is 0, nothing is
@@ -34,7 +34,7 @@ typedef struct tilehound_attention_args {
   int64_t batch;
   int64_t heads;
   int64_t kv_heads; /* Divides heads. Head h of Q uses head h / (heads / kv_heads) of K and V. */
-  int64_t queries;  /* Of each sequence; with variable lengths, no sequence has more. */
+  int64_t queries;  /* Of each sequence. With variable lengths, the most that one has, as a hint for speed. */
   int64_t keys;     /* The same. At least 1. */
   const void* q;
   tilehound_strides q_strides;

@@ -43,7 +43,9 @@ TILEHOUND_API const char* tilehound_last_error(void);
 
 /* ---- Contexts ---- */
 
-/* The kernels for one GPU. They run in its primary context, the one that the CUDA runtime uses. */
+/* The kernels for one GPU. A call runs in its stream's CUDA context, a green one too, and so within that
+ * context's SMs. The default stream is the current context's, or if that is not on this GPU, the primary
+ * one's. */
 typedef struct tilehound_context tilehound_context;
 
 /* Whose winner is preferred where a problem was tuned in several timing modes. */
@@ -57,7 +59,7 @@ enum {
   TILEHOUND_COMPILE_OFF = 3         /* A stored kernel stands in. NVRTC is never loaded. */
 };
 
-/* Whether cuBLASLt runs the problems on which tuning found it faster. */
+/* Whether cuBLASLt runs the problems on which tuning found it faster, with an algorithm that sums in fp32. */
 enum {
   TILEHOUND_CUBLASLT_DEFAULT = 0, /* OFF for a pack, and otherwise ON. */
   TILEHOUND_CUBLASLT_ON = 1,
@@ -66,6 +68,8 @@ enum {
 
 /* Called on any thread, one warning at a time. It must not call tilehound. */
 typedef void (*tilehound_warning_callback)(const char* message, void* user_data);
+
+enum { TILEHOUND_MAX_SMS = 4096 };
 
 /* Zero is every field's default. */
 typedef struct tilehound_options {
@@ -190,6 +194,14 @@ typedef struct tilehound_gemm_args {
    * ends are in device memory, and only the kernel reads them. The layout is TN or NN. */
   const int32_t* group_ends;
   int64_t stride_bias; /* From one group's bias to the next. 0 without groups. */
+
+  /* A 16-bit gated pair whose halves lie apart, in either order: `b` and `bias` are then the gate's half, and
+   * these the up projection's, with the same strides. Null where that half follows the gate's. */
+  const void* b_up;
+  const void* bias_up;
+
+  int32_t batch_invariant; /* 1: as the option of that name, for this call alone. K is then never split. */
+  int32_t reserved;        /* 0. */
 } tilehound_gemm_args;
 
 static inline tilehound_gemm_args tilehound_default_gemm_args(void) {
@@ -232,7 +244,8 @@ enum {
   TILEHOUND_MISS_UNTUNED = 1,      /* The problem has no winner on this GPU, at any M. */
   TILEHOUND_MISS_OUT_OF_RANGE = 2, /* It has, but none covers this M. */
   TILEHOUND_MISS_OPERANDS = 3,     /* The winner cannot take these pointers or strides. */
-  TILEHOUND_MISS_SCRATCH = 4       /* The winner needs more scratch memory. */
+  TILEHOUND_MISS_SCRATCH = 4,      /* The winner needs more scratch memory. */
+  TILEHOUND_MISS_SLOWER = 5 /* With TILEHOUND_PLAN_TUNED_ONLY: the untuned baseline beats the winner. */
 };
 
 typedef struct tilehound_choice {
@@ -263,6 +276,39 @@ typedef struct tilehound_winner {
 TILEHOUND_API tilehound_status tilehound_gemm_winner(const tilehound_context* context,
                                                      const tilehound_gemm_args* args,
                                                      tilehound_winner* winner);
+
+/* ---- Plans ---- */
+
+/* A call that has been validated and routed once. Running it takes only pointers and a stream. */
+typedef struct tilehound_plan tilehound_plan;
+
+enum {
+  /* For a caller with a library of its own to turn to: nothing is compiled, and the call gets a kernel only
+   * if a winner supports it and is no slower than the untuned baseline. Otherwise the plan's source is
+   * TILEHOUND_SOURCE_NONE, and its miss says why. */
+  TILEHOUND_PLAN_TUNED_ONLY = 1
+};
+
+/* Validates a call of `operation`, such as "gemm" with a tilehound_gemm_args. It needs no GPU. */
+TILEHOUND_API tilehound_status tilehound_check(const char* operation, const void* args);
+
+/* `args` have pointers like those that it will run with, which are not followed. Their scratch fields are
+ * ignored: `choice` says how much scratch memory the plan needs. The context must outlive the plan. */
+TILEHOUND_API tilehound_status tilehound_plan_create(tilehound_context* context, const char* operation,
+                                                     const void* args, int32_t flags, tilehound_plan** plan,
+                                                     tilehound_choice* choice);
+
+/* The name of an operation's operand, such as "a"; null after its last. */
+TILEHOUND_API const char* tilehound_operand_name(const char* operation, size_t index);
+
+/* `operands` has a pointer for each of those names. One that the plan does not use is ignored. The others
+ * must be aligned as well as when it was made, up to 16 bytes. As tilehound_gemm, it does not allocate or
+ * wait. */
+TILEHOUND_API tilehound_status tilehound_plan_run(const tilehound_plan* plan, const void* const* operands,
+                                                  void* scratch, void* stream);
+
+/* Its runs need not have finished. Null is ignored. */
+TILEHOUND_API void tilehound_plan_destroy(tilehound_plan* plan);
 
 /* ---- Statistics ---- */
 

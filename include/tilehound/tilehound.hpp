@@ -17,6 +17,35 @@ class Failure : public std::runtime_error {
   tilehound_status status_;
 };
 
+inline void require(tilehound_status status) {
+  if (status != TILEHOUND_OK) throw Failure(status, tilehound_last_error());
+}
+
+// Movable. It comes from Context::plan, and its members throw Failure.
+class Plan {
+ public:
+  Plan(tilehound_context* context, const char* operation, const void* args, int32_t flags) : choice_() {
+    tilehound_plan* plan = nullptr;
+    choice_.struct_size = sizeof choice_;
+    require(tilehound_plan_create(context, operation, args, flags, &plan, &choice_));
+    plan_.reset(plan);
+  }
+
+  const tilehound_choice& choice() const { return choice_; }
+
+  void run(const void* const* operands, void* scratch = nullptr, void* stream = nullptr) const {
+    require(tilehound_plan_run(plan_.get(), operands, scratch, stream));
+  }
+
+ private:
+  struct Destroy {
+    void operator()(tilehound_plan* plan) const { tilehound_plan_destroy(plan); }
+  };
+
+  tilehound_choice choice_;
+  std::unique_ptr<tilehound_plan, Destroy> plan_;
+};
+
 // Movable. Its members throw Failure.
 class Context {
  public:
@@ -67,6 +96,10 @@ class Context {
     return result;
   }
 
+  Plan plan(const char* operation, const void* args, int32_t flags = 0) const {
+    return {get(), operation, args, flags};
+  }
+
   tilehound_stats stats() const {
     tilehound_stats result = {};
     result.struct_size = sizeof result;
@@ -80,10 +113,6 @@ class Context {
   struct Destroy {
     void operator()(tilehound_context* context) const { tilehound_destroy(context); }
   };
-
-  static void require(tilehound_status status) {
-    if (status != TILEHOUND_OK) throw Failure(status, tilehound_last_error());
-  }
 
   std::unique_ptr<tilehound_context, Destroy> context_;
 };

@@ -87,7 +87,8 @@ void TimedFamily::enter(size_t problem, const std::vector<Config>& configs) {
     const Config config = carried_to(family_, other);
     if (std::ranges::count(state.entries, config, &Entry::config) > 0) continue;
     if (other.family != &family_ && base_rules_out(*state.problem, device, config)) continue;
-    if (const std::string reason = objection_to(config, *state.problem, testbed_.target); !reason.empty()) {
+    if (const std::string reason = state.problem->cannot_implement(testbed_.target, config);
+        !reason.empty()) {
       throw Error(Cause::kBadInput, reason);
     }
     jit::Program program = state.problem->program(device, config);

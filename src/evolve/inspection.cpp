@@ -137,7 +137,7 @@ int run_profile_worker(const std::vector<std::string>& arguments) try {
   Workbench workbench(parse_number<int>("the GPU", arguments.at(0)));
   const std::unique_ptr<Trial> trial = parse_problem(arguments.at(1))->trial(workbench);
   const jit::CubinPtr cubin = jit::make_cubin(read_file(arguments.at(2)));
-  if (const std::string reason = trial->objection(*cubin); !reason.empty())
+  if (const std::string reason = trial->cannot_run(*cubin); !reason.empty())
     throw Error(Cause::kBadInput, reason);
   trial->fill_operands(1);
   trial->call (*cubin)(0);

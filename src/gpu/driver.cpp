@@ -76,6 +76,23 @@ bool gpu_present() {
   return table != nullptr && table->cuDeviceGetCount(&count) == CUDA_SUCCESS && count > 0;
 }
 
+int context_sms(int of_device) {
+#if CUDA_VERSION >= 12040  // Green contexts came with it.
+  int version = 0;
+  CUcontext context = nullptr;
+  check(driver().cuDriverGetVersion(&version), "asking for the driver's version");
+  check(driver().cuCtxGetCurrent(&context), "asking for the current context");
+  if (version >= 12040) {
+    const auto ask =
+        reinterpret_cast<decltype(&cuCtxGetDevResource)>(driver_library().symbol("cuCtxGetDevResource"));
+    CUdevResource resource{};
+    if (ask(context, &resource, CU_DEV_RESOURCE_TYPE_SM) == CUDA_SUCCESS)
+      return static_cast<int>(resource.sm.smCount);
+  }
+#endif
+  return of_device;
+}
+
 std::string driver_version() {
   int version = 0;
   check(driver().cuDriverGetVersion(&version), "asking for the driver's version");

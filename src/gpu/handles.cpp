@@ -7,18 +7,6 @@
 namespace tilehound::gpu {
 namespace {
 
-// Lets this thread make calls that the driver otherwise refuses while a stream is being captured.
-class RelaxedCapture {
- public:
-  RelaxedCapture() { driver().cuThreadExchangeStreamCaptureMode(&mode_); }
-  RelaxedCapture(const RelaxedCapture&) = delete;
-  RelaxedCapture& operator=(const RelaxedCapture&) = delete;
-  ~RelaxedCapture() { driver().cuThreadExchangeStreamCaptureMode(&mode_); }
-
- private:
-  CUstreamCaptureMode mode_ = CU_STREAM_CAPTURE_MODE_RELAXED;
-};
-
 struct DestroyGraph {
   void operator()(CUgraph graph) const { driver().cuGraphDestroy(graph); }
 };
@@ -81,7 +69,13 @@ Memory allocate(size_t bytes) {
 Module load_module(std::string_view cubin) {
   const RelaxedCapture relaxed;
   CUmodule module = nullptr;
-  check(driver().cuModuleLoadData(&module, cubin.data()), "loading a kernel");
+  const CUresult result = driver().cuModuleLoadData(&module, cubin.data());
+  if (result == CUDA_ERROR_INVALID_IMAGE || result == CUDA_ERROR_NO_BINARY_FOR_GPU) {
+    fail(Cause::kUnavailable,
+         "driver {} cannot load the kernel, which may come from a newer NVRTC; run `tilehound doctor`",
+         driver_version());
+  }
+  check(result, "loading a kernel");
   return Module(module);
 }
 

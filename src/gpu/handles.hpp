@@ -38,11 +38,43 @@ class Context {
   std::shared_ptr<CUctx_st> context_;
 };
 
+// Makes a context current for a scope, and leaves the thread as it found it.
+class InsideContext {
+ public:
+  explicit InsideContext(CUcontext context) {
+    CUcontext current = nullptr;
+    driver().cuCtxGetCurrent(&current);
+    // If this fails, so does the work inside, with a better message.
+    pushed_ = current != context && driver().cuCtxPushCurrent(context) == CUDA_SUCCESS;
+  }
+  InsideContext(const InsideContext&) = delete;
+  InsideContext& operator=(const InsideContext&) = delete;
+  ~InsideContext() {
+    CUcontext popped = nullptr;
+    if (pushed_) driver().cuCtxPopCurrent(&popped);
+  }
+
+ private:
+  bool pushed_ = false;
+};
+
+// Lets this thread make calls that the driver otherwise refuses while a stream is being captured.
+class RelaxedCapture {
+ public:
+  RelaxedCapture() { driver().cuThreadExchangeStreamCaptureMode(&mode_); }
+  RelaxedCapture(const RelaxedCapture&) = delete;
+  RelaxedCapture& operator=(const RelaxedCapture&) = delete;
+  ~RelaxedCapture() { driver().cuThreadExchangeStreamCaptureMode(&mode_); }
+
+ private:
+  CUstreamCaptureMode mode_ = CU_STREAM_CAPTURE_MODE_RELAXED;
+};
+
 Stream make_stream();  // Non-blocking.
 Event make_event();
 Memory allocate(size_t bytes);
 
-// Safe while a stream is being captured.
+// Safe while a stream is being captured. Throws Cause::kUnavailable if the driver cannot run such code.
 Module load_module(std::string_view cubin);
 CUfunction function(const Module& module, const char* name);
 

@@ -17,7 +17,7 @@ struct Headers {
 using HeadersPtr = std::shared_ptr<const Headers>;
 
 // Everything under kernels/, embedded at build time.
-const std::map<std::string, std::string, std::less<>>& embedded_files();
+std::map<std::string, std::string, std::less<>>& embedded_files();
 
 // The file that a line includes with quotes; empty if it does not.
 std::string_view quoted_include(std::string_view line);

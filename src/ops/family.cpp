@@ -276,6 +276,16 @@ Config default_config(const Family& family) {
   return config;
 }
 
+bool runs_on(const Family& family, int compute) {
+  return compute >= family.min_compute && compute <= family.max_compute;
+}
+
+bool has_declared_values(const Config& config) {
+  return std::ranges::equal(config.family->knobs, config.values, [](const Knob& knob, int value) {
+    return std::ranges::find(knob.values, value) != knob.values.end();
+  });
+}
+
 jit::Program instantiate(const Config& config, std::string_view operation_header, std::string_view constants,
                          std::string architecture) {
   std::string source =

@@ -1,6 +1,8 @@
 // A family is one kernel source and the manifest of its knobs. A config gives each knob a value.
 #pragma once
 
+#include <array>
+#include <bit>
 #include <filesystem>
 #include <map>
 #include <string>
@@ -75,5 +77,25 @@ Config default_config(const Family& family);
 // which may use names from `operation_header`, and then the family's source.
 jit::Program instantiate(const Config& config, std::string_view operation_header, std::string_view constants,
                          std::string architecture);
+
+bool runs_on(const Family& family, int compute);
+bool has_declared_values(const Config& config);
+
+// The build turns each family.json into a struct with an int for each knob, in "knobs/<family>.hpp".
+template <class Knobs>
+using KnobValues = std::array<int, sizeof(Knobs) / sizeof(int)>;
+
+template <class Knobs>
+Knobs knobs_of(const Config& config) {
+  KnobValues<Knobs> values{};
+  for (size_t i = 0; i < values.size(); ++i) values[i] = config.values[i];
+  return std::bit_cast<Knobs>(values);
+}
+
+template <class Knobs>
+Config config_of(const Family& family, const Knobs& knobs) {
+  const auto values = std::bit_cast<KnobValues<Knobs>>(knobs);
+  return {&family, {values.begin(), values.end()}};
+}
 
 }  // namespace tilehound

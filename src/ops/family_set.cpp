@@ -38,7 +38,7 @@ std::vector<Candidate> rank_without_model(const Family& family, size_t count) {
 std::vector<Candidate> rank_family(const Family& family, const Problem& problem, const Target& target,
                                    size_t count) {
   const Family* modelled = is_builtin(family) ? &family : family.base;
-  if (modelled != &family && !objection_to(default_config(family), problem, target).empty()) return {};
+  if (modelled != &family && !problem.cannot_implement(target, default_config(family)).empty()) return {};
   if (modelled == nullptr) return rank_without_model(family, count);
 
   std::vector<Candidate> found;
@@ -88,7 +88,7 @@ std::vector<Candidate> rank_among(const FamilySet& families, const Problem& prob
   }
   if (merged.empty() && count > 0) {
     const Family& family = *families.named.at(0);
-    const std::string reason = objection_to(default_config(family), problem, target);
+    const std::string reason = problem.cannot_implement(target, default_config(family));
     fail(Cause::kUnavailable, "{} has no config for it{}", family.name, reason.empty() ? "" : ": " + reason);
   }
   return merged;
@@ -119,11 +119,6 @@ std::vector<Candidate> neighbours_among(const FamilySet& families, const Problem
     if (changed != config) add_if_new(found, {std::move(changed), us});
   }
   return found;
-}
-
-std::string objection_to(const Config& config, const Problem& problem, const Target& target) {
-  const std::string reason = problem.objection(target.device, config);
-  return reason.empty() ? problem.breach(target, config) : reason;
 }
 
 Config with_known_settings(Config config, std::string_view settings) {
@@ -164,7 +159,7 @@ std::vector<Config> own_variations(const Config& config) {
 
 bool base_rules_out(const Problem& problem, const gpu::Device& device, const Config& config) {
   const Family* base = config.family->base;
-  return base != nullptr && !problem.objection(device, carried_to(*base, config)).empty();
+  return base != nullptr && !problem.cannot_implement({device}, carried_to(*base, config)).empty();
 }
 
 }  // namespace tilehound

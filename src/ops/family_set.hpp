@@ -24,9 +24,6 @@ std::vector<Candidate> rank_among(const FamilySet& families, const Problem& prob
 std::vector<Candidate> neighbours_among(const FamilySet& families, const Problem& problem,
                                         const Target& target, const Config& config);
 
-// Why `config` cannot run the problem, or would violate a constraint; empty if neither.
-std::string objection_to(const Config& config, const Problem& problem, const Target& target);
-
 // `config`, with those of `settings` ("stages=5,store=1") that its family declares.
 Config with_known_settings(Config config, std::string_view settings);
 

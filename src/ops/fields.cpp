@@ -1,5 +1,8 @@
 #include "ops/fields.hpp"
 
+#include <algorithm>
+#include <cctype>
+
 namespace tilehound {
 namespace {
 
@@ -45,6 +48,56 @@ std::vector<std::pair<std::string_view, std::string_view>> parse_assignments(std
     assignments.emplace_back(key, without_spaces(piece.substr(equals + 1)));
   }
   return assignments;
+}
+
+std::string lower_case(std::string_view text) {
+  std::string result(text);
+  for (char& c : result) c = static_cast<char>(std::tolower(static_cast<unsigned char>(c)));
+  return result;
+}
+
+bool is_one_of(std::string_view text, std::initializer_list<std::string_view> choices) {
+  return std::ranges::find(choices, text) != choices.end();
+}
+
+FieldValues::FieldValues(std::string_view operation, std::span<const Field> fields, std::string_view text) {
+  const auto names = [&](bool only_required) {
+    std::vector<std::string> found;
+    for (const Field& field : fields) {
+      if (field.required || !only_required) found.emplace_back(field.name);
+    }
+    return join(found, ", ");
+  };
+  for (const std::string_view piece : split_outside_brackets(text)) {
+    if (without_spaces(text).empty()) break;
+    const size_t equals = piece.find('=');
+    const std::string_view name = without_spaces(piece.substr(0, equals));
+    const auto field = std::ranges::find(fields, name, &Field::name);
+    if (field == fields.end() && !name.empty())
+      fail(Cause::kBadInput, "{} has no \"{}\"; it has {}", operation, name, names(false));
+    const bool bare = equals == std::string_view::npos;
+    if (name.empty() || (bare && field->kind != Field::kFlag))
+      fail(Cause::kBadInput, "found \"{}\"; expected name=value", piece);
+    if (!values_.emplace(name, bare ? "1" : without_spaces(piece.substr(equals + 1))).second)
+      fail(Cause::kBadInput, "{} is given twice", name);
+  }
+  for (const Field& field : fields) {
+    if (field.required && !has(field.name))
+      fail(Cause::kBadInput, "{} is missing; {} needs {}", field.name, operation, names(true));
+  }
+}
+
+std::string_view FieldValues::word(std::string_view name, std::string_view otherwise) const {
+  const auto found = values_.find(name);
+  return found == values_.end() ? otherwise : found->second;
+}
+
+int64_t FieldValues::size(std::string_view name, int64_t most, int64_t otherwise, int64_t least) const {
+  if (!has(name)) return otherwise;
+  const auto value = parse_number<int64_t>(name, word(name));
+  if (value < least || value > most)
+    fail(Cause::kBadInput, "{} is {}; expected {} to {}", name, value, least, most);
+  return value;
 }
 
 }  // namespace tilehound

@@ -2,6 +2,10 @@
 #pragma once
 
 #include <charconv>
+#include <cstdint>
+#include <map>
+#include <span>
+#include <string>
 #include <string_view>
 #include <utility>
 #include <vector>
@@ -30,5 +34,32 @@ Integer parse_number(std::string_view name, std::string_view text) {
   }
   return value;
 }
+
+std::string lower_case(std::string_view text);
+bool is_one_of(std::string_view text, std::initializer_list<std::string_view> choices);
+
+// A part of a problem's description. Its name is the same in text, in a table's header and in JSON.
+struct Field {
+  enum Kind { kSize, kType, kWord, kFlag };
+
+  std::string_view name;
+  Kind kind = kSize;
+  bool required = false;
+};
+
+// What a text gives an operation's fields. A flag may stand alone. Failures are Cause::kBadInput.
+class FieldValues {
+ public:
+  FieldValues(std::string_view operation, std::span<const Field> fields, std::string_view text);
+
+  bool has(std::string_view name) const { return values_.contains(name); }
+  std::string_view word(std::string_view name, std::string_view otherwise = "") const;
+  // Only a value that is given must lie in the range.
+  int64_t size(std::string_view name, int64_t most, int64_t otherwise = 0, int64_t least = 1) const;
+  bool flag(std::string_view name) const { return size(name, 1, 0, 0) == 1; }
+
+ private:
+  std::map<std::string, std::string, std::less<>> values_;
+};
 
 }  // namespace tilehound

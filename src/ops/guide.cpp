@@ -1,38 +1,35 @@
 #include "ops/guide.hpp"
 
 #include "base/error.hpp"
-#include "ops/attention/guide.hpp"
 #include "ops/family_set.hpp"
-#include "ops/fields.hpp"
-#include "ops/gemm/guide.hpp"
+#include "ops/operation.hpp"
 
 namespace tilehound {
 
 void LadderBuilder::start(std::string name, std::string meaning, std::string_view config) {
   base_ = parse_config(config);
-  steps_.push_back({std::move(name), std::move(meaning), base_, objection_to(base_, problem_, target_)});
+  steps_.push_back({std::move(name), std::move(meaning), base_, problem_.cannot_implement(target_, base_)});
 }
 
 void LadderBuilder::add(std::string name, std::string meaning, std::string_view knobs) {
   Config config = with_known_settings(base_, knobs);
-  std::string objection = objection_to(config, problem_, target_);
+  std::string obstacle = problem_.cannot_implement(target_, config);
   // While nothing runs yet, a later step may be what makes it run.
-  if (objection.empty() || !objection_to(base_, problem_, target_).empty()) base_ = config;
-  steps_.push_back({std::move(name), std::move(meaning), std::move(config), std::move(objection)});
+  if (obstacle.empty() || !problem_.cannot_implement(target_, base_).empty()) base_ = config;
+  steps_.push_back({std::move(name), std::move(meaning), std::move(config), std::move(obstacle)});
 }
 
 void LadderBuilder::resume() {
   for (const LadderStep& step : steps_) {
-    if (step.objection.empty()) base_ = step.config;
+    if (step.obstacle.empty()) base_ = step.config;
   }
 }
 
 const Guide& guide_of(const Problem& problem) {
-  const std::string text = problem.text();
-  const std::string_view operation = parse_record(text).name;
-  if (operation == "gemm") return gemm::guide();
-  if (operation == "attention") return attention::guide();
-  fail(Cause::kUnavailable, "tilehound cannot explain the kernels of {}", operation);
+  const Operation& operation = problem.operation();
+  if (operation.guide == nullptr)
+    fail(Cause::kUnavailable, "tilehound cannot explain the kernels of {}", operation.name);
+  return operation.guide();
 }
 
 }  // namespace tilehound

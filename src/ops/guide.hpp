@@ -24,7 +24,7 @@ struct LadderStep {
   std::string name;
   std::string meaning;
   Config config;
-  std::string objection;  // Why this problem cannot take the step; empty if it can.
+  std::string obstacle;  // Why this problem cannot take the step; empty if it can.
 };
 
 // Makes the steps of a ladder in turn. One that the problem cannot take is listed, and then left out.
@@ -54,8 +54,6 @@ class Guide {
   virtual ~Guide() = default;
 
   virtual Footprint footprint(const Problem& problem, const jit::Cubin& kernel) const = 0;
-  // Only for a config without objection. 0 if its family has no cost model.
-  virtual double predict_us(const Problem& problem, const Target& target, const Config& config) const = 0;
   // From the plainest kernel that the built-in families have.
   virtual std::vector<LadderStep> ladder(const Problem& problem, const Target& target) const = 0;
   // What the operation's templates under standalone/ need to know of a problem, as C++ source.

@@ -5,6 +5,8 @@
 #include <string>
 #include <string_view>
 
+#include "tilehound/tilehound.h"
+
 namespace tilehound {
 
 enum class Mode {
@@ -22,13 +24,17 @@ struct Constraints {
   bool operator==(const Constraints&) const = default;
 };
 
-constexpr int kMostSms = 4096;
+constexpr int kMostSms = TILEHOUND_MAX_SMS;
 
 // What a call costs besides time.
 struct Usage {
   double workspace_mib = 0;
   double kernels = 0;
   double error = 0;  // The largest on random inputs, as a share of what the referee allows.
+
+  static Usage of(size_t scratch_bytes, int kernels) {
+    return {static_cast<double>(scratch_bytes) / (1 << 20), static_cast<double>(kernels)};
+  }
 
   bool operator==(const Usage&) const = default;
 };

@@ -1,44 +1,40 @@
 #include "ops/operation.hpp"
 
-#include "base/error.hpp"
-#include "vendor/cudnn.hpp"
+#include "ops/attention/operation.hpp"
+#include "ops/gemm/operation.hpp"
 
 namespace tilehound {
 namespace {
 
-constexpr Operation kGemmOperation{
-    .title = "GEMM",
-    .legend = "Shapes are M×N×K.",
-    .baselines =
-        "the fastest of cuBLAS (cublas), cuBLASLt's first choice (lt_heuristic) and the best that cuBLASLt "
-        "offers (lt_tuned). A program usually gets one of the first two."};
-
-constexpr Operation kAttentionOperation{
-    .title = "attention",
-    .legend =
-        "Attention has a batch b, heads h (of queries / of keys), queries q, keys kv and a head size d.",
-    .baselines = "the fastest engine that cuDNN offers for its fused attention (cudnn)."};
-
-std::string cudnn_version_if_any() {
-  try {
-    return vendor::cudnn_version();
-  } catch (const Error& error) {
-    if (error.cause() != Cause::kUnavailable) throw;
-    return "";
-  }
+// Never freed: calls may come while the process exits.
+std::vector<const Operation*>& registry() {
+  static auto& all = *new std::vector<const Operation*>{
+      &gemm::kOperation,
+      &attention::kOperation,
+  };
+  return all;
 }
 
 }  // namespace
 
-const Operation& operation_of(const Problem& problem) {
-  return problem.text().starts_with("attention:") ? kAttentionOperation : kGemmOperation;
+void register_operation(const Operation& operation, const std::map<std::string, std::string>& kernel_files) {
+  registry().push_back(&operation);
+  jit::embedded_files().insert(kernel_files.begin(), kernel_files.end());
+}
+
+const std::vector<const Operation*>& operations() { return registry(); }
+
+const Operation& find_operation(std::string_view name) {
+  for (const Operation* operation : operations()) {
+    if (operation->name == name) return *operation;
+  }
+  std::vector<std::string> names;
+  for (const Operation* operation : operations()) names.emplace_back(operation->name);
+  fail(Cause::kBadInput, "the operation is \"{}\"; expected {}", name, join(names, " or "));
 }
 
 Versions versions_for(const Problem& problem, Versions versions) {
-  if (&operation_of(problem) == &kAttentionOperation) {
-    static const std::string cudnn = cudnn_version_if_any();
-    versions.vendor = cudnn;
-  }
+  if (const auto version = problem.operation().vendor_version) versions.vendor = version();
   return versions;
 }
 

@@ -1,19 +1,48 @@
-// The register of operations: the only place outside an operation's folder that names it.
 #include "ops/problem.hpp"
 
 #include <algorithm>
 
-#include "ops/attention/problem.hpp"
-#include "ops/fields.hpp"
-#include "ops/gemm/problem.hpp"
+#include "base/error.hpp"
+#include "ops/operation.hpp"
 
 namespace tilehound {
 
+std::string Problem::text() const {
+  std::vector<std::string> assignments;
+  for (const Value& field : fields()) {
+    const auto assign = [&](const auto& value) { return formatted("{}={}", field.first, value); };
+    if (field.first != "op") assignments.push_back(std::visit(assign, field.second));
+  }
+  return formatted("{}:{}", operation().name, join(assignments, ","));
+}
+
+std::vector<Candidate> Problem::rank(const Target& target, size_t count) const {
+  std::vector<Candidate> ranked = propose(target, count);
+  if (ranked.empty() && count > 0) {
+    fail(Cause::kBadInput, "no kernel for {} on {} keeps the constraints ({})", label(), target.device.name,
+         describe(target.objective.constraints));
+  }
+  return ranked;
+}
+
+std::string Problem::cannot_implement(const Target& target, const Config& config) const {
+  const Family& family = *config.family;
+  if (family.operation != operation().name)
+    return formatted("{} is a family for {}", family.name, family.operation);
+  if (!runs_on(family, target.device.compute))
+    return formatted("{} does not run on {}", family.name, target.device.name);
+  if (const char* reason = why_infeasible(target, config)) return reason;
+  return can_be_constrained(*this, target.objective) ? "" : kUnconstrainable;
+}
+
+bool can_be_constrained(const Problem& problem, const Objective& objective) {
+  return problem.operation().has_constraints || !objective.constraints.any();
+}
+
 ProblemPtr parse_problem(std::string_view text) {
   const Record record = parse_record(text);
-  if (record.name == "gemm") return gemm::parse_fields(record.rest);
-  if (record.name == "attention") return attention::parse_fields(record.rest);
-  fail(Cause::kBadInput, "the operation is \"{}\"; expected gemm or attention", record.name);
+  const Operation& operation = find_operation(record.name);
+  return operation.make_problem(FieldValues(operation.name, operation.fields, record.rest));
 }
 
 double limit_us(const Problem& problem, const gpu::Device& device) {

@@ -2,10 +2,7 @@
 #pragma once
 
 #include <cmath>
-#include <string>
 #include <vector>
-
-#include "ops/problem.hpp"
 
 namespace tilehound {
 
@@ -26,11 +23,5 @@ struct Profile {
     traits.push_back({name, std::log2(static_cast<float>(value))});
   }
 };
-
-// For a config without objection or breach.
-Profile profile_of(const Problem& problem, const Target& target, const Config& config);
-
-// What is learnt on one problem carries over only to those of the same genre, such as "16-to-16-bit".
-std::string genre_of(const Problem& problem);
 
 }  // namespace tilehound

@@ -21,7 +21,7 @@ struct VendorCall {
 };
 
 // A baseline is the fastest of its choices.
-struct Rival {
+struct BaselineChoices {
   std::string name;
   std::vector<VendorCall> choices;
 };
@@ -31,6 +31,7 @@ enum class Check {
   kExact,         // Small integers: every element is the exact sum, rounded once.
   kRandom,        // Normal inputs against an FP64 reference.
   kCancellation,  // Large partial sums that cancel later.
+  kExtremes,      // Values at the ends of their range, and NaN wherever no result may depend on it.
   kNewValues,     // New values at the addresses of operand set 0.
   kLateWriter,    // The same, written by a kernel that lets its dependents start long before it writes.
 };
@@ -41,12 +42,15 @@ class Trial {
  public:
   virtual ~Trial() = default;
 
-  // Holds kernels and baselines to `constraints`, before any other member is used. False if it cannot.
-  virtual bool constrain(const Constraints& constraints) { return !constraints.any(); }
+  // Holds kernels and baselines to `constraints`, before any other member is used.
+  virtual void constrain(const Constraints& /*constraints*/) {}
 
   // Loads the kernel, and says why it cannot take this problem; empty if it can. Other members take only
-  // kernels without objection.
-  virtual std::string objection(const jit::Cubin& kernel) = 0;
+  // kernels that can run.
+  virtual std::string cannot_run(const jit::Cubin& kernel) = 0;
+
+  // What a call costs besides time. The error is left at 0.
+  virtual Usage usage(const jit::Cubin& kernel) = 0;
 
   // Fills `sets` separate sets of operands with normal values. Needed before timing, and again after a check.
   virtual void fill_operands(int sets) = 0;
@@ -55,7 +59,7 @@ class Trial {
 
   // Those that can do this problem; none without the vendor's libraries. Every choice has run once on operand
   // set 0, so it has nothing left to load.
-  virtual std::vector<Rival> rivals() = 0;
+  virtual std::vector<BaselineChoices> baselines() = 0;
 
   // What the kernel got wrong; empty if it passed.
   virtual std::string check(Check check, const jit::Cubin& kernel) = 0;

@@ -5,11 +5,13 @@
 #include <cmath>
 
 #include "base/error.hpp"
+#include "gpu/grid_launch.hpp"
 #include "jit/compiler.hpp"
 
 namespace tilehound {
 namespace {
 
+constexpr const char* kWorkbenchKernels = "check/workbench.cuh";
 constexpr unsigned kSpacerBlocks = 16;
 constexpr size_t kArenaAlignment = 1024;
 
@@ -47,7 +49,7 @@ Workbench::Workbench(int ordinal) : device_(gpu::query_device(ordinal)), context
   flush_ = allocate_zeros(flush_bytes(device_));
   spacer_ = allocate_zeros(sizeof(float) * kSpacerBlocks * check::kThreads);
 
-  const std::string path = "check/workbench.cuh";
+  const std::string path = kWorkbenchKernels;
   wait_kernel_ = check_kernel(path, "wait_for_host");
   flush_kernel_ = check_kernel(path, "flush_l2");
   spacer_kernel_ = check_kernel(path, "spacer");
@@ -120,6 +122,19 @@ void Workbench::enqueue_at_once(const std::function<void()>& enqueue) {
   gpu::launch(wait_kernel_, 1, 1, stream(), gate_.get(), ticket);
   enqueue();  // If this throws, the kernel gives up at its deadline.
   gate.store(ticket);
+}
+
+bool Workbench::lets_next_kernel_overtake(const std::function<void()>& enqueue) {
+  CUfunction before = check_kernel(kWorkbenchKernels, "end_late");
+  const gpu::Function after(check_modules_[kWorkbenchKernels], "rely_on_earlier_kernels", 1);
+  check::Findings* findings = clear_findings();
+  void* arguments[] = {&findings};
+  enqueue_at_once([&] {
+    gpu::launch(before, 1, 1, stream(), findings);
+    enqueue();
+    after.launch(1, device_.compute >= 90, arguments, stream());
+  });
+  return read_findings().wrong > 0;
 }
 
 void Workbench::flush_l2() const {

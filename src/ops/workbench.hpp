@@ -58,6 +58,9 @@ class Workbench {
 
   // Holds the stream back while `enqueue` runs, so that its work starts with no gaps for the host to fill.
   void enqueue_at_once(const std::function<void()>& enqueue);
+  // Whether what `enqueue` launches lets the next kernel start before the previous one has ended. It waits.
+  bool lets_next_kernel_overtake(const std::function<void()>& enqueue);
+
   // Replaces all of L2 by reading, which leaves nothing to be written back.
   void flush_l2() const;
   // A small kernel with an ordinary launch, like the norm or activation between two layers.

@@ -79,7 +79,7 @@ std::vector<Candidate> Advisor::reconsider(std::vector<Candidate> candidates) {
 }
 
 double Advisor::time_of(const Config& config) {
-  return reconsider({{config, profile_of(problem_, target_, config).predicted_us}})[0].predicted_us;
+  return reconsider({{config, problem_.profile(target_, config).predicted_us}})[0].predicted_us;
 }
 
 Candidate Advisor::polish(Candidate start, const Filter& allowed) {

@@ -27,8 +27,7 @@ std::vector<std::string> feature_names(const Profile& common, const Profile& pro
 }  // namespace
 
 std::string domain_of(const Problem& problem, const Target& target) {
-  return formatted("{} on sm_{} for {}", genre_of(problem), target.device.compute,
-                   to_string(target.objective));
+  return formatted("{} on sm_{} for {}", problem.genre(), target.device.compute, to_string(target.objective));
 }
 
 Describer::Describer(const Problem& problem, const Target& target)
@@ -41,7 +40,7 @@ Describer::Describer(const Problem& problem, const Target& target)
 }
 
 bool Describer::describe(const Config& config, Features& features) const {
-  const Profile profile = profile_of(problem_, target_, config);
+  const Profile profile = problem_.profile(target_, config);
   if (profile.predicted_us <= 0) return false;
   if (features.names.empty()) {
     features.names = feature_names(common_, profile, *config.family);

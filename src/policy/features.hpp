@@ -4,7 +4,7 @@
 
 #include <span>
 
-#include "ops/profile.hpp"
+#include "ops/problem.hpp"
 #include "policy/policy.hpp"
 
 namespace tilehound::policy {

@@ -3,7 +3,6 @@
 #include <algorithm>
 
 #include "base/error.hpp"
-#include "ops/gemm/problem.hpp"
 
 namespace tilehound::policy {
 namespace {
@@ -66,8 +65,7 @@ std::optional<Config> look_up(std::string_view table, const Problem& problem, co
   if (!line.starts_with(start)) return std::nullopt;
   try {
     Config config = parse_config(line.substr(start.size()));
-    if (problem.objection(target.device, config).empty() && problem.breach(target, config).empty())
-      return config;
+    if (problem.cannot_implement(target, config).empty()) return config;
   } catch (const Error&) {
     // The family has changed since the table was made.
   }
@@ -95,19 +93,6 @@ std::vector<Candidate> first_choices(const Policy& policy, const Problem& proble
     if (next.config != *winner && choices.size() < count) choices.push_back(std::move(next));
   }
   return choices;
-}
-
-std::vector<Candidate> first_choices(const Policy& policy, const gemm::Query& query, size_t count) {
-  const gemm::Shape& shape = query.shape;
-  if (shape.k > 0 && !query.constraints.any() && gemm::unsupported(shape).empty() &&
-      query.alignment == gemm::alignment_of(shape.kind, gemm::dense_call(shape))) {
-    const ProblemPtr problem = gemm::make_problem(shape);
-    const Target target{query.device, {.mode = query.mode}};
-    const auto fits = [&](const Config& config) { return gemm::objection(query, config).empty(); };
-    std::vector<Candidate> choices = first_choices(policy, *problem, target, count, fits);
-    if (choices.size() == count) return choices;
-  }
-  return gemm::rank(query, count);
 }
 
 }  // namespace tilehound::policy

@@ -4,7 +4,6 @@
 #include <optional>
 #include <string_view>
 
-#include "ops/gemm/space.hpp"
 #include "policy/advisor.hpp"
 
 namespace tilehound::policy {
@@ -33,9 +32,5 @@ std::optional<Config> shipped_winner(const Problem& problem, const Target& targe
 // What to run with no measurement, best first: the shipped winner, then the policy's ranking.
 std::vector<Candidate> first_choices(const Policy& policy, const Problem& problem, const Target& target,
                                      size_t count, const Advisor::Filter& allowed = {});
-
-// The same for a call, as gemm::rank. Operands that lie unusually, and constraints, are left to the cost
-// model.
-std::vector<Candidate> first_choices(const Policy& policy, const gemm::Query& query, size_t count);
 
 }  // namespace tilehound::policy

@@ -4,7 +4,6 @@
 #include <cmath>
 
 #include "base/format.hpp"
-#include "ops/usage.hpp"
 #include "ops/workbench.hpp"
 #include "referee/statistics.hpp"
 #include "referee/trace.hpp"
@@ -19,9 +18,11 @@ struct NamedCheck {
 
 // Check 4 is a part of each. Check 3 goes before check 2 because it names a narrow accumulator, which fails
 // both.
-constexpr NamedCheck kChecksBeforeTiming[] = {{Check::kExact, "small integers"},
-                                              {Check::kCancellation, "sums that cancel, which need fp32"},
-                                              {Check::kRandom, "random inputs against FP64"}};
+constexpr NamedCheck kChecksBeforeTiming[] = {
+    {Check::kExact, "small integers"},
+    {Check::kCancellation, "sums that cancel, which need fp32"},
+    {Check::kRandom, "random inputs against FP64"},
+    {Check::kExtremes, "extreme values, and NaN where it must not count"}};
 constexpr NamedCheck kErrorCheck[] = {kChecksBeforeTiming[2]};
 constexpr NamedCheck kChecksAfterTiming[] = {
     {Check::kNewValues, "new values at the same addresses"},
@@ -57,7 +58,7 @@ Session::Session(Track& track, ProblemPtr problem, const Objective& objective)
     : track_(track), problem_(std::move(problem)), target_{track.workbench.device(), objective} {
   const Phase phase("make the trial");
   trial_ = problem_->trial(track.workbench);
-  keeps_constraints_ = trial_->constrain(objective.constraints);
+  trial_->constrain(objective.constraints);
 }
 
 std::vector<Verdict> Session::screen(const std::vector<jit::CubinPtr>& kernels) {
@@ -72,16 +73,16 @@ void Session::choose_baselines() {
   const Phase phase("choose baselines");
   const int calls = calls_per_sample(*problem_, target_, kShortSample);
   trial_->fill_operands(calls);
-  for (const Rival& rival : trial_->rivals()) {
+  for (const BaselineChoices& baseline : trial_->baselines()) {
     size_t best = 0;
-    if (rival.choices.size() > 1) {
+    if (baseline.choices.size() > 1) {
       std::vector<TimedCall> contenders;
-      for (const VendorCall& choice : rival.choices) contenders.push_back(choice.call);
+      for (const VendorCall& choice : baseline.choices) contenders.push_back(choice.call);
       const std::vector<RaceTime> times =
           race(*stopwatch(contenders, calls), final_heats(target_.objective.mode), /*floor_us=*/0);
       best = std::ranges::min_element(times, {}, &RaceTime::us) - times.begin();
     }
-    baselines_.push_back({rival.name, rival.choices[best]});
+    baselines_.push_back({baseline.name, baseline.choices[best]});
   }
   track_.workbench.synchronize();
 }
@@ -172,19 +173,19 @@ Verdict Session::timed(RaceTime time, double floor_us) const {
                               time.us, target_.device.name, floor_us)};
 }
 
-std::string Session::objection(const jit::Cubin& kernel) {
+std::string Session::cannot_run(const jit::Cubin& kernel) {
   const Phase phase("load kernels");
-  return keeps_constraints_ ? trial_->objection(kernel) : kUnconstrainable;
+  return can_be_constrained(*problem_, target_.objective) ? trial_->cannot_run(kernel) : kUnconstrainable;
 }
 
 Verdict Session::admit(const jit::Cubin& kernel, double& penalty) {
-  if (std::string reason = objection(kernel); !reason.empty()) {
+  if (std::string reason = cannot_run(kernel); !reason.empty()) {
     return {.outcome = Outcome::kUnfit, .reason = std::move(reason)};
   }
   const Objective& objective = target_.objective;
   Usage usage{.kernels = 1};
   if (objective.minds(&Usage::workspace_mib) || objective.minds(&Usage::kernels)) {
-    usage = usage_of(*problem_, kernel, track_.workbench);
+    usage = trial_->usage(kernel);
   }
   if (objective.minds(&Usage::error)) {
     if (Verdict verdict = run_checks(*trial_, kErrorCheck, kernel); has_failed(verdict)) return verdict;
@@ -208,7 +209,8 @@ Verdict Session::check_other_token_counts(const jit::Cubin& kernel) {
   for (const int64_t tokens : held_out_tokens(problem_->tokens())) {
     const ProblemPtr other = problem_->with_tokens(tokens);
     const std::unique_ptr<Trial> trial = other->trial(track_.workbench);
-    if (!trial->constrain(target_.objective.constraints) || !trial->objection(kernel).empty()) continue;
+    trial->constrain(target_.objective.constraints);
+    if (!trial->cannot_run(kernel).empty()) continue;
     if (const std::string fault = trial->check(Check::kExact, kernel); !fault.empty()) {
       return {.outcome = Outcome::kWrong,
               .reason = formatted("on another token count, {}: {}", other->label(), fault)};
@@ -219,7 +221,14 @@ Verdict Session::check_other_token_counts(const jit::Cubin& kernel) {
 }
 
 Verdict Session::check_after_timing(const jit::Cubin& kernel) {
-  return run_checks(*trial_, kChecksAfterTiming, kernel);
+  if (Verdict verdict = run_checks(*trial_, kChecksAfterTiming, kernel); has_failed(verdict)) return verdict;
+  const Phase phase("order of kernels");
+  trial_->fill_operands(1);
+  const TimedCall call = trial_->call(kernel);
+  if (!track_.workbench.lets_next_kernel_overtake([&] { call(0); })) return passed();
+  return {
+      .outcome = Outcome::kWrong,
+      .reason = "it lets the next kernel start before the previous one has ended; wait for that one first"};
 }
 
 }  // namespace tilehound::referee

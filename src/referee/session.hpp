@@ -44,8 +44,8 @@ class Session {
   Verdict compare(const jit::Cubin& kernel, Comparison& comparison);
   Verdict timed(RaceTime time, double floor_us) const;
 
-  std::string objection(const jit::Cubin& kernel);
-  // Passes a kernel without objection that keeps the objective's limits, and says what its time counts for.
+  std::string cannot_run(const jit::Cubin& kernel);
+  // Passes a kernel that can run that keeps the objective's limits, and says what its time counts for.
   Verdict admit(const jit::Cubin& kernel, double& penalty);
   Verdict check_before_timing(const jit::Cubin& kernel);
   Verdict check_other_token_counts(const jit::Cubin& kernel);
@@ -55,7 +55,6 @@ class Session {
   ProblemPtr problem_;
   Target target_;
   std::unique_ptr<Trial> trial_;
-  bool keeps_constraints_ = false;
   std::vector<ChosenBaseline> baselines_;
 };
 

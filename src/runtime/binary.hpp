@@ -1,47 +1,62 @@
-// A compiled kernel. Choosing one needs no GPU; it goes onto the GPU when a call first uses it.
+// A compiled candidate. Choosing one needs no GPU; it goes onto the GPU when a call first uses it.
 #pragma once
 
 #include <atomic>
+#include <map>
 #include <mutex>
-#include <optional>
 #include <string>
 
-#include "runtime/operations.hpp"
+#include "ops/operation.hpp"
 
 namespace tilehound::runtime {
 
+// A CUDA context on an engine's GPU.
+struct Site {
+  CUcontext context = nullptr;
+  bool primary = true;
+  gpu::Device device;  // With the SMs that the context has.
+};
+
 // Thread-safe.
-template <class Op>
 class Binary {
  public:
-  Binary(std::string config, jit::CubinPtr cubin)
-      : config_(std::move(config)), cubin_(std::move(cubin)), launch_(Op::read_launch(*cubin_)) {}
+  Binary(const Operation& operation, std::string config, const jit::CubinPtr& cubin)
+      : operation_(operation),
+        config_(std::move(config)),
+        solution_(operation.read_solution(cubin, config_)) {}
 
-  const std::string& config() const { return config_; }
-  std::string_view family() const { return std::string_view(config_).substr(0, config_.find(':')); }
-  const typename Op::Launch& description() const { return launch_; }
-
-  bool takes(const typename Op::Call& call, Scratch scratch) const {
-    return (scratch == Scratch::kAllowed || launch_.max_parts <= 1) && Op::takes(launch_, call);
+  ~Binary() {
+    // Another context may be gone by now, and takes its modules with it.
+    for (auto& [site, launcher] : loaded_) {
+      if (launcher.get() != primary_) static_cast<void>(launcher.release());
+    }
   }
 
-  // Loads it into the current context the first time. It then stays, because a graph may have captured it.
-  const typename Op::Kernel& kernel(const gpu::Device& device) const {
-    if (!loaded_.load(std::memory_order_acquire)) {
-      const std::lock_guard lock(loading_);
-      if (!kernel_) kernel_.emplace(*cubin_, device);
-      loaded_.store(true, std::memory_order_release);
-    }
-    return *kernel_;
+  const std::string& config() const { return config_; }
+
+  bool can_run(const Call& call, const Demands& demands, const gpu::Device& device) const {
+    return &call.problem().operation() == &operation_ && solution_->can_run(call, demands, device);
+  }
+
+  // Loads it into the site's context, which is current, the first time. It then stays, because a graph may
+  // have captured it.
+  const Launcher& launcher(const Site& site) const {
+    if (const Launcher* known = primary_.load(std::memory_order_acquire); known != nullptr && site.primary)
+      return *known;
+    const std::lock_guard lock(loading_);
+    std::unique_ptr<Launcher>& launcher = loaded_[&site];
+    if (!launcher) launcher = solution_->load(site.device);
+    if (site.primary) primary_.store(launcher.get(), std::memory_order_release);
+    return *launcher;
   }
 
  private:
+  const Operation& operation_;
   std::string config_;
-  jit::CubinPtr cubin_;
-  typename Op::Launch launch_;
-  mutable std::atomic<bool> loaded_ = false;
+  std::unique_ptr<Solution> solution_;
+  mutable std::atomic<const Launcher*> primary_ = nullptr;
   mutable std::mutex loading_;
-  mutable std::optional<typename Op::Kernel> kernel_;
+  mutable std::map<const Site*, std::unique_ptr<Launcher>> loaded_;
 };
 
 }  // namespace tilehound::runtime

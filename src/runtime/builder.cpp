@@ -4,17 +4,17 @@
 
 namespace tilehound::runtime {
 
-template <class Op>
-Builder<Op>::Builder(const gpu::Device& device, bool background, Compile compile, Warnings& warnings)
+Builder::Builder(const gpu::Device& device, bool background, Compile compile, Warnings& warnings)
     : device_(device), compile_(compile), warnings_(warnings) {
   if (background) worker_ = std::jthread([this](const std::stop_token& stop) { work(stop); });
 }
 
-template <class Op>
-const Build<Op>& Builder<Op>::request(const typename Op::Kind& kind, const Config& config) {
+const Build& Builder::request(const Problem& problem, const Config& config) {
+  const jit::Program program = problem.program(device_, config);
   std::unique_lock lock(mutex_);
-  const auto [place, added] = builds_.try_emplace({code_of(kind), to_string(config)}, kind, config);
-  Build<Op>& build = place->second;
+  const auto [place, added] =
+      builds_.try_emplace(program.source, problem.operation(), to_string(config), program);
+  Build& build = place->second;
   if (!in_background()) {
     lock.unlock();
     run(build);
@@ -25,13 +25,11 @@ const Build<Op>& Builder<Op>::request(const typename Op::Kind& kind, const Confi
   return build;
 }
 
-template <class Op>
-void Builder<Op>::run(Build<Op>& build) {
+void Builder::run(Build& build) {
   const std::lock_guard lock(build.running_);
   if (build.finished()) return;
   try {
-    build.binary_.emplace(to_string(build.config_),
-                          compile_(Op::program(build.kind_, build.config_, device_)));
+    build.binary_.emplace(build.operation_, build.config_, compile_(build.program_));
     compiled_.fetch_add(1, std::memory_order_relaxed);
     if (const std::string warning = jit::cache_warning();
         !warning.empty() && !warned_of_cache_.exchange(true)) {
@@ -44,19 +42,15 @@ void Builder<Op>::run(Build<Op>& build) {
   build.finished_.store(true, std::memory_order_release);
 }
 
-template <class Op>
-void Builder<Op>::work(const std::stop_token& stop) {
+void Builder::work(const std::stop_token& stop) {
   std::unique_lock lock(mutex_);
   while (queued_.wait(lock, stop, [&] { return !queue_.empty(); }) && !stop.stop_requested()) {
-    Build<Op>& build = *queue_.front();
+    Build& build = *queue_.front();
     queue_.pop_front();
     lock.unlock();
     run(build);
     lock.lock();
   }
 }
-
-template class Builder<Gemm>;
-template class Builder<Attention>;
 
 }  // namespace tilehound::runtime

@@ -15,34 +15,33 @@
 
 namespace tilehound::runtime {
 
-template <class Op>
 class Builder;
 
-// One config for one kind, compiled at most once. Reading it takes no lock.
-template <class Op>
+// One program, compiled at most once. Reading it takes no lock.
 class Build {
  public:
-  Build(const typename Op::Kind& kind, Config config) : kind_(kind), config_(std::move(config)) {}
+  Build(const Operation& operation, std::string config, jit::Program program)
+      : operation_(operation), config_(std::move(config)), program_(std::move(program)) {}
 
   bool finished() const { return finished_.load(std::memory_order_acquire); }
   // Null until it has finished, and if it failed.
-  const Binary<Op>* binary() const { return finished() && binary_ ? &*binary_ : nullptr; }
+  const Binary* binary() const { return finished() && binary_ ? &*binary_ : nullptr; }
   // Once it has finished without a binary.
   const std::string& failure() const { return failure_; }
 
  private:
-  friend class Builder<Op>;
+  friend class Builder;
 
-  typename Op::Kind kind_;
-  Config config_;
+  const Operation& operation_;
+  std::string config_;
+  jit::Program program_;
   std::mutex running_;
   std::atomic<bool> finished_ = false;
-  std::optional<Binary<Op>> binary_;
+  std::optional<Binary> binary_;
   std::string failure_;
 };
 
 // Thread-safe.
-template <class Op>
 class Builder {
  public:
   // jit::compile, or a test's.
@@ -52,13 +51,13 @@ class Builder {
 
   // In the background it returns at once; otherwise the build has finished. A caller waits only for the build
   // that it asked for.
-  const Build<Op>& request(const typename Op::Kind& kind, const Config& config);
+  const Build& request(const Problem& problem, const Config& config);
 
   bool in_background() const { return worker_.joinable(); }
   uint64_t compiled() const { return compiled_.load(std::memory_order_relaxed); }
 
  private:
-  void run(Build<Op>& build);
+  void run(Build& build);
   void work(const std::stop_token& stop);
 
   const gpu::Device& device_;
@@ -67,9 +66,9 @@ class Builder {
   std::atomic<uint64_t> compiled_ = 0;
   std::atomic<bool> warned_of_cache_ = false;
 
-  std::mutex mutex_;  // Guards builds_ and queue_, and is never held while compiling.
-  std::map<std::pair<int, std::string>, Build<Op>> builds_;
-  std::deque<Build<Op>*> queue_;
+  std::mutex mutex_;                     // Guards builds_ and queue_, and is never held while compiling.
+  std::map<std::string, Build> builds_;  // By their source.
+  std::deque<Build*> queue_;
   std::condition_variable_any queued_;
   std::jthread worker_;  // Last, so that it is joined before the rest goes.
 };

@@ -5,49 +5,45 @@
 #include <limits>
 #include <numeric>
 #include <tuple>
+#include <utility>
 
 namespace tilehound::runtime {
 namespace {
 
-template <class Op>
-auto tuned_key(const Tuned<Op>& tuned) {
-  return std::pair(Op::series(tuned.shape), Op::tokens(tuned.shape));
-}
+auto tuned_key(const Tuned& tuned) { return std::pair(tuned.signature.series, tuned.signature.tokens); }
 
-// A winner is fast near where it was measured: down to half of that M, or to 1 if it all fits the smallest
-// tile.
-bool in_range(int64_t m, int64_t tuned_m) { return tuned_m <= 16 || 2 * m >= tuned_m; }
+// A winner is fast near where it was measured: down to half of its tokens, or to 1 if they all fit the
+// smallest tile.
+bool in_range(int64_t tokens, int64_t tuned) { return tuned <= 16 || 2 * tokens >= tuned; }
 
 // In doublings, summed over the sizes.
-template <class Op>
-double distance_between(const typename Op::Shape& left, const typename Op::Shape& right) {
+double distance_between(const Signature& left, const Signature& right) {
   const auto apart = [](int64_t a, int64_t b) {
     return std::abs(std::log2(static_cast<double>(a + 1) / static_cast<double>(b + 1)));
   };
-  const auto sizes = Op::sizes(left);
-  return std::inner_product(sizes.begin(), sizes.end(), Op::sizes(right).begin(), 0.0, std::plus{}, apart);
+  return std::inner_product(left.sizes.begin(), left.sizes.end(), right.sizes.begin(), 0.0, std::plus{},
+                            apart);
 }
 
-bool is_loss(const Comparison& comparison) {
-  const Baseline* best = best_baseline(comparison);
-  return best != nullptr && best->us * (1 + comparison.noise) < comparison.us;
+// The one meaning of "slower than the baseline": by more than the noise.
+bool is_slower_than(const Baseline* baseline, const Comparison& comparison) {
+  return baseline != nullptr && baseline->us * (1 + comparison.noise) < comparison.us;
 }
 
 // A call with a bias has no "cublas" baseline: frameworks give it to cuBLASLt's heuristic. What cuBLASLt
 // cannot do in one call has only one of the last two.
-double speedup_over_default(const Comparison& comparison) {
+const Baseline* untuned_baseline(const Comparison& comparison) {
   for (const std::string_view name : {"cublas", "lt_heuristic", "unfused", "loop"}) {
     const auto found = std::ranges::find(comparison.baselines, name, &Baseline::name);
-    if (found != comparison.baselines.end()) return found->us / comparison.us;
+    if (found != comparison.baselines.end()) return &*found;
   }
-  return 0;
+  return nullptr;
 }
 
 // At a smaller M the own kernel takes at most its tuned time, and cuBLAS at least its tuned time scaled by
 // the hardware limits. The limit grows with M, so those at which the own kernel stays level are found by
 // bisection.
-int64_t lowest_supported_m(const Problem& problem, const Comparison& comparison, const gpu::Device& device) {
-  const double lead = speedup_over_default(comparison) * (1 + comparison.noise);
+int64_t fewest_supported_tokens(const Problem& problem, double lead, const gpu::Device& device) {
   const double tuned_limit_us = limit_us(problem, device);
   int64_t unsupported = 0;
   int64_t supported = problem.tokens();
@@ -78,10 +74,9 @@ void warn_if_stale(const db::Winner& winner, const std::string& driver_version, 
 
 }  // namespace
 
-template <class Op>
-Catalog<Op>::Catalog(const db::Snapshot& snapshot, const gpu::Device& device, Mode preferred,
-                     const std::string& driver_version, Warnings& warnings, const Constraints& constraints)
-    : device_(device), constraints_(constraints) {
+Catalog::Catalog(const db::Snapshot& snapshot, const gpu::Device& device, const Settings& settings,
+                 Warnings& warnings)
+    : device_(device), constraints_(settings.constraints) {
   // A newer tilehound may have stored operations, types or launch descriptions that this one does not know.
   auto attempt = [&, warned = false](const auto& add) mutable {
     try {
@@ -93,95 +88,102 @@ Catalog<Op>::Catalog(const db::Snapshot& snapshot, const gpu::Device& device, Mo
       }
     }
   };
+
+  // All is prepared here, because a call may be inside a capture, where a vendor's library cannot start up.
+  std::map<const Operation*, VendorFactory> vendors;
+  const auto vendor_solution = [&](const Problem& problem,
+                                   const db::Winner& winner) -> std::unique_ptr<VendorSolution> {
+    const Operation& operation = problem.operation();
+    const Baseline* best = best_baseline(winner.comparison);
+    if (!settings.vendor || operation.open_vendor == nullptr || !is_slower_than(best, winner.comparison))
+      return nullptr;
+    if (!vendors.contains(&operation)) vendors[&operation] = operation.open_vendor();
+    const std::string& version = winner.provenance.versions.vendor;
+    try {
+      return vendors[&operation](problem, best->recipe, version);
+    } catch (const Error& error) {
+      warnings.once(
+          formatted("{} won some problems, but tilehound's own kernels run them: {}", version, error.what()));
+      return nullptr;
+    }
+  };
+
   std::optional<Constraints> other_constraints;
   for (const db::Winner& winner : snapshot.winners) {
     attempt([&] {
       const ProblemPtr problem = parse_problem(winner.key.problem);
-      const Shape* shape = Op::shape_of(*problem);
-      if (shape == nullptr) return;
       const Objective objective = parse_objective(winner.key.objective);
-      if (objective.constraints != constraints) {
+      if (objective.constraints != constraints_) {
         other_constraints = objective.constraints;
         return;
       }
       const Comparison& comparison = winner.comparison;
-      const bool lost = is_loss(comparison);
-      winners_.push_back({.shape = *shape,
-                          .mode = objective.mode,
-                          .binary = add_binary(winner.config, snapshot.cubins.at(winner.cubin_hash)),
-                          .lost = lost,
-                          .vendor_recipe = lost ? best_baseline(comparison)->recipe : "",
-                          .vendor_version = winner.provenance.versions.vendor,
-                          .speedup_over_default = speedup_over_default(comparison),
-                          .lowest_supported_m = lowest_supported_m(*problem, comparison, device),
-                          .noise = comparison.noise});
-      warn_if_stale(winner, driver_version, warnings);
+      const Baseline* untuned = untuned_baseline(comparison);
+      const double speedup = untuned != nullptr ? untuned->us / comparison.us : 0;
+      winners_.push_back(
+          {.signature = problem->signature(),
+           .mode = objective.mode,
+           .binary = add_binary(*problem, winner.config, snapshot.cubins.at(winner.cubin_hash)),
+           .vendor = vendor_solution(*problem, winner),
+           .speedup = speedup,
+           .noise = comparison.noise,
+           .slower = is_slower_than(untuned, comparison),
+           .fewest_supported_tokens =
+               fewest_supported_tokens(*problem, speedup * (1 + comparison.noise), device)});
+      warn_if_stale(winner, settings.driver_version, warnings);
     });
   }
   if (winners_.empty() && other_constraints) {
     warnings.once(
         formatted("the winners were tuned under other constraints ({}) than these ({}), and are not used",
-                  describe(*other_constraints), describe(constraints)));
+                  describe(*other_constraints), describe(constraints_)));
   }
   for (const db::GeneralKernel& kernel : snapshot.general) {
     attempt([&] {
-      if (Op::shape_of(*parse_problem(kernel.key.problem)) == nullptr) return;
-      general_.push_back(add_binary(kernel.config, kernel.cubin));
+      general_.push_back(add_binary(*parse_problem(kernel.key.problem), kernel.config, kernel.cubin));
     });
   }
-  std::ranges::stable_sort(winners_, {}, [&](const Tuned<Op>& tuned) {
-    return std::tuple(tuned_key(tuned), tuned.mode != preferred, tuned.mode);
+  std::ranges::stable_sort(winners_, {}, [&](const Tuned& tuned) {
+    return std::tuple(tuned_key(tuned), tuned.mode != settings.preferred, tuned.mode);
   });
 }
 
-template <class Op>
-const Binary<Op>* Catalog<Op>::add_binary(const std::string& config, const jit::CubinPtr& cubin) {
-  return &binaries_.try_emplace(cubin->hash + config, config, cubin).first->second;
+const Binary* Catalog::add_binary(const Problem& problem, const std::string& config,
+                                  const jit::CubinPtr& cubin) {
+  return &binaries_.try_emplace(cubin->hash + config, problem.operation(), config, cubin).first->second;
 }
 
-template <class Op>
-bool Catalog<Op>::admits(const Binary<Op>& binary, const Call& call, Scratch scratch) const {
-  if (!binary.takes(call, scratch)) return false;
-  return !constraints_.any() ||
-         Op::keeps(constraints_, binary.description(), binary.family(), call.shape(), device_);
-}
-
-template <class Op>
-std::span<const Tuned<Op>> Catalog<Op>::covering(const Shape& shape) const {
-  const std::pair key(Op::series(shape), Op::tokens(shape));
-  const auto first = std::ranges::lower_bound(winners_, key, {}, tuned_key<Op>);
-  if (first == winners_.end() || Op::series(first->shape) != key.first ||
-      !in_range(key.second, Op::tokens(first->shape))) {
+std::span<const Tuned> Catalog::covering(const Signature& signature) const {
+  const auto first =
+      std::ranges::lower_bound(winners_, std::pair(signature.series, signature.tokens), {}, tuned_key);
+  if (first == winners_.end() || first->signature.series != signature.series ||
+      !in_range(signature.tokens, first->signature.tokens)) {
     return {};
   }
   return {first, std::find_if(first, winners_.end(),
-                              [&](const Tuned<Op>& next) { return next.shape != first->shape; })};
+                              [&](const Tuned& next) { return tuned_key(next) != tuned_key(*first); })};
 }
 
-template <class Op>
-bool Catalog<Op>::tuned_at_any_m(const Shape& shape) const {
-  return std::ranges::binary_search(winners_, Op::series(shape), {},
-                                    [](const Tuned<Op>& tuned) { return Op::series(tuned.shape); });
+bool Catalog::has_series(const Signature& signature) const {
+  return std::ranges::binary_search(winners_, signature.series, {},
+                                    [](const Tuned& tuned) { return tuned.signature.series; });
 }
 
-template <class Op>
-const Binary<Op>* Catalog<Op>::stand_in(const Call& call, Scratch scratch) const {
-  const Binary<Op>* nearest = nullptr;
+const Binary* Catalog::stand_in(const Call& call, const Demands& demands) const {
+  const Signature signature = call.problem().signature();
+  const Binary* nearest = nullptr;
   double least = std::numeric_limits<double>::infinity();
-  for (const Tuned<Op>& tuned : winners_) {
-    if (!admits(*tuned.binary, call, scratch)) continue;
-    if (const double distance = distance_between<Op>(tuned.shape, call.shape()); distance < least) {
+  for (const Tuned& tuned : winners_) {
+    if (!tuned.binary->can_run(call, demands, device_)) continue;
+    if (const double distance = distance_between(tuned.signature, signature); distance < least) {
       least = distance;
       nearest = tuned.binary;
     }
   }
   if (nearest != nullptr) return nearest;
   const auto general = std::ranges::find_if(
-      general_, [&](const Binary<Op>* binary) { return admits(*binary, call, scratch); });
+      general_, [&](const Binary* binary) { return binary->can_run(call, demands, device_); });
   return general != general_.end() ? *general : nullptr;
 }
-
-template class Catalog<Gemm>;
-template class Catalog<Attention>;
 
 }  // namespace tilehound::runtime

@@ -1,5 +1,4 @@
-// What a database or pack has for one GPU and operation, arranged for look-up. It never changes once it is
-// made. M stands for any operation's Op::tokens.
+// What a database or pack has for one GPU, arranged for look-up. It never changes once it is made.
 #pragma once
 
 #include <map>
@@ -12,56 +11,52 @@
 
 namespace tilehound::runtime {
 
-template <class Op>
 struct Tuned {
-  typename Op::Shape shape;
+  Signature signature;
   Mode mode = Mode::kMixed;
-  const Binary<Op>* binary = nullptr;
-  // Against the best baseline, tuned or not.
-  bool lost = false;           // It beat the binary by more than the noise.
-  std::string vendor_recipe;   // Its recipe, if it won and has one.
-  std::string vendor_version;  // That the recipe is for.
-  // Against what cuBLAS runs without tuning, which is what a call gets when it is passed on.
-  double speedup_over_default = 0;  // 0 if that was not measured.
-  int64_t lowest_supported_m = 0;   // Below it, the measurements leave open that the binary is slower.
+  const Binary* binary = nullptr;
+  std::unique_ptr<VendorSolution> vendor;  // The best baseline, if it is faster and can be run from here.
+
+  // Against what the vendor runs without tuning, which is what a call gets when it is passed on.
+  double speedup = 0;  // 0 if that was not measured.
   double noise = 0;
+  bool slower = false;
+  int64_t fewest_supported_tokens = 0;  // With fewer, the measurements leave open that the binary is slower.
 };
 
-template <class Op>
 class Catalog {
  public:
-  using Call = typename Op::Call;
-  using Shape = typename Op::Shape;
+  struct Settings {
+    Mode preferred = Mode::kMixed;
+    std::string driver_version;
+    Constraints constraints;
+    bool vendor = false;  // Whether to prepare the baselines that won, in the current context.
+  };
 
   // Warns of results that are stale, and skips those that this version cannot run, and those that were
   // tuned under other constraints. `device` must outlive it.
-  Catalog(const db::Snapshot& snapshot, const gpu::Device& device, Mode preferred,
-          const std::string& driver_version, Warnings& warnings, const Constraints& constraints = {});
+  Catalog(const db::Snapshot& snapshot, const gpu::Device& device, const Settings& settings,
+          Warnings& warnings);
 
   const Constraints& constraints() const { return constraints_; }
+  std::span<const Tuned> winners() const { return winners_; }
 
-  // Whether a kernel, stored or not, takes the call and keeps the constraints.
-  bool admits(const Binary<Op>& binary, const Call& call, Scratch scratch) const;
+  // The winners whose range covers the signature's tokens, the preferred mode's first. All were tuned at one
+  // token count: the nearest that is not smaller. Allocates nothing.
+  std::span<const Tuned> covering(const Signature& signature) const;
+  bool has_series(const Signature& signature) const;
 
-  std::span<const Tuned<Op>> winners() const { return winners_; }
-
-  // The winners whose range covers the shape's M, the preferred mode's first. All were tuned at one M: the
-  // nearest that is not smaller. Allocates nothing.
-  std::span<const Tuned<Op>> covering(const Shape& shape) const;
-
-  bool tuned_at_any_m(const Shape& shape) const;
-
-  // The nearest problem's winner that takes the call, or else a general kernel, or else null.
-  const Binary<Op>* stand_in(const Call& call, Scratch scratch) const;
+  // The nearest problem's winner that can run the call, or else a general kernel, or else null.
+  const Binary* stand_in(const Call& call, const Demands& demands) const;
 
  private:
-  const Binary<Op>* add_binary(const std::string& config, const jit::CubinPtr& cubin);
+  const Binary* add_binary(const Problem& problem, const std::string& config, const jit::CubinPtr& cubin);
 
   const gpu::Device& device_;
   Constraints constraints_;
-  std::map<std::string, Binary<Op>> binaries_;  // Many winners share one.
-  std::vector<Tuned<Op>> winners_;              // By problem, then M, then preference.
-  std::vector<const Binary<Op>*> general_;
+  std::map<std::string, Binary> binaries_;  // Many winners share one.
+  std::vector<Tuned> winners_;              // By series, then tokens, then preference.
+  std::vector<const Binary*> general_;
 };
 
 }  // namespace tilehound::runtime

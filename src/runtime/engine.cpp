@@ -1,29 +1,11 @@
 #include "runtime/engine.hpp"
 
+#include "jit/compiler.hpp"
+#include "ops/arguments.hpp"
 #include "policy/shipped.hpp"
 
 namespace tilehound::runtime {
 namespace {
-
-// Makes a context current for a scope, and leaves the thread as it found it.
-class InsideContext {
- public:
-  explicit InsideContext(const gpu::Context& context) {
-    CUcontext current = nullptr;
-    gpu::driver().cuCtxGetCurrent(&current);
-    // If this fails, so does the work inside, with a better message.
-    pushed_ = current != context.get() && gpu::driver().cuCtxPushCurrent(context.get()) == CUDA_SUCCESS;
-  }
-  InsideContext(const InsideContext&) = delete;
-  InsideContext& operator=(const InsideContext&) = delete;
-  ~InsideContext() {
-    CUcontext popped = nullptr;
-    if (pushed_) gpu::driver().cuCtxPopCurrent(&popped);
-  }
-
- private:
-  bool pushed_ = false;
-};
 
 // A file that someone named must exist. The default one is absent or empty until the first tune.
 std::optional<db::Database> open_database(const Options& options) {
@@ -36,12 +18,17 @@ std::optional<db::Database> open_database(const Options& options) {
   return std::optional<db::Database>(std::in_place, path, db::Database::Access::kRead);
 }
 
-template <class Op>
-tilehound_choice public_choice(const Prepared<Op>& prepared) {
-  return {.source = static_cast<int32_t>(prepared.choice.source),
-          .miss = static_cast<int32_t>(prepared.choice.miss),
-          .config = prepared.choice.binary->config().c_str(),
-          .scratch_bytes = prepared.scratch_bytes};
+std::string explain(Miss miss, const Operation& operation) {
+  switch (miss) {
+    case Miss::kOutOfRange:
+      return formatted("no winner covers this {}", operation.tokens);
+    case Miss::kOperands:
+      return "the winner cannot take these pointers or strides";
+    case Miss::kScratch:
+      return "the winner needs more scratch memory";
+    default:
+      return "it has no winner on this GPU";
+  }
 }
 
 }  // namespace
@@ -51,123 +38,153 @@ Engine::Engine(const Options& options) : Engine(options, open_database(options))
 Engine::Engine(const Options& options, const std::optional<db::Database>& database)
     : warnings_(options.on_warning, options.user_data),
       context_(options.gpu),
-      device_(gpu::query_device(options.gpu)) {
-  const db::Snapshot snapshot = database ? database->snapshot(device_.name) : db::Snapshot{};
+      primary_{context_.get(), true, gpu::query_device(options.gpu)} {
+  const gpu::Device& device = primary_.device;
+  const db::Snapshot snapshot = database ? database->snapshot(device.name) : db::Snapshot{};
   if (snapshot.winners.empty() && !snapshot.other_gpus.empty()) {
     warnings_.once(formatted("the winners are for {}, and are not used on {}; tune on this GPU",
-                             join(snapshot.other_gpus, " and "), device_.name));
+                             join(snapshot.other_gpus, " and "), device.name));
   }
   const bool pack = database && database->is_pack();
   const CompilePolicy policy = options.compile.value_or(pack ? CompilePolicy::kOff : CompilePolicy::kSync);
   if (policy != CompilePolicy::kOff && !policy::serving_policy().warning.empty())
     warnings_.once(policy::serving_policy().warning);
 
-  const InsideContext inside(context_);
-  loaded_.reset(new Loaded{{snapshot, device_, options, policy, warnings_},
-                           {snapshot, device_, options, policy, warnings_}});
-  // cuBLASLt takes an SM count only as a hint, and promises no order of sums.
-  if (options.cublaslt.value_or(!pack) && !options.constraints.any())
-    loaded_->vendor = VendorPlans(loaded_->gemm.catalog(), warnings_);
+  const gpu::InsideContext inside(primary_.context);
+  const bool vendor = options.cublaslt.value_or(!pack) && !options.constraints.any();
+  catalog_.emplace(snapshot, device,
+                   Catalog::Settings{options.mode, gpu::driver_version(), options.constraints, vendor},
+                   warnings_);
+  if (policy != CompilePolicy::kOff)
+    builder_.emplace(device, policy == CompilePolicy::kBackground, jit::compile, warnings_);
+  router_ = std::make_unique<Router>(*catalog_, builder_ ? &*builder_ : nullptr, device, options.mode);
 }
 
 Engine::~Engine() {
-  const InsideContext inside(context_);
-  loaded_.reset();
+  const gpu::InsideContext inside(primary_.context);
+  builder_.reset();
+  catalog_.reset();
 }
 
-Choice<Gemm> Engine::gemm(const Call& call, CUstream stream) {
-  if (call.empty()) return counted<Gemm>({});
-  const InsideContext inside(context_);
-  const std::span<const Tuned<Gemm>> covering = loaded_->gemm.catalog().covering(call.shape());
-  if (const VendorPlan* plan = vendor_plan(call, covering); plan != nullptr && plan->launch(call, stream)) {
-    return counted<Gemm>({.source = Source::kCublasLt});
+const Site& Engine::site_of(CUstream stream) {
+  const gpu::Driver& driver = gpu::driver();
+  CUcontext context = nullptr;
+  if (driver.cuStreamGetCtx(stream, &context) != CUDA_SUCCESS || context == primary_.context) return primary_;
+  unsigned long long id = 0;
+  gpu::check(driver.cuCtxGetId(context, &id), "asking for the stream's context");
+  const std::lock_guard lock(sites_mutex_);
+  auto known = other_sites_.find(id);
+  if (known == other_sites_.end()) {
+    const auto device_of = [&](CUcontext whose) {
+      const gpu::InsideContext inside(whose);
+      CUdevice device = 0;
+      gpu::check(driver.cuCtxGetDevice(&device), "asking for a context's GPU");
+      return std::pair(device, gpu::context_sms(primary_.device.sms));
+    };
+    const auto [device, sms] = device_of(context);
+    Site site{device == device_of(primary_.context).first ? context : nullptr, false, primary_.device};
+    site.device.sms = sms;
+    known = other_sites_.emplace(id, site).first;
   }
-  const Prepared<Gemm> prepared = loaded_->gemm.prepare(call, covering);
-  if (prepared.kernel == nullptr) loaded_->gemm.refuse(call, counted(prepared.choice));
-  prepared.kernel->launch(call.params, stream, constraints().sms);
-  return counted(prepared.choice);
+  return known->second.context != nullptr ? known->second : primary_;
 }
 
-Choice<Gemm> Engine::gemm_if_tuned(const Call& call, CUstream stream, AlgorithmFilter allowed) {
-  const std::span<const Tuned<Gemm>> covering = loaded_->gemm.catalog().covering(call.shape());
-  if (covering.empty()) {
-    return {.miss =
-                loaded_->gemm.catalog().tuned_at_any_m(call.shape()) ? Miss::kOutOfRange : Miss::kUntuned};
+Plan Engine::plan_at(const Site& site, const Call& call, const Pointers* at, size_t scratch_bytes,
+                     Scope scope) {
+  if (call.empty()) return {.site = &site};
+  // A kernel that can use scratch memory often needs none at this size, so it is asked even if there is none.
+  for (bool scratch = true;; scratch = false) {
+    Plan plan{router_->choose(call, scope, scratch), nullptr, 0, &site, scope};
+    const VendorSolution* vendor = site.primary && at != nullptr ? plan.choice.vendor : nullptr;
+    if (const auto needed = vendor != nullptr ? vendor->scratch_bytes(call, *at) : std::nullopt;
+        needed && *needed <= scratch_bytes)
+      return {{.source = Source::kCublasLt, .vendor = vendor}, nullptr, *needed, &site, scope};
+    if (plan.choice.binary == nullptr) return plan;
+    plan.launcher = &plan.choice.binary->launcher(site);
+    plan.scratch_bytes = plan.launcher->scratch_bytes(call);
+    if (plan.scratch_bytes <= scratch_bytes || !scratch) return plan;
   }
-  const InsideContext inside(context_);
-  const VendorPlan* plan = vendor_plan(call, covering);
-  if (plan != nullptr && allowed(plan->algorithm) && plan->launch(call, stream)) {
-    return {.source = Source::kCublasLt};
+}
+
+Choice Engine::run_at(const Plan& plan, const Call& call, const Pointers& at, Workspace scratch,
+                      CUstream stream) {
+  const Choice& choice = plan.choice;
+  if (plan.launcher != nullptr) {
+    plan.launcher->launch(call, at, scratch.memory, stream, catalog_->constraints().sms);
+  } else if (choice.source == Source::kCublasLt) {
+    if (!choice.vendor->scratch_bytes(call, at) || !choice.vendor->launch(call, at, scratch.memory, stream))
+      return run_at(plan_at(*plan.site, call, nullptr, scratch.bytes, plan.scope), call, at, scratch, stream);
+  } else if (plan.scope == Scope::kTunedOnly) {
+    return choice;
   }
-  if (covering.front().lost) return {};
-
-  Miss miss = Miss::kOperands;
-  for (const Tuned<Gemm>& tuned : covering) {
-    if (tuned.lost || !loaded_->gemm.catalog().admits(*tuned.binary, call, Scratch::kAllowed)) continue;
-    if (call.params.m < tuned.lowest_supported_m) return {.miss = Miss::kOutOfRange};
-    const gemm::Kernel& kernel = tuned.binary->kernel(device_);
-    if (kernel.scratch_bytes(call.params) <= call.scratch_bytes) {
-      kernel.launch(call.params, stream, constraints().sms);
-      return {tuned.binary, tuned.shape.m == call.params.m ? Source::kWinner : Source::kRange};
-    }
-    miss = Miss::kScratch;
-  }
-  return {.miss = miss};
-}
-
-tilehound_choice Engine::choice(const Call& call) {
-  if (call.empty()) return {.config = ""};
-  const InsideContext inside(context_);
-  const std::span<const Tuned<Gemm>> covering = loaded_->gemm.catalog().covering(call.shape());
-  if (const VendorPlan* plan = vendor_plan(call, covering)) {
-    return {.source = TILEHOUND_SOURCE_CUBLASLT, .config = "cublaslt", .scratch_bytes = plan->scratch_bytes};
-  }
-  const Prepared<Gemm> prepared = loaded_->gemm.prepare(call, covering);
-  if (prepared.kernel == nullptr) loaded_->gemm.refuse(call, prepared.choice);
-  return public_choice(prepared);
-}
-
-const VendorPlan* Engine::vendor_plan(const Call& call, std::span<const Tuned<Gemm>> covering) const {
-  return covering.empty() ? nullptr : loaded_->vendor.find(call, covering.front());
-}
-
-void Engine::attend(const AttentionCall& call, CUstream stream) {
-  if (call.empty()) {
-    counted<Attention>({});
-    return;
-  }
-  const InsideContext inside(context_);
-  const Prepared<Attention> prepared = prepare(call);
-  if (prepared.kernel == nullptr) refuse(call, counted(prepared.choice));
-  prepared.kernel->launch(call.params, stream);
-  counted(prepared.choice);
-}
-
-tilehound_choice Engine::choice(const AttentionCall& call) {
-  if (call.empty()) return {.config = ""};
-  const InsideContext inside(context_);
-  const Prepared<Attention> prepared = prepare(call);
-  if (prepared.kernel == nullptr) refuse(call, prepared.choice);
-  return public_choice(prepared);
-}
-
-Prepared<Attention> Engine::prepare(const AttentionCall& call) {
-  if (constraints().any()) return {{.miss = Miss::kUntuned}};
-  return loaded_->attention.prepare(call, loaded_->attention.catalog().covering(call.shape()));
-}
-
-void Engine::refuse(const AttentionCall& call, const Choice<Attention>& choice) const {
-  if (!constraints().any()) loaded_->attention.refuse(call, choice);
-  throw Refusal(TILEHOUND_NO_KERNEL,
-                formatted("no attention kernel keeps the constraints ({}); use a context without them",
-                          describe(constraints())));
-}
-
-template <class Op>
-Choice<Op> Engine::counted(const Choice<Op>& choice) {
-  auto& calls = calls_[static_cast<size_t>(choice.source)][static_cast<size_t>(choice.miss)];
-  calls.fetch_add(1, std::memory_order_relaxed);
+  calls_[static_cast<size_t>(choice.source)][static_cast<size_t>(choice.miss)].fetch_add(
+      1, std::memory_order_relaxed);
+  require_kernel(plan, call);
   return choice;
+}
+
+Plan Engine::plan(const Call& call, size_t scratch_bytes, Scope scope) {
+  const Site& site = site_of(nullptr);
+  const gpu::InsideContext inside(site.context);
+  const Pointers at = call.pointers();
+  const Plan plan = plan_at(site, call, &at, scratch_bytes, scope);
+  require_kernel(plan, call);
+  return plan;
+}
+
+Choice Engine::run(const Plan& plan, const Call& call, const Pointers& at, Workspace scratch,
+                   CUstream stream) {
+  const Site& site = site_of(stream);
+  const gpu::InsideContext inside(site.context);
+  if (&site == plan.site) return run_at(plan, call, at, scratch, stream);
+  // It was promised a kernel, and with other SMs the winner may need more scratch memory than there is.
+  const Scope scope = plan.choice.source == Source::kNone ? plan.scope : Scope::kAnyKernel;
+  return run_at(plan_at(site, call, &at, scratch.bytes, scope), call, at, scratch, stream);
+}
+
+Choice Engine::launch(const Call& call, CUstream stream, Scope scope) {
+  const Site& site = site_of(stream);
+  const gpu::InsideContext inside(site.context);
+  const Pointers at = call.pointers();
+  return run_at(plan_at(site, call, &at, call.scratch.bytes, scope), call, at, call.scratch, stream);
+}
+
+void Engine::require_kernel(const Plan& plan, const Call& call) const {
+  const Choice& choice = plan.choice;
+  if (choice.source != Source::kNone || choice.miss == Miss::kNone || plan.scope == Scope::kTunedOnly) return;
+  const Problem& problem = call.problem();
+  Constraints constraints = catalog_->constraints();
+  constraints.batch_invariant |= call.batch_invariant;
+  if (!can_be_constrained(problem, {.constraints = constraints})) {
+    throw Refusal(TILEHOUND_NO_KERNEL,
+                  formatted("no {} kernel keeps the constraints ({}); use a context without them",
+                            problem.operation().title, describe(constraints)));
+  }
+  std::string way_out =
+      "compiling is off; tune it and export again, or set compile to TILEHOUND_COMPILE_SYNC";
+  if (choice.build != nullptr) {
+    const bool failed = choice.build->finished() && choice.build->binary() == nullptr;
+    way_out = failed                      ? "none could be compiled: " + choice.build->failure()
+              : builder_->in_background() ? "one is being compiled; call again later"
+                                          : "neither does any that can be compiled; split the call";
+  }
+  if (constraints.any())
+    way_out +=
+        formatted(" (constraints: {}; these may need inputs aligned to 16 bytes)", describe(constraints));
+  throw Refusal(
+      TILEHOUND_NO_KERNEL,
+      formatted("no kernel for {} on {}: {}, no stored kernel takes the call, and {}", problem.label(),
+                primary_.device.name, explain(choice.miss, problem.operation()), way_out));
+}
+
+tilehound_winner Engine::winner(const Call& call) const {
+  if (call.empty()) return {};
+  const Choice choice = router_->choose(call, Scope::kTunedOnly);
+  if (choice.tuned == nullptr) return {.miss = static_cast<int32_t>(choice.miss)};
+  const bool exact = choice.tuned->signature.tokens == call.problem().tokens();
+  return {.source = exact ? TILEHOUND_SOURCE_WINNER : TILEHOUND_SOURCE_RANGE,
+          .speedup = choice.tuned->speedup,
+          .noise = choice.tuned->noise};
 }
 
 tilehound_stats Engine::stats() const {
@@ -192,7 +209,7 @@ tilehound_stats Engine::stats() const {
           .miss_out_of_range = by_miss[TILEHOUND_MISS_OUT_OF_RANGE],
           .miss_operands = by_miss[TILEHOUND_MISS_OPERANDS],
           .miss_scratch = by_miss[TILEHOUND_MISS_SCRATCH],
-          .kernels_compiled = loaded_->gemm.compiled() + loaded_->attention.compiled()};
+          .kernels_compiled = builder_ ? builder_->compiled() : 0};
 }
 
 }  // namespace tilehound::runtime

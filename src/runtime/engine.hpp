@@ -1,4 +1,4 @@
-// What stands behind a tilehound_context: it takes a call to a kernel, launches it, and keeps count.
+// What stands behind a tilehound_context: it makes a call's plan, runs it, and keeps count.
 #pragma once
 
 #include <array>
@@ -6,10 +6,19 @@
 #include <optional>
 
 #include "gpu/handles.hpp"
-#include "runtime/kernels.hpp"
-#include "runtime/vendor_plans.hpp"
+#include "runtime/options.hpp"
+#include "runtime/router.hpp"
 
 namespace tilehound::runtime {
+
+// A call that has been routed, with its kernel on the GPU.
+struct Plan {
+  Choice choice;  // With Source::kNone nothing is launched. If there is no miss either, the call is empty.
+  const Launcher* launcher = nullptr;
+  size_t scratch_bytes = 0;
+  const Site* site = nullptr;
+  Scope scope = Scope::kAnyKernel;
+};
 
 // Thread-safe.
 class Engine {
@@ -19,45 +28,43 @@ class Engine {
   Engine& operator=(const Engine&) = delete;
   ~Engine();
 
-  // These throw a Refusal if no kernel is at hand.
-  Choice<Gemm> gemm(const Call& call, CUstream stream);
-  tilehound_choice choice(const Call& call);
-  void attend(const AttentionCall& call, CUstream stream);
-  tilehound_choice choice(const AttentionCall& call);
+  // For the current context, and at most so much scratch memory. Under Scope::kAnyKernel, it throws a Refusal
+  // if no kernel is at hand.
+  Plan plan(const Call& call, size_t scratch_bytes, Scope scope = Scope::kAnyKernel);
 
-  // For a caller that has a GEMM of its own to fall back on: it launches only what tuning found fastest, and
-  // compiles and counts nothing. The call is not empty. With Source::kNone nothing was launched; if there is
-  // no miss either, a baseline won the problem and cannot be run from here.
-  using AlgorithmFilter = bool (*)(const vendor::Algorithm& algorithm);
-  Choice<Gemm> gemm_if_tuned(const Call& call, CUstream stream, AlgorithmFilter allowed);
+  // The plan is the call's, and `scratch` has the bytes that it asks for. Returns what was launched.
+  Choice run(const Plan& plan, const Call& call, const Pointers& at, Workspace scratch, CUstream stream);
 
-  tilehound_winner winner(const Call& call) const { return loaded_->gemm.router().winner(call); }
+  // Both at once, on the call's own pointers.
+  Choice launch(const Call& call, CUstream stream, Scope scope = Scope::kAnyKernel);
+
+  // Compiles, loads and counts nothing.
+  tilehound_winner winner(const Call& call) const;
+
   tilehound_stats stats() const;
 
  private:
-  // All that holds something on the GPU, and so is made and destroyed inside its context.
-  struct Loaded {
-    Kernels<Gemm> gemm;
-    Kernels<Attention> attention;
-    VendorPlans vendor;
-  };
-
   Engine(const Options& options, const std::optional<db::Database>& database);
 
-  const Constraints& constraints() const { return loaded_->gemm.catalog().constraints(); }
-  const VendorPlan* vendor_plan(const Call& call, std::span<const Tuned<Gemm>> covering) const;
-  Prepared<Attention> prepare(const AttentionCall& call);
-  [[noreturn]] void refuse(const AttentionCall& call, const Choice<Attention>& choice) const;
-  template <class Op>
-  Choice<Op> counted(const Choice<Op>& choice);
+  const Site& site_of(CUstream stream);
+  // These act in the site's context, which is current. `at` is null to keep the vendor out.
+  Plan plan_at(const Site& site, const Call& call, const Pointers* at, size_t scratch_bytes, Scope scope);
+  Choice run_at(const Plan& plan, const Call& call, const Pointers& at, Workspace scratch, CUstream stream);
+  void require_kernel(const Plan& plan, const Call& call) const;
 
   Warnings warnings_;
   gpu::Context context_;
-  gpu::Device device_;
-  std::unique_ptr<Loaded> loaded_;
+  Site primary_;
+  std::mutex sites_mutex_;
+  std::map<unsigned long long, Site> other_sites_;  // By the context's id, which is never used again.
+
+  // These hold something on the GPU, and so are made and destroyed inside its context.
+  std::optional<Catalog> catalog_;
+  std::optional<Builder> builder_;
+  std::unique_ptr<Router> router_;
 
   static constexpr size_t kSources = static_cast<size_t>(Source::kCublasLt) + 1;
-  static constexpr size_t kMisses = static_cast<size_t>(Miss::kScratch) + 1;
+  static constexpr size_t kMisses = static_cast<size_t>(Miss::kSlower) + 1;
   // On cache lines of their own, so that counting does not slow the threads that read the members above.
   alignas(64) std::array<std::array<std::atomic<uint64_t>, kMisses>, kSources> calls_{};
 };

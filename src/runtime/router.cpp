@@ -1,6 +1,7 @@
 #include "runtime/router.hpp"
 
-#include <algorithm>
+#include "base/hash.hpp"
+#include "policy/shipped.hpp"
 
 namespace tilehound::runtime {
 namespace {
@@ -12,96 +13,92 @@ constexpr size_t kMaxRoutes = 32768;
 // 0 through this many ranked configs, and the one after them is the general config.
 constexpr int kRankedAttempts = 4;
 
+// Operands that lie unusually, and constraints, are left to the cost model.
+std::vector<Candidate> best_guesses(const Problem& problem, const Target& target, size_t count) {
+  if (problem.is_tunable() && !target.objective.constraints.any()) {
+    const auto fits = [&](const Config& config) { return problem.cannot_implement(target, config).empty(); };
+    std::vector<Candidate> choices =
+        policy::first_choices(policy::serving_policy().policy, problem, target, count, fits);
+    if (choices.size() == count) return choices;
+  }
+  return problem.propose(target, count);
+}
+
 }  // namespace
 
-template <class Op>
-size_t Router<Op>::Key::hash() const {
-  auto hash = static_cast<uint64_t>(2 * attempt + static_cast<int>(scratch)) << 32;
-  for (const int word : call) hash = (hash ^ (hash >> 32) ^ static_cast<uint32_t>(word)) * 0x9E3779B97F4A7C15;
-  return hash >> 32;
-}
-
-template <class Op>
-Router<Op>::Router(const Catalog<Op>& catalog, Builder<Op>* builder, const gpu::Device& device, Mode mode)
+Router::Router(const Catalog& catalog, Builder* builder, const gpu::Device& device, Mode mode)
     : catalog_(catalog), builder_(builder), device_(device), mode_(mode), routes_(kMaxRoutes) {}
 
-template <class Op>
-Choice<Op> Router<Op>::choose(const Call& call, std::span<const Tuned<Op>> covering, Scratch scratch) {
-  for (const Tuned<Op>& tuned : covering) {
-    if (catalog_.admits(*tuned.binary, call, scratch)) {
-      return {tuned.binary, tuned.shape == call.shape() ? Source::kWinner : Source::kRange};
-    }
-  }
-  const Miss miss = why_missed(call, covering);
-  const auto [build, stand_in, last_resort] = route(call, scratch);
-  const Binary<Op>* built = build != nullptr ? build->binary() : nullptr;
-  if (built != nullptr && catalog_.admits(*built, call, scratch))
-    return {built, Source::kFirstChoice, miss, build};
-  if (stand_in != nullptr) return {stand_in, Source::kStandIn, miss, build};
-  return {nullptr, Source::kNone, miss, build};
-}
+Choice Router::choose(const Call& call, Scope scope, bool scratch) {
+  Demands demands{catalog_.constraints(), scratch};
+  demands.constraints.batch_invariant |= call.batch_invariant;
+  const Signature signature = call.problem().signature();
+  const std::span<const Tuned> covering = catalog_.covering(signature);
+  // A vendor takes an SM count only as a hint, and promises no order of sums.
+  const VendorSolution* vendor =
+      covering.empty() || demands.constraints.any() ? nullptr : covering.front().vendor.get();
 
-template <class Op>
-tilehound_winner Router<Op>::winner(const Call& call) const {
-  if (call.empty()) return {};
-  const std::span<const Tuned<Op>> covering = catalog_.covering(call.shape());
-  for (const Tuned<Op>& tuned : covering) {
-    if (!catalog_.admits(*tuned.binary, call, Scratch::kAllowed)) continue;
-    if (Op::tokens(call.shape()) < tuned.lowest_supported_m) return {.miss = TILEHOUND_MISS_OUT_OF_RANGE};
-    return {.source = tuned.shape == call.shape() ? TILEHOUND_SOURCE_WINNER : TILEHOUND_SOURCE_RANGE,
-            .speedup = tuned.speedup_over_default,
-            .noise = tuned.noise};
+  Miss miss = !covering.empty()                ? Miss::kOperands
+              : catalog_.has_series(signature) ? Miss::kOutOfRange
+                                               : Miss::kUntuned;
+  for (const Tuned& tuned : covering) {
+    if (!tuned.binary->can_run(call, demands, device_)) {
+      if (!scratch && tuned.binary->can_run(call, {demands.constraints}, device_)) miss = Miss::kScratch;
+      continue;
+    }
+    if (scope == Scope::kTunedOnly && signature.tokens < tuned.fewest_supported_tokens)
+      return {.miss = Miss::kOutOfRange};
+    if (scope == Scope::kTunedOnly && tuned.slower)
+      return {.miss = Miss::kSlower, .tuned = &tuned, .vendor = vendor};
+    return {.binary = tuned.binary,
+            .source = tuned.signature.tokens == signature.tokens ? Source::kWinner : Source::kRange,
+            .tuned = &tuned,
+            .vendor = vendor};
   }
-  return {.miss = static_cast<int32_t>(why_missed(call, covering))};
+  Choice choice = scope == Scope::kTunedOnly ? Choice{} : choose_untuned(call, demands);
+  choice.miss = miss;
+  choice.vendor = vendor;
+  return choice;
 }
 
 // A key is coarser than a call, so a remembered route is checked against the call itself.
-template <class Op>
-typename Router<Op>::Route Router<Op>::route(const Call& call, Scratch scratch) {
-  Route route = attempt(call, scratch, 0);
-  for (int next = 1; route.build != nullptr && route.build->finished() && !route.last_resort; ++next) {
-    const Binary<Op>* built = route.build->binary();
-    if (built != nullptr && catalog_.admits(*built, call, scratch)) break;
+Choice Router::choose_untuned(const Call& call, const Demands& demands) {
+  if (!can_be_constrained(call.problem(), {.constraints = demands.constraints})) return {};
+  Route route = attempt(call, demands, 0);
+  for (int next = 1; route.build != nullptr && route.build->finished(); ++next) {
+    const Binary* built = route.build->binary();
+    if (built != nullptr && built->can_run(call, demands, device_))
+      return {.binary = built, .source = Source::kFirstChoice, .build = route.build};
+    if (route.last_resort) break;
     // What keeps one ranked kernel from a call would keep the next from it too.
-    route = attempt(call, scratch, built == nullptr ? next : kRankedAttempts);
+    route = attempt(call, demands, built == nullptr ? next : kRankedAttempts);
   }
-  if (route.stand_in != nullptr && !catalog_.admits(*route.stand_in, call, scratch)) {
-    route.stand_in = catalog_.stand_in(call, scratch);
-  }
-  return route;
+  const Binary* stand_in = route.stand_in;
+  if (stand_in != nullptr && !stand_in->can_run(call, demands, device_))
+    stand_in = catalog_.stand_in(call, demands);
+  return {.binary = stand_in,
+          .source = stand_in != nullptr ? Source::kStandIn : Source::kNone,
+          .build = route.build};
 }
 
-template <class Op>
-typename Router<Op>::Route Router<Op>::attempt(const Call& call, Scratch scratch, int number) {
-  const Key key{Op::route_key(call), scratch, number};
+Router::Route Router::attempt(const Call& call, const Demands& demands, int number) {
+  const Key key{hash_of(call.route_key(), 4 * number + 2 * int{demands.scratch} + int{call.batch_invariant})};
   if (const Route* known = routes_.find(key)) return *known;
-  const Route planned = plan(call, scratch, number);
-  routes_.insert(key, planned);
-  return planned;
+  const Route made = make_route(call, demands, number);
+  routes_.insert(key, made);
+  return made;
 }
 
-template <class Op>
-typename Router<Op>::Route Router<Op>::plan(const Call& call, Scratch scratch, int number) const {
-  Route route{.stand_in = catalog_.stand_in(call, scratch)};
+Router::Route Router::make_route(const Call& call, const Demands& demands, int number) const {
+  Route route{.stand_in = catalog_.stand_in(call, demands)};
   if (builder_ == nullptr) return route;
-  const Target target{device_, {.mode = mode_, .constraints = catalog_.constraints()}};
-  const std::vector<Candidate> ranked = Op::rank(call, target, scratch, number == 0 ? 1 : kRankedAttempts);
+  const ProblemPtr problem = call.rounded();
+  const Target target{device_, {.mode = mode_, .constraints = demands.constraints}, demands.scratch};
+  const std::vector<Candidate> ranked = best_guesses(*problem, target, number == 0 ? 1 : kRankedAttempts);
   route.last_resort = number >= std::ssize(ranked);
   route.build = &builder_->request(
-      call.kind, route.last_resort ? Op::general_config(call.kind, device_) : ranked[number].config);
+      *problem, route.last_resort ? problem->general_config(device_) : ranked[number].config);
   return route;
 }
-
-template <class Op>
-Miss Router<Op>::why_missed(const Call& call, std::span<const Tuned<Op>> covering) const {
-  if (covering.empty()) return catalog_.tuned_at_any_m(call.shape()) ? Miss::kOutOfRange : Miss::kUntuned;
-  const bool with_scratch = std::ranges::any_of(covering, [&](const Tuned<Op>& tuned) {
-    return catalog_.admits(*tuned.binary, call, Scratch::kAllowed);
-  });
-  return with_scratch ? Miss::kScratch : Miss::kOperands;
-}
-
-template class Router<Gemm>;
-template class Router<Attention>;
 
 }  // namespace tilehound::runtime

@@ -1,9 +1,10 @@
-// Which of tilehound's own kernels a call gets. It needs no GPU.
+// Which kernel a call gets. It needs no GPU.
 #pragma once
 
-#include "runtime/append_only_map.hpp"
+#include "base/append_only_map.hpp"
 #include "runtime/builder.hpp"
 #include "runtime/catalog.hpp"
+#include "tilehound/tilehound.h"
 
 namespace tilehound::runtime {
 
@@ -22,57 +23,56 @@ enum class Miss {
   kOutOfRange = TILEHOUND_MISS_OUT_OF_RANGE,
   kOperands = TILEHOUND_MISS_OPERANDS,
   kScratch = TILEHOUND_MISS_SCRATCH,
+  kSlower = TILEHOUND_MISS_SLOWER,
 };
 
-template <class Op>
 struct Choice {
-  const Binary<Op>* binary = nullptr;  // Null if no kernel is at hand.
+  const Binary* binary = nullptr;  // Null if no kernel is at hand.
   Source source = Source::kNone;
   Miss miss = Miss::kNone;
-  const Build<Op>* build = nullptr;  // What was asked of the compiler, if anything.
+  const Tuned* tuned = nullptr;            // The winner that supports the call, even if it is slower.
+  const VendorSolution* vendor = nullptr;  // What beat the winner of the very problem.
+  const Build* build = nullptr;            // What was asked of the compiler, if anything.
+};
+
+enum class Scope {
+  kAnyKernel,
+  // For a caller that can turn to the vendor's library: only a winner that is known to be no slower than
+  // that.
+  kTunedOnly,
 };
 
 // Thread-safe. For a call like an earlier one, choose() allocates nothing and takes no lock.
-template <class Op>
 class Router {
  public:
-  using Call = typename Op::Call;
-
   // Without a builder, nothing is compiled.
-  Router(const Catalog<Op>& catalog, Builder<Op>* builder, const gpu::Device& device, Mode mode);
+  Router(const Catalog& catalog, Builder* builder, const gpu::Device& device, Mode mode);
 
-  // `covering` is the catalog's for this call.
-  Choice<Op> choose(const Call& call, std::span<const Tuned<Op>> covering, Scratch scratch);
-
-  // What choose() would find among the winners, with scratch memory, but only at an M that the winner's
-  // measurements support. It compiles nothing.
-  tilehound_winner winner(const Call& call) const;
+  // The call is not empty. Without `scratch`, only kernels that never need any are in the running.
+  Choice choose(const Call& call, Scope scope, bool scratch = true);
 
  private:
   // Calls with equal keys share a route. A route never changes, so each attempt has a key of its own.
   struct Key {
-    typename Op::RouteKey call;
-    Scratch scratch;
-    int attempt;
+    uint64_t value;
 
     bool operator==(const Key&) const = default;
-    size_t hash() const;
+    size_t hash() const { return value; }
   };
 
   // For calls that get no winner: the build once it has a binary, and until then the stand-in.
   struct Route {
-    const Build<Op>* build = nullptr;
-    const Binary<Op>* stand_in = nullptr;
+    const Build* build = nullptr;
+    const Binary* stand_in = nullptr;
     bool last_resort = false;  // The build is of the general config, and no attempt follows.
   };
 
-  Route route(const Call& call, Scratch scratch);
-  Route attempt(const Call& call, Scratch scratch, int number);
-  Route plan(const Call& call, Scratch scratch, int number) const;
-  Miss why_missed(const Call& call, std::span<const Tuned<Op>> covering) const;
+  Choice choose_untuned(const Call& call, const Demands& demands);
+  Route attempt(const Call& call, const Demands& demands, int number);
+  Route make_route(const Call& call, const Demands& demands, int number) const;
 
-  const Catalog<Op>& catalog_;
-  Builder<Op>* builder_;
+  const Catalog& catalog_;
+  Builder* builder_;
   const gpu::Device& device_;
   Mode mode_;
   AppendOnlyMap<Key, Route> routes_;

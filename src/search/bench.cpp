@@ -91,8 +91,8 @@ class Bench {
   }
 
   PendingCubin given(const Problem& problem, const Config& config) {
-    const std::string objection = objection_to(config, problem, target_);
-    if (!objection.empty()) throw Error(Cause::kBadInput, describe({.reason = objection}));
+    const std::string obstacle = problem.cannot_implement(target_, config);
+    if (!obstacle.empty()) throw Error(Cause::kBadInput, describe({.reason = obstacle}));
     return run_.submit(problem.program(target_.device, config));
   }
 

@@ -39,8 +39,8 @@ std::vector<Rung> measure_ladder(const sources::Entry& entry, const std::vector<
   std::vector<PendingCubin> kernels(steps.size());
   for (const LadderStep& step : steps) {
     Report report{.entry = entry, .choice = Choice::kGiven, .config = to_string(step.config)};
-    if (step.objection.empty()) {
-      report.predicted_us = guide_of(problem).predict_us(problem, target, step.config);
+    if (step.obstacle.empty()) {
+      report.predicted_us = problem.profile(target, step.config).predicted_us;
       const bool too_slow = report.predicted_us >
                             std::max(kSlowestRunUs, kOneSampleSlowdown * limit_us(problem, target.device));
       if (referee == nullptr || too_slow) {

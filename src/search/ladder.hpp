@@ -13,7 +13,7 @@ namespace tilehound::search {
 struct Rung {
   LadderStep step;
   // Status::kPredicted without a referee, and for a step that would take too long to run. Status::kNotReached
-  // for one with an objection.
+  // for one with an obstacle.
   Report report;
 };
 

@@ -117,14 +117,14 @@ Reward read_settings(const Settings& settings) {
 }
 
 bool is_for(const Reward::Weight& rule, const sources::Entry& entry) {
-  const std::vector<Problem::Field> fields = entry.problem->fields();
+  const std::vector<Problem::Value> fields = entry.problem->fields();
   return std::ranges::all_of(rule.fields,
                              [&](const auto& field) { return std::ranges::count(fields, field) > 0; });
 }
 
 Settings weight_json(const Reward::Weight& rule) {
   Settings object;
-  for (const Problem::Field& field : rule.fields) {
+  for (const Problem::Value& field : rule.fields) {
     std::visit([&](const auto& value) { object[field.first] = value; }, field.second);
   }
   object["weight"] = rule.weight;

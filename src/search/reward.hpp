@@ -15,7 +15,7 @@ enum class Aggregate { kMean, kWorst };
 struct Reward {
   // For the problems that have all of these fields.
   struct Weight {
-    std::vector<Problem::Field> fields;
+    std::vector<Problem::Value> fields;
     double weight = 1;
   };
 

@@ -81,7 +81,7 @@ class RandomStrategy final : public ModelStrategy {
     Config config = first.config;
     for (int misses = 0; found.size() < now.quota && misses < kMostMisses; ++misses) {
       for (size_t i = 0; i < choices.size(); ++i) config.values[i] = choices[i][random() % choices[i].size()];
-      if (!objection_to(config, now.problem, now.target).empty()) continue;
+      if (!now.problem.cannot_implement(now.target, config).empty()) continue;
       if (std::ranges::count(found, config, &Candidate::config) > 0) continue;
       found.push_back({config});
       misses = 0;
@@ -101,7 +101,7 @@ class RandomStrategy final : public ModelStrategy {
       Config config = probe.config;
       for (const int value : values) {
         config.values[knob] = value;
-        if (value != usual && objection_to(config, now.problem, now.target).empty()) return values;
+        if (value != usual && now.problem.cannot_implement(now.target, config).empty()) return values;
       }
     }
     return {usual};

@@ -54,7 +54,7 @@ class TableBuilder {
     if (!is_time(timing.us) || !is_time(timing.fresh_us))
       fail(Cause::kBadInput, "{} has an absurd time", text);
     const std::optional<Config>& known = config(text);
-    if (sheet == nullptr || !known || !objection_to(*known, *sheet->problem, sheet->target).empty()) {
+    if (sheet == nullptr || !known || !sheet->problem->cannot_implement(sheet->target, *known).empty()) {
       note_skip(formatted("{} is no config that this tilehound has for its problem", text));
       ++table_.skipped;
       return;

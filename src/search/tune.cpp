@@ -175,7 +175,8 @@ class Search {
   }
 
   bool keeps_constraints(const Config& config) const {
-    return problem_.breach(tuning_.target, config).empty();
+    return !tuning_.target.objective.constraints.any() ||
+           problem_.cannot_implement(tuning_.target, config).empty();
   }
 
   bool is_compiled(const Config& config) const { return run_.is_compiled(program(config)); }
@@ -198,7 +199,7 @@ class Search {
     enter(round, proposals(0));
     const std::optional<Config> previous = incumbent ? known_config(incumbent->config) : std::nullopt;
     if (previous && is_untried(*previous, round) &&
-        problem_.objection(tuning_.target.device, *previous).empty() && keeps_constraints(*previous)) {
+        problem_.cannot_implement(tuning_.target, *previous).empty()) {
       round.configs.push_back(*previous);
     }
     return round.configs;
@@ -387,8 +388,7 @@ void predict_one(const TuneOptions& options, const Target& target, size_t count,
   require_room(problem, target.device);
   const std::vector<Candidate> ranked =
       first_guesses(options.strategy, options.families, problem, target, count);
-  if (!ranked.empty() && problem.breach(target, ranked[0].config) == kUnconstrainable)
-    throw Error(Cause::kBadInput, kUnconstrainable);
+  if (!can_be_constrained(problem, target.objective)) throw Error(Cause::kBadInput, kUnconstrainable);
   std::vector<PendingCubin> pending;
   pending.reserve(ranked.size());
   for (const Candidate& candidate : ranked) {

@@ -5,6 +5,7 @@
 
 #include "ops/attention/problem.hpp"
 #include "ops/gemm/shape.hpp"
+#include "ops/types.hpp"
 #include "sources/text.hpp"
 
 namespace tilehound::sources {
@@ -21,7 +22,7 @@ Dtype attention_type(const std::string& name) {
   if (!is_one_of(known, {"f16", "bf16"})) {
     fail(Cause::kBadInput, "dtype is {}; attention takes only f16 or bf16", in_quotes(name));
   }
-  return gemm::parse_dtype(known);
+  return parse_dtype(known);
 }
 
 void warn_of_product_options(Collector& collector) {
@@ -62,8 +63,9 @@ void add_fields(const std::vector<std::string>& fields, Collector& collector,
   }
   warn_of_product_options(collector);
   if (type.empty()) type = option.empty() ? "f16" : option;
-  collector.add_attention(attention::parse_fields(join(rest, ","), attention_type(type)), calls,
-                          planned_config);
+  collector.add_attention(
+      parse_problem(formatted("attention:dtype={},{}", to_string(attention_type(type)), join(rest, ","))),
+      calls, planned_config);
 }
 
 constexpr std::string_view kSizeColumns[] = {"batch", "heads", "kv_heads", "q", "kv", "d", "calls"};

@@ -23,14 +23,13 @@ bool has_kind(const std::string& dtype) {
 }
 
 std::string default_output(const std::string& dtype) {
-  return has_kind(dtype) ? std::string(gemm::to_string(gemm::default_output(gemm::parse_dtype(dtype))))
-                         : dtype;
+  return has_kind(dtype) ? std::string(gemm::to_string(gemm::default_output(parse_dtype(dtype)))) : dtype;
 }
 
 std::string canonical_dtype(const std::string& spelling) {
   if (spelling.empty()) return "";
   if (std::optional<std::string> known = known_dtype(spelling)) return *std::move(known);
-  return std::string(gemm::to_string(gemm::parse_dtype(spelling)));
+  return std::string(gemm::to_string(parse_dtype(spelling)));
 }
 
 std::string canonical_layout(const std::string& spelling) {
@@ -188,11 +187,11 @@ void Collector::merge(const Product& product) {
     return merge_unsupported(product, reason);
 
   gemm::Shape shape{.m = *product.m, .n = product.n, .k = product.k, .batch = product.batch};
-  shape.kind.in = gemm::parse_dtype(product.dtype);
-  shape.kind.out = gemm::parse_dtype(product.out_dtype);
+  shape.kind.in = parse_dtype(product.dtype);
+  shape.kind.out = parse_dtype(product.out_dtype);
   gemm::set_layout(shape.kind, product.layout);
   gemm::set_epilogue(shape.kind, product.epilogue);
-  if (!product.b_dtype.empty()) gemm::set_b_type(shape.kind, gemm::parse_dtype(product.b_dtype));
+  if (!product.b_dtype.empty()) gemm::set_b_type(shape.kind, parse_dtype(product.b_dtype));
   shape.kind.scaling =
       product.scales.empty() ? gemm::default_scaling(shape.kind.in) : gemm::parse_scaling(product.scales);
   shape.kind.fast_sums = !product.accumulate.empty() && gemm::parse_fast_sums(product.accumulate);
@@ -219,7 +218,7 @@ void Collector::merge_unsupported(const Product& product, const std::string& rea
                 product.groups, product.dtype, product.out_dtype, product.layout, product.epilogue, reason);
   const auto [place, is_new] = unsupported_index_.try_emplace(key, workload_.unsupported.size());
   if (is_new) {
-    std::vector<Problem::Field> fields = {{"op", "gemm"},
+    std::vector<Problem::Value> fields = {{"op", "gemm"},
                                           {"m", *product.m},
                                           {"n", product.n},
                                           {"k", product.k},

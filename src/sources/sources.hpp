@@ -39,7 +39,7 @@ struct Entry {
 
 // Something that was understood, but that tilehound cannot run.
 struct Unsupported {
-  std::vector<Problem::Field> fields;  // As far as they are known.
+  std::vector<Problem::Value> fields;  // As far as they are known.
   int64_t calls = 1;
   std::string reason;
 };

@@ -42,7 +42,7 @@ std::vector<Variant> variants_with_every_knob_value(const gpu::Device& device) {
         variant.config.values.push_back(choices[random.between(0, static_cast<int>(choices.size()) - 1)]);
       }
       constexpr int kEveryPack = 16 * 3 * 5 * 7;
-      if (objection({{1, kEveryPack, 1, 1, 1, variant.kind}, device}, variant.config).empty()) break;
+      if (cannot_run({{1, kEveryPack, 1, 1, 1, variant.kind}, device}, variant.config).empty()) break;
     }
     for (size_t i = 0; i < missing.size(); ++i) missing[i].erase(variant.config.values[i]);
     variants.push_back(variant);
@@ -92,7 +92,7 @@ TEST(FlashModel, EveryProblemHasFeasibleChoicesWithAndWithoutScratch) {
   for (int size = 8; size <= 256; size += 8) {
     const Query query{random.next({Dtype::kF16, size}, random.between(1, 9)), device, Mode::kMixed, false};
     SCOPED_TRACE(make_problem(query.shape)->text());
-    EXPECT_EQ(objection(query, general_config(query.shape.kind, device)), "");
+    EXPECT_EQ(cannot_run(query, general_config(query.shape.kind, device)), "");
     const Candidate first = rank(query, 3).at(0);
     EXPECT_GT(first.predicted_us, limit_us(*make_problem(query.shape), device) / 2);
     EXPECT_NE(to_string(first.config).find("parts=1,"), std::string::npos);

@@ -79,9 +79,9 @@ TEST(AttentionCall, WhatTmaCannotDescribeIsRefused) {
   const auto objection_after = [&](auto change) {
     AttentionParams call = good;
     change(call);
-    return objection(call);
+    return cannot_run(call);
   };
-  EXPECT_STREQ(objection(good), nullptr);
+  EXPECT_STREQ(cannot_run(good), nullptr);
   EXPECT_STREQ(objection_after([](auto& call) { call.k_strides.head = 3; }), nullptr);  // Never stepped over.
   EXPECT_STRNE(objection_after([](auto& call) { call.q_strides.head = 4; }), nullptr);
   EXPECT_STRNE(objection_after([](auto& call) { call.v_strides.token = -128; }), nullptr);

@@ -108,7 +108,7 @@ TEST_F(GpuDropIn, AWinnerThatSplitsKGetsOnlyTheWorkspaceThatTheProgramAllows) {
   const ProblemPtr tuned = problem("m=64");
   const std::vector<Candidate> ranked = tuned->rank({device_}, 4096);
   const auto splits = std::ranges::find_if(ranked, [&](const Candidate& candidate) {
-    return !gemm::objection({*gemm::shape_of(*tuned), {}, device_, Mode::kMixed, false}, candidate.config)
+    return !gemm::cannot_run({*gemm::shape_of(*tuned), {}, device_, Mode::kMixed, false}, candidate.config)
                 .empty();
   });
   ASSERT_NE(splits, ranked.end());

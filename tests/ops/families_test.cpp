@@ -48,7 +48,7 @@ TEST(HopperFamily, WhatTheModelAcceptsCompilesAndAcceptsTheCall) {
   for_each_compiled(cases, device, [&](const Case& each, const jit::CubinPtr& cubin) {
     const gemm::Shape& shape = *gemm::shape_of(*each.problem);
     const GemmLaunch launch = gemm::read_launch(*cubin);
-    EXPECT_STREQ(gemm::objection(launch, shape.kind, gemm::dense_call(shape)), nullptr);
+    EXPECT_STREQ(gemm::cannot_run(launch, shape.kind, gemm::dense_call(shape)), nullptr);
     EXPECT_LE(launch.shared_bytes, device.shared_per_block);
   });
 }
@@ -85,8 +85,8 @@ TEST(GpuHopperFamily, ADeferredTileOfOneChunkGoesToItsOwnPlace) {
         {problem, parse_config(formatted(
                       "hopper:tile_n=32,stages=10,cluster_m=2,cluster_n=2,store=2,prefetch=4,pdl={}", pdl))});
   }
-  const std::string objection = problem->objection(referee->device(), cases.front().config);
-  if (!objection.empty()) GTEST_SKIP() << objection;
+  const std::string obstacle = problem->cannot_run(referee->device(), cases.front().config);
+  if (!obstacle.empty()) GTEST_SKIP() << obstacle;
   expect_right(*referee, cases);
 }
 
@@ -99,8 +99,8 @@ TEST(GpuHopperFamily, ATurnDoesNotOvertakeThePreviousTilesC) {
   for (const int stages : {2, 3, 4}) {
     cases.push_back({problem, parse_config(formatted("hopper:stages={},store=1,turns=1", stages))});
   }
-  const std::string objection = problem->objection(referee->device(), cases.front().config);
-  if (!objection.empty()) GTEST_SKIP() << objection;
+  const std::string obstacle = problem->cannot_run(referee->device(), cases.front().config);
+  if (!obstacle.empty()) GTEST_SKIP() << obstacle;
   expect_right(*referee, cases);
 }
 

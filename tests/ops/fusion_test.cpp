@@ -5,7 +5,7 @@
 #include "ops/compiled_cases.hpp"
 #include "ops/gemm/groups.hpp"
 #include "ops/gemm/kernel.hpp"
-#include "ops/gemm/trial_rivals.hpp"
+#include "ops/gemm/trial_baselines.hpp"
 #include "support/gpu.hpp"
 
 namespace tilehound::gemm {
@@ -51,7 +51,7 @@ std::vector<Case> cases_of(const std::vector<const char*>& problems, const gpu::
     for (const auto& [family, count] : {std::pair{"hopper", drawn}, {"portable", ceil_div(drawn, 4)}}) {
       for (int attempt = 0, found = 0; attempt < 5000 && found < count; ++attempt) {
         const Config config = random.config(find_family(family));
-        if (!problem->objection(device, config).empty()) continue;
+        if (!problem->cannot_run(device, config).empty()) continue;
         cases.push_back({problem, config});
         ++found;
       }
@@ -68,7 +68,7 @@ TEST_P(Fusion, WhatTheModelsAcceptCompilesAndAcceptsTheCall) {
   for_each_compiled(cases_of(*GetParam(), device, 1, 1), device,
                     [](const Case& each, const jit::CubinPtr& cubin) {
                       const Shape& shape = *shape_of(*each.problem);
-                      EXPECT_STREQ(objection(read_launch(*cubin), shape.kind, dense_call(shape)), nullptr);
+                      EXPECT_STREQ(cannot_run(read_launch(*cubin), shape.kind, dense_call(shape)), nullptr);
                     });
 }
 
@@ -97,7 +97,7 @@ TEST(GpuGroups, TrimmedTilesPassTheReferee) {
           "tile_m=96,trim=32,store=2,tile_k=128,stages=3", "tile_m=128,trim=16,store=1,turns=1",
           "tile_m=48,trim=16,cluster_n=4", "tile_m=160,trim=16,store=1,lag=3,persistent=0"}) {
       const Config config = parse_config(formatted("hopper:swap=1,{}", knobs));
-      if (problem->objection(referee->device(), config).empty()) cases.push_back({problem, config});
+      if (problem->cannot_run(referee->device(), config).empty()) cases.push_back({problem, config});
     }
   }
   EXPECT_GE(cases.size(), 18);

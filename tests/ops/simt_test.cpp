@@ -41,7 +41,7 @@ std::vector<Case> covering_cases(unsigned seed, const gpu::Device& device) {
     if (attempt % 8 != 0) config.values[missing.begin()->first] = missing.begin()->second;
     const ProblemPtr problem =
         random_problem(random, kTypes[(cases.size() + attempt / 5000) % kTypes.size()]);
-    if (!problem->objection(device, config).empty()) continue;
+    if (!problem->cannot_run(device, config).empty()) continue;
     size_t covered = 0;
     for (size_t knob = 0; knob < config.values.size(); ++knob)
       covered += missing.erase({knob, config.values[knob]});
@@ -66,7 +66,7 @@ std::vector<Case> first_choices(unsigned seed, int count, const gpu::Device& dev
 void expect_to_compile(const std::vector<Case>& cases, const gpu::Device& device) {
   for_each_compiled(cases, device, [&](const Case& each, const jit::CubinPtr& cubin) {
     const gemm::Shape& shape = *gemm::shape_of(*each.problem);
-    EXPECT_STREQ(gemm::objection(gemm::read_launch(*cubin), shape.kind, gemm::dense_call(shape)), nullptr);
+    EXPECT_STREQ(gemm::cannot_run(gemm::read_launch(*cubin), shape.kind, gemm::dense_call(shape)), nullptr);
   });
 }
 
@@ -118,10 +118,10 @@ TEST(GemmLadder, EachStepChangesTheOneBeforeAndAnUnalignedProblemLeavesSomeOut) 
     std::set<std::string> names;
     std::set<std::string> configs;
     for (const LadderStep& step : steps) {
-      if (!step.objection.empty()) names.insert(step.name);
-      EXPECT_TRUE(!step.objection.empty() || configs.insert(to_string(step.config)).second) << step.name;
+      if (!step.obstacle.empty()) names.insert(step.name);
+      EXPECT_TRUE(!step.obstacle.empty() || configs.insert(to_string(step.config)).second) << step.name;
     }
-    EXPECT_EQ(steps.back().objection, "");
+    EXPECT_EQ(steps.back().obstacle, "");
     return names;
   };
   const std::set<std::string> hopper{"TMA and wgmma", "warp specialisation", "larger tile", "TMA stores",

@@ -34,7 +34,7 @@ void expect_sound(const Query& query, const Candidate& candidate) {
   SCOPED_TRACE(::testing::Message() << query.device.name << ' ' << shape.m << 'x' << shape.n << 'x' << shape.k
                                     << ' ' << layout_name(shape.kind) << ' ' << to_string(candidate.config));
   const GemmLaunch launch = portable::make_launch(knobs_of<portable::Knobs>(candidate.config), shape.kind);
-  EXPECT_STREQ(objection(launch, shape.kind, dense_call(shape)), nullptr);
+  EXPECT_STREQ(cannot_run(launch, shape.kind, dense_call(shape)), nullptr);
   EXPECT_EQ(parse_config(to_string(candidate.config)), candidate.config);
   EXPECT_LE(launch.shared_bytes, query.device.shared_per_block);
   EXPECT_TRUE(query.scratch || launch.max_parts == 1);
@@ -58,7 +58,7 @@ TEST(PortableModel, ProposalsAndNeighboursSuitTheLauncherAndObeyTheHardwareLimit
       ASSERT_FALSE(proposed.empty());
       for (const Candidate& candidate : proposed) expect_sound(query, candidate);
       for (const Candidate& candidate : neighbours(query, proposed[0].config)) expect_sound(query, candidate);
-      EXPECT_EQ(objection(query, general_config(query.shape.kind, device)), "");
+      EXPECT_EQ(cannot_run(query, general_config(query.shape.kind, device)), "");
     }
   }
 }
@@ -80,7 +80,7 @@ TEST(PortableModel, ObjectionNamesTheCause) {
   Query query = dense_query(256, 256, 256, device);
   query.scratch = false;
   const auto reason = [&](const char* knobs) {
-    return objection(query, parse_config(std::string("portable:") + knobs));
+    return cannot_run(query, parse_config(std::string("portable:") + knobs));
   };
   EXPECT_EQ(reason("stages=3"), "");
   EXPECT_EQ(reason("tile_k=64,stages=4"), "it needs too much shared memory");

@@ -221,7 +221,7 @@ class GpuConstraints : public OnGpu {
     std::map<std::string, std::shared_future<jit::CubinPtr>> cubins;
     for (const std::string& text : configs) {
       if (const Config config = parse_config(text);
-          gemm::objection({call.shape(), {}, device}, config).empty())
+          gemm::cannot_run({call.shape(), {}, device}, config).empty())
         cubins[text] = pool.submit(gemm::program(call.kind, config, device));
     }
     std::map<std::string, gemm::Kernel> kernels;

@@ -49,7 +49,7 @@ class ToyProblem final : public Problem {
     return found;
   }
 
-  std::string objection(const gpu::Device& /*device*/, const Config& config) const override {
+  std::string cannot_run(const gpu::Device& /*device*/, const Config& config) const override {
     return config.values[0] == kToyLimit && config.values[1] != kToyLimit ? "x is too large" : "";
   }
   jit::Program program(const gpu::Device& /*device*/, const Config& config) const override {

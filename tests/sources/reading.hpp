@@ -19,7 +19,7 @@ namespace tilehound::sources {
 using Lines = std::vector<std::string>;
 
 // "m n k batch dtype out_dtype layout [epilogue] *calls"
-inline std::string line_of(const std::vector<Problem::Field>& fields, int64_t calls) {
+inline std::string line_of(const std::vector<Problem::Value>& fields, int64_t calls) {
   std::string line;
   for (const auto& [name, value] : fields) {
     const std::string text = std::visit([](const auto& item) { return formatted("{}", item); }, value);

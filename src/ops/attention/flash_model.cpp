@@ -48,7 +48,7 @@ Knobs with_registers(const Query& query, Knobs knobs) {
   const auto try_out = [&](int Knobs::*knob, int value) {
     Knobs changed = knobs;
     changed.*knob = value;
-    if (flash_objection(query, changed) == nullptr) knobs = changed;
+    if (flash_cannot_run(query, changed) == nullptr) knobs = changed;
   };
   knobs.lead = knobs.q_registers = 0;
   if (knobs.consumers == 2 && size <= 128) try_out(&Knobs::lead, size <= 64 ? 16 : 32);
@@ -95,14 +95,14 @@ double mean_steps(const Shape& shape, const AttentionLaunch& launch, double long
 
 }  // namespace
 
-const char* flash_objection(const Query& query, const Knobs& knobs) {
+const char* flash_cannot_run(const Query& query, const Knobs& knobs) {
   // Found by compiling: with three consumers, the kernel that cannot cut tiles needs a few more.
   const int other_registers = knobs.consumers == 3 && knobs.parts == 1 ? 34 : 30;
   const flash::Plan plan(knobs, query.shape.kind);
   if (!fits_shared_memory(query, knobs)) return "it needs too much shared memory";
   if (plan.held_registers + other_registers > plan.consumer_registers) return "it needs too many registers";
   if (knobs.parts > 1 && !query.scratch) return "it needs scratch memory";
-  return objection(plan.launch, query.shape.kind, planned_call(query.shape));
+  return cannot_run(plan.launch, query.shape.kind, planned_call(query.shape));
 }
 
 double flash_us(const Query& query, const Knobs& knobs) {

@@ -7,9 +7,9 @@
 namespace tilehound::attention {
 
 // Null if the config compiles without spills, and accepts the query's call.
-const char* flash_objection(const Query& query, const flash::Knobs& knobs);
+const char* flash_cannot_run(const Query& query, const flash::Knobs& knobs);
 
-// Only for configs without objection.
+// Only for feasible configs.
 double flash_us(const Query& query, const flash::Knobs& knobs);
 
 // Every geometry, with sound values for the knobs that the model cannot judge. Some are infeasible.

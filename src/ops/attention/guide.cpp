@@ -6,7 +6,6 @@
 #include "ops/attention/kernel.hpp"
 #include "ops/attention/problem.hpp"
 #include "ops/attention/schedule.hpp"
-#include "ops/gemm/model.hpp"
 
 namespace tilehound::attention {
 namespace {
@@ -29,12 +28,6 @@ class AttentionGuide final : public Guide {
             .work = formatted("{} tiles of {} queries x {} heads, each in up to {} steps of {} keys",
                               count_tiles(launch, call), launch.tile_tokens, launch.tile_heads,
                               longest_steps(launch, call), launch.tile_keys)};
-  }
-
-  double predict_us(const Problem& problem, const Target& target, const Config& config) const override {
-    if (config.family != &find_family("flash")) return 0;
-    return flash_us({*shape_of(problem), target.device, target.objective.mode},
-                    gemm::knobs_of<flash::Knobs>(config));
   }
 
   std::vector<LadderStep> ladder(const Problem& problem, const Target& target) const override {

@@ -3,12 +3,12 @@
 #include <algorithm>
 #include <bit>
 #include <cmath>
-#include <cstring>
+#include <cstddef>
 #include <numbers>
 
 #include "base/error.hpp"
-#include "gpu/grid_launch.hpp"
 #include "ops/attention/schedule.hpp"
+#include "ops/description.hpp"
 
 namespace tilehound::attention {
 namespace {
@@ -17,11 +17,7 @@ constexpr i64 kElementBytes = 2;
 // kRaggedEnd times this is a multiple of 2^64.
 constexpr i64 kTokenStrideLimit = i64{1} << 34;
 
-// Keeps a stranger's description from dividing by zero or overflowing in the launcher.
 bool is_plausible(const AttentionLaunch& launch) {
-  const auto all_within = [](std::initializer_list<int> values, int low, int high) {
-    return std::ranges::all_of(values, [&](int value) { return value >= low && value <= high; });
-  };
   const bool cuts_soundly = launch.max_parts == 1 || (all_within({launch.finish_threads}, 1, 1024) &&
                                                       launch.part_floats > 0 && launch.part_floats % 4 == 0);
   return all_within({launch.threads, launch.tile_tokens, launch.tile_keys, launch.max_parts}, 1, 1024) &&
@@ -42,6 +38,8 @@ struct Tensor {
 
 std::array<Tensor, 4> tensors_of(const AttentionParams& call) {
   const bool variable = call.query_starts != nullptr;
+  // Keys that no query sees are left out, and so read as zeros: a NaN in V would survive a weight of 0.
+  const int keys = call.mask.bottom_right ? call.keys : std::min(call.keys, call.queries + call.mask.after);
   const auto tensor = [&](const void* data, HeadStrides strides, int heads, int longest, int total) {
     if (variable || call.batch == 1) strides.batch = 0;
     if (heads == 1) strides.head = 0;
@@ -49,12 +47,12 @@ std::array<Tensor, 4> tensors_of(const AttentionParams& call) {
     return Tensor{data, strides, heads, longest, total};
   };
   return {tensor(call.q, call.q_strides, call.heads, call.queries, call.total_queries),
-          tensor(call.k, call.k_strides, call.kv_heads, call.keys, call.total_keys),
-          tensor(call.v, call.v_strides, call.kv_heads, call.keys, call.total_keys),
+          tensor(call.k, call.k_strides, call.kv_heads, keys, call.total_keys),
+          tensor(call.v, call.v_strides, call.kv_heads, keys, call.total_keys),
           tensor(call.o, call.o_strides, call.heads, call.queries, call.total_queries)};
 }
 
-const char* layout_objection(const Tensor& tensor) {
+const char* layout_cannot_run(const Tensor& tensor) {
   constexpr i64 kTmaStrideLimit = i64{1} << 40;
   if (reinterpret_cast<uintptr_t>(tensor.data) % 16 != 0) return "Q, K, V and O must be aligned to 16 bytes";
   for (const i64 stride : {tensor.strides.batch, tensor.strides.head, tensor.strides.token}) {
@@ -102,22 +100,10 @@ AttentionParams with_tight_lengths(AttentionParams call) {
 }  // namespace
 
 AttentionLaunch read_launch(const jit::Cubin& cubin) {
-  const std::string bytes = jit::read_variable(cubin, "tilehound_launch").value_or("");
-  AttentionLaunch launch;
-  if (bytes.size() < sizeof(launch.version))
-    fail(Cause::kCompile, "the kernel does not define tilehound_launch");
-  std::memcpy(&launch, bytes.data(), std::min(bytes.size(), sizeof(launch)));
-  if (launch.version != kAttentionLaunchVersion) {
-    fail(Cause::kCompile, "the kernel's launch description has version {}; attention's has version {}",
-         launch.version, kAttentionLaunchVersion);
-  }
-  if (bytes.size() != sizeof(launch) || !is_plausible(launch)) {
-    fail(Cause::kCompile, "the kernel's launch description has a size or a count out of range");
-  }
-  return launch;
+  return read_description<AttentionLaunch>(cubin, offsetof(AttentionLaunch, finish_loops), is_plausible);
 }
 
-const char* objection(const AttentionParams& call) {
+const char* cannot_run(const AttentionParams& call) {
   if (!(call.scale >= 0 && call.scale <= 0x1p100F)) return "the scale must be from 0 to 2^100";
   if ((call.query_starts == nullptr) != (call.key_starts == nullptr))
     return "variable lengths need the starts of both the queries and the keys";
@@ -126,14 +112,15 @@ const char* objection(const AttentionParams& call) {
     return "the total numbers of queries and of keys must be from 0 to 2^29";
   }
   for (const Tensor& tensor : tensors_of(call)) {
-    if (const char* reason = layout_objection(tensor)) return reason;
+    if (const char* reason = layout_cannot_run(tensor)) return reason;
   }
   return nullptr;
 }
 
-const char* objection(const AttentionLaunch& launch, const AttentionKind& kind, const AttentionParams& call) {
+const char* cannot_run(const AttentionLaunch& launch, const AttentionKind& kind,
+                       const AttentionParams& call) {
   if (launch.kind != kind) return "it was compiled for another type or head size";
-  if (const char* reason = objection(call)) return reason;
+  if (const char* reason = cannot_run(call)) return reason;
   if (call.heads / call.kv_heads % launch.tile_heads != 0)
     return "it packs heads that do not share their keys";
   return count_tiles(launch, call) > kMaxTiles ? "O has too many tiles" : nullptr;
@@ -142,22 +129,12 @@ const char* objection(const AttentionLaunch& launch, const AttentionKind& kind, 
 Kernel::Kernel(const jit::Cubin& cubin, const gpu::Device& device)
     : launch_(read_launch(cubin)),
       module_(gpu::load_module(cubin.image)),
-      main_(gpu::function(module_, "tilehound_kernel")) {
-  const gpu::Driver& driver = gpu::driver();
-  gpu::check(
-      driver.cuFuncSetAttribute(main_, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, launch_.shared_bytes),
-      "reserving a kernel's shared memory");
+      main_(module_, "tilehound_kernel", launch_.threads, launch_.shared_bytes, launch_.cluster),
+      resident_clusters_(main_.resident_clusters(device)) {
   if (launch_.max_parts > 1) {
-    finish_ = gpu::function(module_, "tilehound_finish");
-    // An SM has to drain before it changes its split between L1 and shared memory.
-    gpu::check(driver.cuFuncSetAttribute(finish_, CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT,
-                                         CU_SHAREDMEM_CARVEOUT_MAX_SHARED),
-               "setting a kernel's shared memory");
+    finish_ = {module_, "tilehound_finish", launch_.finish_threads};
+    finish_.keep_shared_memory_split();
   }
-  resident_clusters_ =
-      gpu::resident_clusters(main_, launch_.cluster, launch_.threads, launch_.shared_bytes, device);
-  if (resident_clusters_ == 0)
-    fail(Cause::kUnavailable, "the kernel needs more resources than {} has", device.name);
 }
 
 size_t Kernel::scratch_bytes(const AttentionParams& call) const {
@@ -179,17 +156,19 @@ void Kernel::launch(const AttentionParams& call, CUstream stream) const {
                      describe_to_tma(k, params, size, 1, launch_.key_box_tokens),
                      describe_to_tma(v, params, size, 1, launch_.key_box_tokens),
                      describe_to_tma(o, params, size, launch_.tile_heads, launch_.query_box_tokens)};
-  void* arguments[] = {&params, &maps};
+  const int expected_queries = params.queries;
+  if (params.query_starts != nullptr) {  // The longest lengths were only hints, for the schedule.
+    params.queries = params.total_queries;
+    params.keys = params.total_keys;
+  }
 
+  void* arguments[] = {&params, &maps};
   const AttentionSchedule& schedule = params.schedule;
-  const gpu::GridLaunch grid(int64_t{schedule.clusters} * launch_.cluster, launch_.threads,
-                             launch_.shared_bytes, launch_.cluster, launch_.dependent_launch != 0, stream);
-  gpu::check(gpu::driver().cuLaunchKernelEx(grid.get(), main_, arguments, nullptr), "launching attention");
+  main_.launch(schedule.clusters, launch_.dependent_launch != 0, arguments, stream);
   if (const u32 cut_tiles = schedule.parts.quotient(schedule.units - schedule.whole_units); cut_tiles > 0) {
-    const gpu::GridLaunch finish(cut_tiles, launch_.finish_threads, 0, 1, true, stream,
-                                 launch_.tile_heads * std::min(launch_.tile_tokens, params.queries));
-    gpu::check(gpu::driver().cuLaunchKernelEx(finish.get(), finish_, arguments, nullptr),
-               "launching attention's second kernel");
+    const int tokens =
+        std::min(launch_.tile_tokens, launch_.finish_loops ? expected_queries : params.queries);
+    finish_.launch(cut_tiles, true, arguments, stream, launch_.tile_heads * std::max(tokens, 1));
   }
 }
 

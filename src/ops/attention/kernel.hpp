@@ -2,7 +2,7 @@
 #pragma once
 
 #include "gpu/device.hpp"
-#include "gpu/handles.hpp"
+#include "gpu/grid_launch.hpp"
 #include "jit/program.hpp"
 #include "ops/attention/shape.hpp"
 
@@ -16,10 +16,10 @@ AttentionLaunch read_launch(const jit::Cubin& cubin);
 
 // Why no kernel can take this call, whose shape is supported: its alignment, strides, scale or totals. Null
 // if it is valid.
-const char* objection(const AttentionParams& call);
+const char* cannot_run(const AttentionParams& call);
 
 // Why this kernel cannot take it; null if it can. Includes the above. Scratch is not looked at.
-const char* objection(const AttentionLaunch& launch, const AttentionKind& kind, const AttentionParams& call);
+const char* cannot_run(const AttentionLaunch& launch, const AttentionKind& kind, const AttentionParams& call);
 
 // A kernel loaded into the current context. Its const members are thread-safe, and allocate nothing.
 // A call's shape must be supported, and its `schedule` is ignored.
@@ -33,15 +33,15 @@ class Kernel {
   // may be slower.
   size_t scratch_bytes(const AttentionParams& call) const;
 
-  // The call must be without objection.
+  // The call must be one that it can run.
   void launch(const AttentionParams& call, CUstream stream) const;
 
  private:
   AttentionLaunch launch_;
   gpu::Module module_;
-  CUfunction main_ = nullptr;
-  CUfunction finish_ = nullptr;
-  u32 resident_clusters_ = 0;
+  gpu::Function main_;
+  gpu::Function finish_;
+  int resident_clusters_;
 };
 
 }  // namespace tilehound::attention

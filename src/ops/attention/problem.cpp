@@ -1,13 +1,12 @@
 #include "ops/attention/problem.hpp"
 
 #include <algorithm>
-#include <map>
 
-#include "base/format.hpp"
-#include "ops/attention/space.hpp"
+#include "base/error.hpp"
+#include "base/hash.hpp"
+#include "ops/attention/operation.hpp"
 #include "ops/attention/trial.hpp"
-#include "ops/fields.hpp"
-#include "ops/gemm/shape.hpp"
+#include "ops/types.hpp"
 
 namespace tilehound::attention {
 namespace {
@@ -27,170 +26,144 @@ std::vector<std::string> mask_words(const AttentionMask& mask) {
   return words;
 }
 
-class AttentionProblem final : public Problem {
- public:
-  explicit AttentionProblem(const Shape& shape) : shape_(shape) {}
+std::string options(const Shape& shape, const std::string& separator) {
+  std::string text;
+  for (const std::string& word : mask_words(shape.mask)) text += separator + word;
+  return shape.variable_lengths ? text + separator + "varlen" : text;
+}
 
-  const Shape& shape() const { return shape_; }
+double elements(const Shape& shape, int64_t heads, int64_t tokens) {
+  return static_cast<double>(shape.batch * heads * tokens) * shape.kind.head_size;
+}
 
-  std::string text() const override {
-    return formatted("attention:batch={},heads={},kv_heads={},q={},kv={},d={},dtype={}{}", shape_.batch,
-                     shape_.heads, shape_.kv_heads, shape_.queries, shape_.keys, shape_.kind.head_size,
-                     gemm::to_string(shape_.kind.type), options(","));
-  }
-
-  std::string label() const override {
-    const std::string shared = shape_.kv_heads == shape_.heads ? "" : formatted("/{}", shape_.kv_heads);
-    return formatted("attention b{} h{}{} q{} kv{} d{} {}{}", shape_.batch, shape_.heads, shared,
-                     shape_.queries, shape_.keys, shape_.kind.head_size, gemm::to_string(shape_.kind.type),
-                     options(" "));
-  }
-
-  std::vector<Field> fields() const override {
-    return {{"op", "attention"},
-            {"batch", shape_.batch},
-            {"heads", shape_.heads},
-            {"kv_heads", shape_.kv_heads},
-            {"q", shape_.queries},
-            {"kv", shape_.keys},
-            {"d", int64_t{shape_.kind.head_size}},
-            {"dtype", std::string(gemm::to_string(shape_.kind.type))},
-            {"mask", join(mask_words(shape_.mask), " ")},
-            {"lengths", shape_.variable_lengths ? "variable" : "equal"}};
-  }
-
-  double flops() const override { return 4 * elements(shape_.heads, 1) * visible_pairs(shape_); }
-
-  // Only the keys that some query sees count, and only the queries that see some key.
-  double bytes() const override {
-    const AttentionMask& mask = shape_.mask;
-    const int64_t shift = mask.bottom_right ? shape_.keys - shape_.queries : 0;
-    const int64_t keys = std::min(shape_.queries + shift + mask.after, shape_.keys) -
-                         std::max<int64_t>(shift - mask.before, 0);
-    const int64_t queries = std::min(shape_.keys - shift + mask.before, shape_.queries) -
-                            std::max<int64_t>(-shift - mask.after, 0);
-    return size_of(shape_.kind.type) *
-           (elements(shape_.heads, queries + shape_.queries) + elements(shape_.kv_heads, 2 * keys));
-  }
-
-  int64_t tokens() const override { return shape_.keys; }
-
-  ProblemPtr with_tokens(int64_t tokens) const override {
-    Shape shape = shape_;
-    if (shape.queries == shape.keys) shape.queries = tokens;
-    shape.keys = tokens;
-    return make_problem(shape);
-  }
-
-  std::vector<Candidate> rank(const Target& target, size_t count) const override {
-    return attention::rank({shape_, target.device, target.objective.mode}, count);
-  }
-
-  std::vector<Candidate> neighbours(const Target& target, const Config& config) const override {
-    return attention::neighbours({shape_, target.device, target.objective.mode}, config);
-  }
-
-  std::string objection(const gpu::Device& device, const Config& config) const override {
-    return attention::objection({shape_, device}, config);
-  }
-
-  jit::Program program(const gpu::Device& device, const Config& config) const override {
-    return attention::program(shape_.kind, config, device);
-  }
-
-  Config general_config(const gpu::Device& device) const override {
-    return attention::general_config(shape_.kind, device);
-  }
-
-  std::unique_ptr<Trial> trial(Workbench& workbench) const override { return make_trial(shape_, workbench); }
-
- private:
-  double elements(int64_t heads, int64_t tokens) const {
-    return static_cast<double>(shape_.batch * heads * tokens) * shape_.kind.head_size;
-  }
-
-  std::string options(const std::string& separator) const {
-    std::string text;
-    for (const std::string& word : mask_words(shape_.mask)) text += separator + word;
-    return shape_.variable_lengths ? text + separator + "varlen" : text;
-  }
-
-  Shape shape_;
-};
-
-// A problem's fields. A flag may stand alone, or be given 0 or 1.
-class Fields {
- public:
-  explicit Fields(std::string_view text) {
-    for (const std::string_view piece : split(text, ',')) {
-      const std::string_view word = parse_record(piece).name;
-      const bool is_flag = word == "causal" || word == "bottom_right" || word == "varlen";
-      // An unknown word is refused below, beside the names that there are.
-      const bool is_unknown =
-          !word.empty() && word.find('=') == std::string_view::npos && std::ranges::count(kNames, word) == 0;
-      assignments_ +=
-          formatted("{}{}{}", assignments_.empty() ? "" : ",", piece, is_flag || is_unknown ? "=1" : "");
-    }
-    for (const auto& [name, value] : parse_assignments(assignments_)) {
-      if (std::ranges::count(kNames, name) == 0) {
-        fail(Cause::kBadInput, "attention has no \"{}\"; it has {}", name,
-             join({std::begin(kNames), std::end(kNames)}, ", "));
-      }
-      values_[name] = value;
-    }
-  }
-
-  bool has(std::string_view name) const { return values_.contains(name); }
-
-  std::string_view text(std::string_view name) const {
-    if (!has(name)) fail(Cause::kBadInput, "{} is missing; attention needs heads, q and d", name);
-    return values_.at(name);
-  }
-
-  int number(std::string_view name, int least, int most = kMaxLength) const {
-    const auto value = parse_number<int64_t>(name, text(name));
-    if (value < least || value > most)
-      fail(Cause::kBadInput, "{} is {}; expected {} to {}", name, value, least, most);
-    return static_cast<int>(value);
-  }
-
-  int64_t size_or(std::string_view name, int64_t otherwise) const {
-    return has(name) ? number(name, 1) : otherwise;
-  }
-  bool flag(std::string_view name) const { return has(name) && number(name, 0, 1) == 1; }
-
- private:
-  static constexpr const char* kNames[] = {"batch", "heads",        "kv_heads", "q",      "kv",
-                                           "d",     "dtype",        "causal",   "window", "before",
-                                           "after", "bottom_right", "varlen"};
-  std::string assignments_;
-  std::map<std::string_view, std::string_view> values_;
-};
+// A key has to pass every limit that is given.
+void narrow_mask(AttentionMask& mask, const FieldValues& given) {
+  const AttentionMask stated = make_mask(given.flag("causal"), given.size("window", kMaxLength));
+  const auto limit = [&](const char* name) {
+    return static_cast<int>(given.size(name, kMaxLength, kMaxLength, 0));
+  };
+  mask = {std::min({mask.before, stated.before, limit("before")}),
+          std::min({mask.after, stated.after, limit("after")}),
+          mask.bottom_right || given.flag("bottom_right")};
+}
 
 }  // namespace
+
+const Operation& AttentionProblem::operation() const { return kOperation; }
+
+std::string AttentionProblem::text() const {
+  return formatted("attention:batch={},heads={},kv_heads={},q={},kv={},d={},dtype={}{}", shape_.batch,
+                   shape_.heads, shape_.kv_heads, shape_.queries, shape_.keys, shape_.kind.head_size,
+                   to_string(shape_.kind.type), options(shape_, ","));
+}
+
+std::string AttentionProblem::label() const {
+  const std::string shared = shape_.kv_heads == shape_.heads ? "" : formatted("/{}", shape_.kv_heads);
+  return formatted("attention b{} h{}{} q{} kv{} d{} {}{}", shape_.batch, shape_.heads, shared,
+                   shape_.queries, shape_.keys, shape_.kind.head_size, to_string(shape_.kind.type),
+                   options(shape_, " "));
+}
+
+std::vector<Problem::Value> AttentionProblem::fields() const {
+  return {{"op", "attention"},
+          {"batch", shape_.batch},
+          {"heads", shape_.heads},
+          {"kv_heads", shape_.kv_heads},
+          {"q", shape_.queries},
+          {"kv", shape_.keys},
+          {"d", int64_t{shape_.kind.head_size}},
+          {"dtype", std::string(to_string(shape_.kind.type))},
+          {"mask", join(mask_words(shape_.mask), " ")},
+          {"lengths", shape_.variable_lengths ? "variable" : "equal"}};
+}
+
+double AttentionProblem::flops() const {
+  return 4 * elements(shape_, shape_.heads, 1) * visible_pairs(shape_);
+}
+
+// Only the keys that some query sees count, and only the queries that see some key.
+double AttentionProblem::bytes() const {
+  const AttentionMask& mask = shape_.mask;
+  const int64_t shift = mask.bottom_right ? shape_.keys - shape_.queries : 0;
+  const int64_t keys =
+      std::min(shape_.queries + shift + mask.after, shape_.keys) - std::max<int64_t>(shift - mask.before, 0);
+  const int64_t queries =
+      std::min(shape_.keys - shift + mask.before, shape_.queries) - std::max<int64_t>(-shift - mask.after, 0);
+  return size_of(shape_.kind.type) * (elements(shape_, shape_.heads, queries + shape_.queries) +
+                                      elements(shape_, shape_.kv_heads, 2 * keys));
+}
+
+ProblemPtr AttentionProblem::with_tokens(int64_t tokens) const {
+  Shape shape = shape_;
+  if (shape.queries == shape.keys) shape.queries = tokens;
+  shape.keys = tokens;
+  return make_problem(shape);
+}
+
+// As many queries as keys is one series, whatever their number.
+Signature AttentionProblem::signature() const {
+  const auto& [batch, heads, kv_heads, queries, keys, kind, mask, variable_lengths] = shape_;
+  return {hash_of(batch, heads, kv_heads, queries == keys ? 0 : queries, kind.type, kind.head_size,
+                  mask.before, mask.after, mask.bottom_right, variable_lengths),
+          keys,
+          {batch * kv_heads, heads / kv_heads, queries, keys}};
+}
+
+std::vector<Candidate> AttentionProblem::propose(const Target& target, size_t count) const {
+  return attention::rank(query(target), count);
+}
+
+std::vector<Candidate> AttentionProblem::neighbours(const Target& target, const Config& config) const {
+  return attention::neighbours(query(target), config);
+}
+
+const char* AttentionProblem::why_infeasible(const Target& target, const Config& config) const {
+  return attention::cannot_run(query(target), config);
+}
+
+jit::Program AttentionProblem::program(const gpu::Device& device, const Config& config) const {
+  return attention::program(shape_.kind, config, device);
+}
+
+Config AttentionProblem::general_config(const gpu::Device& device) const {
+  return attention::general_config(shape_.kind, device);
+}
+
+Profile AttentionProblem::profile(const Target& target, const Config& config) const {
+  return attention::profile(query(target), config);
+}
+
+std::unique_ptr<Trial> AttentionProblem::trial(Workbench& workbench) const {
+  return make_trial(shape_, workbench);
+}
 
 ProblemPtr make_problem(const Shape& shape) {
   if (const std::string reason = unsupported(shape); !reason.empty()) throw Error(Cause::kBadInput, reason);
   if (shape.variable_lengths && shape.batch * std::max(shape.queries, shape.keys) > kMaxLength) {
     fail(Cause::kBadInput, "with variable lengths, batch * q and batch * kv may be at most {}", kMaxLength);
   }
-  return std::make_shared<AttentionProblem>(canonical(shape));
+  return std::make_shared<AttentionProblem>(shape);
 }
 
-ProblemPtr parse_fields(std::string_view fields, Dtype type) {
-  const Fields given(fields);
+ProblemPtr problem_of_fields(const FieldValues& given) {
+  const std::string_view lengths = given.word("lengths", "equal");
+  if (!is_one_of(lengths, {"equal", "variable"}))
+    fail(Cause::kBadInput, "lengths is \"{}\"; expected equal or variable", lengths);
   Shape shape{
-      .batch = given.size_or("batch", 1),
-      .heads = given.number("heads", 1),
-      .queries = given.number("q", 1),
-      .kind = {given.has("dtype") ? gemm::parse_dtype(given.text("dtype")) : type, given.number("d", 1)},
-      .mask = make_mask(given.flag("causal"), given.size_or("window", 0), given.flag("bottom_right")),
-      .variable_lengths = given.flag("varlen")};
-  shape.kv_heads = given.size_or("kv_heads", shape.heads);
-  shape.keys = given.size_or("kv", shape.queries);
-  // A key has to pass every limit that is given.
-  if (given.has("before")) shape.mask.before = std::min(shape.mask.before, given.number("before", 0));
-  if (given.has("after")) shape.mask.after = std::min(shape.mask.after, given.number("after", 0));
+      .batch = given.size("batch", kMaxLength, 1),
+      .heads = given.size("heads", kMaxLength),
+      .queries = given.size("q", kMaxLength),
+      .kind = {parse_dtype(given.word("dtype", "f16")), static_cast<int>(given.size("d", kMaxLength))},
+      .variable_lengths = given.flag("varlen") || lengths == "variable"};
+  shape.kv_heads = given.size("kv_heads", kMaxLength, shape.heads);
+  shape.keys = given.size("kv", kMaxLength, shape.queries);
+  narrow_mask(shape.mask, given);
+  // Tables hold the mask's fields in one cell, between spaces.
+  std::vector<std::string> words;
+  for (const std::string_view word : split(given.word("mask"), ' ')) {
+    if (!is_one_of(word, {"", "none", "full"})) words.emplace_back(word);
+  }
+  narrow_mask(shape.mask, FieldValues("a mask", mask_fields(), join(words, ",")));
   return make_problem(shape);
 }
 

@@ -20,9 +20,12 @@ struct Query {
 std::vector<Candidate> rank(const Query& query, size_t count);
 std::vector<Candidate> neighbours(const Query& query, const Config& config);
 
-// Why `config` cannot run the query; empty if it can. A family without a model is taken at its word, and its
+// Why `config` cannot run the query; null if it can. A family without a model is taken at its word, and its
 // launch description decides.
-std::string objection(const Query& query, const Config& config);
+const char* cannot_run(const Query& query, const Config& config);
+
+// For a feasible config. Empty if its family has no model.
+Profile profile(const Query& query, const Config& config);
 
 // Runs every valid call of this kind, with no scratch. Throws as rank does.
 Config general_config(const AttentionKind& kind, const gpu::Device& device);

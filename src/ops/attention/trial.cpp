@@ -1,8 +1,8 @@
 #include "ops/attention/trial.hpp"
 
 #include "base/error.hpp"
+#include "ops/attention/cudnn.hpp"
 #include "ops/attention/trial_checks.hpp"
-#include "vendor/cudnn.hpp"
 
 namespace tilehound::attention {
 namespace {
@@ -56,16 +56,21 @@ class AttentionTrial final : public Trial {
   AttentionTrial(const Shape& shape, Workbench& workbench)
       : shape_(shape), workbench_(workbench), checker_(shape, workbench) {}
 
-  std::string objection(const jit::Cubin& cubin) override {
+  std::string cannot_run(const jit::Cubin& cubin) override {
     try {
       read_launch(cubin);  // The workbench may hold this cubin as another operation's kernel.
       const AttentionLaunch& launch = workbench_.loaded<Kernel>(cubin).description();
-      const char* reason = attention::objection(launch, shape_.kind, checker_.timed_call(0));
+      const char* reason = attention::cannot_run(launch, shape_.kind, checker_.timed_call(0));
       return reason == nullptr ? "" : reason;
     } catch (const Error& error) {
       if (error.cause() == Cause::kOutOfMemory) throw;
       return error.what();
     }
+  }
+
+  Usage usage(const jit::Cubin& cubin) override {
+    const size_t scratch = workbench_.loaded<Kernel>(cubin).scratch_bytes(checker_.timed_call(0));
+    return Usage::of(scratch, scratch > 0 ? 2 : 1);  // A second kernel joins what goes through scratch.
   }
 
   void fill_operands(int sets) override { checker_.fill_operands(sets); }
@@ -76,12 +81,12 @@ class AttentionTrial final : public Trial {
     };
   }
 
-  std::vector<Rival> rivals() override {
+  std::vector<BaselineChoices> baselines() override {
     std::vector<vendor::AttentionPlan> plans;
     if (const std::optional<vendor::Attention> attention = vendor_attention(shape_)) {
       if_available([&] { plans = vendor::Cudnn(workbench_.stream()).plans(*attention, kWorkspaceBytes); });
     }
-    Rival cudnn{.name = "cudnn"};
+    BaselineChoices cudnn{.name = "cudnn"};
     for (const vendor::AttentionPlan& plan : plans) {
       const TimedCall choice = [this, plan](int set) {
         const AttentionParams call = checker_.timed_call(set);
@@ -92,7 +97,7 @@ class AttentionTrial final : public Trial {
         cudnn.choices.push_back({choice, ""});
       });
     }
-    return cudnn.choices.empty() ? std::vector<Rival>{} : std::vector{cudnn};
+    return cudnn.choices.empty() ? std::vector<BaselineChoices>{} : std::vector{cudnn};
   }
 
   std::string check(Check check, const jit::Cubin& cubin) override {

@@ -9,7 +9,7 @@ namespace {
 
 constexpr const char* kReferenceKernels = "check/attention.cuh";
 
-// Each of the first three checks moves the operands by a step of its own, so that only the last two repeat
+// Each of the first four checks moves the operands by a step of its own, so that only the last two repeat
 // addresses.
 constexpr size_t kCheckOffset = 1024;
 
@@ -67,7 +67,7 @@ Checker::Checker(const Shape& shape, Workbench& workbench)
 }
 
 void Checker::reserve(int sets) {
-  first_set_ = workbench_.arena(static_cast<double>(sets * set_bytes() + 3 * kCheckOffset));
+  first_set_ = workbench_.arena(static_cast<double>(sets * set_bytes() + 4 * kCheckOffset));
 }
 
 AttentionParams Checker::call_on(std::byte* set) const {
@@ -133,14 +133,23 @@ std::string Checker::run(Check check, const Kernel& kernel) {
     std::byte* set = first_set_ + (check == Check::kRandom ? 2 * kCheckOffset : 0);
     return check_random(set, new_case(set), kernel);
   }
-  if (check == Check::kExact) return check_edges(first_set_ + kCheckOffset, kernel);
+  if (check == Check::kExact)
+    return check_edges(first_set_ + kCheckOffset, edge_case(first_set_ + kCheckOffset), kernel);
+  if (check == Check::kExtremes) {
+    // Logits of 10^8 and more, and fewer queries, which under a causal mask leave the last keys unseen.
+    std::byte* set = first_set_ + 4 * kCheckOffset;
+    check::AttentionCase test = edge_case(set);
+    test.call.scale *= 0x1p24F;
+    test.call.queries -= test.call.queries / 3;
+    return check_edges(set, test, kernel);
+  }
   if (check == Check::kLateWriter) return check_late_writer(kernel);
 
   // The first call gives the kernel something to remember, and the second is checked.
   const check::AttentionCase earlier = edge_case(first_set_);
   write_edges(earlier);
   kernel.launch(earlier.call, workbench_.stream());
-  return check_edges(first_set_, kernel);
+  return check_edges(first_set_, edge_case(first_set_), kernel);
 }
 
 check::AttentionCase Checker::edge_case(std::byte* set) {
@@ -162,8 +171,7 @@ std::string Checker::compare_edges(const check::AttentionCase& test, check::Find
   return describe_findings(test.call);
 }
 
-std::string Checker::check_edges(std::byte* set, const Kernel& kernel) {
-  const check::AttentionCase test = edge_case(set);
+std::string Checker::check_edges(std::byte* set, const check::AttentionCase& test, const Kernel& kernel) {
   check::Findings* findings = workbench_.clear_findings();
   poison(set, kernel.scratch_bytes(test.call));
   write_edges(test);

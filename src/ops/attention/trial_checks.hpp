@@ -41,7 +41,7 @@ class Checker {
   check::AttentionCase new_case(std::byte* set);
   void fill_normal(std::byte* first_set, int sets);
 
-  std::string check_edges(std::byte* set, const Kernel& kernel);
+  std::string check_edges(std::byte* set, const check::AttentionCase& test, const Kernel& kernel);
   std::string check_late_writer(const Kernel& kernel);
   std::string check_random(std::byte* set, const check::AttentionCase& test, const Kernel& kernel);
 

@@ -1,70 +1,62 @@
-// The part of shape.hpp that launching needs. `emit` copies this file, so it depends on nothing else.
-#include "ops/gemm/shape.hpp"
+#include "ops/gemm/call.hpp"
 
-#include <algorithm>
+#include "base/hash.hpp"
 
 namespace tilehound::gemm {
 namespace {
 
-int matrix_alignment(const void* pointer, Dtype type, int rows, i64 leading, int batch, i64 stride) {
-  u64 bits = reinterpret_cast<uintptr_t>(pointer) | 16U;
-  if (rows > 1) bits |= static_cast<u64>(leading) * size_of(type);
-  if (batch > 1) bits |= static_cast<u64>(stride) * size_of(type);
-  return static_cast<int>(bits & -bits);
-}
+// 8, 16, 24, 32, 48, 64, 96, 128 and so on.
+int bucket_of_m(int64_t m) { return bucket_of(m, 8, kMaxExtent); }
 
-void set_dense_scales(const Shape& shape, GemmParams& call) {
-  const int64_t blocks = ceil_div<int64_t>(shape.k, kScaleBlock);
-  if (shape.kind.scaling == Scaling::kBlock) {
-    const int64_t padded = ceil_div<int64_t>(blocks, 4) * 4;
-    call.a_scales = {.line_stride = 1, .block_stride = call.m, .batch_stride = blocks * shape.m};
-    call.b_scales = {.line_stride = static_cast<int>(padded),
-                     .block_stride = 1,
-                     .batch_stride = padded * ceil_div<int64_t>(shape.n, kScaleBlock)};
-  } else if (shape.kind.scaling == Scaling::kRow) {
-    call.a_scales = {.line_stride = 1, .batch_stride = shape.m};
-    call.b_scales = {.line_stride = 1, .batch_stride = shape.n};
-  } else if (shape.kind.scaling == Scaling::kTensor && shape.kind.grouped) {
-    call.b_scales.batch_stride = 1;
-  }
+i64 elements_between(const void* first, const void* second, Dtype type) {
+  return (reinterpret_cast<intptr_t>(second) - reinterpret_cast<intptr_t>(first)) / size_of(type);
 }
 
 }  // namespace
 
-Alignment alignment_of(const GemmKind& kind, const GemmParams& call) {
-  const int a_rows = kind.a_k_major ? call.m : call.k;
-  const int b_rows = kind.b_k_major ? call.n : call.k;
-  // Where N is contiguous, a gated pair's second half begins within a row.
-  const int half =
-      kind.gated() && !kind.b_k_major ? matrix_alignment(nullptr, kind.in, 2, call.n / 2, 1, 0) : 16;
-  return {.a = matrix_alignment(call.a, kind.in, a_rows, call.lda, call.batch, call.stride_a),
-          .b = std::min(half, matrix_alignment(call.b, kind.in, b_rows, call.ldb, call.batch, call.stride_b)),
-          .d = matrix_alignment(call.d, kind.out, call.m, call.ldd, call.batch, call.stride_d),
-          .c = kind.reads_c ? matrix_alignment(call.c, kind.out, call.m, call.ldc, call.batch, call.stride_c)
-                            : 16};
+Pointers GemmCall::pointers() const {
+  return {params.a,
+          params.b,
+          params.c,
+          params.bias,
+          params.d,
+          params.row_scale,
+          params.column_scale,
+          params.a_scales.data,
+          params.b_scales.data,
+          params.group_ends,
+          b_up_,
+          bias_up_};
 }
 
-GemmParams dense_call(const Shape& shape) {
-  const int64_t columns = shape.kind.output_columns(shape.n);
-  GemmParams call{.m = static_cast<int>(shape.m),
-                  .n = static_cast<int>(shape.n),
-                  .k = static_cast<int>(shape.k),
-                  .batch = static_cast<int>(shape.batch),
-                  .beta = shape.kind.reads_c ? 1.0F : 0.0F,
-                  .lda = shape.kind.a_k_major ? shape.k : shape.m,
-                  .ldb = shape.kind.b_k_major ? shape.k : shape.n,
-                  .ldc = columns,
-                  .ldd = columns,
-                  .stride_a = shape.m * shape.k,
-                  .stride_b = shape.n * shape.k,
-                  .stride_c = shape.m * columns,
-                  .stride_d = shape.m * columns};
-  set_dense_scales(shape, call);
-  if (shape.kind.grouped) {
-    call.stride_a = call.stride_c = call.stride_d = call.a_scales.batch_stride = 0;
-    call.stride_bias = shape.n;
+GemmParams GemmCall::params_at(const Pointers& at, void* scratch_memory) const {
+  GemmParams placed = params;
+  const void* b_up = b_up_;
+  const void* bias_up = bias_up_;
+  place(at, placed.a, placed.b, placed.c, placed.bias, placed.d, placed.row_scale, placed.column_scale,
+        placed.a_scales.data, placed.b_scales.data, placed.group_ends, b_up, bias_up);
+  placed.scratch = static_cast<float*>(scratch_memory);
+  const i64 half = placed.n / 2;
+  if (bias_up != nullptr) placed.up_bias_shift = elements_between(placed.bias, bias_up, kind().out) - half;
+  if (b_up != nullptr) {
+    const i64 distance = elements_between(placed.b, b_up, kind().in);
+    if (std::abs(distance) * size_of(kind().in) >= kMaxSpanBytes)
+      throw Refusal(TILEHOUND_UNSUPPORTED, "b and b_up lie 1 TiB or more apart; multiply them one by one");
+    placed.up_shift = distance - half * (kind().b_k_major ? placed.ldb : 1);
   }
-  return call;
+  return placed;
+}
+
+ProblemPtr GemmCall::rounded() const {
+  Shape larger = shape();
+  larger.m = bucket_of_m(larger.m);
+  return std::make_shared<GemmProblem>(larger, problem_.alignment());
+}
+
+uint64_t GemmCall::route_key() const {
+  const auto [a, b, d, c] = problem_.alignment();
+  return hash_of(problem_.signature().series, bucket_of_m(params.m), c << 24 | a << 16 | b << 8 | d,
+                 has_separate_halves());
 }
 
 }  // namespace tilehound::gemm

@@ -6,7 +6,7 @@ namespace tilehound::gemm {
 namespace {
 
 // The GPU spreads a grid's blocks over all its SMs, so only a grid of at most `sms` blocks leaves any free.
-const char* sm_breach(int sms, const GemmLaunch& launch, const Shape& shape) {
+const char* sm_violation(int sms, const GemmLaunch& launch, const Shape& shape) {
   const int cluster = launch.cluster_m * launch.cluster_n * launch.cluster_k;
   if (launch.max_parts > 1) return "its second kernel would exceed the SM limit";
   if (launch.blocks_per_sm > 1) return "an SM limit allows one block for each SM";
@@ -33,14 +33,14 @@ std::string_view invariant_family(const Shape& shape, const gpu::Device& device)
 
 }  // namespace
 
-const char* breach(const Constraints& constraints, const GemmLaunch& launch, const Shape& shape) {
+const char* violation(const Constraints& constraints, const GemmLaunch& launch, const Shape& shape) {
   if (constraints.batch_invariant && (launch.cluster_k > 1 || launch.max_parts > 1))
     return "it splits K, which is not batch-invariant";
-  return constraints.sms > 0 ? sm_breach(constraints.sms, launch, shape) : nullptr;
+  return constraints.sms > 0 ? sm_violation(constraints.sms, launch, shape) : nullptr;
 }
 
-const char* breach(const Constraints& constraints, std::string_view family, const Shape& shape,
-                   const gpu::Device& device) {
+const char* violation(const Constraints& constraints, std::string_view family, const Shape& shape,
+                      const gpu::Device& device) {
   if (!constraints.batch_invariant || family == invariant_family(shape, device)) return nullptr;
   return "batch invariance allows a problem only one family, and this is another";
 }

@@ -10,10 +10,10 @@
 namespace tilehound::gemm {
 
 // Why a kernel that is launched this way would break the constraints; null if it keeps them.
-const char* breach(const Constraints& constraints, const GemmLaunch& launch, const Shape& shape);
+const char* violation(const Constraints& constraints, const GemmLaunch& launch, const Shape& shape);
 
 // The same for what a launch description does not show: the order in which a block adds up K.
-const char* breach(const Constraints& constraints, std::string_view family, const Shape& shape,
-                   const gpu::Device& device);
+const char* violation(const Constraints& constraints, std::string_view family, const Shape& shape,
+                      const gpu::Device& device);
 
 }  // namespace tilehound::gemm

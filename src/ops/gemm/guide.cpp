@@ -72,13 +72,6 @@ class GemmGuide final : public Guide {
             .work = work};
   }
 
-  double predict_us(const Problem& problem, const Target& target, const Config& config) const override {
-    const Shape& shape = *shape_of(problem);
-    return gemm::predict_us({shape, alignment_of(shape.kind, dense_call(shape)), target.device,
-                             target.objective.mode, /*scratch=*/true, target.objective.constraints},
-                            config);
-  }
-
   std::vector<LadderStep> ladder(const Problem& problem, const Target& target) const override {
     LadderBuilder ladder(problem, target);
     climb_to_shared_memory(ladder);

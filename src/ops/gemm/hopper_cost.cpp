@@ -211,9 +211,9 @@ class Estimate {
       const double cost = 1 + boxes * (knobs_.swap != 0 ? rates_.short_store : rates_.narrow_store);
       return cost * bytes / rates_.staged_store_rate + rates_.staged_store_latency;
     }
-    // Loads of C that follow the main loop are waited for, four quads at a time.
+    // Loads of C that follow the main loop are waited for, four fragments at a time.
     constexpr double kLateLoadUs = 3;
-    const double loads = plan_.c_source == kCLate ? kLateLoadUs * plan_.quads / 4 / knobs_.split_k : 0;
+    const double loads = plan_.c_source == kCLate ? kLateLoadUs * plan_.fragments / 4 / knobs_.split_k : 0;
     return loads + bytes / (knobs_.swap != 0 ? rates_.swapped_store_rate : rates_.direct_store_rate);
   }
 
@@ -230,7 +230,7 @@ class Estimate {
                             : knobs_.store == kStoreDeferred ? rates_.deferred_exposure
                             : sharing_ > 1                   ? rates_.shared_exposure
                                                              : 1;
-    const double between = knobs_.split_k > 1       ? rates_.rerun + inbox_us()
+    const double between = knobs_.split_k > 1       ? rates_.rerun + cluster_reduction_us()
                            : knobs_.persistent == 0 ? rates_.rerun
                                                     : rates_.tile_switch;
     const double stores = (rounds_ - 1) * store_us() * sharing_;
@@ -239,12 +239,12 @@ class Estimate {
     return (std::max(products + exposure * stores, stores) + (rounds_ - 1) * between + fill) * (1 + crowding);
   }
 
-  double inbox_us() const {
-    return rates_.inbox_latency + 4.0 * knobs_.tile_m * knobs_.tile_n / rates_.inbox_rate;
+  double cluster_reduction_us() const {
+    return rates_.reduction_latency + 4.0 * knobs_.tile_m * knobs_.tile_n / rates_.reduction_rate;
   }
 
   double reduction_us() const {
-    if (knobs_.split_k > 1) return inbox_us();
+    if (knobs_.split_k > 1) return cluster_reduction_us();
     if (work_.cut_tiles == 0) return 0;
     const double tiles = real(work_.cut_tiles * work_.parts * blocks_in_cluster(plan_.launch));
     return rates_.finish_latency + 2 * tiles * 4 * knobs_.tile_m * knobs_.tile_n / rates_.scratch_rate;

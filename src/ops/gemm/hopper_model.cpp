@@ -24,7 +24,7 @@ std::vector<int> sorted_values(std::string_view knob) {
   return values;
 }
 
-const char* geometry_objection(const Knobs& knobs, const Plan& plan) {
+const char* geometry_obstacle(const Knobs& knobs, const Plan& plan) {
   if (plan.row_blocks * kWgmmaRows * plan.tile_warps / 4 != plan.rows) {
     return "each consumer needs a multiple of 64 of the tile's rows (its columns, if swapped)";
   }
@@ -50,7 +50,7 @@ const char* geometry_objection(const Knobs& knobs, const Plan& plan) {
   return nullptr;
 }
 
-const char* fusion_objection(const Knobs& knobs, const Plan& plan) {
+const char* fusion_obstacle(const Knobs& knobs, const Plan& plan) {
   const GemmKind& kind = plan.launch.kind;
   if (size_of(kind.in) == 4) return "it takes no f32 inputs";
   if (kind.gated()) {
@@ -78,7 +78,7 @@ const char* fusion_objection(const Knobs& knobs, const Plan& plan) {
   return nullptr;
 }
 
-const char* call_objection(const Query& query, const GemmLaunch& launch) {
+const char* call_obstacle(const Query& query, const GemmLaunch& launch) {
   const gemm::Shape& shape = query.shape;
   if (shape.k < launch.min_k) return "TMA cannot describe a K of 0";
   if (query.alignment.a < launch.a_alignment || query.alignment.b < launch.b_alignment) {
@@ -89,15 +89,15 @@ const char* call_objection(const Query& query, const GemmLaunch& launch) {
   }
   if (query.alignment.c < launch.c_alignment) return "TMA needs C aligned to 16 bytes";
   if (launch.max_parts > 1 && !query.scratch) return "it needs scratch memory";
-  if (const char* reason = gemm::breach(query.constraints, launch, shape)) return reason;
+  if (const char* reason = gemm::violation(query.constraints, launch, shape)) return reason;
   const int64_t tiles = ceil_div<int64_t>(shape.m, launch.tile_m) * ceil_div<int64_t>(shape.n, launch.tile_n);
   return static_cast<double>(tiles) * static_cast<double>(shape.batch) > kMaxTiles ? "D has too many tiles"
                                                                                    : nullptr;
 }
 
-const char* find_objection(const Query& query, const Knobs& knobs, const Plan& plan) {
-  if (const char* reason = fusion_objection(knobs, plan)) return reason;
-  if (const char* reason = geometry_objection(knobs, plan)) return reason;
+const char* find_obstacle(const Query& query, const Knobs& knobs, const Plan& plan) {
+  if (const char* reason = fusion_obstacle(knobs, plan)) return reason;
+  if (const char* reason = geometry_obstacle(knobs, plan)) return reason;
   if (plan.registers > plan.register_limit) return "its sums do not fit in registers";
   // The assembler holds each wgmma, with 26 registers to spare, to what a thread has at launch.
   if (plan.columns / 2 + 26 > 65536 / plan.launch.threads) return "one wgmma does not fit in registers";
@@ -106,7 +106,7 @@ const char* find_objection(const Query& query, const Knobs& knobs, const Plan& p
   if (query.device.clusters.at(knobs.cluster_m * knobs.cluster_n * knobs.split_k) == 0) {
     return "this GPU has no clusters of that size";
   }
-  return call_objection(query, plan.launch);
+  return call_obstacle(query, plan.launch);
 }
 
 // Steps that the busiest block takes, in all its jobs.
@@ -149,7 +149,7 @@ void choose_details(const Query& query, Knobs& knobs) {
                                 : knobs.tile_m * knobs.tile_n >= 64 * 32 && work.cut_tiles < work.tiles;
     Knobs smallest = knobs;
     smallest.stages = 2;
-    if (worthwhile && find_objection(query, smallest, Plan(smallest, query.shape.kind)) == nullptr) return;
+    if (worthwhile && find_obstacle(query, smallest, Plan(smallest, query.shape.kind)) == nullptr) return;
   }
 }
 
@@ -170,7 +170,7 @@ Scored finished(const Query& query, Knobs knobs, int room) {
   choose_details(query, knobs);
   fit_stages(query, knobs, room);
   const Plan plan(knobs, query.shape.kind);
-  if (find_objection(query, knobs, plan) != nullptr) return {};
+  if (find_obstacle(query, knobs, plan) != nullptr) return {};
   if (is_idle(query, knobs, division_of(query, plan))) return {};
   return {knobs, predict_us(query, knobs, plan), room};
 }
@@ -245,7 +245,7 @@ std::vector<Knobs> tile_choices(const Query& query) {
         // Only a staged C leaves a large tile enough registers.
         const auto feasible_with = [&](int store) {
           knobs.store = store;
-          return find_objection(query, knobs, Plan(knobs, query.shape.kind)) == nullptr;
+          return find_obstacle(query, knobs, Plan(knobs, query.shape.kind)) == nullptr;
         };
         if (!feasible_with(kStoreDirect) && !(query.shape.kind.reads_c && feasible_with(kStoreStaged)))
           continue;
@@ -316,7 +316,7 @@ bool have_one_tile(const Knobs& left, const Knobs& right) {
 std::vector<Knobs> variations(const Query& query, const Knobs& knobs) {
   std::vector<Knobs> found;
   const Plan plan(knobs, query.shape.kind);
-  if (find_objection(query, knobs, plan) != nullptr) return found;
+  if (find_obstacle(query, knobs, plan) != nullptr) return found;
   const auto vary = [&](int Knobs::*knob, std::initializer_list<int> values) {
     for (const int value : values) found.emplace_back(knobs).*knob = value;
   };
@@ -365,18 +365,18 @@ class HopperModel final : public gemm::Model {
  public:
   const Family& family() const override { return hopper_family(); }
 
-  const char* objection(const Query& query, const Config& config) const override {
-    const auto knobs = gemm::knobs_of<Knobs>(config);
-    return find_objection(query, knobs, Plan(knobs, query.shape.kind));
+  const char* cannot_run(const Query& query, const Config& config) const override {
+    const auto knobs = knobs_of<Knobs>(config);
+    return find_obstacle(query, knobs, Plan(knobs, query.shape.kind));
   }
 
   double predict_us(const Query& query, const Config& config) const override {
-    const auto knobs = gemm::knobs_of<Knobs>(config);
+    const auto knobs = knobs_of<Knobs>(config);
     return hopper::predict_us(query, knobs, Plan(knobs, query.shape.kind));
   }
 
   void add_traits(const Query& query, const Config& config, Profile& profile) const override {
-    const auto knobs = gemm::knobs_of<Knobs>(config);
+    const auto knobs = knobs_of<Knobs>(config);
     hopper::add_traits(query, knobs, Plan(knobs, query.shape.kind), profile);
   }
 
@@ -402,15 +402,15 @@ class HopperModel final : public gemm::Model {
     for (auto next = all.begin(); next != all.end() && candidates.size() < count; ++next) {
       const auto alike = [&](const Scored& other) { return have_one_tile(other.knobs, next->knobs); };
       if (static_cast<size_t>(std::count_if(all.begin(), next, alike)) >= for_each_tile) continue;
-      candidates.push_back({gemm::config_of(family(), next->knobs), next->us});
+      candidates.push_back({config_of(family(), next->knobs), next->us});
     }
     return candidates;
   }
 
   std::vector<Config> neighbours(const Query& query, const Config& config) const override {
     std::vector<Config> configs;
-    for (const Knobs& next : variations(query, gemm::knobs_of<Knobs>(config)))
-      configs.push_back(gemm::config_of(family(), next));
+    for (const Knobs& next : variations(query, knobs_of<Knobs>(config)))
+      configs.push_back(config_of(family(), next));
     return configs;
   }
 };

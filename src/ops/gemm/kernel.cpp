@@ -2,14 +2,13 @@
 
 #include <algorithm>
 #include <array>
-#include <cstring>
+#include <cstddef>
 #include <tuple>
 #include <utility>
 
 #include "base/error.hpp"
-#include "gpu/grid_launch.hpp"
+#include "ops/description.hpp"
 #include "ops/gemm/schedule.hpp"
-#include "ops/gemm/stored_launch.hpp"
 #include "ops/gemm/tensor_maps.hpp"
 
 namespace tilehound::gemm {
@@ -27,60 +26,32 @@ bool uses_maps(const GemmLaunch& launch) {
 // All that a schedule and tensor maps depend on, apart from addresses.
 auto geometry_of(const GemmParams& call) {
   return std::tie(call.m, call.n, call.k, call.batch, call.lda, call.ldb, call.ldc, call.ldd, call.stride_c,
-                  call.stride_a, call.stride_b, call.stride_d);
+                  call.stride_a, call.stride_b, call.stride_d, call.up_shift);
 }
-
-bool within(int value, int low, int high) { return value >= low && value <= high; }
 
 bool plausible(Box box) {
-  return (box.inner == 0 && box.outer == 0) || (within(box.inner, 1, 256) && within(box.outer, 1, 256));
+  return (box.inner == 0 && box.outer == 0) || all_within({box.inner, box.outer}, 1, 256);
 }
 
-// Keeps a stranger's description from dividing by zero or overflowing in the launcher.
 bool plausible(const GemmLaunch& launch) {
-  const auto all_within = [](std::initializer_list<int> values, int low, int high) {
-    return std::ranges::all_of(values, [&](int value) { return within(value, low, high); });
-  };
   const bool cuts_soundly = launch.max_parts == 1 || (launch.cluster_k == 1 && launch.finish_threads > 0 &&
-                                                      within(launch.finish_blocks, 1, 4096));
+                                                      all_within({launch.finish_blocks}, 1, 4096));
   return all_within({launch.tile_m, launch.tile_n, launch.tile_k, launch.band, launch.max_parts}, 1, 4096) &&
          all_within({launch.cluster_m, launch.cluster_n, launch.cluster_k}, 1, kMaxClusterSize) &&
          all_within({launch.a_alignment, launch.b_alignment, launch.d_alignment}, 1, 16) &&
-         cluster_size(launch) <= kMaxClusterSize && within(launch.threads, 1, 1024) &&
-         launch.shared_bytes >= 0 && within(launch.blocks_per_sm, 0, 32) && launch.n_multiple >= 1 &&
+         cluster_size(launch) <= kMaxClusterSize && all_within({launch.threads}, 1, 1024) &&
+         launch.shared_bytes >= 0 && all_within({launch.blocks_per_sm}, 0, 32) && launch.n_multiple >= 1 &&
          cuts_soundly && plausible(launch.a_box) && plausible(launch.b_box) && plausible(launch.d_box) &&
          plausible(launch.c_box);
-}
-
-int count_resident_clusters(CUfunction function, const GemmLaunch& launch, const gpu::Device& device) {
-  const int size = cluster_size(launch);
-  int resident = gpu::resident_clusters(function, size, launch.threads, launch.shared_bytes, device);
-  if (launch.blocks_per_sm > 0) {
-    resident = std::min(resident, launch.blocks_per_sm * (size == 1 ? device.sms : device.clusters.at(size)));
-  }
-  if (resident == 0) fail(Cause::kUnavailable, "the kernel needs more resources than {} has", device.name);
-  return resident;
 }
 
 }  // namespace
 
 GemmLaunch read_launch(const jit::Cubin& cubin) {
-  const std::string bytes = upgrade_launch(jit::read_variable(cubin, "tilehound_launch").value_or(""));
-  GemmLaunch launch;
-  if (bytes.size() < sizeof(launch.version))
-    fail(Cause::kCompile, "the kernel does not define tilehound_launch");
-  std::memcpy(&launch, bytes.data(), std::min(bytes.size(), sizeof(launch)));
-  if (launch.version != kGemmLaunchVersion) {
-    fail(Cause::kCompile, "the kernel's launch description has version {}; this tilehound reads version {}",
-         launch.version, kGemmLaunchVersion);
-  }
-  if (bytes.size() != sizeof(launch) || !plausible(launch)) {
-    fail(Cause::kCompile, "the kernel's launch description has a size or a count out of range");
-  }
-  return launch;
+  return read_description<GemmLaunch>(cubin, offsetof(GemmLaunch, separate_halves), plausible);
 }
 
-const char* objection(const GemmLaunch& launch, const GemmKind& kind, const GemmParams& call) {
+const char* cannot_run(const GemmLaunch& launch, const GemmKind& kind, const GemmParams& call) {
   if (launch.kind != kind) return "it was compiled for other types, another layout or another epilogue";
   if (call.k < launch.min_k) return "K is too small for it";
   if (call.n % launch.n_multiple != 0) return "N is not a multiple of the width of its stores";
@@ -89,6 +60,8 @@ const char* objection(const GemmLaunch& launch, const GemmKind& kind, const Gemm
   if (call.k > 0 && alignment.b < launch.b_alignment) return "B is not aligned well enough for it";
   if (alignment.d < launch.d_alignment) return "D is not aligned well enough for it";
   if (alignment.c < launch.c_alignment) return "C is not aligned well enough for it";
+  if (!launch.separate_halves && (call.up_shift != 0 || call.up_bias_shift != 0))
+    return "it needs a gated pair's halves side by side";
   if (is_fp8(kind.in) && call.k % 16 != 0) return "FP8 needs a K that is a multiple of 16";
   if (kind.scaling == Scaling::kBlock && kind.gated() && call.n % (2 * kScaleBlock) != 0)
     return "each half of a gated pair must be whole blocks of scales";
@@ -99,22 +72,19 @@ const char* objection(const GemmLaunch& launch, const GemmKind& kind, const Gemm
   return nullptr;
 }
 
-Kernel::Kernel(const jit::Cubin& cubin, const gpu::Device& device)
-    : launch_(read_launch(cubin)),
+Kernel::Kernel(const jit::Cubin& cubin, const gpu::Device& device, const GemmLaunch& launch)
+    : launch_(launch),
       module_(gpu::load_module(cubin.image)),
-      main_(gpu::function(module_, "tilehound_kernel")) {
-  const gpu::Driver& driver = gpu::driver();
-  gpu::check(
-      driver.cuFuncSetAttribute(main_, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, launch_.shared_bytes),
-      "reserving a kernel's shared memory");
-  if (launch_.max_parts > 1) {
-    finish_ = gpu::function(module_, "tilehound_finish");
-    // An SM has to drain before it changes its split between L1 and shared memory.
-    gpu::check(driver.cuFuncSetAttribute(finish_, CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT,
-                                         CU_SHAREDMEM_CARVEOUT_MAX_SHARED),
-               "setting a kernel's shared memory");
+      main_(module_, "tilehound_kernel", launch.threads, launch.shared_bytes, cluster_size(launch)),
+      resident_clusters_(main_.resident_clusters(device)) {
+  if (const int size = cluster_size(launch); launch.blocks_per_sm > 0) {
+    const int at_once = launch.blocks_per_sm * (size == 1 ? device.sms : device.clusters.at(size));
+    resident_clusters_ = std::clamp(at_once, 1, resident_clusters_);
   }
-  resident_clusters_ = count_resident_clusters(main_, launch_, device);
+  if (launch.max_parts > 1) {
+    finish_ = {module_, "tilehound_finish", launch.finish_threads};
+    finish_.keep_shared_memory_split();
+  }
 }
 
 size_t Kernel::scratch_bytes(const GemmParams& call) const {
@@ -131,6 +101,7 @@ Kernel::Arguments Kernel::prepare(const GemmParams& call, int sm_limit) const {
   const Division division = divide(launch_, call.m, call.n, call.k, call.batch, resident);
   Arguments prepared{call, sm_limit, division.cut_tiles};
   prepared.params.schedule = make_schedule(launch_, division);
+  prepared.params.up_first = launch_.b_box.inner > 0 && up_distance(call) < 0;
   if (uses_maps(launch_)) encode_maps(launch_, call, prepared.maps);
   return prepared;
 }
@@ -145,6 +116,7 @@ Kernel::Arguments Kernel::recall_or_prepare(const GemmParams& call, int sm_limit
     move_maps(before, call, known.maps);
     known.params = call;
     known.params.schedule = before.schedule;
+    known.params.up_first = before.up_first;
     return known;
   }
   return recent_[oldest_++ % recent_.size()] = prepare(call, sm_limit);
@@ -154,18 +126,12 @@ void Kernel::launch(const GemmParams& call, CUstream stream, int sm_limit) const
   Arguments prepared = recall_or_prepare(call, sm_limit);
   void* arguments[] = {&prepared.params, &prepared.maps};
 
-  const int size = cluster_size(launch_);
   // Blocks that start early would wait on the very SMs that a limit is to leave free.
   const bool dependent = launch_.dependent_launch != 0 && sm_limit == 0;
-  const gpu::GridLaunch grid(int64_t{prepared.params.schedule.clusters} * size, launch_.threads,
-                             launch_.shared_bytes, size, dependent, stream);
-  gpu::check(gpu::driver().cuLaunchKernelEx(grid.get(), main_, arguments, nullptr), "launching a GEMM");
-  if (prepared.cut_tiles > 0) {
-    const gpu::GridLaunch finish(prepared.cut_tiles * size * launch_.finish_blocks, launch_.finish_threads, 0,
-                                 1, dependent, stream);
-    gpu::check(gpu::driver().cuLaunchKernelEx(finish.get(), finish_, arguments, nullptr),
-               "launching a GEMM's second kernel");
-  }
+  main_.launch(prepared.params.schedule.clusters, dependent, arguments, stream);
+  if (prepared.cut_tiles > 0)
+    finish_.launch(prepared.cut_tiles * cluster_size(launch_) * launch_.finish_blocks, dependent, arguments,
+                   stream);
 }
 
 }  // namespace tilehound::gemm

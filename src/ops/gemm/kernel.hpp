@@ -5,7 +5,7 @@
 #include <mutex>
 
 #include "gpu/device.hpp"
-#include "gpu/handles.hpp"
+#include "gpu/grid_launch.hpp"
 #include "jit/program.hpp"
 #include "ops/gemm/shape.hpp"
 
@@ -18,21 +18,22 @@ constexpr size_t kMaxScratchBytes = size_t{64} << 20;
 GemmLaunch read_launch(const jit::Cubin& cubin);
 
 // Why a kernel cannot take this call; null if it can. Scratch is not looked at.
-const char* objection(const GemmLaunch& launch, const GemmKind& kind, const GemmParams& call);
+const char* cannot_run(const GemmLaunch& launch, const GemmKind& kind, const GemmParams& call);
 
 // A kernel loaded into the current context. Its const members are thread-safe, allocate nothing, and
 // wait for no other thread.
 // In a call, M, N and batch are from 1 to kMaxExtent, and `schedule` is ignored.
 class Kernel {
  public:
-  Kernel(const jit::Cubin& cubin, const gpu::Device& device);
+  Kernel(const jit::Cubin& cubin, const gpu::Device& device) : Kernel(cubin, device, read_launch(cubin)) {}
+  Kernel(const jit::Cubin& cubin, const gpu::Device& device, const GemmLaunch& launch);
 
   const GemmLaunch& description() const { return launch_; }
 
   // What call.scratch must point to, aligned to 16 bytes.
   size_t scratch_bytes(const GemmParams& call) const;
 
-  // The call must be without objection, and without breach() of the SM limit, if there is one.
+  // The call must be one that it can run, within the SM limit, if there is one.
   void launch(const GemmParams& call, CUstream stream, int sm_limit = 0) const;
 
  private:
@@ -49,9 +50,9 @@ class Kernel {
 
   GemmLaunch launch_;
   gpu::Module module_;
-  CUfunction main_ = nullptr;
-  CUfunction finish_ = nullptr;
-  u32 resident_clusters_ = 0;
+  gpu::Function main_;
+  gpu::Function finish_;
+  int resident_clusters_;
 
   // Programs repeat a few sizes and strides with ever new pointers, and only addresses depend on those.
   mutable std::mutex recent_mutex_;

@@ -17,10 +17,10 @@ class Model {
   virtual const Family& family() const = 0;
 
   // Null if the config compiles without spills for the query's kind and device, accepts its call, and has
-  // a launch without breach(). Under an SM limit, the query's device has only that many SMs.
-  virtual const char* objection(const Query& query, const Config& config) const = 0;
+  // a launch without violation(). Under an SM limit, the query's device has only that many SMs.
+  virtual const char* cannot_run(const Query& query, const Config& config) const = 0;
 
-  // Only for configs without objection.
+  // Only for feasible configs.
   virtual double predict_us(const Query& query, const Config& config) const = 0;
 
   // The terms of that prediction, and whatever else helps a policy to correct it.
@@ -41,22 +41,5 @@ const Model& simt_model();
 // Their loads and stores work at any alignment.
 Config portable_general_config(const GemmKind& kind, const gpu::Device& device);
 Config simt_general_config();
-
-// The build turns each family.json into a struct with an int for each knob, in "knobs/<family>.hpp".
-template <class Knobs>
-using KnobValues = std::array<int, sizeof(Knobs) / sizeof(int)>;
-
-template <class Knobs>
-Knobs knobs_of(const Config& config) {
-  KnobValues<Knobs> values{};
-  for (size_t i = 0; i < values.size(); ++i) values[i] = config.values[i];
-  return std::bit_cast<Knobs>(values);
-}
-
-template <class Knobs>
-Config config_of(const Family& family, const Knobs& knobs) {
-  const auto values = std::bit_cast<KnobValues<Knobs>>(knobs);
-  return {&family, {values.begin(), values.end()}};
-}
 
 }  // namespace tilehound::gemm

@@ -61,7 +61,7 @@ bool fits_grid(const gemm::Shape& shape, const Knobs& knobs) {
   return tiles <= gemm::kMaxExtent / shape.batch;
 }
 
-const char* objection_to(const Query& query, const Design& design) {
+const char* why_infeasible(const Query& query, const Design& design) {
   const auto& [knobs, plan, launch] = design;
   const gemm::Shape& shape = query.shape;
   if (size_of(shape.kind.in) != 2) return "it takes only 16-bit inputs";
@@ -82,7 +82,7 @@ const char* objection_to(const Query& query, const Design& design) {
   if (query.alignment.d < launch.d_alignment) return "D is not aligned well enough for it";
   if (shape.n % launch.n_multiple != 0) return "N is not a multiple of the width of its stores";
   if (!fits_grid(shape, knobs)) return "D has too many tiles";
-  return gemm::breach(query.constraints, launch, shape);
+  return gemm::violation(query.constraints, launch, shape);
 }
 
 // ---- Time
@@ -284,12 +284,12 @@ class PortableModel final : public gemm::Model {
  public:
   const Family& family() const override { return family_; }
 
-  const char* objection(const Query& query, const Config& config) const override {
-    return objection_to(query, {gemm::knobs_of<Knobs>(config), query.shape.kind});
+  const char* cannot_run(const Query& query, const Config& config) const override {
+    return why_infeasible(query, {knobs_of<Knobs>(config), query.shape.kind});
   }
 
   double predict_us(const Query& query, const Config& config) const override {
-    return time_us(query, {gemm::knobs_of<Knobs>(config), query.shape.kind});
+    return time_us(query, {knobs_of<Knobs>(config), query.shape.kind});
   }
 
   // Each shape of block comes at most twice, whole and cut, so that a short list is a varied one.
@@ -309,18 +309,18 @@ class PortableModel final : public gemm::Model {
     found.resize(std::min(found.size(), count));
     std::vector<Candidate> candidates;
     candidates.reserve(found.size());
-    for (const Timed& timed : found) candidates.push_back({gemm::config_of(family_, timed.knobs), timed.us});
+    for (const Timed& timed : found) candidates.push_back({config_of(family_, timed.knobs), timed.us});
     return candidates;
   }
 
   std::vector<Config> neighbours(const Query& query, const Config& config) const override {
-    const auto knobs = gemm::knobs_of<Knobs>(config);
+    const auto knobs = knobs_of<Knobs>(config);
     std::vector<Config> configs;
     const auto vary = [&](int Knobs::*knob, std::initializer_list<int> values) {
       for (const int value : values) {
         Knobs next = knobs;
         next.*knob = value;
-        configs.push_back(gemm::config_of(family_, next));
+        configs.push_back(config_of(family_, next));
       }
     };
     const auto halve_and_double = [&](int Knobs::*knob) { vary(knob, {knobs.*knob / 2, knobs.*knob * 2}); };
@@ -377,7 +377,7 @@ class PortableModel final : public gemm::Model {
         if ((parts > 1) != cut) continue;
         knobs.max_parts = parts;
         const Design design(knobs, query.shape.kind);
-        if (objection_to(query, design) != nullptr) return best;
+        if (why_infeasible(query, design) != nullptr) return best;
         const int64_t made = divide_call(query, design).parts;
         if (cut && made == 1) break;
         const double us = time_us(query, design);

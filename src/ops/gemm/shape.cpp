@@ -2,22 +2,13 @@
 
 #include <algorithm>
 #include <array>
-#include <cctype>
 
 #include "base/error.hpp"
+#include "base/hash.hpp"
+#include "ops/fields.hpp"
 
 namespace tilehound::gemm {
 namespace {
-
-std::string lower_case(std::string_view text) {
-  std::string result(text);
-  for (char& c : result) c = static_cast<char>(std::tolower(static_cast<unsigned char>(c)));
-  return result;
-}
-
-bool is_one_of(std::string_view text, std::initializer_list<std::string_view> choices) {
-  return std::ranges::find(choices, text) != choices.end();
-}
 
 std::string unsupported_types(const GemmKind& kind) {
   if (is_fp8(kind.out) || kind.out == Dtype::kTf32)
@@ -45,23 +36,6 @@ std::string unsupported_fp8(const GemmKind& kind) {
 }
 
 }  // namespace
-
-std::string_view to_string(Dtype type) {
-  constexpr std::array kNames = {"f16", "bf16", "f32", "tf32", "e4m3", "e5m2"};
-  return kNames.at(static_cast<size_t>(type));
-}
-
-Dtype parse_dtype(std::string_view text) {
-  std::string name = lower_case(text);
-  if (name.starts_with("torch.")) name.erase(0, name.find('.') + 1);
-  if (is_one_of(name, {"f16", "fp16", "half", "float16"})) return Dtype::kF16;
-  if (is_one_of(name, {"bf16", "bfloat16"})) return Dtype::kBf16;
-  if (is_one_of(name, {"f32", "fp32", "float", "float32"})) return Dtype::kF32;
-  if (name == "tf32") return Dtype::kTf32;
-  if (is_one_of(name, {"e4m3", "fp8", "float8_e4m3fn"})) return Dtype::kE4m3;
-  if (is_one_of(name, {"e5m2", "float8_e5m2"})) return Dtype::kE5m2;
-  fail(Cause::kBadInput, "the type is \"{}\"; expected f16, bf16, f32, tf32, e4m3 or e5m2", text);
-}
 
 std::string_view layout_name(const GemmKind& kind) {
   if (kind.a_k_major) return kind.b_k_major ? "tn" : "nn";
@@ -127,16 +101,10 @@ std::string unsupported(const Shape& shape) {
   return unsupported(kind);
 }
 
-int code_of(const GemmKind& kind) {
-  int code = formula_number(kind.formula);
-  code = code << 3 | static_cast<int>(kind.in);
-  code = code << 3 | static_cast<int>(kind.out);
-  code = code << 2 | static_cast<int>(kind.scaling);
-  for (const bool flag : {kind.fast_sums, kind.mixed_fp8, kind.grouped, kind.a_k_major, kind.b_k_major,
-                          kind.bias, kind.reads_c}) {
-    code = code << 1 | int{flag};
-  }
-  return code;
+uint64_t hash_of_kind(const GemmKind& kind) {
+  return hash_of(formula_number(kind.formula), kind.in, kind.out, kind.scaling,
+                 kind.fast_sums | kind.mixed_fp8 << 1 | kind.grouped << 2 | kind.a_k_major << 3 |
+                     kind.b_k_major << 4 | kind.bias << 5 | kind.reads_c << 6);
 }
 
 }  // namespace tilehound::gemm

@@ -7,8 +7,11 @@
 
 #include "gemm/launch.h"
 #include "ops/gemm/formula.hpp"
+#include "ops/types.hpp"
 
 namespace tilehound::gemm {
+
+using tilehound::to_string;
 
 // The largest M, N, K or batch. Kernels index tiles with ints, and a tile may hang over the edge.
 constexpr int64_t kMaxExtent = (int64_t{1} << 31) - (int64_t{1} << 16);
@@ -27,9 +30,6 @@ struct Shape {
 };
 
 // The parsers ignore letter case and throw Cause::kBadInput with the choices.
-std::string_view to_string(Dtype type);    // "f16", "bf16", "f32", "tf32", "e4m3", "e5m2"
-Dtype parse_dtype(std::string_view text);  // Also "half", "fp16", "torch.float16" and their like.
-
 std::string_view layout_name(const GemmKind& kind);  // "tn", "nn", "nt", "tt"
 void set_layout(GemmKind& kind, std::string_view name);
 
@@ -49,8 +49,8 @@ constexpr Scaling default_scaling(Dtype in) { return is_fp8(in) ? Scaling::kTens
 std::string unsupported(const GemmKind& kind);
 std::string unsupported(const Shape& shape);
 
-// A different number for each kind, within one process.
-int code_of(const GemmKind& kind);
+// Within one process.
+uint64_t hash_of_kind(const GemmKind& kind);
 
 // In bytes, at most 16: what divides a matrix's pointer and both of its strides.
 struct Alignment {
@@ -64,6 +64,9 @@ struct Alignment {
 
 // Strides that are never stepped over, such as that of a single row, do not count.
 Alignment alignment_of(const GemmKind& kind, const GemmParams& call);
+
+// From the gate's half of a K-major B to the up half, in elements.
+inline i64 up_distance(const GemmParams& call) { return call.n / 2 * call.ldb + call.up_shift; }
 
 // The sizes and strides of a call on matrices without padding. Pointers are null; beta is 1 if C is read.
 // Block scales lie as cuBLASLt wants them: A's contiguous along M, and B's along K, padded to a multiple

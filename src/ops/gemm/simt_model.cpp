@@ -34,7 +34,7 @@ int data_registers(const Knobs& knobs, const Plan& plan) {
          addresses;
 }
 
-const char* objection_to(const Query& query, const Knobs& knobs) {
+const char* why_infeasible(const Query& query, const Knobs& knobs) {
   const gemm::Shape& shape = query.shape;
   if (const char* reason = contradiction(knobs, shape.kind)) return reason;
   const Plan plan = make_plan(knobs, shape.kind);
@@ -55,7 +55,7 @@ const char* objection_to(const Query& query, const Knobs& knobs) {
   if (shape.n % launch.n_multiple != 0) return "N is not a multiple of the width of its stores";
   const int64_t tiles = ceil_div<int64_t>(shape.m, knobs.tile_m) * ceil_div<int64_t>(shape.n, knobs.tile_n);
   if (tiles > gemm::kMaxExtent / shape.batch) return "D has too many tiles";
-  return gemm::breach(query.constraints, launch, shape);
+  return gemm::violation(query.constraints, launch, shape);
 }
 
 // ---- Time
@@ -250,7 +250,7 @@ std::optional<Timed> complete(const Query& query, Knobs knobs, bool cut) {
       knobs.async = async;
       knobs.stages = stages;
       for (knobs.max_parts = cut ? 2 : 1; knobs.max_parts <= (cut ? 128 : 1); knobs.max_parts *= 2) {
-        if (objection_to(query, knobs) != nullptr) break;
+        if (why_infeasible(query, knobs) != nullptr) break;
         const int64_t made = divide_call(query, knobs).parts;
         if (cut && made == 1) break;
         if (const double us = time_us(query, knobs); !best || us < best->us) best = Timed{knobs, us};
@@ -265,12 +265,12 @@ class SimtModel final : public gemm::Model {
  public:
   const Family& family() const override { return family_; }
 
-  const char* objection(const Query& query, const Config& config) const override {
-    return objection_to(query, gemm::knobs_of<Knobs>(config));
+  const char* cannot_run(const Query& query, const Config& config) const override {
+    return why_infeasible(query, knobs_of<Knobs>(config));
   }
 
   double predict_us(const Query& query, const Config& config) const override {
-    return time_us(query, gemm::knobs_of<Knobs>(config));
+    return time_us(query, knobs_of<Knobs>(config));
   }
 
   // 16-bit inputs are only for the ladder: tensor cores are always faster.
@@ -287,12 +287,12 @@ class SimtModel final : public gemm::Model {
     std::ranges::stable_sort(found, {}, &Timed::us);
     std::vector<Candidate> candidates(std::min(found.size(), count));
     for (size_t i = 0; i < candidates.size(); ++i)
-      candidates[i] = {gemm::config_of(family_, found[i].knobs), found[i].us};
+      candidates[i] = {config_of(family_, found[i].knobs), found[i].us};
     return candidates;
   }
 
   std::vector<Config> neighbours(const Query& query, const Config& config) const override {
-    const auto knobs = gemm::knobs_of<Knobs>(config);
+    const auto knobs = knobs_of<Knobs>(config);
     std::vector<Knobs> found;
     const auto vary = [&](int Knobs::*knob, std::initializer_list<int> values) {
       for (const int value : values) found.emplace_back(knobs).*knob = value;
@@ -321,7 +321,7 @@ class SimtModel final : public gemm::Model {
     if (query.shape.m > int64_t{8} * knobs.tile_m) vary(&Knobs::band, {4, 16});
     std::vector<Config> configs(found.size());
     std::ranges::transform(found, configs.begin(),
-                           [&](const Knobs& next) { return gemm::config_of(family_, next); });
+                           [&](const Knobs& next) { return config_of(family_, next); });
     return configs;
   }
 

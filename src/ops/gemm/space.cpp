@@ -21,16 +21,6 @@ const Model* model_of(const Family& family) {
   return nullptr;
 }
 
-bool runs_on(const Family& family, const gpu::Device& device) {
-  return device.compute >= family.min_compute && device.compute <= family.max_compute;
-}
-
-bool has_declared_values(const Config& config) {
-  return std::ranges::equal(config.family->knobs, config.values, [](const Knob& knob, int value) {
-    return std::ranges::find(knob.values, value) != knob.values.end();
-  });
-}
-
 // The part of the GPU that the query's SM limit leaves to it.
 gpu::Device allowed_part(const Query& query) {
   gpu::Device part = query.device;
@@ -47,8 +37,8 @@ Query moved_to(const gpu::Device& device, const Query& query) {
   return {query.shape, query.alignment, device, query.mode, query.scratch, query.constraints};
 }
 
-const char* family_breach(const Query& query, const Family& family) {
-  return breach(query.constraints, family.name, query.shape, query.device);
+const char* family_violation(const Query& query, const Family& family) {
+  return violation(query.constraints, family.name, query.shape, query.device);
 }
 
 // "Dtype::kBf16" from "bf16".
@@ -65,13 +55,16 @@ std::vector<Candidate> rank(const Query& asked, size_t count) {
   const Query query = moved_to(part, asked);
   std::vector<Candidate> candidates;
   for (const Model* model : builtin_models()) {
-    if (!runs_on(model->family(), query.device) || family_breach(query, model->family()) != nullptr) continue;
+    if (!runs_on(model->family(), query.device.compute) ||
+        family_violation(query, model->family()) != nullptr)
+      continue;
     // Where another family fills a short list, the portable one's best would hardly ever be on it.
     if (model == &portable_model() && count <= kShortList && candidates.size() >= count) continue;
     std::ranges::move(model->propose(query, count), std::back_inserter(candidates));
   }
   if (query.constraints.any()) {  // A model's last resort may break them.
-    std::erase_if(candidates, [&](const Candidate& each) { return !objection(asked, each.config).empty(); });
+    std::erase_if(candidates,
+                  [&](const Candidate& each) { return cannot_run(asked, each.config) != nullptr; });
   } else if (candidates.empty() && count > 0) {
     if (query.device.compute >= 80) {
       fail(Cause::kUnavailable, "no kernel takes this {} product on {}{}", to_string(query.shape.kind.in),
@@ -92,9 +85,9 @@ std::vector<Candidate> neighbours(const Query& asked, const Config& config) {
   const Query query = moved_to(part, asked);
   std::vector<Candidate> candidates;
   const Model* model = model_of(*config.family);
-  if (model == nullptr || family_breach(query, *config.family) != nullptr) return candidates;
+  if (model == nullptr || family_violation(query, *config.family) != nullptr) return candidates;
   for (Config& next : model->neighbours(query, config)) {
-    if (next == config || !has_declared_values(next) || model->objection(query, next) != nullptr) continue;
+    if (next == config || !has_declared_values(next) || model->cannot_run(query, next) != nullptr) continue;
     if (std::ranges::find(candidates, next, &Candidate::config) != candidates.end()) continue;
     const double us = model->predict_us(query, next);
     candidates.push_back({std::move(next), us});
@@ -108,15 +101,10 @@ double predict_us(const Query& asked, const Config& config) {
   return model == nullptr ? 0 : model->predict_us(moved_to(part, asked), config);
 }
 
-std::string objection(const Query& query, const Config& config) {
-  const Family& family = *config.family;
-  if (family.operation != "gemm") return formatted("{} is a family for {}", family.name, family.operation);
-  if (!runs_on(family, query.device))
-    return formatted("{} does not run on {}", family.name, query.device.name);
-  if (const char* reason = family_breach(query, family)) return reason;
-  const Model* model = model_of(family);
-  const char* reason = model == nullptr ? nullptr : model->objection(query, config);
-  return reason == nullptr ? "" : reason;
+const char* cannot_run(const Query& query, const Config& config) {
+  if (const char* reason = family_violation(query, *config.family)) return reason;
+  const Model* model = model_of(*config.family);
+  return model == nullptr ? nullptr : model->cannot_run(query, config);
 }
 
 Profile profile(const Query& asked, const Config& config) {

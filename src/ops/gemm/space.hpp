@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "ops/gemm/shape.hpp"
-#include "ops/profile.hpp"
+#include "ops/problem.hpp"
 
 namespace tilehound::gemm {
 
@@ -22,14 +22,14 @@ struct Query {
 std::vector<Candidate> rank(const Query& asked, size_t count);
 std::vector<Candidate> neighbours(const Query& asked, const Config& config);
 
-// For a config without objection. 0 if its family has no model.
+// For a feasible config. 0 if its family has no model.
 double predict_us(const Query& asked, const Config& config);
 
-// Why `config` cannot run the query; empty if it can. A family without a model is taken at its word, and its
+// Why `config` cannot run the query; null if it can. A family without a model is taken at its word, and its
 // launch description decides.
-std::string objection(const Query& query, const Config& config);
+const char* cannot_run(const Query& query, const Config& config);
 
-// For a config without objection. Empty if its family has no model.
+// For a feasible config. Empty if its family has no model.
 Profile profile(const Query& asked, const Config& config);
 
 // Runs every valid call of this kind, with no scratch.

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "gpu/driver.hpp"
+#include "ops/gemm/shape.hpp"
 
 namespace tilehound::gemm {
 namespace {
@@ -19,7 +20,8 @@ struct StridedMatrices {
   i64 leading;
   int batch;
   i64 stride;
-  bool gated = false;  // Its rows are those of two halves.
+  bool gated = false;     // Its rows are those of two halves,
+  i64 half_distance = 0;  // which lie this many elements apart.
 };
 
 CUtensorMapSwizzle swizzle_of(int bytes) {
@@ -50,7 +52,7 @@ void encode_map(TensorMap& map, const StridedMatrices& matrix, Box box) {
       matrix.gated
           ? Dimensions{5,
                        {inner, 8, 2, outer / 16, batch},
-                       {row_bytes, outer / 2 * row_bytes, 8 * row_bytes, batch_bytes},
+                       {row_bytes, matrix.half_distance * element, 8 * row_bytes, batch_bytes},
                        {box_inner, 8, 2, box_outer / 16, 1}}
           : Dimensions{3, {inner, outer, batch}, {row_bytes, batch_bytes}, {box_inner, box_outer, 1}};
   const cuuint32_t every_element[] = {1, 1, 1, 1, 1};
@@ -74,11 +76,18 @@ void encode_operand(TensorMap& map, TensorMap* edge, StridedMatrices matrix, boo
     matrix.inner /= 2;
     matrix.leading /= 2;
     matrix.stride /= 2;
+    matrix.half_distance /= 2;
   }
   if (!k_major) std::swap(matrix.inner, matrix.outer);
   if (!k_major || edge == nullptr) return encode_map(map, matrix, box);
   if (matrix.outer >= box.outer) encode_map(map, matrix, box);
   if (const int rest = matrix.outer % box.outer; rest > 0) encode_map(*edge, matrix, {box.inner, rest});
+}
+
+// Where B's map begins. Only 16-bit halves may lie in the other order.
+const void* lower_half(const GemmParams& call) {
+  const auto back = static_cast<uintptr_t>(2 * std::min<i64>(up_distance(call), 0));
+  return reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(call.b) + back);
 }
 
 void move_map(TensorMap& map, const void* from, const void* to) {
@@ -97,7 +106,8 @@ void encode_maps(const GemmLaunch& launch, const GemmParams& call, AllMaps& maps
                  {call.a, kind.in, call.k, call.m, call.lda, call.batch, call.stride_a}, kind.a_k_major,
                  launch.a_box);
   encode_operand(maps.b, &maps.b_edge,
-                 {call.b, kind.in, call.k, call.n, call.ldb, call.batch, call.stride_b, kind.gated()},
+                 {lower_half(call), kind.in, call.k, call.n, call.ldb, call.batch, call.stride_b,
+                  kind.gated(), std::abs(up_distance(call))},
                  kind.b_k_major, launch.b_box);
   const int columns = kind.output_columns(call.n);
   if (launch.d_box.inner > 0)
@@ -111,8 +121,8 @@ void encode_maps(const GemmLaunch& launch, const GemmParams& call, AllMaps& maps
 void move_maps(const GemmParams& from, const GemmParams& to, AllMaps& maps) {
   move_map(maps.a, from.a, to.a);
   move_map(maps.a_edge, from.a, to.a);
-  move_map(maps.b, from.b, to.b);
-  move_map(maps.b_edge, from.b, to.b);
+  move_map(maps.b, lower_half(from), lower_half(to));
+  move_map(maps.b_edge, lower_half(from), lower_half(to));
   move_map(maps.d, from.d, to.d);
   move_map(maps.c, from.c, to.c);
 }

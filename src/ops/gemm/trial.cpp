@@ -6,8 +6,8 @@
 #include "ops/gemm/constraints.hpp"
 #include "ops/gemm/groups.hpp"
 #include "ops/gemm/kernel.hpp"
+#include "ops/gemm/trial_baselines.hpp"
 #include "ops/gemm/trial_checks.hpp"
-#include "ops/gemm/trial_rivals.hpp"
 #include "ops/gemm/vendor_call.hpp"
 
 namespace tilehound::gemm {
@@ -20,18 +20,17 @@ class GemmTrial final : public Trial {
   GemmTrial(const Shape& shape, Workbench& workbench)
       : shape_(shape), workbench_(workbench), checker_(shape, workbench), first_set_(checker_.reserve(1)) {}
 
-  bool constrain(const Constraints& constraints) override {
+  void constrain(const Constraints& constraints) override {
     constraints_ = constraints;
     // cuBLAS takes no target beyond the GPU's SMs.
     constraints_.sms = std::min(constraints.sms, workbench_.device().sms);
-    return true;
   }
 
-  std::string objection(const jit::Cubin& cubin) override {
+  std::string cannot_run(const jit::Cubin& cubin) override {
     try {
       const auto& kernel = workbench_.loaded<Kernel>(cubin);
-      if (const char* reason = gemm::objection(kernel.description(), shape_.kind, params(0))) return reason;
-      if (const char* reason = breach(constraints_, kernel.description(), shape_)) return reason;
+      if (const char* reason = gemm::cannot_run(kernel.description(), shape_.kind, params(0))) return reason;
+      if (const char* reason = violation(constraints_, kernel.description(), shape_)) return reason;
       const size_t scratch = kernel.scratch_bytes(params(0));
       if (scratch <= kMaxScratchBytes) return "";
       return formatted("it needs {} bytes of scratch memory; the limit is {}", scratch, kMaxScratchBytes);
@@ -39,6 +38,11 @@ class GemmTrial final : public Trial {
       if (error.cause() == Cause::kOutOfMemory) throw;
       return error.what();
     }
+  }
+
+  Usage usage(const jit::Cubin& cubin) override {
+    const size_t scratch = workbench_.loaded<Kernel>(cubin).scratch_bytes(params(0));
+    return Usage::of(scratch, scratch > 0 ? 2 : 1);  // A second kernel adds up what goes through scratch.
   }
 
   void fill_operands(int sets) override {
@@ -57,11 +61,11 @@ class GemmTrial final : public Trial {
     };
   }
 
-  std::vector<Rival> rivals() override {
+  std::vector<BaselineChoices> baselines() override {
     vendor::Matmul matmul = vendor_matmul(shape_.kind, params(0));
     matmul.sm_target = constraints_.sms;
     if (const vendor::Blas* blas = workbench_.blas()) blas->set_sm_target(constraints_.sms);
-    return find_rivals(
+    return find_baselines(
         shape_, matmul, [this](int set) { return params(set); }, workbench_);
   }
 
@@ -70,7 +74,8 @@ class GemmTrial final : public Trial {
     const auto enqueue = [&](const GemmParams& call) {
       kernel.launch(call, workbench_.stream(), constraints_.sms);
     };
-    return checker_.run(check, {enqueue, kernel.scratch_bytes(params(0))});
+    return checker_.run(
+        check, {enqueue, kernel.scratch_bytes(params(0)), kernel.description().separate_halves != 0});
   }
 
  private:

@@ -20,10 +20,10 @@ static_assert(kMaxGroups * sizeof(int) <= kGuardBytes);
 // Up to this K, the exact checks' sums fit the 14 bits of FP8's fast accumulation.
 constexpr int64_t kLongestExactFastSum = 32768;
 
-// Each of the first three checks moves the operands by a step of its own. Only the last two then repeat
+// Each of the first four checks moves the operands by a step of its own. Only the last two then repeat
 // addresses, so they are the ones to catch, and name, a kernel that remembers them.
 constexpr size_t kAddressStep = 1024;
-constexpr size_t kAddressSteps = 3;
+constexpr size_t kAddressSteps = 4;
 
 // What call_watched() watches, in its order.
 constexpr std::array<const char*, check::kMaxSpans> kTrespasses = {
@@ -97,13 +97,16 @@ std::string Checker::run(Check check, const Examinee& examinee) {
   std::byte* set = reserve(1);
   switch (check) {
     case Check::kExact:
-      return check_integers(/*spikes=*/false, set + kAddressStep, examinee);
+      return check_integers(/*spikes=*/false, set + kAddressStep, exact_gemm(set + kAddressStep), examinee);
     case Check::kRandom:
       return check_random(set + 2 * kAddressStep, examinee);
     case Check::kCancellation:
       // A single product has nothing to cancel against, and fast accumulation does not promise to.
       if (shape_.k < (is_fp8(shape_.kind.in) ? 3 * kScaleBlock : 2) || shape_.kind.fast_sums) return "";
-      return check_integers(/*spikes=*/true, set + 3 * kAddressStep, examinee);
+      return check_integers(/*spikes=*/true, set + 3 * kAddressStep, exact_gemm(set + 3 * kAddressStep),
+                            examinee);
+    case Check::kExtremes:
+      return shape_.kind.formula.empty() ? "" : check_extremes(set + 4 * kAddressStep, examinee);
     case Check::kNewValues:
       return check_new_values(set, examinee);
     case Check::kLateWriter:
@@ -112,8 +115,28 @@ std::string Checker::run(Check check, const Examinee& examinee) {
   fail(Cause::kInternal, "unknown check {}", static_cast<int>(check));
 }
 
-std::string Checker::check_integers(bool spikes, std::byte* set, const Examinee& examinee) {
-  const check::DenseGemm gemm = exact_gemm(set);
+// Sums that reach far into an activation's tails, and a gated pair's halves in the other order.
+std::string Checker::check_extremes(std::byte* set, const Examinee& examinee) {
+  check::DenseGemm gemm = exact_gemm(set);
+  gemm.alpha *= 4;
+  gemm.halves_exchanged = examinee.separate_halves;
+  const auto enqueue = [&](GemmParams call) {
+    if (gemm.halves_exchanged) {
+      const i64 half = call.n / 2;
+      const i64 in_b = half * (shape_.kind.b_k_major ? call.ldb : 1);
+      call.b = static_cast<const std::byte*>(call.b) + in_b * size_of(shape_.kind.in);
+      call.up_shift = -2 * in_b;
+      if (shape_.kind.bias)
+        call.bias = static_cast<const std::byte*>(call.bias) + half * size_of(shape_.kind.out);
+      call.up_bias_shift = -2 * half;
+    }
+    examinee.enqueue(call);
+  };
+  return check_integers(/*spikes=*/false, set, gemm, {enqueue, examinee.scratch_bytes});
+}
+
+std::string Checker::check_integers(bool spikes, std::byte* set, const check::DenseGemm& gemm,
+                                    const Examinee& examinee) {
   const check::IntegerInputs inputs = new_integers(spikes);
   check::Findings* findings = workbench_.clear_findings();
   poison(set, examinee);
@@ -155,7 +178,7 @@ std::string Checker::check_new_values(std::byte* set, const Examinee& examinee) 
   const check::DenseGemm gemm = exact_gemm(set);
   write_integers(gemm, new_integers(/*spikes=*/false));
   examinee.enqueue(gemm);
-  return check_integers(/*spikes=*/false, set, examinee);
+  return check_integers(/*spikes=*/false, set, exact_gemm(set), examinee);
 }
 
 std::string Checker::check_late_writer(std::byte* set, const Examinee& examinee) {

@@ -23,6 +23,7 @@ float exact_alpha(int64_t k, double limit = 60'000);
 struct Examinee {
   std::function<void(const GemmParams&)> enqueue;  // On the workbench's stream.
   size_t scratch_bytes = 0;
+  bool separate_halves = false;  // As in GemmLaunch.
 };
 
 class Checker {
@@ -38,7 +39,9 @@ class Checker {
   std::string run(Check check, const Examinee& examinee);
 
  private:
-  std::string check_integers(bool spikes, std::byte* set, const Examinee& examinee);
+  std::string check_integers(bool spikes, std::byte* set, const check::DenseGemm& gemm,
+                             const Examinee& examinee);
+  std::string check_extremes(std::byte* set, const Examinee& examinee);
   std::string check_random(std::byte* set, const Examinee& examinee);
   std::string check_new_values(std::byte* set, const Examinee& examinee);
   std::string check_late_writer(std::byte* set, const Examinee& examinee);

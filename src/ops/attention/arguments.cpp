@@ -1,22 +1,20 @@
-#include "runtime/attention_arguments.hpp"
+#include "ops/attention/call.hpp"
 
 #include <algorithm>
 #include <cmath>
 
 #include "ops/attention/kernel.hpp"
-#include "runtime/fields.hpp"
 
-namespace tilehound::runtime {
+namespace tilehound::attention {
 namespace {
 
 int read_length(int64_t value, const char* field) { return read_extent(value, field, kMaxLength); }
 
 AttentionMask read_mask(const tilehound_attention_args& args) {
   if (args.window < 0) fail(Cause::kBadInput, "window is {}; expected 0 for none, or more", args.window);
-  return attention::make_mask(
-      read_constant(args.causal, "causal", "0 or 1", std::array{false, true}), args.window,
-      read_constant(args.alignment, "alignment", "TILEHOUND_TOP_LEFT or TILEHOUND_BOTTOM_RIGHT",
-                    std::array{false, true}));
+  return make_mask(read_constant(args.causal, "causal", "0 or 1", std::array{false, true}), args.window,
+                   read_constant(args.alignment, "alignment", "TILEHOUND_TOP_LEFT or TILEHOUND_BOTTOM_RIGHT",
+                                 std::array{false, true}));
 }
 
 // One tensor as it lies in memory.
@@ -120,22 +118,26 @@ void read_tensors(const tilehound_attention_args& args, Purpose purpose, Attenti
 
 }  // namespace
 
-AttentionCall read_call(const tilehound_attention_args* given, Purpose purpose) {
+AttentionCall::AttentionCall(const tilehound_attention_args* given, Purpose purpose) {
   const auto args = read_struct(given, tilehound_default_attention_args(),
                                 offsetof(tilehound_attention_args, scale), "tilehound_attention_args");
-  AttentionCall call{.kind = {read_type(args.type, "type"), args.head_size}};
-  if (const std::string why = attention::unsupported(call.kind); !why.empty()) {
+  const AttentionKind kind{read_type(args.type, "type"), args.head_size};
+  if (const std::string why = unsupported(kind); !why.empty()) {
     throw Refusal(TILEHOUND_UNSUPPORTED, why);
   }
-  AttentionParams& params = call.params;
   params.batch = read_length(args.batch, "batch");
   params.heads = read_length(args.heads, "heads");
   params.kv_heads = read_length(args.kv_heads, "kv_heads");
   params.queries = read_length(args.queries, "queries");
   params.keys = read_length(args.keys, "keys");
   params.mask = read_mask(args);
+  const bool variable = args.query_starts != nullptr || args.key_starts != nullptr;
+  if (variable && args.total_queries > 0) {  // The longest lengths are only hints.
+    params.queries = std::max(params.queries, 1);
+    params.keys = std::max(params.keys, 1);
+  }
   if (params.batch == 0 || params.heads == 0) params.queries = 0;
-  if (call.empty()) return call;
+  if (empty()) return;
 
   if (params.kv_heads == 0 || params.heads % params.kv_heads != 0) {
     fail(Cause::kBadInput, "kv_heads is {}; expected a divisor of heads, which is {}", params.kv_heads,
@@ -146,15 +148,15 @@ AttentionCall read_call(const tilehound_attention_args* given, Purpose purpose) 
     fail(Cause::kBadInput, "scale is {}; expected a finite number that is not negative", args.scale);
   }
   params.scale = args.scale > 0 ? args.scale : 1 / std::sqrt(static_cast<float>(args.head_size));
-  if (args.query_starts != nullptr || args.key_starts != nullptr) read_starts(args, params);
-  if (const std::string why = attention::unsupported(call.shape()); !why.empty()) {
+  if (variable) read_starts(args, params);
+  if (const std::string why = unsupported(shape_of(kind, params)); !why.empty()) {
     throw Refusal(TILEHOUND_UNSUPPORTED, why);
   }
-  params.mask = attention::canonical(call.shape()).mask;
+  problem_ = AttentionProblem(shape_of(kind, params));
+  if (!variable) params.mask = shape().mask;
   read_tensors(args, purpose, params);
-  read_scratch(args, purpose, call);
-  if (const char* why = attention::objection(params)) throw Refusal(TILEHOUND_UNSUPPORTED, why);
-  return call;
+  scratch = read_scratch(args.scratch, args.scratch_bytes, purpose);
+  if (const char* why = cannot_run(params)) throw Refusal(TILEHOUND_UNSUPPORTED, why);
 }
 
-}  // namespace tilehound::runtime
+}  // namespace tilehound::attention

@@ -1,4 +1,4 @@
-#include "ops/gemm/trial_rivals.hpp"
+#include "ops/gemm/trial_baselines.hpp"
 
 #include "base/error.hpp"
 #include "jit/compiler.hpp"
@@ -145,9 +145,9 @@ std::vector<VendorCall> unfused_choices(const Shape& shape, vendor::Matmul matmu
 
 }  // namespace
 
-std::vector<Rival> find_rivals(const Shape& shape, const vendor::Matmul& matmul, const SetParams& params,
-                               Workbench& workbench) {
-  std::vector<Rival> found;
+std::vector<BaselineChoices> find_baselines(const Shape& shape, const vendor::Matmul& matmul,
+                                            const SetParams& params, Workbench& workbench) {
+  std::vector<BaselineChoices> found;
   const auto enter = [&](const char* name, std::vector<VendorCall> choices) {
     if (!choices.empty()) found.push_back({name, std::move(choices)});
   };

@@ -1,6 +1,6 @@
-#include "runtime/fields.hpp"
+#include "ops/arguments.hpp"
 
-namespace tilehound::runtime {
+namespace tilehound {
 
 size_t read_struct_size(const void* given, size_t least, const char* name) {
   constexpr size_t kMostBytes = 4096;  // Beyond any future version, so the field was not set.
@@ -42,4 +42,21 @@ void check_pointer(const void* pointer, std::string_view field, int alignment, P
   check_alignment(pointer, field, alignment);
 }
 
-}  // namespace tilehound::runtime
+Workspace read_scratch(void* memory, size_t bytes, Purpose purpose) {
+  if (bytes == 0) return {};
+  if (memory == nullptr && purpose == Purpose::kLaunch)
+    fail(Cause::kBadInput, "scratch is null, but scratch_bytes is {}; set both or neither", bytes);
+  check_alignment(memory, "scratch", 16);
+  return {memory, bytes};
+}
+
+void write_struct(void* given, const void* known, size_t known_size, const char* name) {
+  constexpr size_t kFirstField = sizeof(size_t);
+  const size_t size = read_struct_size(given, kFirstField, name);
+  char* fields = static_cast<char*>(given) + kFirstField;
+  std::memset(fields, 0, size - kFirstField);
+  std::memcpy(fields, static_cast<const char*>(known) + kFirstField,
+              std::min(size, known_size) - kFirstField);
+}
+
+}  // namespace tilehound

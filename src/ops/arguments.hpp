@@ -5,9 +5,26 @@
 #include <array>
 #include <cstring>
 
-#include "runtime/arguments.hpp"
+#include "base/error.hpp"
+#include "common/types.h"
+#include "ops/call.hpp"
+#include "tilehound/tilehound.h"
 
-namespace tilehound::runtime {
+namespace tilehound {
+
+// A sound request that cannot be met, so that the caller may want to turn to another library.
+class Refusal : public Error {
+ public:
+  Refusal(tilehound_status status, const std::string& message)
+      : Error(Cause::kUnavailable, message), status_(status) {}
+  tilehound_status status() const { return status_; }
+
+ private:
+  tilehound_status status_;
+};
+
+// Whether the operands' pointers will be used, or only looked at.
+enum class Purpose { kLaunch, kQuery };
 
 // A tensor map's limit for a stride, and far more than a GPU's memory.
 constexpr int64_t kMaxSpanBytes = int64_t{1} << 40;
@@ -44,17 +61,9 @@ T read_constant(int32_t value, const char* field, const char* expected, const st
   return meanings[static_cast<size_t>(value - first)];
 }
 
-template <class Args, class AnyCall>
-void read_scratch(const Args& args, Purpose purpose, AnyCall& call) {
-  if (args.scratch_bytes > 0) {
-    if (args.scratch == nullptr && purpose == Purpose::kLaunch) {
-      fail(Cause::kBadInput, "scratch is null, but scratch_bytes is {}; set both or neither",
-           args.scratch_bytes);
-    }
-    check_alignment(args.scratch, "scratch", 16);
-    call.params.scratch = static_cast<float*>(args.scratch);
-    call.scratch_bytes = args.scratch_bytes;
-  }
-}
+Workspace read_scratch(void* memory, size_t bytes, Purpose purpose);
 
-}  // namespace tilehound::runtime
+// Copies the fields of `known` that the caller's struct has room for, and zeroes any that it has beyond them.
+void write_struct(void* given, const void* known, size_t known_size, const char* name);
+
+}  // namespace tilehound

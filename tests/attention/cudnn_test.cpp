@@ -1,5 +1,5 @@
 // The baseline must compute the same attention as the kernels that it is compared with.
-#include "vendor/cudnn.hpp"
+#include "ops/attention/cudnn.hpp"
 
 #include <gtest/gtest.h>
 

@@ -1,4 +1,4 @@
-#include "vendor/cudnn.hpp"
+#include "ops/attention/cudnn.hpp"
 
 #include <dlfcn.h>
 

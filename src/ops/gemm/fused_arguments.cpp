@@ -1,11 +1,10 @@
-#include "runtime/fused_arguments.hpp"
+#include "ops/gemm/fused_arguments.hpp"
 
 #include <limits>
 
-#include "runtime/append_only_map.hpp"
-#include "runtime/fields.hpp"
+#include "base/append_only_map.hpp"
 
-namespace tilehound::runtime {
+namespace tilehound::gemm {
 namespace {
 
 // Beyond this many, a new text is parsed at each call.
@@ -24,7 +23,7 @@ class ParsedEpilogues {
   GemmKind parse(std::string_view text) {
     if (const GemmKind* known = kinds_.find({text})) return *known;
     GemmKind kind;
-    gemm::set_epilogue(kind, text);
+    set_epilogue(kind, text);
     const std::lock_guard lock(adding_);
     if (texts_.size() < kMaxEpilogueTexts) kinds_.insert({texts_.emplace_back(text)}, kind);
     return kind;
@@ -83,10 +82,9 @@ Scales read_scales(const tilehound_scales& given, const char* name, const Scales
   return scales;
 }
 
-void read_fp8(const tilehound_gemm_args& args, Purpose purpose, Call& call) {
+void read_fp8(const tilehound_gemm_args& args, Purpose purpose, Reading& call) {
   GemmParams& params = call.params;
-  if (const gemm::Alignment alignment = gemm::alignment_of(call.kind, params);
-      alignment.a < 16 || alignment.b < 16) {
+  if (const Alignment alignment = alignment_of(call.kind, params); alignment.a < 16 || alignment.b < 16) {
     throw Refusal(TILEHOUND_UNSUPPORTED,
                   formatted("FP8 needs the pointer and strides of {} to be multiples of 16 bytes",
                             alignment.a < 16 ? "a" : "b"));
@@ -95,14 +93,14 @@ void read_fp8(const tilehound_gemm_args& args, Purpose purpose, Call& call) {
   const bool by_blocks = call.kind.scaling == Scaling::kBlock;
   const int blocks = by_blocks ? ceil_div(params.k, kScaleBlock) : 1;
   const int b_lines = by_blocks ? ceil_div(params.n, kScaleBlock) : by_lines ? params.n : 1;
-  const GemmParams dense = gemm::dense_call(call.shape());
+  const GemmParams dense = dense_call(call.shape());
   params.a_scales = read_scales(args.a_scales, "a_scales", dense.a_scales,
                                 {by_lines ? params.m : 1, blocks, call.matrices()}, purpose);
   params.b_scales =
       read_scales(args.b_scales, "b_scales", dense.b_scales, {b_lines, blocks, params.batch}, purpose);
 }
 
-void read_groups(const tilehound_gemm_args& args, Call& call) {
+void read_groups(const tilehound_gemm_args& args, Reading& call) {
   GemmParams& params = call.params;
   check_alignment(args.group_ends, "group_ends", sizeof(int32_t));
   if (args.stride_bias < 0 || args.stride_bias > kMaxSpanBytes / kMaxGroups) {
@@ -125,7 +123,7 @@ void read_fused_kind(const tilehound_gemm_args& args, GemmKind& kind) {
   kind.grouped = args.group_ends != nullptr;
 }
 
-void read_fused_operands(const tilehound_gemm_args& args, Purpose purpose, Call& call) {
+void read_fused_operands(const tilehound_gemm_args& args, Purpose purpose, Reading& call) {
   const Formula& formula = call.kind.formula;
   call.params.row_scale = read_vector(args.row_scale, formula.uses(Op::kRowScale), "row_scale", purpose);
   call.params.column_scale =
@@ -138,8 +136,8 @@ void read_fused_operands(const tilehound_gemm_args& args, Purpose purpose, Call&
   if (is_fp8(call.kind.in)) {
     read_fp8(args, purpose, call);
   } else if (args.a_scales.data != nullptr || args.b_scales.data != nullptr) {
-    fail(Cause::kBadInput, "a_scales and b_scales are for FP8 inputs, not {}", gemm::to_string(call.kind.in));
+    fail(Cause::kBadInput, "a_scales and b_scales are for FP8 inputs, not {}", to_string(call.kind.in));
   }
 }
 
-}  // namespace tilehound::runtime
+}  // namespace tilehound::gemm

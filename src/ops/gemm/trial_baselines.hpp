@@ -10,8 +10,8 @@ namespace tilehound::gemm {
 using SetParams = std::function<GemmParams(int set)>;
 
 // `matmul` is vendor_matmul() of the shape. Empty without cuBLAS.
-std::vector<Rival> find_rivals(const Shape& shape, const vendor::Matmul& matmul, const SetParams& params,
-                               Workbench& workbench);
+std::vector<BaselineChoices> find_baselines(const Shape& shape, const vendor::Matmul& matmul,
+                                            const SetParams& params, Workbench& workbench);
 
 // The elementwise kernel that follows the vendor's GEMM.
 jit::Program unfused_program(const GemmKind& kind, const gpu::Device& device);

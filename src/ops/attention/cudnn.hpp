@@ -8,8 +8,8 @@
 #include <string>
 #include <vector>
 
+#include "ops/attention/cudnn_module/interface.hpp"
 #include "vendor/cublas.hpp"
-#include "vendor/cudnn_module/interface.hpp"
 
 namespace tilehound::vendor {
 

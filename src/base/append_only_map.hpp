@@ -3,18 +3,24 @@
 
 #include <atomic>
 #include <bit>
+#include <cstdlib>
 #include <deque>
+#include <memory>
 #include <mutex>
-#include <vector>
 
-namespace tilehound::runtime {
+namespace tilehound {
 
 // Key has operator== and hash(). Entries never change, move or go away, which is what makes reading safe.
 template <class Key, class Value>
 class AppendOnlyMap {
  public:
   // At most half of the slots fill, so every probe ends.
-  explicit AppendOnlyMap(size_t capacity) : capacity_(capacity), slots_(std::bit_ceil(2 * capacity)) {}
+  explicit AppendOnlyMap(size_t capacity)
+      : capacity_(capacity),
+        mask_(std::bit_ceil(2 * capacity) - 1),
+        slots_(static_cast<const Entry**>(std::calloc(mask_ + 1, sizeof(Entry*)))) {
+    if (!slots_) throw std::bad_alloc();
+  }
 
   const Value* find(const Key& key) const {
     const Entry* entry = probe(key).entry;
@@ -27,7 +33,7 @@ class AppendOnlyMap {
     const Place place = probe(key);
     if (place.entry != nullptr || entries_.size() == capacity_) return;
     entries_.push_back({key, value});
-    slots_[place.slot].store(&entries_.back(), std::memory_order_release);
+    std::atomic_ref(slots_[place.slot]).store(&entries_.back(), std::memory_order_release);
   }
 
  private:
@@ -35,23 +41,27 @@ class AppendOnlyMap {
     Key key;
     Value value;
   };
+  struct Free {
+    void operator()(void* memory) const { std::free(memory); }
+  };
+
   struct Place {
     size_t slot;
     const Entry* entry;  // Null if the slot is free.
   };
 
   Place probe(const Key& key) const {
-    const size_t mask = slots_.size() - 1;
-    for (size_t slot = key.hash() & mask;; slot = (slot + 1) & mask) {
-      const Entry* entry = slots_[slot].load(std::memory_order_acquire);
+    for (size_t slot = key.hash() & mask_;; slot = (slot + 1) & mask_) {
+      const Entry* entry = std::atomic_ref(slots_[slot]).load(std::memory_order_acquire);
       if (entry == nullptr || entry->key == key) return {slot, entry};
     }
   }
 
   size_t capacity_;
-  std::vector<std::atomic<const Entry*>> slots_;
+  size_t mask_;
+  std::unique_ptr<const Entry*[], Free> slots_;  // From calloc, whose pages cost nothing until they are used.
   std::mutex writer_;
   std::deque<Entry> entries_;
 };
 
-}  // namespace tilehound::runtime
+}  // namespace tilehound

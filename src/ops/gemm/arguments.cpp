@@ -1,4 +1,4 @@
-#include "runtime/arguments.hpp"
+#include "ops/gemm/call.hpp"
 
 #include <algorithm>
 #include <array>
@@ -6,10 +6,9 @@
 #include <cstring>
 #include <tuple>
 
-#include "runtime/fields.hpp"
-#include "runtime/fused_arguments.hpp"
+#include "ops/gemm/fused_arguments.hpp"
 
-namespace tilehound::runtime {
+namespace tilehound::gemm {
 namespace {
 
 GemmKind read_kind(const tilehound_gemm_args& args) {
@@ -27,16 +26,15 @@ GemmKind read_kind(const tilehound_gemm_args& args) {
   kind.mixed_fp8 = is_fp8(kind.in) && is_fp8(b_type) && b_type != kind.in;
   if (b_type != kind.b_type()) {
     throw Refusal(TILEHOUND_UNSUPPORTED, formatted("A is {} and B is {}; they must be of one type",
-                                                   gemm::to_string(kind.in), gemm::to_string(b_type)));
+                                                   to_string(kind.in), to_string(b_type)));
   }
   read_fused_kind(args, kind);
-  if (const std::string why = gemm::unsupported(kind); !why.empty())
-    throw Refusal(TILEHOUND_UNSUPPORTED, why);
+  if (const std::string why = unsupported(kind); !why.empty()) throw Refusal(TILEHOUND_UNSUPPORTED, why);
   return kind;
 }
 
 // A batch of matrices as they lie in memory: each has `lines` runs of `length` contiguous elements.
-struct Operand {
+struct Matrices {
   std::string_view name;
   const void* pointer;
   Dtype type;
@@ -48,7 +46,7 @@ struct Operand {
 };
 
 // With canonical strides.
-Operand checked(Operand operand, Purpose purpose) {
+Matrices checked(Matrices operand, Purpose purpose) {
   auto& [name, pointer, type, lines, length, batch, ld, stride] = operand;
   check_pointer(pointer, name, size_of(type), purpose);
   if (ld < 0 || (lines > 1 && ld < length)) {
@@ -70,7 +68,7 @@ Operand checked(Operand operand, Purpose purpose) {
 }
 
 // Runs start at i * stride + j * ld, and two collide if they start less than a run's length apart.
-bool batches_collide(const Operand& d) {
+bool batches_collide(const Matrices& d) {
   const int64_t matrix_span = (d.lines - 1) * d.ld + d.length;
   if (d.batch == 1 || d.stride >= matrix_span) return false;
   if (d.stride < d.length) return true;
@@ -90,7 +88,7 @@ bool batches_collide(const Operand& d) {
   return false;
 }
 
-void read_factors(const tilehound_gemm_args& args, Purpose purpose, Call& call) {
+void read_factors(const tilehound_gemm_args& args, Purpose purpose, Reading& call) {
   GemmParams& params = call.params;
   const auto factor = [&](std::string_view name, const void* pointer, bool k_major, int64_t other, int64_t ld,
                           int64_t batch, int64_t stride) {
@@ -101,18 +99,31 @@ void read_factors(const tilehound_gemm_args& args, Purpose purpose, Call& call) 
                     batch, ld, stride},
                    purpose);
   };
-  const Operand a =
+  const Matrices a =
       factor("a", args.a, call.kind.a_k_major, params.m, args.lda, call.matrices(), args.stride_a);
-  const Operand b = factor("b", args.b, call.kind.b_k_major, params.n, args.ldb, params.batch, args.stride_b);
+  const Matrices b = factor("b", args.b, call.kind.b_k_major, args.b_up != nullptr ? params.n / 2 : params.n,
+                            args.ldb, params.batch, args.stride_b);
   params.alpha = args.alpha;
   std::tie(params.a, params.lda, params.stride_a) = std::tie(a.pointer, a.ld, a.stride);
   std::tie(params.b, params.ldb, params.stride_b) = std::tie(b.pointer, b.ld, b.stride);
 }
 
-void read_output(const tilehound_gemm_args& args, Purpose purpose, Call& call) {
+void check_halves(const tilehound_gemm_args& args, const GemmKind& kind) {
+  if (args.b_up == nullptr && args.bias_up == nullptr) return;
+  if (!kind.gated())
+    fail(Cause::kBadInput, "b_up and bias_up are for a gated pair, but the epilogue has none");
+  if (args.bias_up != nullptr && !kind.bias) fail(Cause::kBadInput, "bias_up is set, but bias is null");
+  if (args.b_up != nullptr && args.b_up == args.d)
+    fail(Cause::kBadInput, "d is the same memory as b_up; only c may be");
+  if (is_fp8(kind.in)) throw Refusal(TILEHOUND_UNSUPPORTED, "FP8 needs a gated pair's halves side by side");
+  check_alignment(args.b_up, "b_up", size_of(kind.in));
+  check_alignment(args.bias_up, "bias_up", size_of(kind.out));
+}
+
+void read_output(const tilehound_gemm_args& args, Purpose purpose, Reading& call) {
   GemmParams& params = call.params;
   const int columns = call.kind.output_columns(params.n);
-  const Operand d = checked(
+  const Matrices d = checked(
       {"d", args.d, call.kind.out, params.m, columns, call.matrices(), args.ldd, args.stride_d}, purpose);
   if (batches_collide(d)) {
     fail(Cause::kBadInput,
@@ -124,7 +135,7 @@ void read_output(const tilehound_gemm_args& args, Purpose purpose, Call& call) {
   params.bias = args.bias;
   if (!call.kind.reads_c) return;
 
-  const Operand c = checked(
+  const Matrices c = checked(
       {"c", args.c, call.kind.out, params.m, columns, call.matrices(), args.ldc, args.stride_c}, purpose);
   if (c.pointer != nullptr && c.pointer == d.pointer && (c.ld != d.ld || c.stride != d.stride)) {
     fail(Cause::kBadInput, "c is d, so ldc and stride_c must be {} and {}, not {} and {}", d.ld, d.stride,
@@ -136,57 +147,33 @@ void read_output(const tilehound_gemm_args& args, Purpose purpose, Call& call) {
 
 }  // namespace
 
-Options read_options(const tilehound_options* given) {
-  if (given == nullptr) return {.constraints = serving_constraints()};
-  const auto options = read_struct(given, tilehound_default_options(), sizeof(size_t), "tilehound_options");
-  if (options.gpu < 0) fail(Cause::kBadInput, "gpu is {}; expected an ordinal, from 0", options.gpu);
-  return {
-      .path = options.path != nullptr ? std::optional<std::string>(options.path) : std::nullopt,
-      .gpu = options.gpu,
-      .mode = read_constant(options.mode, "mode", "a TILEHOUND_MODE_ constant",
-                            std::array{Mode::kMixed, Mode::kOffline, Mode::kServer}),
-      .compile = read_constant(
-          options.compile, "compile", "a TILEHOUND_COMPILE_ constant",
-          std::array<std::optional<CompilePolicy>, 4>{std::nullopt, CompilePolicy::kSync,
-                                                      CompilePolicy::kBackground, CompilePolicy::kOff}),
-      .cublaslt = read_constant(options.cublaslt, "cublaslt", "a TILEHOUND_CUBLASLT_ constant",
-                                std::array<std::optional<bool>, 3>{std::nullopt, true, false}),
-      .on_warning = options.on_warning,
-      .user_data = options.user_data,
-      .constraints = serving_constraints(options.sms, options.batch_invariant),
-  };
-}
-
-Call read_call(const tilehound_gemm_args* given, Purpose purpose) {
+GemmCall::GemmCall(const tilehound_gemm_args* given, Purpose purpose) {
   const auto args = read_struct(given, tilehound_default_gemm_args(), offsetof(tilehound_gemm_args, alpha),
                                 "tilehound_gemm_args");
-  Call call{.kind = read_kind(args)};
-  call.params.m = read_extent(args.m, "m", gemm::kMaxExtent);
-  call.params.n = read_extent(args.n, "n", gemm::kMaxExtent);
-  call.params.k = read_extent(args.k, "k", gemm::kMaxExtent);
-  call.params.batch = read_extent(args.batch, "batch", gemm::kMaxExtent);
-  if (call.empty()) return call;
+  Reading call{read_kind(args), params};
+  call.params.m = read_extent(args.m, "m", kMaxExtent);
+  call.params.n = read_extent(args.n, "n", kMaxExtent);
+  call.params.k = read_extent(args.k, "k", kMaxExtent);
+  call.params.batch = read_extent(args.batch, "batch", kMaxExtent);
+  if (empty()) return;
 
   // Without a product alpha keeps its default, so that an infinite one cannot turn the empty sum into NaN.
   if (args.alpha == 0 && is_fp8(call.kind.in))
     throw Refusal(TILEHOUND_UNSUPPORTED, "alpha is 0, which is not supported with FP8 inputs");
   if (args.alpha == 0) call.params.k = 0;
-  if (const std::string why = gemm::unsupported(call.shape()); !why.empty())
+  if (const std::string why = unsupported(call.shape()); !why.empty())
     throw Refusal(TILEHOUND_UNSUPPORTED, why);
   if (call.params.k > 0) read_factors(args, purpose, call);
   read_output(args, purpose, call);
   read_fused_operands(args, purpose, call);
-  read_scratch(args, purpose, call);
-  return call;
+  check_halves(args, call.kind);
+  scratch = read_scratch(args.scratch, args.scratch_bytes, purpose);
+  batch_invariant = read_constant(args.batch_invariant, "batch_invariant", "0 or 1", std::array{false, true});
+  b_up_ = params.k > 0 ? args.b_up : nullptr;
+  bias_up_ = args.bias_up;
+  problem_ = {call.shape(), {}};
+  if (has_separate_halves()) params = params_at(pointers(), nullptr);
+  problem_ = {call.shape(), alignment_of(call.kind, params)};
 }
 
-void write_struct(void* given, const void* known, size_t known_size, const char* name) {
-  constexpr size_t kFirstField = sizeof(size_t);
-  const size_t size = read_struct_size(given, kFirstField, name);
-  char* fields = static_cast<char*>(given) + kFirstField;
-  std::memset(fields, 0, size - kFirstField);
-  std::memcpy(fields, static_cast<const char*>(known) + kFirstField,
-              std::min(size, known_size) - kFirstField);
-}
-
-}  // namespace tilehound::runtime
+}  // namespace tilehound::gemm

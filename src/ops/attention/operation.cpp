@@ -1,0 +1,131 @@
+#include "ops/attention/operation.hpp"
+
+#include "ops/attention/call.hpp"
+#include "ops/attention/cudnn.hpp"
+#include "ops/attention/guide.hpp"
+#include "ops/attention/kernel.hpp"
+
+namespace tilehound::attention {
+namespace {
+
+const AttentionCall& as_attention(const Call& call) { return static_cast<const AttentionCall&>(call); }
+
+class AttentionLauncher final : public Launcher {
+ public:
+  AttentionLauncher(const jit::Cubin& cubin, const gpu::Device& device) : kernel_(cubin, device) {}
+
+  size_t scratch_bytes(const Call& call) const override {
+    return kernel_.scratch_bytes(as_attention(call).params);
+  }
+
+  void launch(const Call& call, const Pointers& at, void* scratch, CUstream stream,
+              int /*sm_limit*/) const override {
+    kernel_.launch(as_attention(call).params_at(at, scratch), stream);
+  }
+
+ private:
+  Kernel kernel_;
+};
+
+class AttentionSolution final : public Solution {
+ public:
+  explicit AttentionSolution(jit::CubinPtr cubin) : cubin_(std::move(cubin)), launch_(read_launch(*cubin_)) {}
+
+  bool can_run(const Call& any, const Demands& demands, const gpu::Device& /*device*/) const override {
+    const AttentionCall& call = as_attention(any);
+    return (demands.scratch || launch_.max_parts == 1) &&
+           cannot_run(launch_, call.shape().kind, call.params) == nullptr;
+  }
+
+  std::unique_ptr<Launcher> load(const gpu::Device& device) const override {
+    return std::make_unique<AttentionLauncher>(*cubin_, device);
+  }
+
+ private:
+  jit::CubinPtr cubin_;
+  AttentionLaunch launch_;
+};
+
+std::vector<ProblemPtr> prefill_suite() {
+  constexpr int64_t kTokens = 32768;
+  constexpr std::array<int, 3> kHeads[] = {
+      {16, 16, 128}, {32, 8, 128}, {32, 4, 128}, {32, 32, 64}, {8, 8, 256}};
+  std::vector<ProblemPtr> problems;
+  for (const auto [heads, kv_heads, size] : kHeads) {
+    for (const bool causal : {false, true}) {
+      for (const int64_t length : {1024, 4096, 8192, 16384, 32768}) {
+        problems.push_back(make_problem(
+            {kTokens / length, heads, kv_heads, length, length, {Dtype::kBf16, size}, make_mask(causal)}));
+      }
+    }
+  }
+  return problems;
+}
+
+std::vector<ProblemPtr> decode_suite() {
+  std::vector<ProblemPtr> problems;
+  for (const int64_t batch : {1, 4, 16, 64}) {
+    for (const int64_t keys : {4096, 8192, 16384, 32768})
+      problems.push_back(make_problem({batch, 32, 8, 1, keys, {Dtype::kBf16, 128}}));
+  }
+  return problems;
+}
+
+std::string cudnn_version_if_any() {
+  static const std::string version = [] {
+    try {
+      return vendor::cudnn_version();
+    } catch (const Error& error) {
+      if (error.cause() != Cause::kUnavailable) throw;
+      return std::string();
+    }
+  }();
+  return version;
+}
+
+constexpr size_t kMaskFields = 5;  // The last ones.
+constexpr Field kFields[] = {{"batch"},
+                             {"heads", Field::kSize, true},
+                             {"kv_heads"},
+                             {"q", Field::kSize, true},
+                             {"kv"},
+                             {"d", Field::kSize, true},
+                             {"dtype", Field::kType},
+                             {"mask", Field::kWord},
+                             {"lengths", Field::kWord},
+                             {"varlen", Field::kFlag},
+                             {"causal", Field::kFlag},
+                             {"window"},
+                             {"before"},
+                             {"after"},
+                             {"bottom_right", Field::kFlag}};
+
+constexpr const char* kOperandNames[] = {"q", "k", "v", "o", "query_starts", "key_starts", "lse"};
+
+constexpr Suite kSuites[] = {{"attention", prefill_suite}, {"attention-decode", decode_suite}};
+
+}  // namespace
+
+std::span<const Field> mask_fields() { return std::span(kFields).last(kMaskFields); }
+
+const Operation kOperation{
+    .name = "attention",
+    .title = "attention",
+    .legend =
+        "Attention has a batch b, heads h (of queries / of keys), queries q, keys kv and a head size d.",
+    .baselines = "the fastest engine that cuDNN offers for its fused attention (cudnn).",
+    .tokens = "number of keys",
+    .fields = kFields,
+    .operands = kOperandNames,
+    .make_problem = problem_of_fields,
+    .read_call = [](const void* args) -> std::unique_ptr<Call> {
+      return std::make_unique<AttentionCall>(static_cast<const tilehound_attention_args*>(args),
+                                             Purpose::kLaunch);
+    },
+    .read_solution = [](const jit::CubinPtr& cubin, std::string_view /*config*/)
+        -> std::unique_ptr<Solution> { return std::make_unique<AttentionSolution>(cubin); },
+    .suites = kSuites,
+    .guide = guide,
+    .vendor_version = cudnn_version_if_any};
+
+}  // namespace tilehound::attention

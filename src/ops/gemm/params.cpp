@@ -1,0 +1,71 @@
+// The part of shape.hpp that launching needs. `emit` copies this file, so it depends on nothing else.
+#include "ops/gemm/shape.hpp"
+
+#include <algorithm>
+
+namespace tilehound::gemm {
+namespace {
+
+int matrix_alignment(const void* pointer, Dtype type, int rows, i64 leading, int batch, i64 stride) {
+  u64 bits = reinterpret_cast<uintptr_t>(pointer) | 16U;
+  if (rows > 1) bits |= static_cast<u64>(leading) * size_of(type);
+  if (batch > 1) bits |= static_cast<u64>(stride) * size_of(type);
+  return static_cast<int>(bits & -bits);
+}
+
+void set_dense_scales(const Shape& shape, GemmParams& call) {
+  const int64_t blocks = ceil_div<int64_t>(shape.k, kScaleBlock);
+  if (shape.kind.scaling == Scaling::kBlock) {
+    const int64_t padded = ceil_div<int64_t>(blocks, 4) * 4;
+    call.a_scales = {.line_stride = 1, .block_stride = call.m, .batch_stride = blocks * shape.m};
+    call.b_scales = {.line_stride = static_cast<int>(padded),
+                     .block_stride = 1,
+                     .batch_stride = padded * ceil_div<int64_t>(shape.n, kScaleBlock)};
+  } else if (shape.kind.scaling == Scaling::kRow) {
+    call.a_scales = {.line_stride = 1, .batch_stride = shape.m};
+    call.b_scales = {.line_stride = 1, .batch_stride = shape.n};
+  } else if (shape.kind.scaling == Scaling::kTensor && shape.kind.grouped) {
+    call.b_scales.batch_stride = 1;
+  }
+}
+
+}  // namespace
+
+Alignment alignment_of(const GemmKind& kind, const GemmParams& call) {
+  const int a_rows = kind.a_k_major ? call.m : call.k;
+  const int b_rows = kind.b_k_major ? call.n : call.k;
+  // Where N is contiguous, a gated pair's second half begins within a row.
+  const int half =
+      kind.gated() ? matrix_alignment(nullptr, kind.in, 2, kind.b_k_major ? 0 : call.n / 2, 2, call.up_shift)
+                   : 16;
+  return {.a = matrix_alignment(call.a, kind.in, a_rows, call.lda, call.batch, call.stride_a),
+          .b = std::min(half, matrix_alignment(call.b, kind.in, b_rows, call.ldb, call.batch, call.stride_b)),
+          .d = matrix_alignment(call.d, kind.out, call.m, call.ldd, call.batch, call.stride_d),
+          .c = kind.reads_c ? matrix_alignment(call.c, kind.out, call.m, call.ldc, call.batch, call.stride_c)
+                            : 16};
+}
+
+GemmParams dense_call(const Shape& shape) {
+  const int64_t columns = shape.kind.output_columns(shape.n);
+  GemmParams call{.m = static_cast<int>(shape.m),
+                  .n = static_cast<int>(shape.n),
+                  .k = static_cast<int>(shape.k),
+                  .batch = static_cast<int>(shape.batch),
+                  .beta = shape.kind.reads_c ? 1.0F : 0.0F,
+                  .lda = shape.kind.a_k_major ? shape.k : shape.m,
+                  .ldb = shape.kind.b_k_major ? shape.k : shape.n,
+                  .ldc = columns,
+                  .ldd = columns,
+                  .stride_a = shape.m * shape.k,
+                  .stride_b = shape.n * shape.k,
+                  .stride_c = shape.m * columns,
+                  .stride_d = shape.m * columns};
+  set_dense_scales(shape, call);
+  if (shape.kind.grouped) {
+    call.stride_a = call.stride_c = call.stride_d = call.a_scales.batch_stride = 0;
+    call.stride_bias = shape.n;
+  }
+  return call;
+}
+
+}  // namespace tilehound::gemm

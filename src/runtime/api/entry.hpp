@@ -1,0 +1,60 @@
+// What the C entry points share. Exceptions stop here, and become a status and a message.
+#pragma once
+
+#include "ops/arguments.hpp"
+#include "runtime/engine.hpp"
+
+struct tilehound_context {
+  tilehound::runtime::Engine engine;
+};
+
+namespace tilehound::runtime {
+
+// Of the exception that is being handled. Its message becomes this thread's last error.
+tilehound_status report_exception();
+
+template <class Body>
+tilehound_status guarded(const Body& body) {
+  try {
+    body();
+    return TILEHOUND_OK;
+  } catch (const std::exception&) {
+    return report_exception();
+  }
+}
+
+template <class T>
+T& required(T* pointer, const char* name) {
+  if (pointer == nullptr) fail(Cause::kBadInput, "the {} pointer is null", name);
+  return *pointer;
+}
+
+void write_choice(const Plan& plan, tilehound_choice* choice);
+
+// An operation's three typed entry points.
+template <class TypedCall, class Args>
+tilehound_status launch_call(tilehound_context* context, const Args* args, void* stream) {
+  return guarded([&] {
+    const TypedCall call(args, Purpose::kLaunch);
+    required(context, "context").engine.launch(call, static_cast<CUstream>(stream));
+  });
+}
+
+template <class TypedCall, class Args>
+tilehound_status query_scratch(tilehound_context* context, const Args* args, size_t* bytes) {
+  return guarded([&] {
+    required(bytes, "bytes") = 0;
+    const TypedCall call(args, Purpose::kQuery);
+    *bytes = required(context, "context").engine.plan(call, TILEHOUND_MAX_SCRATCH_BYTES).scratch_bytes;
+  });
+}
+
+template <class TypedCall, class Args>
+tilehound_status query_choice(tilehound_context* context, const Args* args, tilehound_choice* choice) {
+  return guarded([&] {
+    const TypedCall call(args, Purpose::kQuery);
+    write_choice(required(context, "context").engine.plan(call, call.scratch.bytes), choice);
+  });
+}
+
+}  // namespace tilehound::runtime
