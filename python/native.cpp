@@ -1,37 +1,56 @@
-// The C API for Python. Tensors arrive as addresses; tilehound/_native.pyi describes each name.
-#include <nanobind/nanobind.h>
-#include <nanobind/stl/array.h>
+// The C API for Python. tilehound/_native.pyi describes each name.
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
 #include <mutex>
-#include <set>
-#include <tilehound/tilehound.hpp>
+#include <optional>
 #include <utility>
+#include <vector>
 
-namespace nb = nanobind;
-using namespace nb::literals;
+#include "arguments.hpp"
+#include "tensors.hpp"
+#include "tilehound/tilehound.hpp"
 
+namespace tilehound::python {
 namespace {
 
-using Address = uintptr_t;
-using Args = tilehound_gemm_args;
-using Attention = tilehound_attention_args;
+using namespace nb::literals;
 
-// Compiling takes a while, and a launch waits when the stream's queue is full.
-using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
+// With, for each of the operation's operands, the place of its tensor among those that it runs on.
+class NativePlan {
+ public:
+  NativePlan(const Context& context, const char* operation, const nb::dict& fields, const nb::dict& places,
+             bool tuned_only)
+      : plan_(made(context, operation, arguments_of(operation, fields).get(), tuned_only)) {
+    while (const char* name = tilehound_operand_name(operation, places_.size()))
+      places_.push_back(places.contains(name) ? nb::cast<int>(places[name]) : kUnused);
+  }
 
-void* pointer(Address address) { return reinterpret_cast<void*>(address); }
+  const tilehound_choice& choice() const { return plan_.choice(); }
 
-Args placed(Args call, Address a, Address b, Address c, Address bias, Address d) {
-  call.a = pointer(a);
-  call.b = pointer(b);
-  call.c = pointer(c);
-  call.bias = pointer(bias);
-  call.d = pointer(d);
-  return call;
-}
+  // The results follow the inputs, and the scratch memory follows them.
+  void run(const Tensors& reader, const nb::tuple& tensors, uintptr_t stream) const {
+    std::array<const void*, 32> operands{};
+    for (size_t i = 0; i < places_.size(); ++i) {
+      if (places_[i] != kUnused) operands.at(i) = reader.address(tensors[places_[i]]);
+    }
+    void* scratch = choice().scratch_bytes > 0 ? reader.address(tensors[tensors.size() - 1]) : nullptr;
+    const nb::gil_scoped_release unlocked;  // A launch waits when the stream's queue is full.
+    plan_.run(operands.data(), scratch, reinterpret_cast<void*>(stream));
+  }
+
+ private:
+  static constexpr int kUnused = -1;
+
+  static Plan made(const Context& context, const char* operation, const void* args, bool tuned_only) {
+    const nb::gil_scoped_release unlocked;  // Compiling takes a while.
+    return context.plan(operation, args, tuned_only ? TILEHOUND_PLAN_TUNED_ONLY : 0);
+  }
+
+  Plan plan_;
+  std::vector<int> places_;
+};
 
 class Gpu {
  public:
@@ -46,37 +65,9 @@ class Gpu {
                   .sms = sms,
                   .batch_invariant = int32_t{batch_invariant}}) {}
 
-  tilehound_winner winner(const Args& call, Address a, Address b, Address c, Address bias, Address d) const {
-    return context_.winner(placed(call, a, b, c, bias, d));
-  }
-
-  size_t prepare(const Args& call, Address a, Address b, Address c, Address bias, Address d) const {
-    return context_.scratch_bytes(placed(call, a, b, c, bias, d));
-  }
-
-  void launch(const Args& call, Address a, Address b, Address c, Address bias, Address d, Address scratch,
-              size_t scratch_bytes, Address stream) const {
-    Args args = placed(call, a, b, c, bias, d);
-    args.scratch = pointer(scratch);
-    args.scratch_bytes = scratch_bytes;
-    context_.gemm(args, pointer(stream));
-  }
-
-  // The last three addresses are those of A's scales, B's scales and the groups' ends.
-  void launch_fused(Args call, const std::array<Address, 8>& at, Address scratch, size_t scratch_bytes,
-                    Address stream) const {
-    call.a_scales.data = static_cast<const float*>(pointer(at[5]));
-    call.b_scales.data = static_cast<const float*>(pointer(at[6]));
-    call.group_ends = static_cast<const int32_t*>(pointer(at[7]));
-    launch(call, at[0], at[1], at[2], at[3], at[4], scratch, scratch_bytes, stream);
-  }
-
-  size_t prepare_attention(const Attention& call) const { return context_.attention_scratch_bytes(call); }
-
-  void attend(Attention call, Address scratch, size_t scratch_bytes, Address stream) const {
-    call.scratch = pointer(scratch);
-    call.scratch_bytes = scratch_bytes;
-    context_.attention(call, pointer(stream));
+  NativePlan plan(const char* operation, const nb::dict& fields, const nb::dict& places,
+                  bool tuned_only) const {
+    return {context_, operation, fields, places, tuned_only};
   }
 
   nb::dict stats() const {
@@ -105,167 +96,63 @@ class Gpu {
 
   std::mutex mutex_;
   std::vector<std::string> warnings_;
-  tilehound::Context context_;  // Last, because it warns while it is made.
+  Context context_;  // Last, because it warns while it is made.
 };
 
-void make_call(Args* call, int32_t dtype, int32_t layout, int64_t batch, int64_t m, int64_t n, int64_t k,
-               int64_t lda, int64_t ldb, int64_t ldc, int64_t stride_a, int64_t stride_b, int64_t stride_c,
-               float alpha, float beta) {
-  *call = {.struct_size = sizeof(Args),
-           .a_type = dtype,
-           .b_type = dtype,
-           .d_type = dtype,
-           .layout = layout,
-           .m = m,
-           .n = n,
-           .k = k,
-           .lda = lda,
-           .ldb = ldb,
-           .ldd = n,
-           .alpha = alpha,
-           .beta = beta,
-           .ldc = ldc,
-           .batch = batch,
-           .stride_a = stride_a,
-           .stride_b = stride_b,
-           .stride_c = stride_c,
-           .stride_d = m * n};
-}
-
-void set_epilogue(Args& call, const std::string& text, int64_t columns) {
-  static auto& texts = *new std::set<std::string>;  // The GIL guards it.
-  call.epilogue = texts.insert(text).first->c_str();
-  call.ldd = columns;
-  call.stride_d = call.m * columns;
-}
-
-// Along the batch, the lines and the blocks.
-using ScaleStrides = std::array<int64_t, 3>;
-
-void set_scales(Args& call, int32_t b_type, int32_t d_type, int32_t scaling, bool fast, const ScaleStrides& a,
-                const ScaleStrides& b) {
-  call.b_type = b_type;
-  call.d_type = d_type;
-  call.scaling = scaling;
-  call.fast_accumulation = int32_t{fast};
-  call.a_scales = {nullptr, a[1], a[2], a[0]};
-  call.b_scales = {nullptr, b[1], b[2], b[0]};
-}
-
-void set_groups(Args& call, int64_t groups, int64_t stride_bias) {
-  static constexpr int32_t kNeverRead = 0;  // It makes a query grouped. A launch brings the real ends.
-  call.group_ends = &kNeverRead;
-  call.batch = groups;
-  call.stride_bias = stride_bias;
-}
-
-void bind_call(nb::module_& module) {
-  nb::class_<Args>(module, "Call")
-      .def("__init__", make_call, nb::kw_only(), "dtype"_a, "layout"_a, "batch"_a, "m"_a, "n"_a, "k"_a,
-           "lda"_a, "ldb"_a, "ldc"_a, "stride_a"_a, "stride_b"_a, "stride_c"_a, "alpha"_a, "beta"_a)
-      .def("set_epilogue", set_epilogue)
-      .def("set_scales", set_scales)
-      .def("set_groups", set_groups)
-      .def("__bytes__", [](const Args& call) { return nb::bytes(&call, sizeof call); })
-      .def_ro("dtype", &Args::a_type)
-      .def_ro("layout", &Args::layout)
-      .def_ro("batch", &Args::batch)
-      .def_ro("m", &Args::m)
-      .def_ro("n", &Args::n)
-      .def_ro("k", &Args::k)
-      .def_ro("lda", &Args::lda)
-      .def_ro("ldb", &Args::ldb)
-      .def_ro("ldc", &Args::ldc)
-      .def_ro("ldd", &Args::ldd)
-      .def_ro("stride_a", &Args::stride_a)
-      .def_ro("stride_b", &Args::stride_b)
-      .def_ro("stride_c", &Args::stride_c)
-      .def_ro("stride_d", &Args::stride_d)
-      .def_ro("alpha", &Args::alpha)
-      .def_ro("beta", &Args::beta);
-}
-
-// An address, and the strides of the batch, the heads and the tokens.
-using Placement = std::array<int64_t, 4>;
-
-void make_attention(Attention* call, int32_t dtype, const std::array<int64_t, 6>& sizes,
-                    const std::array<Placement, 4>& tensors, float scale, bool causal, bool bottom_right,
-                    int32_t window) {
-  const auto [batch, heads, kv_heads, queries, keys, head_size] = sizes;
-  const auto& [q, k, v, o] = tensors;
-  *call = {.struct_size = sizeof(Attention),
-           .type = dtype,
-           .head_size = static_cast<int32_t>(head_size),
-           .batch = batch,
-           .heads = heads,
-           .kv_heads = kv_heads,
-           .queries = queries,
-           .keys = keys,
-           .q = pointer(q[0]),
-           .q_strides = {q[1], q[2], q[3]},
-           .k = pointer(k[0]),
-           .k_strides = {k[1], k[2], k[3]},
-           .v = pointer(v[0]),
-           .v_strides = {v[1], v[2], v[3]},
-           .o = pointer(o[0]),
-           .o_strides = {o[1], o[2], o[3]},
-           .scale = scale,
-           .causal = int32_t{causal},
-           .alignment = bottom_right ? TILEHOUND_BOTTOM_RIGHT : TILEHOUND_TOP_LEFT,
-           .window = window};
-}
-
-void cut_into_sequences(Attention& call, int64_t batch, Address query_starts, Address key_starts,
-                        int64_t longest_queries, int64_t longest_keys) {
-  call.batch = batch;
-  call.query_starts = static_cast<const int32_t*>(pointer(query_starts));
-  call.key_starts = static_cast<const int32_t*>(pointer(key_starts));
-  call.total_queries = std::exchange(call.queries, longest_queries);
-  call.total_keys = std::exchange(call.keys, longest_keys);
-}
-
-void bind_attention(nb::module_& module) {
-  nb::class_<Attention>(module, "Attention")
-      .def("__init__", make_attention)
-      .def("cut", cut_into_sequences)
-      .def("__bytes__", [](const Attention& call) { return nb::bytes(&call, sizeof call); });
-}
-
-// A failure that PyTorch can make up for gets a type of its own. The rest become RuntimeError.
-void bind_refusal(nb::module_& module) {
-  PyObject* refusal = PyErr_NewException("tilehound._native.Refusal", PyExc_RuntimeError, nullptr);
+// Failures that PyTorch can make up for get types of their own. The rest become RuntimeError.
+void bind_refusals(nb::module_& module) {
+  static PyObject* const refusal =
+      PyErr_NewException("tilehound._native.Refusal", PyExc_RuntimeError, nullptr);
+  static PyObject* const unsupported = PyErr_NewException("tilehound._native.Unsupported", refusal, nullptr);
   module.attr("Refusal") = nb::handle(refusal);
-  const auto translate = [](const std::exception_ptr& thrown, void* type) {
+  module.attr("Unsupported") = nb::handle(unsupported);
+  nb::register_exception_translator([](const std::exception_ptr& thrown, void*) {
     try {
       std::rethrow_exception(thrown);
-    } catch (const tilehound::Failure& failure) {
+    } catch (const Failure& failure) {
       const tilehound_status status = failure.status();
-      const bool refused =
-          status == TILEHOUND_UNSUPPORTED || status == TILEHOUND_UNAVAILABLE || status == TILEHOUND_NO_KERNEL;
-      PyErr_SetString(refused ? static_cast<PyObject*>(type) : PyExc_RuntimeError, failure.what());
+      const bool refused = status == TILEHOUND_UNAVAILABLE || status == TILEHOUND_NO_KERNEL;
+      PyErr_SetString(status == TILEHOUND_UNSUPPORTED ? unsupported
+                      : refused                       ? refusal
+                                                      : PyExc_RuntimeError,
+                      failure.what());
     }
-  };
-  nb::register_exception_translator(translate, refusal);
+  });
 }
+
+// clang-format off
+#define CONSTANT(name) std::pair<const char*, int>{#name, TILEHOUND_##name}
+constexpr std::array kConstants{
+    CONSTANT(F16), CONSTANT(BF16), CONSTANT(F32), CONSTANT(E4M3), CONSTANT(E5M2),
+    CONSTANT(LAYOUT_TN), CONSTANT(LAYOUT_NN), CONSTANT(LAYOUT_NT), CONSTANT(LAYOUT_TT),
+    CONSTANT(SCALING_TENSOR), CONSTANT(SCALING_ROW), CONSTANT(SCALING_BLOCK),
+    CONSTANT(TOP_LEFT), CONSTANT(BOTTOM_RIGHT), CONSTANT(MODE_MIXED), CONSTANT(MODE_OFFLINE), CONSTANT(MODE_SERVER),
+    CONSTANT(MISS_UNTUNED), CONSTANT(MISS_OUT_OF_RANGE), CONSTANT(MISS_OPERANDS), CONSTANT(MISS_SLOWER),
+    CONSTANT(MAX_SMS)};
+// clang-format on
 
 }  // namespace
 
 NB_MODULE(_native, module) {
-  nb::set_leak_warnings(false);  // A Gpu is never destroyed.
-  bind_call(module);
-  bind_attention(module);
-  bind_refusal(module);
-  nb::class_<tilehound_winner>(module, "Winner")
-      .def_ro("miss", &tilehound_winner::miss)
-      .def_ro("speedup", &tilehound_winner::speedup)
-      .def_ro("noise", &tilehound_winner::noise);
+  nb::set_leak_warnings(false);  // A Gpu that has launched is never destroyed.
+  bind_refusals(module);
+  for (const auto& [name, value] : kConstants) module.attr(name) = value;
+
+  module.def("check", [](const char* operation, const nb::dict& fields) {
+    require(tilehound_check(operation, arguments_of(operation, fields).get()));
+  });
+  nb::class_<Tensors>(module, "Tensors")
+      .def(nb::init<nb::handle, nb::handle>())
+      .def("layout", &Tensors::layout)
+      .def("any_requires_grad", &Tensors::any_requires_grad);
+  nb::class_<NativePlan>(module, "Plan")
+      .def("run", &NativePlan::run)
+      .def_prop_ro("scratch_bytes", [](const NativePlan& plan) { return plan.choice().scratch_bytes; })
+      .def_prop_ro("miss", [](const NativePlan& plan) {
+        return plan.choice().source == TILEHOUND_SOURCE_NONE ? plan.choice().miss : 0;
+      });
   nb::class_<Gpu>(module, "Gpu")
-      .def("winner", &Gpu::winner)
-      .def("prepare", &Gpu::prepare, WithoutGil())
-      .def("launch", &Gpu::launch, WithoutGil())
-      .def("launch_fused", &Gpu::launch_fused, WithoutGil())
-      .def("prepare_attention", &Gpu::prepare_attention, WithoutGil())
-      .def("attend", &Gpu::attend, WithoutGil())
+      .def("plan", &Gpu::plan)
       .def("stats", &Gpu::stats)
       .def("take_warnings", &Gpu::take_warnings);
   // A CUDA graph may run a context's kernels until the process ends, so Python does not own it.
@@ -275,3 +162,5 @@ NB_MODULE(_native, module) {
          bool batch_invariant) { return new Gpu(ordinal, path, mode, sms, batch_invariant); },
       "ordinal"_a, "path"_a.none(), "mode"_a, "sms"_a, "batch_invariant"_a, nb::rv_policy::reference);
 }
+
+}  // namespace tilehound::python

@@ -27,20 +27,16 @@ __all__ = [
 # Importing PyTorch takes seconds, which the console command must not pay.
 if TYPE_CHECKING or sys.modules.get("torch") is not None:
     from ._attention import scaled_dot_product_attention, varlen_attention
-    from ._functions import addmm, matmul
-    from ._fused import grouped_matmul, linear, scaled_matmul
+    from ._functions import addmm, grouped_matmul, linear, matmul, scaled_matmul
     from ._judge import judge
     from ._patch import patch
     from ._transformers import register_transformers
 else:
     _MODULES = {
-        "grouped_matmul": "._fused",
         "judge": "._judge",
-        "linear": "._fused",
         "patch": "._patch",
         "register_transformers": "._transformers",
         "scaled_dot_product_attention": "._attention",
-        "scaled_matmul": "._fused",
         "varlen_attention": "._attention",
     }
 

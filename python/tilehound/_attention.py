@@ -3,22 +3,17 @@
 import math
 
 from torch import Tensor
+from torch.compiler import is_compiling
 from torch.nn import functional
 
 from ._attention_operator import Attention, attend
-from ._functions import autocast, count_fallback, is_ordinary
-
-
-def scale_for(q: Tensor, scale: float | None) -> float:
-    if scale is None:
-        return 1 / math.sqrt(max(q.shape[-1], 1))
-    if not math.isfinite(scale):
-        raise ValueError(f"the scale is {scale}; expected a finite number")
-    return float(scale)
+from ._dispatch import autocast, count_fallback, dtype_of, is_ordinary
 
 
 def _fits_operator(q: Tensor, k: Tensor, v: Tensor, enable_gqa: bool) -> bool:
     """PyTorch also broadcasts in ways that no model uses, and has its own errors for malformed calls."""
+    if not dtype_of(q) == dtype_of(k) == dtype_of(v) or not q.device == k.device == v.device:
+        return False
     if not q.dim() == k.dim() == v.dim() >= 2 or k.shape[:-1] != v.shape[:-1] or q.shape[-1] != k.shape[-1]:
         return False
     if q.dim() == 2:
@@ -37,31 +32,42 @@ def _as_batch(tensor: Tensor, batch: tuple[int, ...]) -> Tensor:
 
 
 def scaled_dot_product_attention(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    *,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
     is_causal: bool = False,
+    *,
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Tensor:
-    """As torch.nn.functional's, on [..., head, token, element], but with no gradient.
+    """As torch.nn.functional's, on [..., head, token, element].
 
     Under `is_causal`, query i sees the keys up to key i, however many more there are.
     """
-    ordinary = is_ordinary(q, k, v)
-    if not ordinary or not _fits_operator(q, k, v, enable_gqa):
-        count_fallback("shape" if ordinary else "tensor")
+    q, k, v = query, key, value
+    reason = "mask" if attn_mask is not None or dropout_p != 0 else None
+    reason = reason or ("tensor" if not is_ordinary(q, k, v) else None)
+    if reason is not None or not _fits_operator(q, k, v, enable_gqa):
+        count_fallback(reason or "shape")
         return functional.scaled_dot_product_attention(
-            q, k, v, is_causal=is_causal, scale=scale, enable_gqa=enable_gqa
+            q, k, v, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
         )
     queries, keys, values = (_as_batch(autocast(each), q.shape[:-3]) for each in (q, k, v))
     # As in PyTorch, the result lies as the queries do, so that a model's transpose back is free.
     by_token = bool(q.dim() == 4 and q.stride(1) < q.stride(2))
-    result = attend(
-        Attention(queries, keys, values, scale_for(q, scale), bool(is_causal), False, 0, by_token)
-    )
+    result = attend(Attention(queries, keys, values, scale, bool(is_causal), False, 0, by_token))
     return result if q.dim() == 4 else result.view(*q.shape[:-1], v.shape[-1])
+
+
+def _hint(name: str, length: int | Tensor) -> int:
+    """0 for one that could be read only by waiting for the GPU, or by breaking a graph."""
+    if isinstance(length, Tensor):
+        length = int(length) if length.is_cpu and not is_compiling() else 0
+    if length < 0:
+        raise ValueError(f"{name} is {length}; expected the longest sequence's length")
+    return length
 
 
 def varlen_attention(
@@ -70,16 +76,16 @@ def varlen_attention(
     v: Tensor,
     cu_seqlens_q: Tensor,
     cu_seqlens_k: Tensor,
-    max_seqlen_q: int,
-    max_seqlen_k: int,
+    max_seqlen_q: int | Tensor,
+    max_seqlen_k: int | Tensor,
     *,
     causal: bool = False,
     softmax_scale: float | None = None,
     window: int | None = None,
 ) -> Tensor:
-    """As FlashAttention's flash_attn_varlen_func, on [token, head, element], but with no gradient.
+    """As FlashAttention's flash_attn_varlen_func, on [token, head, element].
 
-    Sequence b has the tokens from cu_seqlens[b] up to cu_seqlens[b + 1], and at most max_seqlen of them.
+    Sequence b has the tokens from cu_seqlens[b] up to cu_seqlens[b + 1]; max_seqlen is a hint for speed.
     Its last query lies on the diagonal with its last key. A query sees only keys that are less than `window`
     from its diagonal, and under `causal` none past it. One that sees no key gives zeros.
     """
@@ -90,16 +96,15 @@ def varlen_attention(
         )
     if window is not None and window < 1:
         raise ValueError(f"window is {window}; expected 1 or more, or None")
-    longest = [int(each) if isinstance(each, Tensor) else each for each in (max_seqlen_q, max_seqlen_k)]
-    for name, length, tensor in zip(("max_seqlen_q", "max_seqlen_k"), longest, (q, k), strict=True):
-        if length < 0 or (length == 0 and tensor.shape[0] > 0):
-            raise ValueError(f"{name} is {length}; expected the longest sequence's length, or more")
+    longest = [
+        _hint(name, each) for name, each in (("max_seqlen_q", max_seqlen_q), ("max_seqlen_k", max_seqlen_k))
+    ]
     queries, keys, values = (autocast(each).transpose(0, 1).unsqueeze(0) for each in (q, k, v))
     call = Attention(
         queries,
         keys,
         values,
-        scale_for(q, softmax_scale),
+        softmax_scale,
         bool(causal),
         bottom_right=True,
         window=window or 0,

@@ -5,19 +5,19 @@ tokens into sequences. The other arguments are those of tilehound_attention_args
 lies in memory as [batch, token, head, element].
 """
 
-from collections.abc import Callable
+import math
 from itertools import pairwise
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 from torch.nn import functional
 
-from . import _cuda, _gpus, _native
-from ._calls import DTYPES
-from ._short_path import PLAIN_TYPES, is_watched
+from . import _gpus, _native
+from ._launch import DTYPES, Call, Output, launch, on_one_device
+from ._library import define
 
-_MAX_HEAD_SIZE = 256
 _MAX_WINDOW = 2**31 - 1
 _LEAST_SCALE = 1e-30  # Stands for 0, which to the C API means the default.
 
@@ -28,26 +28,15 @@ class Attention(NamedTuple):
     q: Tensor
     k: Tensor
     v: Tensor
-    scale: float
+    scale: float | None
     causal: bool
     bottom_right: bool
     window: int
     by_token: bool
     query_starts: Tensor | None = None
     key_starts: Tensor | None = None
-    longest_queries: int = 0
+    longest_queries: int = 0  # Hints for speed. 0 if they are not known.
     longest_keys: int = 0
-
-
-_library = torch.library.Library("tilehound", "FRAGMENT")
-_library.define(
-    "attention(Tensor q, Tensor k, Tensor v, float scale, bool causal, bool bottom_right, int window, "
-    "bool by_token, Tensor? query_starts, Tensor? key_starts, SymInt longest_queries, SymInt longest_keys) "
-    "-> Tensor",
-    tags=(torch.Tag.pt2_compliant_tag,),
-)
-_library.define("refuse_gradient(Tensor grad, SymInt[] shape) -> Tensor", tags=(torch.Tag.pt2_compliant_tag,))
-_operator: Callable[..., Tensor] = torch.ops.tilehound.attention.default
 
 
 def _described(tensor: Tensor) -> str:
@@ -59,21 +48,22 @@ def _check_starts(call: Attention) -> None:
     if first is None and second is None:
         return
     if first is None or second is None or call.q.shape[0] != 1:
-        raise RuntimeError("tilehound::attention: variable lengths need both starts, and a batch of 1")
+        raise ValueError("tilehound::attention: variable lengths need both starts, and a batch of 1")
     for starts in (first, second):
         if (
-            (starts.dim(), starts.dtype, starts.device) != (1, torch.int32, call.q.device)
+            (starts.dim(), starts.dtype) != (1, torch.int32)
+            or not on_one_device(starts, call.q)
             or starts.shape != first.shape
             or starts.shape[0] == 0
         ):
-            raise RuntimeError(
+            raise ValueError(
                 f"tilehound::attention: cu_seqlens are {_described(first)} and {_described(second)}; "
                 f"expected (sequences + 1,), torch.int32 on {call.q.device} for both"
             )
 
 
-def _allocate(call: Attention) -> Tensor:
-    """The result's memory, after the checks that keep a kernel inside its operands."""
+def _check(call: Attention) -> None:
+    """Keeps a kernel inside its operands."""
     q, k, v = call.q, call.k, call.v
     if (
         not q.dim() == k.dim() == v.dim() == 4
@@ -81,71 +71,63 @@ def _allocate(call: Attention) -> Tensor:
         or k.shape[:3] != v.shape[:3]
         or (q.shape[1] if k.shape[1] == 0 else q.shape[1] % k.shape[1]) != 0
         or not q.dtype == k.dtype == v.dtype
-        or not q.device == k.device == v.device
+        or not on_one_device(q, k, v)
     ):
-        raise RuntimeError(
+        raise ValueError(
             f"tilehound::attention: as [batch, head, token, element], q is {_described(q)}, "
             f"k {_described(k)} and v {_described(v)}; expected one type, device and batch, "
             "as many values as keys, keys of the queries' size, and heads of k that divide those of q"
         )
     _check_starts(call)
+
+
+def _allocate(call: Attention, device: torch.device | str) -> Tensor:
+    _check(call)
+    q, v = call.q, call.v
     batch, heads, queries, _ = q.shape
     if call.by_token:
-        return q.new_empty((batch, queries, heads, v.shape[3])).transpose(1, 2)
-    return q.new_empty((batch, heads, queries, v.shape[3]))
+        return q.new_empty((batch, queries, heads, v.shape[3]), device=device).transpose(1, 2)
+    return q.new_empty((batch, heads, queries, v.shape[3]), device=device)
 
 
-def _addressable(tensor: Tensor) -> Tensor:
-    """The tensor, or a copy if its rows are not contiguous and aligned to 16 bytes."""
-    batch, head, token, element = tensor.stride()
-    if element == 1 and (batch | head | token) % 8 == 0 and tensor.data_ptr() % 16 == 0:
-        return tensor
-    # Unlike contiguous(), this also sets the strides of sizes of 1, and moves a misplaced tensor.
-    return tensor.new_empty(tensor.shape).copy_(tensor)
-
-
-def _launch(o: Tensor, call: Attention) -> str | None:
-    """None once the attention is on the stream, or else the reason to leave it to PyTorch."""
-    if o.device.type != _cuda.DEVICE_TYPE:
-        return "device"
-    if o.dtype not in (torch.float16, torch.bfloat16):
+def _read(options: tuple[Any, ...], tensors: Any) -> Call | str | None:
+    """A Reader, for an Attention's five tensors and the rest of it."""
+    q, k, v, query_starts, key_starts = tensors
+    scale, causal, bottom_right, window, by_token, *longest = options
+    o = _allocate(Attention(q, k, v, scale, causal, bottom_right, window, by_token, *tensors[3:]), "meta")
+    if q.dtype not in DTYPES:
         return "dtype"
-    size = o.shape[3]
-    if size != call.q.shape[3] or size % 8 != 0 or size > _MAX_HEAD_SIZE:
+    if v.shape[3] != q.shape[3]:
         return "shape"
+    if any(each is not None and each.stride(-1) != 1 for each in tensors):
+        return None
+    (batch, heads, queries, size), (_, kv_heads, keys, _) = q.shape, k.shape
+    fields: dict[str, object] = {
+        "type": DTYPES[q.dtype], "head_size": size, "batch": batch, "heads": heads, "kv_heads": kv_heads,
+        "queries": queries, "keys": keys, "scale": 0 if scale is None else max(scale, _LEAST_SCALE),
+        "causal": int(causal), "window": min(window, _MAX_WINDOW),
+        "alignment": _native.BOTTOM_RIGHT if bottom_right else _native.TOP_LEFT,
+        **{f"{name}_strides": each.stride()[:3] for name, each in zip("qkvo", (q, k, v, o), strict=True)},
+    }  # fmt: skip
+    places = {"q": 0, "k": 1, "v": 2, "o": len(tensors)}
+    if query_starts is not None:
+        places |= {"query_starts": 3, "key_starts": 4}
+        fields["batch"] = sequences = key_starts.shape[0] - 1
+        for name, total, hint in zip(("queries", "keys"), (queries, keys), longest, strict=True):
+            fields[f"total_{name}"] = total
+            fields[name] = min(hint, total) or -(-total // max(sequences, 1))
+    return Call("attention", fields, places, Output(tuple(o.shape), o.stride(), o.dtype))
 
-    q = _addressable(-call.q if call.scale < 0 else call.q)
-    k, v = _addressable(call.k), _addressable(call.v)
-    (batch, heads, queries, _), (_, kv_heads, keys, _) = q.shape, k.shape
-    args = _native.Attention(
-        DTYPES[o.dtype],
-        (batch, heads, kv_heads, queries, keys, size),
-        [(each.data_ptr(), *each.stride()[:3]) for each in (q, k, v, o)],
-        max(abs(call.scale), _LEAST_SCALE),
-        call.causal,
-        call.bottom_right,
-        min(call.window, _MAX_WINDOW),
-    )
-    if call.query_starts is not None and call.key_starts is not None:
-        starts = call.query_starts.contiguous(), call.key_starts.contiguous()
-        args.cut(
-            starts[0].shape[0] - 1,
-            starts[0].data_ptr(),
-            starts[1].data_ptr(),
-            min(call.longest_queries, queries),
-            min(call.longest_keys, keys),
-        )
 
-    ordinal = o.get_device()
-    prepared = _gpus.prepare_attention(ordinal, args)
-    if isinstance(prepared, str):
-        return prepared
-    gpu, scratch_bytes = prepared
-    # Freeing it at once is safe: the allocator reuses it only for later work on this stream.
-    scratch = o.new_empty(scratch_bytes, dtype=torch.uint8) if scratch_bytes else None
-    scratch_address = 0 if scratch is None else scratch.data_ptr()
-    gpu.attend(args, scratch_address, scratch_bytes, _cuda.current_stream(ordinal))
-    return None
+def _launch(call: Attention, eager: bool) -> Tensor | str | None:
+    q, scale = call.q, call.scale
+    if scale is not None and not 0 <= scale < math.inf:
+        if eager:
+            return None
+        if not math.isfinite(scale):
+            raise ValueError(f"the scale is {scale}; expected a finite number")
+        q, scale = -q, -scale
+    return launch(_read, (scale, *call[4:8], *call[10:]), (q, *call[1:3], *call[8:10]), eager)
 
 
 def visible(distance: Tensor, causal: bool, window: int) -> Tensor:
@@ -159,6 +141,8 @@ def _by_pytorch(q: Tensor, k: Tensor, v: Tensor, call: Attention) -> Tensor:
     if queries == 0 or keys == 0:
         return q.new_zeros((*q.shape[:3], v.shape[3]))
     shift = keys - queries if call.bottom_right else 0
+    if call.causal and not shift:  # A NaN in a value that no query sees would survive its weight of 0.
+        k, v, keys = k[:, :, :queries], v[:, :, :queries], min(keys, queries)
     grouped = q.shape[1] != k.shape[1]
     # The wrappers have applied autocast already.
     with torch._C._DisableAutocast():
@@ -172,17 +156,11 @@ def _by_pytorch(q: Tensor, k: Tensor, v: Tensor, call: Attention) -> Tensor:
         return result.masked_fill(~mask.any(1, keepdim=True), 0)
 
 
-def _compute(call: Attention) -> Tensor:
-    o = _allocate(call)
-    no_keys = call.k.shape[2] == 0 or (call.key_starts is not None and call.longest_keys == 0)
-    if o.numel() == 0 or no_keys:
-        return o.zero_()
-    reason = _launch(o, call)
-    if reason is None:
-        return o
-    _gpus.fallbacks[reason] += 1
+def _each_by_pytorch(call: Attention) -> Tensor:
+    """With variable lengths it waits for the GPU, and rows past the last sequence are 0."""
     if call.query_starts is None or call.key_starts is None:
-        return o.copy_(_by_pytorch(call.q, call.k, call.v, call))
+        return _by_pytorch(call.q, call.k, call.v, call)
+    o = _allocate(call, call.q.device).zero_()
     for queries, keys in zip(
         pairwise(call.query_starts.tolist()), pairwise(call.key_starts.tolist()), strict=True
     ):
@@ -191,42 +169,56 @@ def _compute(call: Attention) -> Tensor:
     return o
 
 
+def _compute(*arguments: Any) -> Tensor:
+    call = Attention(*arguments)
+    if call.q.numel() == 0 or call.v.numel() == 0:
+        return _allocate(call, call.q.device).zero_()
+    result = _launch(call, eager=False)
+    if isinstance(result, Tensor):
+        return result
+    o = _allocate(call, call.q.device)
+    _gpus.fallbacks[result or "tensor"] += 1
+    return o.copy_(_each_by_pytorch(call))
+
+
 def attend(call: Attention) -> Tensor:
-    """The operator's result. Eager inference skips the dispatcher, which costs several launches' time."""
-    if is_watched():
-        return _operator(*call)
-    for tensor in (call.q, call.k, call.v):
-        if type(tensor) not in PLAIN_TYPES or tensor.is_neg():
-            return _operator(*call)
-        if tensor.requires_grad and torch.is_grad_enabled():
-            return _operator(*call)
-    return _compute(call)
+    result = None if is_dynamo_compiling() else _launch(call, eager=True)
+    return result if isinstance(result, Tensor) else _operator(*call)
 
 
-def _save_shapes(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    ctx.shapes = [tensor.shape for tensor in inputs[:3]]
+def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    ctx.save_for_backward(*inputs[:3], *inputs[8:10])
+    ctx.options = inputs[3:8]
 
 
 def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    """A compiler traces this whether or not it will run, so the error is an operator's."""
-    gradients = [torch.ops.tilehound.refuse_gradient(grad, shape) for shape in ctx.shapes]
-    return *gradients, *[None] * (len(Attention._fields) - len(gradients))
+    q, k, v, *starts = ctx.saved_tensors
+    gradients = _attention_backward(grad, q, k, v, *ctx.options, *starts)
+    return *gradients, *[None] * (len(Attention._fields) - 3)
 
 
-def _refuse_gradient(grad: Tensor, shape: list[int]) -> Tensor:
-    raise NotImplementedError(
-        "tilehound's attention is forward only, and has no gradient; "
-        "train with torch.nn.functional.scaled_dot_product_attention"
-    )
+def _gradients(grad: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
+    """PyTorch's, for which it repeats the forward pass."""
+    call = Attention(*arguments)
+    _, backward = torch.func.vjp(lambda q, k, v: _each_by_pytorch(call._replace(q=q, k=k, v=v)), *call[:3])[
+        :2
+    ]
+    return tuple(each.contiguous() for each in backward(grad))
 
 
-# An uncompiled frame inside a compiled function may call the operator, and its work must not be traced.
-_library.impl(
-    "attention", torch.compiler.disable(lambda *each: _compute(Attention(*each))), "CompositeExplicitAutograd"
+_ARGUMENTS = (
+    "Tensor q, Tensor k, Tensor v, float? scale, bool causal, bool bottom_right, int window, bool by_token, "
+    "Tensor? query_starts, Tensor? key_starts"
 )
-torch.library.register_fake("tilehound::attention", lambda *each: _allocate(Attention(*each)), lib=_library)
-torch.library.register_autograd("tilehound::attention", _backward, setup_context=_save_shapes, lib=_library)
-_library.impl("refuse_gradient", _refuse_gradient, "CompositeExplicitAutograd")
-torch.library.register_fake(
-    "tilehound::refuse_gradient", lambda grad, shape: grad.new_empty(shape), lib=_library
+_operator = define(
+    f"attention({_ARGUMENTS}, SymInt longest_queries, SymInt longest_keys) -> Tensor",
+    _compute,
+    lambda *arguments: _allocate(Attention(*arguments), arguments[0].device),
+    gradient=(_save, _backward),
+)
+_attention_backward = define(
+    f"attention_backward(Tensor grad, {_ARGUMENTS}) -> (Tensor, Tensor, Tensor)",
+    _gradients,
+    lambda grad, *arguments: tuple(each.new_empty(each.shape) for each in arguments[:3]),
+    waits=True,
 )

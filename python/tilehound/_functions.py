@@ -1,78 +1,22 @@
-"""matmul, addmm and linear: PyTorch's rules for shapes and types, around tilehound::gemm.
+"""Products: PyTorch's rules for shapes and types, around tilehound's operators.
 
 What tilehound cannot take goes to PyTorch unchanged, and so does a malformed call, for PyTorch's own error.
 """
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch._subclasses.fake_tensor import FakeTensor
-from torch._subclasses.functional_tensor import FunctionalTensor
-from torch.autograd import forward_ad
 from torch.fx.experimental.symbolic_shapes import has_static_value
 from torch.nn import functional
 
-from . import _cuda, _gpus
-from ._calls import DTYPES, dense_linear
-from ._operator import gemm, gemm_into
-from ._short_path import PLAIN_TYPES, is_watched, product
-
-# Any other subclass, such as a distributed or quantised tensor, has its own idea of a product.
-_KNOWN_TYPES = (*PLAIN_TYPES, FakeTensor, FunctionalTensor)
-
-
-def _dtype_of(tensor: Tensor) -> torch.dtype:
-    """As a product sees it: under autocast, the type that it is cast to."""
-    device_type = "cuda" if tensor.is_cuda else "cpu"
-    if (
-        torch.is_autocast_enabled(device_type)
-        and tensor.is_floating_point()
-        and tensor.dtype != torch.float64
-    ):
-        return torch.get_autocast_dtype(device_type)
-    return tensor.dtype
-
-
-def autocast(tensor: Tensor) -> Tensor:
-    return tensor.to(_dtype_of(tensor))
-
-
-def is_ordinary(*tensors: Tensor | None) -> bool:
-    """Whether tilehound's operators may be called on these, here."""
-    # They have no forward derivative or batching rule, and TorchScript could not load them elsewhere.
-    if (
-        torch._C._are_functorch_transforms_active()
-        or forward_ad._current_level >= 0
-        or torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
-    ):
-        return False
-    for tensor in tensors:
-        if tensor is not None and (
-            type(tensor) not in _KNOWN_TYPES or tensor.layout != torch.strided or tensor.is_nested
-        ):
-            return False
-    return True
-
-
-def _objection(first: Tensor, *others: Tensor | None) -> str | None:
-    """Why tilehound cannot take these tensors, whatever their sizes."""
-    if not is_ordinary(first, *others):
-        return "tensor"
-    for tensor in (first, *others):
-        if tensor is None:
-            continue
-        if tensor.device.type != _cuda.DEVICE_TYPE or tensor.device != first.device:
-            return "device"
-        if _dtype_of(tensor) not in DTYPES or _dtype_of(tensor) != _dtype_of(first):
-            return "dtype"
-    return None
-
-
-def count_fallback(reason: str) -> None:
-    # A compiled graph that read the count would be compiled again whenever the count changed.
-    if not torch.compiler.is_compiling():
-        _gpus.fallbacks[reason] += 1
+from ._dispatch import autocast, count_fallback, dtype_of, is_ordinary, needs_gradient, why_not_taken
+from ._epilogues import Activation, activate, check_activation, output_columns
+from ._gpus import plans
+from ._launch import PLAIN_TYPES, SETTINGS, Call, is_watched, launch, plan, remember
+from ._product import Operands, Recipe, checked_shape, read_product, transposed
+from ._product_operators import fused_product, gemm
 
 
 def as_rows(tensor: Tensor) -> Tensor:
@@ -97,14 +41,10 @@ def _can_multiply(a: Tensor, b: Tensor) -> bool:
 
 
 def _matmul_into(a: Tensor, b: Tensor, out: Tensor) -> Tensor:
-    reason = _objection(a, b, out) or (None if _can_multiply(a, b) else "shape")
-    if reason is None and not a.dtype == b.dtype == out.dtype == _dtype_of(a):
+    reason = why_not_taken(a, b, out) or (None if _can_multiply(a, b) else "shape")
+    if reason is None and not a.dtype == b.dtype == out.dtype == dtype_of(a):
         reason = "dtype"  # Autocast does not apply to a call with `out`.
-    if (
-        reason is None
-        and torch.is_grad_enabled()
-        and (a.requires_grad or b.requires_grad or out.requires_grad)
-    ):
+    if reason is None and needs_gradient(a, b, out):
         reason = "tensor"
     if reason is not None:
         count_fallback(reason)
@@ -113,15 +53,17 @@ def _matmul_into(a: Tensor, b: Tensor, out: Tensor) -> Tensor:
     left, right, shape = _as_factors(a, b)
     if out.shape != shape:
         out.resize_(shape)
-    if not _can_write_directly(out, a, b):
-        return out.copy_(gemm(left, right, None, None, 1.0, 0.0, False).view(shape))
-    gemm_into(out.view(*left.shape[:-1], right.shape[-1]), left, right, None, None, 1.0, 0.0, False)
-    torch.autograd.graph.increment_version(out)
-    return out
+    if _lies_apart(out, a, b):
+        written = Operands(left, right.mT, out=out.view(*left.shape[:-1], right.shape[-1]))
+        if isinstance(launch(read_product, (), tuple(written)), Tensor):
+            torch.autograd.graph.increment_version(out)
+            return out
+    return out.copy_(gemm(left, right, None, None, 1.0, 0.0, False).view(shape))
 
 
-def _can_write_directly(out: Tensor, a: Tensor, b: Tensor) -> bool:
-    if is_watched() or any(type(tensor) not in PLAIN_TYPES or tensor.is_neg() for tensor in (out, a, b)):
+def _lies_apart(out: Tensor, a: Tensor, b: Tensor) -> bool:
+    """Whether it is dense, and in other memory than the factors."""
+    if is_watched() or any(type(tensor) not in PLAIN_TYPES for tensor in (out, a, b)):
         return False
     return out.is_contiguous() and out.untyped_storage().data_ptr() not in (
         a.untyped_storage().data_ptr(),
@@ -129,14 +71,19 @@ def _can_write_directly(out: Tensor, a: Tensor, b: Tensor) -> bool:
     )
 
 
+def _read_matmul(options: tuple[()], tensors: Any) -> Call | str | None:
+    a, b = tensors
+    return read_product(options, (a, b.detach().mT)) if b.dim() == 2 or a.dim() == b.dim() == 3 else "shape"
+
+
 def matmul(a: Tensor, b: Tensor, *, out: Tensor | None = None) -> Tensor:
     """As torch.matmul."""
     if out is not None:
         return _matmul_into(a, b, out)
-    result = product(a, b, None, False, False)
-    if result is not None:
+    result = launch(_read_matmul, (), (a, b))
+    if type(result) is Tensor:
         return result
-    reason = _objection(a, b) or (None if _can_multiply(a, b) else "shape")
+    reason = why_not_taken(a, b) or (None if _can_multiply(a, b) else "shape")
     if reason is not None:
         count_fallback(reason)
         return torch.matmul(a, b)
@@ -146,7 +93,7 @@ def matmul(a: Tensor, b: Tensor, *, out: Tensor | None = None) -> Tensor:
 
 def addmm(c: Tensor, a: Tensor, b: Tensor, *, beta: float = 1, alpha: float = 1) -> Tensor:
     """As torch.addmm: beta * c + alpha * a @ b."""
-    reason = _objection(a, b, c) or (None if a.dim() == b.dim() == 2 and _can_multiply(a, b) else "shape")
+    reason = why_not_taken(a, b, c) or (None if a.dim() == b.dim() == 2 and _can_multiply(a, b) else "shape")
     if reason is not None:
         count_fallback(reason)
         return torch.addmm(c, a, b, beta=beta, alpha=alpha)
@@ -157,16 +104,20 @@ def addmm(c: Tensor, a: Tensor, b: Tensor, *, beta: float = 1, alpha: float = 1)
 
 
 def _why_no_winner(ordinal: int, dtype: torch.dtype, m: int, n: int, k: int, has_bias: bool) -> str | None:
-    return _gpus.why_no_winner(
-        ordinal, dense_linear(dtype, m, n, k), _gpus.Addresses(bias=256 if has_bias else 0)
-    )
+    key = (ordinal, dtype, m, n, k, has_bias, SETTINGS[dtype]())
+    found = plans.get(key)
+    if found is None:
+        x, w, bias = (torch.empty(shape, dtype=dtype, device="meta") for shape in ((m, k), (n, k), (n,)))
+        found = plan(read_product, Recipe(tuned_only=True), (x, w, None, bias if has_bias else None), ordinal)
+        remember(key, found)
+    return found if isinstance(found, str) else None
 
 
 torch.compiler.assume_constant_result(_why_no_winner)  # The compiler calls it once, while it traces.
 
 
-def objection_to_linear(x: Tensor, w: Tensor, bias: Tensor | None, tuned_only: bool) -> str | None:
-    reason = _objection(x, w, bias)
+def _why_not_linear(x: Tensor, w: Tensor, bias: Tensor | None, tuned_only: bool) -> str | None:
+    reason = why_not_taken(x, w, bias)
     if reason is not None:
         return reason
     if (
@@ -180,42 +131,119 @@ def objection_to_linear(x: Tensor, w: Tensor, bias: Tensor | None, tuned_only: b
     # operator decides at each call.
     m, n, k = math.prod(x.shape[:-1]), w.shape[0], w.shape[1]
     if tuned_only and has_static_value(m) and has_static_value(n) and has_static_value(k):
-        return _why_no_winner(x.get_device(), _dtype_of(x), int(m), int(n), int(k), bias is not None)
+        return _why_no_winner(x.get_device(), dtype_of(x), int(m), int(n), int(k), bias is not None)
     return None
 
 
-def lasting_objection(x: Tensor, w: Tensor, bias: Tensor | None) -> str:
-    """Why no good winner takes a linear layer's calls of this size. "" if one may."""
-    key = (x.numel(), w.shape, _dtype_of(x), x.device, bias is None)
-    reason: str | None = _gpus.plans.get(key)
-    if reason is not None:
-        return reason
-    if objection_to_linear(x, w, bias, False) is not None:
-        return ""
-    return _gpus.remember(key, objection_to_linear(x, w, bias, True) or "")
-
-
 def linear_by_operator(
-    x: Tensor, w: Tensor, bias: Tensor | None, residual: Tensor | None, tuned_only: bool
+    x: Tensor, w: Tensor, bias: Tensor | None, residual: Tensor | None, recipe: Recipe
 ) -> Tensor:
-    """x @ w.T + bias + residual, the long way."""
-    reason = objection_to_linear(x, w, bias, tuned_only)
+    activation = recipe.activation
+    check_activation(activation)
+    reason = _why_not_linear(x, w, bias, recipe.tuned_only)
     if reason is not None:
         count_fallback(reason)
-        result = functional.linear(x, w, bias)
-        return result if residual is None else result + residual
-
-    x, w, bias = autocast(x), autocast(w), None if bias is None else autocast(bias)
-    shape = (*x.shape[:-1], w.shape[0])
-    if (
-        residual is not None
-        and _objection(x, residual) is None
-        and residual.dtype == x.dtype
-        and residual.shape == shape
-    ):
-        result, residual = gemm(as_rows(x), w.mT, as_rows(residual), bias, 1.0, 1.0, tuned_only), None
+        result = activate(functional.linear(x, w, bias), activation)
+    elif activation is not None and needs_gradient(x, w, bias, residual):
+        result = activate(linear(x, w, bias), activation)
     else:
-        result = gemm(as_rows(x), w.mT, None, bias, 1.0, 0.0, tuned_only)
-    if x.dim() != 2:  # PyTorch's own result for a matrix is no view, and so may be detached in place.
-        result = result.view(shape)
+        x, w, bias = autocast(x), autocast(w), None if bias is None else autocast(bias)
+        shape = (*x.shape[:-1], output_columns(w.shape[0], activation))
+        c = None
+        if (
+            residual is not None
+            and is_ordinary(residual)
+            and (residual.shape, residual.dtype, residual.device) == (shape, x.dtype, x.device)
+        ):
+            c, residual = as_rows(residual), None
+        if activation is None:
+            result = gemm(as_rows(x), w.mT, c, bias, 1.0, 1.0, recipe.tuned_only)
+        else:
+            result = fused_product(Operands(as_rows(x), w, c, bias), recipe)
+        if x.dim() != 2:  # PyTorch's own result for a matrix is no view, and so may be detached in place.
+            result = result.view(shape)
     return result if residual is None else result + residual
+
+
+def linear(
+    x: Tensor,
+    w: Tensor,
+    bias: Tensor | None = None,
+    *,
+    activation: Activation | None = None,
+    residual: Tensor | None = None,
+) -> Tensor:
+    """activation(x @ w.T + bias) + residual, in one kernel unless the activation needs a gradient.
+
+    For a gated activation such as "swiglu", `w` and `bias` hold the gate's half and then the up projection's.
+    """
+    result = launch(read_product, (activation,), (x, w, residual, bias)) if w.ndim == 2 else None
+    if type(result) is Tensor:
+        return result
+    return linear_by_operator(x, w, bias, residual, Recipe(activation))
+
+
+def _fused(operands: Operands, recipe: Recipe) -> Tensor:
+    result = launch(read_product, recipe, tuple(operands))
+    if isinstance(result, Tensor):
+        return result
+    if not is_ordinary(*operands):
+        raise RuntimeError(
+            "tilehound's FP8 and grouped products take plain strided tensors, and do not work under "
+            "torch.func, forward-mode derivatives or torch.jit.trace"
+        )
+    return fused_product(operands, recipe)
+
+
+def scaled_matmul(
+    a: Tensor,
+    b: Tensor,
+    scale_a: Tensor,
+    scale_b: Tensor,
+    *,
+    out_dtype: torch.dtype = torch.bfloat16,
+    bias: Tensor | None = None,
+    activation: Activation | None = None,
+    fast_accumulation: bool = False,
+) -> Tensor:
+    """activation((a * scale_a) @ (b * scale_b) + bias), for FP8 `a` [M, K] and `b` [K, N].
+
+    The scales are float32: one value each; [M, 1] and [1, N]; or [M, K/128] and [K/128, N/128], rounded up.
+    `b` should be a transposed weight, since one that is not contiguous in K is copied. There is no gradient.
+    """
+    operands = Operands(a, transposed(b), None, bias, scale_a, scale_b)
+    return _fused(operands, Recipe(activation, False, out_dtype, fast_accumulation))
+
+
+def grouped_matmul(
+    a: Tensor,
+    b: Tensor,
+    offsets: Tensor,
+    *,
+    bias: Tensor | None = None,
+    activation: Activation | None = None,
+    scale_a: Tensor | None = None,
+    scale_b: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+    fast_accumulation: bool = False,
+) -> Tensor:
+    """Multiplies the rows of `a` [T, K] from offsets[g - 1], or 0, up to offsets[g] by b[g] [K, N].
+
+    `offsets` is int32, on the GPU. Rows after the last offset hold arbitrary values. `bias` is [G, N]. FP8
+    operands take the options of scaled_matmul, with a `scale_b` for each group.
+    """
+    if scale_a is None:
+        a, b, bias = autocast(a), autocast(b), None if bias is None else autocast(bias)
+    operands = Operands(a, transposed(b), None, bias, scale_a, scale_b, offsets)
+    out_dtype = out_dtype or (a.dtype if scale_a is None else torch.bfloat16)
+    recipe = Recipe(activation, False, out_dtype, fast_accumulation)
+    if scale_a is not None or not needs_gradient(a, b, bias):
+        return _fused(operands, recipe)
+
+    checked_shape(operands, recipe)
+    result = _fused(operands._replace(bias=None), recipe._replace(activation=None))
+    if bias is not None:
+        rows = torch.arange(a.shape[0], device=a.device, dtype=torch.int32)
+        groups = torch.searchsorted(offsets.cummax(0).values, rows, right=True)
+        result = result + torch.cat([bias, bias.new_zeros(1, bias.shape[1])])[groups]
+    return activate(result, activation)

@@ -3,15 +3,14 @@
 from typing import Any, TypeGuard
 
 from torch import Tensor, nn
-from torch._C import _is_any_autocast_enabled
-from torch.compiler import is_dynamo_compiling
 from torch.nn import functional
 
-from ._functions import lasting_objection, linear_by_operator
-from ._gpus import Verdicts, fallbacks
-from ._short_path import is_watched, product
+from ._functions import linear_by_operator
+from ._gpus import fallbacks
+from ._launch import launch
+from ._product import Recipe, read_product
 
-_MAX_VERDICTS = 256  # For each layer.
+_TUNED_ONLY = Recipe(tuned_only=True)
 
 # Some loaders of adapters replace nn.Linear.forward for the whole process, before or after this import.
 _is_stock = getattr(nn.Linear.forward, "__globals__", None) is vars(nn.modules.linear)
@@ -21,40 +20,22 @@ STOCK_FORWARD = nn.Linear.forward if _is_stock else None
 class TunedLinear(nn.Linear):
     """A linear layer that uses a winner where it has a good one, and PyTorch elsewhere."""
 
-    # By the input's size, which is negative under autocast. A layer gets its own at its first call.
-    _verdicts = Verdicts()
-
     def forward(self, input: Tensor) -> Tensor:
         if nn.Linear.forward is not STOCK_FORWARD:
             return super().forward(input)
-        # A call that PyTorch gets must cost no more than without the patch. Module.__getattr__ is slow enough
-        # to pay for the look-up of a verdict, but for no further function call.
+        # Module.__getattr__ is slow enough to pay for the look-up of a plan.
         parameters: dict[str, Any] = self._parameters
         try:
             weight, bias = parameters["weight"], parameters["bias"]
         except KeyError:  # Pruning and sharding move parameters out of that dictionary.
             weight, bias = self.weight, self.bias
-        if not is_dynamo_compiling() and type(input) is Tensor:
-            size = -input.numel() if _is_any_autocast_enabled() else input.numel()
-            reason = self._verdicts.get(size)
-            if reason is None and not is_watched():
-                reason = self.note(size, lasting_objection(input, weight, bias))
-            if reason:
-                fallbacks[reason] += 1
-                return functional.linear(input, weight, bias)
-        result = product(input, weight, bias, True, True)
-        return linear_by_operator(input, weight, bias, None, True) if result is None else result
-
-    def note(self, size: object, reason: str) -> str:
-        if self._verdicts is TunedLinear._verdicts or len(self._verdicts) >= _MAX_VERDICTS:
-            vars(self)["_verdicts"] = Verdicts()
-        self._verdicts[size] = reason
-        return reason
-
-    def _apply(self, *arguments: Any, **options: Any) -> Any:
-        """Behind `to` and its like. Another type or device has other winners."""
-        self._verdicts.clear()
-        return super()._apply(*arguments, **options)  # type: ignore[no-untyped-call]
+        result = launch(read_product, _TUNED_ONLY, (input, weight, None, bias))
+        if type(result) is Tensor:
+            return result
+        if type(result) is str:
+            fallbacks[result] += 1
+            return functional.linear(input, weight, bias)
+        return linear_by_operator(input, weight, bias, None, _TUNED_ONLY)
 
 
 def is_plain_linear(module: nn.Module) -> TypeGuard[nn.Linear]:

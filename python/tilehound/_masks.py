@@ -74,7 +74,7 @@ def find_pattern(mask: Tensor, window: int) -> Pattern | None:
     return None
 
 
-def attend_by_pattern(q: Tensor, k: Tensor, v: Tensor, scale: float, pattern: Pattern) -> Tensor:
+def attend_by_pattern(q: Tensor, k: Tensor, v: Tensor, scale: float | None, pattern: Pattern) -> Tensor:
     """From [batch, head, token, element] to a contiguous [batch, token, head, element]."""
     band, keys = pattern
     if isinstance(keys, slice):

@@ -1,112 +1,61 @@
-"""The C API, which tilehound.h documents. `a`, `b`, `c`, `bias` and `d` are addresses; 0 is null."""
+"""The C API. Its documentation is in tilehound.h, whose constants these are."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping
+
+from torch import Tensor
+
+F16: int
+BF16: int
+F32: int
+E4M3: int
+E5M2: int
+LAYOUT_TN: int
+LAYOUT_NN: int
+LAYOUT_NT: int
+LAYOUT_TT: int
+SCALING_TENSOR: int
+SCALING_ROW: int
+SCALING_BLOCK: int
+TOP_LEFT: int
+BOTTOM_RIGHT: int
+MODE_MIXED: int
+MODE_OFFLINE: int
+MODE_SERVER: int
+MISS_UNTUNED: int
+MISS_OUT_OF_RANGE: int
+MISS_OPERANDS: int
+MISS_SLOWER: int
+MAX_SMS: int
 
 class Refusal(RuntimeError):
-    """The call is sound, but there is no driver or kernel for it."""
+    """A sound call for which there is no GPU or no kernel."""
 
-class Call:
-    """tilehound_gemm_args without its pointers. D is dense."""
+class Unsupported(Refusal):
+    """A sound call with a type, size or alignment that no kernel could take."""
 
-    def __init__(
-        self,
-        *,
-        dtype: int,
-        layout: int,
-        batch: int,
-        m: int,
-        n: int,
-        k: int,
-        lda: int,
-        ldb: int,
-        ldc: int,
-        stride_a: int,
-        stride_b: int,
-        stride_c: int,
-        alpha: float,
-        beta: float,
-    ) -> None: ...
-    def set_epilogue(self, text: str, columns_of_d: int, /) -> None: ...
-    def set_scales(
-        self,
-        b_type: int,
-        d_type: int,
-        scaling: int,
-        fast_accumulation: bool,
-        a_strides: Sequence[int],  # Along the batch, the lines and the blocks.
-        b_strides: Sequence[int],
-        /,
-    ) -> None: ...
-    def set_groups(self, groups: int, stride_bias: int, /) -> None: ...
-    def __bytes__(self) -> bytes: ...
-    dtype: int
-    layout: int
-    batch: int
-    m: int
-    n: int
-    k: int
-    lda: int
-    ldb: int
-    ldc: int
-    ldd: int
-    stride_a: int
-    stride_b: int
-    stride_c: int
-    stride_d: int
-    alpha: float
-    beta: float
+def check(operation: str, fields: Mapping[str, object]) -> None:
+    """Raises as a plan for these fields of the operation's struct would, but needs no GPU."""
 
-class Attention:
-    """tilehound_attention_args, without a log-sum-exp or scratch memory."""
+class Tensors:
+    def __init__(self, plain: type, parameter: type) -> None: ...
+    def layout(self, tensors: tuple[Tensor | None, ...]) -> bytes | None:
+        """All that a plan depends on. None if the dispatcher has work to do on one of them."""
+    def any_requires_grad(self, tensors: tuple[Tensor | None, ...]) -> bool: ...
 
-    def __init__(
-        self,
-        dtype: int,
-        sizes: Sequence[int],  # Batch, heads, kv_heads, queries, keys and head size.
-        tensors: Sequence[Sequence[int]],  # For Q, K, V and O: the address, and the three strides.
-        scale: float,
-        causal: bool,
-        bottom_right: bool,
-        window: int,
-        /,
-    ) -> None: ...
-    def cut(self, batch: int, query_starts: int, key_starts: int, queries: int, keys: int, /) -> None:
-        """Makes `batch` sequences of variable lengths, at most these, from the call's only one."""
-
-    def __bytes__(self) -> bytes: ...
-
-class Winner:
-    miss: int
-    speedup: float
-    noise: float
+class Plan:
+    @property
+    def scratch_bytes(self) -> int: ...
+    @property
+    def miss(self) -> int:
+        """Why it has no kernel; 0 if it has one."""
+    def run(self, reader: Tensors, tensors: tuple[Tensor | None, ...], stream: int) -> None:
+        """The last of the tensors is the scratch memory, if it needs any."""
 
 class Gpu:
-    """A tilehound_context."""
-
-    def winner(self, call: Call, a: int, b: int, c: int, bias: int, d: int, /) -> Winner: ...
-    def prepare(self, call: Call, a: int, b: int, c: int, bias: int, d: int, /) -> int:
-        """Compiles and loads the call's kernel, and returns the scratch bytes that it wants."""
-
-    def launch(
-        self,
-        call: Call,
-        a: int,
-        b: int,
-        c: int,
-        bias: int,
-        d: int,
-        scratch: int,
-        scratch_bytes: int,
-        stream: int,
-        /,
-    ) -> None: ...
-    def launch_fused(
-        self, call: Call, addresses: Sequence[int], scratch: int, scratch_bytes: int, stream: int, /
-    ) -> None:
-        """The addresses are those of `launch`, then of A's scales, B's scales and the groups' ends."""
-
-    def prepare_attention(self, call: Attention, /) -> int: ...
-    def attend(self, call: Attention, scratch: int, scratch_bytes: int, stream: int, /) -> None: ...
+    def plan(
+        self, operation: str, fields: Mapping[str, object], places: Mapping[str, int], tuned_only: bool
+    ) -> Plan:
+        """`places` tells, by an operand's name, which of a run's tensors it is."""
     def stats(self) -> dict[str, int]: ...
     def take_warnings(self) -> list[str]: ...
 

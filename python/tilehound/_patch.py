@@ -23,8 +23,7 @@ def gated_mlps(model: nn.Module) -> list[tuple[nn.Module, GatedMlp]]:
 def patch(model: Model, *, fuse: bool = True) -> Model:
     """Changes the class of each torch.nn.Linear in `model`. Returns `model`.
 
-    With `fuse`, it also changes that of each gated MLP, and moves the values of its gate's and its up
-    projection's parameters side by side in GPU memory. So patch a model before capturing it in a graph.
+    With `fuse`, it also changes that of each gated MLP. No parameter is touched.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"patch takes a torch.nn.Module, not {type(model).__name__}")

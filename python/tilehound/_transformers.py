@@ -4,13 +4,12 @@ The masks are those of its "sdpa", so whatever tilehound cannot take goes there 
 """
 
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from torch import Tensor, nn
 
-from ._attention import scale_for
-from ._functions import autocast, count_fallback, is_ordinary
+from ._dispatch import autocast, count_fallback, is_ordinary
 from ._masks import Band, Pattern, attend_by_pattern, find_pattern
 
 NAME = "tilehound"
@@ -27,10 +26,11 @@ _LACKING = {
 
 @dataclass
 class _Reading:
-    """Goes with a mask, whose layers all want the same answer. A mask that a model derives has none."""
+    """Goes with a mask, for the layers of one forward pass. A mask that a model derives has none."""
 
     window: int
-    done: bool = False
+    readers: set[int] = field(default_factory=set)  # One that comes again begins another forward pass.
+    version: int = 0
     pattern: Pattern | None = None
 
 
@@ -53,7 +53,7 @@ def _make_mask(**given: Any) -> Tensor | None:
     return mask
 
 
-def _pattern_of(mask: Tensor | None, q: Tensor, k: Tensor, causal: bool) -> Pattern | None:
+def _pattern_of(module: nn.Module, mask: Tensor | None, q: Tensor, k: Tensor, causal: bool) -> Pattern | None:
     from transformers.utils.import_utils import is_tracing
 
     if mask is None:  # A single query follows all its keys. More queries begin where the keys do.
@@ -63,8 +63,13 @@ def _pattern_of(mask: Tensor | None, q: Tensor, k: Tensor, causal: bool) -> Patt
     reading: _Reading | None = vars(mask).get(NAME)
     if reading is None:
         return None
-    if not reading.done:
-        reading.pattern, reading.done = find_pattern(mask, reading.window), True
+    # The mask may have been edited since. A tensor's version misses edits in inference mode or through
+    # `data`.
+    version = 0 if mask.is_inference() else mask._version
+    if not reading.readers or id(module) in reading.readers or version != reading.version:
+        reading.pattern, reading.version = find_pattern(mask, reading.window), version
+        reading.readers.clear()
+    reading.readers.add(id(module))
     return reading.pattern
 
 
@@ -85,11 +90,11 @@ def _attention(
     pattern = None
     plain = not given.get("dropout") and given.get("position_bias") is None
     if plain and is_ordinary(query, key, value) and query.shape[0] == key.shape[0] == value.shape[0]:
-        pattern = _pattern_of(attention_mask, query, key, causal)
+        pattern = _pattern_of(module, attention_mask, query, key, causal)
     if pattern is None:
         count_fallback("mask")
         return sdpa_attention_forward(module, query, key, value, attention_mask, **given)[0], None
-    scale = scale_for(query, given.get("scaling"))
+    scale = given.get("scaling")
     return attend_by_pattern(autocast(query), autocast(key), autocast(value), scale, pattern), None
 
 

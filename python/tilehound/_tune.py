@@ -112,7 +112,7 @@ def tune(source: "Source | Iterable[Source] | torch.nn.Module", **options: objec
         sources = _source_words(source)
 
     database = options.get("db")
-    mode = _text(options.get("mode") or _gpus.MODES[0]).lower()
+    mode = _text(options.get("mode") or "mixed").lower()
     if mode not in _gpus.MODES:
         raise ValueError(f"mode is {mode!r}; expected one of {', '.join(_gpus.MODES)}")
     # Tuning must not lift a constraint that the program has set, nor find winners that it would not use.

@@ -161,7 +161,6 @@ def test_a_malformed_call_is_refused(device: str) -> None:
         ("as many values as keys", (q, q, q[:7], starts, starts, 8, 8)),
         ("one type", (q, q.half(), q, starts, starts, 8, 8)),
         (r"\[token, head, element\]", (q[None], q, q, starts, starts, 8, 8)),
-        ("max_seqlen", (q, q, q, starts, starts, 0, 8)),
         ("max_seqlen", (q, q, q, starts, starts, 8, -1)),
     ]:
         with counting(), pytest.raises((RuntimeError, ValueError), match=message):
@@ -176,15 +175,44 @@ def test_autocast_casts_the_inputs(device: str) -> None:
 
 
 @pytest.mark.parametrize("compiled", [False, True])
-def test_asking_for_a_gradient_is_an_error_and_running_forward_is_not(device: str, compiled: bool) -> None:
-    q = normal(1, 2, 130, 64, device=device).requires_grad_()
-    attend = torch.compile(
-        scaled_dot_product_attention, backend="aot_eager", fullgraph=True, disable=not compiled
-    )
-    with counting(own=1):
-        result = attend(q, q, q)
-    with pytest.raises(NotImplementedError, match="forward only"):
-        result.sum().backward()
+def test_gradients_are_pytorchs(device: str, compiled: bool) -> None:
+    def both(q, k, v, starts):
+        packed = varlen_attention(
+            *(each[0].transpose(0, 1) for each in (q, k, v)), starts, starts, 130, 130, causal=True
+        )
+        return scaled_dot_product_attention(q, k, v, enable_gqa=True) + packed.transpose(0, 1)
+
+    inputs = [normal(1, heads, 130, 64, device=device).requires_grad_() for heads in (4, 2, 2)]
+    attend = torch.compile(both, backend="aot_eager", fullgraph=True, disable=not compiled)
+    with counting(own=2):
+        result = attend(*inputs, starts_of([130], device))
+    doubles = [each.detach().double().requires_grad_() for each in inputs]
+    expected = plain_attention(*doubles) + plain_attention(*doubles, causal=True)
+    grad = torch.randn_like(result)
+    for own, exact in zip(
+        torch.autograd.grad(result, inputs, grad),
+        torch.autograd.grad(expected, doubles, grad.double()),
+        strict=True,
+    ):
+        assert (own - exact).norm() <= 0.01 * exact.norm()
+
+
+def test_a_scale_and_lengths_that_are_tensors_break_no_graph(device: str) -> None:
+    def both(q, starts, longest, scale):
+        heads = q.transpose(0, 1)[None]
+        dense = scaled_dot_product_attention(heads, heads, heads, None, 0.0, True, scale=scale)
+        packed = varlen_attention(q, q, q, starts, starts, longest, longest, softmax_scale=scale)
+        return dense[0].transpose(0, 1) + packed
+
+    compiled = torch.compile(both, backend="aot_eager", fullgraph=True, dynamic=True)
+    for scale in (0.1, 0.3):
+        inputs = (
+            normal(130, 2, 64, device=device),
+            starts_of([30, 100], device),
+            torch.tensor(100, device=device),
+        )
+        with counting(own=4):
+            torch.testing.assert_close(compiled(*inputs, scale), both(*inputs, scale))
 
 
 def test_one_compiled_graph_serves_every_length(device: str) -> None:

@@ -1,5 +1,4 @@
 from pathlib import Path
-from unittest.mock import Mock
 
 import pytest
 import torch
@@ -31,6 +30,45 @@ def test_constraints_reach_the_library(simulated: SimulatedGpu, monkeypatch: pyt
     assert opened == [(0, False), (100, True)]
 
 
+def test_returning_to_earlier_constraints_opens_no_further_context(simulated, monkeypatch):
+    opened = []
+    monkeypatch.setattr(_native, "open_gpu", lambda *arguments: opened.append(arguments) or simulated)
+    x = whole_numbers(8, 8)
+    for turn in range(200):
+        tilehound.constrain(sms=100 if turn % 2 else None)
+        tilehound.linear(x, x)
+    assert len(opened) == 2
+
+
+def test_changing_constraints_takes_no_memory(cuda):
+    def resident_mib():
+        return int(Path("/proc/self/statm").read_text().split()[1]) / 256
+
+    x = whole_numbers(64, 64, device=cuda)
+    for turn in range(210):
+        if turn == 10:
+            before = resident_mib()
+        tilehound.constrain(sms=100 if turn % 2 else None)
+        tilehound.linear(x, x)
+    assert resident_mib() - before < 10
+
+
+@pytest.mark.parametrize("patched", [False, True])
+def test_a_program_that_forbids_split_k_gets_rows_that_do_not_depend_on_the_batch(
+    device, monkeypatch, request, patched
+):
+    m, n, k = (2048, 2112, 7168) if device == "cuda" else (32, 8, 16)
+    layer = torch.nn.Linear(k, n, False, device, torch.bfloat16).requires_grad_(False)
+    run = tilehound.patch(layer) if patched else lambda x: tilehound.linear(x, layer.weight)
+    x = torch.randn(m, k, device=device, dtype=torch.bfloat16)
+    run(x[:16])  # Its plan must not outlive the setting.
+    monkeypatch.setattr(torch.backends.cuda.matmul, "allow_bf16_reduced_precision_reduction", (False, False))
+    with counting(own=2):
+        assert torch.equal(run(x[:16]), run(x)[:16])
+    if device == "cpu":
+        assert [call.batch_invariant for call in request.getfixturevalue("simulated").launches[-2:]] == [1, 1]
+
+
 @pytest.mark.parametrize("variable", ["TILEHOUND_SMS", "TILEHOUND_BATCH_INVARIANT"])
 @pytest.mark.parametrize("speedups", [{}, {(4, 16, 8): 0.5}])
 def test_under_constraints_a_patched_layer_leaves_nothing_to_pytorch(
@@ -45,17 +83,13 @@ def test_under_constraints_a_patched_layer_leaves_nothing_to_pytorch(
         patched_layer(8, 16)(whole_numbers(4, 8))
 
 
-def test_under_batch_invariance_the_layout_does_not_follow_the_batch(
-    simulated: SimulatedGpu, monkeypatch: pytest.MonkeyPatch
-) -> None:
-    prepare = Mock(wraps=simulated.prepare)
-    monkeypatch.setattr(simulated, "prepare", prepare)
+def test_under_batch_invariance_the_layout_does_not_follow_the_batch(simulated: SimulatedGpu) -> None:
     tilehound.constrain(batch_invariant=True)
     w = whole_numbers(16, 8)
     for batch in (1, 2):
         x = whole_numbers(batch, 8, 24).mT
         assert_exact(tilehound.linear(x, w), x.double() @ w.double().T)
-    assert {each.args[0].layout for each in prepare.call_args_list} == {0}
+    assert {each.layout for each in simulated.launches} == {0}
 
 
 def test_a_refused_call_is_an_error_only_under_batch_invariance(
@@ -64,7 +98,7 @@ def test_a_refused_call_is_an_error_only_under_batch_invariance(
     def refuse(*_: object) -> int:
         raise _native.Refusal("no kernel")
 
-    monkeypatch.setattr(simulated, "prepare", refuse)
+    monkeypatch.setattr(simulated, "plan", refuse)
     x = whole_numbers(8, 8)
     tilehound.constrain(sms=8)
     with pytest.warns(RuntimeWarning, match="no kernel"):

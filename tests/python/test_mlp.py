@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 import tilehound
-from tilehound import _mlp, _tune
+from tilehound import _tune
 from tilehound._mlp_form import recognise
 
 
@@ -59,6 +59,51 @@ def test_a_gated_mlp_is_fused_and_keeps_its_parameters(x: Tensor, bias: bool) ->
         assert_exact(model(x=x), expected)
 
 
+def places_of(model):
+    return [(each.data_ptr(), each.untyped_storage()._cdata) for each in model.parameters()]
+
+
+@torch.no_grad()
+def test_no_parameter_ever_moves(device):
+    model = Mlp(True).to(device)
+    before = places_of(model)
+    assert places_of(tilehound.patch(model).to(device)) == before
+    state = {name: tensor.clone() for name, tensor in model.state_dict().items()}
+    model.load_state_dict(state, assign=True)
+    del state
+    before = places_of(model)
+    assert places_of(model.to(device)) == before
+
+
+@torch.no_grad()
+def test_a_graph_that_was_captured_before_the_patch_stays_right(cuda):
+    model, x = Mlp().to(cuda), whole_numbers(4, 16, device=cuda).sign()
+    expected, graph = model(x), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        result = model(x)
+    tilehound.patch(model)
+    litter = [torch.full_like(each, 100) for each in 4 * list(model.parameters())]
+    graph.replay()
+    assert_exact(result, expected)
+    del litter
+
+
+@pytest.mark.parametrize("up_first", [False, True])
+@torch.no_grad()
+def test_the_fused_kernel_takes_its_weights_in_either_order(cuda, tmp_path_factory, up_first):
+    model = Mlp(True).to(cuda)
+    for name in ("weight", "bias"):
+        gate, up = getattr(model.w1, name), getattr(model.w3, name)
+        memory = torch.stack([up, gate * 0, gate] if up_first else [gate, gate * 0, up])
+        gate.data, up.data = (memory[2], memory[0]) if up_first else (memory[0], memory[2])
+    x = whole_numbers(4, 16, device=cuda).sign()
+    expected = model(x)
+    database = tmp_path_factory.getbasetemp() / "pairs.db"
+    tilehound.tune("4x64x16", dtype="bf16", epilogue="bias+reglu", candidates=2, db=database)
+    with counting(own=1, fallback=1):
+        assert_exact(tilehound.patch(model)(x), expected)
+
+
 @torch.no_grad()
 def test_copied_saved_and_converted_models_are_fused_again(x: Tensor) -> None:
     model, file = tilehound.patch(Mlp(True)), io.BytesIO()
@@ -95,16 +140,13 @@ def test_hooks_and_later_changes_take_effect(x: Tensor, change: Callable[[Mlp], 
     assert not torch.equal(model(x), before)
 
 
-def test_gradients_the_compiler_and_shared_memory_keep_the_layers_apart(x: Tensor) -> None:
-    model, held = tilehound.patch(Mlp()), Mlp()
+def test_gradients_and_the_compiler_keep_the_layers_apart(x: Tensor) -> None:
+    model = tilehound.patch(Mlp())
     with counting(fallback=3):
         model(x).sum().backward()
     assert model.w1.weight.grad is not None
-    view = held.w1.weight.detach()
-    with torch.no_grad(), counting(fallback=6):
-        tilehound.patch(held)(x)
+    with torch.no_grad(), counting(fallback=3):
         tilehound.patch(Mlp(), fuse=False)(x)
-    assert view.data_ptr() == held.w1.weight.data_ptr()
     with torch.no_grad():
         assert_exact(torch.compile(model, fullgraph=True, backend="aot_eager")(x), model(x))
 
@@ -192,9 +234,7 @@ def test_tuning_a_model_includes_its_fused_problem() -> None:
 
 
 @torch.no_grad()
-def test_a_transformers_mlp_is_fused_and_saved_whole(
-    cuda: str, tmp_path: Path, monkeypatch: pytest.MonkeyPatch
-) -> None:
+def test_a_transformers_mlp_is_fused_and_saved_whole(cuda: str, tmp_path: Path) -> None:
     transformers = pytest.importorskip("transformers")
     sizes = {"hidden_size": 128, "intermediate_size": 256, "num_attention_heads": 2, "vocab_size": 64}
     model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes, num_hidden_layers=1))
@@ -203,7 +243,7 @@ def test_a_transformers_mlp_is_fused_and_saved_whole(
         transformers.LlamaForCausalLM.from_pretrained(tmp_path / "stock", dtype=torch.bfloat16)
     )
     mlp, x = model.to(cuda).model.layers[0].mlp, torch.randn(5, 128, device=cuda, dtype=torch.bfloat16)
-    monkeypatch.setattr(_mlp, "_verdict", lambda *_: "")  # As if it had a winner.
+    tilehound.tune("5x512x128", dtype="bf16", epilogue="swiglu", candidates=2, db=tmp_path / "winners.db")
     with counting(own=1, fallback=1):
         result = mlp(x)
     torch.testing.assert_close(result, mlp(x=x), rtol=0, atol=0.02 * float(result.abs().max()))

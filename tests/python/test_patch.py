@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn.utils import prune
 
 import tilehound
-from tilehound import _gpus, _layer
+from tilehound import _gpus
 
 
 def two_layers() -> nn.Sequential:
@@ -62,18 +62,13 @@ def test_only_a_winner_that_is_not_slower_runs(
     assert result.requires_grad == grad
 
 
-def test_a_declined_size_is_remembered_until_something_changes(
-    simulated: SimulatedGpu, monkeypatch: pytest.MonkeyPatch
-) -> None:
+def test_a_declined_size_is_remembered_until_something_changes(simulated: SimulatedGpu) -> None:
     layer, x = tilehound.patch(two_layers()[0]).requires_grad_(False), whole_numbers(4, 8)
     with counting(fallback=1, fallback_untuned=1):
         layer(x)
     simulated.speedups = {(4, 16, 8): 1.1, (2, 16, 8): 1.1}
-    with monkeypatch.context() as context, counting(fallback=2, fallback_untuned=2):
-        context.setattr(_layer, "product", None)
-        context.setattr(_layer, "lasting_objection", None)
+    with counting(fallback=1, fallback_untuned=1):
         layer(x)
-        layer(x.view(2, 2, 8))
     with counting(own=2):
         layer(x[:2])
         layer.half()(x.half())
@@ -84,7 +79,7 @@ def test_a_declined_size_is_remembered_until_something_changes(
     layer(x[:3])
     tilehound.constrain(batch_invariant=True)
     layer(x[:3])
-    assert [call.m for call, _ in simulated.launches] == [2, 4, 4, 3]
+    assert [call.m for call in simulated.launches] == [2, 4, 4, 3]
 
 
 def test_autocast_has_verdicts_of_its_own(simulated: SimulatedGpu) -> None:

@@ -53,9 +53,9 @@ def test_transposed_and_padded_operands_are_not_copied(simulated: SimulatedGpu, 
     a = whole_numbers(5, 16)[:, :7] if layout in ("tn", "nn") else whole_numbers(7, 16)[:, :5].T
     b = whole_numbers(7, 24)[:, :3] if layout in ("nn", "nt") else whole_numbers(3, 24)[:, :7].T
     tilehound.matmul(a, b)
-    [(call, addresses)] = simulated.launches
+    [call] = simulated.launches
     assert (("tn", "nn", "nt", "tt")[call.layout], call.lda, call.ldb) == (layout, 16, 24)
-    assert addresses[:2] == (a.data_ptr(), b.data_ptr())
+    assert (call.a, call.b) == (a.data_ptr(), b.data_ptr())
 
 
 def test_layouts_batches_and_odd_sizes(device: str) -> None:
@@ -159,6 +159,6 @@ def test_malformed_calls_raise_and_launch_nothing() -> None:
         lambda: torch.ops.tilehound.gemm(a, a.T, a, None, 1, 1, False),
         lambda: torch.ops.tilehound.gemm(a, a.T, None, a[0, :4].float(), 1, 0, False),
     ):
-        with pytest.raises(RuntimeError):
+        with pytest.raises((RuntimeError, ValueError)):
             call()
     assert tilehound.stats()["own"] == before

@@ -172,3 +172,27 @@ def test_queries_shared_by_a_batch_go_to_sdpa(device: str) -> None:
     with counting(fallback=1, fallback_mask=1):
         result, _ = _attention(torch.nn.Module(), q, k, k, None, is_causal=False)
     torch.testing.assert_close(result.transpose(1, 2), functional.scaled_dot_product_attention(q, k, k))
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_a_mask_that_is_edited_between_two_passes_is_read_again(device, mode):
+    transformers = pytest.importorskip("transformers")
+    from transformers.masking_utils import AttentionMaskInterface
+
+    sizes = {"hidden_size": 128, "intermediate_size": 64, "num_attention_heads": 2, "vocab_size": 64}
+    config = transformers.LlamaConfig(
+        **sizes, num_hidden_layers=2, attn_implementation=tilehound.register_transformers()
+    )
+    model = transformers.LlamaModel(config).to(device, torch.bfloat16)
+    tokens = torch.randint(64, (2, 12), device=device)
+    kept = torch.arange(12, device=device) >= torch.tensor([[0], [2]], device=device)
+    with mode():
+        make = AttentionMaskInterface()["tilehound"]
+        mask = make(batch_size=2, q_length=12, kv_length=12, attention_mask=kept, device=device)
+        before = model(tokens, attention_mask=mask).last_hidden_state
+        mask.data[1, :, :, :6] = False
+        with counting(own=2):
+            after = model(tokens, attention_mask=mask).last_hidden_state
+        expected = model(tokens, attention_mask=mask.clone()).last_hidden_state  # It goes to "sdpa".
+    assert not torch.equal(before[1, 6:], after[1, 6:])
+    torch.testing.assert_close(after[:, 6:], expected[:, 6:], rtol=0.03, atol=0.03)

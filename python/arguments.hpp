@@ -1,0 +1,77 @@
+// The C API's structs, filled in from Python's dictionaries. A key is a field's name, or an operand's.
+#pragma once
+
+#include <nanobind/nanobind.h>
+#include <nanobind/stl/array.h>
+#include <nanobind/stl/string_view.h>
+
+#include <array>
+#include <functional>
+#include <map>
+#include <memory>
+#include <stdexcept>
+#include <string>
+
+#include "tilehound/tilehound.h"
+
+namespace tilehound::python {
+
+namespace nb = nanobind;
+
+template <class Number>
+void assign(Number& field, nb::handle value) {
+  field = nb::cast<Number>(value);
+}
+
+template <class T>
+void assign(T*& field, nb::handle address) {
+  field = reinterpret_cast<T*>(nb::cast<uintptr_t>(address));
+}
+
+// The text lives as long as the dictionary.
+inline void assign(const char*& field, nb::handle text) { field = nb::cast<std::string_view>(text).data(); }
+
+inline void assign(tilehound_strides& field, nb::handle strides) {
+  const auto [batch, head, token] = nb::cast<std::array<int64_t, 3>>(strides);
+  field = {batch, head, token};
+}
+
+template <class Args>
+using Setters = std::map<std::string_view, void (*)(Args&, nb::handle)>;
+
+template <class Args>
+std::shared_ptr<void> filled(Args args, const Setters<Args>& setters, const nb::dict& fields) {
+  for (const auto [name, value] : fields) setters.at(nb::cast<std::string_view>(name))(args, value);
+  return std::make_shared<Args>(args);
+}
+
+// clang-format off
+#define NAMED(name, field) {name, [](auto& args, nb::handle value) { assign(args.field, value); }}
+#define FIELD(field) NAMED(#field, field)
+
+inline std::shared_ptr<void> arguments_of(std::string_view operation, const nb::dict& fields) {
+  static const Setters<tilehound_gemm_args> kGemm{
+      FIELD(a_type), FIELD(b_type), FIELD(d_type), FIELD(layout), FIELD(m), FIELD(n), FIELD(k), FIELD(batch),
+      FIELD(a), FIELD(b), FIELD(c), FIELD(d), FIELD(bias), FIELD(b_up), FIELD(bias_up), FIELD(group_ends),
+      FIELD(lda), FIELD(ldb), FIELD(ldc), FIELD(ldd),
+      FIELD(stride_a), FIELD(stride_b), FIELD(stride_c), FIELD(stride_d), FIELD(stride_bias),
+      FIELD(alpha), FIELD(beta), FIELD(epilogue), FIELD(scaling), FIELD(fast_accumulation), FIELD(batch_invariant),
+      NAMED("a_scales", a_scales.data), FIELD(a_scales.line_stride), FIELD(a_scales.block_stride),
+      NAMED("b_scales", b_scales.data), FIELD(b_scales.line_stride), FIELD(b_scales.block_stride),
+      FIELD(b_scales.batch_stride)};
+  static const Setters<tilehound_attention_args> kAttention{
+      FIELD(type), FIELD(head_size), FIELD(batch), FIELD(heads), FIELD(kv_heads), FIELD(queries), FIELD(keys),
+      FIELD(q), FIELD(k), FIELD(v), FIELD(o), FIELD(lse),
+      FIELD(q_strides), FIELD(k_strides), FIELD(v_strides), FIELD(o_strides), FIELD(lse_strides),
+      FIELD(scale), FIELD(causal), FIELD(alignment), FIELD(window),
+      FIELD(query_starts), FIELD(key_starts), FIELD(total_queries), FIELD(total_keys)};
+  if (operation == "gemm") return filled(tilehound_default_gemm_args(), kGemm, fields);
+  if (operation == "attention") return filled(tilehound_default_attention_args(), kAttention, fields);
+  throw std::invalid_argument("there is no operation " + std::string(operation));
+}
+// clang-format on
+
+#undef FIELD
+#undef NAMED
+
+}  // namespace tilehound::python

@@ -1,0 +1,46 @@
+"""What PyTorch computes of a fused product that no kernel takes."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from ._epilogues import activate
+from ._native import SCALING_BLOCK
+from ._product import BLOCK, Operands, Recipe, scales_of
+
+
+def group_rows(offsets: Tensor, rows: int) -> Iterator[slice]:
+    """Each group's, clamped as the kernels do. It waits for the GPU."""
+    start = 0
+    for stated in offsets.tolist():
+        end = max(start, min(stated, rows))
+        yield slice(start, end)
+        start = end
+
+
+def _spread(scales: Tensor, blocks: tuple[int, ...], shape: torch.Size) -> Tensor:
+    """One for each element, or for each along which they vary."""
+    for dim, block in enumerate(blocks):
+        scales = scales.repeat_interleave(block, dim).narrow(dim, 0, shape[dim]) if block > 1 else scales
+    return scales
+
+
+def compute_with_pytorch(d: Tensor, operands: Operands, recipe: Recipe) -> Tensor:
+    """Writes the result into `d`. FP8 is multiplied as float32."""
+    a, w, c, bias, _, _, offsets = operands[:7]
+    b = w.mT
+    scales = scales_of(operands)
+    block = BLOCK if scales is not None and scales.scaling == SCALING_BLOCK else 1
+    if scales is not None:
+        a = a.float() * _spread(scales.a, (1, block), a.shape)
+    for group, rows in enumerate([slice(None)] if offsets is None else group_rows(offsets, a.shape[0])):
+        weight = b if offsets is None else b[group]
+        if scales is not None:
+            weight = weight.float() * _spread(scales.b[group], (block, block), weight.shape)
+        product = torch.mm(a[rows], weight, out=a.new_empty(0))  # Autocast leaves calls with `out` alone.
+        if bias is not None:
+            product += bias if offsets is None else bias[group]
+        product = activate(product, recipe.activation)
+        d[rows] = product if c is None else product + c[rows]
+    return d
