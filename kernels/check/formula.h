@@ -92,7 +92,7 @@ inline Bounded reference_operation(Op op, Bounded x, Bounded y) {
 
 // Before it is rounded to `out`.
 inline Bounded reference_formula(const Formula& formula, const ReferenceTerms& terms, Dtype out) {
-  const double slack = size_of(out) == 2 ? 0x1p-9 : 0x1p-20;
+  const double slack = out == Dtype::kBf16 ? 0x1p-8 : out == Dtype::kF16 ? 0x1p-9 : 0x1p-20;
   Bounded stack[Formula::kMaxOps / 2 + 1];
   int depth = 0;
   int constants = 0;

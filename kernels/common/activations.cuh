@@ -1,22 +1,25 @@
-// Activations that are within a few units in the last place of a kBits-wide output, over its whole range.
-// None is computed as 1 + tanh or 1 + erf, which cancel to nothing for negative arguments.
+// Activations that are within a few units in the last place of the output, over its whole range. None is
+// computed as 1 + tanh or 1 + erf, which cancel to nothing for negative arguments.
 #pragma once
 
+#include "common/types.h"
 #include "ptx/math.cuh"
 
 namespace tilehound::common {
 
-template <int kBits>
-struct Activations;
-
-template <>
-struct Activations<16> {
+// For the 16-bit types. The special function unit bounds an epilogue, so SiLU and GELU use it only once.
+template <Dtype kOut>
+struct Activations {
   static __device__ __forceinline__ float exp(float x) { return __expf(x); }
-  static __device__ __forceinline__ float sigmoid(float x) { return logistic(x, -kLog2E); }
-  static __device__ __forceinline__ float silu(float x) { return x * sigmoid(x); }
+  static __device__ __forceinline__ float silu(float x) { return times_sigmoid(x, -kLog2E); }
+
+  // Scaled by 2^-24, the denominator stays finite down to subnormal results.
+  static __device__ __forceinline__ float sigmoid(float x) {
+    return 0x1p-24F * ptx::reciprocal(0x1p-24F + ptx::exp2(fmaf(x, -kLog2E, -24.0F)));
+  }
 
   static __device__ __forceinline__ float gelu_tanh(float x) {
-    return x * logistic(x, fmaf(x * x, -0.0713548163F * kLog2E, -1.59576912F * kLog2E));
+    return times_sigmoid(x, fmaf(x * x, -0.0713548163F * kLog2E, -1.59576912F * kLog2E));
   }
 
   // relu(x) - |x| * Phi(-|x|). log2(Phi(-a)) is a minimax polynomial, which keeps Phi within 2^-11 up to a =
@@ -36,18 +39,37 @@ struct Activations<16> {
  private:
   static constexpr float kLog2E = 1.44269504F;
 
-  // 1 / (1 + 2^(x * slope)). Scaled by 2^-24, the denominator stays finite down to subnormal results.
-  static __device__ __forceinline__ float logistic(float x, float slope) {
-    return 0x1p-24F * ptx::reciprocal(0x1p-24F + ptx::exp2(fmaf(x, slope, -24.0F)));
+  // x / (1 + 2^(x * slope)), for a negative slope. With e = 2^(|x| * slope) that is max(x, x * e) / (1 + e),
+  // and a minimax polynomial has that reciprocal within 0.6 units in the last place. bf16 needs a subnormal e
+  // too.
+  static __device__ __forceinline__ float times_sigmoid(float x, float slope) {
+    if constexpr (kOut == Dtype::kBf16) {
+      const float e = 0x1p-24F * ptx::exp2(fmaf(fabsf(x), slope, 24.0F));
+      return fmaxf(x, x * e) * fmaf(fmaf(fmaf(-0.237088816F, e, 0.692505282F), e, -0.956498084F), e, 1.0F);
+    } else {
+      const float e = ptx::exp2(fabsf(x) * slope);
+      const float high = fmaf(fmaf(0.160438688F, e, -0.55147378F), e, 0.880015526F);
+      return fmaxf(x, x * e) * fmaf(fmaf(high, e, -0.988803095F), e, 1.0F);
+    }
   }
 };
 
 template <>
-struct Activations<32> {
+struct Activations<Dtype::kF32> {
   static __device__ __forceinline__ float exp(float x) { return expf(x); }
   static __device__ __forceinline__ float sigmoid(float x) { return times_sigmoid(1.0F, x); }
   static __device__ __forceinline__ float silu(float x) { return times_sigmoid(x, x); }
-  static __device__ __forceinline__ float gelu(float x) { return x * normcdff(x); }
+
+  // Phi is subnormal before the product is. There, x * Phi(x) is minus the density times an asymptotic
+  // series.
+  static __device__ __forceinline__ float gelu(float x) {
+    if (!(x < -12.5F && x > -15.0F)) return x * normcdff(x);
+    const float square = x * x;
+    const float t = ptx::reciprocal(square);
+    const float series = fmaf(fmaf(fmaf(fmaf(105.0F, t, -15.0F), t, 3.0F), t, -1.0F), t, 1.0F);
+    const float half = expf(-0.25F * square);
+    return -0.39894228F * fmaf(-0.5F, fmaf(x, x, -square), series) * half * half;
+  }
 
   // In the far tail the result is as sensitive to the cubic as an exponential, so its rounding is made up
   // for.

@@ -7,7 +7,7 @@
 
 namespace tilehound {
 
-using Activations = common::Activations<bits_of(Config::kind.out)>;
+using Activations = common::Activations<Config::kind.out>;
 
 // What a formula can name, for one element of D. With a gated pair, acc and bias are the gate's.
 struct Terms {

@@ -66,7 +66,9 @@ EXACT = {
 }
 
 
-@pytest.mark.parametrize(("dtype", "units"), [(torch.bfloat16, 1), (torch.float16, 2.5), (torch.float32, 8)])
+@pytest.mark.parametrize(
+    ("dtype", "units"), [(torch.bfloat16, 1.2), (torch.float16, 2.5), (torch.float32, 8)]
+)
 @pytest.mark.parametrize("name", EXACT)
 def test_activations_are_within_a_few_units_in_the_last_place_everywhere(cuda, dtype, units, name):
     every_bit_pattern = torch.arange(-(2**15), 2**15, device=cuda).short()

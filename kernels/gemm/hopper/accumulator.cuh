@@ -110,7 +110,11 @@ class Destination {
         origin_(corner_of(job) + place_of(warp, 0) + from_wgmma(lane_index() / 4, lane_index() % 4 * 2)),
         room_{epilogue_.rows() - origin_.m, epilogue_.columns() - origin_.n},
         ldd_(params.ldd),
-        d_(static_cast<char*>(params.d) + size_of(kOut) * epilogue_.d_index(origin_.m, origin_.n)) {}
+        d_(static_cast<char*>(params.d) + size_of(kOut) * epilogue_.d_index(origin_.m, origin_.n)),
+        up_first_(params.up_first) {
+    // Read only after the last product, it would miss the constant cache.
+    if constexpr (kLaunch.separate_halves) asm volatile("" : "+r"(up_first_));
+  }
 
   // Does the address arithmetic now, while the operands are on their way, and not after the last product.
   __device__ __forceinline__ void prepare() {
@@ -153,7 +157,7 @@ class Destination {
       return epilogue_.combine(sum, up, terms.lines[i], terms.c[i]);
     };
     if constexpr (kGated) {
-      if (kLaunch.separate_halves && epilogue_.params.up_first) sums = {sums.z, sums.w, sums.x, sums.y};
+      if (kLaunch.separate_halves && up_first_) sums = {sums.z, sums.w, sums.x, sums.y};
       return make_float4(value(0, sums.x, sums.z), value(1, sums.y, sums.w), 0, 0);
     } else {
       return make_float4(value(0, sums.x, 0), value(1, sums.y, 0), value(2, sums.z, 0), value(3, sums.w, 0));
@@ -186,6 +190,7 @@ class Destination {
   Place room_;  // What is left of D from the origin on.
   i64 ldd_;
   char* d_;
+  int up_first_;
 };
 
 }  // namespace tilehound::hopper
