@@ -9,7 +9,7 @@
 #include <vector>
 
 #include "arguments.hpp"
-#include "tensors.hpp"
+#include "route.hpp"
 #include "tilehound/tilehound.hpp"
 
 namespace tilehound::python {
@@ -29,15 +29,26 @@ class NativePlan {
 
   const tilehound_choice& choice() const { return plan_.choice(); }
 
-  // The results follow the inputs, and the scratch memory follows them.
-  void run(const Tensors& reader, const nb::tuple& tensors, uintptr_t stream) const {
+  // Places count through the inputs, and then what was made for the call, the scratch memory last.
+  std::optional<const char*> run(const Route& route, const nb::tuple& inputs, const nb::list& made,
+                                 uintptr_t stream) const {
+    const auto address = [&](size_t place) {
+      return route.tensors().address(place < inputs.size() ? nb::handle(inputs[place])
+                                                           : nb::handle(made[place - inputs.size()]));
+    };
     std::array<const void*, 32> operands{};
     for (size_t i = 0; i < places_.size(); ++i) {
-      if (places_[i] != kUnused) operands.at(i) = reader.address(tensors[places_[i]]);
+      if (places_[i] != kUnused) operands.at(i) = address(places_[i]);
     }
-    void* scratch = choice().scratch_bytes > 0 ? reader.address(tensors[tensors.size() - 1]) : nullptr;
+    void* scratch = choice().scratch_bytes > 0 ? address(inputs.size() + made.size() - 1) : nullptr;
     const nb::gil_scoped_release unlocked;  // A launch waits when the stream's queue is full.
-    plan_.run(operands.data(), scratch, reinterpret_cast<void*>(stream));
+    try {
+      plan_.run(operands.data(), scratch, reinterpret_cast<void*>(stream));
+    } catch (const Failure& failure) {
+      if (failure.status() != TILEHOUND_UNSUPPORTED) throw;
+      return "operands";
+    }
+    return std::nullopt;
   }
 
  private:
@@ -141,10 +152,10 @@ NB_MODULE(_native, module) {
   module.def("check", [](const char* operation, const nb::dict& fields) {
     require(tilehound_check(operation, arguments_of(operation, fields).get()));
   });
-  nb::class_<Tensors>(module, "Tensors")
-      .def(nb::init<nb::handle, nb::handle>())
-      .def("layout", &Tensors::layout)
-      .def("any_requires_grad", &Tensors::any_requires_grad);
+  nb::class_<Route>(module, "Route")
+      .def(nb::init<const nb::object&>())
+      .def("is_watched", &Route::is_watched)
+      .def("launch", &Route::launch);
   nb::class_<NativePlan>(module, "Plan")
       .def("run", &NativePlan::run)
       .def_prop_ro("scratch_bytes", [](const NativePlan& plan) { return plan.choice().scratch_bytes; })

@@ -26,18 +26,23 @@ class Tensors {
   // All that a plan depends on: types, devices, sizes, strides and alignments. None if the dispatcher has
   // work to do on one of them.
   nb::object layout(const nb::tuple& tensors) const {
-    std::string key;
-    key.reserve(512);
+    thread_local std::string key;  // Kept for its capacity.
+    key.clear();
     const auto add = [&](const auto* values, size_t count) {
       key.append(reinterpret_cast<const char*>(values), count * sizeof *values);
     };
-    for (const nb::handle tensor : tensors) {
-      nb::dlpack::dltensor view{.ndim = -1};
-      if (!tensor.is_none() && !read_plain(tensor, view)) return nb::none();
-      const int32_t head[] = {view.ndim, view.device.device_type, view.device.device_id,
-                              std::bit_cast<int32_t>(view.dtype), std::countr_zero(address_of(view) | 16)};
+    for (size_t i = 0, count = tensors.size(); i < count; ++i) {
+      const nb::handle tensor = tensors[i];
+      nb::dlpack::dltensor view;
+      if (tensor.is_none()) {
+        key += '-';
+        continue;
+      }
+      if (!read_plain(tensor, view)) return nb::none();
+      const int16_t head[] = {int16_t(std::countr_zero(address_of(view) | 16)), int16_t(view.ndim),
+                              int16_t(view.device.device_type), int16_t(view.device.device_id),
+                              int16_t(view.dtype.code << 8 | view.dtype.bits)};
       add(head, std::size(head));
-      if (view.ndim <= 0) continue;
       add(view.shape, view.ndim);
       add(view.strides, view.ndim);
     }
@@ -45,7 +50,8 @@ class Tensors {
   }
 
   bool any_requires_grad(const nb::tuple& tensors) const {
-    for (const nb::handle tensor : tensors) {
+    for (size_t i = 0, count = tensors.size(); i < count; ++i) {
+      const nb::handle tensor = tensors[i];
       if (!tensor.is_none() && tensor.attr(requires_grad_).is(Py_True)) return true;
     }
     return false;

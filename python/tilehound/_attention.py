@@ -1,18 +1,20 @@
 """PyTorch's and FlashAttention's rules for shapes and masks, around tilehound::attention."""
 
 import math
+from typing import Any
 
 from torch import Tensor
 from torch.compiler import is_compiling
 from torch.nn import functional
 
-from ._attention_operator import Attention, attend
+from ._attention_operator import Attention, attend, read_attention
 from ._dispatch import autocast, count_fallback, dtype_of, is_ordinary
+from ._launch import Call, launch, on_one_device
 
 
 def _fits_operator(q: Tensor, k: Tensor, v: Tensor, enable_gqa: bool) -> bool:
     """PyTorch also broadcasts in ways that no model uses, and has its own errors for malformed calls."""
-    if not dtype_of(q) == dtype_of(k) == dtype_of(v) or not q.device == k.device == v.device:
+    if not dtype_of(q) == dtype_of(k) == dtype_of(v) or not on_one_device(q, k, v):
         return False
     if not q.dim() == k.dim() == v.dim() >= 2 or k.shape[:-1] != v.shape[:-1] or q.shape[-1] != k.shape[-1]:
         return False
@@ -29,6 +31,19 @@ def _as_batch(tensor: Tensor, batch: tuple[int, ...]) -> Tensor:
         return tensor
     inner = tensor.shape[-3:] if tensor.dim() > 2 else (1, *tensor.shape)
     return tensor.expand(*batch, *inner).reshape(math.prod(batch), *inner)
+
+
+def _by_token(q: Tensor) -> bool:
+    """As in PyTorch, the result lies as the queries do, so that a model's transpose back is free."""
+    return bool(q.dim() == 4 and q.stride(1) < q.stride(2))
+
+
+def _read_batches(options: tuple[Any, ...], tensors: Any) -> Call | str | None:
+    """A Reader, for calls that need nothing done to their arguments."""
+    (scale, causal, enable_gqa), (q, k, v) = options, tensors[:3]
+    if q.dim() != 4 or not _fits_operator(q, k, v, enable_gqa) or not 0 <= (scale or 0) < math.inf:
+        return "shape"
+    return read_attention((scale, causal, False, 0, _by_token(q)), tensors)
 
 
 def scaled_dot_product_attention(
@@ -48,6 +63,10 @@ def scaled_dot_product_attention(
     """
     q, k, v = query, key, value
     reason = "mask" if attn_mask is not None or dropout_p != 0 else None
+    if reason is None:
+        result = launch(_read_batches, (scale, bool(is_causal), enable_gqa), (q, k, v, None, None))
+        if type(result) is Tensor:
+            return result
     reason = reason or ("tensor" if not is_ordinary(q, k, v) else None)
     if reason is not None or not _fits_operator(q, k, v, enable_gqa):
         count_fallback(reason or "shape")
@@ -55,9 +74,7 @@ def scaled_dot_product_attention(
             q, k, v, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
         )
     queries, keys, values = (_as_batch(autocast(each), q.shape[:-3]) for each in (q, k, v))
-    # As in PyTorch, the result lies as the queries do, so that a model's transpose back is free.
-    by_token = bool(q.dim() == 4 and q.stride(1) < q.stride(2))
-    result = attend(Attention(queries, keys, values, scale, bool(is_causal), False, 0, by_token))
+    result = attend(Attention(queries, keys, values, scale, bool(is_causal), False, 0, _by_token(q)))
     return result if q.dim() == 4 else result.view(*q.shape[:-1], v.shape[-1])
 
 

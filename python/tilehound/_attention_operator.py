@@ -90,7 +90,7 @@ def _allocate(call: Attention, device: torch.device | str) -> Tensor:
     return q.new_empty((batch, heads, queries, v.shape[3]), device=device)
 
 
-def _read(options: tuple[Any, ...], tensors: Any) -> Call | str | None:
+def read_attention(options: tuple[Any, ...], tensors: Any) -> Call | str | None:
     """A Reader, for an Attention's five tensors and the rest of it."""
     q, k, v, query_starts, key_starts = tensors
     scale, causal, bottom_right, window, by_token, *longest = options
@@ -116,7 +116,7 @@ def _read(options: tuple[Any, ...], tensors: Any) -> Call | str | None:
         for name, total, hint in zip(("queries", "keys"), (queries, keys), longest, strict=True):
             fields[f"total_{name}"] = total
             fields[name] = min(hint, total) or -(-total // max(sequences, 1))
-    return Call("attention", fields, places, Output(tuple(o.shape), o.stride(), o.dtype))
+    return Call("attention", fields, places, (Output(tuple(o.shape), o.stride(), o.dtype),))
 
 
 def _launch(call: Attention, eager: bool) -> Tensor | str | None:
@@ -127,7 +127,10 @@ def _launch(call: Attention, eager: bool) -> Tensor | str | None:
         if not math.isfinite(scale):
             raise ValueError(f"the scale is {scale}; expected a finite number")
         q, scale = -q, -scale
-    return launch(_read, (scale, *call[4:8], *call[10:]), (q, *call[1:3], *call[8:10]), eager)
+    result: Tensor | str | None = launch(
+        read_attention, (scale, *call[4:8], *call[10:]), (q, *call[1:3], *call[8:10]), eager
+    )
+    return result
 
 
 def visible(distance: Tensor, causal: bool, window: int) -> Tensor:

@@ -5,26 +5,20 @@ directly, since PyTorch's dispatcher costs a Python operator several launches' t
 would act on sends a call through its operator, which comes here too.
 """
 
+import sys
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
-from torch import Tensor, is_grad_enabled
-from torch._C import (
-    _are_functorch_transforms_active,
-    _is_any_autocast_enabled,
-    _is_torch_function_mode_enabled,
-    _is_tracing,
-    _len_torch_dispatch_stack,
-)
-from torch.autograd import forward_ad
+from torch import Tensor
 from torch.compiler import is_dynamo_compiling
+from torch.nn import Parameter
 
 from . import _cuda, _gpus, _native
 from ._gpus import plans
 
-PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+PLAIN_TYPES = (Tensor, Parameter)
 DTYPES = {
     torch.float16: _native.F16,
     torch.bfloat16: _native.BF16,
@@ -39,7 +33,17 @@ SETTINGS: dict[torch.dtype, Callable[[], Any]] = {
     torch.float32: partial(torch._C._get_fp32_precision_getter, "cuda", "matmul"),
 }
 _MAX_PLANS = 8192  # About 10 MB. With more, all are forgotten, and made again as needed.
-_TENSORS = _native.Tensors(*PLAIN_TYPES)
+
+# What ../route.hpp asks at each call. The tensors of a torch.func transform have no memory, and so no plan.
+WATCHERS = (
+    torch._C._is_torch_function_mode_enabled,
+    torch._C._len_torch_dispatch_stack,
+    torch._C._is_tracing,
+)
+forward_ad = torch.autograd.forward_ad
+is_grad_enabled = torch.is_grad_enabled
+is_autocast_enabled = torch._C._is_any_autocast_enabled
+_ROUTE = _native.Route(sys.modules[__name__])
 
 Tensors: TypeAlias = tuple[Tensor | None, ...]
 
@@ -55,8 +59,8 @@ class Call(NamedTuple):
 
     operation: str
     fields: dict[str, object]  # Of its struct, but for the pointers.
-    places: dict[str, int]  # Of each operand, among the tensors and then the output.
-    output: Output | None  # None if it is one of the tensors.
+    places: dict[str, int]  # Of each operand, among the tensors and then the outputs.
+    outputs: tuple[Output, ...]  # Without any, the result is the last of the tensors.
     tuned_only: bool = False
 
 
@@ -67,22 +71,19 @@ Reader: TypeAlias = Callable[[Any, Tensors], Call | str | None]
 
 
 class _Plan(NamedTuple):
-    native: _native.Plan
+    run: Callable[..., str | None]
     ordinal: int
-    output: Output | None
-    scratch: Output | None
+    made: tuple[Output, ...]  # The outputs, and then any scratch memory.
+    outputs: int
 
 
 def is_watched() -> bool:
     """Whether a compiler, tracer, mode or transform must see the operators that run."""
-    return bool(
-        is_dynamo_compiling()
-        or _is_torch_function_mode_enabled()
-        or _len_torch_dispatch_stack()
-        or _is_tracing()
-        or _are_functorch_transforms_active()
-        or forward_ad._current_level >= 0
-    )
+    return is_dynamo_compiling() or _ROUTE.is_watched() or torch._C._are_functorch_transforms_active()
+
+
+def is_cast(dtype: torch.dtype) -> bool:
+    return dtype in SETTINGS and dtype != torch.get_autocast_dtype(_cuda.DEVICE_TYPE)
 
 
 def on_one_device(*tensors: Tensor) -> bool:
@@ -95,7 +96,7 @@ def _with_addresses(call: Call, tensors: Sequence[Tensor | None]) -> dict[str, o
     """A tensor that is yet to be allocated gets one that is aligned, and its own."""
     addresses = [
         (place + 1) << 20 if each is None or each.is_meta else each.data_ptr()
-        for place, each in enumerate((*tensors, None))
+        for place, each in enumerate((*tensors, *[None] * len(call.outputs)))
     ]
     return call.fields | {name: addresses[place] for name, place in call.places.items()}
 
@@ -130,8 +131,8 @@ def plan(read: Reader, options: object, tensors: Tensors, ordinal: int) -> _Plan
     native = _gpus.plan(ordinal, call.operation, _with_addresses(call, tensors), call.places, call.tuned_only)
     if isinstance(native, str):
         return native
-    scratch = Output((native.scratch_bytes,), (1,), torch.uint8) if native.scratch_bytes else None
-    return _Plan(native, ordinal, call.output, scratch)
+    scratch = [Output((native.scratch_bytes,), (1,), torch.uint8)] if native.scratch_bytes else []
+    return _Plan(partial(native.run, _ROUTE), ordinal, (*call.outputs, *scratch), len(call.outputs))
 
 
 def remember(key: tuple[object, ...], found: object) -> None:
@@ -140,69 +141,32 @@ def remember(key: tuple[object, ...], found: object) -> None:
     plans[key] = found
 
 
-def launch(read: Reader, options: object, tensors: Any, eager: bool = True) -> Tensor | str | None:
-    """The result, or the reason to leave the call to PyTorch, which is not yet counted.
-
-    If `eager`, None for a call that must go through its operator. `options` are hashable. It is one function
-    because every further Python call adds to the host time of each launch.
-    """
-    if eager and is_dynamo_compiling():
-        return None
-    layout = _TENSORS.layout(tensors)
-    if layout is None:
-        return (
-            None if eager else "shape"
-        )  # An operator sees only plain tensors, but an empty one has no memory.
-    first = tensors[0]
-    dtype = first.dtype
-    if eager and (
-        is_watched()
-        or (
-            _is_any_autocast_enabled()
-            and dtype in SETTINGS
-            and dtype != torch.get_autocast_dtype(_cuda.DEVICE_TYPE)
-        )
-    ):
-        return None
-
-    learns = eager and is_grad_enabled() and _TENSORS.any_requires_grad(tensors)
-    key = (read, options, layout, SETTINGS.get(dtype, tuple)())
-    found = plans.get(key)
-    if found is None:
-        if learns and not getattr(options, "tuned_only", False):
-            return None  # Planning might compile a kernel that the operator has no use for.
-        try:
-            on_gpu = first.device.type == _cuda.DEVICE_TYPE
-            found = plan(read, options, tensors, first.get_device()) if on_gpu else "device"
-        except ValueError:
-            if eager:
-                return None
-            raise
-        remember(key, found)
-    if type(found) is str:
-        return found
-    if learns:
-        return None
-    if type(found) is list:
-        dense = (
-            each.new_empty(each.shape).copy_(each) if at in found else each for at, each in enumerate(tensors)
-        )
-        return launch(read, options, tuple(dense), eager)
-
-    native, ordinal, output, scratch = found
-    empty = _cuda.empty if ordinal == _cuda.current_device() else partial(_empty_beside, first)
-    result: Tensor = empty(*output) if output else tensors[-1]
-    # Freeing the scratch memory at once is safe: the allocator reuses it only for later work on this stream.
+def plan_once(key: tuple[Any, ...], tensors: Any, eager: bool, learns: bool) -> object:
+    """None if the call must go through its operator."""
+    read, options = key[:2]
+    if learns and not getattr(options, "tuned_only", False):
+        return None  # Planning might compile a kernel that the operator has no use for.
     try:
-        native.run(_TENSORS, (*tensors, result, scratch and empty(*scratch)), _cuda.current_stream(ordinal))
-    except _native.Refusal:
-        if _gpus.constraints().batch_invariant:
-            raise
-        return "no_kernel"
-    return result
+        on_gpu = tensors[0].device.type == _cuda.DEVICE_TYPE
+        found = plan(read, options, tensors, tensors[0].get_device()) if on_gpu else "device"
+    except ValueError:
+        if eager:
+            return None
+        raise
+    remember(key, found)
+    return found
 
 
-def _empty_beside(
-    other: Tensor, shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype
-) -> Tensor:
-    return other.new_empty_strided(shape, strides, dtype=dtype)
+def with_copies(tensors: Any, places: list[int]) -> Tensors:
+    # Unlike contiguous(), this also sets the strides of sizes of 1, and moves a misplaced tensor.
+    return tuple(
+        each.new_empty(each.shape).copy_(each) if at in places else each for at, each in enumerate(tensors)
+    )
+
+
+def launch(read: Reader, options: object, tensors: Tensors, eager: bool = True) -> Any:
+    """The result, a list of several, or the reason to leave the call to PyTorch, which is not yet counted.
+
+    If `eager`, None for a call that must go through its operator. `options` are hashable.
+    """
+    return None if eager and is_dynamo_compiling() else _ROUTE.launch(read, options, tensors, eager)

@@ -1,6 +1,8 @@
 """The C API. Its documentation is in tilehound.h, whose constants these are."""
 
 from collections.abc import Mapping
+from types import ModuleType
+from typing import Any
 
 from torch import Tensor
 
@@ -36,11 +38,12 @@ class Unsupported(Refusal):
 def check(operation: str, fields: Mapping[str, object]) -> None:
     """Raises as a plan for these fields of the operation's struct would, but needs no GPU."""
 
-class Tensors:
-    def __init__(self, plain: type, parameter: type) -> None: ...
-    def layout(self, tensors: tuple[Tensor | None, ...]) -> bytes | None:
-        """All that a plan depends on. None if the dispatcher has work to do on one of them."""
-    def any_requires_grad(self, tensors: tuple[Tensor | None, ...]) -> bool: ...
+class Route:
+    def __init__(self, rules: ModuleType) -> None: ...
+    def is_watched(self) -> bool: ...
+    def launch(
+        self, read: object, options: object, tensors: tuple[Tensor | None, ...], eager: bool
+    ) -> Any: ...
 
 class Plan:
     @property
@@ -48,8 +51,10 @@ class Plan:
     @property
     def miss(self) -> int:
         """Why it has no kernel; 0 if it has one."""
-    def run(self, reader: Tensors, tensors: tuple[Tensor | None, ...], stream: int) -> None:
-        """The last of the tensors is the scratch memory, if it needs any."""
+    def run(
+        self, route: Route, inputs: tuple[Tensor | None, ...], made: list[Tensor], stream: int
+    ) -> str | None:
+        """`made` are its outputs and its scratch memory. Returns the reason if it refuses their addresses."""
 
 class Gpu:
     def plan(

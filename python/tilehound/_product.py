@@ -240,8 +240,8 @@ def read_product(options: tuple[object, ...], tensors: Tensors) -> Call | str | 
             fields[f"b_scales.{name}_stride"] = stride
 
     places = {name: place for place, name in enumerate(_NAMES) if operands[place] is not None}
-    output = None
+    outputs: tuple[Output, ...] = ()
     if operands.out is None:
         places["d"] = len(tensors)
-        output = Output(shape, torch.empty(shape, device="meta").stride(), out_dtype)
-    return Call("gemm", fields, places, output, recipe.tuned_only and not whole_k)
+        outputs = (Output(shape, torch.empty(shape, device="meta").stride(), out_dtype),)
+    return Call("gemm", fields, places, outputs, recipe.tuned_only and not whole_k)

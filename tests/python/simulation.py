@@ -106,11 +106,12 @@ class SimulatedPlan:
         elif tuned_only and 0 < speedup * 1.01 < 1:
             self.miss = _native.MISS_SLOWER
 
-    def run(self, reader, tensors, stream):
+    def run(self, route, inputs, made, stream):
+        tensors = (*inputs, *made)
         assert not self.miss
         addresses = {name: tensors[place].data_ptr() for name, place in self.places.items()}
         assert all(address % math.gcd(self.fields[name], 16) == 0 for name, address in addresses.items())
-        assert (0 if tensors[-1] is None else tensors[-1].nbytes) == self.scratch_bytes
+        assert not self.scratch_bytes or made[-1].nbytes == self.scratch_bytes
         call = self.fields | addresses
         _native.check(self.operation, call)
         with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():

@@ -54,15 +54,15 @@ def test_changing_constraints_takes_no_memory(cuda):
 
 
 @pytest.mark.parametrize("patched", [False, True])
-def test_a_program_that_forbids_split_k_gets_rows_that_do_not_depend_on_the_batch(
-    device, monkeypatch, request, patched
-):
+def test_a_program_that_forbids_split_k_gets_rows_that_do_not_depend_on_the_batch(device, request, patched):
     m, n, k = (2048, 2112, 7168) if device == "cuda" else (32, 8, 16)
     layer = torch.nn.Linear(k, n, False, device, torch.bfloat16).requires_grad_(False)
     run = tilehound.patch(layer) if patched else lambda x: tilehound.linear(x, layer.weight)
     x = torch.randn(m, k, device=device, dtype=torch.bfloat16)
     run(x[:16])  # Its plan must not outlive the setting.
-    monkeypatch.setattr(torch.backends.cuda.matmul, "allow_bf16_reduced_precision_reduction", (False, False))
+    settings, name = torch.backends.cuda.matmul, "allow_bf16_reduced_precision_reduction"
+    request.addfinalizer(lambda: setattr(settings, name, True))
+    setattr(settings, name, (False, False))
     with counting(own=2):
         assert torch.equal(run(x[:16]), run(x)[:16])
     if device == "cpu":
