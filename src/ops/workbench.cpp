@@ -34,7 +34,8 @@ jit::Program check_program(const std::string& path, const gpu::Device& device) {
   return {formatted("#include \"{}\"\n", path), jit::collect_headers(path), gpu::architecture(device)};
 }
 
-Workbench::Workbench(int ordinal) : device_(gpu::query_device(ordinal)), context_(ordinal) {
+Workbench::Workbench(int ordinal, std::optional<Loan> loan)
+    : device_(gpu::query_device(ordinal)), context_(ordinal), loan_(std::move(loan)) {
   context_.make_current();
   stream_ = gpu::make_stream();
   workspace_ = gpu::allocate(kWorkspaceBytes + 2 * kGuardBytes);
@@ -63,7 +64,7 @@ void Workbench::synchronize() const {
 
 std::byte* Workbench::arena(double bytes) {
   const double needed = bytes + kArenaAlignment;
-  if (needed > static_cast<double>(arena_bytes_)) {
+  if (!loan_ && needed > static_cast<double>(arena_bytes_)) {
     size_t free = 0;
     size_t total = 0;
     gpu::check(gpu::driver().cuMemGetInfo(&free, &total), "asking for free GPU memory");
@@ -82,7 +83,8 @@ std::byte* Workbench::arena(double bytes) {
     arena_ = gpu::allocate(size);
     arena_bytes_ = size;
   }
-  return arena_.get() + -gpu::address(arena_.get()) % kArenaAlignment;
+  std::byte* memory = loan_ ? loan_->arena(needed) : arena_.get();
+  return memory + -gpu::address(memory) % kArenaAlignment;
 }
 
 CUfunction Workbench::check_kernel(const std::string& path, const char* name) {

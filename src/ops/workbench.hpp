@@ -24,13 +24,20 @@ constexpr size_t kGuardBytes = 4096;
 // The program that consists of one file under kernels/check/.
 jit::Program check_program(const std::string& path, const gpu::Device& device);
 
+// What a framework in this process lends to a workbench, so that its own code can work on the operands.
+struct Loan {
+  CUstream stream = nullptr;
+  // At least `bytes` of memory. It is the same as last time, unless that is too small.
+  std::function<std::byte*(double bytes)> arena;
+};
+
 // Makes the GPU's context current. All work goes on stream(), and only the members that say so wait for it.
 class Workbench {
  public:
-  explicit Workbench(int ordinal);
+  explicit Workbench(int ordinal, std::optional<Loan> loan = std::nullopt);
 
   const gpu::Device& device() const { return device_; }
-  CUstream stream() const { return stream_.get(); }
+  CUstream stream() const { return loan_ ? loan_->stream : stream_.get(); }
   void synchronize() const;
 
   // Memory for operands, aligned to 1,024 bytes. It only grows; when it does, it moves and its content is
@@ -84,6 +91,7 @@ class Workbench {
 
   gpu::Device device_;
   gpu::Context context_;
+  std::optional<Loan> loan_;
   gpu::Stream stream_;
   gpu::Memory arena_;
   size_t arena_bytes_ = 0;
