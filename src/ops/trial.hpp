@@ -3,6 +3,7 @@
 
 #include <functional>
 #include <string>
+#include <tuple>
 #include <vector>
 
 #include "jit/program.hpp"
@@ -63,6 +64,22 @@ class Trial {
 
   // What the kernel got wrong; empty if it passed.
   virtual std::string check(Check check, const jit::Cubin& kernel) = 0;
+};
+
+// An operand's address, sizes and strides, the last in elements of the problem's type.
+using TensorView = std::tuple<uint64_t, std::vector<int64_t>, std::vector<int64_t>>;
+// The inputs as PyTorch's function for the operation takes them, and then the output.
+using TensorViews = std::vector<TensorView>;
+using TensorCall = std::function<void(const TensorViews&)>;  // Enqueues one call on the workbench's stream.
+
+// Also examines a framework's function, which takes only tensors: no scale, beta, formula, groups or lengths.
+class TensorTrial : public Trial {
+ public:
+  virtual TensorViews tensors(int set) const = 0;
+
+  using Trial::check;
+  // Passes without a call if the check needs more than tensors.
+  virtual std::string check(Check check, const TensorCall& call) = 0;
 };
 
 }  // namespace tilehound

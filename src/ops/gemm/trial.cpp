@@ -15,7 +15,22 @@ namespace {
 
 static_assert(kMaxScratchBytes <= kWorkspaceBytes);
 
-class GemmTrial final : public Trial {
+TensorViews tensors_of(const GemmKind& kind, const GemmParams& call) {
+  const auto matrix = [&](const void* data, int rows, int columns, bool row_major, i64 leading, i64 stride) {
+    const i64 down = row_major ? leading : 1;
+    const i64 across = row_major ? 1 : leading;
+    return call.batch == 1
+               ? TensorView{gpu::address(data), {rows, columns}, {down, across}}
+               : TensorView{gpu::address(data), {call.batch, rows, columns}, {stride, down, across}};
+  };
+  TensorViews tensors = {matrix(call.a, call.m, call.k, kind.a_k_major, call.lda, call.stride_a),
+                         matrix(call.b, call.k, call.n, !kind.b_k_major, call.ldb, call.stride_b)};
+  if (kind.bias) tensors.push_back({gpu::address(call.bias), {call.n}, {1}});
+  tensors.push_back(matrix(call.d, call.m, call.n, true, call.ldd, call.stride_d));
+  return tensors;
+}
+
+class GemmTrial final : public TensorTrial {
  public:
   GemmTrial(const Shape& shape, Workbench& workbench)
       : shape_(shape), workbench_(workbench), checker_(shape, workbench), first_set_(checker_.reserve(1)) {}
@@ -76,6 +91,13 @@ class GemmTrial final : public Trial {
     };
     return checker_.run(
         check, {enqueue, kernel.scratch_bytes(params(0)), kernel.description().separate_halves != 0});
+  }
+
+  TensorViews tensors(int set) const override { return tensors_of(shape_.kind, params(set)); }
+
+  std::string check(Check check, const TensorCall& call) override {
+    const auto enqueue = [&](const GemmParams& gemm) { call(tensors_of(shape_.kind, gemm)); };
+    return checker_.run(check, {.enqueue = enqueue, .takes_alpha = false});
   }
 
  private:

@@ -97,14 +97,15 @@ std::string Checker::run(Check check, const Examinee& examinee) {
   std::byte* set = reserve(1);
   switch (check) {
     case Check::kExact:
-      return check_integers(/*spikes=*/false, set + kAddressStep, exact_gemm(set + kAddressStep), examinee);
+      return check_integers(/*spikes=*/false, set + kAddressStep, exact_gemm(set + kAddressStep, examinee),
+                            examinee);
     case Check::kRandom:
       return check_random(set + 2 * kAddressStep, examinee);
     case Check::kCancellation:
       // A single product has nothing to cancel against, and fast accumulation does not promise to.
       if (shape_.k < (is_fp8(shape_.kind.in) ? 3 * kScaleBlock : 2) || shape_.kind.fast_sums) return "";
-      return check_integers(/*spikes=*/true, set + 3 * kAddressStep, exact_gemm(set + 3 * kAddressStep),
-                            examinee);
+      return check_integers(/*spikes=*/true, set + 3 * kAddressStep,
+                            exact_gemm(set + 3 * kAddressStep, examinee), examinee);
     case Check::kExtremes:
       return shape_.kind.formula.empty() ? "" : check_extremes(set + 4 * kAddressStep, examinee);
     case Check::kNewValues:
@@ -117,7 +118,7 @@ std::string Checker::run(Check check, const Examinee& examinee) {
 
 // Sums that reach far into an activation's tails, and a gated pair's halves in the other order.
 std::string Checker::check_extremes(std::byte* set, const Examinee& examinee) {
-  check::DenseGemm gemm = exact_gemm(set);
+  check::DenseGemm gemm = exact_gemm(set, examinee);
   gemm.alpha *= 4;
   gemm.halves_exchanged = examinee.separate_halves;
   const auto enqueue = [&](GemmParams call) {
@@ -150,7 +151,8 @@ std::string Checker::check_random(std::byte* set, const Examinee& examinee) {
   // Alpha and beta use every bit of a float. Alpha shrinks where the sums would leave fp16's range, or the
   // part of an activation that is curved.
   const double spread = shape_.kind.formula.empty() ? 4096 : 4;
-  const double alpha = -0.7 * std::min(1.0, spread / std::sqrt(static_cast<double>(shape_.k)));
+  const double alpha =
+      examinee.takes_alpha ? -0.7 * std::min(1.0, spread / std::sqrt(static_cast<double>(shape_.k))) : 1;
   const check::DenseGemm gemm = new_gemm(set, static_cast<float>(alpha), 1.3F);
   check::Findings* findings = workbench_.clear_findings();
   poison(set, examinee);
@@ -175,14 +177,14 @@ std::string Checker::check_random(std::byte* set, const Examinee& examinee) {
 
 std::string Checker::check_new_values(std::byte* set, const Examinee& examinee) {
   // The first call gives the kernel something to remember, and the second is checked.
-  const check::DenseGemm gemm = exact_gemm(set);
+  const check::DenseGemm gemm = exact_gemm(set, examinee);
   write_integers(gemm, new_integers(/*spikes=*/false));
   examinee.enqueue(gemm);
-  return check_integers(/*spikes=*/false, set, exact_gemm(set), examinee);
+  return check_integers(/*spikes=*/false, set, exact_gemm(set, examinee), examinee);
 }
 
 std::string Checker::check_late_writer(std::byte* set, const Examinee& examinee) {
-  const check::DenseGemm gemm = exact_gemm(set);
+  const check::DenseGemm gemm = exact_gemm(set, examinee);
   const check::IntegerInputs inputs = new_integers(/*spikes=*/false);
   check::Findings* findings = workbench_.clear_findings();
   poison(set, examinee);
@@ -206,10 +208,10 @@ check::DenseGemm Checker::new_gemm(std::byte* set, float alpha, float beta) {
   return gemm;
 }
 
-check::DenseGemm Checker::exact_gemm(std::byte* set) {
+check::DenseGemm Checker::exact_gemm(std::byte* set, const Examinee& examinee) {
   // A formula may multiply two sums, or saturate.
-  return new_gemm(set, shape_.kind.formula.empty() ? exact_alpha(shape_.k) : exact_alpha(shape_.k, 100),
-                  -2.0F);
+  const float alpha = shape_.kind.formula.empty() ? exact_alpha(shape_.k) : exact_alpha(shape_.k, 100);
+  return new_gemm(set, examinee.takes_alpha ? alpha : 1, -2.0F);
 }
 
 check::IntegerInputs Checker::new_integers(bool spikes) {

@@ -24,6 +24,7 @@ struct Examinee {
   std::function<void(const GemmParams&)> enqueue;  // On the workbench's stream.
   size_t scratch_bytes = 0;
   bool separate_halves = false;  // As in GemmLaunch.
+  bool takes_alpha = true;       // Otherwise alpha is 1.
 };
 
 class Checker {
@@ -47,7 +48,7 @@ class Checker {
   std::string check_late_writer(std::byte* set, const Examinee& examinee);
 
   check::DenseGemm new_gemm(std::byte* set, float alpha, float beta);
-  check::DenseGemm exact_gemm(std::byte* set);
+  check::DenseGemm exact_gemm(std::byte* set, const Examinee& examinee);
   check::IntegerInputs new_integers(bool spikes);
   void write_integers(const check::DenseGemm& gemm, const check::IntegerInputs& inputs);
   void compare_exactly(const check::DenseGemm& gemm, const check::IntegerInputs& inputs,
