@@ -51,7 +51,7 @@ void if_available(const std::function<void()>& attempt) {
   }
 }
 
-class AttentionTrial final : public Trial {
+class AttentionTrial final : public TensorTrial {
  public:
   AttentionTrial(const Shape& shape, Workbench& workbench)
       : shape_(shape), workbench_(workbench), checker_(shape, workbench) {}
@@ -104,7 +104,27 @@ class AttentionTrial final : public Trial {
     return checker_.run(check, workbench_.loaded<Kernel>(cubin));
   }
 
+  TensorViews tensors(int set) const override { return tensors_of(checker_.timed_call(set)); }
+
+  std::string check(Check check, const TensorCall& call) override {
+    // The other checks need a scale of their own.
+    if (check != Check::kRandom && check != Check::kNewValues) return "";
+    return checker_.run_plain(check, [&](const AttentionParams& params) { call(tensors_of(params)); });
+  }
+
  private:
+  TensorViews tensors_of(const AttentionParams& call) const {
+    const auto view = [&](const void* data, int heads, int tokens, const HeadStrides& strides) {
+      return TensorView{gpu::address(data),
+                        {call.batch, heads, tokens, shape_.kind.head_size},
+                        {strides.batch, strides.head, strides.token, 1}};
+    };
+    return {view(call.q, call.heads, call.queries, call.q_strides),
+            view(call.k, call.kv_heads, call.keys, call.k_strides),
+            view(call.v, call.kv_heads, call.keys, call.v_strides),
+            view(call.o, call.heads, call.queries, call.o_strides)};
+  }
+
   Shape shape_;
   Workbench& workbench_;
   Checker checker_;

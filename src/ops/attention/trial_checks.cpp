@@ -41,6 +41,14 @@ std::string place_of(i64 offset, const HeadStrides& strides, bool variable_lengt
   return formatted("{}element {}", place, offset);
 }
 
+// What the checks need of a Kernel, for a framework's function.
+struct PlainCall {
+  std::function<void(const AttentionParams&)> enqueue;
+
+  void launch(const AttentionParams& call, CUstream /*stream*/) const { enqueue(call); }
+  size_t scratch_bytes(const AttentionParams& /*call*/) const { return 0; }
+};
+
 }  // namespace
 
 Checker::Checker(const Shape& shape, Workbench& workbench)
@@ -152,6 +160,14 @@ std::string Checker::run(Check check, const Kernel& kernel) {
   return check_edges(first_set_, edge_case(first_set_), kernel);
 }
 
+std::string Checker::run_plain(Check check, const std::function<void(const AttentionParams&)>& enqueue) {
+  reserve(1);
+  std::byte* set = first_set_ + (check == Check::kNewValues ? 0 : kCheckOffset);
+  check::AttentionCase test = new_case(set);
+  test.call.lse = nullptr;
+  return check_random(set, test, PlainCall{enqueue});
+}
+
 check::AttentionCase Checker::edge_case(std::byte* set) {
   check::AttentionCase test = new_case(set);
   test.call.scale = check::kEdgeScale;
@@ -192,7 +208,8 @@ std::string Checker::check_late_writer(const Kernel& kernel) {
   return compare_edges(test, findings);
 }
 
-std::string Checker::check_random(std::byte* set, const check::AttentionCase& test, const Kernel& kernel) {
+template <class Examinee>
+std::string Checker::check_random(std::byte* set, const check::AttentionCase& test, const Examinee& kernel) {
   check::Findings* findings = workbench_.clear_findings();
   poison(set, kernel.scratch_bytes(test.call));
   fill_normal(set, 1);
@@ -200,11 +217,14 @@ std::string Checker::check_random(std::byte* set, const check::AttentionCase& te
   call_watched(set, test.call, kernel, findings);
 
   // Rows are sampled, so that the reference takes milliseconds. The check of edges sees every row.
+  // A plain call does not get that check, so all of its rows are compared here.
   constexpr int64_t kPairs = 1 << 23;
   constexpr int64_t kLeastRows = 256;
   constexpr int64_t kMostRows = 1 << 16;
   const int64_t rows = shape_.batch * shape_.heads * shape_.queries;
-  const int64_t stride = ceil_div(rows, std::clamp(kPairs / shape_.keys, kLeastRows, kMostRows));
+  const int64_t stride = std::is_same_v<Examinee, PlainCall>
+                             ? 1
+                             : ceil_div(rows, std::clamp(kPairs / shape_.keys, kLeastRows, kMostRows));
   gpu::launch(compare_with_reference_,
               workbench_.blocks_for(static_cast<double>(ceil_div(rows, stride) * check::kThreads)),
               check::kThreads, workbench_.stream(), test, static_cast<u64>(stride), findings);
@@ -217,7 +237,8 @@ void Checker::poison(std::byte* set, size_t scratch_bytes) const {
   workbench_.poison(workbench_.workspace() - kGuardBytes, scratch_bytes + 2 * kGuardBytes);
 }
 
-void Checker::call_watched(std::byte* set, const AttentionParams& call, const Kernel& kernel,
+template <class Examinee>
+void Checker::call_watched(std::byte* set, const AttentionParams& call, const Examinee& kernel,
                            check::Findings* findings) const {
   const auto before = [&](Operand output) { return check::Span{set + regions_[output].begin, kGuardBytes}; };
   const auto after = [&](Operand output) {

@@ -22,6 +22,8 @@ class Checker {
   AttentionParams timed_call(int set) const;
 
   std::string run(Check check, const Kernel& kernel);
+  // Normal inputs, for a call that has the usual scale, no log-sum-exp and no scratch memory.
+  std::string run_plain(Check check, const std::function<void(const AttentionParams&)>& enqueue);
 
  private:
   // A set has these in this order, with a guard band on each side of each.
@@ -43,13 +45,15 @@ class Checker {
 
   std::string check_edges(std::byte* set, const check::AttentionCase& test, const Kernel& kernel);
   std::string check_late_writer(const Kernel& kernel);
-  std::string check_random(std::byte* set, const check::AttentionCase& test, const Kernel& kernel);
+  template <class Examinee>
+  std::string check_random(std::byte* set, const check::AttentionCase& test, const Examinee& kernel);
 
   check::AttentionCase edge_case(std::byte* set);
   void write_edges(const check::AttentionCase& test) const;
   std::string compare_edges(const check::AttentionCase& test, check::Findings* findings) const;
   void poison(std::byte* set, size_t scratch_bytes) const;
-  void call_watched(std::byte* set, const AttentionParams& call, const Kernel& kernel,
+  template <class Examinee>
+  void call_watched(std::byte* set, const AttentionParams& call, const Examinee& kernel,
                     check::Findings* findings) const;
   std::string describe_findings(const AttentionParams& call) const;
 
