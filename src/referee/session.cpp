@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <span>
 
 #include "base/format.hpp"
 #include "ops/workbench.hpp"
@@ -16,26 +17,27 @@ struct NamedCheck {
   const char* name;
 };
 
-// Check 4 is a part of each. Check 3 goes before check 2 because it names a narrow accumulator, which fails
-// both.
+// A narrow accumulator fails the random check too, but the one before it names the cause.
 constexpr NamedCheck kChecksBeforeTiming[] = {
     {Check::kExact, "small integers"},
     {Check::kCancellation, "sums that cancel, which need fp32"},
     {Check::kRandom, "random inputs against FP64"},
     {Check::kExtremes, "extreme values, and NaN where it must not count"}};
-constexpr NamedCheck kErrorCheck[] = {kChecksBeforeTiming[2]};
 constexpr NamedCheck kChecksAfterTiming[] = {
     {Check::kNewValues, "new values at the same addresses"},
     {Check::kLateWriter, "inputs that the previous kernel writes late"}};
+// These two leave the error in the workbench's findings.
+constexpr auto kErrorCheck = std::span(kChecksBeforeTiming).subspan(2, 1);
+constexpr auto kChecksOfCallables = std::span(kChecksBeforeTiming).first(3);
 
 Verdict passed() { return {.outcome = Outcome::kTimed}; }
 bool has_failed(const Verdict& verdict) { return verdict.outcome != Outcome::kTimed; }
 
-template <size_t kCount>
-Verdict run_checks(Trial& trial, const NamedCheck (&checks)[kCount], const jit::Cubin& kernel) {
+template <class AnyTrial, class Examinee>
+Verdict run_checks(AnyTrial& trial, std::span<const NamedCheck> checks, const Examinee& examinee) {
   for (const auto& [check, name] : checks) {
     const Phase phase(name);
-    const std::string fault = trial.check(check, kernel);
+    const std::string fault = trial.check(check, examinee);
     if (!fault.empty()) return {.outcome = Outcome::kWrong, .reason = formatted("on {}: {}", name, fault)};
   }
   return passed();
@@ -89,7 +91,7 @@ void Session::choose_baselines() {
 
 Verdict Session::judge(const jit::Cubin& kernel, Comparison& comparison) {
   if (Verdict before = check_before_timing(kernel); has_failed(before)) return before;
-  const Verdict timing = compare(kernel, comparison);
+  const Verdict timing = compare(trial_->call(kernel), comparison);
   // A kernel that is too fast to be true is usually wrong as well, and the check says how.
   const Verdict after = check_after_timing(kernel);
   return has_failed(after) ? after : timing;
@@ -98,6 +100,33 @@ Verdict Session::judge(const jit::Cubin& kernel, Comparison& comparison) {
 Verdict Session::verify(const jit::Cubin& kernel) {
   const Verdict before = check_before_timing(kernel);
   return has_failed(before) ? before : check_after_timing(kernel);
+}
+
+Verdict Session::judge(const Callable& callable, Comparison& comparison, double& error) {
+  const auto check = [&](Trial& any) {
+    return run_checks(dynamic_cast<TensorTrial&>(any), kChecksOfCallables, callable.run);
+  };
+  if (Verdict verdict = check(*trial_); has_failed(verdict)) return verdict;
+  error = track_.workbench.read_findings().largest_error;
+  Verdict others = check_other_token_counts([&](Trial& other) { return check(other).reason; });
+  if (has_failed(others)) return others;
+
+  auto& trial = dynamic_cast<TensorTrial&>(*trial_);
+  const int calls = calls_per_sample(*problem_, target_, kFullSample);
+  trial.fill_operands(calls);
+  std::vector<TensorViews> sets;
+  for (int set = 0; set < calls; ++set) sets.push_back(trial.tensors(set));
+  const auto [own, baseline] = callable.timed_calls(sets);
+  baselines_ = {{.name = "framework", .choice = {baseline}}};
+  const Verdict timing = compare(own, comparison);
+
+  // A function can tell that it is being captured, so the check takes the very graphs that were timed.
+  const TensorCall repeat = [&](const TensorViews& tensors) {
+    compared_->rehearse();
+    callable.copy_timed_result(tensors);
+  };
+  const Verdict after = run_checks(trial, std::span(kChecksAfterTiming).first(1), repeat);
+  return has_failed(after) ? after : timing;
 }
 
 std::unique_ptr<Stopwatch> Session::stopwatch(std::vector<TimedCall> contenders, int calls) {
@@ -134,11 +163,11 @@ std::vector<Verdict> Session::time_kernels(const std::vector<jit::CubinPtr>& ker
   return verdicts;
 }
 
-Verdict Session::compare(const jit::Cubin& kernel, Comparison& comparison) {
+Verdict Session::compare(const TimedCall& call, Comparison& comparison) {
   const Phase phase("compare");
   // The own kernel has two lanes, to show the noise. Baselines that are the same call share one: timing it
   // twice and taking the better would be biased.
-  std::vector<TimedCall> contenders(2, trial_->call(kernel));
+  std::vector<TimedCall> contenders(2, call);
   std::vector<size_t> lanes;
   for (const ChosenBaseline& baseline : baselines_) {
     size_t twin = 0;
@@ -150,20 +179,20 @@ Verdict Session::compare(const jit::Cubin& kernel, Comparison& comparison) {
 
   const int calls = calls_per_sample(*problem_, target_, kFullSample);
   trial_->fill_operands(calls);
-  const std::unique_ptr<Stopwatch> watch = stopwatch(contenders, calls);
-  sample_evenly(*watch, comparison_precision(target_.objective.mode));
+  compared_ = stopwatch(contenders, calls);
+  sample_evenly(*compared_, comparison_precision(target_.objective.mode));
 
-  std::vector<double> own = watch->samples(0);
-  const std::vector<double> again = watch->samples(1);
+  std::vector<double> own = compared_->samples(0);
+  const std::vector<double> again = compared_->samples(1);
   const double difference = std::abs(median(own) - median(again));
   own.insert(own.end(), again.begin(), again.end());
   comparison = {.us = median(own), .noise = difference / median(own)};
   for (size_t i = 0; i < baselines_.size(); ++i) {
     comparison.baselines.push_back(
-        {baselines_[i].name, median(watch->samples(lanes[i])), baselines_[i].choice.recipe});
+        {baselines_[i].name, median(compared_->samples(lanes[i])), baselines_[i].choice.recipe});
   }
   const double floor_us = least_possible_us(*problem_, target_.device, calls, target_.objective.warm);
-  return timed({comparison.us, comparison.us + watch->deducted_us() >= floor_us}, floor_us);
+  return timed({comparison.us, comparison.us + compared_->deducted_us() >= floor_us}, floor_us);
 }
 
 Verdict Session::timed(RaceTime time, double floor_us) const {
@@ -199,21 +228,25 @@ Verdict Session::admit(const jit::Cubin& kernel, double& penalty) {
 Verdict Session::check_before_timing(const jit::Cubin& kernel) {
   double penalty = 1;
   if (Verdict admission = admit(kernel, penalty); has_failed(admission)) return admission;
-  const Verdict verdict = run_checks(*trial_, kChecksBeforeTiming, kernel);
-  return has_failed(verdict) ? verdict : check_other_token_counts(kernel);
+  if (Verdict verdict = run_checks(*trial_, kChecksBeforeTiming, kernel); has_failed(verdict)) return verdict;
+  return check_other_token_counts([&](Trial& other) {
+    return other.cannot_run(kernel).empty() ? std::optional(other.check(Check::kExact, kernel))
+                                            : std::nullopt;
+  });
 }
 
-Verdict Session::check_other_token_counts(const jit::Cubin& kernel) {
+Verdict Session::check_other_token_counts(const std::function<std::optional<std::string>(Trial&)>& fault_in) {
   const Phase phase("other token counts");
   int wanted = 2;
   for (const int64_t tokens : held_out_tokens(problem_->tokens())) {
     const ProblemPtr other = problem_->with_tokens(tokens);
     const std::unique_ptr<Trial> trial = other->trial(track_.workbench);
     trial->constrain(target_.objective.constraints);
-    if (!trial->cannot_run(kernel).empty()) continue;
-    if (const std::string fault = trial->check(Check::kExact, kernel); !fault.empty()) {
+    const std::optional<std::string> fault = fault_in(*trial);
+    if (!fault) continue;
+    if (!fault->empty()) {
       return {.outcome = Outcome::kWrong,
-              .reason = formatted("on another token count, {}: {}", other->label(), fault)};
+              .reason = formatted("on another token count, {}: {}", other->label(), *fault)};
     }
     if (--wanted == 0) break;
   }

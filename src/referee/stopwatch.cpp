@@ -32,6 +32,14 @@ class Dealer {
   size_t round_ = 0;
 };
 
+Enqueue capture_graph(const Track& track, const Enqueue& work) {
+  if (track.capture) return track.capture(work);
+  CUstream stream = track.workbench.stream();
+  return [stream, graph = std::shared_ptr(gpu::capture(stream, work))] {
+    gpu::check(gpu::driver().cuGraphLaunch(graph.get(), stream), "launching a graph");
+  };
+}
+
 // Mode::kOffline and Mode::kMixed: events around one launch of a graph, after L2 has been flushed.
 class GraphStopwatch final : public Stopwatch {
  public:
@@ -45,13 +53,13 @@ class GraphStopwatch final : public Stopwatch {
         warm_(objective.warm) {
     const Phase phase("capture");
     const auto add_lane = [&](const TimedCall& call) {
-      gpu::Graph graph = gpu::capture(track.workbench.stream(), [&] {
+      Enqueue launch = capture_graph(track, [&] {
         for (int set = 0; set < calls; ++set) {
           if (mixed_) track.workbench.launch_spacer();
           call(warm_ ? 0 : set);
         }
       });
-      lanes_.push_back({std::move(graph), {}});
+      lanes_.push_back({std::move(launch), {}});
     };
     for (const TimedCall& call : contenders) add_lane(call);
     if (mixed_) add_lane([](int) {});
@@ -65,10 +73,7 @@ class GraphStopwatch final : public Stopwatch {
   size_t contenders() const override { return contenders_; }
   double spent_us() const override { return spent_us_; }
   void rehearse() override {
-    for (const Lane& lane : lanes_) {
-      gpu::check(gpu::driver().cuGraphLaunch(lane.graph.get(), track_.workbench.stream()),
-                 "launching a graph");
-    }
+    for (const Lane& lane : lanes_) lane.launch();
     track_.workbench.synchronize();
   }
 
@@ -106,7 +111,7 @@ class GraphStopwatch final : public Stopwatch {
 
  private:
   struct Lane {
-    gpu::Graph graph;
+    Enqueue launch;
     std::vector<double> samples;
   };
 
@@ -115,17 +120,14 @@ class GraphStopwatch final : public Stopwatch {
   void enqueue(const std::vector<size_t>& order) const {
     const gpu::Driver& driver = gpu::driver();
     CUstream stream = track_.workbench.stream();
-    const auto launch = [&](size_t lane) {
-      gpu::check(driver.cuGraphLaunch(lanes_[lane].graph.get(), stream), "launching a graph");
-    };
     // One untimed launch, or the very first sample would meet cold TLBs and a rested GPU.
-    if (spent_us_ == 0) launch(order.back());
+    if (spent_us_ == 0) lanes_[order.back()].launch();
     for (size_t i = 0; i < order.size(); ++i) {
       track_.workbench.flush_l2();
       // A kernel warms L2 itself, so that it depends on no other's cache hints.
-      if (warm_) launch(order[i]);
+      if (warm_) lanes_[order[i]].launch();
       gpu::check(driver.cuEventRecord(event(2 * i), stream), "starting the GPU's clock");
-      launch(order[i]);
+      lanes_[order[i]].launch();
       gpu::check(driver.cuEventRecord(event(2 * i + 1), stream), "stopping the GPU's clock");
     }
   }
@@ -151,6 +153,10 @@ class HostStopwatch final : public Stopwatch {
         samples_(calls_.size()),
         warm_(warm) {
     // A first call pays for things that a server pays for only once.
+    HostStopwatch::rehearse();
+  }
+
+  void rehearse() override {
     for (const TimedCall& call : calls_) call(0);
   }
 

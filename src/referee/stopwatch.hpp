@@ -12,11 +12,17 @@
 
 namespace tilehound::referee {
 
+// Puts work on the workbench's stream.
+using Enqueue = std::function<void()>;
+
 // What outlives one stopwatch.
 struct Track {
   Workbench& workbench;
   std::vector<gpu::Event> events;
   std::mt19937 random;
+  // Records the work as a graph, and returns its launch. Only for work that a framework must capture itself,
+  // since it allocates memory.
+  std::function<Enqueue(const Enqueue&)> capture;
 };
 
 // A sample is `calls` calls, each on its own set of operands, which must have been filled.
