@@ -1,4 +1,4 @@
-# The extension module. It knows only the C API and addresses, so one build serves every PyTorch.
+# The extension modules. They know tensors only by their addresses, so one build serves every PyTorch.
 if(NOT SKBUILD)
   set(Python_EXECUTABLE "${TILEHOUND_PYTHON}")
 endif()
@@ -7,20 +7,25 @@ execute_process(COMMAND "${Python_EXECUTABLE}" -m nanobind --cmake_dir OUTPUT_VA
                 OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
 find_package(nanobind CONFIG REQUIRED)
 
-nanobind_add_module(_native STABLE_ABI NB_STATIC NB_SUPPRESS_WARNINGS NOMINSIZE NB_DOMAIN tilehound native.cpp)
+# Each has a C++ runtime of its own, so each needs its own domain, or one would translate the other's exceptions.
+foreach(name native referee)
+  nanobind_add_module(_${name} STABLE_ABI NB_STATIC NB_SUPPRESS_WARNINGS NOMINSIZE NB_DOMAIN tilehound_${name}
+                      ${name}.cpp)
+  target_link_options(_${name} PRIVATE ${static_cxx_runtime} LINKER:--exclude-libs,ALL)
+endforeach()
 target_link_libraries(_native PRIVATE tilehound)
-target_link_options(_native PRIVATE ${static_cxx_runtime} LINKER:--exclude-libs,ALL)
+target_link_libraries(_referee PRIVATE th_referee)
 
 if(SKBUILD)
   # A wheel cannot hold links, and would get one more copy of the library for the full version's name.
   set_target_properties(tilehound PROPERTIES VERSION 0)
   set_target_properties(_native PROPERTIES INSTALL_RPATH "$ORIGIN/${CMAKE_INSTALL_LIBDIR}")
-  install(TARGETS _native DESTINATION .)
+  install(TARGETS _native _referee DESTINATION .)
 else()
   # With build/python on its path, Python finds what a wheel has, as links to the sources and the programs.
   set(package "${CMAKE_CURRENT_BINARY_DIR}/tilehound")
-  set_target_properties(_native PROPERTIES LIBRARY_OUTPUT_DIRECTORY "${package}")
-  add_dependencies(_native tilehound_cli)
+  set_target_properties(_native _referee PROPERTIES LIBRARY_OUTPUT_DIRECTORY "${package}")
+  add_dependencies(_native _referee tilehound_cli)
   file(MAKE_DIRECTORY "${package}")
   file(GLOB modules CONFIGURE_DEPENDS tilehound/*.py)
   foreach(original IN LISTS modules ITEMS "${PROJECT_BINARY_DIR}/bin")
