@@ -78,21 +78,4 @@ class Collector {
   bool found_anything_ = false;
 };
 
-// The calls of a log that are cut off or garbled. They make one warning together.
-class SkippedCalls {
- public:
-  void note(int64_t line) {
-    if (count_++ == 0) first_line_ = line;
-  }
-
-  void report(Collector& collector) const {
-    if (count_ == 0) return;
-    collector.warn(formatted("incomplete calls skipped: {}, the first on line {}", count_, first_line_));
-  }
-
- private:
-  int64_t count_ = 0;
-  int64_t first_line_ = 0;
-};
-
 }  // namespace tilehound::sources

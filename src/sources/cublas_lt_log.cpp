@@ -2,7 +2,7 @@
 //   [time][cublasLt][thread][Trace][cublasLtMatmul] A=0X7F Adesc=[type=R_16BF rows=64 cols=8 ld=64] ...
 //   beta=0 ...
 // Fields at their default are left out.
-#include "sources/importers.hpp"
+#include "sources/logs.hpp"
 #include "sources/text.hpp"
 
 namespace tilehound::sources {
@@ -118,30 +118,17 @@ std::optional<Product> lt_product(std::string_view call) {
 
 }  // namespace
 
-bool is_cublas_lt_log(std::string_view head) { return contains(head, "][cublasLt]["); }
+bool is_cublas_lt_line(std::string_view line) { return contains(line, "][cublasLt]["); }
 
-bool has_cublas_lt_calls(std::string_view head) { return contains(head, kTraceMark); }
-
-void read_cublas_lt_log(Input& input, Collector& collector) {
-  SkippedCalls skipped;
-  for (int64_t number = input.line(); const auto line = input.next_line(); number = input.line()) {
-    // Processes that share the file may put several calls on one line.
-    for (size_t at = line->find(kTraceMark); at != kNowhere;) {
-      const size_t next = line->find(kTraceMark, at + 1);
-      const std::string_view call = line->substr(at, next - at).substr(kTraceMark.size());
-      at = next;
-      if (!call.substr(0, call.find(']')).ends_with("Matmul")) continue;
-      if (const std::optional<Product> product = lt_product(call)) {
-        collector.attempt(number, [&] { collector.add(*product); });
-      } else {
-        skipped.note(number);
-      }
-    }
+std::vector<LoggedCall> cublas_lt_calls(std::string_view line, int64_t number) {
+  std::vector<LoggedCall> calls;
+  for (size_t at = line.find(kTraceMark); at != kNowhere;) {
+    const size_t next = line.find(kTraceMark, at + 1);
+    const std::string_view call = line.substr(at, next - at).substr(kTraceMark.size());
+    at = next;
+    if (call.substr(0, call.find(']')).ends_with("Matmul")) calls.push_back({number, lt_product(call)});
   }
-  skipped.report(collector);
-  if (!collector.found_anything()) {
-    fail(Cause::kBadInput, "this cuBLASLt log has no whole matmul call; record it with CUBLASLT_LOG_LEVEL=2");
-  }
+  return calls;
 }
 
 }  // namespace tilehound::sources

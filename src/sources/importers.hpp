@@ -15,12 +15,9 @@ void read_suite(std::string_view name, Collector& collector);
 bool is_table(std::string_view head);
 void read_table(Input& input, Collector& collector);
 
-bool is_cublas_lt_log(std::string_view head);
-bool has_cublas_lt_calls(std::string_view head);
-void read_cublas_lt_log(Input& input, Collector& collector);
-
-bool is_cublas_log(std::string_view head);
-void read_cublas_log(Input& input, Collector& collector);
+// The log of cuBLAS, of cuBLASLt, or both, amid a program's own output.
+bool is_log(std::string_view head);
+void read_log(Input& input, Collector& collector);
 
 bool is_tunable_op(std::string_view head);
 void read_tunable_op(Input& input, Collector& collector);

@@ -1,5 +1,6 @@
 #include "sources/input.hpp"
 
+#include <iconv.h>
 #include <unistd.h>
 #include <zlib.h>
 
@@ -13,41 +14,13 @@
 namespace tilehound::sources {
 namespace {
 
-// Even, and zlib fills every block but the last, so no UTF-16 unit spans two blocks.
 constexpr unsigned kBlockBytes = 1 << 18;
-
-// Nothing past the basic plane means anything to an importer, so surrogates become U+FFFD.
-std::string utf16_to_utf8(std::string_view bytes, bool big_endian) {
-  std::string text;
-  text.reserve(bytes.size() / 2);
-  for (size_t at = 0; at + 1 < bytes.size(); at += 2) {
-    int unit = (bytes[at + !big_endian] & 0xFF) << 8 | (bytes[at + big_endian] & 0xFF);
-    if (unit >= 0xD800 && unit < 0xE000) unit = 0xFFFD;
-    if (unit < 0x80) {
-      text += static_cast<char>(unit);
-      continue;
-    }
-    if (unit >= 0x800) text += static_cast<char>(0xE0 | unit >> 12);
-    text += static_cast<char>(unit >= 0x800 ? 0x80 | (unit >> 6 & 0x3F) : 0xC0 | unit >> 6);
-    text += static_cast<char>(0x80 | (unit & 0x3F));
-  }
-  return text;
-}
 
 }  // namespace
 
-void refuse_binary(std::string_view head) {
-  if (head.starts_with("PK\x03\x04") || head.starts_with("\xd0\xcf\x11\xe0")) {
-    fail(Cause::kBadInput,
-         "this is a workbook or a zip archive; save the sheet as CSV, or unpack the archive");
-  }
-  if (head.substr(0, 1024).find('\0') != kNowhere) {
-    fail(Cause::kBadInput, "this is not text in UTF-8 or UTF-16, plain or gzip; convert or unpack it");
-  }
-}
-
 Input::Input(const std::string& path)
-    : file_(path == "-" ? gzdopen(dup(STDIN_FILENO), "rb") : gzopen(path.c_str(), "rbe"), gzclose) {
+    : file_(path == "-" ? gzdopen(dup(STDIN_FILENO), "rb") : gzopen(path.c_str(), "rbe"), gzclose),
+      decoder_(nullptr, iconv_close) {
   if (!file_) fail(Cause::kBadInput, "cannot be opened: {}", std::generic_category().message(errno));
 }
 
@@ -64,18 +37,39 @@ std::string Input::read_block() {
   return block;
 }
 
-void Input::detect_encoding(std::string& block) {
-  // Without a mark, UTF-16 shows in the zero half of its first two characters.
-  const auto zeros_from = [&](size_t at) {
-    return block.size() >= 4 && block[at] == 0 && block[at + 2] == 0 && block[1 - at] != 0 &&
-           block[3 - at] != 0;
-  };
-  const bool little_mark = block.starts_with("\xff\xfe");
-  const bool big_mark = block.starts_with("\xfe\xff");
-  encoding_ = little_mark || zeros_from(1) ? Encoding::kUtf16Little
-              : big_mark || zeros_from(0)  ? Encoding::kUtf16Big
-                                           : Encoding::kUtf8;
-  block.erase(0, little_mark || big_mark ? 2 : block.starts_with("\xef\xbb\xbf") ? 3 : 0);
+void Input::choose_decoder(std::string& block) {
+  if (block.starts_with("PK\x03\x04") || block.starts_with("\xd0\xcf\x11\xe0")) {
+    fail(Cause::kBadInput,
+         "this is a workbook or a zip archive; save the sheet as CSV, or unpack the archive");
+  }
+  if (block.starts_with("\xef\xbb\xbf")) block.erase(0, 3);
+  encoding_ = block.starts_with("\xff\xfe") || block.starts_with("\xfe\xff") ? "UTF-16" : "UTF-8";
+  iconv_t decoder = iconv_open("UTF-8", encoding_);
+  if (reinterpret_cast<intptr_t>(decoder) == -1)
+    fail(Cause::kBadInput, "this system's iconv lacks {}; save the file as UTF-8", encoding_);
+  decoder_.reset(decoder);
+}
+
+void Input::decode(const std::string& block) {
+  undecoded_ += block;
+  std::string text(undecoded_.size() * 3 / 2, '\0');  // Two bytes of UTF-16 become at most three.
+  char* from = undecoded_.data();
+  char* to = text.data();
+  size_t unread = undecoded_.size();
+  size_t room = text.size();
+  const bool illegal = iconv(decoder_.get(), &from, &unread, &to, &room) == SIZE_MAX && errno == EILSEQ;
+  text.resize(text.size() - room);
+  undecoded_.erase(0, undecoded_.size() - unread);
+
+  if (line_ == 1 && buffer_.empty() && text.find('\0') < 1024) {
+    fail(Cause::kBadInput,
+         "this is not text in UTF-8, or in UTF-16 with a byte-order mark; convert or unpack it");
+  }
+  append(text);
+  if (illegal || (ended_ && !cut_short_ && unread > 0)) {
+    fail(Cause::kBadInput, "line {} is not {} text at {}; save the file as UTF-8, or unpack it",
+         line_ + std::ranges::count(buffer_, '\n'), encoding_, in_quotes(undecoded_.substr(0, 8)));
+  }
 }
 
 void Input::append(std::string_view text) {
@@ -97,9 +91,8 @@ std::string_view Input::peek() {
     // Reading twice the window means that a byte is moved about once.
     while (!ended_ && buffer_.size() < 2 * kWindow) {
       std::string block = read_block();
-      if (encoding_ == Encoding::kUnknown) detect_encoding(block);
-      if (encoding_ != Encoding::kUtf8) block = utf16_to_utf8(block, encoding_ == Encoding::kUtf16Big);
-      append(block);
+      if (!decoder_) choose_decoder(block);
+      decode(block);
     }
   }
   return std::string_view(buffer_).substr(position_);
@@ -117,6 +110,16 @@ std::optional<std::string_view> Input::next_line() {
   position_ += end == kNowhere ? rest.size() : end + 1;
   line_ += end != kNowhere;
   return rest.substr(0, end);
+}
+
+std::string read_text(const std::string& path) {
+  Input input(path);
+  std::string text;
+  for (std::string_view next = input.peek(); !next.empty(); next = input.peek()) {
+    text += next;
+    input.skip(next.size());
+  }
+  return text;
 }
 
 }  // namespace tilehound::sources

@@ -12,7 +12,8 @@ struct gzFile_s;
 namespace tilehound::sources {
 
 // Undoes gzip and UTF-16, drops a byte-order mark, and ends every line with '\n' alone. A view that it
-// returns lasts until the next read. Failures throw Cause::kBadInput.
+// returns lasts until the next read. Failures throw Cause::kBadInput, as does anything but UTF-8, or UTF-16
+// with a byte-order mark. The message does not name the file.
 class Input {
  public:
   // How far ahead peek() sees at least, and the longest line that is returned whole.
@@ -35,14 +36,15 @@ class Input {
   bool cut_short() const { return cut_short_; }
 
  private:
-  enum class Encoding { kUnknown, kUtf8, kUtf16Little, kUtf16Big };
-
   std::string read_block();
-  void detect_encoding(std::string& block);
+  void choose_decoder(std::string& block);
+  void decode(const std::string& block);
   void append(std::string_view text);
 
   std::unique_ptr<gzFile_s, int (*)(gzFile_s*)> file_;
-  Encoding encoding_ = Encoding::kUnknown;
+  std::unique_ptr<void, int (*)(void*)> decoder_;
+  const char* encoding_ = nullptr;
+  std::string undecoded_;  // The start of a character that the next block ends.
   std::string buffer_;
   size_t position_ = 0;  // In buffer_.
   int64_t line_ = 1;
@@ -51,7 +53,7 @@ class Input {
   bool cut_short_ = false;
 };
 
-// Throws Cause::kBadInput, naming the kind of file, if what an Input begins with is no text.
-void refuse_binary(std::string_view head);
+// All that an Input gives.
+std::string read_text(const std::string& path);
 
 }  // namespace tilehound::sources

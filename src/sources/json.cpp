@@ -32,8 +32,29 @@ class StringTracker {
   bool escaped_ = false;
 };
 
-// Python's NaN and Infinity become strings. Bytes past ASCII mean nothing here and need not be UTF-8, so they
-// go.
+// Follows JSON text to the end of an object.
+class ObjectEnd {
+ public:
+  // `depth` is 1 if the object has begun.
+  explicit ObjectEnd(int depth = 0) : depth_(depth) {}
+
+  // How much of `text`, which is not empty, belongs to the object.
+  size_t take(std::string_view text) {
+    size_t length = 0;
+    do {
+      const char c = text[length++];
+      if (!strings_.take(c)) depth_ += (c == '{') - (c == '}');
+    } while (depth_ > 0 && length < text.size());
+    return length;
+  }
+  bool reached() const { return depth_ == 0; }
+
+ private:
+  StringTracker strings_;
+  int depth_;
+};
+
+// Python's NaN and Infinity become strings.
 std::string strict_json(std::string_view text) {
   std::string result;
   result.reserve(text.size());
@@ -47,7 +68,7 @@ std::string strict_json(std::string_view text) {
       result += formatted("\"{}\"", word);
       at += word.size() - 1;
     } else {
-      result += rest.front() & 0x80 ? '?' : rest.front();
+      result += rest.front();
     }
   }
   return result;
@@ -166,17 +187,12 @@ std::optional<std::string_view> ObjectStream::next() {
   if (!find_object()) return {};
   line_ = input_.line();
   object_.clear();
-  StringTracker strings;
-  int depth = 0;
+  ObjectEnd end;
   for (std::string_view rest = input_.peek(); !rest.empty(); rest = input_.peek()) {
-    size_t length = 0;
-    do {
-      const char c = rest[length++];
-      if (!strings.take(c)) depth += (c == '{') - (c == '}');
-    } while (depth > 0 && length < rest.size());
+    const size_t length = end.take(rest);
     object_ += rest.substr(0, length);
     input_.skip(length);
-    if (depth == 0) return object_;
+    if (end.reached()) return object_;
     if (object_.size() > kMaxObjectBytes) {
       fail(Cause::kBadInput,
            "the object on line {} is over {} MiB, too large for a config, a problem or an event", line_,
@@ -225,20 +241,25 @@ bool is_json(std::string_view head) {
 }
 
 void read_json(Input& input, Collector& collector) {
-  const std::string_view head = input.peek();
-  const bool wrapped_trace = contains(head, kEventsKey) || contains(head, "\"deviceProperties\"");
-  const bool trace = wrapped_trace || contains(head, "\"ph\":");
-  if (wrapped_trace) skip_to_events(input);
-  ObjectStream objects(input);
-  if (trace) return read_trace(objects, collector);
-
-  // Files that were joined have one array after another.
-  do {
+  // Files that were joined have one list or trace after another.
+  for (std::string_view head = input.peek(); !head.empty(); head = input.peek()) {
+    head.remove_prefix(std::min(head.find('{'), head.size() - 1));
+    const std::string_view first = head.substr(0, ObjectEnd().take(head));
+    const bool wrapped = contains(first, kEventsKey) || contains(first, "\"deviceProperties\"");
+    const bool is_trace = wrapped || contains(first, "\"ph\"");
+    if (wrapped) skip_to_events(input);
+    ObjectStream objects(input);
+    if (is_trace) {
+      read_trace(objects, collector);
+      for (ObjectEnd end(wrapped ? 1 : 0); !end.reached() && !input.peek().empty();)
+        input.skip(end.take(input.peek()));
+      continue;
+    }
     while (const std::optional<std::string_view> text = objects.next())
       read_object(*text, objects.line(), collector);
-  } while (!input.peek().empty());
-  if (objects.unfinished())
-    fail(Cause::kBadInput, "the JSON ends early; copy the whole file, or close its brackets");
+    if (objects.unfinished())
+      fail(Cause::kBadInput, "the JSON ends early; copy the whole file, or close its brackets");
+  }
 }
 
 }  // namespace tilehound::sources

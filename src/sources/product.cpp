@@ -135,10 +135,23 @@ std::string tidy_typed(std::string_view text) {
   return result.starts_with("gemm:") ? result.substr(5) : result;
 }
 
+// Between two x, a comma or a space can only part thousands. In the first and the last size it may also part
+// the shape from a count or a row's number, unless the digits or another size tell otherwise.
+void refuse_number_beside(const std::vector<std::string_view>& sizes) {
+  if (sizes.size() != 3) return;
+  const bool groups_with_commas =
+      contains(sizes[1], ",") || contains(sizes[0], ",0") || contains(sizes[2], ",0");
+  for (const bool is_first : {true, false}) {
+    const std::string_view size = trimmed(is_first ? sizes[0] : sizes[2]);
+    const size_t mark = is_first ? size.find_last_of(", ") : size.find_first_of(", ");
+    if (mark == kNowhere || size.substr(mark + 1).starts_with('0')) continue;
+    if (size[mark] == ' ' || !groups_with_commas) fail_as_one_number_or_two(size);
+  }
+}
+
 // Takes the sizes off the front of "16 x 4,096 x 4,096 bf16" or "16, 4096, 4096, bf16".
 std::vector<std::string_view> take_sizes(std::string_view& text) {
   const std::string_view head = text.substr(0, text.find_first_not_of("0123456789x*,;|._' \t"));
-  // Where an x parts the sizes, a comma or a space can only part thousands.
   const bool crossed = head.find_first_of("x*") != kNowhere;
   // A letter straight after a digit belongs to that size, so that its error quotes all of "4k".
   const bool glued = !head.empty() && head.find_last_of(" \t,;|") != head.size() - 1;
@@ -146,8 +159,13 @@ std::vector<std::string_view> take_sizes(std::string_view& text) {
   std::string_view sizes = text.substr(0, end);
   text.remove_prefix(end);
   sizes = sizes.substr(0, sizes.find_last_not_of(" \t,;|") + 1);
-  if (!crossed) return words(sizes, " \t,;|");
-  return split(sizes, contains(sizes, "*") ? '*' : 'x');
+  if (!crossed) {
+    for (const char separator : {',', ' '}) refuse_cut_number(sizes, separator);
+    return words(sizes, " \t,;|");
+  }
+  std::vector<std::string_view> pieces = split(sizes, contains(sizes, "*") ? '*' : 'x');
+  refuse_number_beside(pieces);
+  return pieces;
 }
 
 }  // namespace
@@ -206,6 +224,7 @@ void set_recorded_types(Product& product, std::string_view a, std::string_view b
   };
   product.dtype = name(a);
   product.out_dtype = out == a ? product.dtype : name(out);
+  if (product.out_dtype == "tf32") product.out_dtype = "f32";
   const std::string other = b == a ? product.dtype : name(b);
   if (is_fp8_name(product.dtype) && is_fp8_name(other)) {
     product.b_dtype = other;
@@ -215,7 +234,9 @@ void set_recorded_types(Product& product, std::string_view a, std::string_view b
 }
 
 void set_recorded_compute(Product& product, std::string_view compute) {
-  if (product.dtype == "f32" && contains(compute, "FAST_TF32")) product.dtype = "tf32";
+  // A call that lets its inputs be rounded to 16 bits is content with TF32, too.
+  if (product.dtype == "f32" && (contains(compute, "TF32") || contains(compute, "32F_FAST_16")))
+    product.dtype = "tf32";
 }
 
 std::optional<Property> property_named(std::string_view name) {

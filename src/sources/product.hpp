@@ -60,7 +60,7 @@ bool is_fp8_name(std::string_view dtype);
 // The types of the product's own A, B and D, as a library's record names them. One that is unknown, or a
 // mixed pair other than FP8's, becomes the obstacle.
 void set_recorded_types(Product& product, std::string_view a, std::string_view b, std::string_view out);
-// After the types. `compute` is cuBLAS's compute type, by which a program asks for TF32.
+// After the types. `compute` is cuBLAS's compute type or math mode, by which a program asks for TF32.
 void set_recorded_compute(Product& product, std::string_view compute);
 
 // The properties that a user can state, as columns of a table or as name=value.

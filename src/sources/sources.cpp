@@ -26,11 +26,8 @@ void read_by_content(Input& input, Collector& collector) {
   // A log may begin with any amount of the program's own output, which may look like any other format.
   for (bool at_start = true; !input.peek().empty(); at_start = false) {
     const std::string_view head = input.peek();
-    // cuBLAS passes its calls on to cuBLASLt, so where both logs are in one file, the latter has them all.
-    if (is_cublas_log(head) && !has_cublas_lt_calls(head)) return read_cublas_log(input, collector);
-    if (is_cublas_lt_log(head)) return read_cublas_lt_log(input, collector);
+    if (is_log(head)) return read_log(input, collector);
     if (at_start) {
-      refuse_binary(head);
       if (is_json(head)) return read_json(input, collector);
       if (is_tunable_op(head)) return read_tunable_op(input, collector);
       if (is_table(head)) return read_table(input, collector);

@@ -11,8 +11,15 @@ namespace {
 
 constexpr int kMaxLinesInRow = 100;
 
+// Where a cell stands in its line, in characters.
+struct Span {
+  size_t begin = 0;
+  size_t end = 0;
+};
+
 struct Cells {
   std::vector<std::string> values;
+  std::vector<Span> spans;
   bool open_quote = false;  // The last cell goes on in the next line.
 };
 
@@ -20,6 +27,7 @@ struct Cells {
 Cells split_cells(std::string_view row, char separator) {
   Cells cells;
   std::string cell;
+  Span span;
   bool was_quoted = false;
   const auto end_cell = [&] {
     // Spreadsheets keep a number as text behind an apostrophe, or as ="4096".
@@ -27,6 +35,7 @@ Cells split_cells(std::string_view row, char separator) {
     if (separator != ' ' || was_quoted || !value.empty()) {
       const size_t first = std::min(value.find_first_not_of("'="), value.size());
       cells.values.emplace_back(value.substr(first, value.find_last_not_of('\'') + 1 - first));
+      cells.spans.push_back(span);
     }
     cell.clear();
     was_quoted = false;
@@ -37,9 +46,11 @@ Cells split_cells(std::string_view row, char separator) {
       was_quoted = true;
     } else if (!cells.open_quote && (c == separator || (separator == ' ' && c == '\t'))) {
       end_cell();
+      span.begin = span.end + 1;
     } else if (!cell.empty() || c != ' ') {
       cell += c;
     }
+    span.end += (c & 0xC0) != 0x80;
   }
   end_cell();
   return cells;
@@ -48,6 +59,7 @@ Cells split_cells(std::string_view row, char separator) {
 struct Header {
   char separator = ',';
   std::vector<std::string> names;
+  std::vector<Span> spans;
   std::vector<std::optional<Property>> columns;
 
   bool has(Property property) const { return std::ranges::count(columns, property) > 0; }
@@ -56,7 +68,8 @@ struct Header {
 std::optional<Header> as_header(std::string_view line) {
   if (line.find_first_of("kKsSpP") == kNowhere) return {};  // Most rows end here.
   for (const char separator : {',', ';', '\t', '|', ' '}) {
-    Header header{separator, split_cells(line, separator).values};
+    Cells cells = split_cells(line, separator);
+    Header header{separator, std::move(cells.values), std::move(cells.spans)};
     for (const std::string& name : header.names) header.columns.push_back(property_named(name));
     const bool has_sizes =
         (header.has(Property::kN) && header.has(Property::kK)) || has_attention_columns(header.names);
@@ -72,6 +85,40 @@ std::optional<Header> as_header(std::string_view line) {
   return {};
 }
 
+// NumPy writes a header as a comment. "# M N K" only describes the typed shapes that follow.
+std::optional<Header> as_commented_header(std::string line) {
+  line.front() = ' ';
+  std::optional<Header> header = as_header(line);
+  if (!header || !header->has(Property::kN) || !header->columns.front()) return {};
+  const std::vector<std::optional<Property>> typed = {Property::kM, Property::kN, Property::kK};
+  const bool is_remark =
+      header->columns == typed || std::ranges::count(header->columns, std::optional<Property>()) > 0;
+  return header->separator == ' ' && is_remark ? std::nullopt : header;
+}
+
+// Between spaces, a blank cell shows only as a gap. In a short row with one, each cell must begin or end
+// where its column's name does.
+std::vector<std::string> in_columns(Cells cells, std::string_view row, const Header& header) {
+  const std::string_view filled = row.substr(0, row.find_last_not_of(" \t") + 1);
+  const bool has_gap = filled.starts_with(' ') || contains(filled, "  ") || contains(filled, "\t");
+  if (header.separator != ' ' || cells.values.size() >= header.names.size() || !has_gap) return cells.values;
+  std::vector<std::string> placed(header.names.size());
+  for (size_t at = 0; at < cells.values.size(); ++at) {
+    const Span cell = cells.spans[at];
+    const auto lines_up = [&](Span name) { return name.begin == cell.begin || name.end == cell.end; };
+    const auto touches = [&](Span name) { return name.begin < cell.end && cell.begin < name.end; };
+    const auto column = std::ranges::find_if(header.spans, lines_up);
+    if (column == header.spans.end() || std::ranges::count_if(header.spans, touches) > 1 ||
+        contains(filled, "\t")) {
+      fail(Cause::kBadInput,
+           "the row has {} cells and the header {}, and {} is not under one name; write - in each blank cell",
+           cells.values.size(), header.names.size(), in_quotes(cells.values[at]));
+    }
+    placed[column - header.spans.begin()] = std::move(cells.values[at]);
+  }
+  return placed;
+}
+
 // Blank, a rule, a row of empty cells, or Excel's "sep=;".
 bool is_filler(std::string_view line) {
   line = trimmed(line);
@@ -85,9 +132,8 @@ class TableReader {
   void read() {
     for (int64_t number = input_.line(); const auto raw = input_.next_line(); number = input_.line()) {
       const std::string line = plain_punctuation(*raw);
-      // NumPy writes a header as a comment.
       const bool commented = line.starts_with('#');
-      if (std::optional<Header> header = as_header(line); header && (!commented || names_only(*header))) {
+      if (auto header = !commented ? as_header(line) : header_ ? std::nullopt : as_commented_header(line)) {
         begin_table(*std::move(header), number);
       } else if (!is_filler(line) && !is_comment(line)) {
         collector_.attempt(number, [&] { header_ ? read_row(line, number) : read_typed(line, number); });
@@ -96,10 +142,6 @@ class TableReader {
   }
 
  private:
-  bool names_only(const Header& header) const {
-    return !header_ && header.has(Property::kM) && header.columns.front().has_value();
-  }
-
   bool is_comment(std::string_view line) const {
     line = trimmed(line);
     if (line.starts_with('"')) line.remove_prefix(1);
@@ -136,10 +178,11 @@ class TableReader {
     collector_.add(typed_product(text));
   }
 
-  std::vector<std::string> whole_row(std::string row) {
+  // Adds to `row` the lines that a quoted cell goes on in.
+  Cells whole_row(std::string& row) {
     for (int lines = 1;; ++lines) {
       Cells cells = split_cells(row, header_->separator);
-      if (!cells.open_quote) return std::move(cells.values);
+      if (!cells.open_quote) return cells;
       const auto more =
           lines < kMaxLinesInRow && row.size() < Input::kWindow ? input_.next_line() : std::nullopt;
       if (!more) fail(Cause::kBadInput, "a quote opens here and is not closed; close or remove it");
@@ -147,14 +190,16 @@ class TableReader {
     }
   }
 
-  void read_row(const std::string& line, int64_t number) {
-    std::vector<std::string> cells = whole_row(line);
-    while (!cells.empty() && cells.back().empty()) cells.pop_back();
+  void read_row(std::string line, int64_t number) {
+    Cells found = whole_row(line);
+    while (!found.values.empty() && found.values.back().empty()) found.values.pop_back();
+    if (is_note(found.values)) return skip_note(line, number);
+    if (contains(", ", {&header_->separator, 1})) refuse_cut_number(line, header_->separator);
+    std::vector<std::string> cells = in_columns(std::move(found), line, *header_);
     if (cells.size() > header_->columns.size()) {
       fail(Cause::kBadInput, "the row has {} cells and the header {}; quote a cell that holds a {}",
            cells.size(), header_->columns.size(), in_quotes({&header_->separator, 1}));
     }
-    if (is_note(cells)) return skip_note(line, number);
     NamedValues row;
     for (size_t at = 0; at < cells.size(); ++at) {
       const std::string& name = header_->names[at];

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <charconv>
 #include <cmath>
+#include <span>
+#include <tuple>
 #include <utility>
 
 #include "base/error.hpp"
@@ -11,15 +13,6 @@ namespace tilehound::sources {
 namespace {
 
 bool all_digits(std::string_view text) { return !text.empty() && std::ranges::all_of(text, is_digit); }
-
-// In bytes; 0 if `text` does not begin with a character of several bytes.
-size_t utf8_length(std::string_view text) {
-  const auto lead = static_cast<unsigned char>(text.front());
-  if (lead < 0xC2 || lead > 0xF4) return 0;
-  const size_t length = lead < 0xE0 ? 2 : lead < 0xF0 ? 3 : 4;
-  const auto continues = [](char c) { return (c & 0xC0) == 0x80; };
-  return text.size() >= length && std::ranges::all_of(text.substr(1, length - 1), continues) ? length : 0;
-}
 
 // "4096.00" and "16,0" lose their fraction. "16.000" keeps it, since it may be sixteen thousand.
 std::string_view without_zero_fraction(std::string_view text) {
@@ -92,18 +85,17 @@ std::optional<std::string_view> between(std::string_view text, std::string_view 
 
 std::string plain_punctuation(std::string_view text) {
   static constexpr std::pair<std::string_view, std::string_view> kLookAlikes[] = {
-      {"\u00d7", "x"}, {"\xd7", "x"},   {"\u2715", "x"},  {"\u00a0", " "},  {"\xa0", " "},  {"\u2009", " "},
-      {"\u202f", " "}, {"\u2019", "'"}, {"\u201c", "\""}, {"\u201d", "\""}, {"\u200b", ""}, {"\ufeff", ""}};
+      {"\u00d7", "x"}, {"\u2715", "x"},  {"\u00a0", " "},  {"\u2009", " "}, {"\u202f", " "},
+      {"\u2019", "'"}, {"\u201c", "\""}, {"\u201d", "\""}, {"\u200b", ""},  {"\ufeff", ""}};
   std::string result;
-  while (!text.empty()) {
-    std::string_view character = text.substr(0, std::max<size_t>(1, utf8_length(text)));
-    text.remove_prefix(character.size());
-    if (character.front() & 0x80) {
-      for (const auto& [fancy, plain] : kLookAlikes) {
-        if (character == fancy) character = plain;
-      }
+  for (size_t at = 0; at < text.size();) {
+    std::string_view found = text.substr(at, 1);
+    std::string_view plain = found;
+    for (const auto& pair : std::span(kLookAlikes, found.front() & 0x80 ? std::size(kLookAlikes) : 0)) {
+      if (text.substr(at).starts_with(pair.first)) std::tie(found, plain) = pair;
     }
-    result += character;
+    result += plain;
+    at += found.size();
   }
   return result;
 }
@@ -123,6 +115,30 @@ std::optional<int64_t> plain_number(std::string_view text) {
     return {};
   }
   return value;
+}
+
+void refuse_cut_number(std::string_view row, char separator) {
+  constexpr std::string_view kDigits = "0123456789";
+  std::string_view cut;        // Up to three digits, the separator, and three more.
+  bool spaced_commas = false;  // As in "16, 14,336", where a bare comma parts no cells.
+  bool quoted = false;
+  for (size_t at = 1; at < row.size(); ++at) {
+    quoted ^= row[at - 1] == '"';
+    if (quoted || row[at] != separator || !is_digit(row[at - 1])) continue;
+    const std::string_view after = row.substr(at + 1);
+    spaced_commas |= separator == ',' && after.starts_with(' ') && starts_with_digit(trimmed(after));
+    const size_t first = row.find_last_not_of(kDigits, at - 1) + 1;
+    const bool grouped = at - first <= 3 && std::min(after.find_first_not_of(kDigits), after.size()) == 3;
+    if (grouped && (cut.empty() || after.front() == '0')) cut = row.substr(first, at + 4 - first);
+  }
+  if (!cut.empty() && (spaced_commas || cut[cut.size() - 3] == '0')) fail_as_one_number_or_two(cut);
+}
+
+void fail_as_one_number_or_two(std::string_view text) {
+  fail(Cause::kBadInput,
+       "{} may be one number or two; write a number as digits only, with no leading zero, and name any other "
+       "field, as in calls=2",
+       in_quotes(text));
 }
 
 int64_t parse_count(std::string_view name, std::string_view text, int64_t largest) {

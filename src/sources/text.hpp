@@ -26,7 +26,7 @@ std::vector<std::string_view> words(std::string_view text, std::string_view sepa
 // What lies between the first `opening` and the next `closing`. Nothing unless both are there.
 std::optional<std::string_view> between(std::string_view text, std::string_view opening, char closing);
 
-// Typographic spaces, quotes and multiplication signs, in UTF-8 or Windows-1252, as their ASCII look-alikes.
+// Typographic spaces, quotes and multiplication signs as their ASCII look-alikes.
 std::string plain_punctuation(std::string_view text);
 
 // In double quotes and shortened, with every byte that is not printable ASCII escaped.
@@ -34,6 +34,11 @@ std::string in_quotes(std::string_view text);
 
 // Digits and nothing else, as programs write them.
 std::optional<int64_t> plain_number(std::string_view text);
+
+// Throws Cause::kBadInput if the comma or space that parts a row's cells also seems to part thousands, as in
+// "16,4,096" or "16, 14,336".
+void refuse_cut_number(std::string_view row, char separator);
+[[noreturn]] void fail_as_one_number_or_two(std::string_view text);
 
 // A whole number from 1 to `largest`: 4096, 4096.0, 4.096e3, or with its thousands set apart. Throws
 // Cause::kBadInput, with `name` in the message.

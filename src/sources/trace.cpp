@@ -6,11 +6,10 @@
 
 #include "sources/json.hpp"
 #include "sources/text.hpp"
+#include "sources/trace_kernels.hpp"
 
 namespace tilehound::sources {
 namespace {
-
-constexpr size_t kMaxOpenThreads = 10'000;
 
 // An operator that calls the GEMM library itself. aten::linear, aten::matmul and their like only call these.
 struct LeafOperator {
@@ -178,56 +177,95 @@ std::optional<Product> traced_product(const LeafOperator& leaf, const Json& argu
   return product;
 }
 
-struct TracedCall {
-  Product product;
-  int64_t line = 0;
-  double start_us = 0;
-  double duration_us = 0;
+bool encloses(const HostSpan& outer, const HostSpan& inner) {
+  const double middle = inner.start_us + inner.duration_us / 2;  // The ends are rounded.
+  return inner.duration_us < outer.duration_us && middle > outer.start_us &&
+         middle < outer.start_us + outer.duration_us;
+}
 
-  bool encloses(const TracedCall& other) const {
-    const double middle = other.start_us + other.duration_us / 2;  // The ends are rounded.
-    return other.duration_us < duration_us && middle > start_us && middle < start_us + duration_us;
-  }
-};
-
-// Under autocast or a dispatch mode, an operator's event encloses a second one for the call that really runs.
-// So each thread's latest call is held back until the next shows whether it was such a wrapper.
-class InnermostCalls {
+// The calls wait for the end of the trace, where the kernels that they ran are known.
+class TracedCalls {
  public:
-  explicit InnermostCalls(Collector& collector) : collector_(collector) {}
-
-  void take(const std::string& thread, TracedCall call) {
-    if (held_.size() >= kMaxOpenThreads) flush();
-    const auto [place, is_first] = held_.try_emplace(thread, call);
-    if (is_first || call.encloses(place->second)) return;
-    if (!place->second.encloses(call)) count(place->second);
-    place->second = std::move(call);
+  // Under autocast or a dispatch mode, an operator's event encloses a second one for the call that really
+  // runs. That one alone is kept.
+  void take(const LeafOperator& leaf, const Json& event, int64_t line) {
+    std::string key(leaf.name);
+    for (const char* list : {"Input Dims", "Input Strides", "Input type", "Concrete Inputs"})
+      key += member(member(event, "args"), list).dump();
+    const auto [distinct, is_new] = distinct_.try_emplace(std::move(key));
+    if (is_new) distinct->second = {traced_product(leaf, member(event, "args")), line};
+    if (!distinct->second.product) {
+      ++without_shapes_;
+      return;
+    }
+    Call call{&distinct->second, host_span(event)};
+    const auto [latest, is_first] = latest_.try_emplace(call.span.thread, calls_.size());
+    if (is_first) return calls_.push_back(std::move(call));
+    Call& previous = calls_[latest->second];
+    if (encloses(previous.span, call.span)) {
+      previous = std::move(call);
+    } else if (!encloses(call.span, previous.span)) {
+      latest->second = calls_.size();
+      calls_.push_back(std::move(call));
+    }
   }
 
-  void flush() {
-    for (const auto& [thread, call] : held_) count(call);
-    held_.clear();
+  void add_to(Collector& collector, const TracedKernels& kernels) const {
+    int64_t on_cpu = 0;
+    for (const Call& call : calls_) {
+      const Execution execution = kernels.execution_of(call.span);
+      on_cpu += execution == Execution::kOnCpu;
+      if (execution != Execution::kOnCpu)
+        collector.attempt(call.what->line, [&] { add_product(*call.what->product, execution, collector); });
+    }
+    if (on_cpu > 0) collector.warn(formatted("calls that ran on the CPU are not counted: {}", on_cpu));
   }
+
+  int64_t without_shapes() const { return without_shapes_; }
 
  private:
-  void count(const TracedCall& call) {
-    if (call.product.layout.empty())
-      collector_.warn("the trace has no strides, so --layout (or tn) is assumed");
-    collector_.attempt(call.line, [&] { collector_.add(call.product); });
+  struct Distinct {
+    std::optional<Product> product;
+    int64_t line = 0;
+  };
+  struct Call {
+    const Distinct* what;
+    HostSpan span;
+  };
+
+  static void add_product(Product product, Execution execution, Collector& collector) {
+    if (product.layout.empty()) collector.warn("the trace has no strides, so --layout (or tn) is assumed");
+    if (product.dtype == "f32" && execution != Execution::kWithoutTf32) {
+      const std::string& asked = collector.options().dtype;
+      if (execution == Execution::kWithTf32 || asked == "tf32") {
+        product.dtype = "tf32";
+      } else if (asked != "f32") {
+        collector.warn(
+            "the trace has no kernels for its f32 products, so it does not say whether they ran in TF32; add "
+            "ProfilerActivity.CUDA, or pass --dtype tf32 if they did");
+      }
+    }
+    collector.add(product);
   }
 
-  Collector& collector_;
-  std::map<std::string, TracedCall> held_;
+  std::map<std::string, Distinct> distinct_;
+  std::vector<Call> calls_;
+  std::map<std::string, size_t> latest_;  // Each thread's last call.
+  int64_t without_shapes_ = 0;
 };
-
-double microseconds(const Json& value) { return value.is_number() ? value.get<double>() : 0; }
 
 }  // namespace
 
 void read_trace(ObjectStream& events, Collector& collector) {
-  InnermostCalls calls(collector);
-  int64_t without_shapes = 0;
+  TracedCalls calls;
+  TracedKernels kernels;
   while (const std::optional<std::string_view> text = events.next()) {
+    if (TracedKernels::may_concern(*text)) {
+      try {
+        kernels.take(parse_object(*text));
+      } catch (const Error&) {  // The profiler does not escape the quotes in a kernel's name.
+      }
+    }
     if (!mentions_leaf(*text)) continue;
     Json event;
     collector.attempt(events.line(), [&] { event = parse_object(*text); });
@@ -235,22 +273,16 @@ void read_trace(ObjectStream& events, Collector& collector) {
     const LeafOperator* const leaf = name.starts_with("aten::") ? leaf_named(name.substr(6)) : nullptr;
     // Flow arrows and the GPU's copy of an annotation bear the operator's name too.
     const bool is_operator = is_one_of(scalar_text(member(event, "cat")), {"cpu_op", "Operator", ""});
-    if (!leaf || !is_operator || scalar_text(member(event, "ph")) != "X") continue;
-
-    if (std::optional<Product> product = traced_product(*leaf, member(event, "args"))) {
-      calls.take(scalar_text(member(event, "pid")) + " " + scalar_text(member(event, "tid")),
-                 {*std::move(product), events.line(), microseconds(member(event, "ts")),
-                  microseconds(member(event, "dur"))});
-    } else {
-      ++without_shapes;
-    }
+    if (leaf && is_operator && scalar_text(member(event, "ph")) == "X")
+      calls.take(*leaf, event, events.line());
   }
-  calls.flush();
+  calls.add_to(collector, kernels);
 
+  const int64_t without_shapes = calls.without_shapes();
   if (events.unfinished()) collector.warn("the trace ends early; the events before that are read");
   if (!collector.found_anything()) {
     fail(Cause::kBadInput, "this trace has {}; profile with record_shapes=True and ProfilerActivity.CPU",
-         without_shapes > 0 ? "matrix products but not their shapes" : "no matrix products");
+         without_shapes > 0 ? "matrix products but not their shapes" : "no matrix products on a GPU");
   }
   if (without_shapes > 0)
     collector.warn(formatted("matrix products without shapes skipped: {}", without_shapes));

@@ -84,7 +84,7 @@ void read_tunable_op(Input& input, Collector& collector) {
   }
   if (!collector.found_anything())
     fail(Cause::kBadInput, "this TunableOp file lists no GEMM; record a longer run");
-  collector.warn("TunableOp records no call counts, so each row counts as one call");
+  collector.warn("TunableOp records no call counts and no beta, so each row counts as one call without C");
 }
 
 }  // namespace tilehound::sources

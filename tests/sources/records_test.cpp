@@ -59,13 +59,27 @@ TEST(Records, EveryEncodingReadsTheSame) {
                             replaced(text, "\n", "\r"),
                             "\xff\xfe" + as_utf16(windows, false),
                             "\xfe\xff" + as_utf16(text, true),
-                            as_utf16(text, false),
                             gzipped(text),
                             gzipped(text.substr(0, 50)) + gzipped(text.substr(50)),
-                            gzipped(as_utf16(text, true))};
+                            gzipped("\xfe\xff" + as_utf16(text, true))};
     for (size_t at = 0; at < variants.size(); ++at) {
       EXPECT_EQ(lines_of(read_bytes(variants[at])), lines_of(read_bytes(text))) << name << ", variant " << at;
     }
+  }
+}
+
+TEST(Records, AnyOtherEncodingIsRefusedWithItsLine) {
+  EXPECT_TRUE(mentions(read_bytes("m,n,k,note\n1,2,3,caf\xe9s\n").errors, "line 2 is not UTF-8"));
+  EXPECT_TRUE(mentions(read_bytes("\xff\xfe" + as_utf16("1x2x3\n4x5x67", false).substr(0, 23)).errors,
+                       "line 2 is not UTF-16"));
+  EXPECT_TRUE(mentions(read_bytes(as_utf16("1x2x3\n", false)).errors, "byte-order mark"));
+}
+
+TEST(Records, ACharacterMaySpanTwoBlocksOfAFile) {
+  for (const char* shift : {"", " ", "  "}) {
+    std::string text = shift + std::string("# ");
+    for (int count = 0; count < 100'000; ++count) text += "\u20ac";
+    EXPECT_EQ(lines_of(read_bytes(text + "\n1\u00d72\u00d73")), Lines{"1 2 3 1 f16 f16 tn *1"});
   }
 }
 
@@ -152,6 +166,40 @@ TEST(CublasLtLog, CallsAreNotCountedAgainFromACublasLogInTheSameFile) {
   EXPECT_EQ(lines_of(read_bytes(fixture("cublas.log") + fixture("cublaslt.log"))), kRun);
 }
 
+TEST(Records, LogsOfTwoRunsInOneFileGiveTheShapesOfBoth) {
+  const std::string first = replaced(fixture("cublas.log"), "k: type=int; val=48", "k: type=int; val=56");
+  const std::string second = fixture("cublaslt.log");
+  Lines expected = kRun;
+  expected.emplace_back("40 32 56 4 f16 f16 nn *1");
+  for (const std::string& gap : {std::string(), std::string(3 << 20, '.') + "\n"}) {
+    EXPECT_EQ(lines_of(read_bytes(first + gap + second)), expected);
+    EXPECT_EQ(lines_of(read_bytes(second + gap + first)), expected);
+  }
+}
+
+TEST(Records, NoPartOfAJoinedFileIsLostWithoutAWord) {
+  const std::string trace = fixture("trace.json");
+  const std::string list = R"([{"m": 1, "n": 2, "k": 3}])";
+  EXPECT_TRUE(mentions(lines_of(read_bytes(trace + trace)), "24 96 64 1 bf16 bf16 tn bias *4"));
+  for (const std::string& text : {list + trace, trace + list})
+    EXPECT_EQ(read_bytes(text).entries.size(), kRun.size() + 1);
+  for (const char* name : {"shapes.csv", "tunableop.csv", "trace.json"}) {
+    EXPECT_TRUE(mentions(read_bytes(fixture("cublas.log") + fixture(name)).warnings, "a file of their own"))
+        << name;
+  }
+}
+
+TEST(CublasLog, TheHandlesMathModeMakesF32InputsTf32) {
+  const std::string log =
+      replaced(fixture("cublas.log"), "seconds\n",
+               "seconds\ni!Process=7; Thread=8; GPU=0; MathMode=CUBLAS_TF32_TENSOR_OP_MATH\n");
+  EXPECT_EQ(lines_of(read_bytes(log)), (Lines{kRun[1], kRun[2], "30 13 7 1 tf32 f32 nn *1"}));
+}
+
+TEST(TunableOp, Tf32IsRead) {
+  EXPECT_EQ(lines_of(read_bytes("GemmTunableOp_tf32_NN,nn_13_30_7\n")), Lines{"30 13 7 1 tf32 f32 nn *1"});
+}
+
 TEST(CublasLog, ArraysOfPointersAreUnsupported) {
   const Workload workload = read_bytes(replaced(fixture("cublas.log"), "StridedBatched", "Batched"));
   EXPECT_TRUE(mentions(lines_of(workload), "!40 32 48 4 f16"));
@@ -191,6 +239,58 @@ TEST(Trace, ScaledGroupedAndActivatedProductsAreRead) {
                    "64 256 512 1 e4m3 bf16 tn block *1", "64 256 512 1 bf16 bf16 tn 2 *1",
                    "64 256 512 1 e4m3 bf16 tn row 2 *1", "64 256 512 1 bf16 bf16 tn bias+gelu_tanh *1",
                    "!64 256 512 1 e4m3 e4m3 tn *1", "!512 256 64 1 bf16 bf16 nt *1"}));
+}
+
+// An f32 product of `id` rows, which runs on the host from 100 * id to 100 * id + 50 microseconds.
+std::string f32_event(int id) {
+  return formatted(
+      R"({{"ph": "X", "cat": "cpu_op", "name": "aten::mm", "pid": 1, "tid": 1, "ts": {0}00, "dur": 50,
+      "args": {{"External id": {0}, "Input type": ["float", "float"], "Input Dims": [[{0}, 8], [8, 4]],
+      "Input Strides": [[8, 1], [4, 1]]}}}},)",
+      id);
+}
+
+std::string kernel_event(const char* name, int external_id, int correlation) {
+  return formatted(R"({{"ph": "X", "cat": "kernel", "name": "{}", "pid": 0, "tid": 7, "ts": 900, "dur": 5,
+      "args": {{"External id": {}, "correlation": {}}}}},)",
+                   name, external_id, correlation);
+}
+
+std::string launch_event(int start_us, int correlation) {
+  return formatted(R"({{"ph": "X", "cat": "cuda_runtime", "name": "cudaLaunchKernel", "pid": 1, "tid": 1,
+      "ts": {}, "dur": 5, "args": {{"correlation": {}}}}},)",
+                   start_us, correlation);
+}
+
+TEST(Trace, AnF32ProductIsTf32IfItsKernelWas) {
+  const Lines expected = {"2 4 8 1 tf32 f32 nn *1", "3 4 8 1 f32 f32 nn *1"};
+  const std::string products = "[" + f32_event(2) + f32_event(3);
+  for (const char* name :
+       {"void cutlass::Kernel2<cutlass_80_tensorop_s1688gemm_64x64_32x6_nn_align4>(Params)",
+        "sm90_xmma_gemm_f32f32_tf32f32_f32_nn_n", "nvjet_sss_tf32_128x256_TNT"}) {
+    const Workload by_id = read_bytes(products + kernel_event(name, 2, 71) +
+                                      kernel_event("ampere_sgemm_32x32_nn", 3, 72) + "{}]");
+    EXPECT_EQ(lines_of(by_id), expected) << name;
+    EXPECT_EQ(by_id.warnings, Lines{});
+    // Some versions of PyTorch repeat the correlation as the external id. The last kernel is a convolution's.
+    const Workload by_launch = read_bytes(products + kernel_event(name, 3, 3) + launch_event(210, 3) +
+                                          kernel_event("ampere_sgemm_32x32_nn", 4, 4) + launch_event(310, 4) +
+                                          kernel_event(name, 5, 5) + launch_event(370, 5) + "{}]");
+    EXPECT_EQ(lines_of(by_launch), expected) << name;
+  }
+}
+
+TEST(Trace, WithoutKernelsItCannotTellTf32AndTheOptionDoes) {
+  const std::string trace = "[" + f32_event(2) + "{}]";
+  EXPECT_TRUE(mentions(read_bytes(trace).warnings, "--dtype tf32"));
+  EXPECT_EQ(lines_of(read_bytes(trace, {.dtype = "tf32"})), Lines{"2 4 8 1 tf32 f32 nn *1"});
+}
+
+TEST(Trace, AProductThatLaunchedNothingRanOnTheCpuAndIsLeftOut) {
+  const Workload workload = read_bytes("[" + f32_event(2) + f32_event(3) + launch_event(310, 4) +
+                                       kernel_event("ampere_sgemm_32x32_nn", 3, 4) + "{}]");
+  EXPECT_EQ(lines_of(workload), Lines{"3 4 8 1 f32 f32 nn *1"});
+  EXPECT_TRUE(mentions(workload.warnings, "on the CPU"));
 }
 
 TEST(Trace, SaysWhatItLacks) {

@@ -1,4 +1,5 @@
 // Typed shapes, suites, tables and the options that complete them.
+#include <algorithm>
 #include <map>
 #include <random>
 #include <set>
@@ -64,6 +65,17 @@ TEST(Typed, AMalformedSourceIsNamedAndTheOthersAreRead) {
     EXPECT_TRUE(mentions(workload.errors, text + ": "));
     EXPECT_TRUE(mentions(workload.errors, message));
   }
+}
+
+TEST(Typed, ANumberBesideTheSizesIsNeverTakenForThousands) {
+  for (const char* text : {"16x4096x128 512", "16x4096x128,512", "16 x 4096 x 128 512 bf16",
+                           "16*4096*128 512", "3 128x4096x64", "3,128x4096x64", "16 x 4 096 x 128 512"}) {
+    const Workload workload = read({text}, {});
+    EXPECT_TRUE(workload.entries.empty()) << text;
+    EXPECT_TRUE(mentions(workload.errors, "one number or two")) << text;
+  }
+  EXPECT_EQ(lines_of(read({"1 024 x 12 288 x 4 096", "16 x 4,096 x 14,336"}, {})),
+            (Lines{"1024 12288 4096 1 f16 f16 tn *1", "16 4096 14336 1 f16 f16 tn *1"}));
 }
 
 TEST(Options, FillInOnlyWhatIsOpen) {
@@ -137,7 +149,7 @@ TEST(Table, ReadsAsPeopleTypeAndSaveIt) {
           "# m  n    k   dtype\n 16 4096 128 bf16\n  8   64  32 f16\n",
           "layer,shape,dtype\n#1,16x4096x128,bf16\n# 1x1x1\ndown,8x64x32,\n",
           "m,n,k,dtype\n16,4096,128,bf16\nk,n,m\n32,64,8\n",
-          "2025 shapes as M x N x K\n16 \xd7 4096 \xd7 128 bf16  # up\n[8, 64, 32]\n",
+          "2025 shapes as M x N x K\n16 \u00d7 4096 \u00d7 128 bf16  # up\n[8, 64, 32]\n",
           "op,m,n,k,batch,dtype,out_dtype,layout,epilogue,calls,config,tilehound_us\n"
           "gemm,16,4096,128,1,bf16,bf16,tn,,1,\"a=1,b=2\",3.5\ngemm,8,64,32,1,f16,f16,tn,,1,,\n",
           R"([{"op": "gemm", "m": 16, "n": 4096, "k": 128, "dtype": "bf16", "epilogue": ""}, {"m": 8, "n": 64, "k": 32}])",
@@ -152,6 +164,60 @@ TEST(Table, RowsWithoutMTakeTheTokensAndEqualRowsAddTheirCalls) {
             (Lines{"1 64 32 1 f16 f16 tn *3", "8 64 32 1 f16 f16 tn *7"}));
 }
 
+TEST(Table, ABlankCellBetweenSpacesIsToldByItsPlace) {
+  EXPECT_EQ(lines_of(read_bytes("m    n    k    calls\n     4096 1024 32\n", {.tokens = {7}})),
+            Lines{"7 4096 1024 1 f16 f16 tn *32"});
+  EXPECT_EQ(lines_of(read_bytes("m n k calls\n16 4096 1024\n- 64 32 5\n", {.tokens = {7}})),
+            (Lines{"16 4096 1024 1 f16 f16 tn *1", "7 64 32 1 f16 f16 tn *5"}));
+  for (const char* row : {"     4096 1024 32", "\t4096 1024 32"}) {
+    const Workload workload = read_bytes(formatted("m n k calls\n{}\n", row));
+    EXPECT_TRUE(workload.entries.empty());
+    EXPECT_TRUE(mentions(workload.errors, "input:2: the row has 3 cells and the header 4"));
+  }
+}
+
+TEST(Table, AlignedColumnsReadAsTheirCsvWhicheverCellsAreBlank) {
+  std::mt19937 random(3);
+  for (int round = 0; round < 200; ++round) {
+    Lines names = {"m", "n", "k", "batch", "calls", "dtype", "out_dtype"};
+    std::ranges::shuffle(names, random);
+    Lines cells;
+    for (const std::string& name : names) {
+      const std::string value = name.ends_with("dtype") ? "f32" : std::to_string(1 + random() % 3000);
+      cells.push_back(name == "n" || name == "k" || random() % 2 == 0 ? value : "");
+    }
+    std::string header = round % 3 == 0 ? "# " : "  ";
+    std::string row = "  ";
+    for (size_t at = 0; at < names.size(); ++at) {
+      const size_t width = std::max(names[at].size(), cells[at].size()) + random() % 3;
+      const bool left = random() % 2 == 0;
+      const auto padded = [&](const std::string& text) {
+        return left ? formatted("{:<{}} ", text, width) : formatted("{:>{}} ", text, width);
+      };
+      header += padded(names[at]);
+      row += padded(cells[at]);
+    }
+    ASSERT_EQ(lines_of(read_bytes(header + "\n" + row)),
+              lines_of(read_bytes(join(names, ",") + "\n" + join(cells, ","))))
+        << header << "\n"
+        << row;
+  }
+}
+
+TEST(Table, ANumberThatItsThousandsMarkCutsInTwoIsRefused) {
+  const std::map<std::string, std::string> numbers = {
+      {"m,n,k,calls\n16,4,096,1024", "4,096"}, {"m,n,k,calls\n16, 14,336, 1024", "14,336"},
+      {"m,n,k,note\n16,64,1,024", "1,024"},    {"m n k calls\n16 4 096 1024", "4 096"},
+      {"# Typed\n16,4,096", "4,096"},          {"# Typed\n(12,288, 4096)", "12,288"}};
+  for (const auto& [text, number] : numbers) {
+    const Workload workload = read_bytes(text);
+    EXPECT_TRUE(workload.entries.empty()) << text;
+    EXPECT_TRUE(mentions(workload.errors, formatted("input:2: \"{}\"", number)));
+  }
+  EXPECT_EQ(lines_of(read_bytes("m,n,k,calls,note\n16,64,128,512,\"4,096\"\n")),
+            Lines{"16 64 128 1 f16 f16 tn *512"});
+}
+
 TEST(Table, ABadRowIsNamedByItsLineAndTheRestIsRead) {
   const std::map<std::string, std::string> messages = {
       {"1,2,40 96", "k is \"40 96\"; expected a whole number"},
@@ -160,7 +226,7 @@ TEST(Table, ABadRowIsNamedByItsLineAndTheRestIsRead) {
       {"#DIV/0!,2,3", "m is \"#DIV/0!\""},
       {"-1,2,3", "m is \"-1\""},
       {"16.000,2,3", "m is \"16.000\", which may or may not"},
-      {"1,4,096,3", "the row has 4 cells"},
+      {"1,14,336,3", "the row has 4 cells"},
       {"a,b,c", "m is \"a\""}};
   for (const auto& [row, message] : messages) {
     const Workload workload = read_bytes("m,n,k\n\n" + row + "\n8,8,8\n");
