@@ -125,17 +125,6 @@ bool is_database(const std::filesystem::path& path) {
   return start == "SQLite";
 }
 
-std::string read_unzipped(const std::filesystem::path& path) {
-  sources::Input input(path);
-  sources::refuse_binary(input.peek());
-  std::string text;
-  for (std::string_view next = input.peek(); !next.empty(); next = input.peek()) {
-    text += next;
-    input.skip(next.size());
-  }
-  return text;
-}
-
 std::string gzipped(std::string text) {
   constexpr int kGzipWindow = 16 + MAX_WBITS;
   z_stream stream{};
@@ -185,7 +174,7 @@ Table read_table(const std::filesystem::path& path) {
     return builder.finish();
   }
   try {
-    const auto stored = nlohmann::json::parse(read_unzipped(path));
+    const auto stored = nlohmann::json::parse(sources::read_text(path));
     (stored.is_array() ? read_listing : read_sheets)(stored, builder);
   } catch (const std::exception& error) {
     fail(Cause::kBadInput,
