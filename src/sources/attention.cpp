@@ -152,20 +152,20 @@ void read_typed_attention(std::string_view text, Collector& collector) {
 }
 
 bool is_attention_column(std::string_view name) {
-  const std::string key = lowercase(name);
-  return std::ranges::count(kSizeColumns, key) > 0 ||
-         is_one_of(key, {"mask", "causal", "window", "before", "after", "bottom_right", "lengths", "varlen"});
+  const std::string key = column_key(name);
+  return std::ranges::count(kSizeColumns, key, column_key) > 0 ||
+         is_one_of(key, {"mask", "causal", "window", "before", "after", "bottomright", "lengths", "varlen"});
 }
 
 bool has_attention_columns(const std::vector<std::string>& names) {
   return std::ranges::all_of(std::array{"heads", "q", "d"}, [&](const char* name) {
-    return std::ranges::count(names, name, lowercase) > 0;
+    return std::ranges::count(names, name, column_key) > 0;
   });
 }
 
 bool is_attention_row(const NamedValues& row) {
   const std::string op = cell_named(row, "op");
-  return op == "attention" || (op.empty() && !cell_named(row, "heads").empty() &&
+  return op == "attention" || (op.empty() && !(cell_named(row, "heads") + cell_named(row, "q")).empty() &&
                                cell_named(row, "n").empty() && cell_named(row, "shape").empty());
 }
 

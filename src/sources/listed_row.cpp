@@ -16,7 +16,8 @@ std::string planned_config(const NamedValues& row) {
 std::string cell_named(const NamedValues& row, std::string_view name) {
   const std::optional<Property> property = property_named(name);
   for (const auto& [key, value] : row) {
-    if (property ? property_named(key) == property : lowercase(key) == name) return lowercase(trimmed(value));
+    if (property ? property_named(key) == property : column_key(key) == column_key(name))
+      return lowercase(trimmed(value));
   }
   return "";
 }

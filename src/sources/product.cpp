@@ -10,13 +10,6 @@
 namespace tilehound::sources {
 namespace {
 
-// "Batch count" and "batch_count" are both "batchcount".
-std::string squeezed(std::string_view name) {
-  std::string result = lowercase(name);
-  std::erase_if(result, [](char c) { return !is_digit(c) && (c < 'a' || c > 'z'); });
-  return result;
-}
-
 // What data frames and people write in a cell that has no value.
 bool means_nothing(std::string_view value) {
   return is_one_of(lowercase(value), {"", "-", "na", "n/a", "#n/a", "nan", "null", "\\n"});
@@ -240,7 +233,7 @@ void set_recorded_compute(Product& product, std::string_view compute) {
 }
 
 std::optional<Property> property_named(std::string_view name) {
-  const std::string key = squeezed(name.substr(0, name.find('(')));  // "M (tokens)"
+  const std::string key = column_key(name);
   if (key == "op") return Property::kOp;
   if (is_one_of(key, {"shape", "mxnxk", "mnk", "problem"})) return Property::kShape;
   if (key == "m") return Property::kM;

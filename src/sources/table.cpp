@@ -160,7 +160,7 @@ class TableReader {
       const std::string& name = header.names[at];
       const bool is_attentions = for_attention && is_attention_column(name);
       if ((header.columns[at] && std::ranges::count(header.columns, header.columns[at]) > 1) ||
-          (is_attentions && std::ranges::count(header.names, lowercase(name), lowercase) > 1)) {
+          (is_attentions && std::ranges::count(header.names, column_key(name), column_key) > 1)) {
         fail(Cause::kBadInput, "line {} has two columns for {}; keep one", number, in_quotes(name));
       }
       if (is_attentions) continue;

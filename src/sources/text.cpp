@@ -64,6 +64,14 @@ std::string lowercase(std::string_view text) {
   return result;
 }
 
+std::string squeezed(std::string_view text) {
+  std::string result = lowercase(text);
+  std::erase_if(result, [](char c) { return !is_digit(c) && (c < 'a' || c > 'z'); });
+  return result;
+}
+
+std::string column_key(std::string_view name) { return squeezed(name.substr(0, name.find('('))); }
+
 std::vector<std::string_view> words(std::string_view text, std::string_view separators) {
   std::vector<std::string_view> result;
   for (size_t start = text.find_first_not_of(separators); start != kNowhere;) {

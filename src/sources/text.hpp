@@ -19,6 +19,10 @@ bool is_one_of(std::string_view word, std::initializer_list<std::string_view> ch
 
 std::string_view trimmed(std::string_view text);
 std::string lowercase(std::string_view text);
+// Letters in lower case and digits alone: "Batch count" and "batch_count" are both "batchcount".
+std::string squeezed(std::string_view text);
+// Squeezed, and without a remark in brackets, as in "M (tokens)".
+std::string column_key(std::string_view name);
 
 // The pieces between any of `separators`, without the empty ones.
 std::vector<std::string_view> words(std::string_view text, std::string_view separators);

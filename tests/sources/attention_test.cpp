@@ -72,6 +72,9 @@ TEST(AttentionSource, ARowLosesNoCellWithoutAWord) {
   EXPECT_EQ(lines_of(read_bytes(R"([{"heads": 8, "q": 9, "kv": 50, "d": 64, "before": 3, "after": 0,
                                      "bottom_right": true, "varlen": true}])")),
             Lines{"1 8 8 9 50 64 f16 causal window=4 bottom_right variable *1"});
+  EXPECT_EQ(lines_of(read_bytes("Heads,KV Heads,Q (tokens),KV,D,Causal,Bottom-right\n8,2,9,50,64,yes,yes\n")),
+            Lines{"1 8 2 9 50 64 f16 causal bottom_right equal *1"});
+  EXPECT_TRUE(mentions(read_bytes("heads,q,d\n,128,64\n").errors, "heads is missing"));
   EXPECT_TRUE(mentions(read_bytes("heads,q,d,layout\n8,128,64,nn\n").warnings, "layout is not applied"));
   EXPECT_TRUE(mentions(read_bytes("heads,q,d,D\n8,128,64,32\n").errors, "two columns for \"d\""));
   EXPECT_TRUE(mentions(read_bytes(R"([{"m": 1, "n": 8, "k": 8, "activation": "gelu"}])").warnings,
