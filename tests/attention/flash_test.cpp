@@ -42,7 +42,7 @@ std::vector<Variant> variants_with_every_knob_value(const gpu::Device& device) {
         variant.config.values.push_back(choices[random.between(0, static_cast<int>(choices.size()) - 1)]);
       }
       constexpr int kEveryPack = 16 * 3 * 5 * 7;
-      if (cannot_run({{1, kEveryPack, 1, 1, 1, variant.kind}, device}, variant.config).empty()) break;
+      if (cannot_run({{1, kEveryPack, 1, 1, 1, variant.kind}, device}, variant.config) == nullptr) break;
     }
     for (size_t i = 0; i < missing.size(); ++i) missing[i].erase(variant.config.values[i]);
     variants.push_back(variant);
@@ -92,7 +92,7 @@ TEST(FlashModel, EveryProblemHasFeasibleChoicesWithAndWithoutScratch) {
   for (int size = 8; size <= 256; size += 8) {
     const Query query{random.next({Dtype::kF16, size}, random.between(1, 9)), device, Mode::kMixed, false};
     SCOPED_TRACE(make_problem(query.shape)->text());
-    EXPECT_EQ(cannot_run(query, general_config(query.shape.kind, device)), "");
+    EXPECT_STREQ(cannot_run(query, general_config(query.shape.kind, device)), nullptr);
     const Candidate first = rank(query, 3).at(0);
     EXPECT_GT(first.predicted_us, limit_us(*make_problem(query.shape), device) / 2);
     EXPECT_NE(to_string(first.config).find("parts=1,"), std::string::npos);
@@ -144,7 +144,8 @@ TEST_F(GpuFlash, TheModelsChoicesPassTheReferee) {
         "heads=4,q=700,kv=200,d=128,causal,bottom_right", "heads=4,q=200,kv=700,d=128,causal",
         "batch=40,heads=8,kv_heads=2,q=600,kv=900,d=128,causal,bottom_right,varlen",
         "batch=9,heads=16,kv_heads=1,q=2,kv=9000,d=64,varlen"}) {
-    shapes.push_back(*shape_of(*parse_fields(fields, shapes.size() % 2 == 0 ? Dtype::kBf16 : Dtype::kF16)));
+    const char* type = shapes.size() % 2 == 0 ? "bf16" : "f16";
+    shapes.push_back(*shape_of(*parse_problem(formatted("attention:{},dtype={}", fields, type))));
     variants.push_back(first_choice(shapes.back(), referee_->device()));
   }
   for_each_compiled(variants, referee_->device(),
@@ -172,7 +173,7 @@ TEST_F(GpuFlash, TheRefereeRefusesAFlawedKernel) {
       {"softmax.cuh", "totals_.weight[row] += added_[row];", "totals_.weight[row] += 1.03F * added_[row];"},
       {"store.cuh", "log_weight * kLn2;", "log_weight;"},
       {"store.cuh", "return token() < job.queries;", "return token() <= job.queries;"}};
-  const ProblemPtr problem = parse_fields("heads=3,q=1000,d=64,causal", Dtype::kBf16);
+  const ProblemPtr problem = parse_problem("attention:heads=3,q=1000,d=64,causal,dtype=bf16");
   jit::CompilePool pool(static_cast<int>(std::size(flaws)));
   std::vector<std::shared_future<jit::CubinPtr>> cubins;
   for (const Flaw& flaw : flaws) {

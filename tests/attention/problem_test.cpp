@@ -76,20 +76,20 @@ TEST(AttentionProblem, TextKeepsEveryVisiblePair) {
 
 TEST(AttentionCall, WhatTmaCannotDescribeIsRefused) {
   const AttentionParams good = dense_call({.heads = 2, .kv_heads = 1, .queries = 9, .keys = 9});
-  const auto objection_after = [&](auto change) {
+  const auto reason_after = [&](auto change) {
     AttentionParams call = good;
     change(call);
     return cannot_run(call);
   };
   EXPECT_STREQ(cannot_run(good), nullptr);
-  EXPECT_STREQ(objection_after([](auto& call) { call.k_strides.head = 3; }), nullptr);  // Never stepped over.
-  EXPECT_STRNE(objection_after([](auto& call) { call.q_strides.head = 4; }), nullptr);
-  EXPECT_STRNE(objection_after([](auto& call) { call.v_strides.token = -128; }), nullptr);
-  EXPECT_STRNE(objection_after([](auto& call) { call.scale = -1; }), nullptr);
-  EXPECT_STRNE(objection_after([](auto& call) { call.scale = std::numeric_limits<float>::quiet_NaN(); }),
+  EXPECT_STREQ(reason_after([](auto& call) { call.k_strides.head = 3; }), nullptr);  // Never stepped over.
+  EXPECT_STRNE(reason_after([](auto& call) { call.q_strides.head = 4; }), nullptr);
+  EXPECT_STRNE(reason_after([](auto& call) { call.v_strides.token = -128; }), nullptr);
+  EXPECT_STRNE(reason_after([](auto& call) { call.scale = -1; }), nullptr);
+  EXPECT_STRNE(reason_after([](auto& call) { call.scale = std::numeric_limits<float>::quiet_NaN(); }),
                nullptr);
   alignas(16) static const char kBytes[16] = {};
-  EXPECT_STRNE(objection_after([](auto& call) { call.k = kBytes + 8; }), nullptr);
+  EXPECT_STRNE(reason_after([](auto& call) { call.k = kBytes + 8; }), nullptr);
 }
 
 }  // namespace

@@ -96,7 +96,7 @@ TEST(AttentionSchedule, EveryTileGetsEachOfItsKeysOnce) {
 TEST(AttentionSchedule, NoClusterHasMuchMoreWorkThanTheAverage) {
   for (const char* fields : {"batch=32,heads=16,q=1024,causal", "batch=1,heads=16,q=32768,causal",
                              "batch=2,heads=16,q=16384", "batch=9,heads=16,kv_heads=8,q=1,kv=32768"}) {
-    AttentionParams call = dense_call(*shape_of(*parse_fields(std::string(fields) + ",d=128")));
+    AttentionParams call = dense_call(*shape_of(*parse_problem(formatted("attention:{},d=128", fields))));
     call.schedule = make_schedule(kTiling, call, 132, kMaxScratchBytes);
     std::vector<int> steps(132);
     for (u32 cluster = 0; cluster < call.schedule.clusters; ++cluster) {
@@ -107,14 +107,15 @@ TEST(AttentionSchedule, NoClusterHasMuchMoreWorkThanTheAverage) {
 }
 
 TEST(AttentionSchedule, WithoutScratchNoTileIsCut) {
-  const AttentionParams call = dense_call(*shape_of(*parse_fields("heads=2,kv_heads=1,q=1,kv=32768,d=128")));
+  const AttentionParams call =
+      dense_call(*shape_of(*parse_problem("attention:heads=2,kv_heads=1,q=1,kv=32768,d=128")));
   EXPECT_GT(make_schedule(kTiling, call, 132, kMaxScratchBytes).units, 100);
   EXPECT_EQ(make_schedule(kTiling, call, 132, 0).units, 1);
 }
 
 TEST(AttentionSchedule, DamagedStartsNeverLeadOutsideTheTensors) {
   RandomShapes random(3);
-  AttentionParams call = dense_call(*shape_of(*parse_fields("batch=6,heads=2,q=300,d=64,varlen")));
+  AttentionParams call = dense_call(*shape_of(*parse_problem("attention:batch=6,heads=2,q=300,d=64,varlen")));
   for (int i = 0; i < 200; ++i) {
     std::vector<int> starts(call.batch + 1);
     for (int& start : starts) start = random.one_of({random.between(-50, 2500), INT32_MAX, INT32_MIN, 0});

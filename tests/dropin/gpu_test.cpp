@@ -32,7 +32,7 @@ class GpuDropIn : public ::testing::Test {
   }
 
   static ProblemPtr problem(const std::string& fields) {
-    return gemm::parse_fields("n=192,k=2048," + fields);
+    return parse_problem("gemm:n=192,k=2048," + fields);
   }
 
   // The own kernel takes 10 µs.
@@ -108,8 +108,7 @@ TEST_F(GpuDropIn, AWinnerThatSplitsKGetsOnlyTheWorkspaceThatTheProgramAllows) {
   const ProblemPtr tuned = problem("m=64");
   const std::vector<Candidate> ranked = tuned->rank({device_}, 4096);
   const auto splits = std::ranges::find_if(ranked, [&](const Candidate& candidate) {
-    return !gemm::cannot_run({*gemm::shape_of(*tuned), {}, device_, Mode::kMixed, false}, candidate.config)
-                .empty();
+    return !tuned->cannot_implement({.device = device_, .scratch = false}, candidate.config).empty();
   });
   ASSERT_NE(splits, ranked.end());
   store(tuned, {"cublas", 20}, splits->config);

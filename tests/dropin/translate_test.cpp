@@ -82,7 +82,9 @@ TEST_F(LtTranslation, EveryElementKeepsItsAddress) {
     const auto transa = static_cast<cublasOperation_t>(below(3)),
                transb = static_cast<cublasOperation_t>(below(3));
     describe(m, n, k, transa, transb);
-    const auto [kind, own, scratch_bytes] = std::get<Request>(translation()).call;
+    const gemm::GemmCall call = std::get<Request>(translation()).call;
+    const GemmKind& kind = call.kind();
+    const GemmParams& own = call.params;
     ASSERT_EQ(std::tie(own.m, own.n, own.k), std::tie(n, m, k));
     ASSERT_TRUE(own.b == &memory_[0] && own.a == &memory_[1] && own.c == &memory_[2] && own.d == &memory_[3]);
     ASSERT_TRUE(own.alpha == 2 && own.beta == 3 && kind.in == Dtype::kBf16 && kind.reads_c && !kind.bias);
@@ -117,13 +119,13 @@ TEST_F(LtTranslation, AnSmCountTargetIsKept) {
   EXPECT_EQ(std::get<Request>(translation()).sm_target, 64);
 }
 
-TEST_F(LtTranslation, EachProblemHasItsOwnSignature) {
-  std::vector<std::optional<Signature>> seen;
+TEST_F(LtTranslation, EachProblemHasItsOwnKey) {
+  std::vector<std::optional<CallKey>> seen;
   const auto expect_new = [&] {
-    const std::optional<Signature> signature = signature_of(lt_of(nullptr), nullptr, call());
-    ASSERT_TRUE(signature.has_value());
-    EXPECT_EQ(std::ranges::count(seen, signature), 0) << "after " << seen.size() << " others";
-    seen.push_back(signature);
+    const std::optional<CallKey> key = key_of(lt_of(nullptr), nullptr, call());
+    ASSERT_TRUE(key.has_value());
+    EXPECT_EQ(std::ranges::count(seen, key), 0) << "after " << seen.size() << " others";
+    seen.push_back(key);
   };
   for (int bits = 0; bits < 32; ++bits) {
     const auto operation = [&](int bit) { return (bits & bit) != 0 ? CUBLAS_OP_T : CUBLAS_OP_N; };

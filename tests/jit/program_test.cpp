@@ -23,8 +23,8 @@ TEST(Headers, AreWhatTheRootReachesAndSoIsTheHash) {
 }
 
 TEST(Headers, ExtraFilesHideEmbeddedOnes) {
-  EXPECT_TRUE(collect_headers("ptx/convert.cuh")->files.contains("gemm/launch.h"));
-  EXPECT_EQ(collect_headers("ptx/convert.cuh", {{"gemm/launch.h", "mine"}})->files.at("gemm/launch.h"),
+  EXPECT_TRUE(collect_headers("ptx/convert.cuh")->files.contains("common/types.h"));
+  EXPECT_EQ(collect_headers("ptx/convert.cuh", {{"common/types.h", "mine"}})->files.at("common/types.h"),
             "mine");
   EXPECT_TRUE(fails_with(Cause::kCompile, "\"absent.cuh\"", [] { collect_headers("absent.cuh"); }));
 }

@@ -75,9 +75,7 @@ TEST_P(GpuFamilies, TheModelsChoicesPassTheReferee) {
   expect_right(*referee_, choices_of_the_model(find_family(GetParam()), referee_->device()));
 }
 
-TEST(GpuHopperFamily, ADeferredTileOfOneChunkGoesToItsOwnPlace) {
-  TILEHOUND_REQUIRE_GPU();
-  const auto referee = referee::start_referee({});
+std::vector<Case> deferred_tiles_of_one_chunk() {
   const ProblemPtr problem = parse_problem("gemm:m=12288,n=64,k=2048");
   std::vector<Case> cases;
   for (const int pdl : {0, 1, 2, 3}) {
@@ -85,23 +83,43 @@ TEST(GpuHopperFamily, ADeferredTileOfOneChunkGoesToItsOwnPlace) {
         {problem, parse_config(formatted(
                       "hopper:tile_n=32,stages=10,cluster_m=2,cluster_n=2,store=2,prefetch=4,pdl={}", pdl))});
   }
-  const std::string obstacle = problem->cannot_run(referee->device(), cases.front().config);
-  if (!obstacle.empty()) GTEST_SKIP() << obstacle;
-  expect_right(*referee, cases);
+  return cases;
 }
 
 // With one step of K, the next tile's loads come from L2 and overtake C.
-TEST(GpuHopperFamily, ATurnDoesNotOvertakeThePreviousTilesC) {
-  TILEHOUND_REQUIRE_GPU();
-  const auto referee = referee::start_referee({});
+std::vector<Case> turns_with_c_in_the_stages() {
   const ProblemPtr problem = parse_problem("gemm:m=9984,n=1160,k=40,layout=nn,epilogue=beta+bias");
   std::vector<Case> cases;
   for (const int stages : {2, 3, 4}) {
     cases.push_back({problem, parse_config(formatted("hopper:stages={},store=1,turns=1", stages))});
   }
-  const std::string obstacle = problem->cannot_run(referee->device(), cases.front().config);
-  if (!obstacle.empty()) GTEST_SKIP() << obstacle;
-  expect_right(*referee, cases);
+  return cases;
+}
+
+TEST(HopperFamily, TheCasesThatAreWrittenByHandAreFeasible) {
+  for (const std::vector<Case>& cases : {deferred_tiles_of_one_chunk(), turns_with_c_in_the_stages()}) {
+    for (const auto& [problem, config] : cases)
+      EXPECT_EQ(problem->cannot_implement({gpu::named_device("h100")}, config), "") << to_string(config);
+  }
+}
+
+class GpuHopperFamily : public ::testing::Test {
+ protected:
+  void SetUp() override {
+    TILEHOUND_REQUIRE_GPU();
+    referee_ = referee::start_referee({});
+    if (referee_->device().compute != 90) GTEST_SKIP() << "the family is not for this GPU";
+  }
+
+  std::unique_ptr<referee::Referee> referee_;
+};
+
+TEST_F(GpuHopperFamily, ADeferredTileOfOneChunkGoesToItsOwnPlace) {
+  expect_right(*referee_, deferred_tiles_of_one_chunk());
+}
+
+TEST_F(GpuHopperFamily, ATurnDoesNotOvertakeThePreviousTilesC) {
+  expect_right(*referee_, turns_with_c_in_the_stages());
 }
 
 INSTANTIATE_TEST_SUITE_P(Gpu, GpuFamilies, ::testing::Values("hopper", "portable"),

@@ -123,7 +123,7 @@ TEST(ProblemText, NamesWhatFp8AndGroupsNeed) {
       {"k=32,groups=2,batch=2", "has no batch"}};
   for (const auto& each : cases) {
     EXPECT_TRUE(fails_with(Cause::kBadInput, each.second,
-                           [&] { parse_fields(formatted("m=8,n=32,{}", each.first)); }));
+                           [&] { parse_problem(formatted("gemm:m=8,n=32,{}", each.first)); }));
   }
 }
 
@@ -150,14 +150,14 @@ TEST(Epilogue, TheBoundCoversWhatAnErrorInTheSumDoes) {
   EXPECT_FALSE(std::isfinite(reference_of("1/acc", {.acc = {0.001, 0.01}}).error));
 }
 
-TEST(GemmKinds, HaveCodesOfTheirOwn) {
-  std::set<int> codes;
+TEST(GemmKinds, HaveHashesOfTheirOwn) {
+  std::set<uint64_t> hashes;
   for (const char* epilogue : {"", "bias", "relu", "acc*2", "acc*3", "swiglu"}) {
     for (const Scaling scaling : {Scaling::kTensor, Scaling::kBlock}) {
       GemmKind kind = kind_with(epilogue);
       kind.scaling = scaling;
-      EXPECT_TRUE(codes.insert(code_of(kind)).second) << epilogue;
-      EXPECT_FALSE(codes.insert(code_of(kind)).second) << epilogue;
+      EXPECT_TRUE(hashes.insert(hash_of_kind(kind)).second) << epilogue;
+      EXPECT_FALSE(hashes.insert(hash_of_kind(kind)).second) << epilogue;
     }
   }
 }

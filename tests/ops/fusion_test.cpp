@@ -46,12 +46,12 @@ std::vector<Case> cases_of(const std::vector<const char*>& problems, const gpu::
   RandomCases random(5);
   std::vector<Case> cases;
   for (const char* fields : problems) {
-    const ProblemPtr problem = parse_fields(fields);
+    const ProblemPtr problem = parse_problem(formatted("gemm:{}", fields));
     for (const Candidate& each : problem->rank({device, {}}, chosen)) cases.push_back({problem, each.config});
     for (const auto& [family, count] : {std::pair{"hopper", drawn}, {"portable", ceil_div(drawn, 4)}}) {
       for (int attempt = 0, found = 0; attempt < 5000 && found < count; ++attempt) {
         const Config config = random.config(find_family(family));
-        if (!problem->cannot_run(device, config).empty()) continue;
+        if (!problem->cannot_implement({device}, config).empty()) continue;
         cases.push_back({problem, config});
         ++found;
       }
@@ -90,14 +90,14 @@ TEST(GpuGroups, TrimmedTilesPassTheReferee) {
   if (referee->device().compute != 90) GTEST_SKIP() << "trim is the Hopper family's";
   std::vector<Case> cases;
   for (const char* fields : kGroupedProblems) {
-    const ProblemPtr problem = parse_fields(fields);
+    const ProblemPtr problem = parse_problem(formatted("gemm:{}", fields));
     for (const char* knobs :
          {"tile_m=256,trim=32,store=1", "tile_m=256,trim=32,store=2,cluster_n=2",
           "tile_m=192,trim=16,store=1,cluster_m=2,cluster_n=2",
           "tile_m=96,trim=32,store=2,tile_k=128,stages=3", "tile_m=128,trim=16,store=1,turns=1",
           "tile_m=48,trim=16,cluster_n=4", "tile_m=160,trim=16,store=1,lag=3,persistent=0"}) {
       const Config config = parse_config(formatted("hopper:swap=1,{}", knobs));
-      if (problem->cannot_run(referee->device(), config).empty()) cases.push_back({problem, config});
+      if (problem->cannot_implement({referee->device()}, config).empty()) cases.push_back({problem, config});
     }
   }
   EXPECT_GE(cases.size(), 18);
@@ -108,8 +108,8 @@ TEST(UnfusedBaseline, CompilesForEveryEpilogue) {
   std::vector<std::shared_future<jit::CubinPtr>> cubins;
   jit::CompilePool pool(2);
   for (const char* fields : kEpilogueProblems)
-    cubins.push_back(
-        pool.submit(unfused_program(shape_of(*parse_fields(fields))->kind, gpu::named_device("a100"))));
+    cubins.push_back(pool.submit(unfused_program(shape_of(*parse_problem(formatted("gemm:{}", fields)))->kind,
+                                                 gpu::named_device("a100"))));
   for (const auto& cubin : cubins) EXPECT_FALSE(cubin.get()->image.empty());
 }
 

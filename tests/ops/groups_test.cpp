@@ -26,7 +26,7 @@ TEST(GpuGroups, EachRowGetsItsGroupsWeightsAndTheRestIsLeft) {
   constexpr size_t kSide = 64;
   constexpr u16 kUntouched = 0x1234;
   const Workbench workbench(0);
-  const ProblemPtr problem = parse_fields("m=3300,n=64,k=64,dtype=bf16,groups=6");
+  const ProblemPtr problem = parse_problem("gemm:m=3300,n=64,k=64,dtype=bf16,groups=6");
   // A row's elements are its number modulo 7, and those of a group's weights the group's number plus 1.
   std::vector<u16> a(kRows * kSide);
   std::vector<u16> b(6 * kSide * kSide);

@@ -62,7 +62,7 @@ class RandomCases {
       Config config = this->config(family);
       config.values[knob] = value;
       const ProblemPtr problem = gemm::make_problem(attempt < 200'000 ? shape() : grouped_shape());
-      if (problem->cannot_run(device, config).empty()) return Case{problem, config};
+      if (problem->cannot_implement({device}, config).empty()) return Case{problem, config};
     }
     return std::nullopt;
   }

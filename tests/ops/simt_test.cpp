@@ -41,7 +41,7 @@ std::vector<Case> covering_cases(unsigned seed, const gpu::Device& device) {
     if (attempt % 8 != 0) config.values[missing.begin()->first] = missing.begin()->second;
     const ProblemPtr problem =
         random_problem(random, kTypes[(cases.size() + attempt / 5000) % kTypes.size()]);
-    if (!problem->cannot_run(device, config).empty()) continue;
+    if (!problem->cannot_implement({device}, config).empty()) continue;
     size_t covered = 0;
     for (size_t knob = 0; knob < config.values.size(); ++knob)
       covered += missing.erase({knob, config.values[knob]});

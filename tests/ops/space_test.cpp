@@ -23,7 +23,7 @@ TEST(Ranking, OffersOnlyFeasibleConfigsInOrderOnEveryGpu) {
       std::ranges::copy(problem->neighbours(target, Config(offered.front().config)),
                         std::back_inserter(offered));
       for (const Candidate& candidate : offered) {
-        EXPECT_EQ(problem->cannot_run(target.device, candidate.config), "");
+        EXPECT_EQ(problem->cannot_implement(target, candidate.config), "");
         EXPECT_GT(candidate.predicted_us, 1e6 * problem->flops() / target.device.peak_flops);
       }
     }

@@ -1,5 +1,7 @@
 #include <gtest/gtest.h>
 
+#include <cstring>
+
 #include "ops/random_cases.hpp"
 #include "support/errors.hpp"
 #include "support/temp_folder.hpp"
@@ -24,7 +26,8 @@ TEST(ProblemText, ReadsBackAsTheSameShape) {
 
 TEST(ProblemText, NamesWhatIsWrong) {
   const std::pair<const char*, const char*> cases[] = {{"conv:m=1", "\"conv\""},
-                                                       {"gemm:m=1,n=1", "k is 0"},
+                                                       {"gemm:m=1,n=1", "k is missing"},
+                                                       {"gemm:m=1,n=1,k=0", "k is 0"},
                                                        {"gemm:m=1,n=1,k=40 96", "k is \"40 96\""},
                                                        {"gemm:m=1,n=1,k=99999999999999999999", "too large"},
                                                        {"gemm:m=1,n=1,k=1,m=2", "m is given twice"},
@@ -58,7 +61,15 @@ TEST(ConfigText, FillsDefaultsAndReadsBack) {
 }
 
 TEST(ConfigText, MayNameARetiredKnob) {
-  EXPECT_EQ(parse_config("hopper:prefetch=16,rolling=1,evict=4"), parse_config("hopper:prefetch=16,evict=4"));
+  Family family = find_family("hopper");
+  const auto read = [&](const char* settings) { return with_settings(default_config(family), settings); };
+  EXPECT_TRUE(fails_with(Cause::kBadInput, "no knob", [&] { read("rolling=1"); }));
+  FamilyFiles files = copy_of(family);
+  std::string& manifest = files.at("family.json");
+  manifest.replace(manifest.find("\"hopper\""), std::strlen("\"hopper\""),
+                   R"("mine", "retired": ["rolling"])");
+  family = make_family(files);
+  EXPECT_EQ(read("prefetch=16,rolling=1,evict=4"), read("prefetch=16,evict=4"));
 }
 
 TEST(FamilyFolder, LosesAnEditorsByteOrderMarkAndCarriageReturns) {

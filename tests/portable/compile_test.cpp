@@ -34,7 +34,7 @@ TEST_P(PortableOn, ConfigAtTheModelsRegisterLimitDoesNotSpill) {
   set_epilogue(query.shape.kind, "beta+bias");
   const std::string loads = device_.compute < 100 ? "load_a=2,load_b=4" : "load_a=4,load_b=8";
   const Config config = parse_config("portable:tile_m=128,tile_n=256,max_parts=4," + loads);
-  ASSERT_EQ(cannot_run(query, config), "");
+  ASSERT_STREQ(cannot_run(query, config), nullptr);
   const GemmLaunch launch = compiled_launch(query.shape.kind, config, device_);
   EXPECT_LE(launch.shared_bytes, device_.shared_per_block);
   EXPECT_GT(launch.finish_blocks, 0);
@@ -60,7 +60,7 @@ TEST(PortableCompile, ConfigFarPastTheRegisterLimitIsRefusedByModelAndCompiler) 
   const gpu::Device device = gpu::named_device("a100");
   const Query query = dense_query(4096, 4096, 4096, device);
   const Config config = parse_config("portable:warps=4,load_a=2,load_b=2");
-  EXPECT_EQ(cannot_run(query, config), "it needs too many registers");
+  EXPECT_STREQ(cannot_run(query, config), "it needs too many registers");
   EXPECT_THROW(compiled_launch(query.shape.kind, config, device), Error);
 }
 

@@ -58,7 +58,7 @@ TEST(PortableModel, ProposalsAndNeighboursSuitTheLauncherAndObeyTheHardwareLimit
       ASSERT_FALSE(proposed.empty());
       for (const Candidate& candidate : proposed) expect_sound(query, candidate);
       for (const Candidate& candidate : neighbours(query, proposed[0].config)) expect_sound(query, candidate);
-      EXPECT_EQ(cannot_run(query, general_config(query.shape.kind, device)), "");
+      EXPECT_STREQ(cannot_run(query, general_config(query.shape.kind, device)), nullptr);
     }
   }
 }
@@ -75,23 +75,23 @@ TEST(PortableModel, LoadsAndStoresAreAsWideAsTheCallAllows) {
   EXPECT_EQ(aligned.store, 2);
 }
 
-TEST(PortableModel, ObjectionNamesTheCause) {
+TEST(PortableModel, ARefusalNamesTheCause) {
   const gpu::Device device = gpu::named_device("a10");
   Query query = dense_query(256, 256, 256, device);
   query.scratch = false;
   const auto reason = [&](const char* knobs) {
     return cannot_run(query, parse_config(std::string("portable:") + knobs));
   };
-  EXPECT_EQ(reason("stages=3"), "");
-  EXPECT_EQ(reason("tile_k=64,stages=4"), "it needs too much shared memory");
-  EXPECT_EQ(reason("tile_m=16,tile_n=16"), "each warp needs 16 to 64 of the tile's rows and columns");
-  EXPECT_EQ(reason("pdl=1"), "dependent launch needs sm_90 or later");
-  EXPECT_EQ(reason("max_parts=2"), "it needs scratch memory");
+  EXPECT_STREQ(reason("stages=3"), nullptr);
+  EXPECT_STREQ(reason("tile_k=64,stages=4"), "it needs too much shared memory");
+  EXPECT_STREQ(reason("tile_m=16,tile_n=16"), "each warp needs 16 to 64 of the tile's rows and columns");
+  EXPECT_STREQ(reason("pdl=1"), "dependent launch needs sm_90 or later");
+  EXPECT_STREQ(reason("max_parts=2"), "it needs scratch memory");
   query.alignment = {.a = 8, .b = 4, .d = 2};
-  EXPECT_EQ(reason("load_a=16"), "A is not aligned well enough for it");
-  EXPECT_EQ(reason("load_a=8,load_b=8"), "B is not aligned well enough for it");
-  EXPECT_EQ(reason("load_a=8,load_b=4"), "D is not aligned well enough for it");
-  EXPECT_EQ(reason("load_a=8,load_b=4,store=1"), "");
+  EXPECT_STREQ(reason("load_a=16"), "A is not aligned well enough for it");
+  EXPECT_STREQ(reason("load_a=8,load_b=8"), "B is not aligned well enough for it");
+  EXPECT_STREQ(reason("load_a=8,load_b=4"), "D is not aligned well enough for it");
+  EXPECT_STREQ(reason("load_a=8,load_b=4,store=1"), nullptr);
 }
 
 TEST(PortableModel, CutsALongKOnlyWhenTilesAreFew) {

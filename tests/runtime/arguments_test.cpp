@@ -1,9 +1,8 @@
-#include "runtime/arguments.hpp"
-
 #include <random>
 #include <set>
 #include <thread>
 
+#include "runtime/options.hpp"
 #include "runtime/product.hpp"
 #include "support/environment.hpp"
 #include "support/gpu.hpp"
@@ -15,8 +14,6 @@ namespace {
 using Args = tilehound_gemm_args;
 
 Args valid_args() { return args_for_query({.m = 4, .n = 8, .k = 16, .batch = 2, .beta = 1, .bias = true}); }
-
-Call call_of(const Args& args) { return read_call(&args, Purpose::kLaunch); }
 
 void* odd_pointer(uintptr_t address = 4097) { return reinterpret_cast<void*>(address); }
 
@@ -126,9 +123,9 @@ TEST(Arguments, WhatIsNotReadIsNotChecked) {
   args.alpha = args.beta = 0;
   args.a = args.b = args.c = odd_pointer();
   args.lda = args.ldb = args.ldc = -1;
-  const Call call = call_of(args);
+  const gemm::GemmCall call = call_of(args);
   EXPECT_EQ(call.params.k, 0);
-  EXPECT_FALSE(call.kind.reads_c);
+  EXPECT_FALSE(call.kind().reads_c);
   EXPECT_TRUE(call.params.a == nullptr && call.params.b == nullptr && call.params.c == nullptr);
 
   args.d = nullptr;
@@ -165,10 +162,10 @@ TEST(StructSizes, AnOlderProgramGetsDefaults) {
   Args args = valid_args();
   args.alpha = 7;
   args.struct_size = offsetof(Args, alpha);
-  const Call call = call_of(args);
+  const gemm::GemmCall call = call_of(args);
   EXPECT_EQ(call.params.alpha, 1);
   EXPECT_EQ(call.params.batch, 1);
-  EXPECT_EQ(call.kind, GemmKind{});
+  EXPECT_EQ(call.kind(), GemmKind{});
 
   const tilehound_options options{.struct_size = offsetof(tilehound_options, gpu), .path = "file", .gpu = -1};
   EXPECT_EQ(read_options(&options).path, "file");

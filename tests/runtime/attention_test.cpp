@@ -1,10 +1,8 @@
 #include <random>
-#include <thread>
 
 #include "db/database.hpp"
 #include "jit/compiler.hpp"
-#include "jit/pool.hpp"
-#include "ops/attention/problem.hpp"
+#include "ops/attention/call.hpp"
 #include "runtime/allocations.hpp"
 #include "runtime/attention_case.hpp"
 #include "runtime/engine.hpp"
@@ -16,9 +14,11 @@ namespace {
 
 constexpr int32_t kBottomRight = TILEHOUND_BOTTOM_RIGHT;
 
+using attention::AttentionCall;
+
 AttentionCall call_for_attention(const AttentionCase& spec) {
   const tilehound_attention_args args = args_for_query(spec);
-  return read_call(&args, Purpose::kQuery);
+  return {&args, Purpose::kQuery};
 }
 
 // Arguments are checked before the context is, so this needs no GPU.
@@ -68,12 +68,12 @@ TEST(AttentionArguments, WhatChangesNothingIsIgnored) {
   tilehound_attention_args args =
       args_for_query(AttentionCase{.keys = {9}, .causal = true, .alignment = kBottomRight});
   args.q_strides.batch = args.q_strides.token = args.o_strides.token = -3;
-  const AttentionCall call = read_call(&args, Purpose::kLaunch);
+  const AttentionCall call(&args, Purpose::kLaunch);
   EXPECT_EQ(call.params.mask, AttentionMask{});
   EXPECT_EQ(call.params.scale, 0.125F);
   args.batch = 0;
   args.q = nullptr;
-  EXPECT_TRUE(read_call(&args, Purpose::kLaunch).empty());
+  EXPECT_TRUE(AttentionCall(&args, Purpose::kLaunch).empty());
 }
 
 // Only a launch description, so no GPU is needed.
@@ -88,13 +88,12 @@ jit::CubinPtr any_attention_kernel(const jit::Program& /*program*/) {
 
 class AttentionRouting : public ::testing::Test {
  protected:
-  Choice<Attention> choose(const AttentionCase& spec) {
-    const AttentionCall call = call_for_attention(spec);
-    return router->choose(call, catalog->covering(call.shape()), Scratch::kAllowed);
+  Choice choose(const AttentionCase& spec) {
+    return router->choose(call_for_attention(spec), Scope::kAnyKernel);
   }
 
-  void start(Builder<Attention>* compiler) {
-    catalog.emplace(snapshot, device, Mode::kMixed, "", sink);
+  void start(Builder* compiler) {
+    catalog.emplace(snapshot, device, Catalog::Settings{}, sink);
     router.emplace(*catalog, compiler, device, Mode::kMixed);
   }
 
@@ -103,8 +102,8 @@ class AttentionRouting : public ::testing::Test {
   std::string warnings;
   Warnings sink{[](const char* message, void* text) { *static_cast<std::string*>(text) += message; },
                 &warnings};
-  std::optional<Catalog<Attention>> catalog;
-  std::optional<Router<Attention>> router;
+  std::optional<Catalog> catalog;
+  std::optional<Router> router;
 };
 
 TEST_F(AttentionRouting, AWinnerServesItsMaskDownToHalfItsKeys) {
@@ -126,12 +125,12 @@ TEST_F(AttentionRouting, AWinnerServesItsMaskDownToHalfItsKeys) {
   EXPECT_EQ(choose({{2, 2}, {9000, 9000}}).binary->config(), "q=1,kv=4096");
   EXPECT_EQ(choose({.head_size = 128}).binary, nullptr);
 
-  EXPECT_TRUE(Catalog<Gemm>(snapshot, device, Mode::kMixed, "", sink).winners().empty());
+  EXPECT_EQ(router->choose(call_of(args_for_query(Case{64, 64, 64})), Scope::kAnyKernel).binary, nullptr);
   EXPECT_EQ(warnings, "");
 }
 
 TEST_F(AttentionRouting, GrowingLengthsCompileFewKernelsAndAWarmChoiceAllocatesNothing) {
-  Builder<Attention> builder(device, false, any_attention_kernel, sink);
+  Builder builder(device, false, any_attention_kernel, sink);
   start(&builder);
   for (int keys = 1; keys <= 32768; keys += 7) {
     ASSERT_EQ(choose({{1}, {keys}}).source, Source::kFirstChoice);
@@ -141,8 +140,8 @@ TEST_F(AttentionRouting, GrowingLengthsCompileFewKernelsAndAWarmChoiceAllocatesN
 
   const tilehound_attention_args args = args_for_query(AttentionCase{{1}, {30001}});
   const size_t before = allocations_so_far();
-  const AttentionCall call = read_call(&args, Purpose::kLaunch);
-  router->choose(call, catalog->covering(call.shape()), Scratch::kAllowed);
+  const AttentionCall call(&args, Purpose::kLaunch);
+  router->choose(call, Scope::kAnyKernel);
   EXPECT_EQ(allocations_so_far(), before);
 }
 
@@ -158,22 +157,17 @@ class GpuAttentionCalls : public OnGpu {
     return Context({.struct_size = sizeof(tilehound_options), .path = path.c_str()});
   }
 
-  // Compiles the cases' first choices into the disk cache, on all cores.
-  static void compile_ahead(const std::vector<AttentionCase>& cases) {
-    const Target target{gpu::query_device(0)};
-    jit::CompilePool pool(static_cast<int>(std::clamp(std::thread::hardware_concurrency(), 1U, 16U)));
-    std::vector<std::shared_future<jit::CubinPtr>> cubins;
+  static void compile_for(const std::vector<AttentionCase>& cases) {
+    std::vector<std::unique_ptr<Call>> calls;
     for (const AttentionCase& spec : cases) {
-      const AttentionCall call = call_for_attention(spec);
-      const Scratch scratch = spec.scratch ? Scratch::kAllowed : Scratch::kNone;
-      const Config config = Attention::rank(call, target, scratch, 1).front().config;
-      cubins.push_back(pool.submit(attention::program(call.kind, config, target.device)));
+      calls.push_back(std::make_unique<AttentionCall>(call_for_attention(spec)));
+      calls.back()->scratch.bytes = spec.scratch ? TILEHOUND_MAX_SCRATCH_BYTES : 0;
     }
-    for (const auto& cubin : cubins) EXPECT_NO_THROW(cubin.get());
+    compile_ahead(calls);
   }
 
   void expect_all_right(const std::vector<AttentionCase>& cases) {
-    compile_ahead(cases);
+    compile_for(cases);
     const Context context = open();
     for (const AttentionCase& spec : cases) expect_right(context, spec);
     EXPECT_EQ(context.stats().first_choice, cases.size());
@@ -182,7 +176,7 @@ class GpuAttentionCalls : public OnGpu {
   void expect_right(const Context& context, const AttentionCase& spec) {
     const AttentionOnGpu attention(spec);
     context.attention(attention.args(), stream.get());
-    EXPECT_TRUE(attention.is_right(stream.get())) << Attention::describe(call_for_attention(spec)) << " with "
+    EXPECT_TRUE(attention.is_right(stream.get())) << call_for_attention(spec).problem().label() << " with "
                                                   << context.attention_choice(attention.args()).config;
   }
 };
@@ -227,7 +221,7 @@ TEST_F(GpuAttentionCalls, DecodingIsRightWithAndWithoutScratchAndInAGraph) {
   const AttentionCase decode{.keys = {9001}, .heads = 8, .head_size = 128};
   AttentionCase without_scratch = decode;
   without_scratch.scratch = false;
-  compile_ahead({decode, without_scratch});
+  compile_for({decode, without_scratch});
   const AttentionOnGpu attention(decode);
   const gpu::Graph graph =
       gpu::capture(stream.get(), [&] { context.attention(attention.args(), stream.get()); });
@@ -237,7 +231,9 @@ TEST_F(GpuAttentionCalls, DecodingIsRightWithAndWithoutScratchAndInAGraph) {
   expect_right(context, without_scratch);
 
   Engine engine({.path = ""});
-  const auto attend = [&] { engine.attend(read_call(&attention.args(), Purpose::kLaunch), stream.get()); };
+  const auto attend = [&] {
+    engine.launch(AttentionCall(&attention.args(), Purpose::kLaunch), stream.get());
+  };
   attend();
   const size_t before = allocations_so_far();
   attend();

@@ -9,7 +9,7 @@
 #include "ops/gemm/kernel.hpp"
 #include "ops/gemm/problem.hpp"
 #include "ops/gemm/space.hpp"
-#include "runtime/arguments.hpp"
+#include "runtime/options.hpp"
 #include "runtime/product.hpp"
 #include "support/environment.hpp"
 #include "support/errors.hpp"
@@ -66,7 +66,7 @@ TEST(ConstrainedRanking, EveryTokenCountGetsOneFamilyAndNoSplitOfK) {
           "n=105,k=4096,layout=nn", "n=1,k=4099", "n=64,k=8192,layout=nt", "n=64,k=8192,layout=tt"}) {
       std::set<const Family*> families;
       for (const int m : {1, 7, 64, 1000}) {
-        const ProblemPtr problem = gemm::parse_fields(formatted("m={},{}", m, fields));
+        const ProblemPtr problem = parse_problem(formatted("gemm:m={},{}", m, fields));
         for (const auto& [config, us] : ranked_and_neighbours(*problem, target)) {
           families.insert(config.family);
           for (const char* knob : {"split_k", "parts", "max_parts"})
@@ -150,10 +150,7 @@ class RandomRows {
     return args;
   }
 
-  Call call(Window window) const {
-    const tilehound_gemm_args given = args(window);
-    return read_call(&given, Purpose::kLaunch);
-  }
+  gemm::GemmCall call(Window window) const { return call_of(args(window)); }
 
   // The bytes of each row. `launch` uses the default stream.
   template <class Launch>
@@ -215,14 +212,14 @@ const std::vector<std::string> kUnsplitPortable = {
 class GpuConstraints : public OnGpu {
  protected:
   // Those of `configs` that can run the call.
-  static std::map<std::string, gemm::Kernel> load(const Call& call, const std::vector<std::string>& configs) {
+  static std::map<std::string, gemm::Kernel> load(const gemm::GemmCall& call,
+                                                  const std::vector<std::string>& configs) {
     const gpu::Device device = gpu::query_device(0);
     jit::CompilePool pool(8);
     std::map<std::string, std::shared_future<jit::CubinPtr>> cubins;
     for (const std::string& text : configs) {
-      if (const Config config = parse_config(text);
-          gemm::cannot_run({call.shape(), {}, device}, config).empty())
-        cubins[text] = pool.submit(gemm::program(call.kind, config, device));
+      if (const Config config = parse_config(text); call.problem().cannot_implement({device}, config).empty())
+        cubins[text] = pool.submit(call.problem().program(device, config));
     }
     std::map<std::string, gemm::Kernel> kernels;
     for (const auto& [text, cubin] : cubins) kernels.try_emplace(text, *cubin.get(), device);
@@ -267,7 +264,7 @@ TEST_F(GpuConstraints, AFamilysUnsplitConfigsGiveEveryRowTheSameBits) {
   for (const RandomRows& data : {RandomRows(TILEHOUND_BF16, TILEHOUND_F32, TILEHOUND_LAYOUT_TN, false),
                                  RandomRows(TILEHOUND_F16, TILEHOUND_F32, TILEHOUND_LAYOUT_NN, true),
                                  RandomRows(TILEHOUND_F16, TILEHOUND_F16, TILEHOUND_LAYOUT_TN, true)}) {
-    const GemmKind kind = data.call(kAllRows).kind;
+    const GemmKind kind = data.call(kAllRows).kind();
     SCOPED_TRACE(gemm::make_problem({RandomRows::kM, RandomRows::kN, RandomRows::kK, 1, kind})->label());
     std::vector<std::vector<std::string>> of_each_family;
     for (const auto& configs : {kUnsplitPortable, kUnsplitHopper}) {
@@ -333,7 +330,7 @@ TEST_F(GpuConstraints, ACallStaysWithinTheSmLimitOrIsRefused) {
 // The launcher keeps the tensor maps of its latest calls, and gives them new addresses.
 TEST_F(GpuConstraints, OneKernelTakesCallsWhosePointersSizesStridesAndLimitsChange) {
   const tilehound_gemm_args query = args_for_query({200, 136, 72});
-  const auto kernels = load(read_call(&query, Purpose::kQuery), {"hopper:store=1"});
+  const auto kernels = load(call_of(query, Purpose::kQuery), {"hopper:store=1"});
   if (kernels.empty()) GTEST_SKIP() << "only the Hopper family has tensor maps";
   std::array<Product::Arena, 2> arenas;
   std::mt19937 random(1);
@@ -346,7 +343,7 @@ TEST_F(GpuConstraints, OneKernelTakesCallsWhosePointersSizesStridesAndLimitsChan
                     .b = {one_of(0, 64)},
                     .d = {one_of(0, 24), one_of(0, 8)}};
     const Product product(spec, 0, arenas.at(random() % 2), stream.get());
-    const GemmParams call = read_call(&product.args(), Purpose::kLaunch).params;
+    const GemmParams call = call_of(product.args()).params;
     kernels.begin()->second.launch(call, stream.get(), static_cast<int>(one_of(0, 3)));
     ASSERT_TRUE(product.is_right()) << "turn " << turn << ": " << describe(spec);
   }

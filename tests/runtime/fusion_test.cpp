@@ -5,10 +5,10 @@
 #include <random>
 
 #include "base/format.hpp"
+#include "ops/gemm/vendor_solution.hpp"
 #include "runtime/allocations.hpp"
 #include "runtime/engine.hpp"
 #include "runtime/product.hpp"
-#include "runtime/vendor_plans.hpp"
 
 namespace tilehound::runtime {
 namespace {
@@ -198,7 +198,7 @@ class GpuFusedCalls : public OnGpu {
     const Context context;
     for (const FusedCase& spec : cases) {
       const FusedProduct product(spec, stream.get());
-      const std::string problem = Gemm::describe(read_call(&product.args(), Purpose::kQuery));
+      const std::string problem = call_of(product.args()).problem().label();
       try {
         context.gemm(product.args(), stream.get());
         EXPECT_TRUE(product.is_right()) << problem << " with " << context.choice(product.args()).config;
@@ -257,7 +257,7 @@ TEST_F(GpuFusedCalls, ACapturedCallFollowsTheGroupsAndAWarmOneAllocatesNothing) 
   FusedProduct product({.m = 300, .n = 64, .k = 40, .epilogue = kBiasReglu, .rows = {100, 0, 200}},
                        stream.get());
   Engine engine({.path = ""});
-  const auto call = [&] { engine.gemm(read_call(&product.args(), Purpose::kLaunch), stream.get()); };
+  const auto call = [&] { engine.launch(call_of(product.args()), stream.get()); };
   const gpu::Graph graph = gpu::capture(stream.get(), call);
   for (const std::vector<int32_t>& rows : {std::vector{100, 0, 200}, {1, 299, 0}}) {
     product.set_rows(rows);
@@ -274,11 +274,11 @@ TEST(FusedArguments, AnEpilogueIsKnownByItsTextAndParsedOnce) {
   std::string text = "relu";
   tilehound_gemm_args args = args_for_query({4, 8, 16});
   args.epilogue = text.data();
-  EXPECT_EQ(gemm::epilogue_name(read_call(&args, Purpose::kLaunch).kind), "relu");
+  EXPECT_EQ(gemm::epilogue_name(call_of(args).kind()), "relu");
   text.replace(0, 2, "si");
-  EXPECT_EQ(gemm::epilogue_name(read_call(&args, Purpose::kLaunch).kind), "silu");
+  EXPECT_EQ(gemm::epilogue_name(call_of(args).kind()), "silu");
   const size_t before = allocations_so_far();
-  read_call(&args, Purpose::kLaunch);
+  call_of(args);
   EXPECT_EQ(allocations_so_far(), before);
 }
 
@@ -288,10 +288,10 @@ TEST(FusedArguments, CublasLtGetsOnlyScalesThatLieAsItWantsThem) {
   args.scaling = TILEHOUND_SCALING_BLOCK;
   args.a_scales = {.line_stride = 1, .block_stride = 8};
   args.b_scales = {.line_stride = 4, .block_stride = 1};
-  const gemm::Shape tuned = read_call(&args, Purpose::kQuery).shape();
-  EXPECT_TRUE(is_as_tuned(read_call(&args, Purpose::kQuery), tuned));
+  const gemm::Shape tuned = call_of(args, Purpose::kQuery).shape();
+  EXPECT_TRUE(gemm::is_as_tuned(call_of(args, Purpose::kQuery), {}, tuned));
   args.a_scales = {.line_stride = 4, .block_stride = 1};
-  EXPECT_FALSE(is_as_tuned(read_call(&args, Purpose::kQuery), tuned));
+  EXPECT_FALSE(gemm::is_as_tuned(call_of(args, Purpose::kQuery), {}, tuned));
 }
 
 }  // namespace

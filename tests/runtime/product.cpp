@@ -5,7 +5,6 @@
 #include <bit>
 #include <cstring>
 #include <random>
-#include <set>
 #include <thread>
 
 #include "jit/pool.hpp"
@@ -229,26 +228,39 @@ void Product::reset() const {
                       scratch_start_, scratch_start_ + args_.scratch_bytes);
 }
 
-void warm_cache(const std::vector<Case>& cases) {
+void compile_ahead(const std::vector<std::unique_ptr<Call>>& calls) {
+  const int jobs = static_cast<int>(std::clamp(std::thread::hardware_concurrency(), 1U, 16U));
+  static std::optional<jit::CompilePool> pool;
+  pool.emplace(jobs);
   const gpu::Device device = gpu::query_device(0);
-  jit::CompilePool pool(static_cast<int>(std::clamp(std::thread::hardware_concurrency(), 1U, 16U)));
-  std::set<std::array<int64_t, 10>> asked;
-  std::vector<std::shared_future<jit::CubinPtr>> cubins;
-  for (const Case& spec : cases) {
-    const tilehound_gemm_args args = args_for_query(spec);
-    const Call call = read_call(&args, Purpose::kQuery);
-    for (const Scratch scratch : {Scratch::kAllowed, spec.scratch ? Scratch::kAllowed : Scratch::kNone}) {
-      if (call.empty()) break;
-      const gemm::Query query = first_choice_query(call, device, Mode::kMixed, scratch);
-      const auto [m, n, k, batch, kind] = query.shape;
-      const auto [a, b, d, c] = query.alignment;
-      if (!asked.insert({m, n, k, batch, code_of(kind), a, b, d, c, query.scratch}).second) continue;
-      cubins.push_back(
-          pool.submit(gemm::program(kind, Gemm::rank(call, {device}, scratch, 1).front().config, device)));
-    }
+  // The runtime would hide a first choice that does not compile, by turning to the next.
+  Warnings failures([](const char* message, void*) { ADD_FAILURE() << message; }, nullptr);
+  const Catalog nothing({}, device, {}, failures);
+  Builder builder(
+      device, false, [](const jit::Program& program) { return pool->submit(program).get(); }, failures);
+  Router router(nothing, &builder, device, Mode::kMixed);
+  std::atomic<size_t> next = 0;
+  std::vector<std::future<void>> threads(jobs);
+  for (std::future<void>& thread : threads) {
+    thread = std::async(std::launch::async, [&] {
+      for (size_t i = next++; i < calls.size(); i = next++) {
+        if (calls[i]->empty()) continue;
+        router.choose(*calls[i], Scope::kAnyKernel);
+        router.choose(*calls[i], Scope::kAnyKernel, calls[i]->scratch.bytes > 0);
+      }
+    });
   }
-  // The runtime would hide a first choice that does not compile, by turning to the general kernel.
-  for (const auto& cubin : cubins) EXPECT_NO_THROW(cubin.get());
+  for (std::future<void>& thread : threads) EXPECT_NO_THROW(thread.get());
+  pool.reset();
+}
+
+void warm_cache(const std::vector<Case>& cases) {
+  std::vector<std::unique_ptr<Call>> calls;
+  for (const Case& spec : cases) {
+    calls.push_back(std::make_unique<gemm::GemmCall>(call_of(args_for_query(spec), Purpose::kQuery)));
+    calls.back()->scratch.bytes = spec.scratch ? TILEHOUND_MAX_SCRATCH_BYTES : 0;
+  }
+  compile_ahead(calls);
 }
 
 ::testing::AssertionResult gives_right_result(const Context& context, const Case& spec, Product::Arena& arena,

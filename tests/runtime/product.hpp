@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "gpu/handles.hpp"
+#include "ops/gemm/call.hpp"
 
 namespace tilehound::runtime {
 
@@ -44,6 +45,10 @@ std::string describe(const Case& spec);
 // With pointers that have the right alignment, but lead nowhere.
 tilehound_gemm_args args_for_query(const Case& spec);
 
+inline gemm::GemmCall call_of(const tilehound_gemm_args& args, Purpose purpose = Purpose::kLaunch) {
+  return {&args, purpose};
+}
+
 // Rounds to nearest even.
 void store_element(std::byte* place, int32_t type, float value);
 
@@ -76,7 +81,9 @@ class Product {
   tilehound_gemm_args args_{};
 };
 
-// Compiles the cases' first choices into the disk cache, on all cores.
+// Compiles the calls' first choices into the disk cache, on all cores. One that has no scratch memory also
+// gets the kernel that needs none.
+void compile_ahead(const std::vector<std::unique_ptr<Call>>& calls);
 void warm_cache(const std::vector<Case>& cases);
 
 // One call, on the calling thread's current context.

@@ -3,7 +3,6 @@
 #include <random>
 
 #include "base/format.hpp"
-#include "runtime/arguments.hpp"
 #include "runtime/product.hpp"
 
 namespace tilehound::runtime {
@@ -149,9 +148,8 @@ TEST(RandomCallMix, AllAreValidAndHalfSuitTma) {
   size_t aligned = 0;
   const std::vector<Case> cases = random_calls();
   for (const Case& spec : cases) {
-    const tilehound_gemm_args args = args_for_query(spec);
-    const Call call = read_call(&args, Purpose::kLaunch);
-    aligned += call.params.k > 0 && gemm::alignment_of(call.kind, call.params) == gemm::Alignment{} ? 1 : 0;
+    const gemm::GemmCall call = call_of(args_for_query(spec));
+    aligned += call.params.k > 0 && gemm::alignment_of(call.kind(), call.params) == gemm::Alignment{} ? 1 : 0;
   }
   EXPECT_GE(2 * aligned, cases.size());
 }

@@ -5,10 +5,11 @@
 #include <set>
 
 #include "jit/compiler.hpp"
-#include "ops/gemm/problem.hpp"
+#include "ops/gemm/vendor_solution.hpp"
+#include "policy/shipped.hpp"
 #include "runtime/allocations.hpp"
 #include "runtime/product.hpp"
-#include "runtime/vendor_plans.hpp"
+#include "vendor/cublas.hpp"
 
 namespace tilehound::runtime {
 namespace {
@@ -46,10 +47,9 @@ jit::CubinPtr compile_after_failures(const jit::Program& program) {
   return compile_anything(program);
 }
 
-Call call_for(const Case& spec) {
-  const tilehound_gemm_args args = args_for_query(spec);
-  return read_call(&args, Purpose::kQuery);
-}
+constexpr bool kNoScratch = false;
+
+gemm::GemmCall call_for(const Case& spec) { return call_of(args_for_query(spec), Purpose::kQuery); }
 
 class Routing : public ::testing::Test {
  protected:
@@ -65,19 +65,20 @@ class Routing : public ::testing::Test {
   }
 
   // Without a compiler, compiling is off.
-  void start(Builder<Gemm>::Compile compile = nullptr, bool background = false, Mode mode = Mode::kMixed) {
-    catalog.emplace(snapshot, device, mode, "driver", sink, constraints);
+  void start(Builder::Compile compile = nullptr, bool background = false, Mode mode = Mode::kMixed) {
+    catalog.emplace(snapshot, device, Catalog::Settings{mode, "driver", constraints}, sink);
     if (compile != nullptr) builder.emplace(device, background, compile, sink);
     router.emplace(*catalog, builder ? &*builder : nullptr, device, mode);
   }
 
-  Choice<Gemm> choose(const Case& spec, Scratch scratch = Scratch::kAllowed) {
-    const Call call = call_for(spec);
-    return router->choose(call, catalog->covering(call.shape()), scratch);
+  Choice choose(const Case& spec, bool scratch = true) {
+    return router->choose(call_for(spec), Scope::kAnyKernel, scratch);
   }
 
-  std::string config_for(const Case& spec, Scratch scratch = Scratch::kAllowed) {
-    const Binary<Gemm>* binary = choose(spec, scratch).binary;
+  Choice choose_tuned(const Case& spec) { return router->choose(call_for(spec), Scope::kTunedOnly); }
+
+  std::string config_for(const Case& spec, bool scratch = true) {
+    const Binary* binary = choose(spec, scratch).binary;
     return binary != nullptr ? binary->config() : "none";
   }
 
@@ -89,9 +90,9 @@ class Routing : public ::testing::Test {
                   static_cast<std::vector<std::string>*>(list)->emplace_back(message);
                 },
                 &warnings};
-  std::optional<Catalog<Gemm>> catalog;
-  std::optional<Builder<Gemm>> builder;
-  std::optional<Router<Gemm>> router;
+  std::optional<Catalog> catalog;
+  std::optional<Builder> builder;
+  std::optional<Router> router;
 };
 
 TEST_F(Routing, AWinnerServesDownToTheNextOneButNotBelowHalf) {
@@ -144,15 +145,14 @@ TEST_F(Routing, TheWinnerQueryComparesWithUntunedCublasAndCompilesNothing) {
   add({64, 64, 64}, "measured", kAligned).comparison = {10, 0.01, {{"lt_tuned", 5}, {"cublas", 20}}};
   add({512, 64, 64}, "without baselines");
   start(compile_anything);
-  const auto winner = [&](const Case& spec) { return router->winner(call_for(spec)); };
-  EXPECT_EQ(winner({64, 64, 64}).source, TILEHOUND_SOURCE_WINNER);
-  EXPECT_EQ(winner({40, 64, 64}).source, TILEHOUND_SOURCE_RANGE);
-  EXPECT_EQ(winner({40, 64, 64}).speedup, 2);
-  EXPECT_EQ(winner({40, 64, 64}).noise, 0.01);
-  EXPECT_EQ(winner({512, 64, 64}).speedup, 0);
-  EXPECT_EQ(winner({100, 64, 64}).miss, TILEHOUND_MISS_OUT_OF_RANGE);
-  EXPECT_EQ(winner({64, 72, 64}).miss, TILEHOUND_MISS_UNTUNED);
-  EXPECT_EQ(winner({.m = 64, .n = 64, .k = 64, .a = {1}}).miss, TILEHOUND_MISS_OPERANDS);
+  EXPECT_EQ(choose_tuned({64, 64, 64}).source, Source::kWinner);
+  EXPECT_EQ(choose_tuned({40, 64, 64}).source, Source::kRange);
+  EXPECT_EQ(choose_tuned({40, 64, 64}).tuned->speedup, 2);
+  EXPECT_EQ(choose_tuned({40, 64, 64}).tuned->noise, 0.01);
+  EXPECT_EQ(choose_tuned({512, 64, 64}).tuned->speedup, 0);
+  EXPECT_EQ(choose_tuned({100, 64, 64}).miss, Miss::kOutOfRange);
+  EXPECT_EQ(choose_tuned({64, 72, 64}).miss, Miss::kUntuned);
+  EXPECT_EQ(choose_tuned({.m = 64, .n = 64, .k = 64, .a = {1}}).miss, Miss::kOperands);
   EXPECT_EQ(builder->compiled(), 0);
 }
 
@@ -165,10 +165,11 @@ TEST_F(Routing, AVerdictHoldsBelowTheTunedMOnlyAsFarAsTheMeasurementsSupport) {
   add({64, 8192, 8192}, "behind").comparison = {60, 0.01, {{"cublas", 50}}};
   add({128, 8192, 8192}, "without baselines");
   start();
-  const auto miss = [&](int m) { return router->winner(call_for({m, 8192, 8192})).miss; };
-  for (const int m : {4096, 3250, 512, 508, 16, 1, 64, 128}) EXPECT_EQ(miss(m), TILEHOUND_MISS_NONE) << m;
+  const auto miss = [&](int m) { return choose_tuned({m, 8192, 8192}).miss; };
+  for (const int m : {4096, 3250, 512, 508, 16, 1, 128}) EXPECT_EQ(miss(m), Miss::kNone) << m;
+  EXPECT_EQ(miss(64), Miss::kSlower);
   for (const int m : {3240, 2048, 500, 257, 63, 127}) {
-    EXPECT_EQ(miss(m), TILEHOUND_MISS_OUT_OF_RANGE) << m;
+    EXPECT_EQ(miss(m), Miss::kOutOfRange) << m;
     EXPECT_EQ(choose({m, 8192, 8192}).source, Source::kRange) << m;
   }
   const size_t before = allocations_so_far();
@@ -194,8 +195,8 @@ TEST_F(Routing, TheNearestKernelThatTakesTheCallStandsInAndThenTheGeneralOne) {
   start();
   EXPECT_EQ(config_for({32, 1024, 4096}), "skinny");
   EXPECT_EQ(config_for({8192, 1024, 4096}), "square");
-  EXPECT_EQ(config_for({4096, 4096, 4096}, Scratch::kNone), "skinny");
-  EXPECT_EQ(choose({4096, 4096, 4096}, Scratch::kNone).miss, Miss::kScratch);
+  EXPECT_EQ(config_for({4096, 4096, 4096}, kNoScratch), "skinny");
+  EXPECT_EQ(choose({4096, 4096, 4096}, kNoScratch).miss, Miss::kScratch);
   EXPECT_EQ(config_for({.m = 16, .n = 4096, .k = 4096, .a = {4}}), "general");
   EXPECT_EQ(choose({.m = 16, .n = 4096, .k = 4096, .a = {4}}).miss, Miss::kOperands);
   EXPECT_EQ(config_for({16, 4096, 0}), "general");
@@ -210,11 +211,15 @@ TEST_F(Routing, EveryTokenCountTogetherCompilesFewKernels) {
 }
 
 TEST_F(Routing, TheRealMDecidesTheAlignmentOfAnMContiguousA) {
-  const gemm::Query query = first_choice_query(call_for({62, 64, 64, 1, TILEHOUND_LAYOUT_NT}), device,
-                                               Mode::kMixed, Scratch::kNone);
-  EXPECT_EQ(query.shape.m, 64);
-  EXPECT_EQ(query.alignment.a, 4);
-  EXPECT_FALSE(query.scratch);
+  const ProblemPtr rounded = call_for({62, 64, 64, 1, TILEHOUND_LAYOUT_NT}).rounded();
+  EXPECT_EQ(rounded->tokens(), 64);
+  EXPECT_EQ(dynamic_cast<const gemm::GemmProblem&>(*rounded).alignment().a, 4);
+}
+
+TEST_F(Routing, ACallerWithoutScratchGetsAFirstChoiceThatNeedsNone) {
+  start(compile_anything);
+  EXPECT_EQ(config_for({64, 64, 32768}).find("parts=1,"), std::string::npos);
+  EXPECT_NE(config_for({64, 64, 32768}, kNoScratch).find("parts=1,"), std::string::npos);
 }
 
 TEST_F(Routing, WithoutACompilerAStoredKernelStandsInAfterOneWarning) {
@@ -228,7 +233,9 @@ TEST_F(Routing, WithoutACompilerAStoredKernelStandsInAfterOneWarning) {
 
 TEST_F(Routing, ThreeMoreRankedConfigsAreTriedBeforeTheGeneralOne) {
   const Case spec{4096, 4096, 4096};
-  const std::vector<Candidate> ranked = Gemm::rank(call_for(spec), {device}, Scratch::kAllowed, 4);
+  const std::vector<Candidate> ranked =
+      policy::first_choices(policy::serving_policy().policy, *call_for(spec).rounded(), {device}, 4,
+                            [](const Config&) { return true; });
   for (int failures = 0; failures <= 4; ++failures) {
     failures_left = failures;
     start(compile_after_failures);
@@ -245,7 +252,7 @@ TEST_F(Routing, ChoicesAreWarmAgainAfterBackgroundCompilesFail) {
     failures_left = failures;
     start(compile_after_failures, true);
     for (int attempt = 0; attempt <= failures; ++attempt) {
-      const Build<Gemm>* build = choose(spec).build;
+      const Build* build = choose(spec).build;
       while (!build->finished()) std::this_thread::yield();
     }
     const size_t before = allocations_so_far();
@@ -272,7 +279,7 @@ TEST_F(Routing, ACompileHoldsUpNoOtherThread) {
 TEST_F(Routing, AStandInServesUntilTheBackgroundCompileEnds) {
   add({64, 64, 64}, "stored");
   start(compile_when_told, true);
-  const Choice<Gemm> first = choose({1000, 64, 64});
+  const Choice first = choose({1000, 64, 64});
   compile_started.acquire();
   EXPECT_EQ(first.source, Source::kStandIn);
   EXPECT_EQ(config_for({1000, 64, 64}), "stored");
@@ -305,15 +312,22 @@ TEST_F(Routing, StaleWinnersAreUsedAfterOneWarningAndUnknownOnesAreSkipped) {
 }
 
 TEST_F(Routing, CublasLtNeedsAWinBeyondTheNoiseAndTheSameCall) {
-  add({16, 64, 64}, "beaten").comparison = {10, 0.02, {{"cublas", 11, ""}, {"lt_tuned", 9.5, "recipe"}}};
-  add({32, 64, 64}, "tied").comparison = {10, 0.02, {{"lt_tuned", 9.9, "recipe"}}};
-  start();
-  EXPECT_EQ(catalog->winners()[0].vendor_recipe, "recipe");
-  EXPECT_EQ(catalog->winners()[1].vendor_recipe, "");
-  EXPECT_TRUE(is_as_tuned(call_for({16, 64, 64}), {16, 64, 64}));
-  EXPECT_FALSE(is_as_tuned(call_for({15, 64, 64}), {16, 64, 64}));
-  EXPECT_FALSE(is_as_tuned(call_for({.m = 16, .n = 64, .k = 64, .b = {.padding = 8}}), {16, 64, 64}));
-  EXPECT_FALSE(is_as_tuned(call_for({.m = 16, .n = 64, .k = 64, .d = {.offset = 8}}), {16, 64, 64}));
+  // Being of another version, it is refused with a warning as soon as it is wanted.
+  const Baseline tuned{"lt_tuned", 9.9, vendor::to_recipe({})};
+  db::Winner& winner = add({16, 64, 64}, "own");
+  winner.provenance.versions.vendor = "cuBLAS 1.0.0";
+  for (const auto& [us, wanted] : {std::pair{10.0, 0U}, {10.2, 1U}}) {
+    winner.comparison = {us, 0.02, {{"cublas", 11, ""}, tuned}};
+    catalog.emplace(snapshot, device, Catalog::Settings{.driver_version = "driver", .vendor = true}, sink);
+    EXPECT_EQ(warnings.size(), wanted) << us;
+  }
+  const auto as_tuned = [](const Case& spec) {
+    return gemm::is_as_tuned(call_for(spec), call_for(spec).pointers(), {16, 64, 64});
+  };
+  EXPECT_TRUE(as_tuned({16, 64, 64}));
+  EXPECT_FALSE(as_tuned({15, 64, 64}));
+  EXPECT_FALSE(as_tuned({.m = 16, .n = 64, .k = 64, .b = {.padding = 8}}));
+  EXPECT_FALSE(as_tuned({.m = 16, .n = 64, .k = 64, .d = {.offset = 8}}));
 }
 
 TEST(AppendOnlyMapTest, ReadersSeeWholeEntriesAndItStopsGrowingWhenFull) {

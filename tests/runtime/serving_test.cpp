@@ -251,9 +251,9 @@ TEST_F(GpuServing, AWarmCallAllocatesNothing) {
   Engine engine({.path = database});
   for (const Case& spec : {kTuned, with_m(65)}) {
     const Product product(spec, 0, arena, stream.get());
-    engine.gemm(read_call(&product.args(), Purpose::kLaunch), stream.get());
+    engine.launch(call_of(product.args()), stream.get());
     const size_t before = allocations_so_far();
-    engine.gemm(read_call(&product.args(), Purpose::kLaunch), stream.get());
+    engine.launch(call_of(product.args()), stream.get());
     EXPECT_EQ(allocations_so_far(), before);
     EXPECT_TRUE(product.is_right());
   }

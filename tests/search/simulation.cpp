@@ -30,7 +30,7 @@ int knob_value(const Config& config, std::string_view name) {
 }
 
 double simulated_us(const Problem& problem, const Target& target, const Config& config) {
-  return profile_of(problem, target, config).predicted_us * (knob_value(config, "swap") != 0 ? 1.3 : 1) *
+  return problem.profile(target, config).predicted_us * (knob_value(config, "swap") != 0 ? 1.3 : 1) *
          (knob_value(config, "evict") == 0 ? 0.95 : 1);
 }
 

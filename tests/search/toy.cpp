@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "base/error.hpp"
+#include "ops/operation.hpp"
 #include "ops/trial.hpp"
 
 namespace tilehound::search {
@@ -13,22 +14,25 @@ constexpr int kToyLimit = 7;
 
 double toy_prediction(int x, int y) { return 20 + x + y + 0.01 * x; }
 
+const Operation kToyOperation{.name = "toy"};
+
 class ToyProblem final : public Problem {
  public:
   ToyProblem(std::string name, double bytes) : name_(std::move(name)), bytes_(bytes) {}
 
+  const Operation& operation() const override { return kToyOperation; }
   std::string text() const override { return name_; }
   std::string label() const override { return name_; }
-  std::vector<Field> fields() const override { return {{"op", "toy"}}; }
+  std::vector<Value> fields() const override { return {{"op", "toy"}}; }
   double flops() const override { return 1; }
   double bytes() const override { return bytes_; }
-  int64_t tokens() const override { return 1; }
+  Signature signature() const override { return {.tokens = 1}; }
   ProblemPtr with_tokens(int64_t /*tokens*/) const override { throw std::logic_error("a toy has one size"); }
   std::unique_ptr<Trial> trial(Workbench& /*workbench*/) const override {
     throw std::logic_error("a toy does not run on a GPU");
   }
 
-  std::vector<Candidate> rank(const Target& /*target*/, size_t count) const override {
+  std::vector<Candidate> propose(const Target& /*target*/, size_t count) const override {
     std::vector<Candidate> all;
     for (int x = 0; x < kToyLimit; ++x) {
       for (int y = 0; y <= kToyLimit; ++y) all.push_back({toy(x, y), toy_prediction(x, y)});
@@ -49,15 +53,16 @@ class ToyProblem final : public Problem {
     return found;
   }
 
-  std::string cannot_run(const gpu::Device& /*device*/, const Config& config) const override {
-    return config.values[0] == kToyLimit && config.values[1] != kToyLimit ? "x is too large" : "";
-  }
   jit::Program program(const gpu::Device& /*device*/, const Config& config) const override {
     return {to_string(config), config.family->headers, name_.starts_with('#') ? name_ : "sm_toy"};
   }
   Config general_config(const gpu::Device& /*device*/) const override { return toy(kToyLimit, kToyLimit); }
 
  private:
+  const char* why_infeasible(const Target& /*target*/, const Config& config) const override {
+    return config.values[0] == kToyLimit && config.values[1] != kToyLimit ? "x is too large" : nullptr;
+  }
+
   std::string name_;
   double bytes_;
 };

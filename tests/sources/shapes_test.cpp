@@ -41,7 +41,7 @@ TEST(Typed, AnEpilogueKeepsItsBracketsCommasAndSpaces) {
   }
   for (const char* fields :
        {"epilogue=bias+swiglu,groups=3", "epilogue=-acc", "epilogue=relu(acc)+acc", "epilogue=bias+acc*2"}) {
-    const ProblemPtr problem = gemm::parse_fields(formatted("m=8,n=16,k=16,{}", fields));
+    const ProblemPtr problem = parse_problem(formatted("gemm:m=8,n=16,k=16,{}", fields));
     EXPECT_EQ(lines_of(read({problem->text(), problem->label()}, {})), Lines{line_of(problem->fields(), 2)});
   }
 }
