@@ -8,7 +8,7 @@
 #include "gpu/driver.hpp"
 #include "inputs.hpp"
 #include "jit/compiler.hpp"
-#include "ops/attention/cudnn.hpp"
+#include "ops/operation.hpp"
 #include "policy/policy.hpp"
 #include "vendor/cublas.hpp"
 
@@ -92,7 +92,10 @@ Exit doctor_command(const Arguments& arguments) {
   examine("gpu", [&] { return gpu_description(gpu::query_device(arguments.device)); });
   examine("compiler", [] { return formatted("{}, {}", jit::compiler_version(), jit::compiler_path()); });
   examine("baselines", vendor::cublas_version);
-  examine("attention baseline", vendor::cudnn_version);
+  for (const Operation* operation : operations()) {
+    if (operation->vendor_version != nullptr)
+      examine(formatted("{} baseline", operation->title), operation->vendor_version);
+  }
   examine("cache", cache_description);
   examine("policy", policy_description);
   examine("database", [&] { return database_description(arguments); });

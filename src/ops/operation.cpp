@@ -34,7 +34,12 @@ const Operation& find_operation(std::string_view name) {
 }
 
 Versions versions_for(const Problem& problem, Versions versions) {
-  if (const auto version = problem.operation().vendor_version) versions.vendor = version();
+  try {
+    if (const auto version = problem.operation().vendor_version) versions.vendor = version();
+  } catch (const Error& error) {
+    if (error.cause() != Cause::kUnavailable) throw;
+    versions.vendor.clear();
+  }
   return versions;
 }
 

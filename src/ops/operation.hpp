@@ -48,7 +48,7 @@ struct Operation {
   // The rest are optional.
   std::span<const Suite> suites;
   const Guide& (*guide)() = nullptr;
-  std::string (*vendor_version)() = nullptr;  // If its baselines are not cuBLAS's. Empty if missing.
+  std::string (*vendor_version)() = nullptr;  // If not cuBLAS's. May throw Cause::kUnavailable.
   VendorFactory (*open_vendor)() = nullptr;   // In the current context.
 };
 

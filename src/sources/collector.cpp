@@ -6,6 +6,7 @@
 
 #include "ops/gemm/groups.hpp"
 #include "ops/gemm/problem.hpp"
+#include "ops/operation.hpp"
 #include "sources/text.hpp"
 
 namespace tilehound::sources {
@@ -162,9 +163,10 @@ void Collector::add(const Product& stated) {
   }
 }
 
-void Collector::add_attention(ProblemPtr problem, int64_t calls, const std::string& planned_config) {
+void Collector::add(ProblemPtr problem, int64_t calls, const std::string& planned_config) {
   found_anything_ = true;
-  if (options_.training) warn("--training adds no gradients of attention, which is forward only");
+  if (options_.training)
+    warn(formatted("--training adds no gradients of {}, which is forward only", problem->operation().title));
   merge(std::move(problem), calls, planned_config);
   check_limits();
 }

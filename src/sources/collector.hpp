@@ -27,7 +27,7 @@ class Collector {
   void add(const Product& product);
 
   // Merges it. It has no gradients. Throws Cause::kBadInput if there are too many shapes.
-  void add_attention(ProblemPtr problem, int64_t calls, const std::string& planned_config = "");
+  void add(ProblemPtr problem, int64_t calls, const std::string& planned_config = "");
   void add_unsupported(Unsupported problem);
 
   // The options' token counts, or else the usual ones.

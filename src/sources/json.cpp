@@ -4,8 +4,8 @@
 #include <nlohmann/json.hpp>
 
 #include "ops/gemm/shape.hpp"
-#include "sources/attention.hpp"
 #include "sources/importers.hpp"
+#include "sources/stated.hpp"
 #include "sources/text.hpp"
 
 namespace tilehound::sources {
@@ -131,11 +131,10 @@ Product cutlass_product(const Json& entry) {
 void read_listed_object(const Json& object, Collector& collector) {
   NamedValues row;
   for (const auto& [key, value] : object.items()) row.emplace_back(key, scalar_text(value));
-  const bool is_attention = is_attention_row(row);
+  const Operation* const operation = operation_of_row(row);
   std::vector<std::string> ignored;
   for (const auto& [key, value] : row) {
-    const bool is_known =
-        property_named(key) || is_result_column(key) || (is_attention && is_attention_column(key));
+    const bool is_known = property_named(key) || is_result_column(key) || is_field_of(operation, key);
     if (!is_known && !value.empty()) ignored.push_back(in_quotes(key));
   }
   if (!ignored.empty()) collector.warn(formatted("ignored keys: {}", join(ignored, ", ")));

@@ -1,6 +1,6 @@
 #include "sources/listed_row.hpp"
 
-#include "sources/attention.hpp"
+#include "sources/stated.hpp"
 #include "sources/text.hpp"
 
 namespace tilehound::sources {
@@ -30,7 +30,8 @@ bool is_result_column(std::string_view name) {
 }
 
 void read_listed_row(const NamedValues& row, Collector& collector) {
-  if (is_attention_row(row)) return read_attention_row(row, planned_config(row), collector);
+  if (const Operation* operation = operation_of_row(row))
+    return read_stated_row(*operation, row, planned_config(row), collector);
   std::vector<Statement> statements;
   std::string obstacle;
   for (const auto& [key, value] : row) {

@@ -19,7 +19,7 @@ std::string cell_named(const NamedValues& row, std::string_view name);
 // Whether tilehound's own commands print it beside a problem.
 bool is_result_column(std::string_view name);
 
-// A product or an attention. Throws Cause::kBadInput.
+// A problem of any operation. Throws Cause::kBadInput.
 void read_listed_row(const NamedValues& row, Collector& collector);
 
 }  // namespace tilehound::sources

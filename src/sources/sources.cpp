@@ -3,10 +3,9 @@
 #include <algorithm>
 #include <filesystem>
 
-#include "attention/launch.h"
 #include "ops/gemm/shape.hpp"
-#include "sources/attention.hpp"
 #include "sources/importers.hpp"
+#include "sources/stated.hpp"
 #include "sources/text.hpp"
 
 namespace tilehound::sources {
@@ -68,7 +67,8 @@ void read_source(const std::string& source, Collector& collector) {
   }
   if (fs::exists(status) || failure == std::errc::permission_denied) return read_stream(source, collector);
 
-  if (is_typed_attention(source)) return read_typed_attention(source, collector);
+  if (const Operation* operation = operation_of_text(source))
+    return read_stated_text(*operation, source, collector);
   if (lowercase(source).starts_with("gemm:")) return collector.add(typed_product(source));
   const std::string extension = fs::path(source).extension();
   // An epilogue may divide, or have a decimal point.
@@ -76,7 +76,7 @@ void read_source(const std::string& source, Collector& collector) {
   const bool names_file = !contains(source, "epilogue=") && (contains(source, "/") || has_dot);
   if (names_file || !(looks_typed(source) || starts_with_digit(source))) {
     fail(Cause::kBadInput,
-         "no such file; a source is MxNxK, attention:FIELDS, suite:NAME, a file, a model's folder or -");
+         "no such file; a source is MxNxK, OPERATION:FIELDS, suite:NAME, a file, a model's folder or -");
   }
   collector.add(typed_product(source));
 }
@@ -112,7 +112,7 @@ std::vector<int64_t> parse_contexts(const std::string& text) {
     if (!plain_number(word) || word.starts_with('0')) {
       fail(Cause::kBadInput, "--context has {}; expected lengths such as 4096,32768", in_quotes(word));
     }
-    const int64_t length = parse_count("a length in --context", word, kMaxLength);
+    const int64_t length = parse_count("a length in --context", word, gemm::kMaxExtent);
     if (std::ranges::count(contexts, length) == 0) contexts.push_back(length);
   }
   if (contexts.empty() || contexts.size() > kMostContexts) {

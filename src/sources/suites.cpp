@@ -1,8 +1,8 @@
 // The built-in lists of shapes. Published figures refer to them by name, so their contents never change.
 #include <span>
 
-#include "sources/attention.hpp"
 #include "sources/importers.hpp"
+#include "sources/stated.hpp"
 #include "sources/text.hpp"
 
 namespace tilehound::sources {
@@ -118,11 +118,14 @@ void read_suite(std::string_view name, Collector& collector) {
   if (name == "llm") return add_llm(collector);
   if (name == "training") return add_training(collector);
   if (name == "ragged") return add_ragged(collector);
-  if (read_attention_suite(name, collector)) return;
-  fail(Cause::kBadInput,
-       "there is no suite {}; expected grid, grid-sample, llm, training, ragged, attention or "
-       "attention-decode",
-       in_quotes(name));
+  std::string names = "grid, grid-sample, llm, training, ragged";
+  for (const Operation* operation : operations()) {
+    for (const Suite& suite : operation->suites) {
+      if (suite.name == name) return read_stated_suite(suite, collector);
+      names += formatted(", {}", suite.name);
+    }
+  }
+  fail(Cause::kBadInput, "there is no suite {}; expected one of {}", in_quotes(name), names);
 }
 
 }  // namespace tilehound::sources

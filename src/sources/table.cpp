@@ -2,8 +2,8 @@
 #include <algorithm>
 #include <utility>
 
-#include "sources/attention.hpp"
 #include "sources/importers.hpp"
+#include "sources/stated.hpp"
 #include "sources/text.hpp"
 
 namespace tilehound::sources {
@@ -61,23 +61,25 @@ struct Header {
   std::vector<std::string> names;
   std::vector<Span> spans;
   std::vector<std::optional<Property>> columns;
+  const Operation* operation = nullptr;  // Whose fields it has, beside or instead of a GEMM's.
 
   bool has(Property property) const { return std::ranges::count(columns, property) > 0; }
 };
 
 std::optional<Header> as_header(std::string_view line) {
-  if (line.find_first_of("kKsSpP") == kNowhere) return {};  // Most rows end here.
+  if (std::ranges::none_of(line, [](unsigned char c) { return c != 'x' && std::isalpha(c) != 0; })) return {};
   for (const char separator : {',', ';', '\t', '|', ' '}) {
     Cells cells = split_cells(line, separator);
     Header header{separator, std::move(cells.values), std::move(cells.spans)};
     for (const std::string& name : header.names) header.columns.push_back(property_named(name));
+    header.operation = operation_of_columns(header.names);
     const bool has_sizes =
-        (header.has(Property::kN) && header.has(Property::kK)) || has_attention_columns(header.names);
+        (header.has(Property::kN) && header.has(Property::kK)) || header.operation != nullptr;
     if (has_sizes) std::ranges::replace(header.columns, Property::kShape, std::optional<Property>());
     // Between spaces, the words of a title such as "sizes as M N K" must not pass for columns.
     const auto unknown = static_cast<size_t>(std::ranges::count(header.columns, std::optional<Property>()));
-    const bool begins_well =
-        header.columns.empty() || header.columns.front() || is_attention_column(header.names.front());
+    const bool begins_well = header.columns.empty() || header.columns.front() ||
+                             is_field_of(header.operation, header.names.front());
     if (separator == ' ' && (!has_sizes || (!begins_well && unknown > 1))) continue;
     const bool splits_better = header.names.size() == 1 && line.find_first_of(";\t|") != kNowhere;
     if (has_sizes || (header.has(Property::kShape) && !splits_better)) return header;
@@ -154,26 +156,25 @@ class TableReader {
   }
 
   void begin_table(Header header, int64_t number) {
-    const bool for_attention = has_attention_columns(header.names);
     std::vector<std::string> ignored;
     for (size_t at = 0; at < header.names.size(); ++at) {
       const std::string& name = header.names[at];
-      const bool is_attentions = for_attention && is_attention_column(name);
+      const bool is_field = is_field_of(header.operation, name);
       if ((header.columns[at] && std::ranges::count(header.columns, header.columns[at]) > 1) ||
-          (is_attentions && std::ranges::count(header.names, column_key(name), column_key) > 1)) {
+          (is_field && std::ranges::count(header.names, column_key(name), column_key) > 1)) {
         fail(Cause::kBadInput, "line {} has two columns for {}; keep one", number, in_quotes(name));
       }
-      if (is_attentions) continue;
+      if (is_field) continue;
       if (!header.columns[at] && !name.empty() && !is_result_column(name)) ignored.push_back(in_quotes(name));
     }
     if (!ignored.empty()) collector_.warn(formatted("ignored columns: {}", join(ignored, ", ")));
     header_ = std::move(header);
-    has_attention_ = for_attention;
   }
 
   void read_typed(std::string_view line, int64_t number) {
     const std::string_view text = trimmed(line.substr(0, line.find('#')));
-    if (is_typed_attention(text) && contains(text, "=")) return read_typed_attention(text, collector_);
+    if (const Operation* operation = operation_of_text(text); operation != nullptr && contains(text, "="))
+      return read_stated_text(*operation, text, collector_);
     if (!collector_.found_anything() && !looks_typed(line)) return skip_note(line, number);
     collector_.add(typed_product(text));
   }
@@ -203,7 +204,7 @@ class TableReader {
     NamedValues row;
     for (size_t at = 0; at < cells.size(); ++at) {
       const std::string& name = header_->names[at];
-      if (header_->columns[at] || is_result_column(name) || (has_attention_ && is_attention_column(name)))
+      if (header_->columns[at] || is_result_column(name) || is_field_of(header_->operation, name))
         row.emplace_back(name, std::move(cells[at]));
     }
     read_listed_row(row, collector_);
@@ -224,14 +225,13 @@ class TableReader {
   Input& input_;
   Collector& collector_;
   std::optional<Header> header_;
-  bool has_attention_ = false;
 };
 
 }  // namespace
 
 bool is_table(std::string_view head) {
   return std::ranges::any_of(words(head, "\n"), [](std::string_view line) {
-    return looks_typed(line) || (is_typed_attention(line) && contains(line, "=")) ||
+    return looks_typed(line) || (operation_of_text(line) != nullptr && contains(line, "=")) ||
            as_header(plain_punctuation(line));
   });
 }

@@ -71,18 +71,6 @@ std::vector<ProblemPtr> decode_suite() {
   return problems;
 }
 
-std::string cudnn_version_if_any() {
-  static const std::string version = [] {
-    try {
-      return vendor::cudnn_version();
-    } catch (const Error& error) {
-      if (error.cause() != Cause::kUnavailable) throw;
-      return std::string();
-    }
-  }();
-  return version;
-}
-
 constexpr size_t kMaskFields = 5;  // The last ones.
 constexpr Field kFields[] = {{"batch"},
                              {"heads", Field::kSize, true},
@@ -126,6 +114,6 @@ const Operation kOperation{
         -> std::unique_ptr<Solution> { return std::make_unique<AttentionSolution>(cubin); },
     .suites = kSuites,
     .guide = guide,
-    .vendor_version = cudnn_version_if_any};
+    .vendor_version = vendor::cudnn_version};
 
 }  // namespace tilehound::attention

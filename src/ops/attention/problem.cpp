@@ -38,7 +38,7 @@ double elements(const Shape& shape, int64_t heads, int64_t tokens) {
 
 // A key has to pass every limit that is given.
 void narrow_mask(AttentionMask& mask, const FieldValues& given) {
-  const AttentionMask stated = make_mask(given.flag("causal"), given.size("window", kMaxLength));
+  const AttentionMask stated = make_mask(given.flag("causal"), given.size("window", kMaxLength, 0, 0));
   const auto limit = [&](const char* name) {
     return static_cast<int>(given.size(name, kMaxLength, kMaxLength, 0));
   };
