@@ -136,10 +136,12 @@ Choice Engine::run(const Plan& plan, const Call& call, const Pointers& at, Works
                    CUstream stream) {
   const Site& site = site_of(stream);
   const gpu::InsideContext inside(site.context);
-  if (&site == plan.site) return run_at(plan, call, at, scratch, stream);
-  // It was promised a kernel, and with other SMs the winner may need more scratch memory than there is.
-  const Scope scope = plan.choice.source == Source::kNone ? plan.scope : Scope::kAnyKernel;
-  return run_at(plan_at(site, call, &at, scratch.bytes, scope), call, at, scratch, stream);
+  // It was promised a kernel, also where the vendor refuses these pointers, or where the winner needs more
+  // scratch memory for other SMs.
+  Plan promised = plan;
+  if (plan.choice.source != Source::kNone) promised.scope = Scope::kAnyKernel;
+  if (&site != plan.site) promised = plan_at(site, call, &at, scratch.bytes, promised.scope);
+  return run_at(promised, call, at, scratch, stream);
 }
 
 Choice Engine::launch(const Call& call, CUstream stream, Scope scope) {
