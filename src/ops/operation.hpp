@@ -50,6 +50,8 @@ struct Operation {
   const Guide& (*guide)() = nullptr;
   std::string (*vendor_version)() = nullptr;  // If not cuBLAS's. May throw Cause::kUnavailable.
   VendorFactory (*open_vendor)() = nullptr;   // In the current context.
+  // What a program gets without tuning: the first of these that was measured. With none, the best baseline.
+  std::span<const char* const> untuned_baselines;
 };
 
 // A program may add operations of its own, before it first uses any. `kernel_files` are what would lie under

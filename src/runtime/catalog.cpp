@@ -30,10 +30,9 @@ bool is_slower_than(const Baseline* baseline, const Comparison& comparison) {
   return baseline != nullptr && baseline->us * (1 + comparison.noise) < comparison.us;
 }
 
-// A call with a bias has no "cublas" baseline: frameworks give it to cuBLASLt's heuristic. What cuBLASLt
-// cannot do in one call has only one of the last two.
-const Baseline* untuned_baseline(const Comparison& comparison) {
-  for (const std::string_view name : {"cublas", "lt_heuristic", "unfused", "loop"}) {
+const Baseline* untuned_baseline(const Operation& operation, const Comparison& comparison) {
+  if (operation.untuned_baselines.empty()) return best_baseline(comparison);
+  for (const std::string_view name : operation.untuned_baselines) {
     const auto found = std::ranges::find(comparison.baselines, name, &Baseline::name);
     if (found != comparison.baselines.end()) return &*found;
   }
@@ -118,7 +117,7 @@ Catalog::Catalog(const db::Snapshot& snapshot, const gpu::Device& device, const 
         return;
       }
       const Comparison& comparison = winner.comparison;
-      const Baseline* untuned = untuned_baseline(comparison);
+      const Baseline* untuned = untuned_baseline(problem->operation(), comparison);
       const double speedup = untuned != nullptr ? untuned->us / comparison.us : 0;
       winners_.push_back(
           {.signature = problem->signature(),

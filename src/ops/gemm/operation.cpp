@@ -63,6 +63,10 @@ constexpr const char* kOperandNames[] = {
     "a",        "b",        "c",          "bias", "d",      "row_scale", "column_scale",
     "a_scales", "b_scales", "group_ends", "b_up", "bias_up"};
 
+// A call with a bias has no "cublas" baseline: frameworks give it to cuBLASLt's heuristic. What cuBLASLt
+// cannot do in one call has only one of the last two.
+constexpr const char* kUntunedBaselines[] = {"cublas", "lt_heuristic", "unfused", "loop"};
+
 }  // namespace
 
 GemmLaunch launch_for(const jit::Cubin& cubin, std::string_view config) {
@@ -92,6 +96,7 @@ const Operation kOperation{
       return std::make_unique<GemmSolution>(cubin, config);
     },
     .guide = guide,
-    .open_vendor = open_cublaslt};
+    .open_vendor = open_cublaslt,
+    .untuned_baselines = kUntunedBaselines};
 
 }  // namespace tilehound::gemm
