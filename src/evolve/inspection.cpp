@@ -109,7 +109,7 @@ std::vector<std::string> disassemble(const jit::Cubin& cubin) {
 std::string profile_digest(const Problem& problem, const jit::Cubin& cubin, int gpu) {
   const ScratchFolder scratch;
   std::vector<std::string> words{"ncu", "--clock-control", "none", "--csv", "--page", "raw"};
-  words.insert(words.end(), {"--kernel-name", "regex:^tilehound_(kernel|finish)"});
+  words.insert(words.end(), {"--kernel-name", "regex:^tilehound_"});
   for (const char* section : {"SpeedOfLight", "LaunchStats", "Occupancy", "ComputeWorkloadAnalysis",
                               "MemoryWorkloadAnalysis", "WarpStateStats"}) {
     words.insert(words.end(), {"--section", section});
