@@ -22,6 +22,23 @@ target_compile_definitions(test_main_with_referee PRIVATE TILEHOUND_TESTS_LINK_R
 target_precompile_headers(test_main REUSE_FROM test_support)
 target_precompile_headers(test_main_with_referee REUSE_FROM test_support)
 
+# Stand-ins with the real libraries' names and symbol versions, in a folder that the loader does not search.
+foreach(library cublas cublasLt)
+  add_library(fake_${library} SHARED dropin/fake_${library}.c)
+  target_include_directories(fake_${library} SYSTEM PUBLIC "${TILEHOUND_CUDA_INCLUDE}")
+  target_link_options(fake_${library} PRIVATE LINKER:--default-symver)
+  set_target_properties(fake_${library} PROPERTIES OUTPUT_NAME ${library} SOVERSION 13 SKIP_BUILD_RPATH ON
+                        C_VISIBILITY_PRESET default
+                        LIBRARY_OUTPUT_DIRECTORY "${CMAKE_LIBRARY_OUTPUT_DIRECTORY}/fake-cublas")
+endforeach()
+target_link_libraries(fake_cublas PUBLIC fake_cublasLt)
+
+add_library(fake_gpu SHARED support/fakes/gpu.cpp support/fakes/gpu_defaults.cpp)
+target_include_directories(fake_gpu PRIVATE . ../src)
+target_include_directories(fake_gpu SYSTEM PRIVATE "${TILEHOUND_CUDA_INCLUDE}")
+set_target_properties(fake_gpu PROPERTIES OUTPUT_NAME cuda SOVERSION 1 CXX_VISIBILITY_PRESET default UNITY_BUILD OFF
+                      LIBRARY_OUTPUT_DIRECTORY "${CMAKE_LIBRARY_OUTPUT_DIRECTORY}/fake-gpu")
+
 set(cli_links th_search th_sources th_runtime)
 set(search_links ${cli_links})
 set(runtime_links th_runtime tilehound)

@@ -20,6 +20,7 @@ enum { kHalfOne = 0x3C00, kHalfMinusOne = 0xBC00, kHalfTwo = 0x4000 };
 static Driver driver;
 static cublasHandle_t blas;
 static int m = 64;
+static int reduction = -1; /* Of the algorithm that cublasLtMatmul is given; -1 for no algorithm. */
 static void *x = (void*)0x1000000, *w = (void*)0x2000000, *d = (void*)0x3000000, *bias = (void*)0x4000000,
             *workspace = (void*)0x5000000;
 static uint16_t host[kElements];
@@ -90,9 +91,11 @@ static cublasStatus_t fused(cublasLtEpilogue_t epilogue) {
   cublasLtMatrixLayoutCreate(&layouts[0], CUDA_R_16F, kK, kN, kK);
   cublasLtMatrixLayoutCreate(&layouts[1], CUDA_R_16F, kK, m, kK);
   cublasLtMatrixLayoutCreate(&layouts[2], CUDA_R_16F, kN, m, kN);
+  cublasLtMatmulAlgo_t algorithm = {{0}}; /* As the stand-in for cuBLASLt reads one. */
+  algorithm.data[CUBLASLT_ALGO_CONFIG_REDUCTION_SCHEME] = (uint64_t)reduction;
   const cublasStatus_t status =
       cublasLtMatmul(lt, operation, &kTwo, w, layouts[0], x, layouts[1], &kZero, d, layouts[2], d, layouts[2],
-                     NULL, workspace, kWorkspaceBytes, NULL);
+                     reduction < 0 ? NULL : &algorithm, workspace, kWorkspaceBytes, NULL);
   for (int i = 0; i < 3; ++i) cublasLtMatrixLayoutDestroy(layouts[i]);
   cublasLtMatmulDescDestroy(operation);
   return status;
@@ -136,6 +139,7 @@ static void take(const char* step) {
   if (strcmp(step, "relu") == 0) report(step, fused(CUBLASLT_EPILOGUE_RELU_BIAS));
   if (strcmp(step, "device-scalars") == 0) report(step, with_device_scalars());
   if (strncmp(step, "m=", 2) == 0) m = atoi(step + 2);
+  if (strncmp(step, "reduction=", 10) == 0) reduction = atoi(step + 10);
   if (strncmp(step, "math=", 5) == 0) require(cublasSetMathMode(blas, atoi(step + 5)), step);
   if (strncmp(step, "sms=", 4) == 0) require(cublasSetSmCountTarget(blas, atoi(step + 4)), step);
   if (strncmp(step, "workspace=", 10) == 0)

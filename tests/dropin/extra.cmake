@@ -1,17 +1,7 @@
 target_sources(${target} PRIVATE cli/program.cpp)
 
-# Stand-ins with the real libraries' names and symbol versions, in a folder that the loader does not search.
-foreach(library cublas cublasLt)
-  add_library(fake_${library} SHARED dropin/fake_${library}.c)
-  target_include_directories(fake_${library} SYSTEM PUBLIC "${TILEHOUND_CUDA_INCLUDE}")
-  target_link_options(fake_${library} PRIVATE LINKER:--default-symver)
-  set_target_properties(fake_${library} PROPERTIES OUTPUT_NAME ${library} SOVERSION 13 SKIP_BUILD_RPATH ON
-                        C_VISIBILITY_PRESET default
-                        LIBRARY_OUTPUT_DIRECTORY "${CMAKE_LIBRARY_OUTPUT_DIRECTORY}/fake-cublas")
-endforeach()
-target_link_libraries(fake_cublas PUBLIC fake_cublasLt)
-
-# LD_LIBRARY_PATH decides whether it gets those or the real ones. As a module, it is loaded as Python would.
+# LD_LIBRARY_PATH decides whether it gets the stand-ins or the real libraries. As a module, it is loaded as
+# Python would.
 add_executable(cublas_user dropin/cublas_user.c)
 add_library(cublas_user_module MODULE dropin/cublas_user.c)
 foreach(user cublas_user cublas_user_module)
@@ -21,4 +11,4 @@ foreach(user cublas_user cublas_user_module)
 endforeach()
 set_target_properties(cublas_user_module PROPERTIES
                       LIBRARY_OUTPUT_DIRECTORY "${CMAKE_LIBRARY_OUTPUT_DIRECTORY}/fake-cublas")
-add_dependencies(${target} tilehound_cli cublas_user cublas_user_module)
+add_dependencies(${target} tilehound_cli cublas_user cublas_user_module fake_gpu)

@@ -1,4 +1,5 @@
-/* A cuBLASLt that needs no GPU: descriptors keep their attributes, and a matmul prints its arguments. */
+/* A cuBLASLt that needs no GPU: descriptors and algorithms keep their attributes, and a matmul prints its
+ * arguments. */
 #include <cublasLt.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -17,16 +18,38 @@ cublasStatus_t cublasLtCreate(cublasLtHandle_t* handle) {
   return CUBLAS_STATUS_SUCCESS;
 }
 
-cublasStatus_t cublasLtMatmulDescCreate(cublasLtMatmulDesc_t* made, cublasComputeType_t compute,
-                                        cudaDataType_t scale) {
-  int64_t* values = calloc(kAttributes, sizeof *values);
+size_t cublasLtGetVersion(void) { return 130000; }
+
+/* The runtime wants these to be there, and its tests have no use for what they would do. */
+#define SUCCEEDS(name)                             \
+  cublasStatus_t fake_##name(void) __asm__(#name); \
+  cublasStatus_t fake_##name(void) { return CUBLAS_STATUS_SUCCESS; }
+
+SUCCEEDS(cublasLtDestroy)
+SUCCEEDS(cublasLtGetStatusString)
+SUCCEEDS(cublasLtMatrixLayoutSetAttribute)
+SUCCEEDS(cublasLtMatmulPreferenceCreate)
+SUCCEEDS(cublasLtMatmulPreferenceDestroy)
+SUCCEEDS(cublasLtMatmulPreferenceSetAttribute)
+SUCCEEDS(cublasLtMatmulAlgoGetHeuristic)
+SUCCEEDS(cublasLtMatmulAlgoCheck)
+
+cublasStatus_t cublasLtMatmulDescInit_internal(cublasLtMatmulDesc_t operation, size_t bytes,
+                                               cublasComputeType_t compute, cudaDataType_t scale) {
+  memset(operation, 0, bytes);
+  int64_t* values = (int64_t*)operation;
   values[CUBLASLT_MATMUL_DESC_COMPUTE_TYPE] = compute;
   values[CUBLASLT_MATMUL_DESC_SCALE_TYPE] = scale;
   values[CUBLASLT_MATMUL_DESC_FILL_MODE] = CUBLAS_FILL_MODE_FULL;
   values[CUBLASLT_MATMUL_DESC_EPILOGUE] = CUBLASLT_EPILOGUE_DEFAULT;
   values[CUBLASLT_MATMUL_DESC_BIAS_DATA_TYPE] = -1;
-  *made = (cublasLtMatmulDesc_t)values;
   return CUBLAS_STATUS_SUCCESS;
+}
+
+cublasStatus_t cublasLtMatmulDescCreate(cublasLtMatmulDesc_t* made, cublasComputeType_t compute,
+                                        cudaDataType_t scale) {
+  *made = calloc(kAttributes, sizeof(int64_t));
+  return cublasLtMatmulDescInit_internal(*made, sizeof **made, compute, scale);
 }
 
 cublasStatus_t cublasLtMatrixLayoutCreate(cublasLtMatrixLayout_t* made, cudaDataType type, uint64_t rows,
@@ -69,6 +92,13 @@ cublasStatus_t cublasLtMatrixLayoutGetAttribute(cublasLtMatrixLayout_t layout,
                                                 size_t bytes, size_t* written) {
   *written = bytes;
   return copy(value, (int64_t*)layout + attribute, bytes);
+}
+
+cublasStatus_t cublasLtMatmulAlgoConfigGetAttribute(const cublasLtMatmulAlgo_t* algorithm,
+                                                    cublasLtMatmulAlgoConfigAttributes_t attribute,
+                                                    void* value, size_t bytes, size_t* written) {
+  *written = bytes;
+  return copy(value, &algorithm->data[attribute], bytes);
 }
 
 static long ld_of(cublasLtMatrixLayout_t layout) { return ((int64_t*)layout)[CUBLASLT_MATRIX_LAYOUT_LD]; }

@@ -2,13 +2,12 @@
 #include <future>
 
 #include "base/error.hpp"
-#include "db/database.hpp"
 #include "gpu/handles.hpp"
-#include "jit/compiler.hpp"
 #include "ops/gemm/problem.hpp"
 #include "ops/gemm/space.hpp"
 #include "ops/gemm/vendor_call.hpp"
 #include "support/gpu.hpp"
+#include "support/stored.hpp"
 #include "user.hpp"
 
 namespace tilehound::dropin {
@@ -36,20 +35,15 @@ class GpuDropIn : public ::testing::Test {
   }
 
   // The own kernel takes 10 µs.
-  void store(const ProblemPtr& tuned, const Baseline& baseline, std::optional<Config> config = {},
-             const Constraints& constraints = {}) {
+  void store(const ProblemPtr& tuned, const std::vector<Baseline>& baselines,
+             std::optional<Config> config = {}, const Constraints& constraints = {}) {
     if (!config)
       config = gemm::rank({*gemm::shape_of(*tuned), {}, device_, Mode::kMixed, false, constraints}, 1)
                    .front()
                    .config;
-    const jit::CubinPtr cubin = jit::compile(tuned->program(device_, *config));
-    db::Database(folder_ / "db", db::Database::Access::kWrite)
-        .set_winner({.key = {tuned->text(), device_.name, to_string(Objective{.constraints = constraints})},
-                     .config = to_string(*config),
-                     .cubin_hash = cubin->hash,
-                     .comparison = {10, 0.01, {baseline}},
-                     .provenance = {{gpu::driver_version(), "", vendor::cublas_version()}}},
-                    *cubin);
+    store_winner(folder_ / "db",
+                 {tuned->text(), to_string(*config), jit::compile(tuned->program(device_, *config)),
+                  baselines, vendor::cublas_version(), constraints});
   }
 
   void expect_same_answers(const Words& steps, const Words& summary, const Words& options = {}) {
@@ -70,7 +64,7 @@ class GpuDropIn : public ::testing::Test {
 TEST_F(GpuDropIn, OwnKernelsGiveCublassAnswers) {
   for (const char* fields :
        {"m=64", "m=64,batch=3,layout=nt", "m=64,layout=nn,epilogue=beta", "m=64,epilogue=bias"}) {
-    store(problem(fields), {"cublas", 20});
+    store(problem(fields), {{"cublas", 20}});
   }
   expect_same_answers({"linear", "padded", "batched", "half", "bias", "relu", "device-scalars", "stream",
                        "linear", "m=40", "linear", "m=8", "linear", "m=64", "sms=8", "linear"},
@@ -79,7 +73,7 @@ TEST_F(GpuDropIn, OwnKernelsGiveCublassAnswers) {
 }
 
 TEST_F(GpuDropIn, AnSmCountTargetGetsOnlyTheWinnersOfThatLimit) {
-  store(problem("m=64"), {"cublas", 20}, {}, {.sms = 8});
+  store(problem("m=64"), {{"cublas", 20}}, {}, {.sms = 8});
   expect_same_answers({"linear", "sms=8", "linear", "sms=9", "linear"},
                       {" 1 served: own kernel, tuned for this", " 1 passed on: not tuned;",
                        " 1 passed on: not tuned for the program's SM"});
@@ -95,10 +89,11 @@ TEST_F(GpuDropIn, WhereCublasWonItsAlgorithmRunsOrTheCallIsPassedOn) {
     const ProblemPtr tuned = problem(fields);
     const gemm::Shape& shape = *gemm::shape_of(*tuned);
     const vendor::LtMatmul matmul(vendor::Lt(), gemm::vendor_matmul(shape.kind, gemm::dense_call(shape)));
-    store(tuned, {"lt_tuned", 5, vendor::to_recipe(matmul.algorithms(0, vendor::Reduction::kFp32).at(0))});
+    store(tuned, {{"lt_heuristic", 6},
+                  {"lt_tuned", 5, vendor::to_recipe(matmul.algorithms(0, vendor::Reduction::kFp32).at(0))}});
   }
-  store(problem("m=128"), {"cublas", 5});
-  store(problem("m=96"), {"cublas", 9.95});  // A tie says nothing for a smaller M.
+  store(problem("m=128"), {{"cublas", 5}});
+  store(problem("m=96"), {{"cublas", 9.95}});  // A tie says nothing for a smaller M.
   expect_same_answers({"linear", "bias", "padded", "m=128", "linear", "m=72", "linear"},
                       {" 2 served: cuBLASLt's tuned algorithm", " 2 passed on: cuBLAS was faster",
                        " 1 passed on: tuned, but not near"});
@@ -111,7 +106,7 @@ TEST_F(GpuDropIn, AWinnerThatSplitsKGetsOnlyTheWorkspaceThatTheProgramAllows) {
     return !tuned->cannot_implement({.device = device_, .scratch = false}, candidate.config).empty();
   });
   ASSERT_NE(splits, ranked.end());
-  store(tuned, {"cublas", 20}, splits->config);
+  store(tuned, {{"cublas", 20}}, splits->config);
   // Setting the stream gives the workspace back to the library.
   expect_same_answers({"linear", "workspace=33554432", "linear", "workspace=0", "linear", "stream", "linear"},
                       {" 3 served: own kernel", " 1 passed on: the winner needs a larger workspace"});

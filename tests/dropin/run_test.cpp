@@ -6,6 +6,8 @@
 #include "dropin/settings.hpp"
 #include "support/child.hpp"
 #include "support/environment.hpp"
+#include "support/fake_gpu.hpp"
+#include "support/stored.hpp"
 #include "user.hpp"
 
 namespace tilehound::dropin {
@@ -96,6 +98,29 @@ TEST(Run, RepeatedCallsWithNoWinnerKeepTheirReasons) {
   EXPECT_EQ(result.out, run_without_drop_in(command).out);
   expect_summary(result, {"served 0 of 15 ", " 6 passed on: not tuned;", " 3 passed on: an epilogue",
                           " 3 passed on: empty or invalid", " 3 passed on: not tuned for the program's SM"});
+}
+
+// At 64 tokens the winner splits K, and at 16 it does not.
+const ChildCommand kStoreForFakeGpu("store-for-fake-gpu", [](const Words& arguments) {
+  fake_gpu();
+  for (const auto& [m, fields] : {std::pair{64, kCutting}, {16, ""}}) {
+    store_winner(arguments.at(0), {formatted("gemm:m={},n=192,k=2048,epilogue=bias", m),
+                                   "hopper",
+                                   described_gemm(fields, "{.bias = true}"),
+                                   {{"lt_heuristic", 20}}});
+  }
+  return 0;
+});
+
+TEST(Run, AnAlgorithmWithoutAReductionKeepsKWhole) {
+  const TempFolder folder;
+  ASSERT_TRUE(ended(cli::run_tool(executable_path(), {"store-for-fake-gpu", folder / "db"}), 0));
+  const ScopedVariable driver = put_fake_gpu_on_path();
+  const Words steps{"gpu",         "bias", "counts", "reduction=2", "bias", "counts",
+                    "reduction=0", "bias", "counts", "m=16",        "bias", "counts"};
+  const Result result = run_with_drop_in(with_fake(steps), {"--db", folder / "db"});
+  for (const char* served : {"\n1 of 1\n", "\n2 of 2\n", "\n2 of 3\n", "\n3 of 4\n"})
+    EXPECT_TRUE(contains(result.out, served)) << served << result;
 }
 
 TEST(Run, ConstraintsReachTheProgramAndACallThatEscapesThemIsAWarning) {

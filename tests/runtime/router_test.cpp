@@ -4,30 +4,18 @@
 #include <semaphore>
 #include <set>
 
-#include "jit/compiler.hpp"
 #include "ops/gemm/vendor_solution.hpp"
 #include "policy/shipped.hpp"
 #include "runtime/allocations.hpp"
 #include "runtime/product.hpp"
+#include "support/stored.hpp"
 #include "vendor/cublas.hpp"
 
 namespace tilehound::runtime {
 namespace {
 
-// Of the default kind. `fields` follow tile_k in a GemmLaunch.
-jit::CubinPtr described_as(const std::string& fields) {
-  return jit::compile(
-      {"#include \"gemm/launch.h\"\nextern \"C\" __device__ const tilehound::GemmLaunch tilehound_launch{"
-       ".threads = 128, .tile_m = 64, .tile_n = 64, .tile_k = 64" +
-           fields + "};",
-       jit::collect_headers("gemm/launch.h"), "sm_90a"});
-}
-
-const std::string kAligned = ", .a_alignment = 16";
-const std::string kCutting = ", .max_parts = 4, .finish_threads = 128, .finish_blocks = 1";
-
 jit::CubinPtr compile_anything(const jit::Program& /*program*/) {
-  static const jit::CubinPtr cubin = described_as("");
+  static const jit::CubinPtr cubin = described_gemm();
   return cubin;
 }
 
@@ -55,7 +43,7 @@ class Routing : public ::testing::Test {
  protected:
   db::Winner& add(const gemm::Shape& shape, const std::string& config, const std::string& fields = "",
                   const std::string& objective = "mixed") {
-    const jit::CubinPtr cubin = described_as(fields);
+    const jit::CubinPtr cubin = described_gemm(fields);
     snapshot.cubins[cubin->hash] = cubin;
     return snapshot.winners.emplace_back(
         db::Winner{.key = {gemm::make_problem(shape)->text(), device.name, objective},
@@ -141,6 +129,25 @@ TEST_F(Routing, NeitherASplitOfKNorAnotherFamilyServesABatchInvariantCall) {
   EXPECT_EQ(config_for({.m = 2, .n = 64, .k = 64, .a = {.offset = 1}}), "none");
 }
 
+TEST_F(Routing, OneCallMayAskForBatchInvariance) {
+  add({64, 64, 32768}, "hopper:splits", kCutting);
+  add({512, 64, 32768}, "hopper:whole");
+  start(compile_anything);
+  const auto config = [&](int m, int32_t invariant) {
+    tilehound_gemm_args args = args_for_query({m, 64, 32768});
+    args.batch_invariant = invariant;
+    return router->choose(call_of(args), Scope::kAnyKernel).binary->config();
+  };
+  const auto splits = [](const std::string& text) {
+    return text.find("split_k=1,parts=1,") == std::string::npos;
+  };
+  EXPECT_EQ(config(64, 0), "hopper:splits");
+  EXPECT_FALSE(splits(config(64, 1)));
+  EXPECT_EQ(config(512, 1), "hopper:whole");
+  // With no winner, neither kind of call gets the other's first choice.
+  for (const int32_t invariant : {0, 1, 0}) EXPECT_EQ(splits(config(8, invariant)), invariant == 0);
+}
+
 TEST_F(Routing, TheWinnerQueryComparesWithUntunedCublasAndCompilesNothing) {
   add({64, 64, 64}, "measured", kAligned).comparison = {10, 0.01, {{"lt_tuned", 5}, {"cublas", 20}}};
   add({512, 64, 64}, "without baselines");
@@ -191,7 +198,7 @@ TEST_F(Routing, ThePreferredModeComesFirstAndAnyOtherWillDo) {
 TEST_F(Routing, TheNearestKernelThatTakesTheCallStandsInAndThenTheGeneralOne) {
   add({16, 4096, 4096}, "skinny", kAligned + ", .min_k = 1");
   add({4096, 4096, 4096}, "square", kCutting + kAligned + ", .min_k = 1");
-  snapshot.general.push_back({{"gemm:m=1,n=1,k=1"}, "general", described_as("")});
+  snapshot.general.push_back({{"gemm:m=1,n=1,k=1"}, "general", described_gemm()});
   start();
   EXPECT_EQ(config_for({32, 1024, 4096}), "skinny");
   EXPECT_EQ(config_for({8192, 1024, 4096}), "square");

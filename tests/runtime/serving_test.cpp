@@ -12,6 +12,7 @@
 #include "runtime/engine.hpp"
 #include "runtime/product.hpp"
 #include "support/child.hpp"
+#include "support/stored.hpp"
 #include "support/temp_folder.hpp"
 
 namespace tilehound::runtime {
@@ -52,15 +53,9 @@ class GpuServing : public OnGpu {
                           const std::string& vendor = "") {
     const gpu::Device device = gpu::query_device(0);
     const Config config = gemm::rank({shape, {}, device, Mode::kMixed, false}, 1).front().config;
-    const jit::CubinPtr cubin = jit::compile(gemm::program(shape.kind, config, device));
-    const db::Winner winner{{gemm::make_problem(shape)->text(), device.name, "mixed"},
-                            to_string(config),
-                            config.family->headers->hash,
-                            cubin->hash,
-                            {10, 0.02, baselines},
-                            {{gpu::driver_version(), jit::compiler_version(), vendor}}};
-    db::Database(database, db::Database::Access::kWrite).set_winner(winner, *cubin);
-    return winner;
+    return tilehound::store_winner(
+        database, {gemm::make_problem(shape)->text(), to_string(config),
+                   jit::compile(gemm::program(shape.kind, config, device)), baselines, vendor});
   }
 
   static Baseline faster_cublaslt(const gemm::Shape& shape) {

@@ -1,3 +1,5 @@
+#include <dlfcn.h>
+
 #include <cerrno>
 #include <cstdlib>
 #include <map>
@@ -7,12 +9,15 @@
 #include "support/child.hpp"
 #include "support/environment.hpp"
 #include "support/errors.hpp"
+#include "support/fake_gpu.hpp"
 #include "support/gpu.hpp"
 #include "support/paths.hpp"
 #include "support/temp_folder.hpp"
 
 namespace tilehound {
 namespace {
+
+std::filesystem::path fake_gpu_folder() { return program_path("../lib/fake-gpu"); }
 
 std::map<std::string, ChildCommand::Main>& child_commands() {
   static std::map<std::string, ChildCommand::Main> commands;
@@ -92,6 +97,16 @@ TempFolder::~TempFolder() {
 std::filesystem::path TempFolder::write(const std::filesystem::path& name, std::string_view bytes) const {
   write_file_atomically(path_ / name, bytes);
   return path_ / name;
+}
+
+ScopedVariable put_fake_gpu_on_path() {
+  return {"LD_LIBRARY_PATH", fake_gpu_folder().string() + ":" + environment("LD_LIBRARY_PATH")};
+}
+
+FakeGpu& fake_gpu() {
+  dlopen((fake_gpu_folder() / "libcuda.so.1").c_str(), RTLD_NOW);
+  const SharedLibrary driver({"libcuda.so.1"}, "build the tests");
+  return *reinterpret_cast<FakeGpu* (*)()>(driver.symbol("fake_gpu_state"))();
 }
 
 }  // namespace tilehound

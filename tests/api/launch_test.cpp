@@ -1,0 +1,159 @@
+#include <cublasLt.h>
+
+#include "api/fixture.hpp"
+#include "attention/launch.h"
+#include "ops/gemm/kernel.hpp"
+#include "ops/gemm/operation.hpp"
+#include "vendor/cublas.hpp"
+
+namespace tilehound {
+namespace {
+
+class Launches : public OnFakeGpu {
+ protected:
+  // Twice as fast as the own kernel. The stand-in keeps an algorithm's attributes in its words.
+  static Baseline algorithm_with(cublasLtReductionScheme_t scheme) {
+    cublasLtMatmulAlgo_t algorithm{};
+    algorithm.data[CUBLASLT_ALGO_CONFIG_REDUCTION_SCHEME] = scheme;
+    return {"lt_tuned", 5, vendor::to_recipe(std::bit_cast<vendor::Algorithm>(algorithm))};
+  }
+};
+
+TEST_F(Launches, CublasLtIsServedOnlyWhereItSumsInFp32) {
+  for (const auto& [scheme, served] : {std::pair{CUBLASLT_REDUCTION_SCHEME_NONE, 1U},
+                                       {CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE, 1U},
+                                       {CUBLASLT_REDUCTION_SCHEME_INPLACE, 0U},
+                                       {CUBLASLT_REDUCTION_SCHEME_OUTPUT_TYPE, 0U}}) {
+    store({product_text(64), "hopper", described_gemm(), {algorithm_with(scheme)}, vendor::cublas_version()});
+    const Context context = open();
+    context.gemm(product(64));
+    EXPECT_EQ(context.stats().cublaslt, served) << scheme;
+    EXPECT_EQ(context.stats().winner, 1 - served) << scheme;
+  }
+}
+
+TEST_F(Launches, APlanThatChoseCublasLtRunsOnPointersThatCublasLtWasNotTimedOn) {
+  store({product_text(64),
+         "hopper",
+         described_gemm(),
+         {{"cublas", 6}, algorithm_with(CUBLASLT_REDUCTION_SCHEME_NONE)},
+         vendor::cublas_version()});
+  const Context context = open();
+  const tilehound_gemm_args args = product(64);
+  const Pointers operands{at_page(1, 16), at_page(2), nullptr, nullptr, at_page(3)};
+  for (const int32_t flags : {0, int{TILEHOUND_PLAN_TUNED_ONLY}}) {
+    const Plan plan = context.plan("gemm", &args, flags);
+    EXPECT_EQ(plan.choice().source, TILEHOUND_SOURCE_CUBLASLT);
+    launch_of([&] { EXPECT_NO_THROW(plan.run(operands.data())) << flags; });
+  }
+}
+
+TEST_F(Launches, ABatchInvariantCallGetsNeitherCublasLtNorASplitOfK) {
+  store({product_text(64, 64, 4096),
+         "hopper:parts=4",
+         described_gemm(kCutting),
+         {algorithm_with(CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE)},
+         vendor::cublas_version()});
+  store({product_text(4096), "hopper", described_gemm()});
+  const Context context = open();
+  tilehound_gemm_args args = product(64, 64, 4096);
+  args.scratch = at_page(99);
+  args.scratch_bytes = TILEHOUND_MAX_SCRATCH_BYTES;
+  EXPECT_EQ(context.choice(args).source, TILEHOUND_SOURCE_CUBLASLT);
+  args.batch_invariant = 1;
+  EXPECT_STREQ(context.choice(args).config, "hopper");
+  EXPECT_EQ(launch_of([&] { context.gemm(args); }).blocks, 1U);
+}
+
+TEST_F(Launches, TheWinnerQueryGivesTheSpeedupEvenWhereItIsALoss) {
+  store({product_text(64), "hopper", described_gemm(), {{"cublas", 20}, {"lt_tuned", 5}}});
+  store({product_text(512), "hopper", described_gemm(), {{"cublas", 5}}});
+  const Context context = open();
+  const auto answer = [&](int m) {
+    const tilehound_winner winner = context.winner(product(m));
+    return std::tuple(winner.source, winner.miss, winner.speedup, winner.noise);
+  };
+  EXPECT_EQ(answer(64), std::tuple(TILEHOUND_SOURCE_WINNER, TILEHOUND_MISS_NONE, 2, 0.01));
+  EXPECT_EQ(answer(40), std::tuple(TILEHOUND_SOURCE_RANGE, TILEHOUND_MISS_NONE, 2, 0.01));
+  EXPECT_EQ(answer(512), std::tuple(TILEHOUND_SOURCE_WINNER, TILEHOUND_MISS_NONE, 0.5, 0.01));
+  EXPECT_EQ(answer(100), std::tuple(TILEHOUND_SOURCE_NONE, TILEHOUND_MISS_OUT_OF_RANGE, 0, 0));
+}
+
+// Release b834ad9 asked for a dependent launch with every pdl but 0.
+TEST_F(Launches, AStoredKernelThatLetsTheNextStartAtOnceDoesNotStartEarly) {
+  const jit::CubinPtr released = described_gemm(", .dependent_launch = 1");
+  for (const auto& [config, early] : {std::pair{"hopper:band=8,pdl=1,evict=2", true},
+                                      {"hopper:band=8,pdl=2,evict=2", false},
+                                      {"hopper:band=8,pdl=3", true},
+                                      {"hopper:band=8,pdl=2", false}}) {
+    store({product_text(64), config, released});
+    EXPECT_EQ(launch_of([&] { open().gemm(product(64)); }).dependent, early) << config;
+  }
+}
+
+// The referee and emitted kernels go by the description alone.
+TEST_F(Launches, TodaysKernelThatLetsTheNextStartAtOnceDoesNotAskToStartEarly) {
+  for (const auto& [pdl, early] : {std::pair{1, 1}, {2, 0}}) {
+    const Config config = parse_config(formatted("hopper:tile_m=64,tile_n=8,consumers=1,pdl={}", pdl));
+    const jit::CubinPtr cubin =
+        jit::compile(parse_problem(product_text(64))->program(gpu::query_device(0), config));
+    EXPECT_EQ(gemm::read_launch(*cubin).dependent_launch, early);
+    EXPECT_EQ(gemm::launch_for(*cubin, to_string(config)).dependent_launch, early);
+  }
+}
+
+TEST_F(Launches, AKernelThatTheDriverWillNotLoadIsUnavailable) {
+  store({product_text(64), "hopper", described_gemm()});
+  const Context context = open();
+  const tilehound_gemm_args args = product(64);
+  for (const CUresult result : {CUDA_ERROR_INVALID_IMAGE, CUDA_ERROR_NO_BINARY_FOR_GPU}) {
+    fake.loading = result;
+    EXPECT_TRUE(
+        refused(tilehound_gemm(context.get(), &args, nullptr), TILEHOUND_UNAVAILABLE, "tilehound doctor"));
+  }
+  fake.loading = CUDA_SUCCESS;
+  launch_of([&] { context.gemm(args); });
+}
+
+TEST_F(Launches, ACallRunsInItsStreamsContextWithABlockForEachOfItsSms) {
+  constexpr int kRows = 64 * FakeGpu::kSms * FakeGpu::kGreenSms;
+  store({product_text(kRows), "hopper", described_gemm(", .blocks_per_sm = 1")});
+  // What it loads into a green context is never freed, so it stays within a leak checker's reach.
+  static const Context& context = *new Context(open());
+  const gpu::Context primary(0);
+  const tilehound_gemm_args args = product(kRows);
+  const Pointers operands{args.a, args.b, nullptr, nullptr, args.d};
+  const Plan plan = context.plan("gemm", &args);
+  const auto expect_in = [&](CUcontext expected, unsigned sms, CUstream stream) {
+    for (const FakeGpu::Launch& launch : {launch_of([&] { context.gemm(args, stream); }),
+                                          launch_of([&] { plan.run(operands.data(), nullptr, stream); })}) {
+      EXPECT_EQ(std::tie(launch.runs_in, launch.loaded_in, launch.blocks), std::tie(expected, expected, sms));
+    }
+  };
+
+  expect_in(primary.get(), FakeGpu::kSms, nullptr);
+  const gpu::InsideContext outer(primary.get());
+  const gpu::Stream primary_stream = gpu::make_stream();
+  gpu::Stream green_stream;
+  {
+    const gpu::InsideContext inner(fake.green_context);
+    green_stream = gpu::make_stream();
+    expect_in(fake.green_context, FakeGpu::kGreenSms, nullptr);
+    expect_in(primary.get(), FakeGpu::kSms, primary_stream.get());
+  }
+  expect_in(fake.green_context, FakeGpu::kGreenSms, green_stream.get());
+  expect_in(primary.get(), FakeGpu::kSms, nullptr);
+}
+
+TEST_F(Launches, TheLongestLengthsThatACallerStatesDoNotBoundTheKernel) {
+  store({"attention:heads=1,q=64,d=64,dtype=bf16", "flash", described_attention()});
+  tilehound_attention_args args = one_head(16, 256);
+  args.query_starts = args.key_starts = static_cast<int32_t*>(at_page(5));
+  args.total_queries = 100;
+  args.total_keys = 600;
+  const auto params = argument_of<AttentionParams>([&] { open().attention(args); });
+  EXPECT_EQ(std::pair(params.queries, params.keys), std::pair(100, 600));
+}
+
+}  // namespace
+}  // namespace tilehound
