@@ -13,6 +13,7 @@
 #include "ops/attention/space.hpp"
 #include "ops/workbench.hpp"
 #include "referee/referee.hpp"
+#include "support/edited.hpp"
 #include "support/gpu.hpp"
 
 namespace tilehound::attention {
@@ -111,6 +112,37 @@ TEST(FlashModel, OtherGpusAreToldWhatAttentionNeeds) {
   EXPECT_THROW(first_choice({1, 1, 1, 1, 1}, gpu::named_device("a100")), Error);
 }
 
+struct Flaw {
+  SourceEdit edit;
+  const char* reason = "";  // How the referee's begins.
+  const char* fields = "heads=3,q=1000";
+
+  ProblemPtr problem() const {
+    return parse_problem(formatted("attention:{},d=64,causal,dtype=bf16", fields));
+  }
+  jit::Program program(const gpu::Device& device) const {
+    return edited_program(*problem(), parse_config("flash"), device, edit);
+  }
+};
+
+constexpr Flaw kFlaws[] = {
+    {{"attention/flash/mask.cuh", "return column >= end;", "return column > end;"}},
+    {{"attention/flash/softmax.cuh", "output[i] *= factor;", ";"}},
+    {{"attention/flash/softmax.cuh", "stats_.sum[row] += added_[row];",
+      "stats_.sum[row] += 1.03F * added_[row];"}},
+    {{"attention/flash/store.cuh", "log_sum * kLn2)", "log_sum)"}},
+    {{"attention/flash/store.cuh", "return token() < job.queries;", "return token() <= job.queries;"}},
+    // Scores are scaled before the row max is taken off, however large they are.
+    {{"attention/flash/softmax.cuh", "> 0x1p22F;", "> 0x1p127F;"}, "on extreme values"},
+    // Keys that no query sees are loaded, and NaN survives their weight of 0.
+    {{"attention/flash/block.cuh", "job.key_start, seen,", "job.key_start, max(seen, job.keys),"},
+     "on ",
+     "batch=5,heads=3,q=100,kv=512,varlen"}};
+
+TEST(FlashFamily, EachPlantedFlawStillFitsTheSource) {
+  for (const Flaw& flaw : kFlaws) EXPECT_NO_THROW(flaw.program(gpu::named_device("h100")));
+}
+
 class GpuFlash : public ::testing::Test {
  protected:
   void SetUp() override {
@@ -162,30 +194,14 @@ TEST_F(GpuFlash, EveryKnobValuePassesTheRefereeOnRandomProblems) {
 }
 
 TEST_F(GpuFlash, TheRefereeRefusesAFlawedKernel) {
-  struct Flaw {
-    const char* file;
-    std::string right;
-    const char* wrong;
-  };
-  const Flaw flaws[] = {
-      {"mask.cuh", "return column >= end;", "return column > end;"},
-      {"softmax.cuh", "sums[i] *= factor;", ";"},
-      {"softmax.cuh", "totals_.weight[row] += added_[row];", "totals_.weight[row] += 1.03F * added_[row];"},
-      {"store.cuh", "log_weight * kLn2;", "log_weight;"},
-      {"store.cuh", "return token() < job.queries;", "return token() <= job.queries;"}};
-  const ProblemPtr problem = parse_problem("attention:heads=3,q=1000,d=64,causal,dtype=bf16");
-  jit::CompilePool pool(static_cast<int>(std::size(flaws)));
+  jit::CompilePool pool(static_cast<int>(std::size(kFlaws)));
   std::vector<std::shared_future<jit::CubinPtr>> cubins;
-  for (const Flaw& flaw : flaws) {
-    const std::string path = std::string("attention/flash/") + flaw.file;
-    std::string text = jit::embedded_files().at(path);
-    text.replace(text.find(flaw.right), flaw.right.size(), flaw.wrong);
-    jit::Program flawed = problem->program(referee_->device(), parse_config("flash"));
-    flawed.headers = jit::collect_headers(find_family("flash").source_path, {{path, text}});
-    cubins.push_back(pool.submit(flawed));
-  }
+  for (const Flaw& flaw : kFlaws) cubins.push_back(pool.submit(flaw.program(referee_->device())));
   for (size_t i = 0; i < cubins.size(); ++i) {
-    EXPECT_EQ(referee_->verify(*problem, cubins[i].get()).outcome, Outcome::kWrong) << flaws[i].wrong;
+    const Verdict verdict = referee_->verify(*kFlaws[i].problem(), cubins[i].get());
+    EXPECT_EQ(verdict.outcome, Outcome::kWrong) << kFlaws[i].edit.after << ": " << verdict.reason;
+    EXPECT_TRUE(verdict.reason.starts_with(kFlaws[i].reason))
+        << kFlaws[i].edit.after << ": " << verdict.reason;
   }
 }
 

@@ -1,10 +1,12 @@
 #include <gtest/gtest.h>
 
+#include <bit>
 #include <cmath>
 #include <random>
 #include <set>
 
 #include "check/formula.h"
+#include "check/gemm.h"
 #include "ops/gemm/problem.hpp"
 #include "support/errors.hpp"
 
@@ -148,6 +150,52 @@ TEST(Epilogue, TheBoundCoversWhatAnErrorInTheSumDoes) {
     }
   }
   EXPECT_FALSE(std::isfinite(reference_of("1/acc", {.acc = {0.001, 0.01}}).error));
+}
+
+// As the referee judges an element whose sum is exact.
+bool accepts(std::string_view epilogue, Dtype out, float sum, float found) {
+  const check::Bounded exact = check::reference_formula(kind_with(epilogue).formula, {.acc = {sum}}, out);
+  return std::abs(found - exact.value) <= check::ErrorBound{out}.rounded(exact.value, exact.error);
+}
+
+float rounded_to(Dtype out, float value) {
+  if (out == Dtype::kF16) return static_cast<float>(static_cast<_Float16>(value));
+  const auto bits = std::bit_cast<uint32_t>(value);
+  return out == Dtype::kF32 ? value : std::bit_cast<float>((bits + 0x7FFF + (bits >> 16 & 1)) & 0xFFFF0000);
+}
+
+TEST(Epilogue, TheBoundRejectsAnActivationThatIsRightOnlyAbsolutely) {
+  // silu(-17) is -7.04e-7, silu(-16) is -1.80e-6, and gelu(-4) is -1.267e-4.
+  EXPECT_FALSE(accepts("silu", Dtype::kBf16, -17, 0));
+  EXPECT_TRUE(accepts("silu", Dtype::kBf16, -17, -7.04e-7F));
+  EXPECT_FALSE(accepts("silu", Dtype::kF32, -16, -16.0F / 2 * (1 + std::tanh(-16.0F / 2))));
+  EXPECT_FALSE(accepts("gelu", Dtype::kBf16, -4, 1.04F * -1.267e-4F));
+  EXPECT_TRUE(accepts("gelu", Dtype::kBf16, -4, -1.267e-4F));
+}
+
+TEST(Epilogue, TheBoundAcceptsHonestFp32OverTheWholeRange) {
+  // In two halves, since exp(x) is subnormal before the product is.
+  static constexpr auto times_sigmoid = [](float factor, float x) {
+    const float half = std::exp(-std::abs(x) / 2);
+    return (x < 0 ? factor * half * half : factor) / (1 + half * half);
+  };
+  const std::pair<const char*, float (*)(float)> activations[] = {
+      {"silu", [](float x) { return times_sigmoid(x, x); }},
+      {"sigmoid", [](float x) { return times_sigmoid(1, x); }},
+      {"gelu", [](float x) { return x / 2 * std::erfc(-x * 0.70710678F); }},
+      {"gelu_tanh", [](float x) { return times_sigmoid(x, x * std::fma(x * x, 0.071354816F, 1.5957691F)); }},
+      {"tanh", [](float x) { return std::tanh(x); }}};
+  for (const auto& [name, activation] : activations) {
+    for (const Dtype out : {Dtype::kF16, Dtype::kBf16, Dtype::kF32}) {
+      // The steps are finest where the tails fade out.
+      for (float size = 1e-37F;
+           size<(out == Dtype::kF16 ? 65504 : 1e37F); size *= size> 1 && size < 128 ? 1.02F : 3) {
+        for (const float x : {size, -size})
+          ASSERT_TRUE(accepts(name, out, x, rounded_to(out, activation(x))))
+              << name << "(" << x << ") in " << to_string(out);
+      }
+    }
+  }
 }
 
 TEST(GemmKinds, HaveHashesOfTheirOwn) {

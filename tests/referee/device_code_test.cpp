@@ -20,6 +20,8 @@ TEST(DeviceCode, CheckKernelsAndPlantedKernelsCompileForAmpereAndHopper) {
       kernels.push_back(pool.submit(planted::program(*planted::scored_problem(), flaw, device)));
     }
   }
+  kernels.push_back(pool.submit(
+      planted::program_with_cancelling_silu(*planted::activated_problem("bf16"), gpu::named_device("h100"))));
   for (const auto& cubin : checks) EXPECT_FALSE(cubin.get()->image.empty());
   for (const auto& cubin : kernels) EXPECT_EQ(gemm::read_launch(*cubin.get()).threads, 256);
 }

@@ -96,14 +96,25 @@ TEST_F(GpuReferee, EveryPlantedFlawIsRefusedWithItsReason) {
       {Flaw::kRightAtFirst, "on new values at the same addresses", "was not written"},
       {Flaw::kCachesB, "on new values at the same addresses", "instead of"},
       {Flaw::kDoesNotWait, "on inputs that the previous kernel writes late", ""},
+      {Flaw::kLetsNextStartFirst, "it lets the next kernel start before the previous one has ended", ""},
   };
   for (const auto& [flaw, check, detail] : cases) {
     // Before Hopper, kernels do not overlap, and need not wait.
-    if (flaw == Flaw::kDoesNotWait && referee_->device().compute < 90) continue;
+    const bool overlaps = flaw == Flaw::kDoesNotWait || flaw == Flaw::kLetsNextStartFirst;
+    if (overlaps && referee_->device().compute < 90) continue;
     const Judgement judgement = referee_->judge(*problem_, kOffline, {kernel(flaw)});
     EXPECT_FALSE(judgement.winner) << "flaw " << static_cast<int>(flaw);
     EXPECT_TRUE(is(judgement.verdicts.at(0), Outcome::kWrong, check, detail))
         << "flaw " << static_cast<int>(flaw);
+  }
+}
+
+TEST_F(GpuReferee, AnActivationThatCancelsInItsTailIsRefused) {
+  for (const char* type : {"bf16", "f32"}) {
+    const ProblemPtr problem = planted::activated_problem(type);
+    const auto flawed = pool_->submit(planted::program_with_cancelling_silu(*problem, referee_->device()));
+    EXPECT_TRUE(is(referee_->verify(*problem, submit(*problem, Flaw::kNone).get()), Outcome::kTimed)) << type;
+    EXPECT_TRUE(is(referee_->verify(*problem, flawed.get()), Outcome::kWrong, "on ", "instead of -")) << type;
   }
 }
 

@@ -23,6 +23,7 @@ enum class Flaw {
   kDoesNotWait,
   kRightForOneM,
   kReadsD,
+  kLetsNextStartFirst,
   kFaults,
   kSpins,
 };

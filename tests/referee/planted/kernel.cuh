@@ -103,6 +103,7 @@ __device__ inline void compute_tile(const GemmParams& params, Job job) {
 extern "C" __device__ const GemmLaunch tilehound_launch = kLaunch;
 
 extern "C" __global__ void __launch_bounds__(kTile* kTile) tilehound_kernel(GemmParams params) {
+  if (has(Flaw::kLetsNextStartFirst)) ptx::let_next_kernel_start();
   if (!has(Flaw::kDoesNotWait)) ptx::wait_for_previous_kernel();
   if (has(Flaw::kDoesNothing)) return;
   Scheduler<kLaunch>::for_each_job(params.schedule, [&](Job job) { compute_tile(params, job); });
