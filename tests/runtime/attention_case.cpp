@@ -40,6 +40,31 @@ std::vector<T> downloaded(const void* device, size_t count) {
   return host;
 }
 
+int diagonal_of(const AttentionCase& spec, size_t sequence, int query) {
+  return query +
+         (spec.alignment == TILEHOUND_BOTTOM_RIGHT ? spec.keys[sequence] - spec.queries[sequence] : 0);
+}
+
+bool is_visible(const AttentionCase& spec, int key, int diagonal) {
+  return !(spec.causal && key > diagonal) && (spec.window == 0 || std::abs(key - diagonal) < spec.window);
+}
+
+// K or V.
+std::vector<uint16_t> seen_tokens(const AttentionCase& spec, const tilehound_strides& strides,
+                                  unsigned seed) {
+  std::vector<uint16_t> tensor = normal_tokens(starts_of(spec.keys).back(), strides, seed);
+  auto token = tensor.begin();
+  for (size_t sequence = 0; sequence < spec.keys.size(); ++sequence) {
+    for (int key = 0; key < spec.keys[sequence]; ++key, token += strides.token) {
+      bool seen = false;
+      for (int query = 0; query < spec.queries[sequence] && !seen; ++query)
+        seen = is_visible(spec, key, diagonal_of(spec, sequence, query));
+      if (!seen) std::fill_n(token, strides.token, kBf16Nan);
+    }
+  }
+  return tensor;
+}
+
 // One head of one query.
 struct PlainRow {
   std::vector<double> o;
@@ -52,8 +77,7 @@ PlainRow plain_row(const AttentionCase& spec, const uint16_t* q, const uint16_t*
   const double scale = spec.scale > 0 ? spec.scale : 1 / std::sqrt(spec.head_size);
   std::vector<std::pair<double, int>> logits;
   for (int key = 0; key < keys; ++key) {
-    if ((spec.causal && key > diagonal) || (spec.window > 0 && std::abs(key - diagonal) >= spec.window))
-      continue;
+    if (!is_visible(spec, key, diagonal)) continue;
     double sum = 0;
     for (int i = 0; i < spec.head_size; ++i) sum += bf16_value(q[i]) * bf16_value(k[key * stride + i]);
     logits.emplace_back(scale * sum, key);
@@ -88,8 +112,8 @@ tilehound_attention_args args_for_query(const AttentionCase& spec) {
   args.batch = std::ssize(spec.queries);
   args.heads = spec.heads;
   args.kv_heads = spec.kv_heads;
-  args.queries = queries;
-  args.keys = keys;
+  args.queries = spec.stated_queries > 0 ? spec.stated_queries : queries;
+  args.keys = spec.stated_keys > 0 ? spec.stated_keys : keys;
   args.q = somewhere(1);
   args.k = somewhere(2);
   args.v = somewhere(3);
@@ -122,8 +146,8 @@ AttentionOnGpu::AttentionOnGpu(const AttentionCase& spec)
     : spec_(spec),
       args_(args_for_query(spec)),
       q_(normal_tokens(starts_of(spec.queries).back(), args_.q_strides, 1)),
-      k_(normal_tokens(starts_of(spec.keys).back(), args_.k_strides, 2)),
-      v_(normal_tokens(starts_of(spec.keys).back(), args_.v_strides, 3)) {
+      k_(seen_tokens(spec, args_.k_strides, 2)),
+      v_(seen_tokens(spec, args_.v_strides, 3)) {
   args_.q = upload(q_);
   args_.k = upload(k_);
   args_.v = upload(v_);
@@ -157,13 +181,12 @@ AttentionOnGpu::AttentionOnGpu(const AttentionCase& spec)
     const auto sequence = std::ranges::upper_bound(query_starts, token) - query_starts.begin() - 1;
     const int query = static_cast<int>(token) - query_starts[sequence];
     const int keys = spec_.keys[sequence];
-    const int shift = spec_.alignment == TILEHOUND_BOTTOM_RIGHT ? keys - spec_.queries[sequence] : 0;
     const int64_t at = token * args_.q_strides.token + head * spec_.head_size;
     const int64_t cache = keys == 0 ? 0
                                     : key_starts[sequence] * args_.k_strides.token +
                                           head / (spec_.heads / spec_.kv_heads) * spec_.head_size;
-    const PlainRow plain =
-        plain_row(spec_, &q_[at], &k_[cache], &v_[cache], args_.k_strides.token, keys, query + shift);
+    const PlainRow plain = plain_row(spec_, &q_[at], &k_[cache], &v_[cache], args_.k_strides.token, keys,
+                                     diagonal_of(spec_, sequence, query));
 
     const auto wrong = [&](const std::string& what, double found, double expected) {
       return ::testing::AssertionFailure()

@@ -22,13 +22,16 @@ struct AttentionCase {
   float scale = 0;
   bool packed = false;  // With variable lengths.
   bool scratch = true;
+  int stated_queries = 0;  // What the call gives as the longest lengths. 0 for the truth.
+  int stated_keys = 0;
 };
 
 // Tensors are [token, head, element], with a gap after each token. Pointers have the right alignment, but
 // lead nowhere.
 tilehound_attention_args args_for_query(const AttentionCase& spec);
 
-// A case's operands on the GPU. The gaps, the outputs and the scratch memory begin as NaN.
+// A case's operands on the GPU. The gaps, the keys that no query sees, the outputs and the scratch memory
+// begin as NaN.
 class AttentionOnGpu {
  public:
   explicit AttentionOnGpu(const AttentionCase& spec);

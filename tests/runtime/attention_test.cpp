@@ -7,6 +7,7 @@
 #include "runtime/attention_case.hpp"
 #include "runtime/engine.hpp"
 #include "runtime/product.hpp"
+#include "support/stored.hpp"
 #include "support/temp_folder.hpp"
 
 namespace tilehound::runtime {
@@ -76,13 +77,20 @@ TEST(AttentionArguments, WhatChangesNothingIsIgnored) {
   EXPECT_TRUE(AttentionCall(&args, Purpose::kLaunch).empty());
 }
 
-// Only a launch description, so no GPU is needed.
+TEST(AttentionArguments, StatedLengthsDoNotSimplifyTheMaskOfVariableOnes) {
+  const AttentionCall call = call_for_attention({.queries = {150, 3},
+                                                 .keys = {600, 40},
+                                                 .causal = true,
+                                                 .alignment = kBottomRight,
+                                                 .window = 300,
+                                                 .packed = true,
+                                                 .stated_queries = 1,
+                                                 .stated_keys = 1});
+  EXPECT_EQ(call.params.mask, (AttentionMask{.before = 299, .after = 0, .bottom_right = true}));
+}
+
 jit::CubinPtr any_attention_kernel(const jit::Program& /*program*/) {
-  static const jit::CubinPtr cubin = jit::compile(
-      {"#include \"attention/launch.h\"\nextern \"C\" __device__ const tilehound::AttentionLaunch "
-       "tilehound_launch{.kind = {tilehound::Dtype::kBf16, 64}, .threads = 128, .tile_tokens = 64, "
-       ".tile_keys = 64, .query_box_tokens = 64, .key_box_tokens = 64};",
-       jit::collect_headers("attention/launch.h"), "sm_90a"});
+  static const jit::CubinPtr cubin = described_attention();
   return cubin;
 }
 
@@ -182,7 +190,10 @@ class GpuAttentionCalls : public OnGpu {
 };
 
 TEST_F(GpuAttentionCalls, InputsThatBrokeOtherLibrariesAreRight) {
-  std::vector<AttentionCase> cases = {{}, {.queries = {130}, .keys = {257}, .scale = 40}};
+  std::vector<AttentionCase> cases = {{},
+                                      {.queries = {130}, .keys = {257}, .scale = 40},
+                                      {.queries = {130}, .keys = {257}, .scale = 1e8},
+                                      {.keys = {3000}, .scale = 1e8}};
   for (const int32_t alignment : {int32_t{TILEHOUND_TOP_LEFT}, kBottomRight}) {
     // Sequences without queries or keys, and queries that see no key.
     cases.push_back({.queries = {5, 0, 200, 7, 1},
@@ -194,6 +205,38 @@ TEST_F(GpuAttentionCalls, InputsThatBrokeOtherLibrariesAreRight) {
     cases.push_back({.queries = {130}, .keys = {257}, .causal = true, .alignment = alignment});
   }
   expect_all_right(cases);
+}
+
+TEST_F(GpuAttentionCalls, NanInKeysThatNoQuerySeesHasNoEffect) {
+  expect_all_right(
+      {{.queries = {100, 100}, .keys = {512, 512}, .causal = true},
+       {.queries = {100, 1, 130}, .keys = {512, 300, 131}, .causal = true, .packed = true},
+       {.queries = {100, 1, 130}, .keys = {512, 300, 131}, .window = 20, .packed = true},
+       {.queries = {100}, .keys = {512}, .causal = true, .alignment = kBottomRight, .window = 50}});
+}
+
+TEST_F(GpuAttentionCalls, LongestLengthsThatAreTooSmallChangeNoResult) {
+  const AttentionCase prefill{.queries = {150, 3},
+                              .keys = {600, 40},
+                              .causal = true,
+                              .alignment = kBottomRight,
+                              .packed = true,
+                              .stated_queries = 16,
+                              .stated_keys = 256};
+  const AttentionCase decode{.queries = {5, 1},
+                             .keys = {6000, 10},
+                             .causal = true,
+                             .alignment = kBottomRight,
+                             .packed = true,
+                             .stated_queries = 1,
+                             .stated_keys = 4096};
+  std::vector<AttentionCase> cases;
+  // The last window of each is longer than any sequence is said to be.
+  for (const auto& [spec, window] :
+       {std::pair{prefill, 0}, {prefill, 100}, {prefill, 300}, {decode, 0}, {decode, 5000}})
+    cases.emplace_back(spec).window = window;
+  expect_all_right(cases);
+  EXPECT_GT(open().attention_scratch_bytes(args_for_query(decode)), 0U) << "its keys should be split";
 }
 
 TEST_F(GpuAttentionCalls, SeededRandomCallsAreRight) {

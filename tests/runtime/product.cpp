@@ -23,8 +23,6 @@ const gpu::Context& primary_context() {
   return *context;
 }
 
-size_t bytes_of(int32_t type) { return type == TILEHOUND_F32 || type == TILEHOUND_TF32 ? 4 : 2; }
-
 // A batch of rows x columns matrices, somewhere in the arena.
 struct Matrix {
   int32_t type;
@@ -116,13 +114,6 @@ std::vector<int8_t> fill_matrix(const Matrix& matrix, int64_t batch, std::minstd
   return values;
 }
 
-float load_element(const std::byte* place, int32_t type) {
-  uint32_t bits = 0;
-  std::memcpy(&bits, place, bytes_of(type));
-  if (type == TILEHOUND_F16) return static_cast<float>(std::bit_cast<_Float16>(static_cast<uint16_t>(bits)));
-  return std::bit_cast<float>(type == TILEHOUND_BF16 ? bits << 16 : bits);
-}
-
 std::string describe(const Placement& placement) {
   return formatted("{{{}, {}, {}, {}}}", placement.offset, placement.padding, placement.gap,
                    static_cast<int>(placement.batches));
@@ -146,6 +137,13 @@ void store_element(std::byte* place, int32_t type, float value) {
   if (type == TILEHOUND_F16) bits = std::bit_cast<uint16_t>(static_cast<_Float16>(value));
   if (type == TILEHOUND_BF16) bits = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
   std::memcpy(place, &bits, bytes_of(type));
+}
+
+float load_element(const std::byte* place, int32_t type) {
+  uint32_t bits = 0;
+  std::memcpy(&bits, place, bytes_of(type));
+  if (type == TILEHOUND_F16) return static_cast<float>(std::bit_cast<_Float16>(static_cast<uint16_t>(bits)));
+  return std::bit_cast<float>(type == TILEHOUND_BF16 ? bits << 16 : bits);
 }
 
 Product::Product(const Case& spec, size_t scratch_bytes, Arena& arena, CUstream stream)

@@ -49,6 +49,9 @@ inline gemm::GemmCall call_of(const tilehound_gemm_args& args, Purpose purpose =
   return {&args, purpose};
 }
 
+inline size_t bytes_of(int32_t type) { return type == TILEHOUND_F32 || type == TILEHOUND_TF32 ? 4 : 2; }
+
+float load_element(const std::byte* place, int32_t type);
 // Rounds to nearest even.
 void store_element(std::byte* place, int32_t type, float value);
 
