@@ -12,9 +12,9 @@
 #include "ops/attention/problem.hpp"
 #include "ops/attention/space.hpp"
 #include "ops/workbench.hpp"
-#include "referee/referee.hpp"
 #include "support/edited.hpp"
 #include "support/gpu.hpp"
+#include "support/shared_referee.hpp"
 
 namespace tilehound::attention {
 namespace {
@@ -147,20 +147,18 @@ class GpuFlash : public ::testing::Test {
  protected:
   void SetUp() override {
     TILEHOUND_REQUIRE_GPU();
-    referee_ = referee::start_referee({});
-    if (referee_->device().compute != 90) GTEST_SKIP() << "attention needs Hopper";
+    if (shared_referee().device().compute != 90) GTEST_SKIP() << "attention needs Hopper";
   }
 
   // A fault or a hang costs seconds, so a test stops after a few of them.
   void expect_right(const Shape& shape, const jit::CubinPtr& cubin) {
     if (crashes_ >= 3) return;
     const ProblemPtr problem = make_problem(shape);
-    const Verdict verdict = referee_->verify(*problem, cubin);
+    const Verdict verdict = shared_referee().verify(*problem, cubin);
     EXPECT_EQ(verdict.outcome, Outcome::kTimed) << problem->text() << ": " << verdict.reason;
     if (verdict.outcome == Outcome::kFault || verdict.outcome == Outcome::kTimeout) ++crashes_;
   }
 
-  std::unique_ptr<referee::Referee> referee_;
   int crashes_ = 0;
 };
 
@@ -178,16 +176,16 @@ TEST_F(GpuFlash, TheModelsChoicesPassTheReferee) {
         "batch=9,heads=16,kv_heads=1,q=2,kv=9000,d=64,varlen"}) {
     const char* type = shapes.size() % 2 == 0 ? "bf16" : "f16";
     shapes.push_back(*shape_of(*parse_problem(formatted("attention:{},dtype={}", fields, type))));
-    variants.push_back(first_choice(shapes.back(), referee_->device()));
+    variants.push_back(first_choice(shapes.back(), shared_referee().device()));
   }
-  for_each_compiled(variants, referee_->device(),
+  for_each_compiled(variants, shared_referee().device(),
                     [&](size_t i, const jit::CubinPtr& cubin) { expect_right(shapes[i], cubin); });
 }
 
 TEST_F(GpuFlash, EveryKnobValuePassesTheRefereeOnRandomProblems) {
-  const std::vector<Variant> variants = variants_with_every_knob_value(referee_->device());
+  const std::vector<Variant> variants = variants_with_every_knob_value(shared_referee().device());
   RandomShapes random(6);
-  for_each_compiled(variants, referee_->device(), [&](size_t i, const jit::CubinPtr& cubin) {
+  for_each_compiled(variants, shared_referee().device(), [&](size_t i, const jit::CubinPtr& cubin) {
     for (int repeat = 0; repeat < 8; ++repeat)
       expect_right(random.next(variants[i].kind, read_launch(*cubin).tile_heads), cubin);
   });
@@ -196,9 +194,9 @@ TEST_F(GpuFlash, EveryKnobValuePassesTheRefereeOnRandomProblems) {
 TEST_F(GpuFlash, TheRefereeRefusesAFlawedKernel) {
   jit::CompilePool pool(static_cast<int>(std::size(kFlaws)));
   std::vector<std::shared_future<jit::CubinPtr>> cubins;
-  for (const Flaw& flaw : kFlaws) cubins.push_back(pool.submit(flaw.program(referee_->device())));
+  for (const Flaw& flaw : kFlaws) cubins.push_back(pool.submit(flaw.program(shared_referee().device())));
   for (size_t i = 0; i < cubins.size(); ++i) {
-    const Verdict verdict = referee_->verify(*kFlaws[i].problem(), cubins[i].get());
+    const Verdict verdict = shared_referee().verify(*kFlaws[i].problem(), cubins[i].get());
     EXPECT_EQ(verdict.outcome, Outcome::kWrong) << kFlaws[i].edit.after << ": " << verdict.reason;
     EXPECT_TRUE(verdict.reason.starts_with(kFlaws[i].reason))
         << kFlaws[i].edit.after << ": " << verdict.reason;

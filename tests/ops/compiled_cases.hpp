@@ -7,7 +7,7 @@
 
 #include "jit/pool.hpp"
 #include "ops/random_cases.hpp"
-#include "referee/referee.hpp"
+#include "support/shared_referee.hpp"
 
 namespace tilehound {
 
@@ -24,9 +24,9 @@ void for_each_compiled(const std::vector<Case>& cases, const gpu::Device& device
   }
 }
 
-inline void expect_right(referee::Referee& referee, const std::vector<Case>& cases) {
-  for_each_compiled(cases, referee.device(), [&](const Case& each, const jit::CubinPtr& cubin) {
-    const Verdict verdict = referee.verify(*each.problem, cubin);
+inline void expect_right(const std::vector<Case>& cases) {
+  for_each_compiled(cases, shared_referee().device(), [&](const Case& each, const jit::CubinPtr& cubin) {
+    const Verdict verdict = shared_referee().verify(*each.problem, cubin);
     EXPECT_EQ(verdict.outcome, Outcome::kTimed) << verdict.reason;
   });
 }

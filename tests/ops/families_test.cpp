@@ -57,22 +57,19 @@ class GpuFamilies : public ::testing::TestWithParam<const char*> {
  protected:
   void SetUp() override {
     TILEHOUND_REQUIRE_GPU();
-    referee_ = referee::start_referee({});
-    if (referee_->device().compute > find_family(GetParam()).max_compute ||
-        referee_->device().compute < find_family(GetParam()).min_compute) {
+    if (shared_referee().device().compute > find_family(GetParam()).max_compute ||
+        shared_referee().device().compute < find_family(GetParam()).min_compute) {
       GTEST_SKIP() << "the family is not for this GPU";
     }
   }
-
-  std::unique_ptr<referee::Referee> referee_;
 };
 
 TEST_P(GpuFamilies, EveryKnobValuePassesTheReferee) {
-  expect_right(*referee_, a_case_for_every_knob_value(find_family(GetParam()), referee_->device()));
+  expect_right(a_case_for_every_knob_value(find_family(GetParam()), shared_referee().device()));
 }
 
 TEST_P(GpuFamilies, TheModelsChoicesPassTheReferee) {
-  expect_right(*referee_, choices_of_the_model(find_family(GetParam()), referee_->device()));
+  expect_right(choices_of_the_model(find_family(GetParam()), shared_referee().device()));
 }
 
 std::vector<Case> deferred_tiles_of_one_chunk() {
@@ -107,20 +104,15 @@ class GpuHopperFamily : public ::testing::Test {
  protected:
   void SetUp() override {
     TILEHOUND_REQUIRE_GPU();
-    referee_ = referee::start_referee({});
-    if (referee_->device().compute != 90) GTEST_SKIP() << "the family is not for this GPU";
+    if (shared_referee().device().compute != 90) GTEST_SKIP() << "the family is not for this GPU";
   }
-
-  std::unique_ptr<referee::Referee> referee_;
 };
 
 TEST_F(GpuHopperFamily, ADeferredTileOfOneChunkGoesToItsOwnPlace) {
-  expect_right(*referee_, deferred_tiles_of_one_chunk());
+  expect_right(deferred_tiles_of_one_chunk());
 }
 
-TEST_F(GpuHopperFamily, ATurnDoesNotOvertakeThePreviousTilesC) {
-  expect_right(*referee_, turns_with_c_in_the_stages());
-}
+TEST_F(GpuHopperFamily, ATurnDoesNotOvertakeThePreviousTilesC) { expect_right(turns_with_c_in_the_stages()); }
 
 INSTANTIATE_TEST_SUITE_P(Gpu, GpuFamilies, ::testing::Values("hopper", "portable"),
                          [](const auto& info) { return std::string(info.param); });

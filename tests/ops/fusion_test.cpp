@@ -74,9 +74,9 @@ TEST_P(Fusion, WhatTheModelsAcceptCompilesAndAcceptsTheCall) {
 
 TEST_P(GpuFusion, PassesTheReferee) {
   TILEHOUND_REQUIRE_GPU();
-  const auto referee = referee::start_referee({});
-  if (GetParam() == &kFp8Problems && referee->device().compute != 90) GTEST_SKIP() << "FP8 needs sm_90";
-  expect_right(*referee, cases_of(*GetParam(), referee->device(), 2, 4));
+  if (GetParam() == &kFp8Problems && shared_referee().device().compute != 90)
+    GTEST_SKIP() << "FP8 needs sm_90";
+  expect_right(cases_of(*GetParam(), shared_referee().device(), 2, 4));
 }
 
 INSTANTIATE_TEST_SUITE_P(Kinds, Fusion,
@@ -86,8 +86,7 @@ INSTANTIATE_TEST_SUITE_P(Gpu, GpuFusion,
 
 TEST(GpuGroups, TrimmedTilesPassTheReferee) {
   TILEHOUND_REQUIRE_GPU();
-  const auto referee = referee::start_referee({});
-  if (referee->device().compute != 90) GTEST_SKIP() << "trim is the Hopper family's";
+  if (shared_referee().device().compute != 90) GTEST_SKIP() << "trim is the Hopper family's";
   std::vector<Case> cases;
   for (const char* fields : kGroupedProblems) {
     const ProblemPtr problem = parse_problem(formatted("gemm:{}", fields));
@@ -97,11 +96,12 @@ TEST(GpuGroups, TrimmedTilesPassTheReferee) {
           "tile_m=96,trim=32,store=2,tile_k=128,stages=3", "tile_m=128,trim=16,store=1,turns=1",
           "tile_m=48,trim=16,cluster_n=4", "tile_m=160,trim=16,store=1,lag=3,persistent=0"}) {
       const Config config = parse_config(formatted("hopper:swap=1,{}", knobs));
-      if (problem->cannot_implement({referee->device()}, config).empty()) cases.push_back({problem, config});
+      if (problem->cannot_implement({shared_referee().device()}, config).empty())
+        cases.push_back({problem, config});
     }
   }
   EXPECT_GE(cases.size(), 18);
-  expect_right(*referee, cases);
+  expect_right(cases);
 }
 
 TEST(UnfusedBaseline, CompilesForEveryEpilogue) {

@@ -134,23 +134,18 @@ TEST(GemmLadder, EachStepChangesTheOneBeforeAndAnUnalignedProblemLeavesSomeOut) 
 
 class GpuSimtFamily : public ::testing::Test {
  protected:
-  void SetUp() override {
-    TILEHOUND_REQUIRE_GPU();
-    referee_ = referee::start_referee({});
-  }
-
-  std::unique_ptr<referee::Referee> referee_;
+  void SetUp() override { TILEHOUND_REQUIRE_GPU(); }
 };
 
 TEST_F(GpuSimtFamily, EveryKnobValuePassesTheReferee) {
   std::vector<Case> cases;
   for (const unsigned seed : {1, 2})
-    std::ranges::copy(covering_cases(seed, referee_->device()), std::back_inserter(cases));
-  expect_right(*referee_, cases);
+    std::ranges::copy(covering_cases(seed, shared_referee().device()), std::back_inserter(cases));
+  expect_right(cases);
 }
 
 TEST_F(GpuSimtFamily, TheModelsChoicesPassTheReferee) {
-  expect_right(*referee_, first_choices(2, 24, referee_->device()));
+  expect_right(first_choices(2, 24, shared_referee().device()));
 }
 
 }  // namespace

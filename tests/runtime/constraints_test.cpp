@@ -301,6 +301,10 @@ TEST_F(GpuConstraints, SplittingKChangesTheBits) {
 
 TEST_F(GpuConstraints, ABatchInvariantContextGivesARowTheSameBitsAtEveryTokenCount) {
   const RandomRows data(TILEHOUND_BF16, TILEHOUND_F32, TILEHOUND_LAYOUT_TN, false);
+  std::vector<std::unique_ptr<Call>> calls;
+  for (int m = 1; m <= RandomRows::kM; ++m)
+    calls.emplace_back(std::make_unique<gemm::GemmCall>(data.call({0, m})))->batch_invariant = true;
+  compile_ahead(calls);
   const Context context = open_with(kInvariant);
   const auto result = [&](RandomRows::Window window) {
     return data.result(window, [&] { context.gemm(data.args(window)); });
