@@ -125,7 +125,7 @@ void read_suite(std::string_view name, Collector& collector) {
       names += formatted(", {}", suite.name);
     }
   }
-  fail(Cause::kBadInput, "there is no suite {}; expected one of {}", in_quotes(name), names);
+  fail(Cause::kBadInput, "there is no suite {}; expected {}", in_quotes(name), names);
 }
 
 }  // namespace tilehound::sources
