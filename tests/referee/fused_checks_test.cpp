@@ -57,7 +57,7 @@ TEST_F(GpuFusedChecks, CublasLtPassesThem) {
   mixed.out = Dtype::kF32;
   int index = 0;
   for (const GemmKind& kind :
-       {kind_of(Dtype::kF32), kind_of(Dtype::kTf32), kind_of(Dtype::kBf16, {}, "bias+gelu_tanh"),
+       {kind_of(Dtype::kF32), kind_of(Dtype::kTf32), kind_of(Dtype::kBf16, {}, "bias+relu"),
         kind_of(Dtype::kF16, {}, "relu"), kind_of(Dtype::kE4m3, Scaling::kTensor),
         kind_of(Dtype::kE4m3, Scaling::kRow), kind_of(Dtype::kE4m3, Scaling::kBlock),
         with_fast_sums(kind_of(Dtype::kE4m3, Scaling::kTensor)), mixed}) {
@@ -76,6 +76,8 @@ TEST_F(GpuFusedChecks, NearMissesFailThem) {
       {kind_of(Dtype::kE4m3, Scaling::kBlock), fp8},
       {kind_of(Dtype::kBf16, {}, "silu"), kind_of(Dtype::kBf16, {}, "gelu_tanh")},
       {kind_of(Dtype::kBf16, {}, "gelu_tanh"), kind_of(Dtype::kBf16, {}, "relu")},
+      // cuBLASLt's own gives 0 where the result is small.
+      {kind_of(Dtype::kBf16, {}, "gelu_tanh"), kind_of(Dtype::kBf16, {}, "gelu_tanh")},
       {kind_of(Dtype::kF16, {}, "relu+bias"), kind_of(Dtype::kF16, {}, "bias+relu")}};
   int index = 0;
   for (const auto& [asked, done] : asked_and_done) {

@@ -166,7 +166,9 @@ class RandomRows {
   }
 
   std::vector<std::string> result_of(const gemm::Kernel& kernel, Window window) const {
-    return result(window, [&] { kernel.launch(call(window).params, nullptr); });
+    const gemm::GemmCall given = call(window);
+    return result(window,
+                  [&] { kernel.launch(given.params_at(given.pointers(), given.scratch.memory), nullptr); });
   }
 
  private:

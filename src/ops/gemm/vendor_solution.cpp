@@ -63,9 +63,10 @@ VendorFactory open_cublaslt() {
     if (!algorithm) return nullptr;
     if (const std::string present = vendor::cublas_version(); version != present)
       fail(Cause::kUnavailable, "this is {}, so tune again", present);
-    if (!vendor::sums_in_fp32(*algorithm)) return nullptr;
-    if (!lt) lt.emplace();
     const Shape& shape = *shape_of(problem);
+    // Its GELU cancels to 0 for negative arguments, and so would not pass the referee.
+    if (!vendor::sums_in_fp32(*algorithm) || shape.kind.formula.uses(Op::kGeluTanh)) return nullptr;
+    if (!lt) lt.emplace();
     const vendor::LtMatmul matmul(*lt, vendor_matmul(shape.kind, dense_call(shape)));
     const std::optional<size_t> bytes = matmul.workspace_needed(*algorithm);
     return bytes ? std::make_unique<LtSolution>(shape, matmul, *algorithm, *bytes) : nullptr;
