@@ -39,18 +39,20 @@ struct Activations {
  private:
   static constexpr float kLog2E = 1.44269504F;
 
-  // x / (1 + 2^(x * slope)), for a negative slope. With e = 2^(|x| * slope) that is max(x, x * e) / (1 + e),
-  // and a minimax polynomial has that reciprocal within 0.6 units in the last place. bf16 needs a subnormal e
-  // too.
+  // x / (1 + 2^(x * slope)), for a negative slope. With e = 2^(|x| * slope), the sigmoid is e / (1 + e), or 1
+  // less that. A minimax polynomial has the reciprocal within 0.6 units in the last place. bf16 needs a
+  // subnormal e too, so its e is 2^24 times too large.
   static __device__ __forceinline__ float times_sigmoid(float x, float slope) {
-    if constexpr (kOut == Dtype::kBf16) {
-      const float e = 0x1p-24F * ptx::exp2(fmaf(fabsf(x), slope, 24.0F));
-      return fmaxf(x, x * e) * fmaf(fmaf(fmaf(-0.237088816F, e, 0.692505282F), e, -0.956498084F), e, 1.0F);
-    } else {
-      const float e = ptx::exp2(fabsf(x) * slope);
-      const float high = fmaf(fmaf(0.160438688F, e, -0.55147378F), e, 0.880015526F);
-      return fmaxf(x, x * e) * fmaf(fmaf(high, e, -0.988803095F), e, 1.0F);
-    }
+    constexpr bool kScaled = kOut == Dtype::kBf16;
+    const float e = ptx::exp2(kScaled ? fmaf(fabsf(x), slope, 24.0F) : fabsf(x) * slope);
+    const float reciprocal =
+        kScaled ? fmaf(fmaf(fmaf(-0.237088816F * 0x1p-96F, e, 0.692505282F * 0x1p-72F), e,
+                            -0.956498084F * 0x1p-48F),
+                       e, 0x1p-24F)
+                : fmaf(fmaf(fmaf(fmaf(0.160438688F, e, -0.55147378F), e, 0.880015526F), e, -0.988803095F), e,
+                       1.0F);
+    const float is_positive = __saturatef(x * __uint_as_float(0x7f800000));  // Needs no predicate register.
+    return x * fabsf(fmaf(-e, reciprocal, is_positive));
   }
 };
 

@@ -135,6 +135,20 @@ class Destination {
     return copy;
   }
 
+  // Calls store(destination) with a copy whose order of a gated pair's halves is a constant, so that no sum
+  // has to be selected.
+  template <class Store>
+  __device__ __forceinline__ void with_known_order(Store store) const {
+    Destination copy = *this;
+    if (kLaunch.separate_halves && up_first_) {
+      copy.up_first_ = 1;
+      store(copy);
+    } else {
+      copy.up_first_ = 0;
+      store(copy);
+    }
+  }
+
   __device__ __forceinline__ bool inside(Place place) const { return place.m < room_.m && place.n < room_.n; }
 
   __device__ __forceinline__ LineTerms fetch_lines(Place place) const {

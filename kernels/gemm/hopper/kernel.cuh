@@ -198,7 +198,9 @@ __device__ __forceinline__ void consume(const GemmParams& params, const GemmMaps
     } else if constexpr (Config::store == kStoreDirect) {
       store_from_registers(sum, destination, terms);
     } else {
-      output.store(sum, destination, terms, job, pipeline);
+      destination.with_known_order([&](const Destination& known) __attribute__((always_inline)) {
+        output.store(sum, known, terms, job, pipeline);
+      });
     }
   });
   if (owns_next_job) turn.wait();  // Takes the turn that the last job passed on.
