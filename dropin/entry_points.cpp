@@ -33,6 +33,9 @@ __attribute__((destructor)) void on_unload() {
 // cuBLAS runs a GEMM through cublasLtMatmul, which must not count as another call.
 thread_local bool inside_gemm = false;
 
+// Only for the thread's next cublasLtMatmul: a program that keeps an algorithm may rely on its order of sums.
+thread_local std::optional<Proposal> latest_proposal;
+
 struct BlasCall {
   const Blas& blas;
   cublasHandle_t handle;
@@ -137,23 +140,31 @@ TILEHOUND_REPLACEMENT cublasLtMatmul(cublasLtHandle_t handle, cublasLtMatmulDesc
                                      cublasLtMatrixLayout_t d_layout, const cublasLtMatmulAlgo_t* algorithm,
                                      void* workspace, size_t workspace_bytes, cudaStream_t stream) {
   const Lt lt = lt_of(TILEHOUND_CALLER);
-  const LtGemm gemm{operation,
-                    alpha,
-                    a,
-                    a_layout,
-                    b,
-                    b_layout,
-                    beta,
-                    c,
-                    c_layout,
-                    d,
-                    d_layout,
-                    algorithm,
-                    {workspace, workspace_bytes},
-                    stream};
+  const std::optional<Proposal> proposed = std::exchange(latest_proposal, std::nullopt);
+  const bool left_to_heuristic =
+      proposed && algorithm != nullptr && proposed == proposal_of(lt, *algorithm, d_layout);
+  const tilehound::vendor::Workspace scratch{workspace, workspace_bytes};
+  const LtGemm gemm{operation, alpha,    a,         a_layout, b,      b_layout,         beta, c, c_layout,
+                    d,         d_layout, algorithm, scratch,  stream, left_to_heuristic};
   return serve_or_pass_on(LtCall{lt, handle, gemm}, lt.cublasLtMatmul, handle, operation, alpha, a, a_layout,
                           b, b_layout, beta, c, c_layout, d, d_layout, algorithm, workspace, workspace_bytes,
                           stream);
+}
+
+TILEHOUND_REPLACEMENT cublasLtMatmulAlgoGetHeuristic(cublasLtHandle_t handle, cublasLtMatmulDesc_t operation,
+                                                     cublasLtMatrixLayout_t a, cublasLtMatrixLayout_t b,
+                                                     cublasLtMatrixLayout_t c, cublasLtMatrixLayout_t d,
+                                                     cublasLtMatmulPreference_t preference, int wanted,
+                                                     cublasLtMatmulHeuristicResult_t results[], int* count) {
+  const Lt lt = lt_of(TILEHOUND_CALLER);
+  if (lt.cublasLtMatmulAlgoGetHeuristic == nullptr) return CUBLAS_STATUS_NOT_INITIALIZED;
+  const cublasStatus_t status =
+      lt.cublasLtMatmulAlgoGetHeuristic(handle, operation, a, b, c, d, preference, wanted, results, count);
+  latest_proposal.reset();
+  // A program that wants several may be looking for one without a reduction.
+  if (status == CUBLAS_STATUS_SUCCESS && wanted == 1 && *count == 1 && allows_split_k(lt, preference))
+    latest_proposal = proposal_of(lt, results[0].algo, d);
+  return status;
 }
 
 TILEHOUND_REPLACEMENT cublasSetWorkspace_v2(cublasHandle_t handle, void* workspace, size_t bytes) {

@@ -72,6 +72,11 @@ Fate Gpus::serve(const Request& request) {
       options_.constraints.any() ? runtime::Scope::kAnyKernel : runtime::Scope::kTunedOnly;
 
   const Fate fate = fate_of(engine->launch(request.call, request.stream, scope));
+  if (fate == Fate::kOperands && request.call.batch_invariant) {
+    gemm::GemmCall in_any_order = request.call;
+    in_any_order.batch_invariant = false;
+    if (engine->winner(in_any_order).miss != TILEHOUND_MISS_OPERANDS) return Fate::kWholeK;
+  }
   // A graph may run on any stream, so it cannot share a stream's workspace.
   if (fate != Fate::kWorkspace || !request.may_allocate || is_capturing(request.stream)) return fate;
 

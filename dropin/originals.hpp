@@ -11,7 +11,8 @@
   X(cublasGetStream_v2) X(cublasGetPointerMode_v2) X(cublasGetMathMode) X(cublasGetSmCountTarget)
 #define TILEHOUND_ORIGINAL_LT(X) \
   X(cublasLtMatmul) X(cublasLtMatmulDescGetAttribute) X(cublasLtMatrixLayoutGetAttribute) \
-  X(cublasLtMatmulAlgoConfigGetAttribute)
+  X(cublasLtMatmulAlgoConfigGetAttribute) X(cublasLtMatmulAlgoGetHeuristic) \
+  X(cublasLtMatmulPreferenceGetAttribute)
 // clang-format on
 
 namespace tilehound::dropin {

@@ -25,6 +25,8 @@ std::string_view describe(Fate fate) {
       return "cuBLAS was faster in tuning";
     case Fate::kOperands:
       return "the winner needs better aligned pointers or strides";
+    case Fate::kWholeK:
+      return "the program's algorithm keeps K whole, and the winner sums in another order";
     case Fate::kWorkspace:
       return "the winner needs a larger workspace";
     case Fate::kCapture:

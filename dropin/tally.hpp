@@ -20,6 +20,7 @@ enum class Fate {
   kSmTarget,
   kCublasFaster,
   kOperands,
+  kWholeK,
   kWorkspace,
   kCapture,
   kContext,

@@ -182,10 +182,10 @@ bool read_epilogue(OperationAttributes& operation, BlasGemm& gemm) {
          (gemm.batch == 1 || operation.get<int64_t>(CUBLASLT_MATMUL_DESC_BIAS_BATCH_STRIDE) == 0);
 }
 
-// An algorithm without a reduction is how a program asks that K be left whole.
-bool leaves_k_whole(const Lt& lt, const cublasLtMatmulAlgo_t* algorithm) {
-  if (algorithm == nullptr) return false;
-  Attributes config(lt.cublasLtMatmulAlgoConfigGetAttribute, algorithm);
+// Choosing an algorithm without a reduction is how a program asks that K be left whole.
+bool leaves_k_whole(const Lt& lt, const LtGemm& gemm) {
+  if (gemm.algorithm == nullptr || gemm.left_to_heuristic) return false;
+  Attributes config(lt.cublasLtMatmulAlgoConfigGetAttribute, gemm.algorithm);
   return config.get<uint32_t>(CUBLASLT_ALGO_CONFIG_REDUCTION_SCHEME) == CUBLASLT_REDUCTION_SCHEME_NONE;
 }
 
@@ -200,6 +200,23 @@ CallKey make_key(const void* handle, Fields... fields) {
 }
 
 }  // namespace
+
+Proposal proposal_of(const Lt& lt, const cublasLtMatmulAlgo_t& algorithm, cublasLtMatrixLayout_t d_layout) {
+  return {
+      std::to_array(algorithm.data),
+      Attributes(lt.cublasLtMatrixLayoutGetAttribute, d_layout).get<int64_t>(CUBLASLT_MATRIX_LAYOUT_COLS)};
+}
+
+bool allows_split_k(const Lt& lt, cublasLtMatmulPreference_t preference) {
+  // PyTorch's least default. Giving less is another way in which programs rule out a split.
+  constexpr uint64_t kUsualWorkspaceBytes = 1 << 20;
+  Attributes given(lt.cublasLtMatmulPreferenceGetAttribute, preference);
+  return (given.get<uint32_t>(CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK) &
+          CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE) != 0 &&
+         given.get<uint64_t>(CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES) >= kUsualWorkspaceBytes &&
+         given.get<uint32_t>(CUBLASLT_MATMUL_PREF_SEARCH_MODE) == CUBLASLT_SEARCH_BEST_FIT &&
+         given.readable();
+}
 
 size_t CallKey::hash() const {
   auto hash = reinterpret_cast<uintptr_t>(handle);
@@ -297,7 +314,7 @@ Translation translate(const Lt& lt, const LtGemm& given) {
     return Fate::kDegenerate;
   }
   return complete({.stream = given.stream, .sm_target = sm_target}, gemm, given.workspace,
-                  leaves_k_whole(lt, given.algorithm));
+                  leaves_k_whole(lt, given));
 }
 
 }  // namespace tilehound::dropin

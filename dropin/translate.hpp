@@ -51,6 +51,7 @@ struct LtGemm {
   const cublasLtMatmulAlgo_t* algorithm;
   vendor::Workspace workspace;
   CUstream stream;
+  bool left_to_heuristic = false;  // The program had no say in the algorithm.
 };
 
 // A call that is fully understood, and has a product to compute.
@@ -68,6 +69,18 @@ using Translation = std::variant<Request, Fate>;
 Translation translate(const Blas& blas, cublasHandle_t handle, const BlasGemm& gemm,
                       cublasGemmAlgo_t algorithm, const std::optional<vendor::Workspace>& workspace);
 Translation translate(const Lt& lt, const LtGemm& gemm);
+
+// An algorithm that cuBLASLt's heuristic chose freely, and the token count that it was asked about.
+struct Proposal {
+  std::array<uint64_t, 8> algorithm;
+  int64_t tokens;
+
+  bool operator==(const Proposal&) const = default;
+};
+Proposal proposal_of(const Lt& lt, const cublasLtMatmulAlgo_t& algorithm, cublasLtMatrixLayout_t d_layout);
+
+// Whether the heuristic was free to split K, with sums in fp32 as tilehound's are.
+bool allows_split_k(const Lt& lt, cublasLtMatmulPreference_t preference);
 
 // What decides whether a call has been tuned, which is much quicker to read than the whole call. Calls with
 // one key may differ in other ways, so it is only ever a reason to leave a call to cuBLAS.

@@ -20,7 +20,11 @@ enum { kHalfOne = 0x3C00, kHalfMinusOne = 0xBC00, kHalfTwo = 0x4000 };
 static Driver driver;
 static cublasHandle_t blas;
 static int m = 64;
-static int reduction = -1; /* Of the algorithm that cublasLtMatmul is given; -1 for no algorithm. */
+/* What cublasLtMatmul is given: nothing, an algorithm that was built by hand, or the heuristic's. */
+static const cublasLtMatmulAlgo_t* algorithm;
+static cublasLtMatmulHeuristicResult_t results[2];
+/* How the next call asks the heuristic first; not at all for 0 results. */
+static int wanted_results, reduction_mask, workspace_kib;
 static void *x = (void*)0x1000000, *w = (void*)0x2000000, *d = (void*)0x3000000, *bias = (void*)0x4000000,
             *workspace = (void*)0x5000000;
 static uint16_t host[kElements];
@@ -78,6 +82,32 @@ static cublasStatus_t half(void) {
   return cublasHgemm(blas, CUBLAS_OP_N, CUBLAS_OP_N, kN, m, kK, &alpha, w, kN, x, kK, &beta, d, kN);
 }
 
+/* As the stand-in for cuBLASLt reads one. */
+static void build_algorithm(int reduction) {
+  static cublasLtMatmulAlgo_t built;
+  built.data[CUBLASLT_ALGO_CONFIG_REDUCTION_SCHEME] = (uint64_t)reduction;
+  algorithm = &built;
+}
+
+static void ask_heuristic(cublasLtHandle_t lt, cublasLtMatmulDesc_t operation,
+                          cublasLtMatrixLayout_t* layouts) {
+  const uint64_t bytes = (uint64_t)workspace_kib << 10;
+  cublasLtMatmulPreference_t preference;
+  int count = 0;
+  cublasLtMatmulPreferenceCreate(&preference);
+  cublasLtMatmulPreferenceSetAttribute(preference, CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, &bytes,
+                                       sizeof bytes);
+  cublasLtMatmulPreferenceSetAttribute(preference, CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK,
+                                       &reduction_mask, sizeof reduction_mask);
+  require(cublasLtMatmulAlgoGetHeuristic(lt, operation, layouts[0], layouts[1], layouts[2], layouts[2],
+                                         preference, wanted_results, results, &count),
+          "asking the heuristic");
+  require(count == 0, "finding an algorithm");
+  cublasLtMatmulPreferenceDestroy(preference);
+  algorithm = &results[0].algo;
+  wanted_results = 0;
+}
+
 static cublasStatus_t fused(cublasLtEpilogue_t epilogue) {
   static cublasLtHandle_t lt;
   if (lt == NULL) require(cublasLtCreate(&lt), "starting cuBLASLt");
@@ -91,11 +121,10 @@ static cublasStatus_t fused(cublasLtEpilogue_t epilogue) {
   cublasLtMatrixLayoutCreate(&layouts[0], CUDA_R_16F, kK, kN, kK);
   cublasLtMatrixLayoutCreate(&layouts[1], CUDA_R_16F, kK, m, kK);
   cublasLtMatrixLayoutCreate(&layouts[2], CUDA_R_16F, kN, m, kN);
-  cublasLtMatmulAlgo_t algorithm = {{0}}; /* As the stand-in for cuBLASLt reads one. */
-  algorithm.data[CUBLASLT_ALGO_CONFIG_REDUCTION_SCHEME] = (uint64_t)reduction;
+  if (wanted_results > 0) ask_heuristic(lt, operation, layouts);
   const cublasStatus_t status =
       cublasLtMatmul(lt, operation, &kTwo, w, layouts[0], x, layouts[1], &kZero, d, layouts[2], d, layouts[2],
-                     reduction < 0 ? NULL : &algorithm, workspace, kWorkspaceBytes, NULL);
+                     algorithm, workspace, kWorkspaceBytes, NULL);
   for (int i = 0; i < 3; ++i) cublasLtMatrixLayoutDestroy(layouts[i]);
   cublasLtMatmulDescDestroy(operation);
   return status;
@@ -139,7 +168,8 @@ static void take(const char* step) {
   if (strcmp(step, "relu") == 0) report(step, fused(CUBLASLT_EPILOGUE_RELU_BIAS));
   if (strcmp(step, "device-scalars") == 0) report(step, with_device_scalars());
   if (strncmp(step, "m=", 2) == 0) m = atoi(step + 2);
-  if (strncmp(step, "reduction=", 10) == 0) reduction = atoi(step + 10);
+  if (strncmp(step, "reduction=", 10) == 0) build_algorithm(atoi(step + 10));
+  sscanf(step, "heuristic=%1d,mask=%d,kib=%d", &wanted_results, &reduction_mask, &workspace_kib);
   if (strncmp(step, "math=", 5) == 0) require(cublasSetMathMode(blas, atoi(step + 5)), step);
   if (strncmp(step, "sms=", 4) == 0) require(cublasSetSmCountTarget(blas, atoi(step + 4)), step);
   if (strncmp(step, "workspace=", 10) == 0)

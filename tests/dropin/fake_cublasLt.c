@@ -28,10 +28,6 @@ size_t cublasLtGetVersion(void) { return 130000; }
 SUCCEEDS(cublasLtDestroy)
 SUCCEEDS(cublasLtGetStatusString)
 SUCCEEDS(cublasLtMatrixLayoutSetAttribute)
-SUCCEEDS(cublasLtMatmulPreferenceCreate)
-SUCCEEDS(cublasLtMatmulPreferenceDestroy)
-SUCCEEDS(cublasLtMatmulPreferenceSetAttribute)
-SUCCEEDS(cublasLtMatmulAlgoGetHeuristic)
 SUCCEEDS(cublasLtMatmulAlgoCheck)
 
 cublasStatus_t cublasLtMatmulDescInit_internal(cublasLtMatmulDesc_t operation, size_t bytes,
@@ -99,6 +95,44 @@ cublasStatus_t cublasLtMatmulAlgoConfigGetAttribute(const cublasLtMatmulAlgo_t* 
                                                     void* value, size_t bytes, size_t* written) {
   *written = bytes;
   return copy(value, &algorithm->data[attribute], bytes);
+}
+
+cublasStatus_t cublasLtMatmulPreferenceCreate(cublasLtMatmulPreference_t* made) {
+  int64_t* values = calloc(kAttributes, sizeof *values);
+  values[CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK] = CUBLASLT_REDUCTION_SCHEME_MASK;
+  *made = (cublasLtMatmulPreference_t)values;
+  return CUBLAS_STATUS_SUCCESS;
+}
+
+cublasStatus_t cublasLtMatmulPreferenceDestroy(cublasLtMatmulPreference_t preference) {
+  free(preference);
+  return CUBLAS_STATUS_SUCCESS;
+}
+
+cublasStatus_t cublasLtMatmulPreferenceSetAttribute(cublasLtMatmulPreference_t preference,
+                                                    cublasLtMatmulPreferenceAttributes_t attribute,
+                                                    const void* value, size_t bytes) {
+  return copy((int64_t*)preference + attribute, value, bytes);
+}
+
+cublasStatus_t cublasLtMatmulPreferenceGetAttribute(cublasLtMatmulPreference_t preference,
+                                                    cublasLtMatmulPreferenceAttributes_t attribute,
+                                                    void* value, size_t bytes, size_t* written) {
+  *written = bytes;
+  return copy(value, (int64_t*)preference + attribute, bytes);
+}
+
+/* It has one algorithm, which has no reduction. */
+cublasStatus_t cublasLtMatmulAlgoGetHeuristic(cublasLtHandle_t handle, cublasLtMatmulDesc_t operation,
+                                              cublasLtMatrixLayout_t a, cublasLtMatrixLayout_t b,
+                                              cublasLtMatrixLayout_t c, cublasLtMatrixLayout_t d,
+                                              cublasLtMatmulPreference_t preference, int wanted,
+                                              cublasLtMatmulHeuristicResult_t results[], int* count) {
+  if (!handle || !operation || !a || !b || !c || !d || !preference || wanted < 1)
+    return CUBLAS_STATUS_INVALID_VALUE;
+  results[0] = (cublasLtMatmulHeuristicResult_t){.algo.data[CUBLASLT_ALGO_CONFIG_ID] = 66};
+  *count = 1;
+  return CUBLAS_STATUS_SUCCESS;
 }
 
 static long ld_of(cublasLtMatrixLayout_t layout) { return ((int64_t*)layout)[CUBLASLT_MATRIX_LAYOUT_LD]; }

@@ -121,6 +121,25 @@ TEST(Run, AnAlgorithmWithoutAReductionKeepsKWhole) {
   const Result result = run_with_drop_in(with_fake(steps), {"--db", folder / "db"});
   for (const char* served : {"\n1 of 1\n", "\n2 of 2\n", "\n2 of 3\n", "\n3 of 4\n"})
     EXPECT_TRUE(contains(result.out, served)) << served << result;
+  expect_summary(result, {" 1 passed on: the program's algorithm keeps K whole"});
+}
+
+TEST(Run, TheAlgorithmThatAnUnrestrictedHeuristicHasJustReturnedAsksForNothing) {
+  const TempFolder folder;
+  ASSERT_TRUE(ended(cli::run_tool(executable_path(), {"store-for-fake-gpu", folder / "db"}), 0));
+  const ScopedVariable driver = put_fake_gpu_on_path();
+  const auto expect = [&](const Words& steps, const Words& summary) {
+    expect_summary(run_with_drop_in(with_fake(Words{"gpu"} + steps), {"--db", folder / "db"}), summary);
+  };
+  // PyTorch's, by default and without reduced precision.
+  const std::string usual = "heuristic=1,mask=7,kib=1024";
+  expect({usual, "bias", usual, "bias", "heuristic=1,mask=2,kib=1024", "bias"}, {"served 3 of 3 "});
+  expect({"heuristic=1,mask=0,kib=1024", "bias", "heuristic=1,mask=7,kib=1", "bias",
+          "heuristic=2,mask=7,kib=1024", "bias"},
+         {"served 0 of 3 ", " 3 passed on: the program's algorithm keeps K whole"});
+  // One that is kept for other token counts is how a program makes them all agree.
+  expect({"m=16", usual, "bias", "m=64", "bias"},
+         {"served 1 of 2 ", " 1 passed on: the program's algorithm"});
 }
 
 TEST(Run, ConstraintsReachTheProgramAndACallThatEscapesThemIsAWarning) {
