@@ -77,14 +77,14 @@ void write_cubin(Connection& sql, const jit::Cubin& cubin) {
 }
 
 // Null if it is missing, or does not match its hash.
-jit::CubinPtr sound_cubin(Connection& sql, const std::string& hash) {
+jit::CubinPtr sound_cubin(Connection& sql, const std::string& hash, const std::string& config = "") {
   Rows rows = sql.query("SELECT image FROM cubins WHERE hash = ?", hash);
-  const jit::CubinPtr cubin = rows.next() ? jit::make_cubin(rows.text(0)) : nullptr;
+  const jit::CubinPtr cubin = rows.next() ? jit::make_cubin(rows.text(0), config) : nullptr;
   return cubin && cubin->hash == hash ? cubin : nullptr;
 }
 
-jit::CubinPtr read_cubin(Connection& sql, const std::string& hash) {
-  if (jit::CubinPtr cubin = sound_cubin(sql, hash)) return cubin;
+jit::CubinPtr read_cubin(Connection& sql, const std::string& hash, const std::string& config = "") {
+  if (jit::CubinPtr cubin = sound_cubin(sql, hash, config)) return cubin;
   fail(Cause::kStorage,
        "{} has a damaged or missing kernel, {}; `tilehound tune` repairs a database, and `db export` makes a "
        "pack again",
@@ -351,8 +351,8 @@ std::vector<Winner> Database::winners() const {
   });
 }
 
-jit::CubinPtr Database::cubin(const std::string& hash) const {
-  return state_->read([&](Connection& sql) { return read_cubin(sql, hash); });
+jit::CubinPtr Database::cubin(const Winner& winner) const {
+  return state_->read([&](Connection& sql) { return read_cubin(sql, winner.cubin_hash, winner.config); });
 }
 
 void Database::check_cubins() const { state_->read(read_every_cubin); }
@@ -369,22 +369,23 @@ std::vector<Winner> Database::damaged_winners() const {
 Snapshot Database::snapshot(const std::string& gpu) const {
   return state_->read([&](Connection& sql) {
     Snapshot snapshot;
-    const auto load = [&](const std::string& hash) {
+    const auto load = [&](const std::string& hash, const std::string& config) {
       jit::CubinPtr& cubin = snapshot.cubins[hash];
-      if (!cubin) cubin = read_cubin(sql, hash);
+      if (!cubin) cubin = read_cubin(sql, hash, config);
       return cubin;
     };
     snapshot.winners = read_winners(
         sql, sql.query("SELECT id FROM winners JOIN keys ON id = key_id WHERE gpu = ? ORDER BY objective, id",
                        gpu));
-    for (const Winner& winner : snapshot.winners) load(winner.cubin_hash);
+    for (const Winner& winner : snapshot.winners) load(winner.cubin_hash, winner.config);
 
     Rows rows = sql.query(
         "SELECT problem, objective, config, cubin_hash FROM general_kernels JOIN keys ON id = key_id "
         "WHERE gpu = ? ORDER BY id",
         gpu);
     while (rows.next())
-      snapshot.general.push_back({{rows.text(0), gpu, rows.text(1)}, rows.text(2), load(rows.text(3))});
+      snapshot.general.push_back(
+          {{rows.text(0), gpu, rows.text(1)}, rows.text(2), load(rows.text(3), rows.text(2))});
 
     Rows others = sql.query("SELECT DISTINCT gpu FROM winners JOIN keys ON id = key_id WHERE gpu != ?", gpu);
     while (others.next()) snapshot.other_gpus.push_back(others.text(0));
@@ -408,7 +409,7 @@ void Database::export_pack(const std::filesystem::path& path, const std::vector<
     if (is_replay(winner.key.gpu))
       fail(Cause::kBadInput, "a pack cannot hold a replayed winner, which has no kernel");
     winner.provenance.command.clear();
-    write_winner(pack, winner, *cubin(winner.cubin_hash), /*stored_at=*/0);
+    write_winner(pack, winner, *cubin(winner), /*stored_at=*/0);
   }
   for (const GeneralKernel& kernel : general) {
     write_cubin(pack, *kernel.cubin);

@@ -91,7 +91,7 @@ class Database {
   std::vector<Winner> winners() const;
 
   // Throws if it is missing, or does not match its hash.
-  jit::CubinPtr cubin(const std::string& hash) const;
+  jit::CubinPtr cubin(const Winner& winner) const;
   // The same check of every stored cubin.
   void check_cubins() const;
   // Those whose cubin would fail it.

@@ -55,9 +55,9 @@ HeadersPtr collect_headers(std::string_view root, const std::map<std::string, st
   return std::make_shared<const Headers>(std::move(headers));
 }
 
-CubinPtr make_cubin(std::string image) {
+CubinPtr make_cubin(std::string image, std::string config) {
   std::string hash = content_hash(image);
-  return std::make_shared<const Cubin>(Cubin{std::move(image), std::move(hash)});
+  return std::make_shared<const Cubin>(Cubin{std::move(image), std::move(hash), std::move(config)});
 }
 
 }  // namespace tilehound::jit

@@ -36,11 +36,12 @@ struct Program {
 
 struct Cubin {
   std::string image;
-  std::string hash;  // content_hash(image)
+  std::string hash;    // content_hash(image)
+  std::string config;  // That it was stored under. An earlier release may have compiled it.
 };
 using CubinPtr = std::shared_ptr<const Cubin>;
 
-CubinPtr make_cubin(std::string image);
+CubinPtr make_cubin(std::string image, std::string config = "");
 
 // The initial bytes of an `extern "C" __device__` variable, read from the ELF image with no GPU.
 // Throws Cause::kCompile if the image is damaged.

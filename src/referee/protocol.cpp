@@ -15,7 +15,7 @@ void transfer_fields(Archive& archive, T& value) {
   } else if constexpr (std::is_same_v<Plain, Reply>) {
     archive(value.status, value.cause, value.error, value.versions, value.verdicts, value.comparison);
   } else if constexpr (std::is_same_v<Plain, jit::Cubin>) {
-    archive(value.image, value.hash);
+    archive(value.image, value.hash, value.config);
   } else if constexpr (std::is_same_v<Plain, Versions>) {
     archive(value.driver, value.compiler, value.vendor);
   } else if constexpr (std::is_same_v<Plain, Verdict>) {

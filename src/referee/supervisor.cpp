@@ -106,7 +106,8 @@ class Supervisor final : public Referee {
   Reply begin(Request request, const Kernels& kernels, milliseconds limit) {
     if (!worker_) open_worker();
     for (const jit::CubinPtr& kernel : kernels) {
-      request.kernels.push_back({sent_.insert(kernel->hash).second ? kernel->image : "", kernel->hash});
+      request.kernels.push_back(
+          {sent_.insert(kernel->hash).second ? kernel->image : "", kernel->hash, kernel->config});
     }
     worker_->send(encode(request));  // If the worker is gone, the reply says how it went.
     return await(limit);

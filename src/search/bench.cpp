@@ -83,7 +83,7 @@ class Bench {
     const Problem& problem = *report.entry.problem;
     if (const db::Winner* winner = find_winner(winners_, problem, target_, families_)) {
       report.config = winner->config;
-      return already_compiled(database_->cubin(winner->cubin_hash));
+      return already_compiled(database_->cubin(*winner));
     }
     report.choice = Choice::kFirstChoice;
     report.config = to_string(ranked.at(0).config);
@@ -156,7 +156,7 @@ std::vector<Report> verify(const std::vector<db::Winner>& winners, referee::Refe
   run.for_each([&](size_t index) {
     Report& report = reports[index];
     attempt(report, [&] {
-      const jit::CubinPtr cubin = database.cubin(winners[index].cubin_hash);
+      const jit::CubinPtr cubin = database.cubin(winners[index]);
       const auto gpu = run.take_gpu();
       if (run.stopped()) return;
       const Verdict verdict = referee.verify(*report.entry.problem, cubin);

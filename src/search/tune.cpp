@@ -284,7 +284,7 @@ class Search {
     Compiled finalists = compile(configs, &Run::stopped);
     if (finalists.cubins.empty()) return false;
     const std::optional<db::Winner> incumbent = untried_incumbent();
-    if (incumbent) finalists.cubins.push_back(tuning_.database.cubin(incumbent->cubin_hash));
+    if (incumbent) finalists.cubins.push_back(tuning_.database.cubin(*incumbent));
 
     auto gpu = run_.take_gpu(assignment_.gpu);
     if (run_.stopped()) return false;

@@ -11,6 +11,7 @@ namespace tilehound::jit {
 struct Cubin {
   gpu::Module image;
   const void* description = nullptr;  // tilehound_launch, the only variable that a launcher reads.
+  std::string config;
 };
 
 inline std::optional<std::string> read_variable(const Cubin& cubin, std::string_view /*name*/) {

@@ -309,7 +309,7 @@ TEST_F(Commands, ExportGoesOnWithoutGeneralKernelsForAnUnknownGpu) {
     db::Database database(path, db::Database::Access::kWrite);
     db::Winner winner = database.winners().at(0);
     winner.key.gpu = "Example GPU";
-    database.set_winner(winner, *database.cubin(winner.cubin_hash));
+    database.set_winner(winner, *database.cubin(winner));
   }
   ASSERT_TRUE(ended(run({"db", "export", folder / "pack"}), 0, "no general kernels for \"Example GPU\""));
   const db::Database pack(folder / "pack", db::Database::Access::kRead);

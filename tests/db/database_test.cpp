@@ -64,7 +64,7 @@ TEST_F(DatabaseTest, AWinnerComesBackWhole) {
   EXPECT_EQ(found.provenance.versions, provenance.versions);
   EXPECT_EQ(found.provenance.command, "tilehound tune");
   EXPECT_EQ(found.candidates, 30);
-  EXPECT_EQ(database.cubin(stored.cubin_hash)->image, sample_cubin(7)->image);
+  EXPECT_EQ(database.cubin(stored)->image, sample_cubin(7)->image);
   EXPECT_FALSE(database.winner(sample_key(2)));
 }
 
@@ -73,18 +73,18 @@ TEST_F(DatabaseTest, DropsACubinWithItsLastWinner) {
   store_winner(database, sample_key(2), 1);
   store_winner(database, sample_key(1), 2);
   store_winner(database, sample_key(2), 1);
-  EXPECT_NO_THROW(database.cubin(shared));
+  EXPECT_NO_THROW(database.cubin({.cubin_hash = shared}));
   store_winner(database, sample_key(2), 2);
-  EXPECT_TRUE(fails_with(Cause::kStorage, "missing kernel", [&] { database.cubin(shared); }));
+  EXPECT_TRUE(fails_with(Cause::kStorage, "missing kernel", [&] { database.cubin({.cubin_hash = shared}); }));
   EXPECT_EQ(database.winners().size(), 2U);
 }
 
 TEST_F(DatabaseTest, NoticesADamagedCubinAndANewTuneRepairsIt) {
   const std::string hash = store_winner(database, sample_key(1), 1).cubin_hash;
   run_sql(path, "UPDATE cubins SET image = x'00'");
-  EXPECT_TRUE(fails_with(Cause::kStorage, "damaged", [&] { database.cubin(hash); }));
+  EXPECT_TRUE(fails_with(Cause::kStorage, "damaged", [&] { database.cubin({.cubin_hash = hash}); }));
   store_winner(database, sample_key(1), 1);
-  EXPECT_EQ(database.cubin(hash)->image, sample_cubin(1)->image);
+  EXPECT_EQ(database.cubin({.cubin_hash = hash})->image, sample_cubin(1)->image);
 }
 
 TEST_F(DatabaseTest, ASnapshotHasOneGpusResults) {
@@ -200,7 +200,7 @@ TEST(StoredFormat, Format1StillOpens) {
   EXPECT_EQ(winner.config, "example:tile_m=64");
   EXPECT_EQ(winner.comparison.us, 2.5);
   EXPECT_EQ(winner.comparison.baselines.at(0).us, 3);
-  EXPECT_EQ(database.cubin(winner.cubin_hash)->image, "abc");
+  EXPECT_EQ(database.cubin(winner)->image, "abc");
   EXPECT_EQ(database.measurements(key, winner.provenance.versions).at(1).verdict.outcome, Outcome::kWrong);
   store_winner(database, key, 1);
   EXPECT_EQ(database.winner(key)->config, "config 1");

@@ -33,7 +33,7 @@ std::string content_of(const std::filesystem::path& path) {
     if (const std::optional<Winner> winner = database.winner(key)) {
       text += formatted("\n{} won at {} with {} by {}", winner->config, winner->comparison.us,
                         speedup(winner->comparison), winner->provenance.command) +
-              database.cubin(winner->cubin_hash)->hash;
+              database.cubin(*winner)->hash;
     }
   }
   return text;

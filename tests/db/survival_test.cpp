@@ -82,8 +82,7 @@ void expect_keys(const fs::path& path, int first, int count) {
   const Database database(path, kRead);
   for (int i = first; i < first + count; ++i) {
     ASSERT_EQ(database.measurements(sample_key(i), sample_provenance().versions).size(), 2U) << i;
-    ASSERT_EQ(database.cubin(database.winner(sample_key(i)).value().cubin_hash)->image,
-              sample_cubin(i)->image);
+    ASSERT_EQ(database.cubin(database.winner(sample_key(i)).value())->image, sample_cubin(i)->image);
   }
   EXPECT_EQ(run_sql(path, "PRAGMA integrity_check"), "ok");
 }

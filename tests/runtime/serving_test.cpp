@@ -128,7 +128,7 @@ TEST_F(GpuServing, AnotherGpusWinnersAreNotUsed) {
   db::Winner winner = store_winner(kTunedShape);
   winner.key.gpu = "Another GPU";
   db::Database(folder / "other.db", db::Database::Access::kWrite)
-      .set_winner(winner, *db::Database(database, db::Database::Access::kRead).cubin(winner.cubin_hash));
+      .set_winner(winner, *db::Database(database, db::Database::Access::kRead).cubin(winner));
   const Context context = open(folder / "other.db", TILEHOUND_COMPILE_OFF);
   EXPECT_NE(warnings.find("Another GPU"), std::string::npos) << warnings;
   const Product product(kTuned, 0, arena, stream.get());

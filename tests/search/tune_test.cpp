@@ -40,7 +40,7 @@ TEST_F(Tune, WalksFromTheRankingToAKernelThatTheModelMissed) {
   EXPECT_DOUBLE_EQ(report.predicted_us, 27.04);
   const db::Winner winner = database.winner(key()).value();
   EXPECT_EQ(winner.config, toy_text(4, 3));
-  EXPECT_EQ(database.cubin(winner.cubin_hash)->image, toy_text(4, 3));
+  EXPECT_EQ(database.cubin(winner)->image, toy_text(4, 3));
   EXPECT_EQ(winner.comparison.us, 10);
   EXPECT_EQ(winner.candidates, 32);
   EXPECT_EQ(winner.provenance.command, "tilehound tune a");
@@ -179,6 +179,24 @@ TEST_F(Tune, AWinnerWhoseFamilyIsAbsentIsReplacedOnlyByAFasterKernel) {
   referee.fastest = toy(4, 3);
   options.force = true;
   EXPECT_EQ(tune_one().config, toy_text(4, 3));
+}
+
+TEST_F(Tune, AWinnerFromAnotherVersionOfItsSourceIsReplacedEvenByASlowerKernel) {
+  tune_one();
+  db::Winner old = database.winner(key()).value();
+  const std::string source_hash = std::exchange(old.source_hash, "an earlier version");
+  const jit::CubinPtr faulty = jit::make_cubin(toy_text(7, 7));
+  old.cubin_hash = faulty->hash;
+  old.comparison.us = 1;
+  database.set_winner(old, *faulty);
+  referee.fastest = toy(7, 7);
+
+  EXPECT_EQ(tune_one().status, Status::kMeasured);
+  const db::Winner winner = database.winner(key()).value();
+  EXPECT_EQ(winner.source_hash, source_hash);
+  EXPECT_GT(winner.comparison.us, 10);
+  EXPECT_EQ(database.cubin(winner)->image, winner.config);
+  EXPECT_THROW(database.cubin(old), Error) << "the old cubin is gone";
 }
 
 TEST_F(Tune, ProblemsThatAreTooLargeLeaveTheOthersAlone) {

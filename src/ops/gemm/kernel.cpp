@@ -48,7 +48,11 @@ bool plausible(const GemmLaunch& launch) {
 }  // namespace
 
 GemmLaunch read_launch(const jit::Cubin& cubin) {
-  return read_description<GemmLaunch>(cubin, offsetof(GemmLaunch, separate_halves), plausible);
+  auto launch = read_description<GemmLaunch>(cubin, offsetof(GemmLaunch, separate_halves), plausible);
+  // Such a kernel lets the next one start before it has waited, so it must not start early itself. A stored
+  // one may ask to.
+  if ((cubin.config + ",").find(",pdl=2,") != std::string::npos) launch.dependent_launch = 0;
+  return launch;
 }
 
 const char* cannot_run(const GemmLaunch& launch, const GemmKind& kind, const GemmParams& call) {
@@ -72,17 +76,17 @@ const char* cannot_run(const GemmLaunch& launch, const GemmKind& kind, const Gem
   return nullptr;
 }
 
-Kernel::Kernel(const jit::Cubin& cubin, const gpu::Device& device, const GemmLaunch& launch)
-    : launch_(launch),
+Kernel::Kernel(const jit::Cubin& cubin, const gpu::Device& device)
+    : launch_(read_launch(cubin)),
       module_(gpu::load_module(cubin.image)),
-      main_(module_, "tilehound_kernel", launch.threads, launch.shared_bytes, cluster_size(launch)),
+      main_(module_, "tilehound_kernel", launch_.threads, launch_.shared_bytes, cluster_size(launch_)),
       resident_clusters_(main_.resident_clusters(device)) {
-  if (const int size = cluster_size(launch); launch.blocks_per_sm > 0) {
-    const int at_once = launch.blocks_per_sm * (size == 1 ? device.sms : device.clusters.at(size));
+  if (const int size = cluster_size(launch_); launch_.blocks_per_sm > 0) {
+    const int at_once = launch_.blocks_per_sm * (size == 1 ? device.sms : device.clusters.at(size));
     resident_clusters_ = std::clamp(at_once, 1, resident_clusters_);
   }
-  if (launch.max_parts > 1) {
-    finish_ = {module_, "tilehound_finish", launch.finish_threads};
+  if (launch_.max_parts > 1) {
+    finish_ = {module_, "tilehound_finish", launch_.finish_threads};
     finish_.keep_shared_memory_split();
   }
 }

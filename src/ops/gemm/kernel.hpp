@@ -25,8 +25,7 @@ const char* cannot_run(const GemmLaunch& launch, const GemmKind& kind, const Gem
 // In a call, M, N and batch are from 1 to kMaxExtent, and `schedule` is ignored.
 class Kernel {
  public:
-  Kernel(const jit::Cubin& cubin, const gpu::Device& device) : Kernel(cubin, device, read_launch(cubin)) {}
-  Kernel(const jit::Cubin& cubin, const gpu::Device& device, const GemmLaunch& launch);
+  Kernel(const jit::Cubin& cubin, const gpu::Device& device);
 
   const GemmLaunch& description() const { return launch_; }
 

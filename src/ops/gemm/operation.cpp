@@ -11,8 +11,7 @@ namespace {
 
 class GemmLauncher final : public Launcher {
  public:
-  GemmLauncher(const jit::Cubin& cubin, const gpu::Device& device, const GemmLaunch& launch)
-      : kernel_(cubin, device, launch) {}
+  GemmLauncher(const jit::Cubin& cubin, const gpu::Device& device) : kernel_(cubin, device) {}
 
   size_t scratch_bytes(const Call& call) const override {
     return kernel_.scratch_bytes(as_gemm(call).params);
@@ -30,7 +29,7 @@ class GemmLauncher final : public Launcher {
 class GemmSolution final : public Solution {
  public:
   GemmSolution(jit::CubinPtr cubin, std::string_view config)
-      : cubin_(std::move(cubin)), family_(parse_record(config).name), launch_(launch_for(*cubin_, config)) {}
+      : cubin_(std::move(cubin)), family_(parse_record(config).name), launch_(read_launch(*cubin_)) {}
 
   bool can_run(const Call& any, const Demands& demands, const gpu::Device& device) const override {
     const GemmCall& call = as_gemm(any);
@@ -43,7 +42,7 @@ class GemmSolution final : public Solution {
   }
 
   std::unique_ptr<Launcher> load(const gpu::Device& device) const override {
-    return std::make_unique<GemmLauncher>(*cubin_, device, launch_);
+    return std::make_unique<GemmLauncher>(*cubin_, device);
   }
 
  private:
@@ -68,14 +67,6 @@ constexpr const char* kOperandNames[] = {
 constexpr const char* kUntunedBaselines[] = {"cublas", "lt_heuristic", "unfused", "loop"};
 
 }  // namespace
-
-GemmLaunch launch_for(const jit::Cubin& cubin, std::string_view config) {
-  GemmLaunch launch = read_launch(cubin);
-  // Such a kernel lets the next one start before it has waited, so it must not start early itself. A stored
-  // one may ask to.
-  if ((std::string(config) + ",").find(",pdl=2,") != std::string::npos) launch.dependent_launch = 0;
-  return launch;
-}
 
 const Operation kOperation{
     .name = "gemm",
