@@ -12,6 +12,7 @@ namespace tilehound::gpu {
 
 // Shared memory that the system takes from an SM for each block, on top of the block's own.
 constexpr int kReservedSharedBytes = 1024;
+constexpr int kLargestCluster = 8;
 
 struct Device {
   std::string name;  // The driver's, such as "NVIDIA H100 80GB HBM3". Results are stored under it.
@@ -28,7 +29,7 @@ struct Device {
   double sustained_flops = 0;
   double sustained_bandwidth = 0;
   // clusters[s]: how many clusters of s blocks run at once, when a block fills an SM. 0 where unsupported.
-  std::array<int, 9> clusters{};
+  std::array<int, kLargestCluster + 1> clusters{};
 };
 
 // By short name ("h100", "a100") in any letter case, or by the driver's. Throws Cause::kBadInput.
@@ -39,6 +40,9 @@ std::vector<std::string> device_names();
 // Asks the driver. Throws Cause::kUnavailable, with the reason, if there is no such GPU.
 // The first call for a GPU needs its primary context, so it is quicker while a Context exists.
 Device query_device(int ordinal);
+
+// With the SMs and clusters of the current context, which in a green one are fewer.
+Device part_in_context(const Device& whole);
 
 // By the name under which results are stored: a named device, or else this machine's first GPU.
 std::optional<Device> device_called(std::string_view name);

@@ -6,6 +6,9 @@
 #include "base/error.hpp"
 #include "base/files.hpp"
 
+// For a function that older drivers lack.
+#define TILEHOUND_LATER_ENTRY(name) reinterpret_cast<decltype(&name)>(driver_library().symbol(#name))
+
 namespace tilehound::gpu {
 namespace {
 
@@ -76,19 +79,31 @@ bool gpu_present() {
   return table != nullptr && table->cuDeviceGetCount(&count) == CUDA_SUCCESS && count > 0;
 }
 
-int context_sms(int of_device) {
-#if CUDA_VERSION >= 12040  // Green contexts came with it.
-  int version = 0;
+CUcontext context_of(CUstream stream) {
+  const bool is_default = stream == nullptr || stream == CU_STREAM_LEGACY || stream == CU_STREAM_PER_THREAD;
   CUcontext context = nullptr;
-  check(driver().cuDriverGetVersion(&version), "asking for the driver's version");
-  check(driver().cuCtxGetCurrent(&context), "asking for the current context");
-  if (version >= 12040) {
-    const auto ask =
-        reinterpret_cast<decltype(&cuCtxGetDevResource)>(driver_library().symbol("cuCtxGetDevResource"));
-    CUdevResource resource{};
-    if (ask(context, &resource, CU_DEV_RESOURCE_TYPE_SM) == CUDA_SUCCESS)
-      return static_cast<int>(resource.sm.smCount);
+  CUresult result =
+      is_default ? driver().cuCtxGetCurrent(&context) : driver().cuStreamGetCtx(stream, &context);
+#if CUDA_VERSION >= 12040                    // Green contexts came with it.
+  if (result == CUDA_ERROR_NOT_SUPPORTED) {  // CUDA 12's answer for a stream from cuGreenCtxStreamCreate.
+    static const auto green_of = TILEHOUND_LATER_ENTRY(cuStreamGetGreenCtx);
+    static const auto convert = TILEHOUND_LATER_ENTRY(cuCtxFromGreenCtx);
+    CUgreenCtx green = nullptr;
+    if (green_of(stream, &green) == CUDA_SUCCESS && green != nullptr) result = convert(&context, green);
   }
+#endif
+  check(result, "asking for the stream's context");
+  return context;
+}
+
+int context_sms(int of_device) {
+#if CUDA_VERSION >= 12040
+  int version = 0;
+  check(driver().cuDriverGetVersion(&version), "asking for the driver's version");
+  CUdevResource resource{};
+  if (version >= 12040 && TILEHOUND_LATER_ENTRY(cuCtxGetDevResource)(context_of(nullptr), &resource,
+                                                                     CU_DEV_RESOURCE_TYPE_SM) == CUDA_SUCCESS)
+    return static_cast<int>(resource.sm.smCount);
 #endif
   return of_device;
 }

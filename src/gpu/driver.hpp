@@ -40,6 +40,9 @@ const Driver& driver();
 // Whether driver() works and sees a GPU.
 bool gpu_present();
 
+// Null for a default stream while no context is current.
+CUcontext context_of(CUstream stream);
+
 // The SMs that the current context may use: fewer than `of_device` in a green context.
 int context_sms(int of_device);
 

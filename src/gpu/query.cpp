@@ -4,12 +4,10 @@
 
 #include "base/error.hpp"
 #include "gpu/device.hpp"
-#include "gpu/handles.hpp"
+#include "gpu/grid_launch.hpp"
 
 namespace tilehound::gpu {
 namespace {
-
-constexpr int kLargestCluster = std::tuple_size_v<decltype(Device::clusters)> - 1;
 
 int device_attribute(CUdevice handle, CUdevice_attribute which) {
   int value = 0;
@@ -43,49 +41,17 @@ void estimate_rates(CUdevice handle, Device& device) {
   device.sustained_bandwidth = 0.9 * bandwidth;
 }
 
-// Makes a context current until the end of the scope.
-class PushedContext {
- public:
-  explicit PushedContext(const Context& context) {
-    check(driver().cuCtxPushCurrent(context.get()), "entering the GPU's context");
-  }
-  PushedContext(const PushedContext&) = delete;
-  PushedContext& operator=(const PushedContext&) = delete;
-  ~PushedContext() {
-    CUcontext popped = nullptr;
-    driver().cuCtxPopCurrent(&popped);
-  }
-};
-
-int resident_clusters(CUfunction kernel, const Device& device, unsigned size) {
-  CUlaunchAttribute cluster{.id = CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION};
-  cluster.value.clusterDim = {size, 1, 1};
-  const CUlaunchConfig config{.gridDimX = size * device.sms,
-                              .gridDimY = 1,
-                              .gridDimZ = 1,
-                              .blockDimX = 128,
-                              .blockDimY = 1,
-                              .blockDimZ = 1,
-                              .sharedMemBytes = static_cast<unsigned>(device.shared_per_block),
-                              .attrs = &cluster,
-                              .numAttrs = 1};
-  int count = 0;
-  return driver().cuOccupancyMaxActiveClusters(&count, kernel, &config) == CUDA_SUCCESS ? count : 0;
-}
-
 // A cluster must fit in one group of SMs, and the groups' sizes differ from chip to chip, so only the driver
 // knows. It needs a kernel to answer for: PTX, so that NVRTC need not be installed.
-void count_clusters(int ordinal, Device& device) {
+void count_clusters(Device& device) {
   constexpr std::string_view kEmptyKernel =
       ".version 7.8\n.target sm_90\n.address_size 64\n.visible .entry empty() { ret; }\n";
-  const Context context(ordinal);
-  const PushedContext pushed(context);
   Module module;
   try {
     module = load_module(kEmptyKernel);
   } catch (const Error& error) {
-    if (error.cause() != Cause::kGpu) throw;
-    // The driver's PTX compiler is missing or switched off. The counts only guide ranking, so guesses do.
+    if (error.cause() == Cause::kOutOfMemory) throw;
+    // The driver's PTX compiler is missing or switched off, so guesses have to do.
     for (int size = 2; size <= kLargestCluster; ++size) device.clusters[size] = device.sms * 7 / 8 / size;
     device.clusters[2] = device.sms / 2;
     return;
@@ -95,7 +61,9 @@ void count_clusters(int ordinal, Device& device) {
                                     device.shared_per_block),
         "reserving shared memory");
   for (int size = 2; size <= kLargestCluster; ++size) {
-    device.clusters[size] = resident_clusters(kernel, device, size);
+    const GridLaunch grid(int64_t{size} * device.sms, 128, device.shared_per_block, size, false, nullptr);
+    int& count = device.clusters[size];
+    if (driver().cuOccupancyMaxActiveClusters(&count, kernel, grid.get()) != CUDA_SUCCESS) count = 0;
   }
   // Unloading would wait for the caller's running kernels. The module goes with the context.
   static_cast<void>(module.release());
@@ -126,7 +94,11 @@ Device ask_driver(int ordinal) {
     estimate_rates(handle, device);
   }
   device.clusters[1] = device.sms;
-  if (device_attribute(handle, CU_DEVICE_ATTRIBUTE_CLUSTER_LAUNCH) != 0) count_clusters(ordinal, device);
+  if (device_attribute(handle, CU_DEVICE_ATTRIBUTE_CLUSTER_LAUNCH) != 0) {
+    const Context context(ordinal);
+    const InsideContext inside(context.get());
+    count_clusters(device);
+  }
   return device;
 }
 
@@ -138,6 +110,16 @@ Device query_device(int ordinal) {
   const std::lock_guard lock(mutex);
   if (!known.contains(ordinal)) known.emplace(ordinal, ask_driver(ordinal));
   return known.at(ordinal);
+}
+
+Device part_in_context(const Device& whole) {
+  Device part = whole;
+  part.sms = part.clusters[1] = context_sms(whole.sms);
+  if (part.sms == whole.sms || whole.clusters[2] == 0) return part;
+  count_clusters(part);
+  for (int size = 2; size <= kLargestCluster; ++size)
+    part.clusters[size] = std::min(part.clusters[size], part.sms / size);
+  return part;
 }
 
 std::optional<Device> device_called(std::string_view name) {

@@ -14,6 +14,7 @@ namespace tilehound {
 struct Demands {
   Constraints constraints;
   bool scratch = true;  // Whether kernels that may need scratch memory are in the running.
+  int largest_cluster = gpu::kLargestCluster;  // A green context may have room only for smaller ones.
 };
 
 // A solution in one context of the GPU. It takes only calls that its Solution can run.

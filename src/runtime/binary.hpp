@@ -14,7 +14,13 @@ namespace tilehound::runtime {
 struct Site {
   CUcontext context = nullptr;
   bool primary = true;
-  gpu::Device device;  // With the SMs that the context has.
+  gpu::Device device;  // With the SMs and clusters that the context has.
+
+  int largest_cluster() const {
+    int size = gpu::kLargestCluster;
+    while (!primary && size > 1 && device.clusters[size] == 0) --size;
+    return size;
+  }
 };
 
 // Thread-safe.

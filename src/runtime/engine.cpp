@@ -18,12 +18,19 @@ std::optional<db::Database> open_database(const Options& options) {
   return std::optional<db::Database>(std::in_place, path, db::Database::Access::kRead);
 }
 
+CUdevice gpu_of(CUcontext context) {
+  const gpu::InsideContext inside(context);
+  CUdevice device = 0;
+  gpu::check(gpu::driver().cuCtxGetDevice(&device), "asking for a context's GPU");
+  return device;
+}
+
 std::string explain(Miss miss, const Operation& operation) {
   switch (miss) {
     case Miss::kOutOfRange:
       return formatted("no winner covers this {}", operation.tokens);
     case Miss::kOperands:
-      return "the winner cannot take these pointers or strides";
+      return "the winner cannot take these pointers or strides, or run in this context";
     case Miss::kScratch:
       return "the winner needs more scratch memory";
     default:
@@ -67,26 +74,18 @@ Engine::~Engine() {
 }
 
 const Site& Engine::site_of(CUstream stream) {
-  const gpu::Driver& driver = gpu::driver();
-  CUcontext context = nullptr;
-  if (driver.cuStreamGetCtx(stream, &context) != CUDA_SUCCESS || context == primary_.context) return primary_;
+  CUcontext context = gpu::context_of(stream);
+  if (context == nullptr || context == primary_.context) return primary_;
   unsigned long long id = 0;
-  gpu::check(driver.cuCtxGetId(context, &id), "asking for the stream's context");
+  gpu::check(gpu::driver().cuCtxGetId(context, &id), "asking for the stream's context");
   const std::lock_guard lock(sites_mutex_);
-  auto known = other_sites_.find(id);
-  if (known == other_sites_.end()) {
-    const auto device_of = [&](CUcontext whose) {
-      const gpu::InsideContext inside(whose);
-      CUdevice device = 0;
-      gpu::check(driver.cuCtxGetDevice(&device), "asking for a context's GPU");
-      return std::pair(device, gpu::context_sms(primary_.device.sms));
-    };
-    const auto [device, sms] = device_of(context);
-    Site site{device == device_of(primary_.context).first ? context : nullptr, false, primary_.device};
-    site.device.sms = sms;
-    known = other_sites_.emplace(id, site).first;
+  if (!other_sites_.contains(id)) {
+    const bool same_gpu = gpu_of(context) == gpu_of(primary_.context);
+    const gpu::InsideContext inside(context);
+    other_sites_.emplace(id, same_gpu ? Site{context, false, gpu::part_in_context(primary_.device)} : Site{});
   }
-  return known->second.context != nullptr ? known->second : primary_;
+  const Site& site = other_sites_.at(id);
+  return site.context != nullptr ? site : primary_;
 }
 
 Plan Engine::plan_at(const Site& site, const Call& call, const Pointers* at, size_t scratch_bytes,
@@ -94,7 +93,7 @@ Plan Engine::plan_at(const Site& site, const Call& call, const Pointers* at, siz
   if (call.empty()) return {.site = &site};
   // A kernel that can use scratch memory often needs none at this size, so it is asked even if there is none.
   for (bool scratch = true;; scratch = false) {
-    Plan plan{router_->choose(call, scope, scratch), nullptr, 0, &site, scope};
+    Plan plan{router_->choose(call, scope, scratch, site.largest_cluster()), nullptr, 0, &site, scope};
     const VendorSolution* vendor = site.primary && at != nullptr ? plan.choice.vendor : nullptr;
     if (const auto needed = vendor != nullptr ? vendor->scratch_bytes(call, *at) : std::nullopt;
         needed && *needed <= scratch_bytes)

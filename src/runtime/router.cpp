@@ -29,8 +29,8 @@ std::vector<Candidate> best_guesses(const Problem& problem, const Target& target
 Router::Router(const Catalog& catalog, Builder* builder, const gpu::Device& device, Mode mode)
     : catalog_(catalog), builder_(builder), device_(device), mode_(mode), routes_(kMaxRoutes) {}
 
-Choice Router::choose(const Call& call, Scope scope, bool scratch) {
-  Demands demands{catalog_.constraints(), scratch};
+Choice Router::choose(const Call& call, Scope scope, bool scratch, int largest_cluster) {
+  Demands demands{catalog_.constraints(), scratch, largest_cluster};
   demands.constraints.batch_invariant |= call.batch_invariant;
   const Signature signature = call.problem().signature();
   const std::span<const Tuned> covering = catalog_.covering(signature);
@@ -43,7 +43,8 @@ Choice Router::choose(const Call& call, Scope scope, bool scratch) {
                                                : Miss::kUntuned;
   for (const Tuned& tuned : covering) {
     if (!tuned.binary->can_run(call, demands, device_)) {
-      if (!scratch && tuned.binary->can_run(call, {demands.constraints}, device_)) miss = Miss::kScratch;
+      if (!scratch && tuned.binary->can_run(call, {demands.constraints, true, largest_cluster}, device_))
+        miss = Miss::kScratch;
       continue;
     }
     if (scope == Scope::kTunedOnly && signature.tokens < tuned.fewest_supported_tokens)
@@ -82,7 +83,8 @@ Choice Router::choose_untuned(const Call& call, const Demands& demands) {
 }
 
 Router::Route Router::attempt(const Call& call, const Demands& demands, int number) {
-  const Key key{hash_of(call.route_key(), 4 * number + 2 * int{demands.scratch} + int{call.batch_invariant})};
+  const Key key{
+      hash_of(call.route_key(), number, demands.scratch, demands.largest_cluster, call.batch_invariant)};
   if (const Route* known = routes_.find(key)) return *known;
   const Route made = make_route(call, demands, number);
   routes_.insert(key, made);
@@ -93,7 +95,8 @@ Router::Route Router::make_route(const Call& call, const Demands& demands, int n
   Route route{.stand_in = catalog_.stand_in(call, demands)};
   if (builder_ == nullptr) return route;
   const ProblemPtr problem = call.rounded();
-  const Target target{device_, {.mode = mode_, .constraints = demands.constraints}, demands.scratch};
+  Target target{device_, {.mode = mode_, .constraints = demands.constraints}, demands.scratch};
+  std::fill(target.device.clusters.begin() + demands.largest_cluster + 1, target.device.clusters.end(), 0);
   const std::vector<Candidate> ranked = best_guesses(*problem, target, number == 0 ? 1 : kRankedAttempts);
   route.last_resort = number >= std::ssize(ranked);
   route.build = &builder_->request(

@@ -49,7 +49,8 @@ class Router {
   Router(const Catalog& catalog, Builder* builder, const gpu::Device& device, Mode mode);
 
   // The call is not empty. Without `scratch`, only kernels that never need any are in the running.
-  Choice choose(const Call& call, Scope scope, bool scratch = true);
+  Choice choose(const Call& call, Scope scope, bool scratch = true,
+                int largest_cluster = gpu::kLargestCluster);
 
  private:
   // Calls with equal keys share a route. A route never changes, so each attempt has a key of its own.

@@ -82,7 +82,7 @@ class OnFakeGpu : public ::testing::Test {
  protected:
   OnFakeGpu() {
     dlopen(program_path("../lib/fake-cublas/libcublasLt.so.13").c_str(), RTLD_NOW);
-    fake = {.green_context = fake.green_context};
+    fake = {.green_context = fake.green_context, .tiny_context = fake.tiny_context};
   }
 
   void store(const HandMadeWinner& winner) const { store_winner(database, winner); }

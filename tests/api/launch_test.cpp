@@ -2,8 +2,11 @@
 
 #include "api/fixture.hpp"
 #include "attention/launch.h"
+#include "base/subprocess.hpp"
 #include "ops/gemm/kernel.hpp"
-#include "ops/gemm/operation.hpp"
+#include "ops/trial.hpp"
+#include "ops/workbench.hpp"
+#include "support/child.hpp"
 #include "vendor/cublas.hpp"
 
 namespace tilehound {
@@ -91,14 +94,25 @@ TEST_F(Launches, AStoredKernelThatLetsTheNextStartAtOnceDoesNotStartEarly) {
   }
 }
 
-// The referee and emitted kernels go by the description alone.
+TEST_F(Launches, TheRefereeLaunchesAStoredKernelAsItIsServed) {
+  Workbench workbench(0);
+  for (const auto& [pdl, early] : {std::pair{1, true}, {2, false}}) {
+    const db::Winner winner =
+        store_winner(database, {product_text(64), formatted("hopper:band=8,pdl={}", pdl),
+                                described_gemm(formatted(", .band = {}, .dependent_launch = 1", pdl))});
+    const jit::CubinPtr cubin = db::Database(database, db::Database::Access::kRead).cubin(winner);
+    const std::unique_ptr<Trial> trial = parse_problem(product_text(64))->trial(workbench);
+    EXPECT_EQ(launch_of([&] { trial->call (*cubin)(0); }).dependent, early) << pdl;
+  }
+}
+
+// Emitted kernels and new candidates go by the description alone.
 TEST_F(Launches, TodaysKernelThatLetsTheNextStartAtOnceDoesNotAskToStartEarly) {
   for (const auto& [pdl, early] : {std::pair{1, 1}, {2, 0}}) {
     const Config config = parse_config(formatted("hopper:tile_m=64,tile_n=8,consumers=1,pdl={}", pdl));
     const jit::CubinPtr cubin =
         jit::compile(parse_problem(product_text(64))->program(gpu::query_device(0), config));
     EXPECT_EQ(gemm::read_launch(*cubin).dependent_launch, early);
-    EXPECT_EQ(gemm::launch_for(*cubin, to_string(config)).dependent_launch, early);
   }
 }
 
@@ -143,6 +157,55 @@ TEST_F(Launches, ACallRunsInItsStreamsContextWithABlockForEachOfItsSms) {
   }
   expect_in(fake.green_context, FakeGpu::kGreenSms, green_stream.get());
   expect_in(primary.get(), FakeGpu::kSms, nullptr);
+}
+
+// A process describes its GPU only once.
+const ChildCommand kCountPairs("count-pairs", [](const std::vector<std::string>& arguments) {
+  fake_gpu().loading = static_cast<CUresult>(std::stoi(arguments.at(0)));
+  send_to_parent(std::to_string(gpu::query_device(0).clusters[2]));
+  return 0;
+});
+
+TEST_F(Launches, AGpuWhoseDriverWillNotLoadPtxIsStillDescribed) {
+  for (const CUresult result :
+       {CUDA_ERROR_JIT_COMPILER_NOT_FOUND, CUDA_ERROR_INVALID_IMAGE, CUDA_ERROR_NO_BINARY_FOR_GPU}) {
+    EXPECT_EQ(Subprocess({"count-pairs", std::to_string(result)}).receive(std::chrono::minutes(1)).text, "66")
+        << result;
+  }
+}
+
+TEST_F(Launches, AGreenStreamIsFoundOnCuda12AndAStreamOfNoKnownContextIsAnError) {
+  store({product_text(64), "hopper", described_gemm()});
+  static const Context& context = *new Context(open());
+  const gpu::Stream stream = [&] {
+    const gpu::InsideContext inside(fake.green_context);
+    return gpu::make_stream();
+  }();
+  const tilehound_gemm_args args = product(64);
+  fake.green_stream_query = CUDA_ERROR_NOT_SUPPORTED;
+  EXPECT_EQ(launch_of([&] { context.gemm(args, stream.get()); }).loaded_in, fake.green_context);
+  fake.green_stream_query = CUDA_ERROR_INVALID_HANDLE;
+  EXPECT_TRUE(
+      refused(tilehound_gemm(context.get(), &args, stream.get()), TILEHOUND_GPU_ERROR, "stream's context"));
+}
+
+TEST_F(Launches, AGreenContextThatIsTooSmallForTheWinnersClusterGetsAKernelThatFits) {
+  store({product_text(16, 64, 8192), "hopper:split_k=8", described_gemm(", .cluster_k = 8")});
+  store({product_text(4096), "hopper:split_k=2", described_gemm(", .cluster_k = 2")});
+  static const Context& stored_only = *new Context(open());
+  static const Context& compiling = *new Context(open(TILEHOUND_COMPILE_SYNC));
+  const tilehound_gemm_args args = product(16, 64, 8192);
+  const Pointers operands{args.a, args.b, nullptr, nullptr, args.d};
+  const Plan plan = stored_only.plan("gemm", &args);
+  EXPECT_STREQ(plan.choice().config, "hopper:split_k=8");
+
+  const gpu::InsideContext inside(fake.tiny_context);
+  EXPECT_EQ(launch_of([&] { stored_only.gemm(args); }).blocks, 2U);
+  EXPECT_EQ(launch_of([&] { plan.run(operands.data()); }).blocks, 2U);
+  EXPECT_EQ(launch_of([&] { compiling.gemm(args); }).loaded_in, fake.tiny_context);
+  EXPECT_EQ(compiling.choice(args).source, TILEHOUND_SOURCE_FIRST_CHOICE);
+  EXPECT_NE(compiling.choice(args).config,
+            to_string(parse_problem(product_text(16))->general_config(gpu::query_device(0))));
 }
 
 TEST_F(Launches, TheLongestLengthsThatACallerStatesDoNotBoundTheKernel) {

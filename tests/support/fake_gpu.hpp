@@ -26,7 +26,9 @@ struct FakeGpu {
   };
 
   CUcontext green_context = nullptr;
-  CUresult loading = CUDA_SUCCESS;  // What loading a cubin gives.
+  CUcontext tiny_context = nullptr;  // A green one with room for no cluster of more than two blocks.
+  CUresult green_stream_query = CUDA_SUCCESS;  // What cuStreamGetCtx gives for a green context's stream.
+  CUresult loading = CUDA_SUCCESS;             // What loading a cubin gives.
   size_t argument_bytes = 0;
   // Of cuLaunchKernelEx, which is for candidates. Not thread-safe.
   size_t launched = 0;

@@ -33,7 +33,7 @@ class AttentionSolution final : public Solution {
 
   bool can_run(const Call& any, const Demands& demands, const gpu::Device& /*device*/) const override {
     const AttentionCall& call = as_attention(any);
-    return (demands.scratch || launch_.max_parts == 1) &&
+    return (demands.scratch || launch_.max_parts == 1) && launch_.cluster <= demands.largest_cluster &&
            cannot_run(launch_, call.shape().kind, call.params) == nullptr;
   }
 

@@ -27,7 +27,8 @@ namespace {
 
 CUctx_st primary{1, FakeGpu::kSms};
 CUctx_st green{2, FakeGpu::kGreenSms};
-FakeGpu state{.green_context = &green};
+CUctx_st tiny{3, 2};
+FakeGpu state{.green_context = &green, .tiny_context = &tiny};
 
 thread_local std::array<CUcontext, 8> context_stack{};
 thread_local size_t depth = 0;
@@ -96,11 +97,22 @@ CUresult cuCtxGetId(CUcontext context, unsigned long long* id) {
 CUresult cuCtxGetDevResource(CUcontext context, CUdevResource* resource, CUdevResourceType) {
   return give(&resource->sm.smCount, context->sms);
 }
+
+CUresult cuStreamGetGreenCtx(CUstream stream, CUgreenCtx* result) {
+  return give(result,
+              reinterpret_cast<CUgreenCtx>(context_of(stream) == &primary ? nullptr : context_of(stream)));
+}
+
+CUresult cuCtxFromGreenCtx(CUcontext* context, CUgreenCtx from) {
+  return give(context, reinterpret_cast<CUcontext>(from));
+}
 #endif
 
 CUresult cuStreamCreate(CUstream* stream, unsigned) { return give_new(stream, {current()}); }
 
 CUresult cuStreamGetCtx(CUstream stream, CUcontext* context) {
+  if (!is_default(stream) && stream->context != &primary && state.green_stream_query != CUDA_SUCCESS)
+    return state.green_stream_query;
   return context_of(stream) == nullptr ? CUDA_ERROR_INVALID_CONTEXT : give(context, context_of(stream));
 }
 
