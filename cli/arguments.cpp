@@ -9,8 +9,12 @@
 #include <fstream>
 
 #include "base/error.hpp"
+#include "base/files.hpp"
 #include "commands.hpp"
+#include "console.hpp"
 #include "gemm/launch.h"
+#include "inputs.hpp"
+#include "ops/fields.hpp"
 
 namespace tilehound::cli {
 namespace {
@@ -20,6 +24,8 @@ using search::Seconds;
 constexpr int kMostCandidates = 4096;
 constexpr int kMostJobs = 256;
 constexpr int kMostDevices = 1024;
+constexpr int kMostPasses = 100'000;
+constexpr int64_t kLargestCount = int64_t{1} << 40;
 constexpr Seconds kLongestGap{1};
 constexpr Seconds kLongestBudget = std::chrono::hours{1000};
 
@@ -62,6 +68,69 @@ std::string shell_quoted(std::string_view word) {
   return quoted + "'";
 }
 
+// N/N is 0/N, so that arrays may count from 0 or from 1.
+Shard parse_shard(std::string_view text) {
+  const std::vector<std::string_view> parts = split(text, '/');
+  if (parts.size() == 2) {
+    const auto index = parse_number<size_t>("--shard's I", parts[0]);
+    const auto count = parse_number<size_t>("--shard's N", parts[1]);
+    if (count > 0 && index <= count) return {index % count, count};
+  }
+  fail(Cause::kBadInput, "--shard is \"{}\"; expected I/N, with I from 0 to N-1 or from 1 to N", text);
+}
+
+// `take` gets the option's text, which is not empty.
+CLI::Option* add_parsed(CLI::App& command, const char* name, const char* placeholder, const std::string& help,
+                        const std::function<void(const std::string&)>& take) {
+  const auto take_unless_empty = [name, take](const std::string& text) {
+    if (text.empty()) fail(Cause::kBadInput, "{} is empty", name);
+    take(text);
+  };
+  return command.add_option_function<std::string>(name, take_unless_empty, help)->type_name(placeholder);
+}
+
+template <class Text>
+CLI::Option* add_text(CLI::App& command, const char* name, const char* placeholder, Text& value,
+                      const char* help) {
+  return add_parsed(command, name, placeholder, help, [&value](const std::string& text) { value = text; });
+}
+
+template <class Integer>
+void add_number(CLI::App& command, const char* name, Integer& value, int64_t least, int64_t most,
+                const char* help) {
+  command.add_option(name, value, help)->check(CLI::Range(least, most).description(""))->type_name("N");
+}
+
+CLI::Option* add_repeated(CLI::App& command, const char* name, const char* placeholder,
+                          std::vector<std::string>& values, const char* help) {
+  return command.add_option(name, values, help)->allow_extra_args(false)->type_name(placeholder);
+}
+
+// Sources that hold no problem leave it nothing to do, and a malformed one decides its status.
+template <Exit (*kCommand)(const Arguments&, const sources::Workload&)>
+Exit on_workload(const Arguments& arguments) {
+  const sources::Workload workload = read_workload(arguments);
+  if (arguments.sources.empty() || !workload.entries.empty())
+    return exit_status(workload, kCommand(arguments, workload));
+  // An array may have more tasks than there are problems.
+  const bool sharded = workload.in_other_shards > 0;
+  if (workload.errors.empty())
+    note(sharded ? "this shard has no problem" : "the sources hold no problem that tilehound can run");
+  print({}, arguments.format);
+  return exit_status(workload, sharded ? Exit::kDone : Exit::kFailed);
+}
+
+// Its rows are the lineage that it leaves.
+template <Command kCommand>
+Exit with_lineage(const Arguments& arguments) {
+  const Exit status = kCommand(arguments);
+  if (arguments.format == Format::kTable) return status;
+  Arguments without_plot = arguments;
+  without_plot.evolve.out.clear();
+  evolve_log_command(without_plot);
+  return status;
+}
+
 class Parser {
  public:
   Parser() {
@@ -69,8 +138,7 @@ class Parser {
     app_.require_subcommand(0, 1);
     app_.footer(
         "A SOURCE is MxNxK, attention:FIELDS, suite:NAME, or a file or model folder. COMMAND --help lists a "
-        "command's "
-        "options.");
+        "command's options.");
     add_common_options(app_);
     add_tune();
     add_train();
@@ -113,7 +181,7 @@ class Parser {
   }
 
  private:
-  CLI::App& add_command(CLI::App& parent, const char* name, const char* help, Exit (*run)(const Arguments&)) {
+  CLI::App& add_command(CLI::App& parent, const char* name, const char* help, Command run) {
     CLI::App& command = *parent.add_subcommand(name, help);
     command.callback([this, run] { arguments_.command = run; });
     command.footer("");
@@ -121,21 +189,8 @@ class Parser {
     return command;
   }
 
-  static CLI::Option* add_text(CLI::App& command, const char* name, const char* placeholder,
-                               std::optional<std::string>& value, const char* help) {
-    return command
-        .add_option_function<std::string>(
-            name, [&value](const std::string& text) { value = text; }, help)
-        ->type_name(placeholder);
-  }
-
-  static void add_number(CLI::App& command, const char* name, int& value, int least, int most,
-                         const char* help) {
-    command.add_option(name, value, help)->check(CLI::Range(least, most).description(""))->type_name("N");
-  }
-
   void add_common_options(CLI::App& command) {
-    add_text(command, "--db", "FILE", database_,
+    add_text(command, "--db", "FILE", arguments_.database,
              "The database or pack (default: TILEHOUND_DB, else in the cache)");
     command.add_flag("--json", json_, "Print one JSON array");
     command.add_flag("--csv", csv_, "Print CSV");
@@ -158,19 +213,26 @@ class Parser {
     command.add_option("--scales", options.scales, "FP8's scales: tensor (default), row or block");
     command.add_option("--accumulate", options.accumulate, "FP8's sums: accurate (default) or fast");
     add_number(command, "--groups", options.groups, 1, kMaxGroups, "Share M's rows among this many weights");
-    add_text(command, "--tokens", "LIST", tokens_, "A model's token counts: 1,16,512 or serving");
+    add_parsed(command, "--tokens", "LIST", "A model's token counts: 1,16,512 or serving",
+               [&](const std::string& text) { options.tokens = sources::parse_tokens(text); });
     add_number(command, "--tp", options.tensor_parallel, 1, kMostDevices, "A model's tensor-parallel degree");
     command.add_flag("--training", options.training, "Add both gradients");
     command.add_flag("--separate-layers", options.separate_layers, "Do not fuse a model's projections");
     command.add_flag("--attention", options.attention, "Add a model's attention");
-    add_text(command, "--context", "LIST", contexts_, "The same, with these cache lengths (default 4096)");
+    add_parsed(command, "--context", "LIST", "The same, with these cache lengths (default 4096)",
+               [&](const std::string& text) {
+                 options.attention = true;
+                 options.contexts = sources::parse_contexts(text);
+               });
   }
 
   void add_mode(CLI::App& command, const char* help = "mixed (default), offline or server") {
     add_text(command, "--mode", "MODE", mode_, help);
     add_text(command, "--gap", "TIME", gap_, "Mean idle time before a call in server mode (default 5ms)");
     add_constraints(command);
-    add_reward_option(command, arguments_.search);
+    add_parsed(command, "--reward", "FILE", "What counts as good, instead of the four options above",
+               [this](const std::string& path) { search_.reward = search::read_reward(path); })
+        ->excludes("--mode", "--gap", "--sms", "--batch-invariant");
   }
 
   void add_constraints(CLI::App& command) {
@@ -189,123 +251,128 @@ class Parser {
                "The index of the GPU to use (default 0)");
   }
 
+  void add_machine_options(CLI::App& command) {
+    add_device_option(command);
+    add_jobs_option(command);
+  }
+
   void add_jobs_option(CLI::App& command) {
     add_number(command, "--jobs", arguments_.jobs, 1, kMostJobs,
                "Compilers at once (default: cores minus two)");
   }
 
   void add_report_option(CLI::App& command) {
-    add_text(command, "--report", "FILE.html", report_, "Also write the results as a web page");
+    add_text(command, "--report", "FILE.html", arguments_.report, "Also write the results as a web page");
   }
 
   void add_family_option(CLI::App& command,
                          const char* help = "Only this family: a folder or a name; may be repeated") {
-    command.add_option("--family", arguments_.families, help)->allow_extra_args(false)->type_name("DIR");
+    add_repeated(command, "--family", "DIR", arguments_.families, help);
   }
 
-  void add_evolve() {
-    const auto problems = [this](CLI::App& command) {
-      add_sources(command, true);
-      add_mode(command);
-      add_gpu_option(command, "The GPU to compile for (default: this machine's, else h100)");
-      add_family_option(command,
-                        "The family to start from: a folder or a name (default: the first choice's)");
-      add_number(command, "--candidates", arguments_.candidates, 1, kMostCandidates,
-                 "Kernels to try for each problem when a version's knobs are tuned (default 32)");
-    };
-    const auto machine = [this](CLI::App& command) {
-      add_device_option(command);
-      add_jobs_option(command);
-    };
-    const auto budget = [this](CLI::App& command) {
-      add_text(command, "--budget", "TIME", budget_, "Start nothing more after this long, such as 90s or 2h");
-    };
-    add_evolve_commands(app_, arguments_.evolve,
-                        {std::bind_front(&Parser::add_command, this), problems, machine, budget});
+  void add_seed_option(CLI::App& command) {
+    add_parsed(command, "--seed", "N", "For random choices (default 0)",
+               [this](const std::string& text) { search_.seed = parse_number<unsigned>("--seed", text); });
+  }
+
+  void add_shard_option(CLI::App& command) {
+    add_parsed(command, "--shard", "I/N", "Only the I-th of N shares of the problems",
+               [this](const std::string& text) { search_.shard = parse_shard(text); });
+  }
+
+  // One that ranks configs by a strategy.
+  CLI::App& add_search_command(const char* name, const char* help, Command run) {
+    CLI::App& command = add_command(app_, name, help, run);
+    add_sources(command, true);
+    add_mode(command);
+    add_family_option(command);
+    add_parsed(command, "--strategy", "NAME",
+               formatted("policy, refine, model, random or exhaustive (default {})",
+                         to_string(search::kDefaultMethod)),
+               [this](const std::string& text) { search_.method = search::parse_method(text); });
+    add_text(command, "--policy", "FILE", search_.policy,
+             "The policy (default: what `train` wrote, else the shipped one)");
+    add_seed_option(command);
+    add_shard_option(command);
+    return command;
   }
 
   void add_tune() {
-    CLI::App& tune =
-        add_command(app_, "tune", "Search for the fastest kernels, verify and store them", tune_command);
-    add_sources(tune, true);
-    add_mode(tune);
-    add_family_option(tune);
+    CLI::App& tune = add_search_command("tune", "Search for the fastest kernels, verify and store them",
+                                        on_workload<tune_command>);
     add_text(tune, "--budget", "TIME", budget_, "Stop after 90s, 10m or 1h, or after 2000candidates in all");
     add_number(tune, "--candidates", arguments_.candidates, 1, kMostCandidates,
                "Kernels to try for each problem (default 32)");
     tune.add_flag("--force", arguments_.force, "Measure again what is stored already");
     add_gpu_option(tune, "With no GPU here, the one to predict for (default h100)");
-    add_device_option(tune);
-    add_jobs_option(tune);
+    add_machine_options(tune);
     add_report_option(tune);
-    add_tune_options(tune, arguments_.search);
-    add_shard_option(tune, arguments_.search);
+    add_text(tune, "--devices", "LIST", search_.devices, "Several GPUs of one model: all, or such as 0,1,3")
+        ->excludes("--device");
+    add_text(tune, "--replay", "FILE", search_.replay, "Take times from these measurements instead of a GPU")
+        ->excludes("--devices");
   }
 
   void add_train() {
-    CLI::App& train =
-        add_command(app_, "train", "Improve the policy: on a GPU, or from measurements", train_command);
+    CLI::App& train = add_command(app_, "train", "Improve the policy: on a GPU, or from measurements",
+                                  on_workload<train_command>);
     add_sources(train, false);
     add_mode(train);
-    add_train_options(train, arguments_.search);
+    add_repeated(train, "--from", "FILE", search_.files,
+                 "Learn from this database or table; may be repeated");
+    add_text(train, "--policy", "FILE", search_.policy,
+             "The policy to resume and write (default: TILEHOUND_POLICY, else in the cache)");
+    train.add_flag("--fresh", search_.fresh, "Start from the cost model alone");
+    add_number(train, "--passes", search_.passes, 1, kMostPasses,
+               "Over the problems (default: 100 of a table, 2 on a GPU)");
+    add_text(train, "--validate", "FILE", search_.validation,
+             "Score first guesses on this table as training goes on");
+    add_seed_option(train);
     add_text(train, "--budget", "TIME", budget_, "Stop after this long, such as 90s, 10m or 1h");
-    add_device_option(train);
-    add_jobs_option(train);
+    add_machine_options(train);
   }
 
   void add_shapes_and_plan() {
     CLI::App& shapes = add_command(app_, "shapes", "Show the problems that the sources hold", shapes_command);
     add_sources(shapes, true);
-    add_shard_option(shapes, arguments_.search);
+    add_shard_option(shapes);
 
-    CLI::App& plan = add_command(app_, "plan", "Rank configs; needs no GPU", plan_command);
-    add_sources(plan, true);
-    add_mode(plan);
-    add_family_option(plan);
-    add_strategy_options(plan, arguments_.search);
-    add_shard_option(plan, arguments_.search);
+    CLI::App& plan = add_search_command("plan", "Rank configs; needs no GPU", on_workload<plan_command>);
     add_number(plan, "--top", arguments_.top, 1, kMostCandidates, "Configs for each problem (default 5)");
     add_gpu_option(plan, "The GPU to rank for (default: this machine's, else h100)");
     add_device_option(plan);
   }
 
   void add_bench_and_verify() {
-    CLI::App& bench = add_command(app_, "bench", "Measure the best known kernels afresh", bench_command);
-    add_sources(bench, true);
-    add_mode(bench);
-    add_family_option(bench);
-    add_strategy_options(bench, arguments_.search);
-    add_shard_option(bench, arguments_.search);
-    bench.add_option("--config", arguments_.configs, "Measure this config instead; may be repeated")
-        ->allow_extra_args(false);
-    add_device_option(bench);
-    add_jobs_option(bench);
+    CLI::App& bench =
+        add_search_command("bench", "Measure the best known kernels afresh", on_workload<bench_command>);
+    add_repeated(bench, "--config", "TEXT", arguments_.configs,
+                 "Measure this config instead; may be repeated");
+    add_machine_options(bench);
     add_report_option(bench);
 
-    CLI::App& verify = add_command(app_, "verify", "Check stored winners again", verify_command);
+    CLI::App& verify = add_command(app_, "verify", "Check stored winners again", on_workload<verify_command>);
     add_sources(verify, false);
     add_mode(verify, "Only this mode's winners");
     add_family_option(verify);
     add_device_option(verify);
   }
 
-  CLI::App& add_kernel_command(const char* name, const char* help, Exit (*run)(const Arguments&)) {
+  CLI::App& add_kernel_command(const char* name, const char* help, Command run) {
     CLI::App& command = add_command(app_, name, help, run);
     add_sources(command, true);
     add_mode(command, "Whose winner to prefer: mixed (default), offline or server");
-    command.add_option("--config", arguments_.configs, "This config instead of the winner")
-        ->expected(1)
-        ->allow_extra_args(false);
+    add_repeated(command, "--config", "TEXT", arguments_.configs, "This config instead of the winner")
+        ->expected(1);
     add_family_option(command);
     add_gpu_option(command, "The GPU whose kernel to take (default: this machine's, else h100)");
-    add_device_option(command);
-    add_jobs_option(command);
+    add_machine_options(command);
     return command;
   }
 
   void add_explain_and_emit() {
     CLI::App& explain = add_kernel_command(
-        "explain", "Describe a kernel, or measure what each optimisation buys", explain_command);
+        "explain", "Describe a kernel, or measure what each optimisation buys", on_workload<explain_command>);
     CLI::Option* show = explain.add_option("--show", arguments_.show, "Print its code instead")
                             ->check(CLI::IsMember({"source", "ptx", "sass"}));
     explain
@@ -314,15 +381,16 @@ class Parser {
         ->excludes(show);
 
     CLI::App& emit = add_kernel_command("emit", "Write a kernel as standalone CUDA source, with its launcher",
-                                        emit_command);
-    emit.add_option("-o,--output", arguments_.output, "The folder to write")->type_name("DIR")->required();
+                                        on_workload<emit_command>);
+    add_text(emit, "-o,--output", "DIR", arguments_.output, "The folder to write")->required();
     emit.add_flag("--force", arguments_.force, "Replace files that differ");
   }
 
   void add_run() {
     CLI::App& run =
         add_command(app_, "run", "Run a program with tuned kernels in place of cuBLAS's", run_command);
-    add_text(run, "--record", "FILE.csv", record_, "Add the program's GEMM shapes to this file, for tune");
+    add_text(run, "--record", "FILE.csv", arguments_.record,
+             "Add the program's GEMM shapes to this file, for tune");
     add_text(run, "--mode", "MODE", mode_, "Whose winners to prefer: mixed (default), offline or server");
     add_constraints(run);
     run.footer("The program comes last, after two dashes: tilehound run -- python serve.py");
@@ -340,15 +408,128 @@ class Parser {
     add_gpu_option(list, "Only this GPU's");
 
     add_command(db, "merge", "Add other databases' measurements and winners to this one", merge_command)
-        .add_option("FILE", arguments_.search.files, "Databases or packs, which stay as they are")
+        .add_option("FILE", search_.files, "Databases or packs, which stay as they are")
         ->required();
 
-    CLI::App& pack = add_command(db, "export", "Write winners and their kernels to a pack", export_command);
-    add_text(pack, "OUT", "FILE", pack_, "The pack to write")->required();
+    CLI::App& pack =
+        add_command(db, "export", "Write winners and their kernels to a pack", on_workload<export_command>);
+    add_text(pack, "OUT", "FILE", arguments_.pack, "The pack to write")->required();
     add_sources(pack, false);
     add_mode(pack, "The mode whose winners to take (default: the only one stored, else mixed)");
     add_gpu_option(pack, "Only this GPU's winners");
     add_jobs_option(pack);
+  }
+
+  CLI::App& add_workspace_command(CLI::App& parent, const char* name, const char* help, Command run) {
+    CLI::App& command = add_command(parent, name, help, run);
+    add_text(command, "-w,--workspace", "DIR", evolve_.workspace,
+             "The workspace (default: TILEHOUND_WORKSPACE, else .)");
+    return command;
+  }
+
+  // For a command that makes tries.
+  void add_author_options(CLI::App& command) {
+    command.add_option("--author", evolve_.author,
+                       "Who writes the tries, such as a model (default: TILEHOUND_AUTHOR)");
+    add_machine_options(command);
+  }
+
+  void add_evolve_init(CLI::App& evolve) {
+    CLI::App& init =
+        add_workspace_command(evolve, "init", "Make a workspace", with_lineage<evolve_init_command>);
+    add_sources(init, true);
+    add_mode(init);
+    add_gpu_option(init, "The GPU to compile for (default: this machine's, else h100)");
+    add_family_option(init, "The family to start from: a folder or a name (default: the first choice's)");
+    add_number(init, "--candidates", arguments_.candidates, 1, kMostCandidates,
+               "Kernels to try for each problem when a version's knobs are tuned (default 32)");
+    add_text(init, "--from", "DIR", evolve_.from, "Start from this workspace's best version")
+        ->excludes("--family");
+    init.add_option("--name", evolve_.name, "The new family's name (default: evolved)");
+    init.add_option("--held-out", evolve_.held_out, "Sources of at least ten problems that decide adoption")
+        ->type_name("SOURCE");
+    add_repeated(init, "--notes", "DIR", evolve_.notes,
+                 "A folder of text for the agent to read; may be repeated")
+        ->check(CLI::ExistingDirectory.description(""));
+  }
+
+  void add_model_options(CLI::App& run) {
+    evolve::AgentOptions& agent = evolve_.agent;
+    add_text(run, "--endpoint", "URL", agent.endpoint.url,
+             "The API's address, such as http://127.0.0.1:8080/v1")
+        ->required();
+    run.add_option("--model", agent.endpoint.model, "The model's name there")->required();
+    run.add_option("--api", agent.endpoint.api, "openai (default) or anthropic");
+    add_text(run, "--key-variable", "NAME", evolve_.key_variable,
+             "The environment variable with the key (default TILEHOUND_API_KEY)");
+    run.add_flag("--single-reply", agent.single_reply,
+                 "For a model without tool calls: each reply is one try");
+    add_number(run, "--tries", agent.tries, 1, kLargestCount, "Stop after this many tries (default 20)");
+    add_number(run, "--max-tokens", agent.tokens, 1, kLargestCount,
+               "Stop after this many tokens, read and written (default 5000000)");
+    add_number(run, "--context", agent.context_tokens, 1, kLargestCount,
+               "Tokens that a conversation may have (default 64000)");
+    add_number(run, "--reply-tokens", agent.reply_tokens, 1, kLargestCount,
+               "Tokens that a reply may have (default 8000, or a quarter of --context)");
+  }
+
+  void add_evolve() {
+    if (const std::string named = environment("TILEHOUND_WORKSPACE"); !named.empty())
+      evolve_.workspace = named;
+    evolve_.author = environment("TILEHOUND_AUTHOR");
+    CLI::App& evolve = *app_.add_subcommand("evolve", "Let an agent rewrite a kernel, under the referee");
+    evolve.require_subcommand(1);
+    const auto add = std::bind_front(&Parser::add_workspace_command, this, std::ref(evolve));
+    const char* try_help = "This version's try (default: the best)";
+    const char* budget_help = "Start nothing more after this long, such as 90s or 2h";
+    add_evolve_init(evolve);
+
+    add("notes", "Name the folders of text that the agent may read, in place of any others",
+        with_lineage<evolve_notes_command>)
+        .add_option("DIR", evolve_.notes, "A folder; with none, the agent reads no folder of yours")
+        ->check(CLI::ExistingDirectory.description(""));
+
+    CLI::App& tool = add("tool", "Call one of the agent's tools, or list them", evolve_tool_command);
+    tool.add_option("WORD", evolve_.words,
+                    "The tool, then NAME=VALUE; NAME@FILE reads the value, and NAME@- standard input");
+    add_author_options(tool);
+
+    CLI::App& score =
+        add("score", "Check and time the working copy, or a batch", with_lineage<evolve_score_command>);
+    score.add_option("-m,--note", evolve_.note, "What was changed");
+    add_text(score, "--batch", "FILE", evolve_.batch, "Score this file instead; needs no workspace");
+    add_text(score, "-o,--out", "FILE", evolve_.out, "Where the scored batch goes (default: the same file)")
+        ->needs("--batch");
+    add_text(score, "--budget", "TIME", budget_, budget_help);
+    add_author_options(score);
+
+    CLI::App& batch =
+        add("batch", "Write the tries that wait for a GPU to a file", with_lineage<evolve_batch_command>);
+    batch.add_option("FILE", evolve_.out, "The batch to write")->required();
+    batch.add_flag("--held-out", evolve_.exam, "Then also score the best version on the held-out problems");
+    batch.add_option("--try", evolve_.chosen_try, try_help)->needs("--held-out");
+
+    add("import", "Bring a scored batch into the lineage", with_lineage<evolve_import_command>)
+        .add_option("FILE", evolve_.batch, "What `evolve score --batch` wrote")
+        ->required();
+    add_text(add("log", "Show the lineage", evolve_log_command), "--plot", "FILE.svg", evolve_.out,
+             "Also draw it");
+
+    CLI::App& adopt =
+        add("adopt", "Make a version a family that tune searches, if it wins on the held-out problems",
+            with_lineage<evolve_adopt_command>);
+    adopt.add_option("--try", evolve_.chosen_try, try_help);
+    add_machine_options(adopt);
+
+    CLI::App& run = add("run", "Let a language model make tries until a budget is spent", evolve_run_command);
+    add_model_options(run);
+    add_text(run, "--budget", "TIME", budget_, budget_help);
+    add_author_options(run);
+
+    add("export", "Print the scored tries as training examples, in JSON Lines", evolve_export_command);
+    add_author_options(add_workspace_command(
+        app_, "mcp", "Offer a workspace's tools to a coding agent, over standard input and output",
+        mcp_command));
   }
 
   void convert_options() {
@@ -356,40 +537,40 @@ class Parser {
     if (json_) arguments_.format = Format::kJson;
     if (csv_) arguments_.format = Format::kCsv;
 
-    if (database_ == "" || pack_ == "" || record_ == "") fail(Cause::kBadInput, "a file's name is empty");
-    arguments_.database = database_ ? std::filesystem::path(*database_) : db::default_path();
-    arguments_.database_given = database_.has_value();
-    arguments_.pack = pack_.value_or("");
-    arguments_.record = record_.value_or("");
-    arguments_.report = report_.value_or("");
+    arguments_.database_given = !arguments_.database.empty();
+    if (!arguments_.database_given) arguments_.database = db::default_path();
     // The ending keeps a slip from replacing a source or the database.
-    if (report_ && !report_->ends_with(".html") && !report_->ends_with(".htm")) {
-      fail(Cause::kBadInput, "--report is \"{}\"; expected a file name that ends in .html", *report_);
-    }
-    if (tokens_) arguments_.source_options.tokens = sources::parse_tokens(*tokens_);
-    if (contexts_) {
-      arguments_.source_options.attention = true;
-      arguments_.source_options.contexts = sources::parse_contexts(*contexts_);
-    }
+    if (const std::string report = arguments_.report;
+        !report.empty() && !report.ends_with(".html") && !report.ends_with(".htm"))
+      fail(Cause::kBadInput, "--report is \"{}\"; expected a file name that ends in .html", report);
     // The two cores that are left feed the GPU, and run the search.
     if (arguments_.jobs == 0) arguments_.jobs = std::clamp(usable_cores() - 2, 1, kMostJobs);
 
-    if (arguments_.search.method == search::Method::kExhaustive &&
+    if (search_.method == search::Method::kExhaustive &&
         app_.get_subcommand("tune")->count("--candidates") == 0) {
       arguments_.candidates = kMostCandidates;
     }
 
-    if (!budget_ ||
-        (arguments_.command == tune_command && take_candidate_budget(*budget_, arguments_.search)))
+    if (budget_) convert_budget(*budget_);
+  }
+
+  void convert_budget(std::string_view text) {
+    if (constexpr std::string_view kUnit = "candidates";
+        app_.got_subcommand("tune") && text.ends_with(kUnit)) {
+      text.remove_suffix(kUnit.size() + (text.ends_with(" candidates") ? 1 : 0));
+      search_.total_candidates = parse_number<int64_t>("--budget", text);
+      if (search_.total_candidates < 1)
+        fail(Cause::kBadInput, "--budget is {} candidates; expected at least 1", text);
       return;
-    arguments_.budget = parse_duration("--budget", *budget_);
+    }
+    arguments_.budget = parse_duration("--budget", text);
     if (*arguments_.budget == Seconds{0} || *arguments_.budget > kLongestBudget) {
-      fail(Cause::kBadInput, "--budget is {}; expected more than 0 and at most 1000h", *budget_);
+      fail(Cause::kBadInput, "--budget is {}; expected more than 0 and at most 1000h", text);
     }
   }
 
   void convert_objective() {
-    if (const std::optional<search::Reward>& reward = arguments_.search.reward) {
+    if (const std::optional<search::Reward>& reward = search_.reward) {
       arguments_.objective = reward->objective;
       arguments_.constraints = reward->objective.constraints;
       arguments_.gap_given = true;
@@ -409,8 +590,9 @@ class Parser {
 
   CLI::App app_{"Finds, verifies and stores the fastest GPU kernels for your shapes.", "tilehound"};
   Arguments arguments_;
-  // As typed.
-  std::optional<std::string> database_, pack_, record_, report_, tokens_, contexts_, mode_, gap_, budget_;
+  SearchArguments& search_ = arguments_.search;
+  EvolveArguments& evolve_ = arguments_.evolve;
+  std::optional<std::string> mode_, gap_, budget_;  // As typed.
   bool json_ = false;
   bool csv_ = false;
 };

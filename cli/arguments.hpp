@@ -6,19 +6,63 @@
 #include <string>
 #include <vector>
 
-#include "evolve_arguments.hpp"
+#include "evolve/agent.hpp"
 #include "output.hpp"
 #include "search/tune.hpp"
-#include "search_arguments.hpp"
 #include "sources/sources.hpp"
 
 namespace tilehound::cli {
 
 enum class Exit { kDone = 0, kFailed = 1, kBadInput = 2, kCannotStart = 126, kNoSuchProgram = 127 };
 
+struct Shard {
+  size_t index = 0;  // Less than `count`.
+  size_t count = 1;
+};
+
+struct SearchArguments {
+  search::Method method = search::kDefaultMethod;
+  std::filesystem::path policy;  // Empty without --policy.
+  unsigned seed = 0;
+  std::optional<search::Reward> reward;
+  int64_t total_candidates = 0;
+
+  Shard shard;
+  std::string devices;           // Empty without --devices.
+  std::filesystem::path replay;  // Empty without --replay.
+
+  std::vector<std::string> files;  // To train on, or to merge.
+  std::filesystem::path validation;
+  int passes = 0;
+  bool fresh = false;
+};
+
+struct EvolveArguments {
+  std::filesystem::path workspace = ".";
+  std::string author;
+
+  std::string name;
+  std::string from;
+  std::vector<std::string> held_out;
+  std::vector<std::string> notes;
+
+  std::string note;
+  std::string batch;
+  std::string out;
+  bool exam = false;
+  std::optional<int> chosen_try;
+  std::vector<std::string> words;  // A tool's name, and its NAME=VALUE arguments.
+
+  evolve::AgentOptions agent{.reply_tokens = 0};  // 0 until it is given.
+  std::string key_variable;
+};
+
+struct Arguments;
+using Command = Exit (*)(const Arguments&);
+
 struct Arguments {
-  Exit (*command)(const Arguments&) = nullptr;  // Null if help or the version was asked for, and printed.
-  std::string command_line;                     // Quoted as a shell would need it.
+  Command command = nullptr;  // Null if help or the version was asked for, and printed.
+  std::string command_line;   // Quoted as a shell would need it.
   Format format = Format::kTable;
   std::filesystem::path database;
   bool database_given = false;  // By --db.

@@ -87,7 +87,7 @@ void print_measurements(const db::Database& database, const std::vector<db::Winn
       }
     }
   };
-  print({{"outcome"}, {"us", Listing::Column::kRight}, {"config"}}, parts, format);
+  print({{"outcome"}, {"us", kRight}, {"config"}}, parts, format);
 }
 
 // A pack has one objective. Of several, the default one is kept, as the other commands would assume.
@@ -97,7 +97,7 @@ void keep_one_objective(std::vector<db::Winner>& winners, const Arguments& argum
   if (stored.size() <= 1) return;
 
   const std::string wanted = to_string(arguments.objective_or_default());
-  const std::string choices = join({stored.begin(), stored.end()}, ", ");
+  const std::string choices = join(stored, ", ");
   if (!stored.contains(wanted)) {
     fail(Cause::kBadInput,
          "a pack holds one mode, and there are winners for {}; choose with --mode, --gap, --sms and "
@@ -144,8 +144,7 @@ std::vector<db::GeneralKernel> general_kernels(const std::vector<db::Winner>& wi
 Exit list_command(const Arguments& arguments) {
   const sources::Workload workload = read_workload(arguments);
   const auto database = open_existing(arguments);
-  std::vector<db::Winner> winners;
-  if (database) winners = selected_winners(*database, workload, arguments);
+  std::vector<db::Winner> winners = selected_winners(database.get(), workload, arguments);
   if (!database) {
     note(formatted("there is no database at {}; `tilehound tune` creates it", arguments.database.string()));
   } else if (winners.empty() || (arguments.measurements && database->is_pack())) {
@@ -178,7 +177,6 @@ Exit merge_command(const Arguments& arguments) {
   }
   db::Database database(arguments.database, db::Database::Access::kWrite);
 
-  constexpr auto kRight = Listing::Column::kRight;
   Listing listing{.columns = {{"file"}, {"new measurements", kRight}, {"new winners", kRight}}};
   for (const std::string& file : arguments.search.files) {
     const auto [measurements, winners] = database.merge(db::Database(file, db::Database::Access::kRead));
@@ -192,12 +190,9 @@ Exit merge_command(const Arguments& arguments) {
   return Exit::kDone;
 }
 
-Exit export_command(const Arguments& arguments) {
-  const sources::Workload workload = read_workload(arguments);
-  if (!arguments.sources.empty() && workload.entries.empty()) return nothing_to_do(workload, arguments);
+Exit export_command(const Arguments& arguments, const sources::Workload& workload) {
   const auto database = open_existing(arguments);
-  std::vector<db::Winner> winners;
-  if (database) winners = selected_winners(*database, workload, arguments);
+  std::vector<db::Winner> winners = selected_winners(database.get(), workload, arguments);
   if (const size_t count = std::erase_if(winners, is_replayed))
     note(formatted("leaving out {}: a replay makes no kernel", counted(count, "replayed winner")));
   if (winners.empty()) {
@@ -217,7 +212,7 @@ Exit export_command(const Arguments& arguments) {
       "Wrote {}: {} for mode {}, and {}.", arguments.pack.string(), counted(winners.size(), "winner"),
       objective_text(parse_objective(winners[0].key.objective)), counted(general.size(), "general kernel"))};
   print(listing, arguments.format);
-  return exit_status(workload, Exit::kDone);
+  return Exit::kDone;
 }
 
 }  // namespace tilehound::cli

@@ -18,14 +18,12 @@ namespace {
 std::string gpu_description(const gpu::Device& device) {
   constexpr int kKiB = 1 << 10;
   constexpr int kMiB = 1 << 20;
-  std::vector<std::string> clusters;
-  for (const int count : device.clusters) clusters.push_back(std::to_string(count));
   return formatted(
       "{}: {}, {} SMs, {} MiB of memory, {} MiB of L2, {} KiB of shared memory a block ({} an SM), "
       "{:.0f} TFLOP/s and {:.0f} GB/s at peak, clusters[] = {{{}}}",
       device.name, gpu::architecture(device), device.sms, device.memory_bytes / kMiB, device.l2_bytes / kMiB,
       device.shared_per_block / kKiB, device.shared_per_sm / kKiB, device.peak_flops / 1e12,
-      device.peak_bandwidth / 1e9, join(clusters, ", "));
+      device.peak_bandwidth / 1e9, join(device.clusters, ", "));
 }
 
 std::string database_description(const Arguments& arguments) {
@@ -41,11 +39,9 @@ std::string families_description() {
   std::vector<const Family*> all = builtin_families();
   const auto refuse = [](std::string_view damage) { fail(Cause::kStorage, "{}", damage); };
   std::ranges::copy(evolve::load_adopted_families(refuse), std::back_inserter(all));
-  std::vector<std::string> families;
-  for (const Family* family : all) {
-    families.push_back(formatted("{} (source {})", family->name, family->headers->hash));
-  }
-  return join(families, ", ");
+  return join(all, ", ", [](const Family* family) {
+    return formatted("{} (source {})", family->name, family->headers->hash);
+  });
 }
 
 std::string cache_description() {

@@ -25,12 +25,9 @@ void require_room_for(const std::filesystem::path& folder, const emit::Files& fi
 
 }  // namespace
 
-Exit emit_command(const Arguments& arguments) {
-  if (arguments.output.empty()) fail(Cause::kBadInput, "the folder's name is empty");
-  const sources::Workload workload = read_workload(arguments);
-  if (workload.entries.empty()) return nothing_to_do(workload, arguments);
+Exit emit_command(const Arguments& arguments, const sources::Workload& workload) {
   const auto [kernels, status] = choose_kernels(workload, arguments);
-  if (kernels.empty()) return exit_status(workload, status);
+  if (kernels.empty()) return status;
 
   Listing listing{.columns = {{"problem"}, {"kernel"}, {"folder"}, {"config"}}};
   std::vector<std::pair<std::filesystem::path, emit::Files>> folders;
@@ -61,7 +58,7 @@ Exit emit_command(const Arguments& arguments) {
       formatted("For the {}. In a folder, `make && ./example` checks and times its kernel.",
                 kernels.front().target.device.name));
   print(listing, arguments.format);
-  return exit_status(workload, status);
+  return status;
 }
 
 }  // namespace tilehound::cli

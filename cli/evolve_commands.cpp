@@ -1,19 +1,23 @@
-#include "evolve_commands.hpp"
-
+// `evolve` and `mcp`.
 #include <algorithm>
 #include <cstdio>
 #include <set>
 
+#include <iostream>
 #include "base/error.hpp"
 #include "base/files.hpp"
 #include "base/sandbox.hpp"
+#include "commands.hpp"
 #include "console.hpp"
 #include "evolve/adopt.hpp"
 #include "evolve/digest.hpp"
 #include "evolve/held_out.hpp"
+#include "evolve/mcp.hpp"
 #include "evolve/notes.hpp"
+#include "evolve/prompts.hpp"
 #include "evolve/scoring.hpp"
 #include "inputs.hpp"
+#include "jit/pool.hpp"
 
 namespace tilehound::cli {
 namespace {
@@ -24,12 +28,65 @@ using evolve::Workspace;
 
 constexpr std::chrono::seconds kCandidateCompileLimit{60};
 
+// This machine's compilers and GPU. Its host counts as interrupted once --budget is spent.
+class LocalTools {
+ public:
+  explicit LocalTools(const Arguments& arguments)
+      : pool_(arguments.jobs, {.time = kCandidateCompileLimit}),
+        toolbox_{.workspace = arguments.evolve.workspace, .author = arguments.evolve.author} {
+    const search::Seconds start = search::steady_time();
+    toolbox_.machine.gpu = arguments.device;
+    toolbox_.machine.host = {
+        .compile = [this](const jit::Program& program) { return sandboxed_pool().submit(program); },
+        .interrupted =
+            [start, budget = arguments.budget] {
+              return interrupted() || (budget && search::steady_time() - start >= *budget);
+            },
+        .progress = [](const search::Progress& progress) { show_progress("tuning knobs", progress); }};
+    toolbox_.machine.compile_for_log = [this](const jit::Program& program) {
+      return sandboxed_pool().submit_for_log(program);
+    };
+    toolbox_.warn = [this](std::string_view warning) {
+      if (warnings_.emplace(warning).second) note(warning);
+    };
+    if (!why_no_gpu().empty()) return;
+    toolbox_.machine.referee = [this]() -> referee::Referee& {
+      if (!referee_) referee_ = referee::start_referee({.gpu = machine().gpu, .warn = note});
+      return *referee_;
+    };
+  }
+  LocalTools(const LocalTools&) = delete;
+  LocalTools& operator=(const LocalTools&) = delete;
+
+  const evolve::Toolbox& toolbox() const { return toolbox_; }
+  const evolve::Machine& machine() const { return toolbox_.machine; }
+
+ private:
+  jit::CompilePool& sandboxed_pool() {
+    static const bool has_sandbox = std::async(std::launch::async, enter_sandbox).get();
+    if (!has_sandbox)
+      fail(Cause::kUnavailable,
+           "this kernel has no seccomp filters, without which an agent's source could read your files");
+    return pool_;
+  }
+
+  jit::CompilePool pool_;
+  std::set<std::string> warnings_;  // Each is shown once.
+  std::unique_ptr<referee::Referee> referee_;
+  evolve::Toolbox toolbox_;
+};
+
+// For a command that prints no rows.
+void require_own_format(const Arguments& arguments, std::string_view command) {
+  if (arguments.format != Format::kTable)
+    fail(Cause::kBadInput, "{} takes neither --json nor --csv", command);
+}
+
 // Tabs stay, since source may have them. Under --json and --csv, standard output is kept for the lineage.
 void say(const Arguments& arguments, std::string_view text) {
   FILE* const stream = arguments.format == Format::kTable ? stdout : stderr;
-  std::vector<std::string> pieces;
-  for (const std::string_view piece : split(text, '\t')) pieces.push_back(printable(std::string(piece)));
-  std::fputs(join(pieces, "\t").c_str(), stream);
+  const auto cleaned = [](std::string_view piece) { return printable(std::string(piece)); };
+  std::fputs(join(split(text, '\t'), "\t", cleaned).c_str(), stream);
   if (!text.ends_with('\n')) std::fputs("\n", stream);
   std::fflush(stream);
 }
@@ -38,9 +95,7 @@ std::vector<ProblemPtr> problems_in(const std::vector<std::string>& sources, Arg
   arguments.sources = sources;
   const sources::Workload workload = read_workload(arguments);
   if (!workload.errors.empty()) fail(Cause::kBadInput, "no workspace was made");
-  std::vector<ProblemPtr> problems;
-  for (const sources::Entry& entry : workload.entries) problems.push_back(entry.problem);
-  return problems;
+  return mapped(workload.entries, &sources::Entry::problem);
 }
 
 // Sets the task's origin. Without --from and --family, it is the family of the first problem's first choice.
@@ -66,16 +121,16 @@ void choose_notes(const Arguments& arguments, evolve::Task& task) {
   for (const std::string& warning : evolve::read_notes(task).left_out) note(warning);
 }
 
-void require_gpu(const LocalTools& tools, std::string_view what) {
-  if (!tools.machine().referee)
-    fail(Cause::kUnavailable, "{} needs a GPU, and there is no GPU here: {}", what, why_no_gpu());
-}
-
 std::string exam_text(int id, const evolve::Score& score) {
   return formatted(
       "On the held-out problems, on {}, try {} is {}\n{}", score.gpu, id,
       score.refusal.empty() ? evolve::gain_text(score) + " over the first version, both tuned:" : "refused:",
       evolve::score_details(score));
+}
+
+void show_exam(const Arguments& arguments, const Batch& batch) {
+  if (batch.exam && batch.exam->score && batch.exam->examinee)
+    say(arguments, exam_text(*batch.exam->examinee, *batch.exam->score));
 }
 
 std::string waiting_text(const Batch& batch) {
@@ -90,8 +145,7 @@ std::string waiting_text(const Batch& batch) {
 void show_scores(const Arguments& arguments, const Workspace& workspace, const std::vector<int>& news,
                  const Batch& batch) {
   for (const int id : news) say(arguments, evolve::try_details(workspace.find_try(id), workspace.task()));
-  if (batch.exam && batch.exam->score && batch.exam->examinee)
-    say(arguments, exam_text(*batch.exam->examinee, *batch.exam->score));
+  show_exam(arguments, batch);
   say(arguments, formatted("The best version is try {}. Still waiting: {}.", workspace.best().id,
                            waiting_text(workspace.batch())));
 }
@@ -123,7 +177,7 @@ Exit score_batch_file(const Arguments& arguments) {
   Batch batch = evolve::read_record<Batch>(arguments.evolve.batch);
   batch_to_replace(out);
   const LocalTools tools(arguments);
-  require_gpu(tools, "scoring");
+  require_gpu("scoring");
   catch_interrupts();
 
   std::set<int> shown;
@@ -140,8 +194,7 @@ Exit score_batch_file(const Arguments& arguments) {
   };
   save();
   evolve::score_batch(batch, tools.machine(), save);
-  if (batch.exam && batch.exam->score && batch.exam->examinee)
-    say(arguments, exam_text(*batch.exam->examinee, *batch.exam->score));
+  show_exam(arguments, batch);
   note(formatted("the scores are in {}, for `evolve import`. Left: {}", out, waiting_text(batch)));
   return interrupted() ? Exit::kFailed : Exit::kDone;
 }
@@ -157,24 +210,14 @@ Exit show_answer(const Arguments& arguments, const evolve::Answer& answer) {
   return answer.failed ? Exit::kFailed : Exit::kDone;
 }
 
-// `line`, then `text` in a column to its right.
-std::string wrapped(std::string line, std::string_view text) {
-  const std::string indent(line.size(), ' ');
-  std::string lines;
-  for (const std::string_view word : split(text, ' ')) {
-    if (line.size() + word.size() >= kTerminalColumns) lines += std::exchange(line, indent) + '\n';
-    line.append(" ").append(word);
-  }
-  return lines + line + '\n';
-}
-
 std::string tool_list() {
   std::string text;
   for (const evolve::Tool& tool : evolve::all_tools()) {
-    text += wrapped(formatted("{}:", tool.name), tool.description);
+    text += wrapped(formatted("{}: ", tool.name), tool.description, kTerminalColumns);
     for (const auto& [name, type, need, meaning] : tool.parameters) {
       const bool optional = need == evolve::Tool::Parameter::kOptional;
-      text += wrapped(formatted("    {:<10}", optional ? formatted("[{}]", name) : name), meaning);
+      text += wrapped(formatted("    {:<10} ", optional ? formatted("[{}]", name) : name), meaning,
+                      kTerminalColumns);
     }
   }
   return text;
@@ -190,39 +233,6 @@ const Try& chosen_version(const Workspace& workspace, const Arguments& arguments
 }
 
 }  // namespace
-
-LocalTools::LocalTools(const Arguments& arguments)
-    : pool_(arguments.jobs, {.time = kCandidateCompileLimit}),
-      toolbox_{.workspace = arguments.evolve.workspace, .author = arguments.evolve.author} {
-  const search::Seconds start = search::steady_time();
-  toolbox_.machine.gpu = arguments.device;
-  toolbox_.machine.host = {
-      .compile = [this](const jit::Program& program) { return sandboxed_pool().submit(program); },
-      .interrupted =
-          [start, budget = arguments.budget] {
-            return interrupted() || (budget && search::steady_time() - start >= *budget);
-          },
-      .progress = [](const search::Progress& progress) { show_progress("tuning knobs", progress); }};
-  toolbox_.machine.compile_for_log = [this](const jit::Program& program) {
-    return sandboxed_pool().submit_for_log(program);
-  };
-  toolbox_.warn = [this](std::string_view warning) {
-    if (warnings_.emplace(warning).second) note(warning);
-  };
-  if (!why_no_gpu().empty()) return;
-  toolbox_.machine.referee = [this]() -> referee::Referee& {
-    if (!referee_) referee_ = referee::start_referee({.gpu = machine().gpu, .warn = note});
-    return *referee_;
-  };
-}
-
-jit::CompilePool& LocalTools::sandboxed_pool() {
-  static const bool has_sandbox = std::async(std::launch::async, enter_sandbox).get();
-  if (!has_sandbox)
-    fail(Cause::kUnavailable,
-         "this kernel has no seccomp filters, without which an agent's source could read your files");
-  return pool_;
-}
 
 Exit evolve_init_command(const Arguments& arguments) {
   const EvolveArguments& options = arguments.evolve;
@@ -263,11 +273,6 @@ Exit evolve_notes_command(const Arguments& arguments) {
   workspace.set_notes(task.notes);
   say(arguments, formatted("The agent may read {} of yours.", counted(task.notes.size(), "folder")));
   return Exit::kDone;
-}
-
-void require_own_format(const Arguments& arguments, std::string_view command) {
-  if (arguments.format != Format::kTable)
-    fail(Cause::kBadInput, "{} takes neither --json nor --csv", command);
 }
 
 Exit evolve_tool_command(const Arguments& arguments) {
@@ -343,6 +348,50 @@ Exit evolve_adopt_command(const Arguments& arguments) {
   for (const evolve::Score& exam : workspace.exams_of(version)) say(arguments, exam_text(version.id, exam));
   say(arguments, formatted("Adopted as {}. `tilehound tune` now searches it, and what it wins is served.",
                            evolve::adopt(workspace, version).string()));
+  return Exit::kDone;
+}
+
+Exit evolve_run_command(const Arguments& arguments) {
+  const EvolveArguments& given = arguments.evolve;
+  evolve::AgentOptions options = given.agent;
+  options.time = arguments.budget;
+  options.endpoint.key =
+      environment(given.key_variable.empty() ? "TILEHOUND_API_KEY" : given.key_variable.c_str());
+  // The value is not quoted: it may be the key itself.
+  if (!given.key_variable.empty() && options.endpoint.key.empty()) {
+    fail(Cause::kBadInput, "--key-variable must name an environment variable that is set");
+  }
+  if (options.reply_tokens == 0)
+    options.reply_tokens = std::min(evolve::AgentOptions{}.reply_tokens, options.context_tokens / 4);
+
+  // The agent keeps the time itself, across runs.
+  Arguments untimed = arguments;
+  untimed.budget.reset();
+  if (given.author.empty()) untimed.evolve.author = options.endpoint.model;
+  const LocalTools tools(untimed);
+  if (!tools.machine().referee)
+    note("there is no GPU here, so tries are compiled and left for `evolve batch`");
+  catch_interrupts();
+  const evolve::RunState state = evolve::run_agent(tools.toolbox(), options, note);
+
+  evolve_log_command(arguments);
+  note(formatted("{}, after {} tokens and {}",
+                 state.spent_budget.empty() ? "interrupted; the same command resumes"
+                                            : "the budget of " + state.spent_budget + " is spent",
+                 state.tokens, duration_text(search::Seconds{state.seconds})));
+  return state.spent_budget.empty() ? Exit::kFailed : Exit::kDone;
+}
+
+Exit evolve_export_command(const Arguments& arguments) {
+  require_own_format(arguments, "evolve export, which prints JSON Lines,");
+  std::fputs(evolve::training_examples(evolve::Workspace(arguments.evolve.workspace, note)).c_str(), stdout);
+  return Exit::kDone;
+}
+
+Exit mcp_command(const Arguments& arguments) {
+  require_own_format(arguments, "mcp");
+  note(formatted("serving the tools of {}", evolve::Workspace(arguments.evolve.workspace).task().name));
+  evolve::serve_mcp(LocalTools(arguments).toolbox(), TILEHOUND_VERSION, std::cin, std::cout);
   return Exit::kDone;
 }
 

@@ -6,10 +6,10 @@
 
 #include "base/error.hpp"
 #include "base/files.hpp"
+#include "commands.hpp"
 #include "console.hpp"
 #include "evolve/digest.hpp"
-#include "evolve_commands.hpp"
-#include "report_charts.hpp"
+#include "report_page.hpp"
 
 namespace tilehound::cli {
 namespace {
@@ -32,8 +32,8 @@ bool has_times(const evolve::Try& tried) { return tried.score && tried.score->re
 
 // Tries from left to right, at their speed relative to the first version. Refused ones lie along the bottom.
 std::string lineage_plot(const evolve::Workspace& workspace) {
-  constexpr double kLeft = 70;
-  constexpr double kRight = 780;
+  constexpr double kStart = 70;
+  constexpr double kEnd = 780;
   constexpr double kTop = 50;
   constexpr double kBottom = 310;
   constexpr double kLowestShown = 0.8;
@@ -47,7 +47,7 @@ std::string lineage_plot(const evolve::Workspace& workspace) {
     high = std::max(high, tried.score->total_gain);
   }
   const auto x = [&](int id) {
-    return kLeft + (kRight - kLeft) * (id + 0.5) / static_cast<double>(tries.size());
+    return kStart + (kEnd - kStart) * (id + 0.5) / static_cast<double>(tries.size());
   };
   const auto y = [&](double gain) {
     return kBottom - (kBottom - kTop) * (std::max(gain, low) - low) / (high - low);
@@ -58,7 +58,7 @@ std::string lineage_plot(const evolve::Workspace& workspace) {
     const double gain = low + (high - low) * line / (kGridLines - 1);
     shapes += formatted(
         R"(<path d="M{} {:.1f}H{}" stroke="#ddd"/><text x="{}" y="{:.1f}" text-anchor="end">{}</text>)",
-        kLeft, y(gain), kRight, kLeft - 8, y(gain) + 4, evolve::percent_text(gain));
+        kStart, y(gain), kEnd, kStart - 8, y(gain) + 4, evolve::percent_text(gain));
   }
   std::string steps = formatted("M{:.1f} {:.1f}", x(0), y(1));
   for (const evolve::Try& tried : tries) {
@@ -82,7 +82,7 @@ std::string lineage_plot(const evolve::Workspace& workspace) {
       R"(<rect width="800" height="365" fill="white"/><text x="{}" y="26">Speed of each try over the first version. )"
       R"(Green: a version. Grey: right, but not kept. Red: refused.</text>)"
       "\n<path d=\"{}H{}\" fill=\"none\" stroke=\"#1a7f4b\"/>{}</svg>\n",
-      kLeft, steps, kRight, shapes);
+      kStart, steps, kEnd, shapes);
 }
 
 Row try_row(const evolve::Try& tried, const evolve::Workspace& workspace) {
@@ -113,7 +113,6 @@ Exit evolve_log_command(const Arguments& arguments) {
   const evolve::Workspace workspace(arguments.evolve.workspace, note);
   workspace.mirror_to_git();
 
-  constexpr auto kRight = Listing::Column::kRight;
   Listing listing{.columns = {{"try", kRight},
                               {"from", kRight},
                               {"standing"},

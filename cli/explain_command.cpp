@@ -84,7 +84,7 @@ std::string time_text(const Chosen& chosen, const Facts& facts) {
 
 std::string description(const Chosen& chosen, const Facts& facts) {
   const Family& family = *chosen.config.family;
-  Listing knobs{.columns = {{"knob"}, {"value", Listing::Column::kRight}, {"meaning"}}};
+  Listing knobs{.columns = {{"knob"}, {"value", kRight}, {"meaning"}}};
   for (size_t i = 0; i < family.knobs.size(); ++i) {
     knobs.lines.push_back(
         {family.knobs[i].name, std::to_string(chosen.config.values[i]), family.knobs[i].meaning});
@@ -169,7 +169,6 @@ std::string rung_remark(const search::Rung& rung) {
 std::string ratio_text(double ratio) { return ratio > 0 ? formatted("{:.2f}x", ratio) : "-"; }
 
 Listing ladder_listing(const Chosen& chosen, const std::vector<search::Rung>& rungs, bool measured) {
-  constexpr auto kRight = Listing::Column::kRight;
   const Problem& problem = *chosen.entry.problem;
   const double limit = limit_us(problem, chosen.target.device);
   Listing listing{.columns = {{"step"},
@@ -254,13 +253,11 @@ Exit print_ladders(const std::vector<Chosen>& kernels, const Arguments& argument
 
 }  // namespace
 
-Exit explain_command(const Arguments& arguments) {
-  const sources::Workload workload = read_workload(arguments);
-  if (workload.entries.empty()) return nothing_to_do(workload, arguments);
+Exit explain_command(const Arguments& arguments, const sources::Workload& workload) {
   const auto [kernels, status] = choose_kernels(workload, arguments);
-  if (arguments.ladder) return exit_status(workload, std::max(status, print_ladders(kernels, arguments)));
+  if (arguments.ladder) return std::max(status, print_ladders(kernels, arguments));
   describe_kernels(kernels, arguments);
-  return exit_status(workload, status);
+  return status;
 }
 
 }  // namespace tilehound::cli

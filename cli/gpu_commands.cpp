@@ -140,8 +140,7 @@ Exit tune_with_referees(const sources::Workload& workload, const search::TuneOpt
                    replay ? "a table's" : "this machine's GPU's", gpu::named_device(arguments.gpu).name));
   }
   const auto owned = start_referees(arguments);
-  std::vector<referee::Referee*> referees(owned.size());
-  std::ranges::transform(owned, referees.begin(), [](const auto& each) { return each.get(); });
+  const auto referees = mapped(owned, [](const auto& each) { return each.get(); });
   // The usual database is the one that is served from.
   const bool stored = !replay || arguments.database_given;
   db::Database database =
@@ -182,44 +181,37 @@ Listing verified_listing(const std::vector<Report>& reports, const std::vector<d
 
 }  // namespace
 
-Exit tune_command(const Arguments& arguments) {
-  const sources::Workload workload = read_workload(arguments);
-  if (workload.entries.empty()) return nothing_to_do(workload, arguments);
+Exit tune_command(const Arguments& arguments, const sources::Workload& workload) {
   const search::TuneOptions options = tune_options(arguments);
   if (arguments.search.replay.empty()) {
     jit::compiler_version();  // A missing compiler is one error, not one for each problem.
     repair_database(arguments);
-    if (!gpu::gpu_present()) return exit_status(workload, tune_without_gpu(workload, options, arguments));
+    if (!gpu::gpu_present()) return tune_without_gpu(workload, options, arguments);
   }
-  return exit_status(workload, tune_with_referees(workload, options, arguments));
+  return tune_with_referees(workload, options, arguments);
 }
 
-Exit bench_command(const Arguments& arguments) {
-  search::BenchOptions options{.objective = arguments.objective_or_default(),
-                               .families = load_families(arguments),
-                               .strategy = strategy_options(arguments.search)};
-  for (const std::string& text : arguments.configs) options.configs.push_back(parse_config(text));
-  const sources::Workload workload = read_workload(arguments);
-  if (workload.entries.empty()) return nothing_to_do(workload, arguments);
+Exit bench_command(const Arguments& arguments, const sources::Workload& workload) {
+  const search::BenchOptions options{.objective = arguments.objective_or_default(),
+                                     .configs = mapped(arguments.configs, parse_config),
+                                     .families = load_families(arguments),
+                                     .strategy = strategy_options(arguments.search)};
   const auto database = options.configs.empty() ? open_existing(arguments) : nullptr;
   const auto referee = start_referee(arguments, "bench");
 
   jit::CompilePool pool(arguments.jobs);
   const std::vector<Report> reports =
       search::bench(workload.entries, options, *referee, database.get(), console_host("measuring", &pool));
-  return exit_status(workload, conclude_timing(reports, workload, *referee, arguments));
+  return conclude_timing(reports, workload, *referee, arguments);
 }
 
-Exit verify_command(const Arguments& arguments) {
-  const sources::Workload workload = read_workload(arguments);
-  if (!arguments.sources.empty() && workload.entries.empty()) return nothing_to_do(workload, arguments);
+Exit verify_command(const Arguments& arguments, const sources::Workload& workload) {
   const auto database = open_existing(arguments);
   const FamilySet families = load_families(arguments);
   const auto referee = start_referee(arguments, "verify");
   const std::string gpu = referee->device().name;
 
-  std::vector<db::Winner> winners;
-  if (database) winners = selected_winners(*database, workload, arguments);
+  std::vector<db::Winner> winners = selected_winners(database.get(), workload, arguments);
   std::erase_if(winners, [&](const db::Winner& winner) {
     return winner.key.gpu != gpu || !search::admits(families, winner.config);
   });
@@ -233,7 +225,7 @@ Exit verify_command(const Arguments& arguments) {
     reports.push_back(
         {.entry = entry, .status = Status::kFailed, .reason = "no winner is stored; tune it first"});
   }
-  return exit_status(workload, conclude(reports, verified_listing(reports, winners, gpu), arguments));
+  return conclude(reports, verified_listing(reports, winners, gpu), arguments);
 }
 
 }  // namespace tilehound::cli

@@ -1,9 +1,9 @@
-#include "gpu_time.hpp"
-
+// Reads a profiler's trace for the report.
 #include <algorithm>
 #include <filesystem>
 #include <nlohmann/json.hpp>
 
+#include "report_page.hpp"
 #include "sources/json.hpp"
 #include "sources/text.hpp"
 
@@ -16,7 +16,7 @@ bool has_any(std::string_view text, std::initializer_list<std::string_view> part
 
 // Attention and convolution kernels are built from GEMM templates, and often bear their names.
 bool is_gemm_kernel(const std::string& name) {
-  const std::string lower = sources::lowercase(name);
+  const std::string lower = lowercase(name);
   return has_any(lower, {"gemm", "gemv", "nvjet", "splitkreduce", "tilehound_"}) &&
          !has_any(lower, {"flash", "fmha", "attention", "implicit", "conv"});
 }
@@ -26,7 +26,7 @@ void add_event(std::string_view text, GpuTime& time) {
   const sources::Json event = sources::parse_object(text);
   const std::string category = sources::scalar_text(sources::member(event, "cat"));
   const sources::Json& duration = sources::member(event, "dur");
-  if (!sources::is_one_of(category, {"kernel", "gpu_memcpy", "gpu_memset"}) || !duration.is_number()) return;
+  if (!is_one_of(category, {"kernel", "gpu_memcpy", "gpu_memset"}) || !duration.is_number()) return;
   time.all_us += duration.get<double>();
   if (is_gemm_kernel(sources::scalar_text(sources::member(event, "name"))))
     time.gemm_us += duration.get<double>();

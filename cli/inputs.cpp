@@ -3,10 +3,12 @@
 #include <algorithm>
 #include <set>
 
+#include <numeric>
 #include "base/error.hpp"
 #include "console.hpp"
 #include "evolve/adopt.hpp"
 #include "gpu/driver.hpp"
+#include "ops/fields.hpp"
 
 namespace tilehound::cli {
 namespace {
@@ -26,6 +28,20 @@ bool is_wanted_objective(const std::string& stored, const Arguments& arguments) 
 std::string stored_gpu_name(const std::string& typed, const std::vector<db::Winner>& winners) {
   const auto has_it = [&](const db::Winner& winner) { return winner.key.gpu == typed; };
   return std::ranges::any_of(winners, has_it) ? typed : gpu::named_device(typed).name;
+}
+
+// Shards take turns along the entries from the heaviest down, so that they are about equally long.
+void keep_shard(std::vector<sources::Entry>& entries, Shard shard) {
+  if (shard.count == 1) return;
+  std::set<std::pair<double, std::string>> by_weight;
+  for (const sources::Entry& entry : entries)
+    by_weight.emplace(-entry.problem->flops(), entry.problem->text());
+  std::set<std::string> own;
+  size_t place = 0;
+  for (const auto& [weight, text] : by_weight) {
+    if (place++ % shard.count == shard.index) own.insert(text);
+  }
+  std::erase_if(entries, [&](const sources::Entry& entry) { return !own.contains(entry.problem->text()); });
 }
 
 }  // namespace
@@ -57,15 +73,6 @@ Exit exit_status(const Error& error) {
   return error.cause() == Cause::kBadInput ? Exit::kBadInput : Exit::kFailed;
 }
 
-Exit nothing_to_do(const sources::Workload& workload, const Arguments& arguments) {
-  // An array may have more tasks than there are problems.
-  const bool sharded = workload.in_other_shards > 0;
-  if (workload.errors.empty())
-    note(sharded ? "this shard has no problem" : "the sources hold no problem that tilehound can run");
-  print({}, arguments.format);
-  return exit_status(workload, sharded ? Exit::kDone : Exit::kFailed);
-}
-
 FamilySet load_families(const Arguments& arguments) {
   FamilySet families{.named = evolve::load_adopted_families(note), .only = !arguments.families.empty()};
   if (families.only) families.named.clear();
@@ -95,10 +102,13 @@ std::string why_no_gpu() {
   return "the driver sees none";
 }
 
+void require_gpu(std::string_view work) {
+  if (const std::string why = why_no_gpu(); !why.empty())
+    fail(Cause::kUnavailable, "{} needs a GPU, and there is no GPU here: {}", work, why);
+}
+
 std::unique_ptr<referee::Referee> start_referee(const Arguments& arguments, std::string_view command) {
-  if (const std::string why = why_no_gpu(); !why.empty()) {
-    fail(Cause::kUnavailable, "{} needs a GPU, and there is no GPU here: {}", command, why);
-  }
+  require_gpu(command);
   return referee::start_referee({.gpu = arguments.device, .warn = note});
 }
 
@@ -124,11 +134,12 @@ std::string winner_count_text(const db::Database& database) {
   return (replayed == winners.size() ? "" : measured + " and ") + counted(replayed, "replayed winner");
 }
 
-std::vector<db::Winner> selected_winners(const db::Database& database, const sources::Workload& workload,
+std::vector<db::Winner> selected_winners(const db::Database* database, const sources::Workload& workload,
                                          const Arguments& arguments) {
+  if (database == nullptr) return {};
   std::set<std::string> problems;
   for (const sources::Entry& entry : workload.entries) problems.insert(entry.problem->text());
-  std::vector<db::Winner> winners = database.winners();
+  std::vector<db::Winner> winners = database->winners();
   const std::string gpu = arguments.gpu.empty() ? "" : stored_gpu_name(arguments.gpu, winners);
   std::erase_if(winners, [&](const db::Winner& winner) {
     return (!arguments.sources.empty() && !problems.contains(winner.key.problem)) ||
@@ -156,6 +167,34 @@ search::Table read_tables(const std::vector<std::string>& files) {
     std::ranges::move(table.sheets, std::back_inserter(all.sheets));
   }
   return all;
+}
+
+search::StrategyOptions strategy_options(const SearchArguments& arguments) {
+  search::StrategyOptions options{.method = arguments.method, .seed = arguments.seed};
+  if (arguments.method == search::Method::kPolicy) {
+    options.policy = std::make_shared<policy::Policy>(
+        arguments.policy.empty() ? policy::default_policy() : policy::read_policy(arguments.policy));
+  } else if (!arguments.policy.empty()) {
+    fail(Cause::kBadInput, "--policy needs --strategy policy");
+  }
+  return options;
+}
+
+std::vector<int> parse_devices(std::string_view text, int present) {
+  std::vector<int> devices;
+  if (text == "all") {
+    devices.resize(present);
+    std::iota(devices.begin(), devices.end(), 0);
+    return devices;
+  }
+  for (const std::string_view word : split(text, ',')) {
+    const int device = parse_number<int>("a GPU in --devices", word);
+    if (device < 0 || device >= present)
+      fail(Cause::kBadInput, "--devices has {}; the GPUs here are 0 to {}", device, present - 1);
+    if (std::ranges::count(devices, device) > 0) fail(Cause::kBadInput, "--devices has {} twice", device);
+    devices.push_back(device);
+  }
+  return devices;
 }
 
 }  // namespace tilehound::cli

@@ -21,14 +21,12 @@ Exit exit_status(const sources::Workload& workload, Exit status);
 // Of a command that this error stops, wholly or for one problem.
 Exit exit_status(const Error& error);
 
-// For a workload that has no problem to work on: says so, and prints an empty result.
-Exit nothing_to_do(const sources::Workload& workload, const Arguments& arguments);
-
 // Only those of --family, each a folder or a name. Without it, the built-in families and the adopted ones.
 FamilySet load_families(const Arguments& arguments);
 
 // Why there is no GPU; empty if there is one.
 std::string why_no_gpu();
+void require_gpu(std::string_view work);
 
 // On --device. Throws Cause::kUnavailable, naming `command`, if there is no GPU.
 std::unique_ptr<referee::Referee> start_referee(const Arguments& arguments, std::string_view command);
@@ -42,8 +40,8 @@ std::unique_ptr<db::Database> open_existing(const Arguments& arguments);
 // "5 winners", "2 replayed winners"
 std::string winner_count_text(const db::Database& database);
 
-// The winners that SOURCE, --mode, --gap and --gpu leave.
-std::vector<db::Winner> selected_winners(const db::Database& database, const sources::Workload& workload,
+// The winners that SOURCE, --mode, --gap and --gpu leave. None without a database.
+std::vector<db::Winner> selected_winners(const db::Database* database, const sources::Workload& workload,
                                          const Arguments& arguments);
 
 // The workload's problems that none of `winners` is for.
@@ -52,5 +50,11 @@ std::vector<sources::Entry> without_winner(const sources::Workload& workload,
 
 // All their sheets. What is skipped gets a warning.
 search::Table read_tables(const std::vector<std::string>& files);
+
+// Reads the policy, if the strategy needs one.
+search::StrategyOptions strategy_options(const SearchArguments& arguments);
+
+// The GPUs that --devices names, of `present`. Throws Cause::kBadInput.
+std::vector<int> parse_devices(std::string_view text, int present);
 
 }  // namespace tilehound::cli

@@ -11,7 +11,6 @@ namespace {
 
 using search::Report;
 using search::Status;
-constexpr auto kRight = Listing::Column::kRight;
 
 constexpr size_t kLossesNamed = 10;
 
@@ -98,14 +97,12 @@ Row entry_row(const sources::Entry& entry) {
 }
 
 Row target_row(const Objective& objective, const std::string& gpu) {
-  Value gap;
-  if (objective.mode == Mode::kServer) gap = int64_t{objective.gap_us};
-  Value sms;
-  if (objective.constraints.sms > 0) sms = int64_t{objective.constraints.sms};
+  const bool has_gap = objective.mode == Mode::kServer;
+  const int64_t sms = objective.constraints.sms;
   return {{"mode", std::string(to_string(objective.mode))},
-          {"gap_us", gap},
+          {"gap_us", has_gap ? Value(int64_t{objective.gap_us}) : Value()},
           {"gpu", gpu},
-          {"sms", sms},
+          {"sms", sms > 0 ? Value(sms) : Value()},
           {"batch_invariant", int64_t{objective.constraints.batch_invariant}},
           {"objective", to_string(objective)}};
 }
@@ -137,23 +134,10 @@ std::string choice_name(search::Choice choice) {
 }
 
 std::string status_name(Status status) {
-  switch (status) {
-    case Status::kMeasured:
-      return "measured";
-    case Status::kStored:
-      return "stored";
-    case Status::kReplayed:
-      return "replayed";
-    case Status::kPredicted:
-      return "predicted";
-    case Status::kVerified:
-      return "verified";
-    case Status::kFailed:
-      return "failed";
-    case Status::kNotReached:
-      break;
-  }
-  return "not_reached";
+  constexpr std::array kNames = {"measured", "stored", "replayed",   "predicted",
+                                 "verified", "failed", "not_reached"};
+  static_assert(kNames.size() == static_cast<size_t>(Status::kNotReached) + 1);
+  return kNames.at(static_cast<size_t>(status));
 }
 
 void collect_baseline_names(const Comparison& comparison, std::vector<std::string>& names) {
@@ -169,9 +153,7 @@ Row comparison_row(const Comparison& comparison, const std::vector<std::string>&
     row.emplace_back(name + "_us", known(baseline == comparison.baselines.end() ? 0 : baseline->us));
   }
   row.emplace_back("speedup", known(speedup(comparison)));
-  Value noise;
-  if (comparison.us > 0) noise = comparison.noise;
-  row.emplace_back("noise", noise);
+  row.emplace_back("noise", comparison.us > 0 ? Value(comparison.noise) : Value());
   return row;
 }
 

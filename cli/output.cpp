@@ -67,11 +67,9 @@ void write_csv(const Parts& parts, const Write& write) {
   });
   if (keys.empty()) return;
 
-  std::vector<std::string> cells(keys.size());
-  std::ranges::transform(keys, cells.begin(), csv_text);
-  write(join(cells, ",") + "\n");
+  write(join(keys, ",", csv_text) + "\n");
   for_each_in(parts, &Listing::rows, [&](const Row& row) {
-    std::ranges::fill(cells, "");
+    std::vector<std::string> cells(keys.size());
     for (const auto& [key, value] : row)
       cells.at(std::ranges::find(keys, key) - keys.begin()) = csv_cell(value);
     write(join(cells, ",") + "\n");
@@ -98,37 +96,19 @@ class TableLayout {
     if (line.size() < columns_.size()) return cell_text(line.at(0)) + "\n";
     std::string start;
     for (size_t i = 0; i + 1 < line.size(); ++i) start += aligned(line, i) + "  ";
-    if (columns_.back().align == Listing::Column::kRight)
-      return start + aligned(line, line.size() - 1) + "\n";
-    if (start.size() + longest_word_ <= kTerminalWidth || start.size() <= kIndent)
-      return wrapped(start, line.back());
-    return wrapped(start, "") + (line.back().empty() ? "" : wrapped(std::string(kIndent, ' '), line.back()));
+    if (columns_.back().align == kRight) return start + aligned(line, line.size() - 1) + "\n";
+    const std::string last = cell_text(line.back());
+    if (start.size() + longest_word_ <= kTableColumns || start.size() <= kIndent) return wrapped(start, last);
+    return wrapped(start, "") + (last.empty() ? "" : wrapped(std::string(kIndent, ' '), last));
   }
 
  private:
-  static constexpr size_t kTerminalWidth = 120;
   static constexpr size_t kIndent = 4;
 
   std::string aligned(const Line& line, size_t i) const {
     const std::string cell = cell_text(line[i]);
-    return columns_[i].align == Listing::Column::kRight ? formatted("{:>{}}", cell, widths_[i])
-                                                        : formatted("{:<{}}", cell, widths_[i]);
-  }
-
-  // Breaks only at spaces, so that a config or a path can be copied whole.
-  static std::string wrapped(std::string line, const std::string& cell) {
-    const size_t indent = line.size();
-    const auto ended = [&] { return line.substr(0, line.find_last_not_of(' ') + 1) + "\n"; };
-    const std::string words = cell_text(cell);
-    std::string text;
-    for (const std::string_view word : split(words, ' ')) {
-      if (line.size() > indent && line.size() + word.size() > kTerminalWidth) {
-        text += ended();
-        line.assign(indent, ' ');
-      }
-      line.append(word) += ' ';
-    }
-    return text + ended();
+    return columns_[i].align == kRight ? formatted("{:>{}}", cell, widths_[i])
+                                       : formatted("{:<{}}", cell, widths_[i]);
   }
 
   const std::vector<Listing::Column>& columns_;
@@ -145,8 +125,7 @@ void write_table(const std::vector<Listing::Column>& columns, const Parts& parts
   });
   if (empty) return;
 
-  Line titles(columns.size());
-  std::ranges::transform(columns, titles.begin(), &Listing::Column::title);
+  const Line titles = mapped(columns, &Listing::Column::title);
   layout.make_room(titles);
   write(layout.text(titles));
   for_each_in(parts, &Listing::lines, [&](const Line& line) { write(layout.text(line)); });
@@ -207,6 +186,20 @@ void print(const Listing& listing, Format format) {
   const std::string summary = (below_table ? "\n" : "") + printable(join(listing.summary, "\n")) + "\n";
   std::fputs(summary.c_str(), format == Format::kTable ? stdout : stderr);
   std::fflush(stdout);
+}
+
+std::string wrapped(std::string line, std::string_view words, size_t columns) {
+  const size_t indent = line.size();
+  const auto ended = [&] { return line.substr(0, line.find_last_not_of(' ') + 1) + "\n"; };
+  std::string text;
+  for (const std::string_view word : split(words, ' ')) {
+    if (line.size() > indent && line.size() + word.size() > columns) {
+      text += ended();
+      line.assign(indent, ' ');
+    }
+    line.append(word) += ' ';
+  }
+  return text + ended();
 }
 
 std::string microseconds_text(double us) {

@@ -14,6 +14,10 @@
 namespace tilehound::cli {
 
 enum class Format { kTable, kJson, kCsv };
+enum Align { kLeft, kRight };
+
+constexpr size_t kTerminalColumns = 80;
+constexpr size_t kTableColumns = 120;
 
 // std::monostate is JSON's null, and an empty cell in CSV.
 using Value = std::variant<std::monostate, int64_t, double, std::string>;
@@ -32,7 +36,7 @@ void append(Row& row, const Row& more);
 struct Listing {
   struct Column {
     std::string title;
-    enum Align { kLeft, kRight } align = kLeft;
+    Align align = kLeft;
   };
 
   std::vector<Column> columns;
@@ -51,6 +55,10 @@ std::string render(const Listing& listing, Format format);
 void print(const Listing& listing, Format format);
 // Holds one part at a time.
 void print(const std::vector<Listing::Column>& columns, const Parts& parts, Format format);
+
+// `line`, then the words in a column to its right. It breaks only at spaces, so that a config or a path can
+// be copied whole.
+std::string wrapped(std::string line, std::string_view words, size_t columns = kTableColumns);
 
 // Three or more significant digits; "-" for zero.
 std::string microseconds_text(double us);

@@ -10,7 +10,7 @@ namespace tilehound::cli {
 
 Exit shapes_command(const Arguments& arguments) {
   const sources::Workload workload = read_workload(arguments);
-  Listing listing{.columns = {{"problem"}, {"calls", Listing::Column::kRight}}};
+  Listing listing{.columns = {{"problem"}, {"calls", kRight}}};
   for (const sources::Entry& entry : workload.entries) {
     listing.lines.push_back({entry.problem->label(), std::to_string(entry.calls)});
     listing.rows.push_back(entry_row(entry));
@@ -26,14 +26,11 @@ Exit shapes_command(const Arguments& arguments) {
   return exit_status(workload, Exit::kDone);
 }
 
-Exit plan_command(const Arguments& arguments) {
+Exit plan_command(const Arguments& arguments, const sources::Workload& workload) {
   const FamilySet families = load_families(arguments);
   const search::StrategyOptions strategy = strategy_options(arguments.search);
   const Target target{device_to_predict_for(arguments), arguments.objective_or_default()};
-  const sources::Workload workload = read_workload(arguments);
-  if (workload.entries.empty()) return nothing_to_do(workload, arguments);
 
-  constexpr auto kRight = Listing::Column::kRight;
   Listing listing{.columns = {{"rank", kRight}, {"us", kRight}, {"config"}},
                   .summary = {formatted("Times are predicted for {}, mode {}.", target.device.name,
                                         objective_text(target.objective))}};
@@ -46,7 +43,7 @@ Exit plan_command(const Arguments& arguments) {
         throw Error(Cause::kBadInput, kUnconstrainable);
     } catch (const Error& error) {
       note(formatted("{}: {}", entry.problem->label(), error.what()));
-      if (status != Exit::kBadInput) status = exit_status(error);
+      status = std::max(status, exit_status(error));
       continue;
     }
     const double limit = limit_us(*entry.problem, target.device);
@@ -67,7 +64,7 @@ Exit plan_command(const Arguments& arguments) {
     }
   }
   print(listing.rows.empty() ? Listing{} : listing, arguments.format);
-  return exit_status(workload, status);
+  return status;
 }
 
 }  // namespace tilehound::cli

@@ -1,10 +1,10 @@
-#include "report_charts.hpp"
-
+// The report's charts.
 #include <algorithm>
 #include <cmath>
 
 #include "base/format.hpp"
 #include "listings.hpp"
+#include "report_page.hpp"
 
 namespace tilehound::cli {
 namespace {

@@ -8,7 +8,6 @@
 #include "db/database.hpp"
 #include "listings.hpp"
 #include "report_assets.hpp"
-#include "report_charts.hpp"
 
 namespace tilehound::cli {
 namespace {
@@ -28,9 +27,7 @@ std::string unmeasured(const PageContent& content) {
 
 // "GEMM and attention"
 std::string operations_title(const PageContent& content) {
-  std::vector<std::string> titles;
-  for (const Operation* operation : operations_of(content.reports)) titles.emplace_back(operation->title);
-  return join(titles, " and ");
+  return join(operations_of(content.reports), " and ", &Operation::title);
 }
 
 std::string card(const std::string& figure, const std::string& meaning) {
@@ -114,8 +111,7 @@ std::string number_cell(double value, const std::string& text, bool known = true
 std::string sortable_table(const std::vector<Listing::Column>& columns, const std::string& rows) {
   std::string heads;
   for (const auto& [title, align] : columns) {
-    heads += formatted("<th{}><button>{}</button></th>",
-                       align == Listing::Column::kRight ? R"( class="number")" : "", title);
+    heads += formatted("<th{}><button>{}</button></th>", align == kRight ? R"( class="number")" : "", title);
   }
   return formatted(
       "<div class=\"scroll\"><table><thead><tr>{}</tr></thead><tbody>\n{}</tbody></table></div>\n", heads,
@@ -144,19 +140,18 @@ std::string status_cell(const search::Report& report) {
 }
 
 std::string problem_table(const PageContent& content) {
-  constexpr auto kNumber = Listing::Column::kRight;
   const std::string kind = unmeasured(content);
   const bool measured = kind.empty();
   std::vector<Listing::Column> columns{
-      {"problem"}, {"calls", kNumber}, {measured ? "tilehound µs" : kind + " µs", kNumber}};
+      {"problem"}, {"calls", kRight}, {measured ? "tilehound µs" : kind + " µs", kRight}};
   if (measured) {
-    columns.insert(columns.end(), {{"baseline µs", kNumber},
+    columns.insert(columns.end(), {{"baseline µs", kRight},
                                    {"baseline"},
-                                   {"speedup", kNumber},
-                                   {"noise", kNumber},
-                                   {"saved µs", kNumber}});
+                                   {"speedup", kRight},
+                                   {"noise", kRight},
+                                   {"saved µs", kRight}});
   }
-  columns.insert(columns.end(), {{measured ? "of limit" : kind + " of limit", kNumber}, {"kernel"}});
+  columns.insert(columns.end(), {{measured ? "of limit" : kind + " of limit", kRight}, {"kernel"}});
 
   std::string rows;
   for (const search::Report& report : content.reports) {
@@ -179,7 +174,7 @@ std::string unsupported_table(const std::vector<sources::Unsupported>& problems)
             number_cell(static_cast<double>(calls), std::to_string(calls)) + text_cell(reason) + "</tr>\n";
   }
   return "<h2>Problems that tilehound cannot run</h2>" +
-         sortable_table({{"problem"}, {"calls", Listing::Column::kRight}, {"reason"}}, rows);
+         sortable_table({{"problem"}, {"calls", kRight}, {"reason"}}, rows);
 }
 
 std::string_view mode_meaning(Mode mode) {

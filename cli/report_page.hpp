@@ -5,10 +5,18 @@
 #include <string>
 #include <vector>
 
-#include "gpu_time.hpp"
 #include "search/report.hpp"
 
 namespace tilehound::cli {
+
+// How much of a profiled program's GPU time goes to GEMMs.
+struct GpuTime {
+  double all_us = 0;   // Kernels, copies and fills, added up.
+  double gemm_us = 0;  // The kernels that are named as GEMMs are.
+};
+
+// Nothing unless `source` is a file with a PyTorch profiler trace that has GPU events.
+std::optional<GpuTime> read_gpu_time(const std::string& source);
 
 struct PageContent {
   std::vector<search::Report> reports;
@@ -20,5 +28,18 @@ struct PageContent {
 };
 
 std::string report_page(const PageContent& content);
+
+// Safe between tags, and in a quoted attribute.
+std::string escape_html(std::string_view text);
+
+// Measured, or else predicted, or else 0.
+double own_us(const search::Report& report);
+
+// The charts are inline SVG, which the page's style sheet colours by class.
+// A bar for each problem that has a baseline; of many, the heaviest. Empty if none has.
+std::string speedup_figure(const std::vector<search::Report>& reports);
+
+// Empty if no problem has a time.
+std::string roofline_figure(const std::vector<search::Report>& reports, const gpu::Device& device);
 
 }  // namespace tilehound::cli

@@ -10,6 +10,7 @@
 #include "base/error.hpp"
 #include "base/files.hpp"
 #include "base/library.hpp"
+#include "base/subprocess.hpp"
 #include "commands.hpp"
 #include "console.hpp"
 #include "dropin/settings.hpp"
@@ -80,11 +81,9 @@ Exit run_command(const Arguments& arguments) {
   if (arguments.objective)
     setenv(dropin::kModeVariable, std::string(to_string(arguments.objective->mode)).c_str(), 1);
 
-  std::vector<std::string> words = arguments.program;
-  std::vector<char*> argv(words.size() + 1);
-  std::ranges::transform(words, argv.begin(), [](std::string& word) { return word.data(); });
+  const std::vector<std::string>& words = arguments.program;
   std::signal(SIGXFSZ, SIG_DFL);  // main() ignores it, and the program would inherit that.
-  execvp(argv.front(), argv.data());
+  execvp(words.front().c_str(), argv_of(words).data());
   const int error = errno;
   note(formatted("cannot run \"{}\": {}", words.front(), std::generic_category().message(error)));
   return error == ENOENT ? Exit::kNoSuchProgram : Exit::kCannotStart;

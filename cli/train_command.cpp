@@ -50,10 +50,8 @@ policy::Policy policy_to_resume(const std::filesystem::path& path, bool fresh) {
 
 }  // namespace
 
-Exit train_command(const Arguments& arguments) {
+Exit train_command(const Arguments& arguments, const sources::Workload& workload) {
   const SearchArguments& search = arguments.search;
-  const sources::Workload workload = read_workload(arguments);
-  if (!arguments.sources.empty() && workload.entries.empty()) return nothing_to_do(workload, arguments);
   const std::filesystem::path path = search.policy.empty() ? policy::default_path() : search.policy;
   policy::Policy policy = policy_to_resume(path, search.fresh);
   const search::Table validation =
@@ -63,7 +61,6 @@ Exit train_command(const Arguments& arguments) {
     fail(Cause::kBadInput, "{} has times of none of the cost model's choices", search.validation.string());
   }
 
-  constexpr auto kRight = Listing::Column::kRight;
   Listing listing{
       .columns = {{"steps", kRight}, {"measurements", kRight}, {"time", kRight}, {"first guess", kRight}}};
   const int64_t steps_before = policy.steps;
@@ -102,7 +99,7 @@ Exit train_command(const Arguments& arguments) {
   listing.summary.push_back(learnt ? formatted("The policy is in {}.", path.string())
                                    : "Nothing was learnt.");
   print(listing, arguments.format);
-  return exit_status(workload, learnt && !interrupted() ? Exit::kDone : Exit::kFailed);
+  return learnt && !interrupted() ? Exit::kDone : Exit::kFailed;
 }
 
 }  // namespace tilehound::cli

@@ -3,17 +3,12 @@
 #include "base/format.hpp"
 
 #include <fmt/format.h>
+#include <algorithm>
 
 namespace tilehound {
 
 std::string vformatted(fmt::string_view pattern, fmt::format_args arguments) {
   return fmt::vformat(pattern, arguments);
-}
-
-std::string join(const std::vector<std::string>& pieces, std::string_view separator) {
-  std::string text;
-  for (size_t i = 0; i < pieces.size(); ++i) text.append(i == 0 ? "" : separator).append(pieces[i]);
-  return text;
 }
 
 std::vector<std::string_view> split(std::string_view text, char separator) {
@@ -24,6 +19,18 @@ std::vector<std::string_view> split(std::string_view text, char separator) {
   }
   pieces.push_back(text);
   return pieces;
+}
+
+std::string lowercase(std::string_view text) {
+  std::string result(text);
+  for (char& c : result) {
+    if (c >= 'A' && c <= 'Z') c += 'a' - 'A';
+  }
+  return result;
+}
+
+bool is_one_of(std::string_view word, std::initializer_list<std::string_view> choices) {
+  return std::ranges::find(choices, word) != choices.end();
 }
 
 }  // namespace tilehound

@@ -78,11 +78,8 @@ bool receive_some(int socket, std::string& inbox) {
 
 // The death signal fires when the thread that forked ends, not its process. So each child gets a thread that
 // does nothing but outlive it. `started` gets the child's id, or minus the error number.
-void keep_child(std::vector<std::string> command, int channel, std::promise<pid_t> started) {
-  std::vector<char*> argv;
-  argv.reserve(command.size() + 1);
-  for (std::string& word : command) argv.push_back(word.data());
-  argv.push_back(nullptr);
+void keep_child(const std::vector<std::string>& command, int channel, std::promise<pid_t> started) {
+  const std::vector<char*> argv = argv_of(command);
 
   const pid_t parent = getpid();
   const pid_t child = fork();
@@ -169,6 +166,13 @@ size_t Subprocess::resident_bytes() const {
   size_t resident_pages = 0;
   std::ifstream(formatted("/proc/{}/statm", pid_)) >> mapped_pages >> resident_pages;
   return resident_pages * getpagesize();
+}
+
+std::vector<char*> argv_of(const std::vector<std::string>& words) {
+  std::vector<char*> argv =
+      mapped(words, [](const std::string& word) { return const_cast<char*>(word.c_str()); });
+  argv.push_back(nullptr);
+  return argv;
 }
 
 std::optional<std::string> receive_from_parent() {

@@ -44,6 +44,9 @@ class Subprocess {
   std::string ending_;  // How the child ended.
 };
 
+// For exec, which changes none of the words. It points into them, and ends with a null.
+std::vector<char*> argv_of(const std::vector<std::string>& words);
+
 // The child's side. Nothing once the parent has closed the channel.
 std::optional<std::string> receive_from_parent();
 void send_to_parent(std::string_view message);

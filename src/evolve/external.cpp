@@ -14,6 +14,7 @@
 
 #include "base/error.hpp"
 #include "base/files.hpp"
+#include "base/subprocess.hpp"
 
 namespace tilehound::evolve {
 namespace {
@@ -62,10 +63,8 @@ std::filesystem::path ScratchFolder::write(std::string_view name, std::string_vi
   return path_ / name;
 }
 
-std::string output_of(std::vector<std::string> words, std::string_view input, int worst_status) {
+std::string output_of(const std::vector<std::string>& words, std::string_view input, int worst_status) {
   const std::string program = find_program(words.at(0));
-  std::vector<char*> argv(words.size() + 1);
-  std::ranges::transform(words, argv.begin(), [](std::string& word) { return word.data(); });
 
   const ScratchFolder scratch;
   const std::filesystem::path in = scratch.write("in", input);
@@ -76,7 +75,7 @@ std::string output_of(std::vector<std::string> words, std::string_view input, in
   posix_spawn_file_actions_addopen(&actions, STDOUT_FILENO, out.c_str(), O_WRONLY | O_CREAT, 0600);
   posix_spawn_file_actions_adddup2(&actions, STDOUT_FILENO, STDERR_FILENO);
   pid_t child = -1;
-  const int error = posix_spawn(&child, program.c_str(), &actions, nullptr, argv.data(), environ);
+  const int error = posix_spawn(&child, program.c_str(), &actions, nullptr, argv_of(words).data(), environ);
   posix_spawn_file_actions_destroy(&actions);
   if (error != 0)
     fail(Cause::kUnavailable, "cannot start {}: {}", program, std::generic_category().message(error));

@@ -27,6 +27,7 @@ class ScratchFolder {
 // Returns what it printed, on both streams. The program is on the PATH or in a CUDA toolkit. Throws
 // Cause::kUnavailable if it is missing, ends with a status above `worst_status`, or takes more than two
 // minutes.
-std::string output_of(std::vector<std::string> words, std::string_view input = "", int worst_status = 0);
+std::string output_of(const std::vector<std::string>& words, std::string_view input = "",
+                      int worst_status = 0);
 
 }  // namespace tilehound::evolve

@@ -69,16 +69,11 @@ const std::vector<Model>& models() {
   return table;
 }
 
-bool same_letters(std::string_view a, std::string_view b) {
-  return std::equal(a.begin(), a.end(), b.begin(), b.end(),
-                    [](unsigned char x, unsigned char y) { return std::tolower(x) == std::tolower(y); });
-}
-
 }  // namespace
 
 const Device* find_named_device(std::string_view name) {
   for (const Model& model : models()) {
-    if (same_letters(name, model.short_name) || same_letters(name, model.device.name)) return &model.device;
+    if (is_one_of(lowercase(name), {model.short_name, lowercase(model.device.name)})) return &model.device;
   }
   return nullptr;
 }
@@ -89,9 +84,7 @@ Device named_device(std::string_view name) {
 }
 
 std::vector<std::string> device_names() {
-  std::vector<std::string> names;
-  for (const Model& model : models()) names.emplace_back(model.short_name);
-  return names;
+  return mapped(models(), [](const Model& model) { return std::string(model.short_name); });
 }
 
 // wgmma and setmaxnreg exist only in Hopper's own instruction set, "90a".

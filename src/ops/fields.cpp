@@ -50,16 +50,6 @@ std::vector<std::pair<std::string_view, std::string_view>> parse_assignments(std
   return assignments;
 }
 
-std::string lower_case(std::string_view text) {
-  std::string result(text);
-  for (char& c : result) c = static_cast<char>(std::tolower(static_cast<unsigned char>(c)));
-  return result;
-}
-
-bool is_one_of(std::string_view text, std::initializer_list<std::string_view> choices) {
-  return std::ranges::find(choices, text) != choices.end();
-}
-
 FieldValues::FieldValues(std::string_view operation, std::span<const Field> fields, std::string_view text) {
   const auto names = [&](bool only_required) {
     std::vector<std::string> found;

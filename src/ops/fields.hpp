@@ -35,9 +35,6 @@ Integer parse_number(std::string_view name, std::string_view text) {
   return value;
 }
 
-std::string lower_case(std::string_view text);
-bool is_one_of(std::string_view text, std::initializer_list<std::string_view> choices);
-
 // A part of a problem's description. Its name is the same in text, in a table's header and in JSON.
 struct Field {
   enum Kind { kSize, kType, kWord, kFlag };

@@ -12,7 +12,7 @@ std::string_view to_string(Dtype type) {
 }
 
 Dtype parse_dtype(std::string_view text) {
-  std::string name = lower_case(text);
+  std::string name = lowercase(text);
   if (name.starts_with("torch.")) name.erase(0, name.find('.') + 1);
   if (is_one_of(name, {"f16", "fp16", "half", "float16"})) return Dtype::kF16;
   if (is_one_of(name, {"bf16", "bfloat16"})) return Dtype::kBf16;

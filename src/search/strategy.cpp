@@ -215,8 +215,7 @@ std::string_view to_string(Method method) { return kMethodNames.at(static_cast<s
 Method parse_method(std::string_view text) {
   const auto* const found = std::ranges::find(kMethodNames, text);
   if (found == kMethodNames.end()) {
-    fail(Cause::kBadInput, "the strategy is \"{}\"; expected one of {}", text,
-         join({kMethodNames.begin(), kMethodNames.end()}, ", "));
+    fail(Cause::kBadInput, "the strategy is \"{}\"; expected one of {}", text, join(kMethodNames, ", "));
   }
   return static_cast<Method>(found - kMethodNames.begin());
 }

@@ -45,23 +45,11 @@ std::optional<double> whole_value(std::string_view text) {
 
 }  // namespace
 
-bool is_one_of(std::string_view word, std::initializer_list<std::string_view> choices) {
-  return std::ranges::find(choices, word) != choices.end();
-}
-
 std::string_view trimmed(std::string_view text) {
   constexpr std::string_view kBlank = " \t\r\n\f\x1a";  // DOS programs end a file with 0x1a.
   const size_t first = text.find_first_not_of(kBlank);
   return first == kNowhere ? std::string_view()
                            : text.substr(first, text.find_last_not_of(kBlank) + 1 - first);
-}
-
-std::string lowercase(std::string_view text) {
-  std::string result(text);
-  for (char& c : result) {
-    if (c >= 'A' && c <= 'Z') c += 'a' - 'A';
-  }
-  return result;
 }
 
 std::string squeezed(std::string_view text) {

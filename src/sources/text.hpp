@@ -2,11 +2,11 @@
 #pragma once
 
 #include <cstdint>
-#include <initializer_list>
 #include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
+#include "base/format.hpp"
 
 namespace tilehound::sources {
 
@@ -15,10 +15,8 @@ constexpr size_t kNowhere = std::string_view::npos;
 inline bool is_digit(char c) { return c >= '0' && c <= '9'; }
 inline bool starts_with_digit(std::string_view text) { return !text.empty() && is_digit(text.front()); }
 inline bool contains(std::string_view text, std::string_view part) { return text.find(part) != kNowhere; }
-bool is_one_of(std::string_view word, std::initializer_list<std::string_view> choices);
 
 std::string_view trimmed(std::string_view text);
-std::string lowercase(std::string_view text);
 // Letters in lower case and digits alone: "Batch count" and "batch_count" are both "batchcount".
 std::string squeezed(std::string_view text);
 // Squeezed, and without a remark in brackets, as in "M (tokens)".

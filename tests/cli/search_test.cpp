@@ -3,9 +3,9 @@
 
 #include "base/files.hpp"
 #include "db/samples.hpp"
+#include "inputs.hpp"
 #include "program.hpp"
 #include "search/table.hpp"
-#include "search_arguments.hpp"
 #include "support/environment.hpp"
 #include "support/errors.hpp"
 

@@ -43,7 +43,7 @@ std::string_view layout_name(const GemmKind& kind) {
 }
 
 void set_layout(GemmKind& kind, std::string_view name) {
-  const std::string layout = lower_case(name);
+  const std::string layout = lowercase(name);
   if (!is_one_of(layout, {"tn", "nn", "nt", "tt"})) {
     fail(Cause::kBadInput, "the layout is \"{}\"; expected tn, nn, nt or tt", name);
   }
@@ -58,13 +58,13 @@ std::string_view to_string(Scaling scaling) {
 
 Scaling parse_scaling(std::string_view text) {
   for (const Scaling scaling : {Scaling::kNone, Scaling::kTensor, Scaling::kRow, Scaling::kBlock}) {
-    if (lower_case(text) == to_string(scaling)) return scaling;
+    if (lowercase(text) == to_string(scaling)) return scaling;
   }
   fail(Cause::kBadInput, "the scales are \"{}\"; expected tensor, row or block", text);
 }
 
 bool parse_fast_sums(std::string_view accumulate) {
-  const std::string name = lower_case(accumulate);
+  const std::string name = lowercase(accumulate);
   if (!is_one_of(name, {"accurate", "fast"}))
     fail(Cause::kBadInput, "the accumulation is \"{}\"; expected accurate or fast", accumulate);
   return name == "fast";
