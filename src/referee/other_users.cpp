@@ -1,5 +1,4 @@
-#include "referee/other_users.hpp"
-
+// Asks NVML who else uses the GPU.
 #include <algorithm>
 #include <array>
 #include <cstdint>
@@ -8,6 +7,7 @@
 
 #include "base/error.hpp"
 #include "gpu/driver.hpp"
+#include "referee/supervisor.hpp"
 
 namespace tilehound::referee {
 namespace {
@@ -21,37 +21,28 @@ struct NvmlProcess {
 };
 constexpr int kNvmlSuccess = 0;
 
-struct CensusApi {
-  TILEHOUND_DECLARE_ENTRY(cuDeviceGetPCIBusId)
-  TILEHOUND_DECLARE_ENTRY(cuDevicePrimaryCtxGetState)
+struct Nvml {
   int (*nvmlInit_v2)() = nullptr;
   int (*nvmlDeviceGetHandleByPciBusId_v2)(const char* bus, void** device) = nullptr;
   int (*nvmlDeviceGetComputeRunningProcesses_v3)(void* device, unsigned* count, NvmlProcess* list) = nullptr;
 };
 
-std::optional<CensusApi> load_census_api() {
-  try {
-    CensusApi table;
-    {
-      const SharedLibrary library({"libcuda.so.1"}, "");
-      TILEHOUND_LOAD_ENTRY(cuDeviceGetPCIBusId)
-      TILEHOUND_LOAD_ENTRY(cuDevicePrimaryCtxGetState)
-    }
-    const SharedLibrary library({"libnvidia-ml.so.1"}, "");
-    TILEHOUND_LOAD_ENTRY(nvmlInit_v2)
-    TILEHOUND_LOAD_ENTRY(nvmlDeviceGetHandleByPciBusId_v2)
-    TILEHOUND_LOAD_ENTRY(nvmlDeviceGetComputeRunningProcesses_v3)
-    if (table.nvmlInit_v2() == kNvmlSuccess) return table;
-  } catch (const Error& error) {
-    if (error.cause() != Cause::kUnavailable) throw;
-  }
+std::optional<Nvml> load_nvml() try {
+  const SharedLibrary library({"libnvidia-ml.so.1"}, "");
+  Nvml table;
+  TILEHOUND_LOAD_ENTRY(nvmlInit_v2)
+  TILEHOUND_LOAD_ENTRY(nvmlDeviceGetHandleByPciBusId_v2)
+  TILEHOUND_LOAD_ENTRY(nvmlDeviceGetComputeRunningProcesses_v3)
+  return table.nvmlInit_v2() == kNvmlSuccess ? std::optional(table) : std::nullopt;
+} catch (const Error& error) {
+  if (error.cause() != Cause::kUnavailable) throw;
   return std::nullopt;
 }
 
 }  // namespace
 
 int count_other_users(int ordinal) {
-  static const std::optional<CensusApi> api = load_census_api();
+  static const std::optional<Nvml> api = load_nvml();
   if (!api) return 0;
 
   CUdevice device = 0;
@@ -63,8 +54,8 @@ int count_other_users(int ordinal) {
   auto count = static_cast<unsigned>(processes.size());
   const bool known =
       gpu::driver().cuDeviceGet(&device, ordinal) == CUDA_SUCCESS &&
-      api->cuDeviceGetPCIBusId(bus.data(), bus.size(), device) == CUDA_SUCCESS &&
-      api->cuDevicePrimaryCtxGetState(device, &flags, &has_context) == CUDA_SUCCESS &&
+      gpu::driver().cuDeviceGetPCIBusId(bus.data(), bus.size(), device) == CUDA_SUCCESS &&
+      gpu::driver().cuDevicePrimaryCtxGetState(device, &flags, &has_context) == CUDA_SUCCESS &&
       api->nvmlDeviceGetHandleByPciBusId_v2(bus.data(), &handle) == kNvmlSuccess &&
       api->nvmlDeviceGetComputeRunningProcesses_v3(handle, &count, processes.data()) == kNvmlSuccess;
   const int ours = has_context != 0 ? 2 : 1;

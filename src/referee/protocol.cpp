@@ -1,114 +1,50 @@
 #include "referee/protocol.hpp"
 
-#include <cstring>
-#include <type_traits>
+#include <nlohmann/json.hpp>
 
-namespace tilehound::referee {
+namespace tilehound {
+
+void to_json(nlohmann::json& json, const Objective& objective) { json = to_string(objective); }
+void from_json(const nlohmann::json& json, Objective& objective) {
+  objective = parse_objective(json.get<std::string>());
+}
+
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Versions, driver, compiler, vendor)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Verdict, outcome, us, reason)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Baseline, name, us, recipe)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Comparison, us, noise, baselines)
+
+namespace jit {
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Cubin, image, hash, config)
+}  // namespace jit
+
+namespace referee {
+
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Request, task, gpu, problem, objective, kernels)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Reply, status, cause, error, versions, verdicts, comparison)
+
 namespace {
 
-// Each struct's fields, listed once for both directions. T may be const.
-template <class Archive, class T>
-void transfer_fields(Archive& archive, T& value) {
-  using Plain = std::remove_const_t<T>;
-  if constexpr (std::is_same_v<Plain, Request>) {
-    archive(value.task, value.gpu, value.problem, value.objective, value.kernels);
-  } else if constexpr (std::is_same_v<Plain, Reply>) {
-    archive(value.status, value.cause, value.error, value.versions, value.verdicts, value.comparison);
-  } else if constexpr (std::is_same_v<Plain, jit::Cubin>) {
-    archive(value.image, value.hash, value.config);
-  } else if constexpr (std::is_same_v<Plain, Versions>) {
-    archive(value.driver, value.compiler, value.vendor);
-  } else if constexpr (std::is_same_v<Plain, Verdict>) {
-    archive(value.outcome, value.us, value.reason);
-  } else if constexpr (std::is_same_v<Plain, Comparison>) {
-    archive(value.us, value.noise, value.baselines);
-  } else {
-    static_assert(std::is_same_v<Plain, Baseline>);
-    archive(value.name, value.us, value.recipe);
-  }
-}
-
-// Plain values travel as their bytes. A string or a vector is its size, and then its elements.
-struct MessageWriter {
-  std::string message;
-
-  template <class... Fields>
-  void operator()(const Fields&... fields) {
-    (write(fields), ...);
-  }
-
-  template <class T>
-  void write(const T& value) {
-    if constexpr (std::is_trivially_copyable_v<T>) {
-      message.append(reinterpret_cast<const char*>(&value), sizeof value);
-    } else if constexpr (std::is_same_v<T, std::string>) {
-      write(value.size());
-      message += value;
-    } else if constexpr (requires { value.size(); }) {
-      write(value.size());
-      for (const auto& element : value) write(element);
-    } else {
-      transfer_fields(*this, value);
-    }
-  }
-};
-
-struct MessageReader {
-  std::string_view rest;
-
-  template <class... Fields>
-  void operator()(Fields&... fields) {
-    (read(fields), ...);
-  }
-
-  template <class T>
-  void read(T& value) {
-    if constexpr (std::is_trivially_copyable_v<T>) {
-      std::memcpy(&value, take(sizeof value).data(), sizeof value);
-    } else if constexpr (std::is_same_v<T, std::string>) {
-      value = take(read_size());
-    } else if constexpr (requires { value.size(); }) {
-      for (size_t left = read_size(); left > 0; --left) read(value.emplace_back());
-    } else {
-      transfer_fields(*this, value);
-    }
-  }
-
-  size_t read_size() {
-    size_t size = 0;
-    read(size);
-    return size;
-  }
-
-  std::string_view take(size_t bytes) {
-    if (bytes > rest.size()) fail(Cause::kInternal, "a message of the referee's worker ends early");
-    const std::string_view taken = rest.substr(0, bytes);
-    rest.remove_prefix(bytes);
-    return taken;
-  }
-};
-
-template <class Message>
-std::string encode_message(const Message& message) {
-  MessageWriter writer;
-  writer(message);
-  return std::move(writer.message);
+// Unlike JSON's text, MessagePack carries strings of any bytes.
+std::string packed(const nlohmann::json& message) {
+  std::string bytes;
+  nlohmann::json::to_msgpack(message, bytes);
+  return bytes;
 }
 
 template <class Message>
-Message decode_message(std::string_view bytes) {
-  Message message;
-  MessageReader reader{bytes};
-  reader(message);
-  if (!reader.rest.empty()) fail(Cause::kInternal, "a message of the referee's worker is too long");
-  return message;
+Message unpacked(std::string_view bytes) try {
+  return nlohmann::json::from_msgpack(bytes).get<Message>();
+} catch (const nlohmann::json::exception& error) {
+  fail(Cause::kInternal, "a message of the referee's worker is damaged: {}", error.what());
 }
 
 }  // namespace
 
-std::string encode(const Request& request) { return encode_message(request); }
-std::string encode(const Reply& reply) { return encode_message(reply); }
-Request decode_request(std::string_view message) { return decode_message<Request>(message); }
-Reply decode_reply(std::string_view message) { return decode_message<Reply>(message); }
+std::string encode(const Request& request) { return packed(request); }
+std::string encode(const Reply& reply) { return packed(reply); }
+Request decode_request(std::string_view message) { return unpacked<Request>(message); }
+Reply decode_reply(std::string_view message) { return unpacked<Reply>(message); }
 
-}  // namespace tilehound::referee
+}  // namespace referee
+}  // namespace tilehound

@@ -78,10 +78,8 @@ void Session::choose_baselines() {
   for (const BaselineChoices& baseline : trial_->baselines()) {
     size_t best = 0;
     if (baseline.choices.size() > 1) {
-      std::vector<TimedCall> contenders;
-      for (const VendorCall& choice : baseline.choices) contenders.push_back(choice.call);
-      const std::vector<RaceTime> times =
-          race(*stopwatch(contenders, calls), final_heats(target_.objective.mode), /*floor_us=*/0);
+      const std::vector<RaceTime> times = race(*stopwatch(mapped(baseline.choices, &VendorCall::call), calls),
+                                               final_heats(target_.objective.mode), /*floor_us=*/0);
       best = std::ranges::min_element(times, {}, &RaceTime::us) - times.begin();
     }
     baselines_.push_back({baseline.name, baseline.choices[best]});

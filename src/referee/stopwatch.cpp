@@ -145,13 +145,13 @@ class GraphStopwatch final : public Stopwatch {
 // Mode::kServer: the host's clock from a call to its completion, after the GPU has idled.
 class HostStopwatch final : public Stopwatch {
  public:
-  HostStopwatch(Track& track, int gap_us, bool warm, std::vector<TimedCall> contenders)
+  HostStopwatch(Track& track, const Objective& objective, std::vector<TimedCall> contenders)
       : track_(track),
         dealer_(track.random),
-        gaps_(gap_us - gap_us / 2, int64_t{gap_us} + gap_us / 2),
+        gaps_(objective.gap_us - objective.gap_us / 2, int64_t{objective.gap_us} + objective.gap_us / 2),
         calls_(std::move(contenders)),
         samples_(calls_.size()),
-        warm_(warm) {
+        warm_(objective.warm) {
     // A first call pays for things that a server pays for only once.
     HostStopwatch::rehearse();
   }
@@ -201,9 +201,8 @@ class HostStopwatch final : public Stopwatch {
 
 std::unique_ptr<Stopwatch> make_stopwatch(Track& track, const Objective& objective,
                                           std::vector<TimedCall> contenders, int calls) {
-  if (objective.mode == Mode::kServer) {
-    return std::make_unique<HostStopwatch>(track, objective.gap_us, objective.warm, std::move(contenders));
-  }
+  if (objective.mode == Mode::kServer)
+    return std::make_unique<HostStopwatch>(track, objective, std::move(contenders));
   return std::make_unique<GraphStopwatch>(track, objective, contenders, calls);
 }
 

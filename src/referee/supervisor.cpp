@@ -4,7 +4,6 @@
 #include <numeric>
 #include <set>
 
-#include "referee/other_users.hpp"
 #include "referee/protocol.hpp"
 
 namespace tilehound::referee {
@@ -81,10 +80,9 @@ class Supervisor final : public Referee {
     if (kernels.empty()) return {};
     const Reply together = run(task, problem, objective, kernels);
     if (together.status == Reply::Status::kDone || kernels.size() == 1) return together.verdicts;
-    std::vector<Verdict> verdicts;
-    for (const jit::CubinPtr& kernel : kernels)
-      verdicts.push_back(run(task, problem, objective, {kernel}).verdicts.at(0));
-    return verdicts;
+    return mapped(kernels, [&](const jit::CubinPtr& kernel) {
+      return run(task, problem, objective, {kernel}).verdicts.at(0);
+    });
   }
 
   // If the kernels bring the worker down, the reply has Status::kFailed, and one verdict that says how.

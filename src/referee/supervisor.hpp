@@ -23,6 +23,10 @@ struct Surroundings {
   std::function<int()> count_other_users;  // Called only while one worker is running.
 };
 
+// How many processes compute on this GPU besides this one and its one running worker; 0 if NVML cannot tell.
+// In a container NVML's process ids are not ours, so processes are counted and not identified.
+int count_other_users(int ordinal);
+
 std::unique_ptr<Referee> make_supervisor(Options options, Surroundings surroundings);
 
 }  // namespace tilehound::referee

@@ -167,6 +167,11 @@ TEST(Protocol, MessagesArriveAsTheyWereSent) {
   EXPECT_EQ(to_string(request.objective), "server:gap_us=7");
   EXPECT_EQ(request.kernels.at(0).image, image);
 
+  const Objective demanding{Mode::kServer, 7, {100, true}, true, {0.1, 0.2, 0.3}, {16, kNoLimit, 0.5}};
+  EXPECT_TRUE(decode_request(encode(Request{.objective = demanding})).objective == demanding);
+  EXPECT_EQ(decode_request(encode(Request{.kernels = {{image, "h", "hopper"}}})).kernels.at(0).config,
+            "hopper");
+
   const Reply reply =
       decode_reply(encode(Reply{.verdicts = {{Outcome::kWrong, 0, "why"}, {Outcome::kTimed, 0.1}},
                                 .comparison = {2.5, 0.01, {{"cublas", 3.25, "ab"}}}}));
@@ -180,9 +185,9 @@ TEST(Protocol, MessagesArriveAsTheyWereSent) {
 TEST(Protocol, AMessageOfTheWrongLengthIsRefused) {
   const std::string message = encode(Reply{.error = "error", .verdicts = {{Outcome::kWrong, 0, "why"}}});
   for (size_t size = 0; size < message.size(); ++size) {
-    EXPECT_TRUE(fails_with(Cause::kInternal, "ends early", [&] { decode_reply(message.substr(0, size)); }));
+    EXPECT_TRUE(fails_with(Cause::kInternal, "damaged", [&] { decode_reply(message.substr(0, size)); }));
   }
-  EXPECT_TRUE(fails_with(Cause::kInternal, "too long", [&] { decode_reply(message + "x"); }));
+  EXPECT_TRUE(fails_with(Cause::kInternal, "damaged", [&] { decode_reply(message + "x"); }));
 }
 
 }  // namespace
