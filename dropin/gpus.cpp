@@ -20,16 +20,14 @@ bool is_capturing(CUstream stream) {
 
 // The ordinal of the GPU whose primary context is the current one, if there is such a GPU.
 std::optional<int> current_gpu() {
-  CUcontext current = nullptr;
   CUdevice device = 0;
   unsigned flags = 0;
   int active = 0;
-  gpu::check(gpu::driver().cuCtxGetCurrent(&current), "asking for the current context");
   gpu::check(gpu::driver().cuCtxGetDevice(&device), "asking for the current GPU");
   gpu::check(gpu::driver().cuDevicePrimaryCtxGetState(device, &flags, &active), "asking for the GPU's state");
   int ordinal = 0;
   while (gpu::device_handle(ordinal) != device) ++ordinal;
-  if (active == 0 || gpu::Context(ordinal).get() != current) return std::nullopt;
+  if (active == 0 || gpu::Context(ordinal).get() != gpu::context_of(nullptr)) return std::nullopt;
   return ordinal;
 }
 
@@ -38,19 +36,10 @@ Fate fate_of(const runtime::Choice& choice) {
   if (choice.source == runtime::Source::kRange) return Fate::kRange;
   if (choice.source == runtime::Source::kCublasLt) return Fate::kLtAlgorithm;
   if (choice.source != runtime::Source::kNone) return Fate::kConstrained;
-  switch (choice.miss) {
-    case runtime::Miss::kUntuned:
-      return Fate::kUntuned;
-    case runtime::Miss::kOutOfRange:
-      return Fate::kOutOfRange;
-    case runtime::Miss::kOperands:
-      return Fate::kOperands;
-    case runtime::Miss::kScratch:
-      return Fate::kWorkspace;
-    case runtime::Miss::kNone:
-    case runtime::Miss::kSlower:
-      break;
-  }
+  if (choice.miss == runtime::Miss::kUntuned) return Fate::kUntuned;
+  if (choice.miss == runtime::Miss::kOutOfRange) return Fate::kOutOfRange;
+  if (choice.miss == runtime::Miss::kOperands) return Fate::kOperands;
+  if (choice.miss == runtime::Miss::kScratch) return Fate::kWorkspace;
   return Fate::kCublasFaster;
 }
 
@@ -62,8 +51,8 @@ int tighter(int sms, int other_sms) {
 }  // namespace
 
 Fate Gpus::serve(const Request& request) {
-  ContextId context;
-  if (gpu::driver().cuCtxGetId(nullptr, &context.value) != CUDA_SUCCESS) return Fate::kContext;
+  ContextId context = 0;
+  if (gpu::driver().cuCtxGetId(nullptr, &context) != CUDA_SUCCESS) return Fate::kContext;
   const EngineKey key{context, tighter(options_.constraints.sms, request.sm_target)};
   const Opened* known = engines_.find(key);
   const auto [engine, refusal] = known != nullptr ? *known : open(key, request.stream);
@@ -114,7 +103,7 @@ Gpus::Opened Gpus::open(EngineKey key, CUstream stream) {
 // Null if there is no room for it.
 void* Gpus::own_workspace(ContextId context, CUstream stream) {
   const std::lock_guard lock(allocating_);
-  const std::tuple key(context.value, stream, std::this_thread::get_id());
+  const std::tuple key(context, stream, std::this_thread::get_id());
   if (const auto place = workspaces_.find(key); place != workspaces_.end()) return place->second;
   if (workspaces_.size() == kMaxOwnWorkspaces) return nullptr;
   const gpu::RelaxedCapture relaxed;

@@ -22,19 +22,15 @@ class Gpus {
 
  private:
   // Unlike a context's address, it is not used again after cudaDeviceReset.
-  struct ContextId {
-    unsigned long long value = 0;
-
-    bool operator==(const ContextId&) const = default;
-  };
+  using ContextId = unsigned long long;
 
   // Each SM limit has its own winners.
   struct EngineKey {
-    ContextId context;
+    ContextId context = 0;
     int sms = 0;
 
     bool operator==(const EngineKey&) const = default;
-    size_t hash() const { return context.value * 257 + sms; }
+    size_t hash() const { return context * 257 + sms; }
   };
 
   struct Opened {
@@ -53,7 +49,7 @@ class Gpus {
   size_t opened_ = 0;
   std::mutex allocating_;
   // By thread too: two threads' kernels may alternate on one stream.
-  std::map<std::tuple<unsigned long long, CUstream, std::thread::id>, void*> workspaces_;
+  std::map<std::tuple<ContextId, CUstream, std::thread::id>, void*> workspaces_;
 };
 
 }  // namespace tilehound::dropin

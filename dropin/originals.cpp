@@ -13,13 +13,6 @@ namespace {
 // Beyond this many places in a program's code, each call looks its library up again.
 constexpr size_t kMaxCallers = 4096;
 
-struct Caller {
-  const void* address;
-
-  bool operator==(const Caller&) const = default;
-  size_t hash() const { return reinterpret_cast<uintptr_t>(address) * 0x9E3779B97F4A7C15 >> 32; }
-};
-
 // Null for an address in no file, and for one in the program itself.
 void* open_library_at(const void* address) {
   Dl_info info{};
@@ -70,11 +63,12 @@ struct Original {
 template <class Table>
 Table remembered(const void* caller, const char* landmark, Table (*load)(Original library)) {
   // Never destroyed, because other libraries call cuBLAS while the process exits.
-  static auto& tables = *new AppendOnlyMap<Caller, Table>(kMaxCallers);
-  if (const Table* known = tables.find({caller})) return *known;
+  static auto& tables = *new AppendOnlyMap<uint64_t, Table>(kMaxCallers);
+  const auto key = reinterpret_cast<uintptr_t>(caller);
+  if (const Table* known = tables.find(key)) return *known;
   const Original library{open_original(caller, landmark)};
   const Table table = load(library);
-  if (library.handle != nullptr) tables.insert({caller}, table);
+  if (library.handle != nullptr) tables.insert(key, table);
   return table;
 }
 

@@ -4,6 +4,7 @@
 #include <cublasLt.h>
 
 #include "base/library.hpp"
+#include "vendor/gemm_entries.hpp"
 
 // clang-format off
 #define TILEHOUND_ORIGINAL_BLAS(X) \
@@ -18,18 +19,8 @@
 namespace tilehound::dropin {
 
 // In both tables, a function is null if the library lacks it, or is not loaded.
-struct Blas {
+struct Blas : vendor::GemmEntries {
   TILEHOUND_ORIGINAL_BLAS(TILEHOUND_DECLARE_ENTRY)
-  // The header overloads these two, so their types have to be spelt out.
-  cublasStatus_t (*cublasGemmEx)(cublasHandle_t, cublasOperation_t, cublasOperation_t, int, int, int,
-                                 const void*, const void*, cudaDataType, int, const void*, cudaDataType, int,
-                                 const void*, void*, cudaDataType, int, cublasComputeType_t,
-                                 cublasGemmAlgo_t) = nullptr;
-  cublasStatus_t (*cublasGemmStridedBatchedEx)(cublasHandle_t, cublasOperation_t, cublasOperation_t, int, int,
-                                               int, const void*, const void*, cudaDataType, int, long long,
-                                               const void*, cudaDataType, int, long long, const void*, void*,
-                                               cudaDataType, int, long long, int, cublasComputeType_t,
-                                               cublasGemmAlgo_t) = nullptr;
 };
 
 struct Lt {

@@ -8,7 +8,6 @@
 
 #include "base/error.hpp"
 #include "dropin/settings.hpp"
-#include "runtime/catalog.hpp"
 
 namespace tilehound::dropin {
 namespace {
@@ -34,10 +33,6 @@ bool write_at(int file, std::string_view text, off_t offset) {
 
 }  // namespace
 
-Recorder::~Recorder() {
-  if (file_ >= 0) close(file_);
-}
-
 void Recorder::count(const gemm::Shape& shape) {
   const std::lock_guard lock(mutex_);
   if (failed_) return;
@@ -47,14 +42,15 @@ void Recorder::count(const gemm::Shape& shape) {
   if (is_new) {
     row = append_row(shape);
   } else {
-    require(write_at(file_, std::to_string(++row.calls), row.count_offset));
+    require(write_at(file_->get(), std::to_string(++row.calls), row.count_offset));
   }
 }
 
 Recorder::Row Recorder::append_row(const gemm::Shape& shape) {
-  if (file_ < 0) file_ = open(path_.c_str(), O_WRONLY | O_CREAT | O_CLOEXEC, 0666);
-  require(file_ >= 0 && set_lock(file_, F_WRLCK));
-  const off_t end = lseek(file_, 0, SEEK_END);
+  if (!file_) file_.emplace(path_, O_WRONLY | O_CREAT);
+  const int file = file_->get();
+  require(file >= 0 && set_lock(file, F_WRLCK));
+  const off_t end = lseek(file, 0, SEEK_END);
   require(end >= 0);
 
   const GemmKind& kind = shape.kind;
@@ -63,10 +59,10 @@ Recorder::Row Recorder::append_row(const gemm::Shape& shape) {
       formatted("{}{},{},{},{},{},{},{},{},", end == 0 ? kRecordHeader : "", shape.m, shape.n, shape.k,
                 shape.batch, gemm::to_string(kind.in), gemm::to_string(kind.out), gemm::layout_name(kind),
                 epilogue.empty() ? "none" : epilogue);
-  const bool written = write_at(file_, formatted("{}{:<{}}\n", cells, 1, kCountWidth), end);
+  const bool written = write_at(file, formatted("{}{:<{}}\n", cells, 1, kCountWidth), end);
   // Half a row would spoil the next one.
-  if (!written) require(ftruncate(file_, end) == 0);
-  require(written && set_lock(file_, F_UNLCK));
+  if (!written) require(ftruncate(file, end) == 0);
+  require(written && set_lock(file, F_UNLCK));
   return {.count_offset = end + static_cast<off_t>(cells.size()), .calls = 1};
 }
 
@@ -74,7 +70,7 @@ void Recorder::require(bool success) {
   if (success) return;
   const std::string reason = std::generic_category().message(errno);
   failed_ = true;
-  if (file_ >= 0) close(std::exchange(file_, -1));  // This releases the lock too.
+  file_.reset();  // This releases the lock too.
   fail(Cause::kStorage, "cannot write to {}: {}; recording stops here", path_, reason);
 }
 

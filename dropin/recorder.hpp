@@ -8,6 +8,8 @@
 #include <string>
 #include <tuple>
 
+#include <optional>
+#include "base/files.hpp"
 #include "ops/gemm/shape.hpp"
 
 namespace tilehound::dropin {
@@ -17,9 +19,6 @@ namespace tilehound::dropin {
 class Recorder {
  public:
   explicit Recorder(std::string path) : path_(std::move(path)) {}
-  Recorder(const Recorder&) = delete;
-  Recorder& operator=(const Recorder&) = delete;
-  ~Recorder();
 
   // Throws Cause::kStorage at the first failure, and does nothing from then on.
   void count(const gemm::Shape& shape);
@@ -35,7 +34,7 @@ class Recorder {
 
   std::string path_;
   std::mutex mutex_;
-  int file_ = -1;
+  std::optional<OpenFile> file_;
   bool failed_ = false;
   std::map<std::tuple<int64_t, int64_t, int64_t, int64_t, uint64_t>, Row> rows_;
 };

@@ -7,10 +7,12 @@
 #include <deque>
 #include <memory>
 #include <mutex>
+#include "base/hash.hpp"
 
 namespace tilehound {
 
-// Key has operator== and hash(). Entries never change, move or go away, which is what makes reading safe.
+// Key is a whole number, or has operator== and hash(). Entries never change, move or go away, which is what
+// makes reading safe.
 template <class Key, class Value>
 class AppendOnlyMap {
  public:
@@ -50,8 +52,15 @@ class AppendOnlyMap {
     const Entry* entry;  // Null if the slot is free.
   };
 
+  static size_t hash(const Key& key) {
+    if constexpr (std::is_integral_v<Key>)
+      return hash_of(key);
+    else
+      return key.hash();
+  }
+
   Place probe(const Key& key) const {
-    for (size_t slot = key.hash() & mask_;; slot = (slot + 1) & mask_) {
+    for (size_t slot = hash(key) & mask_;; slot = (slot + 1) & mask_) {
       const Entry* entry = std::atomic_ref(slots_[slot]).load(std::memory_order_acquire);
       if (entry == nullptr || entry->key == key) return {slot, entry};
     }

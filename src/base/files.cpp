@@ -22,20 +22,6 @@ namespace fs = std::filesystem;
   fail(Cause::kStorage, "cannot {} {}: {}", verb, path.string(), std::generic_category().message(code));
 }
 
-class OpenFile {
- public:
-  OpenFile(const fs::path& path, int flags) : descriptor_(open(path.c_str(), flags | O_CLOEXEC, 0666)) {}
-  OpenFile(const OpenFile&) = delete;
-  OpenFile& operator=(const OpenFile&) = delete;
-  ~OpenFile() {
-    if (descriptor_ >= 0) close(descriptor_);
-  }
-  int get() const { return descriptor_; }
-
- private:
-  int descriptor_;
-};
-
 // False, with errno set, on failure.
 bool write_and_sync(int descriptor, std::string_view bytes) {
   while (!bytes.empty()) {
@@ -65,6 +51,13 @@ std::string home_folder() {
 }
 
 }  // namespace
+
+OpenFile::OpenFile(const fs::path& path, int flags)
+    : descriptor_(open(path.c_str(), flags | O_CLOEXEC, 0666)) {}
+
+OpenFile::~OpenFile() {
+  if (descriptor_ >= 0) close(descriptor_);
+}
 
 std::string read_file(const fs::path& path) {
   const OpenFile file(path, O_RDONLY);

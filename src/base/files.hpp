@@ -7,6 +7,19 @@
 
 namespace tilehound {
 
+// Owns a descriptor, which is -1, with errno set, if the file could not be opened.
+class OpenFile {
+ public:
+  OpenFile(const std::filesystem::path& path, int flags);
+  OpenFile(const OpenFile&) = delete;
+  OpenFile& operator=(const OpenFile&) = delete;
+  ~OpenFile();
+  int get() const { return descriptor_; }
+
+ private:
+  int descriptor_;
+};
+
 std::string read_file(const std::filesystem::path& path);
 
 // Readers see the old content or the new, never a part. Creates missing folders.

@@ -3,13 +3,11 @@
 #include <algorithm>
 #include <chrono>
 #include <cstdlib>
-#include <mutex>
 #include <set>
 #include <tuple>
 
 #include "base/error.hpp"
 #include "base/files.hpp"
-#include "db/file.hpp"
 #include "ops/family.hpp"
 #include "ops/fields.hpp"
 
@@ -156,9 +154,8 @@ void replace_winner(Connection& sql, const Winner& winner, const jit::Cubin& cub
 size_t merge_measurements(Connection& from, Connection& to, bool replayed) {
   Rows rows = from.query(
       "SELECT problem, gpu, objective, config, source_hash, driver, compiler, vendor, command, outcome, us, "
-      "reason, stored_at FROM measurements JOIN keys ON keys.id = key_id JOIN configs ON configs.id = "
-      "config_id "
-      "JOIN provenances ON provenances.id = provenance_id");
+      "reason, stored_at FROM measurements JOIN keys ON keys.id = key_id "
+      "JOIN configs ON configs.id = config_id JOIN provenances ON provenances.id = provenance_id");
   size_t added = 0;
   while (rows.next()) {
     if (is_replay(rows.text(1)) != replayed) continue;
@@ -216,45 +213,35 @@ size_t merge_winners(Connection& from, Connection& to, bool replayed) {
 
 }  // namespace
 
-struct Database::State {
-  std::filesystem::path path;
-  Access access;
-  File file;
-  std::mutex mutex;
+template <class Body>
+auto Database::read(const Body& body) const {
+  const std::lock_guard lock(mutex_);
+  const Transaction transaction(file_.connection, Transaction::Kind::kRead);
+  return body(file_.connection);
+}
 
-  template <class Body>
-  auto read(const Body& body) {
-    const std::lock_guard lock(mutex);
-    const Transaction transaction(file.connection, Transaction::Kind::kRead);
-    return body(file.connection);
-  }
-
-  template <class Body>
-  void write(const Body& body) {
-    if (access != Access::kWrite) fail(Cause::kStorage, "{} was opened only for reading", path.string());
-    const std::lock_guard lock(mutex);
-    Transaction transaction(file.connection, Transaction::Kind::kWrite);
-    body(file.connection);
-    transaction.commit();
-  }
-};
+template <class Body>
+void Database::write(const Body& body) {
+  if (access_ != Access::kWrite) fail(Cause::kStorage, "{} was opened only for reading", path_.string());
+  const std::lock_guard lock(mutex_);
+  Transaction transaction(file_.connection, Transaction::Kind::kWrite);
+  body(file_.connection);
+  transaction.commit();
+}
 
 Database::Database(const std::filesystem::path& path, Access access)
-    : state_(new State{path, access,
-                       access == Access::kWrite ? open_for_writing(path) : open_for_reading(path)}) {}
+    : path_(path),
+      access_(access),
+      file_(access == Access::kWrite ? open_for_writing(path) : open_for_reading(path)) {}
 
-Database::Database() : state_(new State{{}, Access::kWrite, {database_in_memory()}}) {}
+Database::Database() : file_{database_in_memory()} {}
 
-Database::~Database() = default;
-
-bool Database::is_pack() const { return state_->file.pack; }
-
-Database::Contents Database::contents() const { return state_->read(contents_of); }
+Database::Contents Database::contents() const { return read(contents_of); }
 
 void Database::add_measurements(const Key& key, const Provenance& provenance,
                                 const std::vector<Measurement>& batch) {
   if (batch.empty()) return;
-  state_->write([&](Connection& sql) {
+  write([&](Connection& sql) {
     require_same_kind(sql, is_replay(key.gpu));
     const int64_t key_id = intern_key(sql, key);
     const int64_t provenance_id = intern_provenance(sql, provenance);
@@ -269,7 +256,7 @@ void Database::add_measurements(const Key& key, const Provenance& provenance,
 }
 
 std::vector<Measurement> Database::measurements(const Key& key, const Versions& versions) const {
-  return state_->read([&](Connection& sql) {
+  return read([&](Connection& sql) {
     // Older files have times in whole seconds. Within one, a refusal follows the timing that led to the
     // check.
     Rows rows = sql.query(
@@ -291,12 +278,11 @@ std::vector<Measurement> Database::measurements(const Key& key, const Versions& 
 }
 
 std::vector<std::pair<Key, Versions>> Database::measured_keys() const {
-  return state_->read([](Connection& sql) {
+  return read([](Connection& sql) {
     Rows rows = sql.query(
-        "SELECT problem, gpu, objective, driver, compiler, vendor FROM measurements JOIN keys ON keys.id = "
-        "key_id "
-        "JOIN provenances ON provenances.id = provenance_id GROUP BY 1, 2, 3, 4, 5, 6 ORDER BY 1, 2, 3, "
-        "max(stored_at)");
+        "SELECT problem, gpu, objective, driver, compiler, vendor FROM measurements "
+        "JOIN keys ON keys.id = key_id JOIN provenances ON provenances.id = provenance_id "
+        "GROUP BY 1, 2, 3, 4, 5, 6 ORDER BY 1, 2, 3, max(stored_at)");
     std::vector<std::pair<Key, Versions>> found;
     while (rows.next()) {
       found.push_back(
@@ -307,14 +293,14 @@ std::vector<std::pair<Key, Versions>> Database::measured_keys() const {
 }
 
 void Database::set_winner(const Winner& winner, const jit::Cubin& cubin) {
-  state_->write([&](Connection& sql) {
+  write([&](Connection& sql) {
     require_same_kind(sql, is_replay(winner.key.gpu));
     replace_winner(sql, winner, cubin, seconds_now());
   });
 }
 
 void Database::remove_winner(const Key& key) {
-  state_->write([&](Connection& sql) {
+  write([&](Connection& sql) {
     const int64_t key_id = find_key(sql, key);
     const std::optional<Winner> winner = read_winner(sql, key_id);
     if (!winner) return;
@@ -326,14 +312,13 @@ void Database::remove_winner(const Key& key) {
 
 Database::Merged Database::merge(const Database& other) {
   Merged merged;
-  if (std::error_code error; std::filesystem::equivalent(other.state_->path, state_->path, error))
-    return merged;
-  other.state_->read([&](Connection& from) {
+  if (std::error_code error; std::filesystem::equivalent(other.path_, path_, error)) return merged;
+  other.read([&](Connection& from) {
     const Contents offered = contents_of(from);
     if (offered == Contents::kEmpty) return;
     const bool replayed = offered == Contents::kReplayed;
     read_every_cubin(from);
-    state_->write([&](Connection& to) {
+    write([&](Connection& to) {
       require_same_kind(to, replayed);
       merged = {merge_measurements(from, to, replayed), merge_winners(from, to, replayed)};
     });
@@ -342,23 +327,23 @@ Database::Merged Database::merge(const Database& other) {
 }
 
 std::optional<Winner> Database::winner(const Key& key) const {
-  return state_->read([&](Connection& sql) { return read_winner(sql, find_key(sql, key)); });
+  return read([&](Connection& sql) { return read_winner(sql, find_key(sql, key)); });
 }
 
 std::vector<Winner> Database::winners() const {
-  return state_->read([](Connection& sql) {
+  return read([](Connection& sql) {
     return read_winners(sql, sql.query("SELECT key_id FROM winners ORDER BY key_id"));
   });
 }
 
 jit::CubinPtr Database::cubin(const Winner& winner) const {
-  return state_->read([&](Connection& sql) { return read_cubin(sql, winner.cubin_hash, winner.config); });
+  return read([&](Connection& sql) { return read_cubin(sql, winner.cubin_hash, winner.config); });
 }
 
-void Database::check_cubins() const { state_->read(read_every_cubin); }
+void Database::check_cubins() const { read(read_every_cubin); }
 
 std::vector<Winner> Database::damaged_winners() const {
-  return state_->read([](Connection& sql) {
+  return read([](Connection& sql) {
     std::vector<Winner> winners = read_winners(sql, sql.query("SELECT key_id FROM winners"));
     std::erase_if(winners,
                   [&](const Winner& winner) { return sound_cubin(sql, winner.cubin_hash) != nullptr; });
@@ -367,7 +352,7 @@ std::vector<Winner> Database::damaged_winners() const {
 }
 
 Snapshot Database::snapshot(const std::string& gpu) const {
-  return state_->read([&](Connection& sql) {
+  return read([&](Connection& sql) {
     Snapshot snapshot;
     const auto load = [&](const std::string& hash, const std::string& config) {
       jit::CubinPtr& cubin = snapshot.cubins[hash];
@@ -395,7 +380,7 @@ Snapshot Database::snapshot(const std::string& gpu) const {
 
 void Database::export_pack(const std::filesystem::path& path, const std::vector<Winner>& winners,
                            const std::vector<GeneralKernel>& general) const {
-  if (std::error_code error; std::filesystem::equivalent(path, state_->path, error)) {
+  if (std::error_code error; std::filesystem::equivalent(path, path_, error)) {
     fail(Cause::kBadInput, "{} is the database being exported; name another file for the pack",
          path.string());
   }

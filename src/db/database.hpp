@@ -9,6 +9,8 @@
 #include <string_view>
 #include <vector>
 
+#include <mutex>
+#include "db/file.hpp"
 #include "jit/program.hpp"
 #include "ops/result.hpp"
 
@@ -69,9 +71,8 @@ class Database {
 
   Database(const std::filesystem::path& path, Access access);
   Database();  // In memory, and empty.
-  ~Database();
 
-  bool is_pack() const;
+  bool is_pack() const { return file_.pack; }
 
   // A database holds measured rows or replayed ones, and refuses to store the other kind. One in which
   // release 0.1 put both counts as measured.
@@ -115,8 +116,16 @@ class Database {
                    const std::vector<GeneralKernel>& general) const;
 
  private:
-  struct State;
-  std::unique_ptr<State> state_;
+  // In a transaction, and under the mutex.
+  template <class Body>
+  auto read(const Body& body) const;
+  template <class Body>
+  void write(const Body& body);
+
+  std::filesystem::path path_;
+  Access access_ = Access::kWrite;
+  mutable File file_;
+  mutable std::mutex mutex_;
 };
 
 // TILEHOUND_DB, if it is set.

@@ -5,18 +5,10 @@
 #include "base/error.hpp"
 
 namespace tilehound::gpu {
-namespace {
-
-struct DestroyGraph {
-  void operator()(CUgraph graph) const { driver().cuGraphDestroy(graph); }
-};
-using RecordedGraph = std::unique_ptr<CUgraph_st, DestroyGraph>;
-
-}  // namespace
-
 // Releasing fails only in a context that a fault has already ruined, where nothing is left to do.
 void Release::operator()(CUstream stream) const { driver().cuStreamDestroy(stream); }
 void Release::operator()(CUevent event) const { driver().cuEventDestroy(event); }
+void Release::operator()(CUgraph graph) const { driver().cuGraphDestroy(graph); }
 void Release::operator()(CUgraphExec graph) const { driver().cuGraphExecDestroy(graph); }
 void Release::operator()(std::byte* device_memory) const { driver().cuMemFree(address(device_memory)); }
 void Release::operator()(CUmodule module) const {
@@ -88,6 +80,7 @@ CUfunction function(const Module& module, const char* name) {
 }
 
 Graph capture(CUstream stream, const std::function<void()>& enqueue) {
+  using RecordedGraph = std::unique_ptr<CUgraph_st, Release>;
   check(driver().cuStreamBeginCapture(stream, CU_STREAM_CAPTURE_MODE_THREAD_LOCAL), "starting a capture");
   CUgraph raw = nullptr;
   try {

@@ -14,6 +14,7 @@ struct Release {
   void operator()(CUstream stream) const;
   void operator()(CUevent event) const;
   void operator()(CUmodule module) const;
+  void operator()(CUgraph graph) const;
   void operator()(CUgraphExec graph) const;
   void operator()(std::byte* device_memory) const;
 };

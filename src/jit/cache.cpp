@@ -1,5 +1,4 @@
-#include "jit/cache.hpp"
-
+// Compiler outcomes on disk.
 #include <fcntl.h>
 #include <sys/stat.h>
 #include <unistd.h>
@@ -14,6 +13,7 @@
 #include "base/files.hpp"
 #include "base/hash.hpp"
 #include "jit/compiler.hpp"
+#include "jit/nvrtc.hpp"
 
 namespace tilehound::jit {
 namespace {
@@ -54,15 +54,8 @@ void evict_least_recently_used(const std::filesystem::path& folder) {
   }
 }
 
-struct CacheWarning {
-  std::mutex mutex;
-  std::string text;
-};
-
-CacheWarning& latest_warning() {
-  static CacheWarning warning;
-  return warning;
-}
+std::mutex warning_mutex;
+std::string latest_warning;
 
 }  // namespace
 
@@ -84,14 +77,14 @@ void write_cached(const std::string& key, const Compiled& compiled) try {
   write_file_atomically(entry_path(key), content_hash(key + body) + body);
   evict_least_recently_used(entry_path(key).parent_path());
 } catch (const Error& error) {
-  const std::lock_guard lock(latest_warning().mutex);
-  latest_warning().text = formatted(
+  const std::lock_guard lock(warning_mutex);
+  latest_warning = formatted(
       "compiled kernels are not being kept ({}); set XDG_CACHE_HOME to a writable folder", error.what());
 }
 
 std::string cache_warning() {
-  const std::lock_guard lock(latest_warning().mutex);
-  return latest_warning().text;
+  const std::lock_guard lock(warning_mutex);
+  return latest_warning;
 }
 
 CubinPtr compile(const Program& program) {

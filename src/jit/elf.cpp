@@ -78,8 +78,7 @@ class Elf {
 struct Attribute {
   static constexpr uint32_t kSectionType = SHT_LOPROC;
   static constexpr uint8_t kSizedFormat = 4;
-  static constexpr uint8_t kRegisterCount =
-      0x2f;  // A function's symbol index and its count, as 32-bit words.
+  static constexpr uint8_t kRegisterCount = 0x2f;  // A function's symbol index and count, as 32-bit words.
 
   uint8_t format;
   uint8_t name;

@@ -47,10 +47,6 @@ const Nvrtc& nvrtc() {
   return table;
 }
 
-struct DestroyProgram {
-  void operator()(nvrtcProgram program) const { nvrtc().nvrtcDestroyProgram(&program); }
-};
-
 std::string program_log(nvrtcProgram program) {
   size_t size = 0;
   if (nvrtc().nvrtcGetProgramLogSize(program, &size) != NVRTC_SUCCESS) return "";
@@ -98,20 +94,15 @@ std::string job_key(const Job& job) {
 }
 
 Compiled run_nvrtc(const Job& job, std::string* ptx) {
-  std::vector<const char*> names;
-  std::vector<const char*> texts;
-  std::vector<const char*> options;
-  for (const auto& [name, text] : job.headers->files) {
-    names.push_back(name.c_str());
-    texts.push_back(text.c_str());
-  }
-  options.reserve(job.options.size());
-  for (const std::string& option : job.options) options.push_back(option.c_str());
+  const auto names = mapped(job.headers->files, [](const auto& file) { return file.first.c_str(); });
+  const auto texts = mapped(job.headers->files, [](const auto& file) { return file.second.c_str(); });
+  const auto options = mapped(job.options, [](const std::string& option) { return option.c_str(); });
 
   nvrtcProgram program = nullptr;
   nvrtcResult result = nvrtc().nvrtcCreateProgram(&program, job.source.c_str(), "kernel.cu",
                                                   static_cast<int>(names.size()), texts.data(), names.data());
-  const std::unique_ptr<std::remove_pointer_t<nvrtcProgram>, DestroyProgram> owner(program);
+  const std::unique_ptr<nvrtcProgram, decltype(Nvrtc::nvrtcDestroyProgram)> owner(
+      &program, nvrtc().nvrtcDestroyProgram);
   if (result == NVRTC_SUCCESS) {
     result = nvrtc().nvrtcCompileProgram(program, static_cast<int>(options.size()), options.data());
   }

@@ -1,9 +1,10 @@
-// One run of NVRTC, with no cache. Internal to this layer.
+// One run of NVRTC, and the cache of its outcomes. Internal to this layer.
 #pragma once
 
 #include <string>
 #include <vector>
 
+#include <optional>
 #include "jit/program.hpp"
 
 namespace tilehound::jit {
@@ -37,5 +38,12 @@ CubinPtr cubin_of(Compiled compiled);
 
 std::string encode(const Compiled& compiled);
 Compiled decode_compiled(std::string_view bytes);
+
+// The cache on disk has a file for each outcome, under its job's key. Nothing if the entry is missing,
+// unreadable or damaged.
+std::optional<Compiled> read_cached(const std::string& key);
+
+// Makes room by removing the entries that were used least recently. A failure only sets cache_warning().
+void write_cached(const std::string& key, const Compiled& compiled);
 
 }  // namespace tilehound::jit

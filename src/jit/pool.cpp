@@ -14,7 +14,7 @@
 #include "base/error.hpp"
 #include "base/sandbox.hpp"
 #include "base/subprocess.hpp"
-#include "jit/cache.hpp"
+#include "jit/nvrtc.hpp"
 
 namespace tilehound::jit {
 namespace {
@@ -46,20 +46,12 @@ Job decode_job(std::string_view bytes) {
           std::vector<std::string>(options.begin(), options.end())};
 }
 
-template <class Result, class Produce>
-void fulfil(std::promise<Result>& promise, const Produce& produce) {
-  try {
-    promise.set_value(produce());
-  } catch (...) {
-    promise.set_exception(std::current_exception());
-  }
-}
-
+// The future has what `produce` returns or throws.
 template <class Produce>
-std::shared_future<CubinPtr> at_once(const Produce& produce) {
-  std::promise<CubinPtr> promise;
-  fulfil(promise, produce);
-  return promise.get_future().share();
+std::shared_future<CubinPtr> at_once(Produce produce) {
+  std::packaged_task<CubinPtr()> task(std::move(produce));
+  task();
+  return task.get_future();
 }
 
 }  // namespace
@@ -113,7 +105,7 @@ class CompileWorker {
 };
 
 struct CompilePool::State {
-  using Task = std::function<void(CompileWorker&)>;
+  using Task = std::packaged_task<void(CompileWorker&)>;
 
   // Empty once the pool is closing and the queue has run out.
   Task next_task() {
@@ -121,7 +113,7 @@ struct CompilePool::State {
     ++idle;
     changed.wait(lock, [&] { return closing || !queue.empty(); });
     --idle;
-    if (queue.empty()) return nullptr;
+    if (queue.empty()) return {};
     Task task = std::move(queue.front());
     queue.pop_front();
     return task;
@@ -130,18 +122,18 @@ struct CompilePool::State {
   // The life of one thread.
   void serve() {
     CompileWorker worker(limits, closing);
-    while (const Task task = next_task()) task(worker);
+    for (Task task = next_task(); task.valid(); task = next_task()) task(worker);
   }
 
   // The caller holds the mutex.
   template <class Work>
   auto enqueue(Work work) {
-    const auto promise = std::make_shared<std::promise<std::invoke_result_t<Work, CompileWorker&>>>();
+    std::packaged_task<std::invoke_result_t<Work, CompileWorker&>(CompileWorker&)> task(std::move(work));
+    const auto future = task.get_future().share();
     if (queue.size() >= idle && threads.size() < jobs) threads.emplace_back([this] { serve(); });
-    queue.emplace_back(
-        [promise, work](CompileWorker& worker) { fulfil(*promise, [&] { return work(worker); }); });
+    queue.emplace_back(std::move(task));
     changed.notify_one();
-    return promise->get_future().share();
+    return future;
   }
 
   size_t jobs = 1;
@@ -155,10 +147,8 @@ struct CompilePool::State {
   std::atomic<bool> closing = false;
 };
 
-CompilePool::CompilePool(int jobs, CompileLimits limits) : state_(std::make_unique<State>()) {
-  state_->jobs = std::max(jobs, 1);
-  state_->limits = limits;
-}
+CompilePool::CompilePool(int jobs, CompileLimits limits)
+    : state_(new State{static_cast<size_t>(std::max(jobs, 1)), limits}) {}
 
 CompilePool::~CompilePool() {
   {

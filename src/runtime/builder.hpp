@@ -15,8 +15,6 @@
 
 namespace tilehound::runtime {
 
-class Builder;
-
 // One program, compiled at most once. Reading it takes no lock.
 class Build {
  public:

@@ -83,8 +83,8 @@ Choice Router::choose_untuned(const Call& call, const Demands& demands) {
 }
 
 Router::Route Router::attempt(const Call& call, const Demands& demands, int number) {
-  const Key key{
-      hash_of(call.route_key(), number, demands.scratch, demands.largest_cluster, call.batch_invariant)};
+  const uint64_t key =
+      hash_of(call.route_key(), number, demands.scratch, demands.largest_cluster, call.batch_invariant);
   if (const Route* known = routes_.find(key)) return *known;
   const Route made = make_route(call, demands, number);
   routes_.insert(key, made);

@@ -53,14 +53,6 @@ class Router {
                 int largest_cluster = gpu::kLargestCluster);
 
  private:
-  // Calls with equal keys share a route. A route never changes, so each attempt has a key of its own.
-  struct Key {
-    uint64_t value;
-
-    bool operator==(const Key&) const = default;
-    size_t hash() const { return value; }
-  };
-
   // For calls that get no winner: the build once it has a binary, and until then the stand-in.
   struct Route {
     const Build* build = nullptr;
@@ -76,7 +68,8 @@ class Router {
   Builder* builder_;
   const gpu::Device& device_;
   Mode mode_;
-  AppendOnlyMap<Key, Route> routes_;
+  // Calls with equal keys share a route. A route never changes, so each attempt has a key of its own.
+  AppendOnlyMap<uint64_t, Route> routes_;
 };
 
 }  // namespace tilehound::runtime

@@ -7,7 +7,7 @@
 
 #include "base/files.hpp"
 #include "base/subprocess.hpp"
-#include "jit/cache.hpp"
+#include "jit/nvrtc.hpp"
 #include "programs.hpp"
 #include "support/child.hpp"
 #include "support/errors.hpp"
