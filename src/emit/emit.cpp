@@ -3,19 +3,18 @@
 #include <algorithm>
 #include <cctype>
 
+#include <set>
 #include "base/error.hpp"
+#include "base/format.hpp"
 #include "base/hash.hpp"
 #include "ops/guide.hpp"
+#include "ops/operation.hpp"
 #include "referee/race.hpp"
 
 namespace tilehound::emit {
 namespace {
 
 using Values = std::map<std::string, std::string, std::less<>>;
-
-std::string operation_name(const Problem& problem) {
-  return std::get<std::string>(problem.fields().at(0).second);
-}
 
 std::string filled_in(std::string_view pattern, const Values& values) {
   std::string text;
@@ -47,14 +46,12 @@ Values values_of(const Request& request, const jit::Program& program) {
   const auto& [problem, target, config, cubin, tuned_us] = request;
   const Mode mode = target.objective.mode == Mode::kOffline ? Mode::kOffline : Mode::kMixed;
   const bool comparable = tuned_us > 0 && mode == target.objective.mode;
-  std::vector<std::string> clusters;
-  for (const int count : target.device.clusters) clusters.push_back(std::to_string(count));
   Values values{{"name", name_of(problem)},
                 {"label", problem.label()},
                 {"config", to_string(config)},
                 {"gpu", target.device.name},
                 {"architecture", program.architecture.substr(program.architecture.find('_') + 1)},
-                {"clusters", join(clusters, ", ")},
+                {"clusters", join(target.device.clusters, ", ")},
                 {"sm_limit", std::to_string(target.objective.constraints.sms)},
                 {"program", program.source + using_directives(program, *config.family)},
                 {"finish", jit::read_registers(cubin, "tilehound_finish") ? "tilehound_finish" : "nullptr"},
@@ -66,11 +63,26 @@ Values values_of(const Request& request, const jit::Program& program) {
   return values;
 }
 
+void append_expanded(std::string_view text, const jit::Headers& headers, std::set<std::string>& seen,
+                     std::string& listing) {
+  if (text.ends_with('\n')) text.remove_suffix(1);
+  for (const std::string_view line : split(text, '\n')) {
+    const auto header = headers.files.find(jit::quoted_include(line));
+    if (header == headers.files.end()) {
+      if (line != "#pragma once") listing.append(line).append("\n");
+    } else if (seen.insert(header->first).second) {
+      listing += formatted("// ==== {}\n", header->first);
+      append_expanded(header->second, headers, seen, listing);
+      listing += formatted("// ==== end of {}\n", header->first);
+    }
+  }
+}
+
 }  // namespace
 
 std::string name_of(const Problem& problem) {
   constexpr size_t kLongest = 64;
-  const std::string operation = operation_name(problem);
+  const std::string operation(problem.operation().name);
   const std::string label = problem.label();
   std::string name = label.starts_with(operation) ? label : operation + " " + label;
   // Where more than blanks is lost, two problems could come to share a name.
@@ -87,7 +99,7 @@ std::string name_of(const Problem& problem) {
 }
 
 Files standalone_files(const Request& request) {
-  const std::string operation = operation_name(request.problem);
+  const std::string_view operation = request.problem.operation().name;
   const jit::Program program = request.problem.program(request.target.device, request.config);
   const Values values = values_of(request, program);
 
@@ -108,6 +120,13 @@ Files standalone_files(const Request& request) {
     files.insert(headers->files.begin(), headers->files.end());
   }
   return files;
+}
+
+std::string source_listing(const jit::Program& program) {
+  std::string listing;
+  std::set<std::string> seen;
+  append_expanded(program.source, *program.headers, seen, listing);
+  return listing;
 }
 
 }  // namespace tilehound::emit

@@ -1,4 +1,4 @@
-// A kernel as a folder of source files that nvcc builds with nothing else.
+// A kernel as one listing, or as a folder of source files that nvcc builds with nothing else.
 //
 // The kernel's headers and the operation's launcher are the very files that tilehound itself uses. What is
 // written around them comes from standalone/templates/, where @name@ stands for a value.
@@ -7,6 +7,7 @@
 #include <map>
 #include <string>
 
+#include "jit/program.hpp"
 #include "ops/problem.hpp"
 
 namespace tilehound::emit {
@@ -30,5 +31,8 @@ Files standalone_files(const Request& request);
 
 // standalone/, and the launchers' sources by their paths under src/. Embedded at build time.
 const Files& embedded_sources();
+
+// One translation unit: the program, with each header in the place where it is first included.
+std::string source_listing(const jit::Program& program);
 
 }  // namespace tilehound::emit

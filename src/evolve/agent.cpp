@@ -85,7 +85,7 @@ class Agent {
   }
 
   void tell(const std::string& text) {
-    messages_.push_back({{"role", "user"}, {"content", text}});
+    messages_.push_back(chat_message("user", text));
     add_to_transcript(messages_.back());
   }
 
@@ -156,9 +156,8 @@ class Agent {
       return;
     }
     if (reply.cut_off) supervisor_.saw_cut_off_reply();
-    messages_.push_back(
-        {{"role", "assistant"},
-         {"content", reply.text.find_first_not_of(" \n") == std::string::npos ? "..." : reply.text}});
+    const bool is_blank = reply.text.find_first_not_of(" \n") == std::string::npos;
+    messages_.push_back(chat_message("assistant", is_blank ? "..." : reply.text));
     tell(reply.cut_off ? "Your reply was cut off, so nothing in it was done. Take smaller steps."
                        : "Go on, by calling a tool.");
   }

@@ -40,10 +40,7 @@ std::vector<Samples> sample_in_turn(const Testbed& testbed, const Problem& probl
       return by_hash[kernel->hash].verdict.outcome != Outcome::kTimed;
     });
   }
-  std::vector<Samples> all(kernels.size());
-  std::ranges::transform(kernels, all.begin(),
-                         [&](const jit::CubinPtr& kernel) { return by_hash[kernel->hash]; });
-  return all;
+  return mapped(kernels, [&](const jit::CubinPtr& kernel) { return by_hash[kernel->hash]; });
 }
 
 std::vector<double> gains_by_round(const Samples& own, const Samples& other) {
@@ -145,9 +142,7 @@ std::vector<TimedFamily::Entry*> TimedFamily::fastest_first(ProblemState& state)
       drop(state, *entries[i], samples[i].verdict);
     }
   }
-  entries.clear();
-  for (const auto& [us, entry] : by_time) entries.push_back(entry);
-  return entries;
+  return mapped(by_time, [](const auto& timed) { return timed.second; });
 }
 
 const TimedFamily::Choice& TimedFamily::choose(size_t problem) {

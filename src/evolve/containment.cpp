@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <cctype>
 
+#include <fcntl.h>
+#include <sys/file.h>
 #include "base/error.hpp"
 #include "evolve/records.hpp"
 
@@ -59,6 +61,22 @@ Family contained_family(const FamilyFiles& files) {
     return make_family(files);
   } catch (const Error& error) {
     fail(Cause::kBadInput, "{}: {}", kManifestName, error.what());
+  }
+}
+
+FolderLock::FolderLock(const std::filesystem::path& folder) : OpenFile(folder, O_RDONLY | O_DIRECTORY) {
+  if (get() >= 0) flock(get(), LOCK_EX);
+}
+
+void require_plain_files(const std::filesystem::path& path) {
+  const std::filesystem::file_status status = std::filesystem::symlink_status(path);
+  if (is_symlink(status) || is_other(status)) {
+    fail(Cause::kBadInput, "{} is a {}, which may lead outside the workspace; remove it, or put a copy there",
+         path.string(), is_symlink(status) ? "link" : "pipe or a device");
+  }
+  if (!is_directory(status)) return;
+  for (const auto& entry : std::filesystem::directory_iterator(path)) {
+    if (!entry.path().filename().string().starts_with('.')) require_plain_files(entry.path());
   }
 }
 

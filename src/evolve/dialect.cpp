@@ -38,7 +38,7 @@ class OpenAiChat final : public Dialect {
 
   Json request(std::string_view system, const Json& messages, bool with_tools) const override {
     Json body{{"messages", messages}};
-    body["messages"].insert(body["messages"].begin(), Json{{"role", "system"}, {"content", system}});
+    body["messages"].insert(body["messages"].begin(), chat_message("system", system));
     if (!with_tools) return body;
     for (const Json& tool : tool_listing("parameters"))
       body["tools"].push_back({{"type", "function"}, {"function", tool}});

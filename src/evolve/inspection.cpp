@@ -89,10 +89,13 @@ std::string compile_digest(std::string_view log) {
   return text;
 }
 
-std::vector<std::string> disassemble(const jit::Cubin& cubin) {
+std::string sass_listing(const jit::Cubin& cubin) {
   const ScratchFolder scratch;
-  const std::string listing =
-      output_of({"nvdisasm", "--print-code", scratch.write("kernel.cubin", cubin.image)});
+  return output_of({"nvdisasm", "--print-code", scratch.write("kernel.cubin", cubin.image)});
+}
+
+std::vector<std::string> disassemble(const jit::Cubin& cubin) {
+  const std::string listing = sass_listing(cubin);
   std::vector<std::string> lines;
   for (std::string_view line : split(listing, '\n')) {
     const size_t address_end = line.find("*/");

@@ -12,7 +12,9 @@ namespace tilehound::evolve {
 // Registers, spills and warnings.
 std::string compile_digest(std::string_view log);
 
-// An instruction, label or function name to a line. Needs nvdisasm.
+// By nvdisasm. Throws Cause::kUnavailable if that is missing.
+std::string sass_listing(const jit::Cubin& cubin);
+// The same with only an instruction, label or function name to a line.
 std::vector<std::string> disassemble(const jit::Cubin& cubin);
 
 // Runs the kernel once under Nsight Compute, in this program started with kProfileWorkerCommand as its first

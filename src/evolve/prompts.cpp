@@ -10,18 +10,16 @@ namespace tilehound::evolve {
 
 const std::string_view kToolsPrompt =
     "You are a GPU engineer who makes a CUDA kernel faster, one change at a time, using only your tools. "
-    "Read the source "
-    "and the notes, form a hypothesis about what limits the kernel, edit, compile, and score with a note "
-    "that says what "
-    "you changed and why. Learn from each result and go on; you will be stopped when the budget is spent.";
+    "Read the source and the notes, form a hypothesis about what limits the kernel, edit, compile, and score "
+    "with a note that says what you changed and why. Learn from each result and go on; you will be stopped "
+    "when the budget is spent.";
 
 const std::string_view kSingleReplyPrompt =
     "You are a GPU engineer who makes a CUDA kernel faster. Reply with one line that says what you change "
-    "and why, and "
-    "then with edits in exactly this form:\n\n"
-    "kernel.cuh\n<<<<<<< SEARCH\nlines copied exactly from the file, which occur once\n=======\nthe lines "
-    "that replace "
-    "them\n>>>>>>> REPLACE\n\nOr give the whole new source of the first file, in one block of code.";
+    "and why, and then with edits in exactly this form:\n\n"
+    "kernel.cuh\n<<<<<<< SEARCH\nlines copied exactly from the file, which occur once\n=======\n"
+    "the lines that replace them\n>>>>>>> REPLACE\n\n"
+    "Or give the whole new source of the first file, in one block of code.";
 
 namespace {
 
@@ -47,10 +45,6 @@ std::string contrast(const Workspace& workspace, size_t bytes) {
                       bytes / timed.size());
   }
   return text;
-}
-
-Json chat_message(const char* role, std::string_view content) {
-  return {{"role", role}, {"content", content}};
 }
 
 }  // namespace

@@ -5,18 +5,31 @@
 #include "base/error.hpp"
 #include "base/files.hpp"
 
+template <class Value>
+struct nlohmann::adl_serializer<std::optional<Value>> {
+  static void to_json(ordered_json& json, const std::optional<Value>& value) {
+    json = value ? ordered_json(*value) : ordered_json();
+  }
+  static void from_json(const ordered_json& json, std::optional<Value>& value) {
+    if (!json.is_null()) value = json.get<Value>();
+  }
+};
+
 namespace tilehound::evolve {
 namespace {
 
 constexpr int kRecordFormat = 1;
 constexpr double kStandardErrors = 3;
 
-// Each record names its fields once, for both directions.
-#define TILEHOUND_FIELD(name) visit(#name, record.name);
-#define TILEHOUND_RECORD(Type, ...)                                         \
-  template <class Visit>                                                    \
-  void for_each_field(Type& record, const Visit& visit) {                   \
-    NLOHMANN_JSON_EXPAND(NLOHMANN_JSON_PASTE(TILEHOUND_FIELD, __VA_ARGS__)) \
+}  // namespace
+
+// As NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE, which does not take the ordered kind of JSON.
+#define TILEHOUND_RECORD(Type, ...)                                            \
+  void to_json(Json& nlohmann_json_j, const Type& nlohmann_json_t) {           \
+    NLOHMANN_JSON_EXPAND(NLOHMANN_JSON_PASTE(NLOHMANN_JSON_TO, __VA_ARGS__))   \
+  }                                                                            \
+  void from_json(const Json& nlohmann_json_j, Type& nlohmann_json_t) {         \
+    NLOHMANN_JSON_EXPAND(NLOHMANN_JSON_PASTE(NLOHMANN_JSON_FROM, __VA_ARGS__)) \
   }
 TILEHOUND_RECORD(Task, name, origin, objective, gpu, problems, held_out, candidates, least_gain, notes)
 TILEHOUND_RECORD(Timing, problem, settings, us, gain, total_gain, noise, speedup)
@@ -26,44 +39,6 @@ TILEHOUND_RECORD(Exam, examinee, score)
 TILEHOUND_RECORD(Batch, task, best, exam, tries)
 TILEHOUND_RECORD(RunState, first_try, tokens, seconds, spent_budget)
 #undef TILEHOUND_RECORD
-#undef TILEHOUND_FIELD
-
-template <class Value>
-constexpr bool kIsRecord = requires(Value value) {
-  for_each_field(value, 0);
-};
-
-template <class Value>
-Json encode(Value& value) {
-  if constexpr (kIsRecord<Value>) {
-    Json object;
-    for_each_field(value, [&](const char* name, auto& field) { object[name] = encode(field); });
-    return object;
-  } else if constexpr (requires { value.has_value(); }) {
-    return value ? encode(*value) : Json();
-  } else if constexpr (requires { value.emplace_back(); }) {
-    Json array = Json::array();
-    for (auto& element : value) array.push_back(encode(element));
-    return array;
-  } else {
-    return value;
-  }
-}
-
-template <class Value>
-void decode(const Json& json, Value& value) {
-  if constexpr (kIsRecord<Value>) {
-    for_each_field(value, [&](const char* name, auto& field) { decode(json.at(name), field); });
-  } else if constexpr (requires { value.has_value(); }) {
-    if (!json.is_null()) decode(json, value.emplace());
-  } else if constexpr (requires { value.emplace_back(); }) {
-    for (const Json& element : json) decode(element, value.emplace_back());
-  } else {
-    json.get_to(value);
-  }
-}
-
-}  // namespace
 
 bool is_gain(const Score& score, const Task& task) {
   return score.refusal.empty() && score.gain > 1 + std::max(task.least_gain, kStandardErrors * score.noise);
@@ -82,9 +57,8 @@ const Try* winner_of(const Batch& batch) {
 
 template <class Record>
 void write_record(const std::filesystem::path& path, const Record& record) {
-  Record copy = record;
   Json json{{"format", kRecordFormat}};
-  json.update(encode(copy));
+  json.update(Json(record));
   write_file_atomically(path, json_text(json, 1) + "\n");
 }
 
@@ -95,9 +69,7 @@ Record read_record(const std::filesystem::path& path) try {
     fail(Cause::kBadInput, "{} has format {}; this version of tilehound reads {}", path.string(),
          json["format"].dump(), kRecordFormat);
   }
-  Record record;
-  decode(json, record);
-  return record;
+  return json.get<Record>();
 } catch (const Json::exception& error) {
   fail(Cause::kBadInput, "{} is damaged, or another kind of file: {}", path.string(), error.what());
 }

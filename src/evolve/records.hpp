@@ -107,6 +107,10 @@ Record read_record(const std::filesystem::path& path);
 // Discarded if it is not JSON, or is nested so deep that copying it could overflow the stack.
 Json parse_untrusted(std::string_view text);
 
+inline Json chat_message(const char* role, std::string_view content) {
+  return {{"role", role}, {"content", content}};
+}
+
 // Bytes that are not UTF-8 are replaced.
 std::string json_text(const Json& json, int indent = -1);
 

@@ -8,7 +8,6 @@
 #include "evolve/comparison.hpp"
 #include "evolve/containment.hpp"
 #include "evolve/digest.hpp"
-#include "evolve/external.hpp"
 #include "evolve/inspection.hpp"
 #include "ops/fields.hpp"
 #include "ops/operation.hpp"
@@ -22,22 +21,14 @@ constexpr size_t kLongestRefusal = 4000;
 
 using Problems = std::vector<ProblemPtr>;
 
-Problems parse_problems(const std::vector<std::string>& texts) {
-  Problems problems(texts.size());
-  std::ranges::transform(texts, problems.begin(), parse_problem);
-  return problems;
-}
-
 std::vector<Config> stored_configs(const Family& family, const std::optional<Score>& score,
                                    const Problem& problem) {
-  std::vector<Config> configs;
-  if (!score) return configs;
+  if (!score) return {};
   const auto timing = std::ranges::find(score->timings, problem.text(), &Timing::problem);
-  if (timing == score->timings.end()) return configs;
-  for (const std::string& settings : timing->settings) {
-    configs.push_back(with_known_settings(default_config(family), settings));
-  }
-  return configs;
+  if (timing == score->timings.end()) return {};
+  return mapped(timing->settings, [&](const std::string& settings) {
+    return with_known_settings(default_config(family), settings);
+  });
 }
 
 void sum_up(Score& score) {
@@ -60,7 +51,7 @@ class Scorer {
                  {machine.referee().device(), parse_objective(batch.task.objective)}},
         gpu_(machine.gpu),
         save_(save),
-        problems_(parse_problems(batch.task.problems)) {}
+        problems_(mapped(batch.task.problems, parse_problem)) {}
 
   void run() {
     if (problems_.empty()) fail(Cause::kBadInput, "the batch has no problems");
@@ -104,10 +95,8 @@ class Scorer {
   // The search of `tilehound tune`, over one family. With `strict`, a config
   // that misbehaves refuses the family, though the search went on to another.
   Score tune(const Family& family, const Problems& problems, bool strict) {
-    const ScratchFolder scratch;
-    db::Database database(scratch / "tuning.db", db::Database::Access::kWrite);
-    std::vector<sources::Entry> entries;
-    for (const ProblemPtr& problem : problems) entries.push_back({problem});
+    db::Database database;
+    const auto entries = mapped(problems, [](const ProblemPtr& problem) { return sources::Entry{problem}; });
     const search::TuneOptions options{.objective = testbed_.target.objective,
                                       .candidates = batch_.task.candidates,
                                       .families = {.named = {&family}, .only = true}};
@@ -229,7 +218,7 @@ class Scorer {
     const Try* winner = winner_of(batch_);
     const int id = exam.examinee.value_or(winner != nullptr ? winner->id : batch_.best);
     if (id == 0) return;
-    const Problems problems = parse_problems(batch_.task.held_out);
+    const Problems problems = mapped(batch_.task.held_out, parse_problem);
     const Family& family = family_of(find(id));
     const Family& first = family_of(find(0));
     Score own = tune(family, problems, /*strict=*/true);

@@ -99,8 +99,7 @@ std::string numbered_page(const Call& call, const Lines& lines) {
 }
 
 bool has_part(std::string_view line, std::string_view part) {
-  const auto alike = [](unsigned char a, unsigned char b) { return std::tolower(a) == std::tolower(b); };
-  return std::search(line.begin(), line.end(), part.begin(), part.end(), alike) != line.end();
+  return lowercase(line).find(lowercase(part)) != std::string::npos;
 }
 
 std::string change_working_copy(Call& call, const std::vector<Edit>& edits) {
@@ -426,11 +425,9 @@ Answer Toolbox::call(std::string_view name, const Json& arguments) const {
   Workspace opened(workspace, warn);
   try {
     const auto tool = std::ranges::find(all_tools(), name, &Tool::name);
-    if (tool == all_tools().end()) {
-      std::vector<std::string> names;
-      for (const Tool& each : all_tools()) names.emplace_back(each.name);
-      fail(Cause::kBadInput, "there is no tool \"{}\"; there are {}", name, join(names, ", "));
-    }
+    if (tool == all_tools().end())
+      fail(Cause::kBadInput, "there is no tool \"{}\"; there are {}", name,
+           join(all_tools(), ", ", &Tool::name));
     const Json checked = checked_arguments(*tool, arguments);
     Call call{*this, opened, checked};
     return {shortened(tool->run(call), kLongestAnswer)};

@@ -17,7 +17,7 @@
 #include <optional>
 #include <vector>
 
-#include "evolve/folder.hpp"
+#include "evolve/containment.hpp"
 #include "evolve/records.hpp"
 
 namespace tilehound::evolve {

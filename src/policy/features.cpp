@@ -68,12 +68,7 @@ bool Describer::describe(const Config& config, Features& features) const {
 std::vector<int> places_in(const Network& network, std::span<const std::string> names) {
   std::unordered_map<std::string_view, int> known;
   for (int i = 0; i < std::ssize(network.inputs); ++i) known.emplace(network.inputs[i].name, i);
-  std::vector<int> places;
-  for (const std::string& name : names) {
-    const auto found = known.find(name);
-    places.push_back(found == known.end() ? -1 : found->second);
-  }
-  return places;
+  return mapped(names, [&](const std::string& name) { return known.contains(name) ? known.at(name) : -1; });
 }
 
 Batch arrange(const Network& network, std::span<const int> places, const Batch& features) {

@@ -28,7 +28,7 @@ Network parse_network(const nlohmann::json& stored) {
     network.inputs.push_back({input.at(0), sound_number(input.at(1)), sound_number(input.at(2)),
                               sound_number(input.at(3)), sound_number(input.at(4))});
   }
-  for (const auto& weight : stored.at("weights")) network.weights.push_back(sound_number(weight));
+  network.weights = mapped(stored.at("weights"), sound_number);
   if (network.weights.size() != weight_count(network.inputs.size())) {
     fail(Cause::kBadInput, "a network of {} inputs has {} weights; expected {}", network.inputs.size(),
          network.weights.size(), weight_count(network.inputs.size()));
@@ -37,15 +37,13 @@ Network parse_network(const nlohmann::json& stored) {
 }
 
 std::string network_json(const Network& network) {
-  std::vector<std::string> inputs;
-  for (const auto& [name, centre, scale, low, high] : network.inputs) {
-    inputs.push_back(
-        formatted("[{}, {}, {}, {}, {}]", nlohmann::json(name).dump(), centre, scale, low, high));
-  }
-  std::vector<std::string> weights;
-  for (const float weight : network.weights) weights.push_back(formatted("{:.5g}", weight));
-  return formatted("{{\"inputs\": [\n  {}],\n \"weights\": [{}]}}", join(inputs, ",\n  "),
-                   join(weights, ","));
+  const auto input = [](const Input& each) {
+    return formatted("[{}, {}, {}, {}, {}]", nlohmann::json(each.name).dump(), each.centre, each.scale,
+                     each.low, each.high);
+  };
+  const auto weight = [](float each) { return formatted("{:.5g}", each); };
+  return formatted("{{\"inputs\": [\n  {}],\n \"weights\": [{}]}}", join(network.inputs, ",\n  ", input),
+                   join(network.weights, ",", weight));
 }
 
 }  // namespace
