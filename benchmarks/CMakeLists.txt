@@ -1,9 +1,9 @@
 add_executable(host_overhead host_overhead.cpp)
-target_link_libraries(host_overhead PRIVATE tilehound th_vendor)
+target_link_libraries(host_overhead PRIVATE tilehound th_referee)
 target_link_options(host_overhead PRIVATE ${static_cxx_runtime})
 
 add_executable(compare_configs compare_configs.cpp)
-target_link_libraries(compare_configs PRIVATE th_referee)
+target_link_libraries(compare_configs PRIVATE th_search)
 target_link_options(compare_configs PRIVATE ${static_cxx_runtime})
 
 add_executable(repeat_winners repeat_winners.cpp)

@@ -2,16 +2,15 @@
 // variation against the baselines. Each line of standard input is a problem and its variations:
 //
 //   attention:heads=16,q=4096,d=128 turns=0 tile_keys=176,q_registers=0
-#include <algorithm>
 #include <iostream>
 #include <sstream>
 #include <thread>
 
 #include "base/error.hpp"
 #include "jit/pool.hpp"
-#include "ops/fields.hpp"
 #include "referee/referee.hpp"
 #include "referee/statistics.hpp"
+#include "search/run.hpp"
 
 namespace tilehound {
 namespace {
@@ -30,16 +29,6 @@ struct Study {
   std::vector<Variation> variations;  // The first choice comes first.
 };
 
-Config changed(Config config, const std::string& changes) {
-  const Config given = parse_config(config.family->name + ":" + changes);
-  const std::vector<Knob>& knobs = config.family->knobs;
-  for (const auto& assignment : parse_assignments(changes)) {
-    const auto knob = std::ranges::find(knobs, assignment.first, &Knob::name) - knobs.begin();
-    config.values[knob] = given.values[knob];
-  }
-  return config;
-}
-
 Study prepare(const std::string& line, const gpu::Device& device, jit::CompilePool& pool) {
   std::istringstream words(line);
   std::string word;
@@ -48,7 +37,7 @@ Study prepare(const std::string& line, const gpu::Device& device, jit::CompilePo
   const Config first = study.problem->rank({device}, 1).front().config;
   study.variations.push_back({to_string(first), pool.submit(study.problem->program(device, first))});
   while (words >> word) {
-    const Config config = changed(first, word);
+    const Config config = with_settings(first, word);
     Variation variation{.changes = word, .failure = study.problem->cannot_implement({device}, config)};
     if (variation.failure.empty()) variation.cubin = pool.submit(study.problem->program(device, config));
     study.variations.push_back(variation);
@@ -57,27 +46,17 @@ Study prepare(const std::string& line, const gpu::Device& device, jit::CompilePo
 }
 
 void time_variations(Study& study, referee::Referee& referee) {
-  std::vector<Variation*> entrants;
-  std::vector<jit::CubinPtr> cubins;
-  for (Variation& variation : study.variations) {
-    try {
-      if (!variation.failure.empty()) continue;
-      cubins.push_back(variation.cubin.get());
-      entrants.push_back(&variation);
-    } catch (const Error& error) {
-      variation.failure = split(error.what(), '\n').front();
-    }
-  }
   for (int repeat = 0; repeat < kRepeats && study.variations.front().failure.empty(); ++repeat) {
-    const std::vector<Verdict> verdicts = referee.screen(*study.problem, {}, cubins);
-    for (size_t i = entrants.size(); i-- > 0;) {
+    const std::vector<Verdict> verdicts =
+        search::screen_pending(referee, *study.problem, {}, mapped(study.variations, &Variation::cubin));
+    for (size_t i = 0; i < verdicts.size(); ++i) {
+      Variation& variation = study.variations[i];
       if (verdicts[i].outcome == Outcome::kTimed) {
-        entrants[i]->ratios.push_back(verdicts.front().us / verdicts[i].us);
-        continue;
+        variation.ratios.push_back(verdicts.front().us / verdicts[i].us);
+      } else if (variation.failure.empty()) {
+        variation = {.changes = variation.changes,
+                     .failure = std::string(split(verdicts[i].reason, '\n')[0])};
       }
-      entrants[i]->failure = verdicts[i].reason;
-      entrants.erase(entrants.begin() + static_cast<ptrdiff_t>(i));
-      cubins.erase(cubins.begin() + static_cast<ptrdiff_t>(i));
     }
   }
 }

@@ -81,29 +81,29 @@ def multiply_tile(
     DEPTH: tl.constexpr,
     TMA: tl.constexpr,
 ) -> None:
-    """`tiles` has the group, the first row and the group's end for each tile of rows. Bands are 8 high."""
-    in_band = 8 * (n // COLUMNS)
-    band_start = tl.program_id(0) // in_band * 8
-    height = tl.minimum(row_tiles - band_start, 8)
-    place = tl.program_id(0) % in_band
-    tile = tiles + 3 * (band_start + place % height)
+    """`tiles` has the group, the first row and the group's end for each tile of rows. Raster swizzle of 8."""
+    in_swizzle = 8 * (n // COLUMNS)
+    swizzle_start = tl.program_id(0) // in_swizzle * 8
+    height = tl.minimum(row_tiles - swizzle_start, 8)
+    place = tl.program_id(0) % in_swizzle
+    tile = tiles + 3 * (swizzle_start + place % height)
     group, first_row, end = tl.load(tile), tl.load(tile + 1), tl.load(tile + 2)
     first_column = place // height * COLUMNS
     rows = (first_row + tl.arange(0, ROWS)).to(tl.int64)
     columns = first_column + tl.arange(0, COLUMNS)
 
-    sums = tl.zeros((ROWS, COLUMNS), tl.float32)
+    acc = tl.zeros((ROWS, COLUMNS), tl.float32)
     if TMA:
         for step in range(0, k, DEPTH):
-            sums = tl.dot(a.load([first_row, step]), w.load([group * n + first_column, step]).T, sums)
+            acc = tl.dot(a.load([first_row, step]), w.load([group * n + first_column, step]).T, acc)
     else:
         left = a + tl.minimum(rows, end - 1)[:, None] * k + tl.arange(0, DEPTH)[None, :]
         right = w + (group * n + columns).to(tl.int64)[None, :] * k + tl.arange(0, DEPTH)[:, None]
         for _ in range(0, k, DEPTH):
-            sums = tl.dot(tl.load(left), tl.load(right), sums)
+            acc = tl.dot(tl.load(left), tl.load(right), acc)
             left += DEPTH
             right += DEPTH
-    tl.store(d + rows[:, None] * n + columns[None, :], sums.to(tl.bfloat16), mask=rows[:, None] < end)
+    tl.store(d + rows[:, None] * n + columns[None, :], acc.to(tl.bfloat16), mask=rows[:, None] < end)
 
 
 def with_triton(a: Tensor, w: Tensor, ends: list[int], tiling: Tiling, only_compile: bool = False) -> Work:
@@ -114,16 +114,16 @@ def with_triton(a: Tensor, w: Tensor, ends: list[int], tiling: Tiling, only_comp
         for row in range(start, end, tiling.rows)
     ]
     table, d = torch.tensor(tiles, dtype=torch.int32, device=a.device), a.new_empty(a.shape[0], n)
-    factors: tuple[Any, ...] = (a, w)
+    operands: tuple[Any, ...] = (a, w)
     if tiling.tma:
-        factors = (
+        operands = (
             TensorDescriptor.from_tensor(a, [tiling.rows, tiling.depth]),
             TensorDescriptor.from_tensor(w.view(-1, k), [tiling.columns, tiling.depth]),
         )
 
     def work() -> Tensor:
         multiply_tile.run(
-            *(*factors, d, table, len(tiles), n, k, *tiling[:3], tiling.tma),
+            *(*operands, d, table, len(tiles), n, k, *tiling[:3], tiling.tma),
             grid=(len(tiles) * (n // tiling.columns),),
             warmup=only_compile,
             num_warps=tiling.warps,

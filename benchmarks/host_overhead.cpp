@@ -2,16 +2,16 @@
 // A and D move at every call, as they do in a model.
 //
 //   host_overhead [DATABASE]
-#include <algorithm>
 #include <chrono>
 #include <cmath>
-#include <cstdio>
 #include <tilehound/tilehound.hpp>
 #include <vector>
 
+#include <iostream>
 #include "base/error.hpp"
 #include "gpu/device.hpp"
 #include "gpu/handles.hpp"
+#include "referee/statistics.hpp"
 #include "vendor/cublas.hpp"
 
 namespace tilehound {
@@ -42,11 +42,6 @@ double burst_us(CUstream stream, const Call& call) {
   const std::chrono::duration<double, std::micro> elapsed = std::chrono::steady_clock::now() - start;
   gpu::check(gpu::driver().cuStreamSynchronize(stream), "waiting for a burst");
   return elapsed.count() / kCallsInBurst;
-}
-
-double median(std::vector<double> values) {
-  std::ranges::sort(values);
-  return values[values.size() / 2];
 }
 
 // Prints a row, and returns tilehound's time over cuBLASLt's.
@@ -95,11 +90,11 @@ double compare(const Context& context, Size size, CUstream stream) {
     own_us.push_back(burst_us(stream, own));
     their_us.push_back(burst_us(stream, theirs));
   }
-  const double ratio = median(own_us) / median(their_us);
-  std::puts(formatted("{:<16} {:>12.2f} {:>12.2f} {:>6.2f}", formatted("{}x{}x{}", m, n, k), median(own_us),
-                      median(their_us), ratio)
-                .c_str());
-  return ratio;
+  const double ours = referee::median(own_us);
+  const double other = referee::median(their_us);
+  std::cout << formatted("{:<16} {:>12.2f} {:>12.2f} {:>6.2f}\n", formatted("{}x{}x{}", m, n, k), ours, other,
+                         ours / other);
+  return ours / other;
 }
 
 void run(const char* database) {
@@ -112,29 +107,25 @@ void run(const char* database) {
   gpu_context.make_current();
   const gpu::Stream stream = gpu::make_stream();
 
-  std::puts(formatted("{}, driver {}, {}", gpu::query_device(0).name, gpu::driver_version(),
-                      vendor::cublas_version())
-                .c_str());
-  std::puts(
-      formatted("{:<16} {:>12} {:>12} {:>6}", "f16 tn", "tilehound_us", "cublaslt_us", "ratio").c_str());
+  std::cout << formatted("{}, driver {}, {}\n", gpu::query_device(0).name, gpu::driver_version(),
+                         vendor::cublas_version());
+  std::cout << formatted("{:<16} {:>12} {:>12} {:>6}\n", "f16 tn", "tilehound_us", "cublaslt_us", "ratio");
   double log_sum = 0;
   for (const Size size : kSizes) log_sum += std::log(compare(context, size, stream.get()));
-  std::puts(formatted("{:<42} {:>6.2f}", "geometric mean", std::exp(log_sum / std::size(kSizes))).c_str());
+  std::cout << formatted("{:<42} {:>6.2f}\n", "geometric mean", std::exp(log_sum / std::size(kSizes)));
 }
 
 }  // namespace
 }  // namespace tilehound
 
-int main(int argc, char** argv) {
+int main(int argc, char** argv) try {
   if (argc > 2) {
-    std::fputs("usage: host_overhead [DATABASE]\n", stderr);
+    std::cerr << "usage: host_overhead [DATABASE]\n";
     return 2;
   }
-  try {
-    tilehound::run(argc == 2 ? argv[1] : nullptr);
-    return 0;
-  } catch (const std::exception& error) {
-    std::fprintf(stderr, "host_overhead: %s\n", error.what());
-    return 1;
-  }
+  tilehound::run(argc == 2 ? argv[1] : nullptr);
+  return 0;
+} catch (const std::exception& error) {
+  std::cerr << "host_overhead: " << error.what() << '\n';
+  return 1;
 }

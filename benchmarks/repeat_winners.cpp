@@ -34,9 +34,9 @@ gemm::Shape several_waves(const GemmLaunch& launch, const gpu::Device& device) {
 }
 
 // Blocks that take an SM's shared memory for themselves, and end after 3 ms.
-class Squatters {
+class Interference {
  public:
-  explicit Squatters(Workbench& workbench)
+  explicit Interference(Workbench& workbench)
       : device_(workbench.device()), kernel_(workbench.check_kernel("check/workbench.cuh", "wait_for_host")) {
     gpu::check(gpu::driver().cuFuncSetAttribute(kernel_, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
                                                 device_.shared_per_block),
@@ -45,7 +45,7 @@ class Squatters {
                "closing a gate");
   }
 
-  void arrive() const {
+  void start() const {
     const void* gate = gate_.get();
     u32 ticket = 1;
     void* arguments[] = {&gate, &ticket};
@@ -54,7 +54,7 @@ class Squatters {
                "launching the other stream's kernel");
   }
 
-  bool gone() const { return gpu::driver().cuStreamQuery(stream_.get()) == CUDA_SUCCESS; }
+  bool has_ended() const { return gpu::driver().cuStreamQuery(stream_.get()) == CUDA_SUCCESS; }
 
  private:
   const gpu::Device& device_;
@@ -64,7 +64,7 @@ class Squatters {
 };
 
 // How many repeats gave other bits than the first.
-int64_t count_deviations(const gemm::Kernel& kernel, Workbench& workbench, const Squatters& squatters) {
+int64_t count_deviations(const gemm::Kernel& kernel, Workbench& workbench, const Interference& interference) {
   const gemm::Shape shape = several_waves(kernel.description(), workbench.device());
   const gemm::OperandLayout layout(shape, workbench);
   std::vector<u64> sums(kRepeats + check::kMaxSpans);
@@ -82,7 +82,7 @@ int64_t count_deviations(const gemm::Kernel& kernel, Workbench& workbench, const
   for (int repeat = 0; repeat < kRepeats; ++repeat) {
     if (repeat >= kRepeats / 2 && repeat % 20 == 0) {
       workbench.synchronize();
-      if (squatters.gone()) squatters.arrive();
+      if (interference.has_ended()) interference.start();
     }
     workbench.poison(call.d, d_bytes);
     kernel.launch(call, workbench.stream());
@@ -97,7 +97,7 @@ int64_t count_deviations(const gemm::Kernel& kernel, Workbench& workbench, const
 bool repeat_winners(const char* path) {
   const db::Database database(path, db::Database::Access::kRead);
   Workbench workbench(0);
-  const Squatters squatters(workbench);
+  const Interference interference(workbench);
   std::set<std::string> seen;
   int unsteady = 0;
   for (const db::Winner& winner : database.winners()) {
@@ -108,7 +108,7 @@ bool repeat_winners(const char* path) {
         jit::compile(problem->program(workbench.device(), parse_config(winner.config)));
     if (!seen.insert(cubin->hash).second) continue;
     const gemm::Kernel kernel(*cubin, workbench.device());
-    if (const int64_t deviations = count_deviations(kernel, workbench, squatters); deviations > 0) {
+    if (const int64_t deviations = count_deviations(kernel, workbench, interference); deviations > 0) {
       std::cout << formatted("{} repeats differ: {} for {}\n", deviations, winner.config, problem->label());
       ++unsteady;
     }

@@ -21,7 +21,7 @@ Config config_of(const db::Winner& winner) try {
 }
 
 Chosen choose(const sources::Entry& entry, const Target& target, const std::vector<db::Winner>& winners,
-              const FamilySet& families, const search::StrategyOptions& strategy,
+              const FamilySet& families, const search::Strategy& strategy,
               const std::optional<Config>& given) {
   const Problem& problem = *entry.problem;
   Chosen chosen{.entry = entry, .target = target};
@@ -63,7 +63,7 @@ Choices choose_kernels(const sources::Workload& workload, const Arguments& argum
   const FamilySet families = load_families(arguments);
   const std::vector<db::Winner> winners = database ? database->winners() : std::vector<db::Winner>{};
 
-  const search::StrategyOptions strategy = strategy_options(arguments.search);
+  const search::Strategy strategy = read_strategy(arguments.search);
   std::optional<Config> given;
   if (!arguments.configs.empty()) given = parse_config(arguments.configs.front());
 

@@ -6,7 +6,8 @@
 #include "chosen.hpp"
 #include "commands.hpp"
 #include "console.hpp"
-#include "emit/listing.hpp"
+#include "emit/emit.hpp"
+#include "evolve/inspection.hpp"
 #include "jit/compiler.hpp"
 #include "jit/pool.hpp"
 #include "listings.hpp"
@@ -132,7 +133,7 @@ Row facts_row(const Chosen& chosen, const Facts& facts) {
 
 std::string code_of(const Chosen& chosen, std::string_view form) {
   if (form == "ptx") return jit::compile_to_ptx(chosen.program);
-  return form == "sass" ? emit::sass_listing(*chosen.cubin) : emit::source_listing(chosen.program);
+  return form == "sass" ? evolve::sass_listing(*chosen.cubin) : emit::source_listing(chosen.program);
 }
 
 void describe_kernels(const std::vector<Chosen>& kernels, const Arguments& arguments) {

@@ -12,7 +12,6 @@
 #include "listings.hpp"
 #include "report_page.hpp"
 #include "search/bench.hpp"
-#include "search/repair.hpp"
 #include "search/replay.hpp"
 #include "search/tune.hpp"
 
@@ -62,7 +61,7 @@ search::TuneOptions tune_options(const Arguments& arguments) {
           .budget = arguments.budget,
           .command = arguments.command_line,
           .families = load_families(arguments),
-          .strategy = strategy_options(arguments.search),
+          .strategy = read_strategy(arguments.search),
           .total_candidates = arguments.search.total_candidates,
           .reward = arguments.search.reward.value_or(search::Reward{})};
 }
@@ -195,7 +194,7 @@ Exit bench_command(const Arguments& arguments, const sources::Workload& workload
   const search::BenchOptions options{.objective = arguments.objective_or_default(),
                                      .configs = mapped(arguments.configs, parse_config),
                                      .families = load_families(arguments),
-                                     .strategy = strategy_options(arguments.search)};
+                                     .strategy = read_strategy(arguments.search)};
   const auto database = options.configs.empty() ? open_existing(arguments) : nullptr;
   const auto referee = start_referee(arguments, "bench");
 

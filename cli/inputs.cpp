@@ -169,8 +169,8 @@ search::Table read_tables(const std::vector<std::string>& files) {
   return all;
 }
 
-search::StrategyOptions strategy_options(const SearchArguments& arguments) {
-  search::StrategyOptions options{.method = arguments.method, .seed = arguments.seed};
+search::Strategy read_strategy(const SearchArguments& arguments) {
+  search::Strategy options{.method = arguments.method, .seed = arguments.seed};
   if (arguments.method == search::Method::kPolicy) {
     options.policy = std::make_shared<policy::Policy>(
         arguments.policy.empty() ? policy::default_policy() : policy::read_policy(arguments.policy));

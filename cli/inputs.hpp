@@ -52,7 +52,7 @@ std::vector<sources::Entry> without_winner(const sources::Workload& workload,
 search::Table read_tables(const std::vector<std::string>& files);
 
 // Reads the policy, if the strategy needs one.
-search::StrategyOptions strategy_options(const SearchArguments& arguments);
+search::Strategy read_strategy(const SearchArguments& arguments);
 
 // The GPUs that --devices names, of `present`. Throws Cause::kBadInput.
 std::vector<int> parse_devices(std::string_view text, int present);

@@ -28,7 +28,7 @@ Exit shapes_command(const Arguments& arguments) {
 
 Exit plan_command(const Arguments& arguments, const sources::Workload& workload) {
   const FamilySet families = load_families(arguments);
-  const search::StrategyOptions strategy = strategy_options(arguments.search);
+  const search::Strategy strategy = read_strategy(arguments.search);
   const Target target{device_to_predict_for(arguments), arguments.objective_or_default()};
 
   Listing listing{.columns = {{"rank", kRight}, {"us", kRight}, {"config"}},

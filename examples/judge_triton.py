@@ -16,13 +16,13 @@ def multiply(
     """For the layout `tn`, in which A and B are both contiguous in K."""
     rows = tl.program_id(0) * side + tl.arange(0, side)[:, None]
     columns = tl.program_id(1) * side + tl.arange(0, side)[None, :]
-    sums = tl.zeros((side, side), tl.float32)
+    acc = tl.zeros((side, side), tl.float32)
     for first in range(0, k, depth):
         ks = first + tl.arange(0, depth)
         a_tile = tl.load(a + rows * k + ks[None, :], (rows < m) & (ks[None, :] < k), 0.0)
         b_tile = tl.load(b + columns * k + ks[:, None], (columns < n) & (ks[:, None] < k), 0.0)
-        sums = tl.dot(a_tile, b_tile, sums)
-    tl.store(d + rows * n + columns, sums.to(d.dtype.element_ty), (rows < m) & (columns < n))
+        acc = tl.dot(a_tile, b_tile, acc)
+    tl.store(d + rows * n + columns, acc.to(d.dtype.element_ty), (rows < m) & (columns < n))
 
 
 def matmul(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:

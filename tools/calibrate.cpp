@@ -144,16 +144,14 @@ void calibrate(const std::string& measurements, const std::string& rates_file) {
 }  // namespace
 }  // namespace tilehound::hopper
 
-int main(int argc, char** argv) {
+int main(int argc, char** argv) try {
   if (argc != 3) {
     std::cerr << "usage: calibrate MEASUREMENTS RATES.inc\n";
     return 2;
   }
-  try {
-    tilehound::hopper::calibrate(argv[1], argv[2]);
-  } catch (const std::exception& error) {
-    std::cerr << "calibrate: " << error.what() << '\n';
-    return 1;
-  }
+  tilehound::hopper::calibrate(argv[1], argv[2]);
   return 0;
+} catch (const std::exception& error) {
+  std::cerr << "calibrate: " << error.what() << '\n';
+  return 1;
 }

@@ -43,19 +43,6 @@ std::map<std::string, std::vector<Config>> read_lists(const std::string& path) {
   return lists;
 }
 
-struct Machine {
-  Machine() {
-    for (const int signal : {SIGINT, SIGTERM}) std::signal(signal, [](int) { interrupted = 1; });
-  }
-
-  std::unique_ptr<referee::Referee> referee =
-      referee::start_referee({.time_limit = std::chrono::seconds{2},
-                              .warn = [](const std::string& warning) { std::cerr << warning << '\n'; }});
-  jit::CompilePool pool{std::max(1, static_cast<int>(std::thread::hardware_concurrency()) - 2)};
-  Host host{.compile = [this](const jit::Program& program) { return pool.submit(program); },
-            .interrupted = [] { return interrupted != 0; }};
-};
-
 // The median number of configs of each origin.
 void print_widths(const Table& table) {
   std::cout << formatted(
@@ -80,8 +67,14 @@ void record(const Settings& settings) {
   Table table = std::filesystem::exists(settings.table) ? read_table(settings.table) : Table{};
   const sources::Workload workload = sources::read(settings.files, {});
   if (!workload.errors.empty()) fail(Cause::kBadInput, "{}", workload.errors[0]);
-  Machine machine;
-  const gpu::Device& device = machine.referee->device();
+  for (const int signal : {SIGINT, SIGTERM}) std::signal(signal, [](int) { interrupted = 1; });
+  const auto referee =
+      referee::start_referee({.time_limit = std::chrono::seconds{2},
+                              .warn = [](const std::string& warning) { std::cerr << warning << '\n'; }});
+  jit::CompilePool pool(static_cast<int>(std::thread::hardware_concurrency()) - 2);
+  const Host host{.compile = [&](const jit::Program& program) { return pool.submit(program); },
+                  .interrupted = [] { return interrupted != 0; }};
+  const gpu::Device& device = referee->device();
   for (Sheet& sheet : table.sheets) {
     if (sheet.target.device.name != device.name)
       fail(Cause::kBadInput, "the table is of {}", sheet.target.device.name);
@@ -91,15 +84,14 @@ void record(const Settings& settings) {
     const auto is_its = [&](const Sheet& sheet) { return sheet.problem->text() == entry.problem->text(); };
     if (std::ranges::none_of(table.sheets, is_its)) table.sheets.push_back({entry.problem, {device, {}}});
   }
-  const std::shared_ptr<const Strategy> by_policy =
-      make_strategy({Method::kPolicy, std::make_shared<policy::Policy>(policy::default_policy())});
+  const Strategy by_policy{Method::kPolicy, std::make_shared<policy::Policy>(policy::default_policy())};
   const WideOptions options{.ranked = settings.ranked,
                             .random = settings.random,
                             .given = read_lists(settings.given),
-                            .scored = {{by_policy, 1}, {by_policy, 8}, {make_strategy({Method::kModel}), 1}},
+                            .scored = {{by_policy, 1}, {by_policy, 8}, {Strategy{Method::kModel}, 1}},
                             .budget = Seconds{settings.seconds},
                             .save = [&] { write_table(settings.table, table); }};
-  search_widely(table, options, *machine.referee, machine.host);
+  search_widely(table, options, *referee, host);
   print_widths(table);
 }
 
@@ -114,29 +106,26 @@ std::vector<Config> shuffled_random_configs(const Sheet& sheet, int seed) {
 
 void curves(const Settings& settings) {
   const Table table = read_table(settings.table);
-  const auto print = [](std::string_view name, int seed, const auto& search, const Table& sheets) {
+  const auto print = [&](std::string_view name, int seed, const auto& search) {
     for (int width = 1; width <= 64; width *= 2) {
-      const Quality quality = replayed_quality(search, sheets, width);
+      const Quality quality = replayed_quality(search, table, width);
       std::cout << formatted("{},{},{},{:.4f},{:.3f}\n", name, seed, width, quality.share, quality.recorded);
     }
   };
 
   std::cout << "strategy,seed,candidates,share,recorded\n";
-  for (const Method method : {Method::kModel, Method::kRefine})
-    print(to_string(method), 0, *make_strategy({method}), table);
-  print("policy", 0, *make_strategy({Method::kPolicy}), table);
+  for (const Method method : {Method::kModel, Method::kRefine, Method::kPolicy})
+    print(to_string(method), 0, Strategy{method});
   int number = 0;
   for (const std::string& file : settings.files) {
     const auto policy = std::make_shared<policy::Policy>(policy::read_policy(file));
-    print("policy", ++number, *make_strategy({Method::kPolicy, policy}), table);
+    print("policy", ++number, Strategy{Method::kPolicy, policy});
   }
   for (int seed = 0; seed < kRandomSeeds; ++seed) {
-    print(
-        "random", seed, [&](const Sheet& sheet) { return shuffled_random_configs(sheet, seed); }, table);
+    print("random", seed, [&](const Sheet& sheet) { return shuffled_random_configs(sheet, seed); });
   }
   if (auto lists = read_lists(settings.given); !lists.empty()) {
-    print(
-        "given", 0, [&](const Sheet& sheet) { return lists[sheet.problem->text()]; }, table);
+    print("given", 0, [&](const Sheet& sheet) { return lists[sheet.problem->text()]; });
   }
 }
 
@@ -211,11 +200,7 @@ int run_study(int argc, char** argv) {
   add("pack", "Write measurements as one compact table", pack)
       ->add_option("FILE", settings.files)
       ->required();
-  try {
-    app.parse(argc, argv);
-  } catch (const CLI::ParseError& error) {
-    return app.exit(error);
-  }
+  CLI11_PARSE(app, argc, argv);
   return 0;
 }
 

@@ -6,6 +6,7 @@
 
 #include "base/error.hpp"
 #include "quality.hpp"
+#include "search/replay.hpp"
 
 namespace tilehound::search {
 namespace {
@@ -23,51 +24,18 @@ constexpr size_t kTimedAfresh = 8;
 constexpr size_t kMostCompiling = 48;
 constexpr Seconds kSaveInterval{20};
 
-jit::CubinPtr cubin_or_null(const PendingCubin& pending) {
-  try {
-    return pending.get();
-  } catch (const Error& error) {
-    if (error.cause() != Cause::kCompile) throw;
-    return nullptr;
-  }
-}
-
-// A kernel that is null is unfit.
-std::vector<Verdict> screen_present(referee::Referee& referee, const Sheet& sheet,
-                                    const std::vector<jit::CubinPtr>& kernels) {
-  std::vector<jit::CubinPtr> present = kernels;
-  std::erase(present, nullptr);
-  const std::vector<Verdict> screened = referee.screen(*sheet.problem, sheet.target.objective, present);
-  std::vector<Verdict> verdicts(kernels.size());
-  for (size_t i = 0, next = 0; i < kernels.size(); ++i) {
-    if (kernels[i]) verdicts[i] = screened.at(next++);
-  }
-  return verdicts;
-}
-
 // 0 for a kernel that is refused.
-std::vector<double> screened_times(referee::Referee& referee, const Sheet& sheet,
-                                   const std::vector<jit::CubinPtr>& kernels) {
-  std::vector<double> times(kernels.size());
-  std::ranges::transform(screen_present(referee, sheet, kernels), times.begin(), &Verdict::us);
-  return times;
-}
-
-std::vector<jit::CubinPtr> compile_all(const Host& host, const Sheet& sheet,
-                                       const std::vector<Config>& configs) {
-  std::vector<PendingCubin> pending;
-  for (const Config& config : configs)
-    pending.push_back(host.compile(sheet.problem->program(sheet.target.device, config)));
-  std::vector<jit::CubinPtr> kernels(pending.size());
-  std::ranges::transform(pending, kernels.begin(), cubin_or_null);
-  return kernels;
+std::vector<double> screened_times(referee::Referee& referee, const Host& host, const Sheet& sheet,
+                                   const std::vector<Config>& configs) {
+  const auto kernels = mapped(configs, [&](const Config& config) {
+    return host.compile(sheet.problem->program(sheet.target.device, config));
+  });
+  return mapped(screen_pending(referee, *sheet.problem, sheet.target.objective, kernels), &Verdict::us);
 }
 
 Timing& timing_of(Sheet& sheet, const Config& config) {
   return *std::ranges::find(sheet.timings, config, &Timing::config);
 }
-
-Verdict verdict_of(double us) { return {us > 0 ? Outcome::kTimed : Outcome::kUnfit, us}; }
 
 // Decides what is compiled next, by how much the problems want it.
 class CompileQueue {
@@ -147,9 +115,9 @@ class StrategyRun {
     const auto is_missing = [&](const Config& config) { return sheet.find(config) == nullptr; };
     while (std::ranges::none_of(round_, is_missing)) {
       for (const Config& config : std::exchange(round_, {}))
-        history_.record(config, verdict_of(sheet.find(config)->us));
+        history_.record(config, recorded_verdict(sheet.find(config)));
       if (rounds_ == kRounds) return {};
-      round_ = next_round(*scored_.strategy, sheet, history_, rounds_++, scored_.width);
+      round_ = next_round(scored_.strategy, sheet, history_, rounds_++, scored_.width);
     }
     std::vector<Config> missing;
     std::ranges::copy_if(round_, std::back_inserter(missing), is_missing);
@@ -170,7 +138,7 @@ class SheetSearch {
  public:
   SheetSearch(Sheet& sheet, const WideOptions& options, CompileQueue& compiler)
       : sheet_(sheet), compiler_(compiler), strategies_(options.scored.begin(), options.scored.end()) {
-    for (const Timing& timing : sheet.timings) history_.record(timing.config, verdict_of(timing.us));
+    for (const Timing& timing : sheet.timings) history_.record(timing.config, recorded_verdict(&timing));
     const auto request = [&](const Config& config, Origin origin, double priority) {
       if (history_.has(config) || std::ranges::count(requests_, config, &Request::config) > 0) return;
       if (!sheet.problem->cannot_implement(sheet.target, config).empty()) return;
@@ -198,17 +166,18 @@ class SheetSearch {
     if (refining) std::ranges::move(neighbour_requests(), std::back_inserter(requests));
     requests.insert(requests.end(), requests_.begin(), requests_.end());
     std::vector<Request> taken;
-    std::vector<jit::CubinPtr> kernels;
+    std::vector<PendingCubin> kernels;
     for (const Request& request : requests) {
       request.kernel->demand += request.priority;
       if (taken.size() == kScreenedTogether || !request.kernel->is_ready()) continue;
       if (std::ranges::count(taken, request.kernel, &Request::kernel) > 0) continue;
       taken.push_back(request);
-      kernels.push_back(request.kernel->faulted ? nullptr : cubin_or_null(request.kernel->cubin));
+      kernels.push_back(request.kernel->faulted ? PendingCubin() : request.kernel->cubin);
     }
     if (taken.empty()) return requests.size();
 
-    const std::vector<Verdict> verdicts = screen_present(referee, sheet_, kernels);
+    const std::vector<Verdict> verdicts =
+        screen_pending(referee, *sheet_.problem, sheet_.target.objective, kernels);
     for (size_t i = 0; i < taken.size(); ++i) {
       taken[i].kernel->faulted |=
           verdicts[i].outcome == Outcome::kFault || verdicts[i].outcome == Outcome::kTimeout;
@@ -227,9 +196,8 @@ class SheetSearch {
     }
     const std::vector<Config> finalists(fastest.begin(),
                                         fastest.begin() + std::min(kWideFinalists, fastest.size()));
-    const std::vector<jit::CubinPtr> kernels = compile_all(host, sheet_, finalists);
-    const std::vector<double> first = screened_times(referee, sheet_, kernels);
-    const std::vector<double> second = screened_times(referee, sheet_, kernels);
+    const std::vector<double> first = screened_times(referee, host, sheet_, finalists);
+    const std::vector<double> second = screened_times(referee, host, sheet_, finalists);
     std::optional<size_t> best;
     for (size_t i = 0; i < finalists.size(); ++i) {
       if (first[i] * second[i] > 0 && (!best || first[i] * second[i] < first[*best] * second[*best]))
@@ -282,7 +250,7 @@ class SheetSearch {
       std::vector<Config> batch{winner};
       for (; !others.empty() && batch.size() < kTimedWithCare; others = others.subspan(1))
         batch.push_back(others[0]);
-      const std::vector<double> times = screened_times(referee, sheet_, compile_all(host, sheet_, batch));
+      const std::vector<double> times = screened_times(referee, host, sheet_, batch);
       if (times[0] == 0) return;
       if (winner_us == 0) winner_us = times[0];
       for (size_t i = 1; i < batch.size(); ++i)

@@ -11,7 +11,7 @@
 namespace tilehound::search {
 
 struct ScoredStrategy {
-  std::shared_ptr<const Strategy> strategy;
+  Strategy strategy;
   int width = 1;
 };
 

@@ -4,7 +4,9 @@
 #include <span>
 
 #include "base/error.hpp"
+#include "jit/compiler.hpp"
 #include "ops/fields.hpp"
+#include "ops/problem.hpp"
 
 namespace tilehound::search {
 namespace {
@@ -17,9 +19,7 @@ class Bench {
   Bench(const std::vector<sources::Entry>& entries, const BenchOptions& options, referee::Referee& referee,
         const db::Database* database, const Host& host)
       : entries_(entries),
-        configs_(options.configs),
-        families_(options.families),
-        strategy_(options.strategy),
+        options_(options),
         target_{referee.device(), options.objective},
         referee_(referee),
         database_(database),
@@ -27,8 +27,7 @@ class Bench {
         run_(host, entries, target_.device) {}
 
   std::vector<Report> run() {
-    std::vector<std::string> given;
-    for (const Config& config : configs_) given.push_back(to_string(config));
+    const auto given = mapped(options_.configs, [](const Config& config) { return to_string(config); });
     std::vector<Report> reports;
     std::vector<size_t> starts{0};
     for (const auto& [problem, calls, planned] : entries_) {
@@ -55,11 +54,13 @@ class Bench {
         const Problem& problem = *reports[i].entry.problem;
         require_room(problem, target_.device);
         if (ranked.empty())
-          ranked = first_guesses(strategy_, families_, problem, target_, kRankedForPrediction);
+          ranked =
+              first_guesses(options_.strategy, options_.families, problem, target_, kRankedForPrediction);
         if (reports[i].choice != Choice::kGiven) {
           pending[i] = best_known(ranked, reports[i]);
         } else {
-          pending[i] = given(problem, configs_.empty() ? parse_config(reports[i].config) : configs_[i]);
+          pending[i] = given(
+              problem, options_.configs.empty() ? parse_config(reports[i].config) : options_.configs[i]);
         }
         for (const Candidate& candidate : ranked) {
           if (to_string(candidate.config) == reports[i].config)
@@ -81,7 +82,7 @@ class Bench {
 
   PendingCubin best_known(const std::vector<Candidate>& ranked, Report& report) {
     const Problem& problem = *report.entry.problem;
-    if (const db::Winner* winner = find_winner(winners_, problem, target_, families_)) {
+    if (const db::Winner* winner = find_winner(winners_, problem, target_, options_.families)) {
       report.config = winner->config;
       return already_compiled(database_->cubin(*winner));
     }
@@ -107,15 +108,23 @@ class Bench {
   }
 
   const std::vector<sources::Entry>& entries_;
-  const std::vector<Config>& configs_;
-  const FamilySet& families_;
-  const StrategyOptions& strategy_;
+  const BenchOptions& options_;
   const Target target_;
   referee::Referee& referee_;
   const db::Database* database_;
   const std::vector<db::Winner> winners_;
   Run run_;
 };
+
+// Null if this program lacks the winner's GPU, operation or family.
+jit::CubinPtr compile_again(const db::Winner& winner) try {
+  const std::optional<gpu::Device> device = gpu::device_called(winner.key.gpu);
+  if (!device) return nullptr;
+  return jit::compile(parse_problem(winner.key.problem)->program(*device, parse_config(winner.config)));
+} catch (const Error& error) {
+  if (error.cause() != Cause::kBadInput && error.cause() != Cause::kCompile) throw;
+  return nullptr;
+}
 
 }  // namespace
 
@@ -165,6 +174,16 @@ std::vector<Report> verify(const std::vector<db::Winner>& winners, referee::Refe
     });
   });
   return reports;
+}
+
+bool repair(const db::Winner& damaged, db::Database& database) {
+  const jit::CubinPtr cubin = compile_again(damaged);
+  if (!cubin || cubin->hash != damaged.cubin_hash) {
+    database.remove_winner(damaged.key);
+    return false;
+  }
+  database.set_winner(damaged, *cubin);
+  return true;
 }
 
 }  // namespace tilehound::search

@@ -1,4 +1,4 @@
-// Measures or checks kernels that are known already. Nothing is searched for, and nothing is stored.
+// Measures, checks or repairs kernels that are known already. Nothing is searched for.
 #pragma once
 
 #include <vector>
@@ -18,7 +18,7 @@ struct BenchOptions {
   // else the strategy's first choice.
   std::vector<Config> configs;
   FamilySet families;
-  StrategyOptions strategy;
+  Strategy strategy;
 };
 
 // Whether a stored config is of a family that the set admits. Any is, unless the set is of `only` some.
@@ -35,5 +35,10 @@ std::vector<Report> bench(const std::vector<sources::Entry>& entries, const Benc
 // A report for each winner, from the referee's checks of its stored cubin.
 std::vector<Report> verify(const std::vector<db::Winner>& winners, referee::Referee& referee,
                            const db::Database& database, const Host& host);
+
+// For a winner whose cubin is damaged: compiles its config again. If that gives the very kernel that was
+// verified, it is stored, and the result is true. Otherwise the winner is removed, and a search of its
+// problem chooses again.
+bool repair(const db::Winner& damaged, db::Database& database);
 
 }  // namespace tilehound::search

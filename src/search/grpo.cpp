@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include "base/format.hpp"
 
 namespace tilehound::search {
 namespace {
@@ -36,8 +37,7 @@ Prediction predict_example(const policy::Policy& policy, const Example& example)
 }
 
 std::vector<double> log_probabilities(const std::vector<double>& log_us, const Menu& menu) {
-  std::vector<double> logits;
-  for (const size_t action : menu) logits.push_back(-log_us[action] / kTemperature);
+  std::vector<double> logits = mapped(menu, [&](size_t action) { return -log_us[action] / kTemperature; });
   const double highest = std::ranges::max(logits);
   double sum = 0;
   for (const double logit : logits) sum += std::exp(logit - highest);
@@ -91,8 +91,7 @@ Episode rollout(const policy::Policy& policy, const Example& example, int size, 
   Episode episode{&example};
   for (const Menu& menu : example.menus) {
     const std::vector<double> logs = log_probabilities(log_us, menu);
-    std::vector<double> chances(logs.size());
-    std::ranges::transform(logs, chances.begin(), [](double each) { return std::exp(each); });
+    const std::vector<double> chances = mapped(logs, [](double each) { return std::exp(each); });
     std::discrete_distribution<size_t> choose(chances.begin(), chances.end());
     Group& group = episode.groups.emplace_back(Group{menu});
     for (int i = 0; i < size; ++i) {
@@ -139,8 +138,8 @@ double loss(const policy::Policy& policy, std::span<const Episode> episodes, Gra
     for (size_t i = 0; gradient != nullptr && i < example->parts.size(); ++i) {
       const Example::Part& part = example->parts[i];
       const std::vector<float>& weights = policy.networks.at(part.family).weights;
-      std::vector<float> own;
-      for (const size_t action : part.actions) own.push_back(static_cast<float>(share * slopes[action]));
+      const auto own =
+          mapped(part.actions, [&](size_t each) { return static_cast<float>(share * slopes[each]); });
       std::vector<float>& sums = (*gradient)[part.family];
       sums.resize(weights.size());
       policy::backward(weights, part.inputs, prediction.parts[i], own, sums);

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include <map>
 #include "base/error.hpp"
 
 namespace tilehound::search {
@@ -12,11 +13,6 @@ constexpr double kCloseToLeader = 1.1;
 // Places in the queue that a neighbour loses if it must be compiled, which takes as long as screening
 // hundreds of short kernels.
 constexpr size_t kCompileHandicap = 6;
-
-struct Queued {
-  Candidate candidate;
-  size_t place = 0;
-};
 
 }  // namespace
 
@@ -52,13 +48,13 @@ std::vector<Candidate> untried_neighbours(const Problem& problem, const Target& 
                                           const History& history,
                                           const std::function<bool(const Config&)>& compiled,
                                           const FamilySet& families) {
-  std::vector<Queued> queue;
+  std::multimap<size_t, Candidate> queue;  // By place.
   const auto enqueue = [&](const Config& parent, size_t place, size_t stride) {
     for (Candidate& neighbour : neighbours_among(families, problem, target, parent)) {
-      const auto same = [&](const Queued& other) { return other.candidate.config == neighbour.config; };
+      const auto same = [&](const auto& other) { return other.second.config == neighbour.config; };
       if (history.has(neighbour.config) || std::ranges::any_of(queue, same)) continue;
       const size_t handicap = compiled(neighbour.config) ? 0 : kCompileHandicap;
-      queue.push_back({std::move(neighbour), place + handicap});
+      queue.emplace(place + handicap, std::move(neighbour));
       place += stride;
     }
   };
@@ -70,11 +66,7 @@ std::vector<Candidate> untried_neighbours(const Problem& problem, const Target& 
       fastest_first[1].verdict.us <= fastest_first[0].verdict.us * kCloseToLeader) {
     enqueue(fastest_first[1].config, 1, 2);
   }
-  std::ranges::stable_sort(queue, {}, &Queued::place);
-
-  std::vector<Candidate> ordered(queue.size());
-  std::ranges::transform(queue, ordered.begin(), &Queued::candidate);
-  return ordered;
+  return mapped(queue, [](const auto& each) { return each.second; });
 }
 
 }  // namespace tilehound::search

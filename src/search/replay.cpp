@@ -32,10 +32,7 @@ class ReplayReferee final : public referee::Referee {
 
   std::vector<Verdict> screen(const Problem& problem, const Objective& objective,
                               const std::vector<jit::CubinPtr>& kernels) override {
-    std::vector<Verdict> verdicts;
-    for (const Timing* timing : find(problem, objective, kernels))
-      verdicts.push_back(recorded_verdict(timing));
-    return verdicts;
+    return mapped(find(problem, objective, kernels), recorded_verdict);
   }
 
   referee::Judgement judge(const Problem& problem, const Objective& objective,

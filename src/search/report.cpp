@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "base/error.hpp"
+#include "referee/statistics.hpp"
 
 namespace tilehound::search {
 
@@ -45,8 +46,7 @@ Summary summarize(const std::vector<Report>& reports) {
     }
   }
   summary.speedup = std::exp(log_sum / static_cast<double>(compared.size()));
-  std::ranges::sort(noises);
-  summary.median_noise = (noises[(noises.size() - 1) / 2] + noises[noises.size() / 2]) / 2;
+  summary.median_noise = referee::median(noises);
   return summary;
 }
 

@@ -1,4 +1,5 @@
-// What a user wants of a search or of training: the objective of each problem, and how problems add up.
+// What a user wants of a search or of training: the objective of each problem, how problems add up, and so
+// how they share a budget.
 #pragma once
 
 #include <filesystem>
@@ -40,5 +41,13 @@ std::vector<std::string> unused_weights(const Reward& reward, const std::vector<
 // The speedup over the best baselines of the weighted sum of the times, or of the worst problem that has a
 // weight. Nothing without baselines.
 std::optional<double> overall_speedup(const Reward& reward, const std::vector<Report>& reports);
+
+// What a search might win for a problem that now takes `us`: the weighted time above the hardware limit, or
+// under Aggregate::kWorst how many times the limit it is above it.
+double possible_gain(const Reward& reward, const sources::Entry& entry, const gpu::Device& device, double us);
+
+// Widths from 0 to `widest` that add up to `candidates`, if that many fit. A problem gets a second candidate
+// only when all with a gain have one.
+std::vector<int> allot(const std::vector<double>& gains, int64_t candidates, int widest);
 
 }  // namespace tilehound::search

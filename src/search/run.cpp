@@ -18,13 +18,10 @@ constexpr std::chrono::milliseconds kPollInterval{100};
 constexpr double kSampleUs = 600;
 
 std::vector<double> step_costs(const std::vector<sources::Entry>& entries, const gpu::Device& device) {
-  std::vector<double> costs;
-  costs.reserve(entries.size());
-  for (const sources::Entry& entry : entries) {
+  return mapped(entries, [&](const sources::Entry& entry) {
     const bool refused_at_once = entry.problem->bytes() > static_cast<double>(device.memory_bytes);
-    costs.push_back(1 + (refused_at_once ? 0 : limit_us(*entry.problem, device) / kSampleUs));
-  }
-  return costs;
+    return 1 + (refused_at_once ? 0 : limit_us(*entry.problem, device) / kSampleUs);
+  });
 }
 
 std::string identity_of(const jit::Program& program) {
@@ -37,6 +34,26 @@ PendingCubin already_compiled(jit::CubinPtr cubin) {
   std::promise<jit::CubinPtr> promise;
   promise.set_value(std::move(cubin));
   return promise.get_future().share();
+}
+
+std::vector<Verdict> screen_pending(referee::Referee& referee, const Problem& problem,
+                                    const Objective& objective, const std::vector<PendingCubin>& kernels) {
+  std::vector<Verdict> verdicts(kernels.size());
+  std::vector<Verdict*> places;
+  std::vector<jit::CubinPtr> cubins;
+  for (size_t i = 0; i < kernels.size(); ++i) {
+    if (!kernels[i].valid()) continue;
+    try {
+      cubins.push_back(kernels[i].get());
+      places.push_back(&verdicts[i]);
+    } catch (const Error& error) {
+      if (error.cause() != Cause::kCompile) throw;
+      verdicts[i].reason = error.what();
+    }
+  }
+  const std::vector<Verdict> screened = referee.screen(problem, objective, cubins);
+  for (size_t i = 0; i < places.size(); ++i) *places[i] = screened.at(i);
+  return verdicts;
 }
 
 Seconds steady_time() { return std::chrono::steady_clock::now().time_since_epoch(); }

@@ -11,6 +11,7 @@
 #include <vector>
 
 #include "ops/problem.hpp"
+#include "referee/referee.hpp"
 #include "search/pace.hpp"
 #include "sources/sources.hpp"
 
@@ -19,6 +20,10 @@ namespace tilehound::search {
 using PendingCubin = std::shared_future<jit::CubinPtr>;
 
 PendingCubin already_compiled(jit::CubinPtr cubin);
+
+// Waits for the kernels, and screens them. One that did not compile, or was never submitted, is unfit.
+std::vector<Verdict> screen_pending(referee::Referee& referee, const Problem& problem,
+                                    const Objective& objective, const std::vector<PendingCubin>& kernels);
 
 struct Progress {
   size_t done = 0;

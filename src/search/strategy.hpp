@@ -39,27 +39,17 @@ struct SearchState {
   std::function<bool(const Config&)> compiled = [](const Config&) { return true; };
 };
 
-// Thread-safe.
-class Strategy {
- public:
-  virtual ~Strategy() = default;
-
-  // The most promising first. The caller skips those that it has tried, and takes as many as it has room for.
-  virtual std::vector<Candidate> propose(const SearchState& state) const = 0;
-};
-
-struct StrategyOptions {
+struct Strategy {
   Method method = kDefaultMethod;
   std::shared_ptr<const policy::Policy> policy;  // Null for the shipped one.
   unsigned seed = 0;
 
-  const policy::Policy& policy_in_use() const;
+  // The most promising first. The caller skips those that it has tried, and takes as many as it has room for.
+  std::vector<Candidate> propose(const SearchState& now, const FamilySet& families = {}) const;
 };
 
-std::unique_ptr<Strategy> make_strategy(const StrategyOptions& options, const FamilySet& families = {});
-
 // What the strategy would try first, for commands that do not search.
-std::vector<Candidate> first_guesses(const StrategyOptions& options, const FamilySet& families,
+std::vector<Candidate> first_guesses(const Strategy& strategy, const FamilySet& families,
                                      const Problem& problem, const Target& target, size_t count);
 
 }  // namespace tilehound::search

@@ -195,15 +195,14 @@ void write_table(const std::filesystem::path& path, const Table& table) {
 
   std::vector<std::string> sheets;
   for (const Sheet& sheet : table.sheets) {
-    std::vector<std::string> timings;
-    for (const auto& [config, us, fresh_us, origin] : sheet.timings) {
-      timings.push_back(
-          formatted("[{},{:.5g},{:.5g},\"{}\"]", number(config), us, fresh_us, static_cast<char>(origin)));
-    }
+    const std::string timings = join(sheet.timings, ",", [&](const Timing& each) {
+      return formatted("[{},{:.5g},{:.5g},\"{}\"]", number(each.config), each.us, each.fresh_us,
+                       static_cast<char>(each.origin));
+    });
     sheets.push_back(formatted(
         R"({{"problem":{},"gpu":{},"objective":{},{}"timings":[{}]}})", json_text(sheet.problem->text()),
         json_text(sheet.target.device.name), json_text(to_string(sheet.target.objective)),
-        sheet.winner ? formatted("\"winner\":{},", number(*sheet.winner)) : "", join(timings, ",")));
+        sheet.winner ? formatted("\"winner\":{},", number(*sheet.winner)) : "", timings));
   }
   write_file_atomically(path, gzipped(formatted("{{\"format\":{},\"configs\":[\n{}],\"sheets\":[\n{}]}}\n",
                                                 kTableFormat, join(configs, ",\n"), join(sheets, ",\n"))));

@@ -111,12 +111,6 @@ std::mt19937 generator_for(const policy::Policy& policy, const TrainOptions& opt
   return std::mt19937(seeds);
 }
 
-std::vector<Config> configs_of(const std::vector<Candidate>& candidates) {
-  std::vector<Config> configs(candidates.size());
-  std::ranges::transform(candidates, configs.begin(), &Candidate::config);
-  return configs;
-}
-
 // A few times of another family would make a network that then speaks for all of its problems.
 Table without_rare_families(Table table) {
   constexpr size_t kEnough = 500;
@@ -184,9 +178,9 @@ class OnlineTraining {
     policy::Advisor advisor(policy_, problem, target_);
     const std::vector<Candidate> ranked = advisor.reconsider(problem.rank(target_, policy::kMenuSize));
     const Config favourite = (random_() % 2 == 0 ? ranked.at(0) : advisor.polish(ranked.at(0))).config;
-    std::vector<Config> nearby = configs_of(problem.neighbours(target_, favourite));
+    std::vector<Config> nearby = mapped(problem.neighbours(target_, favourite), &Candidate::config);
     nearby.push_back(favourite);
-    return make_example(problem, target_, {configs_of(ranked), nearby});
+    return make_example(problem, target_, {mapped(ranked, &Candidate::config), nearby});
   }
 
   Step draw() {
@@ -215,28 +209,18 @@ class OnlineTraining {
 
   // False if the problem does not fit on the GPU.
   bool measure(const Problem& problem, const std::map<size_t, PendingCubin>& kernels, Example& example) {
-    std::map<size_t, Verdict> verdicts;
-    std::vector<size_t> compiled;
-    std::vector<jit::CubinPtr> cubins;
-    for (const auto& [action, kernel] : kernels) {
-      try {
-        cubins.push_back(kernel.get());
-        compiled.push_back(action);
-      } catch (const Error& error) {
-        if (error.cause() != Cause::kCompile) throw;
-        verdicts[action] = {.outcome = Outcome::kUnfit, .reason = error.what()};
-      }
-    }
+    std::vector<Verdict> verdicts;
     try {
-      const std::vector<Verdict> screened = referee_.screen(problem, target_.objective, cubins);
-      for (size_t i = 0; i < compiled.size(); ++i) verdicts[compiled[i]] = screened.at(i);
+      verdicts = screen_pending(referee_, problem, target_.objective,
+                                mapped(kernels, [](const auto& each) { return each.second; }));
     } catch (const Error& error) {
       if (error.cause() != Cause::kOutOfMemory) throw;
       return false;
     }
 
     std::vector<db::Measurement> batch;
-    for (const auto& [place, verdict] : verdicts) {
+    for (const auto& [place, kernel] : kernels) {
+      const Verdict& verdict = verdicts[batch.size()];
       Action& action = example.actions[place];
       action.us = verdict.outcome == Outcome::kTimed ? verdict.us : 0;
       batch.push_back({to_string(action.config), action.config.family->headers->hash, verdict});

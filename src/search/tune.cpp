@@ -6,7 +6,7 @@
 #include "base/error.hpp"
 #include "ops/fields.hpp"
 #include "ops/operation.hpp"
-#include "search/allotment.hpp"
+#include "search/reward.hpp"
 
 namespace tilehound::search {
 namespace {
@@ -38,7 +38,6 @@ struct Tuning {
   const Target target;
   const Versions versions;
   db::Database& database;
-  const std::unique_ptr<Strategy> strategy = make_strategy(options.strategy, options.families);
 
   db::Key key(const Problem& problem) const {
     return {problem.text(), target.device.name, to_string(target.objective)};
@@ -160,8 +159,8 @@ class Search {
 
   std::vector<Candidate> proposals(int round) const {
     const auto compiled = [this](const Config& config) { return is_compiled(config); };
-    return tuning_.strategy->propose(
-        {problem_, tuning_.target, history_, round, quota_after(round, width_), compiled});
+    return tuning_.options.strategy.propose(
+        {problem_, tuning_.target, history_, round, quota_after(round, width_), compiled}, families());
   }
 
   Round open_round(size_t places) const {
@@ -327,9 +326,7 @@ class Search {
 
   // Those that do not compile are recorded as unfit.
   Compiled compile(const std::vector<Config>& configs, bool (Run::*until)() const) {
-    std::vector<PendingCubin> pending;
-    pending.reserve(configs.size());
-    for (const Config& config : configs) pending.push_back(run_.submit(program(config)));
+    const auto pending = mapped(configs, [&](const Config& config) { return run_.submit(program(config)); });
 
     Compiled compiled;
     std::vector<History::Entry> unfit;
@@ -356,7 +353,7 @@ class Search {
       history_.record(config, verdict);
       batch.push_back({to_string(config), config.family->headers->hash, verdict});
     }
-    if (!batch.empty()) tuning_.database.add_measurements(key_, tuning_.provenance(problem_), batch);
+    tuning_.database.add_measurements(key_, tuning_.provenance(problem_), batch);
   }
 
   jit::Program program(const Config& config) const { return problem_.program(tuning_.target.device, config); }
@@ -389,11 +386,8 @@ void predict_one(const TuneOptions& options, const Target& target, size_t count,
   const std::vector<Candidate> ranked =
       first_guesses(options.strategy, options.families, problem, target, count);
   if (!can_be_constrained(problem, target.objective)) throw Error(Cause::kBadInput, kUnconstrainable);
-  std::vector<PendingCubin> pending;
-  pending.reserve(ranked.size());
-  for (const Candidate& candidate : ranked) {
-    pending.push_back(run.submit(problem.program(target.device, candidate.config)));
-  }
+  const auto pending = mapped(
+      ranked, [&](const Candidate& each) { return run.submit(problem.program(target.device, each.config)); });
 
   for (size_t i = 0; i < ranked.size(); ++i) {
     Report outcome{.entry = report.entry,
@@ -456,9 +450,7 @@ std::vector<Report> predict(const std::vector<sources::Entry>& entries, const Tu
                             const gpu::Device& device, const Host& host) {
   const Target target{device, options.objective};
   const size_t count = std::min(kCompiledWithoutGpu, static_cast<size_t>(options.candidates));
-  std::vector<Report> reports;
-  reports.reserve(entries.size());
-  for (const sources::Entry& entry : entries) reports.push_back({.entry = entry});
+  std::vector<Report> reports = mapped(entries, [](const sources::Entry& entry) { return Report{entry}; });
 
   Run run(host, entries, device, 0, options.budget);
   run.for_each([&](size_t index) {

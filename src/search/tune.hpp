@@ -22,7 +22,7 @@ struct TuneOptions {
   std::optional<Seconds> budget;
   std::string command;  // Stored with each result.
   FamilySet families;
-  StrategyOptions strategy;
+  Strategy strategy;
   int64_t total_candidates = 0;  // A budget for all problems together; 0 for none.
   Reward reward;                 // Only for how a budget is shared. Its objective is not looked at.
 };

@@ -5,7 +5,6 @@
 #include <numeric>
 #include <random>
 
-#include "search/allotment.hpp"
 #include "search/pace.hpp"
 #include "support/errors.hpp"
 

@@ -18,9 +18,7 @@ const Table& wide_table() {
   return table;
 }
 
-Quality quality(Method method, int width) {
-  return replayed_quality(*make_strategy({method}), wide_table(), width);
-}
+Quality quality(Method method, int width) { return replayed_quality(Strategy{method}, wide_table(), width); }
 
 class SearchQuality : public ::testing::Test {
 #ifdef __SANITIZE_ADDRESS__

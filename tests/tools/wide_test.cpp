@@ -22,7 +22,7 @@ TEST(WideSearch, ResumesFindsTheBestAndScoresStrategiesAgainstIt) {
   Table table;
   for (const sources::Entry& entry : random_entries(3, 5))
     table.sheets.push_back({entry.problem, {referee.device()}});
-  const std::shared_ptr<const Strategy> random = make_strategy({.method = Method::kRandom, .seed = 9});
+  const Strategy random{.method = Method::kRandom, .seed = 9};
   const WideOptions options{.ranked = 60, .random = 10, .scored = {{random, 8}}, .save = [&] {
                               write_table(folder / "wide.gz", table);
                             }};
@@ -47,12 +47,12 @@ TEST(WideSearch, ResumesFindsTheBestAndScoresStrategiesAgainstIt) {
     }
   }
 
-  EXPECT_EQ(replayed_quality(*random, table, 8).recorded, 1);
-  const auto model = make_strategy({Method::kModel});
+  EXPECT_EQ(replayed_quality(random, table, 8).recorded, 1);
+  const Strategy model{Method::kModel};
   double product = 1;
   for (const Sheet& sheet : table.sheets)
     product *= truth(sheet, *sheet.winner) / truth(sheet, sheet.problem->rank(sheet.target, 1)[0].config);
-  EXPECT_NEAR(replayed_quality(*model, table, 1).share, std::cbrt(product), 0.005);
+  EXPECT_NEAR(replayed_quality(model, table, 1).share, std::cbrt(product), 0.005);
 }
 
 }  // namespace
