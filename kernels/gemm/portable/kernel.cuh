@@ -1,7 +1,7 @@
 // The portable GEMM, for sm_80 and later: cp.async into a ring of stages, ldmatrix, and mma.sync.
 //
-// A block does one job. All its warps both load and multiply, and meet at one barrier a step. With loads of
-// 2 bytes and stores of one element it asks nothing of a call's sizes, strides or pointers.
+// A block does one work tile. All its warps both load and multiply, and meet at one barrier a k-block. With
+// loads of 2 bytes and stores of one element it asks nothing of a call's sizes, strides or pointers.
 #pragma once
 
 #include "gemm/epilogue.cuh"
@@ -30,7 +30,7 @@ constexpr int kSlices = Config::tile_k / kFragment;
 constexpr int kTileFloats = Config::tile_m * Config::tile_n;
 
 // A warp's part of the tile, as the 16x8 results of mma.
-using Sums = float[kWarpM / 16][kWarpN / 8][4];
+using Accumulators = float[kWarpM / 16][kWarpN / 8][4];
 
 // Where that part begins.
 __device__ inline int warp_row() { return threadIdx.x / kWarpSize / (Config::tile_n / kWarpN) * kWarpM; }
@@ -43,29 +43,29 @@ __device__ __forceinline__ void follow_previous_kernel() {
   }
 }
 
-// Keeps both rings full. Every step is one group of copies, so that a constant number of them is in flight.
+// Keeps both rings full. Every k-block is one group of copies, so that a constant number is in flight.
 struct Pipeline {
   LoaderA a;
   LoaderB b;
 
   __device__ __forceinline__ void start() {
 #pragma unroll 1
-    for (int step = 0; step < Config::stages - 1; ++step) {
-      if (step < kPlan.a.stages - 1) a.fetch();
-      if (step < kPlan.b.stages - 1) b.fetch();
+    for (int k_block = 0; k_block < Config::stages - 1; ++k_block) {
+      if (k_block < kPlan.a.stages - 1) a.fetch();
+      if (k_block < kPlan.b.stages - 1) b.fetch();
       ptx::commit_copies();
     }
   }
 
-  // Afterwards the next step is in shared memory, and every warp has read the last of the step before.
-  __device__ __forceinline__ void await_step() {
+  // Afterwards the next k-block is in shared memory, and every warp has read the last of the k-block before.
+  __device__ __forceinline__ void await_k_block() {
     a.deposit();
     b.deposit();
     ptx::wait_for_copies<Config::stages - 2>();
     __syncthreads();
   }
 
-  // Once after each await_step().
+  // Once after each await_k_block().
   __device__ __forceinline__ void refill() {
     a.fetch();
     b.fetch();
@@ -95,20 +95,20 @@ struct Slice {
   ReaderB::Fragments b;
 };
 
-__device__ __forceinline__ void multiply_slice(Sums& sums, const Slice& slice) {
+__device__ __forceinline__ void multiply_slice(Accumulators& acc, const Slice& slice) {
 #pragma unroll
   for (int i = 0; i < ReaderA::kCount; ++i) {
 #pragma unroll
     for (int j = 0; j < ReaderB::kCount; ++j) {
-      ptx::mma<Config::kind.in>(sums[i][2 * j], slice.a[i], slice.b[j][0], slice.b[j][1]);
-      ptx::mma<Config::kind.in>(sums[i][2 * j + 1], slice.a[i], slice.b[j][2], slice.b[j][3]);
+      ptx::mma<Config::kind.in>(acc[i][2 * j], slice.a[i], slice.b[j][0], slice.b[j][1]);
+      ptx::mma<Config::kind.in>(acc[i][2 * j + 1], slice.a[i], slice.b[j][2], slice.b[j][3]);
     }
   }
 }
 
-// Fragments are read one slice ahead of their products, across steps too. The barrier therefore comes before
-// a step's last slice, whose products hide the next step's first reads.
-__device__ __forceinline__ void multiply(Sums& sums, Pipeline& pipeline, int steps, u32 rings) {
+// Fragments are read one slice ahead of their products, across k-blocks too. The barrier therefore comes
+// before a k-block's last slice, whose products hide the next k-block's first reads.
+__device__ __forceinline__ void multiply(Accumulators& acc, Pipeline& pipeline, int k_blocks, u32 rings) {
   ReaderA reader_a(rings, warp_row());
   ReaderB reader_b(rings + kPlan.a.bytes(), warp_column());
   Slice slices[2];
@@ -118,27 +118,27 @@ __device__ __forceinline__ void multiply(Sums& sums, Pipeline& pipeline, int ste
   };
 
   pipeline.start();
-  pipeline.await_step();
+  pipeline.await_k_block();
   read(0);
   pipeline.refill();
 #pragma unroll 1
-  for (int step = 0; step < steps; ++step) {
+  for (int k_block = 0; k_block < k_blocks; ++k_block) {
 #pragma unroll
     for (int slice = 0; slice < kSlices - 1; ++slice) {
       read(slice + 1);
-      multiply_slice(sums, slices[slice % 2]);
+      multiply_slice(acc, slices[slice % 2]);
     }
-    pipeline.await_step();
+    pipeline.await_k_block();
     pipeline.refill();  // Its addresses need the registers that the next read is about to take.
     reader_a.next_stage();
     reader_b.next_stage();
-    read(0);  // After the last step this is stale, and unused.
-    multiply_slice(sums, slices[(kSlices - 1) % 2]);
+    read(0);  // After the last k-block this is stale, and unused.
+    multiply_slice(acc, slices[(kSlices - 1) % 2]);
   }
   pipeline.drain();
 }
 
-// Finishes and stores kCount runs of Config::store sums, which are kDown rows and kRight columns apart.
+// Finishes and stores kCount runs of Config::store values, which are kDown rows and kRight columns apart.
 template <int kCount, int kDown, int kRight>
 __device__ __forceinline__ void store_runs(const Epilogue& epilogue, float (&runs)[kCount][Config::store],
                                            int row, int column) {
@@ -161,18 +161,18 @@ __device__ __forceinline__ void store_runs(const Epilogue& epilogue, float (&run
 
 constexpr int kStripStride = kPlan.strip_stride();
 
-__device__ __forceinline__ void write_strip(float* strip, const float (&sums)[kWarpN / 8][4]) {
+__device__ __forceinline__ void write_strip(float* strip, const float (&acc)[kWarpN / 8][4]) {
   const int lane = threadIdx.x % kWarpSize;
   float* own = strip + lane / 4 * kStripStride + lane % 4 * 2;
 #pragma unroll
   for (int j = 0; j < kWarpN / 8; ++j) {
-    *reinterpret_cast<float2*>(own + 8 * j) = make_float2(sums[j][0], sums[j][1]);
-    *reinterpret_cast<float2*>(own + 8 * j + 8 * kStripStride) = make_float2(sums[j][2], sums[j][3]);
+    *reinterpret_cast<float2*>(own + 8 * j) = make_float2(acc[j][0], acc[j][1]);
+    *reinterpret_cast<float2*>(own + 8 * j + 8 * kStripStride) = make_float2(acc[j][2], acc[j][3]);
   }
 }
 
 // To D, where the strip begins at (row, column). Each round has a few passes, whose loads of C overlap; more
-// would not fit in the registers beside the sums.
+// would not fit in the registers beside the accumulators.
 __device__ __forceinline__ void store_strip(const Epilogue& epilogue, const float* strip, int row,
                                             int column) {
   constexpr int kWidth = kWarpN < kWarpSize * Config::store ? kWarpN : kWarpSize * Config::store;
@@ -219,14 +219,14 @@ __device__ __forceinline__ void save_strip(float* target, const float* strip, in
 #pragma unroll
   for (int top = 0; top < kFragment; top += kWarpSize / kLanesInRow) {
     const int down = top + threadIdx.x % kWarpSize / kLanesInRow;
-    const float4 sums = *reinterpret_cast<const float4*>(strip + down * kStripStride + right);
-    if (down < rows) *reinterpret_cast<float4*>(target + down * Config::tile_n + right) = sums;
+    const float4 acc = *reinterpret_cast<const float4*>(strip + down * kStripStride + right);
+    if (down < rows) *reinterpret_cast<float4*>(target + down * Config::tile_n + right) = acc;
   }
 }
 
-// mma leaves a warp only 8 neighbours in a row, which is less than a sector of memory. Sums therefore pass
-// through shared memory, and leave it row by row.
-__device__ __forceinline__ void store(const Sums& sums, const GemmParams& params, const Job& job,
+// mma leaves a warp only 8 neighbours in a row, which is less than a sector of memory. Accumulators therefore
+// pass through shared memory, and leave it row by row.
+__device__ __forceinline__ void store(const Accumulators& acc, const GemmParams& params, const Job& job,
                                       char* shared) {
   float* strip = reinterpret_cast<float*>(shared) + threadIdx.x / kWarpSize * kPlan.strip_floats();
   const Epilogue epilogue{params, job.batch, job.group_end};
@@ -236,7 +236,7 @@ __device__ __forceinline__ void store(const Sums& sums, const GemmParams& params
     if (job.m + row >= epilogue.rows()) break;
 #pragma unroll
     for (int i = 0; i < kWarpM / kFragment; ++i) {
-      if (i * kFragment == top) write_strip(strip, sums[i]);  // Registers take only constant indices.
+      if (i * kFragment == top) write_strip(strip, acc[i]);  // Registers take only constant indices.
     }
     __syncwarp();
     if (Tiles::kCutsTiles && job.slot >= 0) {
@@ -259,11 +259,11 @@ __device__ __forceinline__ void gemm(const GemmParams& params, char* shared) {
   }
   const u32 rings = __cvta_generic_to_shared(shared);
   Pipeline pipeline = make_pipeline(params, job, rings);
-  Sums sums = {};
+  Accumulators acc = {};
 
   follow_previous_kernel();  // Nothing above this line touches A, B or D.
-  if (params.k > 0) multiply(sums, pipeline, job.steps, rings);
-  store(sums, params, job, shared);
+  if (params.k > 0) multiply(acc, pipeline, job.steps, rings);
+  store(acc, params, job, shared);
 }
 
 // Adds up the parts of the tiles that were cut, always in the same order.
@@ -292,14 +292,14 @@ __device__ __forceinline__ void finish(const GemmParams& params) {
 #pragma unroll
     for (u32 i = 0; i < kFinishLoads; ++i) {
       const u32 part = first + i * kFinishLanes;
-      const auto* quad = reinterpret_cast<const float4*>(source + part * kTileFloats);
-      loaded[i] = inside && part < schedule.parts.value ? __ldcg(quad) : float4{};
+      const auto* vector = reinterpret_cast<const float4*>(source + part * kTileFloats);
+      loaded[i] = inside && part < schedule.parts.value ? __ldcg(vector) : float4{};
     }
 #pragma unroll
-    for (const float4& quad : loaded) {
-      const float sums[kFinishElements] = {quad.x, quad.y, quad.z, quad.w};
+    for (const float4& vector : loaded) {
+      const float partial[kFinishElements] = {vector.x, vector.y, vector.z, vector.w};
 #pragma unroll
-      for (int i = 0; i < kFinishElements; ++i) runs[i / Config::store][i % Config::store] += sums[i];
+      for (int i = 0; i < kFinishElements; ++i) runs[i / Config::store][i % Config::store] += partial[i];
     }
   }
 #pragma unroll

@@ -37,7 +37,7 @@ struct Stage {
   }
 };
 
-// The part of an operand that a job multiplies. Its "side" is M for A and N for B.
+// The part of an operand that a work tile multiplies. Its "side" is M for A and N for B.
 struct Panel {
   const u16* matrix;
   i64 ld;
@@ -48,8 +48,8 @@ struct Panel {
   i64 up_shift = 0;  // As in GemmParams.
 };
 
-// Fills the ring, step by step. The block's threads cover whole rows of a tile in each of several passes.
-// Whatever lies outside the panel becomes zero without being read.
+// Fills the ring, a k-block at a time. The block's threads cover whole rows of a tile in each of several
+// passes. Whatever lies outside the panel becomes zero without being read.
 template <OperandPlan kOperand, int kThreads>
 class Loader {
  public:
@@ -74,7 +74,7 @@ class Loader {
     source_ = matrix + (kOperand.k_major ? side * ld_ + k : k * ld_ + side);
   }
 
-  // Starts to load the next step, if there is one. With cp.async, the oldest stage must be free.
+  // Starts to load the next k-block, if there is one. With cp.async, the oldest stage must be free.
   __device__ __forceinline__ void fetch() {
     if (has_piece()) {
       if (k_left_ >= kStep) {
@@ -120,8 +120,8 @@ class Loader {
     return Layout::combine(own_, Layout::offset(pass * kRowsInPass, 0));
   }
 
-  // A whole step has only one edge to watch. The step in which K ends has two, but comes once: its loop stays
-  // rolled where it can, and so costs the others no registers.
+  // A whole k-block has only one edge to watch. The k-block in which K ends has two, but comes once: its loop
+  // stays rolled where it can, and so costs the others no registers.
   template <bool kWhole>
   __device__ __forceinline__ void fetch_passes() {
     const int k_left = kWhole ? kStep : k_left_ - own_k();
@@ -144,10 +144,10 @@ class Loader {
   }
 
   u32 ring_;
-  u32 own_;            // Where this thread's first piece of the next step goes...
+  u32 own_;            // Where this thread's first piece of the next k-block goes...
   const u16* source_;  // ...where it comes from...
   int side_left_;      // ...and how far that is from the matrix's edge.
-  int k_left_;         // From the start of the next step.
+  int k_left_;         // From the start of the next k-block.
   i64 ld_;
   u32 held_[kPasses][2] = {};
 };

@@ -7,7 +7,7 @@ namespace tilehound::portable {
 
 constexpr int kWarpSize = 32;
 constexpr int kFragment = 16;     // The side of the square that one ldmatrix loads.
-constexpr int kMaxWarpSide = 64;  // 64x64 sums take half of a thread's registers.
+constexpr int kMaxWarpSide = 64;  // 64x64 accumulators take half of a thread's registers.
 constexpr int kStripPadding = 8;  // Floats. The four rows that half a warp writes then share no bank.
 constexpr int kFinishThreads = 128;
 constexpr int kFinishElements = 4;  // For each thread.
@@ -50,8 +50,8 @@ struct Plan {
     return warp_m >= kFragment && warp_n >= kFragment && warp_m <= kMaxWarpSide && warp_n <= kMaxWarpSide;
   }
 
-  // After the last step, each warp passes its sums through shared memory, a strip of kFragment rows at a
-  // time.
+  // After the last k-block, each warp passes its accumulators through shared memory, a strip of kFragment
+  // rows at a time.
   constexpr int strip_stride() const { return warp_n + kStripPadding; }
   constexpr int strip_floats() const { return kFragment * strip_stride(); }
 
@@ -69,7 +69,7 @@ constexpr Plan make_plan(const Knobs& knobs, const GemmKind& kind) {
                      .load_bytes = load_bytes,
                      .inner = k_major ? knobs.tile_k : side,
                      .outer = k_major ? side : knobs.tile_k};
-    // Registers hold a single step, so a longer ring would never fill.
+    // Registers hold a single k-block, so a longer ring would never fill.
     plan.stages = plan.through_registers() ? 2 : knobs.stages;
     return plan;
   };

@@ -33,13 +33,13 @@ __device__ __forceinline__ void read_directly(float (&values)[kCount], const Pan
 }
 
 // stages=0: no shared memory.
-__device__ __forceinline__ void multiply_directly(Sums& sums, const Panel& a, const Panel& b) {
+__device__ __forceinline__ void multiply_directly(Accumulators& acc, const Panel& a, const Panel& b) {
 #pragma unroll 4
   for (int k = a.k_begin; k < a.k_end; ++k) {
     CudaCores slice;
     read_directly<CudaCores::Rows, Config::kind.a_k_major>(slice.a, a, CudaCores::row(), k);
     read_directly<CudaCores::Columns, Config::kind.b_k_major>(slice.b, b, CudaCores::column(), k);
-    slice.add_to(sums);
+    slice.add_to(acc);
   }
 }
 
@@ -64,19 +64,18 @@ struct Rings {
     if constexpr (Config::async != kAsyncNone) ptx::commit_copies();
   }
 
-  // Afterwards the next step is in shared memory, and every warp has read the last of the step before.
-  __device__ __forceinline__ void await_step() {
+  // Afterwards the next k-block is in shared memory, and every warp has read the last of the k-block before.
+  __device__ __forceinline__ void await_k_block() {
     a.deposit();
     b.deposit();
     if constexpr (Config::async != kAsyncNone) ptx::wait_for_copies<Config::stages - 2>();
     __syncthreads();
   }
 
-  // Gives cp.async its lead. Every step is one group of copies, so that a constant number of them is in
-  // flight.
+  // Gives cp.async its lead. Every k-block is one group of copies, so that a constant number is in flight.
   __device__ __forceinline__ void start() {
 #pragma unroll 1
-    for (int step = 2; step < Config::stages; ++step) {
+    for (int k_block = 2; k_block < Config::stages; ++k_block) {
       if constexpr (kPlan.a.async) a.fetch();
       if constexpr (kPlan.b.async) b.fetch();
       ptx::commit_copies();
@@ -93,51 +92,51 @@ struct Rings {
   }
 };
 
-// stages=1: the block loads a step together, and then multiplies it.
-__device__ __forceinline__ void multiply_in_turns(Sums& sums, Rings& rings, int steps) {
+// stages=1: the block loads a k-block together, and then multiplies it.
+__device__ __forceinline__ void multiply_unpipelined(Accumulators& acc, Rings& rings, int k_blocks) {
 #pragma unroll 1
-  for (int step = 0; step < steps; ++step) {
+  for (int k_block = 0; k_block < k_blocks; ++k_block) {
     rings.fetch();
-    rings.await_step();
+    rings.await_k_block();
 #pragma unroll(Config::unroll ? kSlices : 2)
     for (int index = 0; index < kSlices; ++index) {
       Slice slice;
       rings.read(slice, index);
-      slice.add_to(sums);
+      slice.add_to(acc);
     }
     __syncthreads();
   }
 }
 
-// stages>=2: later steps load while this one is multiplied. Slices are read one ahead of their products,
-// across steps too, so the barrier comes before a step's last products.
-__device__ __forceinline__ void multiply_pipelined(Sums& sums, Rings& rings, int steps) {
+// stages>=2: later k-blocks load while this one is multiplied. Slices are read one ahead of their products,
+// across k-blocks too, so the barrier comes before a k-block's last products.
+__device__ __forceinline__ void multiply_pipelined(Accumulators& acc, Rings& rings, int k_blocks) {
   Slice even;
   Slice odd;
   rings.start();
   rings.fetch();
-  rings.await_step();
+  rings.await_k_block();
   rings.read(even, 0);
 #pragma unroll 1
-  for (int step = 0; step < steps; ++step) {
+  for (int k_block = 0; k_block < k_blocks; ++k_block) {
     rings.fetch();
 #pragma unroll(Config::unroll ? kSlices : 1)
     for (int index = 0; index < kSlices - 2; index += 2) {
       rings.read(odd, index + 1);
-      even.add_to(sums);
+      even.add_to(acc);
       rings.read(even, index + 2);
-      odd.add_to(sums);
+      odd.add_to(acc);
     }
     rings.read(odd, kSlices - 1);
-    even.add_to(sums);
-    rings.await_step();
+    even.add_to(acc);
+    rings.await_k_block();
     rings.read_next_stage();
-    rings.read(even, 0);  // After the last step this is stale, and unused.
-    odd.add_to(sums);
+    rings.read(even, 0);  // After the last k-block this is stale, and unused.
+    odd.add_to(acc);
   }
 }
 
-// After a job's last barrier no warp uses what shared memory holds, so the next job may fill it at once.
+// After a work tile's last barrier no warp uses what shared memory holds, so the next may fill it at once.
 template <int kStages>
 __device__ __forceinline__ void gemm(const GemmParams& params, const Job& job, float* shared) {
   const int k_begin = job.first_step * Config::tile_k;
@@ -154,18 +153,18 @@ __device__ __forceinline__ void gemm(const GemmParams& params, const Job& job, f
                 params.n,
                 k_begin,
                 k_end};
-  Sums sums = {};
+  Accumulators acc = {};
   if constexpr (kStages == 0) {
-    multiply_directly(sums, a, b);
+    multiply_directly(acc, a, b);
   } else if (params.k > 0) {
     Rings rings(a, b, shared);
     if constexpr (kStages == 1) {
-      multiply_in_turns(sums, rings, job.steps);
+      multiply_unpipelined(acc, rings, job.steps);
     } else {
-      multiply_pipelined(sums, rings, job.steps);
+      multiply_pipelined(acc, rings, job.steps);
     }
   }
-  store(sums, params, job);
+  store(acc, params, job);
 }
 
 extern "C" __device__ const GemmLaunch tilehound_launch = kLaunch;

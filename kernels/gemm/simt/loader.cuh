@@ -19,7 +19,7 @@ __device__ __forceinline__ float to_float(u32 bits) {
   }
 }
 
-// The part of an operand that a job multiplies. Its "side" is M for A and N for B.
+// The part of an operand that a work tile multiplies. Its "side" is M for A and N for B.
 struct Panel {
   const char* matrix;
   i64 ld;
@@ -35,7 +35,7 @@ __device__ __forceinline__ int next_stage(int stage) {
   return stage == kOperand.floats() - kOperand.stage_floats() ? 0 : stage + kOperand.stage_floats();
 }
 
-// Fills the ring, step by step.
+// Fills the ring, k-block by k-block.
 // Whatever lies outside the panel becomes zero without being read.
 template <OperandPlan kOperand>
 class Loader {
@@ -52,7 +52,7 @@ class Loader {
     source_ = panel.matrix + outer * row_bytes_ + i64{inner} * kElementBytes;
   }
 
-  // Starts to load the next step, if there is one. With cp.async, the oldest stage must be free.
+  // Starts to load the next k-block, if there is one. With cp.async, the oldest stage must be free.
   __device__ __forceinline__ void fetch() {
     if (has_piece()) {
       if (side_left_ >= kOperand.side && k_left_ >= kOperand.depth) {
@@ -134,7 +134,7 @@ class Loader {
 #pragma unroll
     for (int pass = 0; pass < kPasses; ++pass) {
       const u32(&held)[kPiece] = held_[pass];
-      if constexpr (kPiece == kQuad && !kOperand.k_major) {
+      if constexpr (kPiece == kVector && !kOperand.k_major) {
         *reinterpret_cast<float4*>(target(pass)) =
             make_float4(to_float(held[0]), to_float(held[1]), to_float(held[2]), to_float(held[3]));
       } else {
@@ -146,7 +146,7 @@ class Loader {
 
   float* own_;
   int stage_ = 0;
-  const char* source_ = nullptr;  // Of this thread's first piece of the step.
+  const char* source_ = nullptr;  // Of this thread's first piece of the k-block.
   i64 row_bytes_;
   int side_left_;  // From the tile's corner to the edges.
   int k_left_;

@@ -6,7 +6,7 @@
 namespace tilehound::simt {
 
 constexpr int kWarpSize = 32;
-constexpr int kQuad = 4;          // Floats in the widest load.
+constexpr int kVector = 4;        // Floats in the widest load.
 constexpr int kSectorFloats = 8;  // Memory moves 32 bytes at a time.
 constexpr int kMaxThreads = 256;
 
@@ -69,7 +69,7 @@ constexpr Plan make_plan(const Knobs& knobs, const GemmKind& kind) {
                        .side = side,
                        .depth = knobs.tile_k,
                        .stride = side + knobs.pad,
-                       // Registers hold a single step, so a longer ring would never fill.
+                       // Registers hold a single k-block, so a longer ring would never fill.
                        .stages = async ? knobs.stages : smaller(knobs.stages, 2),
                        .threads = threads};
   };
@@ -83,7 +83,7 @@ constexpr Plan make_plan(const Knobs& knobs, const GemmKind& kind) {
           .a = operand(kind.a_k_major, knobs.tile_m, knobs.load_a),
           .b = operand(kind.b_k_major, knobs.tile_n, knobs.load_b),
           .finish_groups = groups,
-          .finish_lanes = smaller(kMaxThreads / groups, knobs.tile_m * knobs.tile_n / kQuad)};
+          .finish_lanes = smaller(kMaxThreads / groups, knobs.tile_m * knobs.tile_n / kVector)};
 }
 
 // Why the knobs do not go together; null if they do.
@@ -94,7 +94,7 @@ constexpr const char* contradiction(const Knobs& knobs, const GemmKind& kind) {
   if (plan.warp_m > knobs.tile_m || plan.warp_n > knobs.tile_n) return "a warp's sums are more than the tile";
   if (plan.threads > kMaxThreads) return "the tile needs more than 256 threads";
   if (knobs.store > knobs.thread_n) return "a thread has fewer columns than it is to store at once";
-  if (knobs.store == kQuad && kind.out != Dtype::kF32) return "only f32 is stored four at a time";
+  if (knobs.store == kVector && kind.out != Dtype::kF32) return "only f32 is stored four at a time";
   if (knobs.async != kAsyncNone && knobs.stages < 2) return "cp.async needs two stages or more";
   if (knobs.stages > larger(plan.a.stages, plan.b.stages)) return "only cp.async can fill more than 2 stages";
   if (size_of(kind.in) != 4 && (knobs.async != kAsyncNone || knobs.load_a > 1 || knobs.load_b > 1)) {
@@ -125,7 +125,7 @@ constexpr GemmLaunch make_launch(const Knobs& knobs, const GemmKind& kind) {
           .dependent_launch = knobs.pdl,
           .max_parts = knobs.max_parts,
           .finish_threads = cuts ? plan.finish_groups * plan.finish_lanes : 0,
-          .finish_blocks = cuts ? knobs.tile_m * knobs.tile_n / (plan.finish_lanes * kQuad) : 0,
+          .finish_blocks = cuts ? knobs.tile_m * knobs.tile_n / (plan.finish_lanes * kVector) : 0,
           .a_alignment = alignment(plan.a),
           .b_alignment = alignment(plan.b),
           .d_alignment = knobs.store * size_of(kind.out),

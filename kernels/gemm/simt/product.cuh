@@ -1,5 +1,5 @@
-// Which sums a thread owns, and how it adds a slice of K to them: exactly with FFMA, or with TF32 on tensor
-// cores.
+// Which accumulators a thread owns, and how it adds a slice of K to them: exactly with FFMA, or with TF32 on
+// tensor cores.
 #pragma once
 
 #include "gemm/simt/plan.h"
@@ -11,7 +11,7 @@ constexpr Plan kPlan = make_plan(Config{}, Config::kind);
 constexpr int kThreadM = Config::thread_m;
 constexpr int kThreadN = Config::thread_n;
 
-using Sums = float[kThreadM][kThreadN];
+using Accumulators = float[kThreadM][kThreadN];
 
 // kLanes lanes share a side of a warp's tile by taking runs of kRun neighbours in turn.
 template <int kLanes, int kLongestRun, int kCount>
@@ -46,8 +46,8 @@ __device__ inline int warp_column() {
 // A slice is one column of A and one row of B.
 struct CudaCores {
   static constexpr int kDepth = 1;
-  using Rows = Runs<4, kQuad, kThreadM>;
-  using Columns = Runs<8, kQuad, kThreadN>;
+  using Rows = Runs<4, kVector, kThreadM>;
+  using Columns = Runs<8, kVector, kThreadN>;
 
   // Lanes lie in squares of 2x2. Each then has a neighbour that reads the same address, of A and of B, which
   // halves the time that shared memory takes for a wide read.
@@ -67,13 +67,13 @@ struct CudaCores {
   }
 
   // Back and forth, so that each FFMA can reuse an operand of the one before, and needs only two registers.
-  __device__ __forceinline__ void add_to(Sums& sums) const {
+  __device__ __forceinline__ void add_to(Accumulators& acc) const {
 #pragma unroll
     for (int i = 0; i < kThreadM; ++i) {
 #pragma unroll
       for (int turn = 0; turn < kThreadN; ++turn) {
         const int j = i % 2 == 0 ? turn : kThreadN - 1 - turn;
-        sums[i][j] = fmaf(a[i], b[j], sums[i][j]);
+        acc[i][j] = fmaf(a[i], b[j], acc[i][j]);
       }
     }
   }
@@ -85,9 +85,9 @@ struct CudaCores {
 template <int kM = kThreadM, int kN = kThreadN>
 struct TensorCores {
   static constexpr int kDepth = 8;
-  using Rows = Runs<8, kQuad, kM>;
-  using Columns = Runs<4, 2 * kQuad, kN>;
-  using ColumnsRead = Runs<8, kQuad, kN / 2>;
+  using Rows = Runs<8, kVector, kM>;
+  using Columns = Runs<4, 2 * kVector, kN>;
+  using ColumnsRead = Runs<8, kVector, kN / 2>;
 
   static __device__ int row() { return warp_row() + Rows::first(lane() / 4); }
   static __device__ int column() { return warp_column() + Columns::first(lane() % 4); }
@@ -108,15 +108,15 @@ struct TensorCores {
     }
   }
 
-  __device__ __forceinline__ void add_to(float (&sums)[kM][kN]) const {
+  __device__ __forceinline__ void add_to(float (&acc)[kM][kN]) const {
 #pragma unroll
     for (int i = 0; i < kM; i += 2) {
       const u32 rows[4] = {ptx::round_to_tf32(a[0][i]), ptx::round_to_tf32(a[0][i + 1]),
                            ptx::round_to_tf32(a[1][i]), ptx::round_to_tf32(a[1][i + 1])};
 #pragma unroll
       for (int read = 0; read < kN / 2; ++read) {
-        const int j = read / kQuad * 2 * kQuad + read % kQuad;
-        ptx::mma_tf32(sums[i][j], sums[i][j + kQuad], sums[i + 1][j], sums[i + 1][j + kQuad], rows,
+        const int j = read / kVector * 2 * kVector + read % kVector;
+        ptx::mma_tf32(acc[i][j], acc[i][j + kVector], acc[i + 1][j], acc[i + 1][j + kVector], rows,
                       ptx::round_to_tf32(b[0][read]), ptx::round_to_tf32(b[1][read]));
       }
     }

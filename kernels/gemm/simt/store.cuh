@@ -1,4 +1,4 @@
-// From a thread's sums to D: directly, or through scratch and a second kernel where K was cut into parts.
+// From a thread's accumulators to D: directly, or through scratch and a second kernel where K is split.
 #pragma once
 
 #include "gemm/epilogue.cuh"
@@ -25,12 +25,12 @@ struct RowWriter {
     for (int i = 0; i < kCount; ++i) terms[i] = epilogue.column_terms(first + Columns::offset(i));
   }
 
-  __device__ __forceinline__ void write(const float (&sums)[kCount], int row) const {
+  __device__ __forceinline__ void write(const float (&acc)[kCount], int row) const {
     const RowTerms row_terms = epilogue.row_terms(row);
     float values[kCount];
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
-      values[i] = epilogue.combine(sums[i], 0, {row_terms, terms[i]},
+      values[i] = epilogue.combine(acc[i], 0, {row_terms, terms[i]},
                                    epilogue.c_bits(row, first + Columns::offset(i)));
     }
 #pragma unroll
@@ -50,46 +50,46 @@ struct RowWriter {
 };
 
 // To a row of a tile of scratch, from this thread's first column on. Adding zero makes a copy: a wide store
-// of the sums themselves would tie each to a register bank, and half of the products would conflict.
-__device__ __forceinline__ void save_row(float* first, const float (&sums)[kThreadN]) {
-  constexpr int kWidth = smaller(kQuad, kThreadN);
+// of the accumulators themselves would tie each to a register bank, and half of the products would conflict.
+__device__ __forceinline__ void save_row(float* first, const float (&acc)[kThreadN]) {
+  constexpr int kWidth = smaller(kVector, kThreadN);
   using Run = Runs<1, kWidth, kWidth>::Run;
 #pragma unroll
   for (int i = 0; i < kThreadN; i += kWidth) {
     Run run;
 #pragma unroll
-    for (int j = 0; j < kWidth; ++j) run.values[j] = sums[i + j] + 0.0F;
+    for (int j = 0; j < kWidth; ++j) run.values[j] = acc[i + j] + 0.0F;
     *reinterpret_cast<Run*>(first + Slice::Columns::offset(i)) = run;
   }
 }
 
-// Calls visit(sums, row in the tile) for each of this thread's rows that is inside D.
+// Calls visit(accumulators, row in the tile) for each of this thread's rows that is inside D.
 template <class Visit>
-__device__ __forceinline__ void for_each_row(const Sums& sums, int rows, Visit visit) {
+__device__ __forceinline__ void for_each_row(const Accumulators& acc, int rows, Visit visit) {
 #pragma unroll
   for (int i = 0; i < kThreadM; ++i) {
     const int row = Slice::row() + Slice::Rows::offset(i);
     if (row >= rows) break;
-    visit(sums[i], row);
+    visit(acc[i], row);
   }
 }
 
-__device__ __forceinline__ void store(const Sums& sums, const GemmParams& params, const Job& job) {
+__device__ __forceinline__ void store(const Accumulators& acc, const GemmParams& params, const Job& job) {
   if (Tiles::kCutsTiles && job.slot >= 0) {
     float* first = params.scratch + i64{job.slot} * kTileFloats + Slice::column();
-    for_each_row(sums, params.m - job.m,
+    for_each_row(acc, params.m - job.m,
                  [&](const auto& own, int row) { save_row(first + row * Config::tile_n, own); });
   } else {
     const RowWriter<Slice::Columns, kThreadN> writer({params, job.batch}, job.n + Slice::column());
-    for_each_row(sums, params.m - job.m, [&](const auto& own, int row) { writer.write(own, job.m + row); });
+    for_each_row(acc, params.m - job.m, [&](const auto& own, int row) { writer.write(own, job.m + row); });
   }
 }
 
-__device__ __forceinline__ void add(float (&sums)[kQuad], float4 more) {
-  sums[0] += more.x;
-  sums[1] += more.y;
-  sums[2] += more.z;
-  sums[3] += more.w;
+__device__ __forceinline__ void add(float (&acc)[kVector], float4 more) {
+  acc[0] += more.x;
+  acc[1] += more.y;
+  acc[2] += more.z;
+  acc[3] += more.w;
 }
 
 // Adds up the parts of the tiles that were cut, always in the same order. A thread has four neighbours of a
@@ -97,31 +97,31 @@ __device__ __forceinline__ void add(float (&sums)[kQuad], float4 more) {
 __device__ __forceinline__ void add_parts(const GemmParams& params) {
   constexpr u32 kGroups = kPlan.finish_groups;
   constexpr u32 kLanes = kPlan.finish_lanes;
-  constexpr u32 kBlocksInTile = kTileFloats / (kLanes * kQuad);
+  constexpr u32 kBlocksInTile = kTileFloats / (kLanes * kVector);
   const GemmSchedule& schedule = params.schedule;
   const u32 group = threadIdx.x / kLanes;
   const u32 cut_tile = blockIdx.x / kBlocksInTile;
-  const u32 element = (blockIdx.x % kBlocksInTile * kLanes + threadIdx.x % kLanes) * kQuad;
+  const u32 element = (blockIdx.x % kBlocksInTile * kLanes + threadIdx.x % kLanes) * kVector;
   const Job tile = Tiles::whole_tile(schedule, schedule.whole_jobs + cut_tile, {});
   const int row = tile.m + element / Config::tile_n;
   const int column = tile.n + element % Config::tile_n;
   const bool inside = row < params.m && column < params.n;
 
-  float sums[kQuad] = {};
+  float acc[kVector] = {};
   const float* parts = params.scratch + i64{cut_tile} * schedule.parts.value * kTileFloats + element;
 #pragma unroll 8
   for (u32 part = group; part < (inside ? schedule.parts.value : 0); part += kGroups) {
-    add(sums, *reinterpret_cast<const float4*>(parts + part * kTileFloats));
+    add(acc, *reinterpret_cast<const float4*>(parts + part * kTileFloats));
   }
   if constexpr (kGroups > 1) {
     __shared__ float4 shares[kGroups * kLanes];
-    shares[threadIdx.x] = make_float4(sums[0], sums[1], sums[2], sums[3]);
+    shares[threadIdx.x] = make_float4(acc[0], acc[1], acc[2], acc[3]);
     __syncthreads();
     if (group > 0) return;
 #pragma unroll
-    for (u32 other = 1; other < kGroups; ++other) add(sums, shares[other * kLanes + threadIdx.x]);
+    for (u32 other = 1; other < kGroups; ++other) add(acc, shares[other * kLanes + threadIdx.x]);
   }
-  if (inside) RowWriter<Runs<1, kQuad, kQuad>, kQuad>({params, tile.batch}, column).write(sums, row);
+  if (inside) RowWriter<Runs<1, kVector, kVector>, kVector>({params, tile.batch}, column).write(acc, row);
 }
 
 }  // namespace tilehound::simt
