@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ._program import PROGRAM, share_cuda_libraries
-from ._tune import Source, TuneError, _flags, _run, _text
+from ._tune import Source, TuneError, _flags, _run, _source_words, _text
 
 try:
     import ray
@@ -116,8 +116,7 @@ def tune(
 
     database = list(_flags({"db": options.pop("db", None)}))
     _locally("db", "list", "--json", *database, "1x1x1")  # One that cannot be used is refused now.
-    sources = source if isinstance(source, Iterable) and not isinstance(source, str) else [source]
-    problems = _read_problems([_text(each) for each in sources], options)
+    problems = _read_problems(_source_words(source), options)
     files = {
         name: Path(_text(path)).read_bytes() for name in _FILE_OPTIONS if (path := options.pop(name, None))
     }

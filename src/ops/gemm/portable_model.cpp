@@ -8,14 +8,15 @@
 
 #include "gemm/portable/plan.h"
 #include "knobs/portable.hpp"
+#include "ops/gemm/block_model.hpp"
 #include "ops/gemm/groups.hpp"
-#include "ops/gemm/model.hpp"
 #include "ops/gemm/schedule.hpp"
 
 namespace tilehound::portable {
 namespace {
 
 using gemm::Query;
+using Timed = gemm::TimedKnobs<Knobs>;
 
 // A config with what follows from it.
 struct Design {
@@ -28,8 +29,6 @@ struct Design {
 };
 
 // ---- Feasibility
-
-constexpr int kOtherRegisters = 44;  // Addresses and counters, typically.
 
 // What a thread can take on within its 255 registers. The compiler works out addresses ahead of their loads,
 // so a long run of loads can spill too.
@@ -47,18 +46,13 @@ int pieces_per_thread(const Plan& plan) {
   return plan.a.pieces_per_thread(plan.threads) + plan.b.pieces_per_thread(plan.threads);
 }
 
-// Sums, two slices of fragments, and elements on their way to shared memory.
+// Accumulators, two slices of fragments, and elements on their way to shared memory.
 int data_registers(const Plan& plan) {
   const auto held = [&](const OperandPlan& operand) {
     return operand.through_registers() ? operand.piece() * operand.pieces_per_thread(plan.threads) : 0;
   };
   const int fragments = (plan.warp_m + plan.warp_n) / kFragment;
   return plan.warp_m * plan.warp_n / kWarpSize + 2 * 4 * fragments + held(plan.a) + held(plan.b);
-}
-
-bool fits_grid(const gemm::Shape& shape, const Knobs& knobs) {
-  const int64_t tiles = ceil_div<int64_t>(shape.m, knobs.tile_m) * ceil_div<int64_t>(shape.n, knobs.tile_n);
-  return tiles <= gemm::kMaxExtent / shape.batch;
 }
 
 const char* why_infeasible(const Query& query, const Design& design) {
@@ -74,34 +68,18 @@ const char* why_infeasible(const Query& query, const Design& design) {
   const Limits limits = limits_of(plan, query.device);
   if (data_registers(plan) > limits.data_registers) return "it needs too many registers";
   if (pieces_per_thread(plan) > limits.pieces) return "each thread would have too many loads in a step";
-  if (launch.shared_bytes > query.device.shared_per_block) return "it needs too much shared memory";
-  if (knobs.pdl != 0 && query.device.compute < 90) return "dependent launch needs sm_90 or later";
-  if (knobs.max_parts > 1 && !query.scratch) return "it needs scratch memory";
-  if (shape.k > 0 && query.alignment.a < launch.a_alignment) return "A is not aligned well enough for it";
-  if (shape.k > 0 && query.alignment.b < launch.b_alignment) return "B is not aligned well enough for it";
-  if (query.alignment.d < launch.d_alignment) return "D is not aligned well enough for it";
-  if (shape.n % launch.n_multiple != 0) return "N is not a multiple of the width of its stores";
-  if (!fits_grid(shape, knobs)) return "D has too many tiles";
-  return gemm::violation(query.constraints, launch, shape);
+  return gemm::launch_obstacle(query, launch);
 }
 
 // ---- Time
 
 constexpr double kCyclesPerUs = 1700;
-constexpr double kLaunchUs = 1.85;
 constexpr double kDependentLaunchGainUs = 0.3;  // When the kernel before is one that allows it.
 constexpr double kLoadLatencyUs = 0.5;
-constexpr double kL2BytesPerCycle = 28;  // For each SM, when all of them are loading.
 constexpr double kSectorBytes = 32;
 constexpr double kDramShare = 0.9;  // Of the sustained bandwidth.
-// Units that work side by side still get in each other's way: this much of the shorter times shows.
-constexpr double kExposed = 0.12;
 
-double overlapped(std::initializer_list<double> times) {
-  double sum = 0;
-  for (const double time : times) sum += time;
-  return std::lerp(std::max(times), sum, kExposed);
-}
+double overlapped(std::initializer_list<double> times) { return gemm::side_by_side(times, 0.12); }
 
 // Where a GPU has newer tensor instructions, mma.sync gets only a part of their rate.
 double mma_flops_per_us(const gpu::Device& device) {
@@ -118,17 +96,11 @@ double tensor_us(const Query& query) {
 }
 
 int blocks_on_sm(const Design& design, const gpu::Device& device) {
-  constexpr int kRegistersOnSm = 65536;
-  constexpr int kThreadsOnSm = 1536;
-  constexpr int kBlocksOnSm = 16;
-  const int registers = ceil_div(data_registers(design.plan) + kOtherRegisters, 8) * 8;
-  return std::clamp(
-      std::min({kRegistersOnSm / (registers * design.plan.threads), kThreadsOnSm / design.plan.threads,
-                device.shared_per_sm / (design.launch.shared_bytes + gpu::kReservedSharedBytes)}),
-      1, kBlocksOnSm);
+  return gemm::resident_blocks(device, design.plan.threads, data_registers(design.plan),
+                               design.launch.shared_bytes);
 }
 
-// What one step of one operand asks of an SM.
+// What one k-block of one operand asks of an SM.
 struct LoadCost {
   double pipe_cycles = 0;   // In the load-store pipeline, which ldmatrix uses too.
   double instructions = 0;  // Over all warps.
@@ -155,7 +127,7 @@ struct Phase {
 
 double filled(int64_t extent, int tile) { return std::min(1.0, static_cast<double>(extent) / tile); }
 
-Phase step_phase(const Query& query, const Design& design) {
+Phase k_block_phase(const Query& query, const Design& design) {
   constexpr double kLoopInstructions = 50;
   constexpr double kSliceLatencyCycles = 35;
   constexpr double kSchedulers = 4;
@@ -169,7 +141,7 @@ Phase step_phase(const Query& query, const Design& design) {
   const double tensor = flops * query.device.sms / mma_flops_per_us(query.device) * kCyclesPerUs;
   const double pipe = 4.0 * fragments + a.pipe_cycles + b.pipe_cycles;
   const double issue = (a.instructions + b.instructions + knobs.warps * kLoopInstructions) / kSchedulers;
-  const double l2 = (a.l2_bytes + b.l2_bytes) / kL2BytesPerCycle;
+  const double l2 = (a.l2_bytes + b.l2_bytes) / gemm::kL2BytesPerSmCycle;
 
   // A warp starts its loads and multiplies in turn. Only another warp of its scheduler can hide the one under
   // the other.
@@ -178,8 +150,8 @@ Phase step_phase(const Query& query, const Design& design) {
   const double multiplying =
       std::max(tensor / std::min(1.0, warps_on_scheduler), slices * kSliceLatencyCycles);
   const double in_turn = multiplying + loading / std::max(1.0, warps_on_scheduler);
-  const int steps_ahead = std::min(plan.a.stages, plan.b.stages) - 1;
-  const double waiting = (kLoadLatencyUs * kCyclesPerUs + loading) / steps_ahead;
+  const int k_blocks_ahead = std::min(plan.a.stages, plan.b.stages) - 1;
+  const double waiting = (kLoadLatencyUs * kCyclesPerUs + loading) / k_blocks_ahead;
   return {.busy_us = overlapped({tensor, pipe, issue, l2}) / kCyclesPerUs,
           .alone_us = overlapped({in_turn, waiting}) / kCyclesPerUs};
 }
@@ -222,7 +194,8 @@ double finish_us(const Query& query, const Knobs& knobs, const gemm::Division& d
   const auto parts = static_cast<double>(division.parts);
   const double bytes = static_cast<double>(division.cut_tiles) * parts * 4 * knobs.tile_m * knobs.tile_n *
                        filled(query.shape.m, knobs.tile_m);
-  return (knobs.pdl != 0 ? 1.3 : 1.9) + 2 * bytes / (kL2BytesPerCycle * kCyclesPerUs * query.device.sms) +
+  return (knobs.pdl != 0 ? 1.3 : 1.9) +
+         2 * bytes / (gemm::kL2BytesPerSmCycle * kCyclesPerUs * query.device.sms) +
          std::ceil(parts / (kFinishLoads * finish_lanes(knobs))) * kLoadLatencyUs / 2;
 }
 
@@ -235,29 +208,30 @@ double time_us(const Query& query, const Design& design) {
   const int64_t sms = query.device.sms;
   const int64_t blocks = blocks_on_sm(design, query.device);
   const gemm::Division division = divide_call(query, design);
-  const Phase step = step_phase(query, design);
+  const Phase k_block = k_block_phase(query, design);
   const Phase store = store_phase(query, design);
 
-  // The busiest SM's time for `jobs` jobs of `steps` steps. One wait brings in all of a job's first steps.
-  const auto jobs_us = [&](int64_t jobs, int64_t steps) {
-    const auto count = static_cast<double>(steps);
+  // The busiest SM's time for so many work tiles of so many k-blocks. One wait brings in all of a tile's
+  // first k-blocks.
+  const auto tiles_us = [&](int64_t work_tiles, int64_t k_blocks) {
+    const auto count = static_cast<double>(k_blocks);
     const double waited = std::min<double>(count, std::min(design.plan.a.stages, design.plan.b.stages) - 1);
-    const Phase job{.busy_us = count * step.busy_us + store.busy_us,
-                    .alone_us = kLoadLatencyUs + waited * step.busy_us +
-                                (count - waited) * std::max(step.busy_us, step.alone_us) + store.alone_us};
-    const int64_t on_sm = ceil_div(jobs, sms);
-    const int64_t waves = on_sm / blocks;
-    const auto wave_us = [&](int64_t together) {
-      return together == 0 ? 0 : overlapped({job.alone_us, static_cast<double>(together) * job.busy_us});
-    };
-    return static_cast<double>(waves) * wave_us(blocks) + wave_us(on_sm % blocks);
+    const Phase tile{.busy_us = count * k_block.busy_us + store.busy_us,
+                     .alone_us = kLoadLatencyUs + waited * k_block.busy_us +
+                                 (count - waited) * std::max(k_block.busy_us, k_block.alone_us) +
+                                 store.alone_us};
+    return gemm::in_waves(work_tiles, sms, blocks, [&](int64_t together) {
+      return overlapped({tile.alone_us, static_cast<double>(together) * tile.busy_us});
+    });
   };
-  const double sm_us = jobs_us(division.tiles - division.cut_tiles, division.steps) +
-                       jobs_us(division.cut_tiles * division.parts, ceil_div(division.steps, division.parts));
+  const double sm_us =
+      tiles_us(division.tiles - division.cut_tiles, division.steps) +
+      tiles_us(division.cut_tiles * division.parts, ceil_div(division.steps, division.parts));
 
   // After an ordinary kernel, a dependent launch costs time instead of saving it.
   const double gain = design.knobs.pdl * kDependentLaunchGainUs * (query.mode == Mode::kOffline ? 1 : -0.5);
-  return kLaunchUs - gain + overlapped({sm_us, dram_us(query, design.knobs, division, blocks * sms)}) +
+  return gemm::kBlockLaunchUs - gain +
+         overlapped({sm_us, dram_us(query, design.knobs, division, blocks * sms)}) +
          finish_us(query, design.knobs, division);
 }
 
@@ -275,11 +249,6 @@ Knobs widest_knobs(const Query& query) {
 // it is the least step, and two warps need it.
 bool oversized(int tile, int64_t extent) { return tile > 32 && tile >= 2 * extent; }
 
-struct Timed {
-  Knobs knobs;
-  double us = 0;
-};
-
 class PortableModel final : public gemm::Model {
  public:
   const Family& family() const override { return family_; }
@@ -292,25 +261,15 @@ class PortableModel final : public gemm::Model {
     return time_us(query, {knobs_of<Knobs>(config), query.shape.kind});
   }
 
-  // Each shape of block comes at most twice, whole and cut, so that a short list is a varied one.
   std::vector<Candidate> propose(const Query& query, size_t count) const override {
     if (size_of(query.shape.kind.in) != 2) return {};
-    std::vector<Timed> found;
-    for (const Knobs& block : blocks(query)) {
-      for (const bool cut : {false, true}) {
-        if (const std::optional<Timed> best = best_pipeline(query, block, cut)) found.push_back(*best);
-      }
-    }
+    const auto found = gemm::fastest_blocks(family_, blocks(query), count, [&](const Knobs& block, bool cut) {
+      return best_pipeline(query, block, cut);
+    });
+    if (!found.empty()) return found;
     // Only a D that is larger than any GPU's memory has too many of the largest tiles. The launcher refuses
     // it.
-    if (found.empty())
-      return {{gemm::portable_general_config(query.shape.kind, query.device), tensor_us(query)}};
-    std::ranges::stable_sort(found, {}, &Timed::us);
-    found.resize(std::min(found.size(), count));
-    std::vector<Candidate> candidates;
-    candidates.reserve(found.size());
-    for (const Timed& timed : found) candidates.push_back({config_of(family_, timed.knobs), timed.us});
-    return candidates;
+    return {{gemm::portable_general_config(query.shape.kind, query.device), tensor_us(query)}};
   }
 
   std::vector<Config> neighbours(const Query& query, const Config& config) const override {

@@ -8,17 +8,17 @@
 
 #include "gemm/simt/plan.h"
 #include "knobs/simt.hpp"
-#include "ops/gemm/model.hpp"
+#include "ops/gemm/block_model.hpp"
 #include "ops/gemm/schedule.hpp"
 
 namespace tilehound::simt {
 namespace {
 
 using gemm::Query;
+using Timed = gemm::TimedKnobs<Knobs>;
 
 // ---- Feasibility
 
-constexpr int kOtherRegisters = 44;  // Addresses and counters, typically.
 constexpr int kMostDataRegisters = 208;
 constexpr int kMostPasses = 24;  // The compiler works out addresses ahead of their loads.
 
@@ -26,7 +26,7 @@ int held_registers(const OperandPlan& operand) {
   return operand.async || operand.stages == 0 ? 0 : operand.passes() * operand.piece;
 }
 
-// Sums, two slices of operands, and elements on their way to shared memory.
+// Accumulators, two slices of operands, and elements on their way to shared memory.
 int data_registers(const Knobs& knobs, const Plan& plan) {
   const int slice = plan.tensor_cores ? 2 * knobs.thread_m + knobs.thread_n : knobs.thread_m + knobs.thread_n;
   const int addresses = knobs.stages == 0 ? 4 * slice : 0;
@@ -38,7 +38,6 @@ const char* why_infeasible(const Query& query, const Knobs& knobs) {
   const gemm::Shape& shape = query.shape;
   if (const char* reason = contradiction(knobs, shape.kind)) return reason;
   const Plan plan = make_plan(knobs, shape.kind);
-  const GemmLaunch launch = make_launch(knobs, shape.kind);
   // Tensor cores leave the compiler less choice of registers, and a formula then finds too few.
   const bool cramped = plan.tensor_cores && (!shape.kind.formula.empty() || knobs.thread_m > 8);
   if (data_registers(knobs, plan) > kMostDataRegisters - (cramped ? 32 : 0))
@@ -46,32 +45,16 @@ const char* why_infeasible(const Query& query, const Knobs& knobs) {
   if (knobs.stages > 0 && plan.a.passes() + plan.b.passes() > kMostPasses) {
     return "each thread would have too many loads in a step";
   }
-  if (launch.shared_bytes > query.device.shared_per_block) return "it needs too much shared memory";
-  if (knobs.pdl != 0 && query.device.compute < 90) return "dependent launch needs sm_90 or later";
-  if (knobs.max_parts > 1 && !query.scratch) return "it needs scratch memory";
-  if (shape.k > 0 && query.alignment.a < launch.a_alignment) return "A is not aligned well enough for it";
-  if (shape.k > 0 && query.alignment.b < launch.b_alignment) return "B is not aligned well enough for it";
-  if (query.alignment.d < launch.d_alignment) return "D is not aligned well enough for it";
-  if (shape.n % launch.n_multiple != 0) return "N is not a multiple of the width of its stores";
-  const int64_t tiles = ceil_div<int64_t>(shape.m, knobs.tile_m) * ceil_div<int64_t>(shape.n, knobs.tile_n);
-  if (tiles > gemm::kMaxExtent / shape.batch) return "D has too many tiles";
-  return gemm::violation(query.constraints, launch, shape);
+  return gemm::launch_obstacle(query, make_launch(knobs, shape.kind));
 }
 
 // ---- Time
 
-constexpr double kLaunchUs = 1.85;
 constexpr double kFinishUs = 2;
-constexpr double kLoadLatency = 900;     // Cycles.
-constexpr double kL2BytesPerCycle = 28;  // For each SM, when all of them are loading.
+constexpr double kLoadLatency = 900;  // Cycles.
 constexpr double kSchedulers = 4;
 
-// Units that work side by side still get in each other's way: a share of the shorter times shows.
-double side_by_side(std::initializer_list<double> times) {
-  double sum = 0;
-  for (const double time : times) sum += time;
-  return std::lerp(std::max(times), sum, 0.1);
-}
+double overlapped(std::initializer_list<double> times) { return gemm::side_by_side(times, 0.1); }
 
 // An A100's schedulers take two cycles over an FFMA.
 double ffma_cycles(const gpu::Device& device) { return device.compute == 80 ? 2 : 1; }
@@ -80,14 +63,11 @@ double cycles_per_us(const gpu::Device& device) { return device.compute == 80 ? 
 
 int blocks_on_sm(const Query& query, const Knobs& knobs, const Plan& plan) {
   if (knobs.persistent != 0) return 1;
-  const int registers = ceil_div(data_registers(knobs, plan) + kOtherRegisters, 8) * 8;
-  const int shared = 4 * (plan.a.floats() + plan.b.floats()) + gpu::kReservedSharedBytes;
-  return std::clamp(std::min({65536 / (registers * plan.threads), 1536 / plan.threads,
-                              query.device.shared_per_sm / shared}),
-                    1, 16);
+  return gemm::resident_blocks(query.device, plan.threads, data_registers(knobs, plan),
+                               4 * (plan.a.floats() + plan.b.floats()));
 }
 
-// What one step asks of one warp.
+// What one k-block asks of one warp.
 struct Demand {
   double instructions = 0;
   double pipe_cycles = 0;  // In L1 and shared memory, which all warps of an SM share.
@@ -98,8 +78,8 @@ Demand reading(const OperandPlan& operand, int count, int lanes) {
   if (operand.stages == 0) {
     return {3.0 * count * operand.depth, 1.0 * count * operand.depth * (operand.k_major ? lanes : 1)};
   }
-  const double reads = ceil_div(count, kQuad) * operand.depth;
-  return {reads, reads * (count >= kQuad ? 2 : 1)};
+  const double reads = ceil_div(count, kVector) * operand.depth;
+  return {reads, reads * (count >= kVector ? 2 : 1)};
 }
 
 Demand loading(const OperandPlan& operand) {
@@ -111,19 +91,19 @@ Demand loading(const OperandPlan& operand) {
           operand.passes() * (lines + operand.piece * (conflicts ? operand.pieces_in_row() : 1))};
 }
 
-// A block's step, in cycles: how long it keeps an SM busy, and how long it takes with the SM to itself.
-struct Step {
+// A block's k-block, in cycles: how long it keeps an SM busy, and how long it takes with the SM to itself.
+struct KBlock {
   double busy = 0;
   double alone = 0;
 };
 
-Step step_of(const Query& query, const Knobs& knobs, const Plan& plan) {
+KBlock k_block_of(const Query& query, const Knobs& knobs, const Plan& plan) {
   constexpr double kLoopInstructions = 45;
   // Fitted to an H200: conflicts between register banks, and a loop that outgrows the instruction cache.
-  const int sums = knobs.thread_m * knobs.thread_n;
-  const double conflicts = (knobs.thread_n > 8 ? 1.03 : 1.08) * (sums * knobs.tile_k > 1024 ? 1.1 : 1);
+  const int outputs = knobs.thread_m * knobs.thread_n;
+  const double conflicts = (knobs.thread_n > 8 ? 1.03 : 1.08) * (outputs * knobs.tile_k > 1024 ? 1.1 : 1);
   const double warps = 1.0 * plan.threads / kWarpSize;
-  const double products = 1.0 * sums * knobs.tile_k;
+  const double products = 1.0 * outputs * knobs.tile_k;
   const double multiplying =
       plan.tensor_cores ? products / 3.5 : products * ffma_cycles(query.device) * conflicts;
   Demand demand{.instructions = multiplying * (knobs.unroll != 0 ? 1 : 1.05) + kLoopInstructions};
@@ -140,9 +120,9 @@ Step step_of(const Query& query, const Knobs& knobs, const Plan& plan) {
 
   const auto lines = static_cast<double>(std::min<int64_t>(knobs.tile_m, query.shape.m) +
                                          std::min<int64_t>(knobs.tile_n, query.shape.n));
-  const double l2 = lines * knobs.tile_k * size_of(query.shape.kind.in) / kL2BytesPerCycle;
+  const double l2 = lines * knobs.tile_k * size_of(query.shape.kind.in) / gemm::kL2BytesPerSmCycle;
   const double busy =
-      side_by_side({demand.instructions * warps / kSchedulers, demand.pipe_cycles * warps + burst, l2});
+      overlapped({demand.instructions * warps / kSchedulers, demand.pipe_cycles * warps + burst, l2});
   // A warp that is alone on its scheduler has nobody to fill its stalls, and all wait to issue long runs of
   // copies.
   const double working =
@@ -163,21 +143,18 @@ double time_us(const Query& query, const Knobs& knobs) {
   const Plan plan = make_plan(knobs, shape.kind);
   const int64_t blocks = blocks_on_sm(query, knobs, plan);
   const gemm::Division division = divide_call(query, knobs);
-  const Step step = step_of(query, knobs, plan);
+  const KBlock k_block = k_block_of(query, knobs, plan);
   const double tile_bytes =
       4.0 * knobs.tile_n * static_cast<double>(std::min<int64_t>(knobs.tile_m, shape.m));
-  const double store = tile_bytes / kL2BytesPerCycle;
+  const double store = tile_bytes / gemm::kL2BytesPerSmCycle;
 
-  // The busiest SM's cycles for `jobs` jobs of `steps` steps.
-  const auto cycles = [&](int64_t jobs, int64_t steps) {
-    const double busy = static_cast<double>(steps) * step.busy + store;
-    const double alone = kLoadLatency + static_cast<double>(steps) * step.alone + store;
-    const auto wave = [&](int64_t together) {
-      return together == 0 ? 0 : std::max(alone, static_cast<double>(together) * busy + kLoadLatency);
-    };
-    const int64_t on_sm = ceil_div<int64_t>(jobs, query.device.sms);
-    const int64_t waves = on_sm / blocks;
-    return static_cast<double>(waves) * wave(blocks) + wave(on_sm % blocks);
+  // The busiest SM's cycles for so many work tiles of so many k-blocks.
+  const auto cycles = [&](int64_t work_tiles, int64_t k_blocks) {
+    const double busy = static_cast<double>(k_blocks) * k_block.busy + store;
+    const double alone = kLoadLatency + static_cast<double>(k_blocks) * k_block.alone + store;
+    return gemm::in_waves(work_tiles, query.device.sms, blocks, [&](int64_t together) {
+      return std::max(alone, static_cast<double>(together) * busy + kLoadLatency);
+    });
   };
   const int64_t parts = division.cut_tiles * division.parts;
   const double sm_us = (cycles(division.tiles - division.cut_tiles, division.steps) +
@@ -192,29 +169,26 @@ double time_us(const Query& query, const Knobs& knobs) {
   const double finish_us = parts == 0 ? 0
                                       : kFinishUs + static_cast<double>(parts) * store / query.device.sms /
                                                         cycles_per_us(query.device);
-  return kLaunchUs + side_by_side({sm_us, 1e6 * bytes / (0.9 * query.device.sustained_bandwidth)}) +
+  return gemm::kBlockLaunchUs + overlapped({sm_us, 1e6 * bytes / (0.9 * query.device.sustained_bandwidth)}) +
          finish_us;
 }
 
 // ---- The search space
 
-struct Timed {
-  Knobs knobs;
-  double us = 0;
-};
-
 // The widest loads and stores that the call allows; they are never slower.
 Knobs widest_knobs(const Query& query) {
   const gemm::Shape& shape = query.shape;
-  const auto load = [&](int alignment) { return alignment >= 16 && size_of(shape.kind.in) == 4 ? kQuad : 1; };
+  const auto load = [&](int alignment) {
+    return alignment >= 16 && size_of(shape.kind.in) == 4 ? kVector : 1;
+  };
   const auto stores = [&](int width) {
     return shape.n % width == 0 && query.alignment.d >= width * size_of(shape.kind.out);
   };
   return {.load_a = load(query.alignment.a),
           .load_b = load(query.alignment.b),
-          .store = stores(kQuad) ? kQuad
-                   : stores(2)   ? 2
-                                 : 1,
+          .store = stores(kVector) ? kVector
+                   : stores(2)     ? 2
+                                   : 1,
           .persistent = static_cast<int>(query.constraints.sms > 0)};
 }
 
@@ -239,7 +213,7 @@ std::vector<Knobs> blocks_for(const Query& query) {
   return blocks;
 }
 
-// The best step, pipeline and, if `cut`, parts for a block.
+// The best k-block, pipeline and, if `cut`, parts for a block.
 std::optional<Timed> complete(const Query& query, Knobs knobs, bool cut) {
   std::optional<Timed> best;
   knobs.pdl = static_cast<int>(query.device.compute >= 90 && (cut || query.mode == Mode::kOffline));
@@ -276,19 +250,12 @@ class SimtModel final : public gemm::Model {
   // 16-bit inputs are only for the ladder: tensor cores are always faster.
   std::vector<Candidate> propose(const Query& query, size_t count) const override {
     if (size_of(query.shape.kind.in) != 4) return {};
-    std::vector<Timed> found;
-    for (const Knobs& block : blocks_for(query)) {
-      for (const bool cut : {false, true}) {
-        if (const std::optional<Timed> best = complete(query, block, cut)) found.push_back(*best);
-      }
-    }
+    const auto found =
+        gemm::fastest_blocks(family_, blocks_for(query), count,
+                             [&](const Knobs& block, bool cut) { return complete(query, block, cut); });
+    if (!found.empty()) return found;
     // Only a D that is larger than any GPU's memory has too many of the largest tiles.
-    if (found.empty()) found.push_back({widest_knobs(query), time_us(query, widest_knobs(query))});
-    std::ranges::stable_sort(found, {}, &Timed::us);
-    std::vector<Candidate> candidates(std::min(found.size(), count));
-    for (size_t i = 0; i < candidates.size(); ++i)
-      candidates[i] = {config_of(family_, found[i].knobs), found[i].us};
-    return candidates;
+    return {{config_of(family_, widest_knobs(query)), time_us(query, widest_knobs(query))}};
   }
 
   std::vector<Config> neighbours(const Query& query, const Config& config) const override {
@@ -313,16 +280,13 @@ class SimtModel final : public gemm::Model {
     if (kind.a_k_major || kind.b_k_major) pipeline(kAsyncBoth, 3);
     if (!kind.a_k_major || !kind.b_k_major) pipeline(kAsyncUntransposed, 3);
     if (knobs.max_parts > 1) vary(&Knobs::max_parts, {knobs.max_parts / 2, knobs.max_parts * 2});
-    // The stores also decide which registers the compiler gives the sums.
+    // The stores also decide which registers the compiler gives the accumulators.
     vary(&Knobs::store, {knobs.store / 2});
     vary(&Knobs::unroll, {1 - knobs.unroll});
     vary(&Knobs::pdl, {1 - knobs.pdl});
     if (knobs.async != kAsyncNone) vary(&Knobs::stages, {2, 3, 4});
     if (query.shape.m > int64_t{8} * knobs.tile_m) vary(&Knobs::band, {4, 16});
-    std::vector<Config> configs(found.size());
-    std::ranges::transform(found, configs.begin(),
-                           [&](const Knobs& next) { return config_of(family_, next); });
-    return configs;
+    return mapped(found, [&](const Knobs& next) { return config_of(family_, next); });
   }
 
  private:
