@@ -3,7 +3,6 @@
 #include "base/files.hpp"
 #include "chosen.hpp"
 #include "commands.hpp"
-#include "console.hpp"
 #include "emit/emit.hpp"
 #include "listings.hpp"
 

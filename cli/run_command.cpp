@@ -1,7 +1,6 @@
 // run. This process becomes the program, so its signals, streams and exit status are the program's own.
 #include <unistd.h>
 
-#include <algorithm>
 #include <cerrno>
 #include <csignal>
 #include <cstdlib>

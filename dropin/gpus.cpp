@@ -1,7 +1,6 @@
 #include "dropin/gpus.hpp"
 
 #include <algorithm>
-#include <bit>
 
 #include "gpu/driver.hpp"
 

@@ -1,6 +1,5 @@
 #include "evolve/digest.hpp"
 
-#include <algorithm>
 
 #include "base/format.hpp"
 #include "ops/problem.hpp"

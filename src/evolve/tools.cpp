@@ -1,7 +1,6 @@
 #include "evolve/tools.hpp"
 
 #include <algorithm>
-#include <cctype>
 
 #include "base/error.hpp"
 #include "evolve/containment.hpp"

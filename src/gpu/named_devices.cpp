@@ -1,6 +1,4 @@
 // The GPU models that can be named where nothing is measured.
-#include <algorithm>
-#include <cctype>
 
 #include "base/error.hpp"
 #include "gpu/device.hpp"

@@ -1,6 +1,5 @@
 #include "policy/features.hpp"
 
-#include <algorithm>
 #include <unordered_map>
 
 #include "base/format.hpp"

@@ -1,6 +1,5 @@
 #include "policy/policy.hpp"
 
-#include <algorithm>
 #include <cmath>
 #include <nlohmann/json.hpp>
 

@@ -1,7 +1,6 @@
 #include "referee/trace.hpp"
 
 #include <cstdio>
-#include <cstdlib>
 #include <map>
 #include <string>
 
