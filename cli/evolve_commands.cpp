@@ -1,12 +1,12 @@
 // `evolve` and `mcp`.
 #include <algorithm>
 #include <cstdio>
+#include <iostream>
 #include <set>
 
-#include <iostream>
 #include "base/error.hpp"
 #include "base/files.hpp"
-#include "base/sandbox.hpp"
+#include "base/subprocess.hpp"
 #include "commands.hpp"
 #include "console.hpp"
 #include "evolve/adopt.hpp"

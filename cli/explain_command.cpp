@@ -12,7 +12,7 @@
 #include "jit/pool.hpp"
 #include "listings.hpp"
 #include "ops/guide.hpp"
-#include "search/ladder.hpp"
+#include "search/bench.hpp"
 
 namespace tilehound::cli {
 namespace {

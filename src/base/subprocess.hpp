@@ -51,4 +51,8 @@ std::vector<char*> argv_of(const std::vector<std::string>& words);
 std::optional<std::string> receive_from_parent();
 void send_to_parent(std::string_view message);
 
+// For a child that handles untrusted input. From now on this thread can only compute, and use the descriptors
+// that are open. To it, no file exists. False where the kernel has no seccomp filters.
+bool enter_sandbox();
+
 }  // namespace tilehound

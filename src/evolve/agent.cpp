@@ -1,13 +1,18 @@
 #include "evolve/agent.hpp"
 
 #include <algorithm>
+#include <array>
 #include <fstream>
+#include <map>
+#include <optional>
+#include <string>
 
 #include "base/error.hpp"
+#include "base/format.hpp"
+#include "base/hash.hpp"
 #include "evolve/digest.hpp"
 #include "evolve/edits.hpp"
 #include "evolve/prompts.hpp"
-#include "evolve/supervisor.hpp"
 
 namespace tilehound::evolve {
 namespace {
@@ -16,6 +21,81 @@ constexpr int64_t kBytesPerToken = 3;  // Of source code, on the safe side.
 constexpr size_t kLeastRoom = 2000;
 constexpr int kMostIdleReplies = 3;
 constexpr size_t kNoteFromReply = 300;
+
+constexpr int kMostRepeats = 4;
+constexpr int kMostFailedCalls = 6;
+constexpr int kMostCallsWithoutTry = 60;
+constexpr int kMostRefusals = 3;
+constexpr int kMostTriesWithoutGain = 6;
+
+constexpr std::array kDirections = {
+    "Make the smallest change that could gain anything, in one place.",
+    "Look at the path from the launch to the first load, and from the last product to the exit.",
+    "Look at the main loop's machine code for waits and instructions that need not be there.",
+    "Take the problem that is furthest behind its baseline, and find the unit that limits it.",
+    "Look at how work is divided among the SMs, and at the order in which memory is read.",
+    "Combine earlier tries that each gained on some problems, or choose between them with a knob."};
+
+// Watches for stalls, repeats and runs of failures, and says what to do instead.
+class Supervisor {
+ public:
+  // Those before `first_try` are an earlier run's.
+  explicit Supervisor(size_t first_try) : first_try_(first_try) {}
+
+  void saw_call(const ToolCall& call, const Answer& answer) {
+    ++calls_;
+    failures_in_a_row_ = answer.failed ? failures_in_a_row_ + 1 : 0;
+    ++repeats_[call.name + ' ' + content_hash(json_text(call.arguments) + answer.text)];
+  }
+  void saw_cut_off_reply() { ++failures_in_a_row_; }
+
+  // What it noticed, and a direction that differs each time. The agent then starts afresh from the best
+  // version.
+  std::optional<std::string> intervene(const Workspace& workspace) {
+    const auto forget_calls = [&] {
+      tries_seen_ = workspace.tries().size();
+      calls_ = failures_in_a_row_ = 0;
+      repeats_.clear();
+    };
+    if (workspace.tries().size() > std::max(tries_seen_, first_try_)) forget_calls();
+    const std::optional<std::string> noticed = trouble(workspace);
+    if (!noticed) return std::nullopt;
+    forget_calls();
+    first_try_ = tries_seen_;
+    return formatted("{} Leave that approach. {}", *noticed,
+                     kDirections[interventions_++ % kDirections.size()]);
+  }
+
+ private:
+  std::optional<std::string> trouble(const Workspace& workspace) const {
+    int refusals = 0;
+    int without_gain = 0;
+    for (size_t id = first_try_; id < workspace.tries().size(); ++id) {
+      const Try& tried = workspace.tries()[id];
+      refusals = tried.score && !tried.score->refusal.empty() ? refusals + 1 : 0;
+      without_gain = tried.version ? 0 : without_gain + (tried.score ? 1 : 0);
+    }
+    if (refusals >= kMostRefusals) return formatted("The last {} tries were all refused.", refusals);
+    if (without_gain >= kMostTriesWithoutGain)
+      return formatted("The last {} tries gained nothing.", without_gain);
+    for (const auto& [call, count] : repeats_) {
+      if (count >= kMostRepeats)
+        return formatted("You called {} {} times with the same result.", split(call, ' ')[0], count);
+    }
+    if (failures_in_a_row_ >= kMostFailedCalls)
+      return formatted("Your last {} steps all failed.", failures_in_a_row_);
+    if (calls_ >= kMostCallsWithoutTry) return formatted("You made {} calls and scored nothing.", calls_);
+    return std::nullopt;
+  }
+
+  size_t first_try_;  // Since the last intervention.
+  size_t interventions_ = 0;
+  // Since the last try.
+  size_t tries_seen_ = 0;
+  int calls_ = 0;
+  int failures_in_a_row_ = 0;
+  std::map<std::string, int> repeats_;  // Of the same call with the same answer.
+};
 
 // The workspace is the agent's memory. So its context is bounded, and a crash survived, in the same way: by a
 // new conversation that opens with a briefing.

@@ -12,7 +12,6 @@
 #include <unordered_map>
 
 #include "base/error.hpp"
-#include "base/sandbox.hpp"
 #include "base/subprocess.hpp"
 #include "jit/nvrtc.hpp"
 

@@ -14,6 +14,17 @@ namespace {
 // A config's predicted time is known if it ranks this high.
 constexpr size_t kRankedForPrediction = 32;
 
+void conclude(Report& report, const Verdict& verdict, Status if_right) {
+  report.status = verdict.outcome == Outcome::kTimed ? if_right : Status::kFailed;
+  if (report.status == Status::kFailed) report.reason = describe(verdict);
+}
+
+void measure(Report& report, const jit::CubinPtr& kernel, const Target& target, referee::Referee& referee) {
+  const referee::Judgement judgement = referee.judge(*report.entry.problem, target.objective, {kernel});
+  report.comparison = judgement.comparison;
+  conclude(report, judgement.verdicts.at(0), Status::kMeasured);
+}
+
 class Bench {
  public:
   Bench(const std::vector<sources::Entry>& entries, const BenchOptions& options, referee::Referee& referee,
@@ -76,7 +87,7 @@ class Bench {
 
     const auto gpu = run_.take_gpu();
     for (size_t i = 0; i < reports.size() && !run_.stopped(); ++i) {
-      if (cubins[i]) attempt(reports[i], [&] { measure(cubins[i], reports[i]); });
+      if (cubins[i]) attempt(reports[i], [&] { measure(reports[i], cubins[i], target_, referee_); });
     }
   }
 
@@ -97,16 +108,6 @@ class Bench {
     return run_.submit(problem.program(target_.device, config));
   }
 
-  void measure(const jit::CubinPtr& cubin, Report& report) {
-    const referee::Judgement judgement = referee_.judge(*report.entry.problem, target_.objective, {cubin});
-    report.status = judgement.winner ? Status::kMeasured : Status::kFailed;
-    if (judgement.winner) {
-      report.comparison = judgement.comparison;
-    } else {
-      report.reason = describe(judgement.verdicts.at(0));
-    }
-  }
-
   const std::vector<sources::Entry>& entries_;
   const BenchOptions& options_;
   const Target target_;
@@ -124,6 +125,23 @@ jit::CubinPtr compile_again(const db::Winner& winner) try {
 } catch (const Error& error) {
   if (error.cause() != Cause::kBadInput && error.cause() != Cause::kCompile) throw;
   return nullptr;
+}
+
+// The checks alone make a dozen calls, so a slower kernel would come near the referee's time limit.
+constexpr double kSlowestRunUs = 100'000;
+// Samples are sized for a kernel near the hardware limit. One sample of a kernel that is this many times
+// slower is long enough to be precise.
+constexpr double kOneSampleSlowdown = 20;
+
+void measure_rung(Report& report, const jit::CubinPtr& kernel, const Target& target,
+                  referee::Referee& referee) {
+  const Problem& problem = *report.entry.problem;
+  if (report.predicted_us <= kOneSampleSlowdown * limit_us(problem, target.device))
+    return measure(report, kernel, target, referee);
+  Verdict verdict = referee.verify(problem, kernel);
+  if (verdict.outcome == Outcome::kTimed) verdict = referee.screen(problem, target.objective, {kernel}).at(0);
+  report.comparison = {.us = verdict.us};
+  conclude(report, verdict, Status::kMeasured);
 }
 
 }  // namespace
@@ -167,10 +185,7 @@ std::vector<Report> verify(const std::vector<db::Winner>& winners, referee::Refe
     attempt(report, [&] {
       const jit::CubinPtr cubin = database.cubin(winners[index]);
       const auto gpu = run.take_gpu();
-      if (run.stopped()) return;
-      const Verdict verdict = referee.verify(*report.entry.problem, cubin);
-      report.status = verdict.outcome == Outcome::kTimed ? Status::kVerified : Status::kFailed;
-      if (report.status == Status::kFailed) report.reason = describe(verdict);
+      if (!run.stopped()) conclude(report, referee.verify(*report.entry.problem, cubin), Status::kVerified);
     });
   });
   return reports;
@@ -184,6 +199,36 @@ bool repair(const db::Winner& damaged, db::Database& database) {
   }
   database.set_winner(damaged, *cubin);
   return true;
+}
+
+std::vector<Rung> measure_ladder(const sources::Entry& entry, const std::vector<LadderStep>& steps,
+                                 const Target& target, referee::Referee* referee, const Host& host) {
+  const Problem& problem = *entry.problem;
+  if (referee != nullptr) require_room(problem, target.device);
+  std::vector<Rung> rungs;
+  std::vector<PendingCubin> kernels(steps.size());
+  for (const LadderStep& step : steps) {
+    Report report{.entry = entry, .choice = Choice::kGiven, .config = to_string(step.config)};
+    if (step.obstacle.empty()) {
+      report.predicted_us = problem.profile(target, step.config).predicted_us;
+      const bool too_slow = report.predicted_us >
+                            std::max(kSlowestRunUs, kOneSampleSlowdown * limit_us(problem, target.device));
+      if (referee == nullptr || too_slow) {
+        report.status = Status::kPredicted;
+      } else {
+        kernels[rungs.size()] = host.compile(problem.program(target.device, step.config));
+      }
+    }
+    rungs.push_back({step, std::move(report)});
+  }
+
+  const Seconds start = host.clock();
+  for (size_t i = 0; i < rungs.size() && !host.interrupted(); ++i) {
+    if (!kernels[i].valid()) continue;
+    host.progress({.done = i, .total = rungs.size(), .elapsed = host.clock() - start});
+    attempt(rungs[i].report, [&] { measure_rung(rungs[i].report, kernels[i].get(), target, *referee); });
+  }
+  return rungs;
 }
 
 }  // namespace tilehound::search

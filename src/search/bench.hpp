@@ -5,6 +5,7 @@
 
 #include "db/database.hpp"
 #include "ops/family_set.hpp"
+#include "ops/guide.hpp"
 #include "referee/referee.hpp"
 #include "search/report.hpp"
 #include "search/run.hpp"
@@ -40,5 +41,17 @@ std::vector<Report> verify(const std::vector<db::Winner>& winners, referee::Refe
 // verified, it is stored, and the result is true. Otherwise the winner is removed, and a search of its
 // problem chooses again.
 bool repair(const db::Winner& damaged, db::Database& database);
+
+struct Rung {
+  LadderStep step;
+  // Status::kPredicted without a referee, and for a step that would take too long to run. Status::kNotReached
+  // for one with an obstacle.
+  Report report;
+};
+
+// What each optimisation buys: a rung for each step, in order. Every measured step has passed the referee's
+// checks. `referee` may be null.
+std::vector<Rung> measure_ladder(const sources::Entry& entry, const std::vector<LadderStep>& steps,
+                                 const Target& target, referee::Referee* referee, const Host& host);
 
 }  // namespace tilehound::search
