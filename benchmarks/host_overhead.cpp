@@ -4,10 +4,10 @@
 //   host_overhead [DATABASE]
 #include <chrono>
 #include <cmath>
+#include <iostream>
 #include <tilehound/tilehound.hpp>
 #include <vector>
 
-#include <iostream>
 #include "base/error.hpp"
 #include "gpu/device.hpp"
 #include "gpu/handles.hpp"

@@ -1,9 +1,9 @@
 #include "inputs.hpp"
 
 #include <algorithm>
+#include <numeric>
 #include <set>
 
-#include <numeric>
 #include "base/error.hpp"
 #include "console.hpp"
 #include "evolve/adopt.hpp"

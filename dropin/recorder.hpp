@@ -5,10 +5,10 @@
 
 #include <map>
 #include <mutex>
+#include <optional>
 #include <string>
 #include <tuple>
 
-#include <optional>
 #include "base/files.hpp"
 #include "ops/gemm/shape.hpp"
 

@@ -7,6 +7,7 @@
 #include <deque>
 #include <memory>
 #include <mutex>
+
 #include "base/hash.hpp"
 
 namespace tilehound {

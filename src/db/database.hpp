@@ -3,12 +3,12 @@
 
 #include <filesystem>
 #include <map>
+#include <mutex>
 #include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
 
-#include <mutex>
 #include "db/file.hpp"
 #include "jit/program.hpp"
 #include "ops/result.hpp"

@@ -2,8 +2,8 @@
 
 #include <algorithm>
 #include <cctype>
-
 #include <set>
+
 #include "base/error.hpp"
 #include "base/format.hpp"
 #include "base/hash.hpp"

@@ -1,10 +1,11 @@
 #include "evolve/containment.hpp"
 
+#include <fcntl.h>
+#include <sys/file.h>
+
 #include <algorithm>
 #include <cctype>
 
-#include <fcntl.h>
-#include <sys/file.h>
 #include "base/error.hpp"
 #include "evolve/records.hpp"
 

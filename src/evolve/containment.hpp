@@ -2,10 +2,10 @@
 // include needs no check: the compiler sees no others.
 #pragma once
 
+#include <filesystem>
 #include <string>
 #include <string_view>
 
-#include <filesystem>
 #include "base/files.hpp"
 #include "ops/family.hpp"
 

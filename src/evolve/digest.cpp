@@ -1,6 +1,5 @@
 #include "evolve/digest.hpp"
 
-
 #include "base/format.hpp"
 #include "ops/problem.hpp"
 

@@ -1,10 +1,10 @@
 // One run of NVRTC, and the cache of its outcomes. Internal to this layer.
 #pragma once
 
+#include <optional>
 #include <string>
 #include <vector>
 
-#include <optional>
 #include "jit/program.hpp"
 
 namespace tilehound::jit {

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+
 #include "base/format.hpp"
 
 namespace tilehound::search {

@@ -1,8 +1,8 @@
 #include "search/history.hpp"
 
 #include <algorithm>
-
 #include <map>
+
 #include "base/error.hpp"
 
 namespace tilehound::search {

@@ -2,9 +2,9 @@
 
 #include <algorithm>
 #include <nlohmann/json.hpp>
-
 #include <queue>
 #include <tuple>
+
 #include "base/error.hpp"
 #include "base/files.hpp"
 

@@ -3,10 +3,10 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
+#include <map>
 #include <numbers>
 #include <random>
 
-#include <map>
 #include "base/error.hpp"
 #include "policy/advisor.hpp"
 #include "policy/shipped.hpp"

@@ -6,6 +6,7 @@
 #include <string>
 #include <string_view>
 #include <vector>
+
 #include "base/format.hpp"
 
 namespace tilehound::sources {
