@@ -32,10 +32,11 @@ find_library(TILEHOUND_ZLIB NAMES libz.a z REQUIRED)
 
 set(generated "${PROJECT_BINARY_DIR}/generated")
 file(GLOB_RECURSE kernel_files CONFIGURE_DEPENDS kernels/*)
+file(GLOB knob_headers kernels/*/*/family.json)
+list(TRANSFORM knob_headers REPLACE ".*/(.*)/family.json" "${generated}/knobs/\\1.hpp")
 add_custom_command(
   OUTPUT "${generated}/embedded.cpp"
-  BYPRODUCTS "${generated}/knobs/hopper.hpp" "${generated}/knobs/portable.hpp" "${generated}/knobs/flash.hpp"
-             "${generated}/knobs/simt.hpp"
+  BYPRODUCTS ${knob_headers}
   COMMAND "${CMAKE_COMMAND}" "-DKERNELS=${PROJECT_SOURCE_DIR}/kernels" "-DOUTPUT=${generated}/embedded.cpp"
           "-DKNOBS=${generated}/knobs" -P "${PROJECT_SOURCE_DIR}/cmake/generate_kernel_files.cmake"
   DEPENDS ${kernel_files} cmake/generate_kernel_files.cmake cmake/wgmma_shapes.cmake

@@ -339,5 +339,6 @@ TILEHOUND_API tilehound_status tilehound_get_stats(const tilehound_context* cont
 #endif
 
 #include <tilehound/attention.h>
+#include <tilehound/decode.h>
 
 #endif

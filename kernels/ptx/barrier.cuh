@@ -39,21 +39,27 @@ __device__ __forceinline__ bool try_wait(u32 barrier, u32 parity) {
   return done;
 }
 
-// Returns once the phase with this parity is complete. With TILEHOUND_DEADLINES, a deadlock ends in a
-// store to address 0, which the driver reports as an illegal address.
-__device__ __forceinline__ void wait(u32 barrier, u32 parity) {
+// With TILEHOUND_DEADLINES, a deadlock ends in a store to address 0, which the driver reports as an illegal
+// address.
+template <class Done>
+__device__ __forceinline__ void spin_until(Done done) {
 #ifdef TILEHOUND_DEADLINES
   constexpr u64 kDeadlineNs = 3'000'000'000;
-  if (try_wait(barrier, parity)) return;
+  if (done()) return;
   const u64 start = nanoseconds();
-  while (!try_wait(barrier, parity)) {
+  while (!done()) {
     // With the trap instruction in both roles, the assembler would deny the consumers their extra registers.
     if (nanoseconds() - start > kDeadlineNs) asm volatile("st.global.u32 [%0], 0;" ::"l"(u64{0}));
   }
 #else
-  while (!try_wait(barrier, parity)) {
+  while (!done()) {
   }
 #endif
+}
+
+// Returns once the phase with this parity is complete.
+__device__ __forceinline__ void wait(u32 barrier, u32 parity) {
+  spin_until([&] { return try_wait(barrier, parity); });
 }
 
 // A barrier among `kThreads` threads of a block. __syncthreads has id 0.

@@ -22,6 +22,12 @@ __device__ __forceinline__ void load_matrices(u32 (&matrices)[4], u32 address) {
   }
 }
 
+// Of an 8x8 matrix that the lanes hold as load_matrices leaves it.
+__device__ __forceinline__ u32 transpose_matrix(u32 matrix) {
+  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(matrix));
+  return matrix;
+}
+
 // sum[16x8] += A[16x16] @ B[16x8]. The 8x8 matrices a[i] start at m = 8 * (i % 2), k = 8 * (i / 2); b0 and b1
 // are n by k, and start at k = 0 and 8. Lane l's sum[i] is row l / 4 + 8 * (i / 2), column 2 * (l % 4) + i
 // % 2.

@@ -1,4 +1,4 @@
-// Launches with clusters, or as the dependent of the previous kernel.
+// Launches with clusters, cooperatively, or as the dependent of the previous kernel.
 #pragma once
 
 #include <algorithm>
@@ -34,6 +34,8 @@ class GridLaunch {
   }
   GridLaunch(const GridLaunch&) = delete;
   GridLaunch& operator=(const GridLaunch&) = delete;
+
+  void cooperate() { add(CU_LAUNCH_ATTRIBUTE_COOPERATIVE).cooperative = 1; }
 
   const CUlaunchConfig* get() const { return &config_; }
 
@@ -81,6 +83,13 @@ class Function {
 
   void launch(int64_t clusters, bool dependent, void** arguments, CUstream stream, int rows = 1) const {
     const GridLaunch grid(clusters * cluster_, threads_, shared_bytes_, cluster_, dependent, stream, rows);
+    check(driver().cuLaunchKernelEx(grid.get(), function_, arguments, nullptr), "launching a kernel");
+  }
+
+  // All blocks run at once, so they may wait for one another.
+  void launch_together(int blocks, void** arguments, CUstream stream) const {
+    GridLaunch grid(blocks, threads_, shared_bytes_, cluster_, false, stream);
+    grid.cooperate();
     check(driver().cuLaunchKernelEx(grid.get(), function_, arguments, nullptr), "launching a kernel");
   }
 

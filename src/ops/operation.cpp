@@ -1,6 +1,7 @@
 #include "ops/operation.hpp"
 
 #include "ops/attention/operation.hpp"
+#include "ops/decode/operation.hpp"
 #include "ops/gemm/operation.hpp"
 
 namespace tilehound {
@@ -11,6 +12,7 @@ std::vector<const Operation*>& registry() {
   static auto& all = *new std::vector<const Operation*>{
       &gemm::kOperation,
       &attention::kOperation,
+      &decode::kOperation,
   };
   return all;
 }

@@ -1,0 +1,247 @@
+// Checks a decoding step. Errors pass through norms, a softmax and gates, so no bound follows from the
+// inputs. The step is computed twice instead: exactly, and plainly, with each operation's result rounded to
+// the type. A kernel may be only a little further from the first than the second is.
+#pragma once
+
+#include "check/decode.h"
+#include "check/elements.cuh"
+
+namespace tilehound::check {
+
+__device__ inline double warp_sum(double value) {
+  for (int lanes = 16; lanes > 0; lanes /= 2) value += __shfl_xor_sync(~0U, value, lanes);
+  return value;
+}
+
+// The cached keys that a token sees in a layer, and where they lie.
+struct Seen {
+  int first;
+  int end;
+  bool has_slot;
+  i64 start;
+  i64 head_stride;
+  int head_size;
+
+  __device__ Seen(const DecodeCase& test, int layer, int token)
+      : head_stride(test.call.cache_strides.head), head_size(test.results.kind.head_size) {
+    const DecodeParams& call = test.call;
+    const DecodeCursor cursor = call.cursors[token];
+    const int window = static_cast<int>(call.layers[layer].window);
+    has_slot = cursor.slot >= 0 && cursor.slot < call.capacity;
+    end = has_slot ? cursor.slot : 0;
+    first = max(cursor.first_key, window > 0 ? end + 1 - window : 0);
+    start = layer * call.cache_strides.layer + token * call.cache_strides.sequence;
+  }
+
+  __device__ i64 index(int head, int key, int element) const {
+    return start + head * head_stride + i64{key} * head_size + element;
+  }
+};
+
+// One token's step, by a whole block. Each member ends with a barrier.
+class Reference {
+ public:
+  __device__ Reference(const DecodeCase& test, int token, bool plain)
+      : test_(test), call_(test.call), kind_(test.results.kind), token_(token), plain_(plain) {}
+
+  __device__ void run(double* results) const {
+    const DecodeResults& layout = test_.results;
+    double* const h = results;
+    double* const input = results + layout.start(layout.count());
+    double* const first = input + layout.work_size();
+    double* const second = first + layout.work_size();
+    const auto add_to_h = [&](const void* weights, const double* from, int k, const void* norm) {
+      multiply(second, weights, nullptr, from, kind_.hidden, k);
+      if (kind_.output_norms) normalise(second, second, norm, 1, kind_.hidden);
+      for_each(kind_.hidden, [&](int i) { h[i] = round(h[i] + second[i]); });
+    };
+
+    for_each(kind_.hidden, [&](int i) { h[i] = at(call_.x, token_ * kind_.hidden + i); });
+    for (int number = 0; number < call_.layer_count; ++number) {
+      const DecodeLayer& layer = call_.layers[number];
+      double* const key = results + layout.start(2 + 2 * number);
+      double* const value = key + kind_.key_width();
+      normalise(input, h, layer.attention_norm, 1, kind_.hidden);
+      multiply(first, layer.q, layer.q_bias, input, kind_.query_width(), kind_.hidden);
+      multiply(key, layer.k, layer.k_bias, input, kind_.key_width(), kind_.hidden);
+      multiply(value, layer.v, layer.v_bias, input, kind_.key_width(), kind_.hidden);
+      rotate(first, kind_.heads, layer.q_norm, layer.frequencies);
+      rotate(key, kind_.kv_heads, layer.k_norm, layer.frequencies);
+      attend(input, first, key, value, Seen(test_, number, token_));
+      add_to_h(layer.o, input, kind_.query_width(), layer.attention_output_norm);
+
+      normalise(input, h, layer.mlp_norm, 1, kind_.hidden);
+      multiply(first, layer.gate, nullptr, input, kind_.intermediate, kind_.hidden);
+      multiply(second, layer.up, nullptr, input, kind_.intermediate, kind_.hidden);
+      for_each(kind_.intermediate, [&](int i) { first[i] = round(round(activation(first[i])) * second[i]); });
+      add_to_h(layer.down, first, kind_.intermediate, layer.mlp_output_norm);
+    }
+    if (call_.vocabulary == 0) return;
+    normalise(input, h, call_.final_norm, 1, kind_.hidden);
+    multiply(results + layout.start(1), call_.head, nullptr, input, call_.vocabulary, kind_.hidden);
+  }
+
+ private:
+  __device__ double round(double value) const {
+    return plain_ ? rounded(kind_.type, static_cast<float>(value)) : value;
+  }
+  __device__ double at(const void* array, i64 index) const { return load(kind_.type, array, index); }
+
+  template <class Work>
+  static __device__ void for_each(int count, Work work) {
+    for (int i = threadIdx.x; i < count; i += blockDim.x) work(i);
+    __syncthreads();
+  }
+
+  // Calls work(i, lane) in a whole warp.
+  template <class Work>
+  static __device__ void for_each_by_warp(int count, Work work) {
+    for (int i = threadIdx.x / 32; i < count; i += blockDim.x / 32) work(i, threadIdx.x % 32);
+    __syncthreads();
+  }
+
+  __device__ double activation(double x) const {
+    return x / (1 + exp(kind_.gelu ? -1.5957691216057308 * (x + 0.044715 * x * x * x) : -x));
+  }
+
+  __device__ void normalise(double* to, const double* from, const void* weights, int rows, int size) const {
+    for_each_by_warp(rows, [&](int row, int lane) {
+      double squares = 0;
+      for (int i = row * size + lane; i < (row + 1) * size; i += 32) squares += from[i] * from[i];
+      const double factor = rsqrt(warp_sum(squares) / size + call_.epsilon);
+      for (int i = lane; i < size; i += 32)
+        to[row * size + i] =
+            round(round(from[row * size + i] * factor) * (at(weights, i) + call_.norm_offset));
+    });
+  }
+
+  __device__ void multiply(double* to, const void* weights, const void* bias, const double* from, int n,
+                           int k) const {
+    for_each_by_warp(n, [&](int row, int lane) {
+      double sum = 0;
+#pragma unroll 4
+      for (int i = 2 * lane; i < k; i += 64) {
+        const u32 pair = static_cast<const u32*>(weights)[(i64{row} * k + i) / 2];
+        sum +=
+            from_bits(kind_.type, pair & 0xffff) * from[i] + from_bits(kind_.type, pair >> 16) * from[i + 1];
+      }
+      sum = warp_sum(sum);
+      if (lane == 0) to[row] = round(sum + (bias != nullptr ? at(bias, row) : 0));
+    });
+  }
+
+  __device__ void rotate(double* heads, int count, const void* norm, const float* frequencies) const {
+    if (norm != nullptr) normalise(heads, heads, norm, count, kind_.head_size);
+    const int pairs = call_.rotary_size / 2;
+    for_each(count * pairs, [&](int i) {
+      const int pair = i % pairs;
+      double& x = heads[i / pairs * kind_.head_size + (call_.interleaved ? 2 * pair : pair)];
+      double& y = (&x)[call_.interleaved ? 1 : pairs];
+      const double half_turns =
+          __fmul_rn(call_.cursors[token_].position, frequencies[pair]) / 3.141592653589793;
+      const double cosine = round(cospi(half_turns) * call_.rotary_scale);
+      const double sine = round(sinpi(half_turns) * call_.rotary_scale);
+      const double next_x = round(round(x * cosine) - round(y * sine));
+      y = round(round(y * cosine) + round(x * sine));
+      x = next_x;
+    });
+  }
+
+  // The token's own key comes after the cached ones.
+  __device__ void attend(double* to, const double* q, const double* key, const double* value,
+                         const Seen& seen) const {
+    const int size = kind_.head_size;
+    for_each_by_warp(kind_.heads, [&](int head, int lane) {
+      const int shared = head / (kind_.heads / kind_.kv_heads);
+      double row_max = -1e300;
+      double row_sum = 0;
+      double* const o = to + head * size;
+      for (int i = lane; i < size; i += 32) o[i] = 0;
+      for (int at_key = min(seen.first, seen.end); at_key <= seen.end; ++at_key) {
+        const auto element = [&](const void* cache, const double* own, int i) {
+          return at_key < seen.end ? at(cache, seen.index(shared, at_key, i)) : own[shared * size + i];
+        };
+        double logit = 0;
+        for (int i = lane; i < size; i += 32) logit += q[head * size + i] * element(call_.k_cache, key, i);
+        logit = warp_sum(logit) * call_.scale;
+        if (call_.softcap > 0) logit = call_.softcap * tanh(logit / call_.softcap);
+        const double kept = exp(fmin(row_max - logit, 0.0));
+        row_max = fmax(row_max, logit);
+        const double p = exp(logit - row_max);
+        row_sum = row_sum * kept + p;
+        for (int i = lane; i < size; i += 32)
+          o[i] = o[i] * kept + round(p) * element(call_.v_cache, value, i);
+      }
+      for (int i = lane; i < size; i += 32) o[i] = round(o[i] / row_sum);
+    });
+  }
+
+  const DecodeCase& test_;
+  const DecodeParams& call_;
+  const DecodeKind& kind_;
+  int token_;
+  bool plain_;
+};
+
+// With two blocks for each token.
+extern "C" __global__ void __launch_bounds__(kReferenceThreads, 1)
+    compute_references(const __grid_constant__ DecodeCase test) {
+  Reference(test, blockIdx.x / 2, blockIdx.x % 2 == 1)
+      .run(test.references + i64{blockIdx.x} * test.results.doubles());
+}
+
+// Poisons every slot that its token does not see. With a block for each layer of each token.
+extern "C" __global__ void hide_keys(const __grid_constant__ DecodeCase test) {
+  const DecodeKind& kind = test.results.kind;
+  const Seen seen(test, blockIdx.x / test.call.tokens, blockIdx.x % test.call.tokens);
+  for (int key = 0; key < test.call.capacity; ++key) {
+    if (key >= seen.first && key < seen.end) continue;
+    for (int i = threadIdx.x; i < kind.key_width(); i += blockDim.x) {
+      const i64 index = seen.index(i / kind.head_size, key, i % kind.head_size);
+      static_cast<u16*>(test.call.k_cache)[index] = static_cast<u16*>(test.call.v_cache)[index] = 0xffff;
+    }
+  }
+}
+
+// With a warp for each result of each token. It poisons them again, so that all memory is as before the step.
+// From bit 48 up, a finding's index has the block's.
+extern "C" __global__ void compare_results(const __grid_constant__ DecodeCase test, Findings* findings) {
+  const DecodeParams& call = test.call;
+  const DecodeResults& layout = test.results;
+  const int token = blockIdx.x / layout.count();
+  const int result = blockIdx.x % layout.count();
+  const int size = layout.size(result);
+  const Seen seen(test, max(result / 2 - 1, 0), token);
+  if (size == 0 || (result >= 2 && !seen.has_slot)) return;
+  u16* const output = static_cast<u16*>(result == 0       ? call.y
+                                        : result == 1     ? call.logits
+                                        : result % 2 == 0 ? call.k_cache
+                                                          : call.v_cache);
+  const auto place = [&](int i) {
+    return result < 2 ? i64{token} * size + i : seen.index(i / seen.head_size, seen.end, i % seen.head_size);
+  };
+  const double* exact = test.references + i64{2 * token} * layout.doubles() + layout.start(result);
+  const double* plain = exact + layout.doubles();
+  const auto rms = [&](auto value) {
+    double squares = 0;
+    for (int i = threadIdx.x; i < size; i += 32) squares += value(i) * value(i);
+    return sqrt(warp_sum(squares) / size);
+  };
+  const auto error = [&](int i) { return fabs(load(layout.kind.type, output, place(i)) - exact[i]); };
+
+  const double ulp = layout.kind.type == Dtype::kF16 ? 0x1p-10 : 0x1p-7;
+  const double allowed =
+      2 * rms([&](int i) { return plain[i] - exact[i]; }) + ulp * rms([&](int i) { return exact[i]; });
+  const double found = rms(error);
+  Tally tally(layout.kind.type, output, u64{blockIdx.x} << 48);
+  tally.weigh(static_cast<float>(found), static_cast<float>(allowed));
+  for (int i = threadIdx.x; i < size; i += 32) {
+    // If all together are too far off, those that are above the mean are blamed.
+    const double tolerance = found > allowed ? allowed : 6 * allowed + ulp * fabs(exact[i]);
+    if (!(error(i) <= tolerance)) tally.add(place(i), exact[i], tolerance);
+  }
+  tally.report(findings);
+  for (int i = threadIdx.x; i < size; i += 32) output[place(i)] = 0xffff;
+}
+
+}  // namespace tilehound::check

@@ -1,0 +1,36 @@
+// The argument of the kernels that check a decoding step. Host and device both include it.
+#pragma once
+
+#include "check/workbench.h"
+#include "decode/launch.h"
+
+namespace tilehound::check {
+
+constexpr int kReferenceThreads = 512;
+
+// What a step leaves of a token: y, its logits, and then each layer's new key and new value.
+struct DecodeResults {
+  DecodeKind kind;
+  int layers;
+  int vocabulary;
+
+  constexpr int count() const { return 2 + 2 * layers; }
+  constexpr int size(int result) const {
+    return result == 0 ? kind.hidden : result == 1 ? vocabulary : kind.key_width();
+  }
+  constexpr int start(int result) const {
+    return result < 2 ? result * kind.hidden : kind.hidden + vocabulary + (result - 2) * kind.key_width();
+  }
+
+  // The reference works in what follows the results.
+  constexpr int work_size() const { return kind.hidden + kind.intermediate + kind.query_width(); }
+  constexpr int doubles() const { return start(count()) + 3 * work_size(); }
+};
+
+struct DecodeCase {
+  DecodeResults results;
+  double* references;  // For each token, results.doubles() of the exact step, and then of the plain one.
+  DecodeParams call;
+};
+
+}  // namespace tilehound::check

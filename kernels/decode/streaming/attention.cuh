@@ -1,0 +1,234 @@
+// Attention of one token, transposed so that its few heads are the tensor instruction's columns:
+// S^T = K @ Q^T, and O^T += V^T @ P^T. Each warp has an online softmax of its own, over the keys that it
+// takes. The warps' results are joined through shared memory, and those of blocks that share a head through
+// scratch.
+#pragma once
+
+#include "decode/streaming/new_token.cuh"
+#include "ptx/math.cuh"
+#include "ptx/mma.cuh"
+
+namespace tilehound::streaming {
+
+// The row max of no keys. It is finite, so that it can be taken from itself.
+constexpr float kLowestLogit = -0x1.fffffep127F;
+
+// A unit is 16 keys: the same one of each row of a stage. The warps take a job's units in turn.
+class WarpAttention {
+  static constexpr int kGroups = kHeadSize / 16;
+  static constexpr int kUnits = ceil_div(kPlan.row_keys, kConsumerWarps);  // Of a warp in a block, at most.
+
+ public:
+  __device__ __forceinline__ WarpAttention() {
+    const u32* query =
+        reinterpret_cast<const u32*>(shared().queries[lane_group() % kPlan.pack]) + lane_in_group();
+#pragma unroll
+    for (int i = 0; i < 2 * kGroups; ++i) q_[i] = query[4 * i];
+  }
+
+  // `keys` of the block are the job's. Its stages hold arbitrary bytes in the place of the rest.
+  __device__ __forceinline__ void add_block(const DecodeParams& params, Ring& ring, u32 block, int keys) {
+    const int first_unit = (warp_index() - block * kPlan.row_keys) % kConsumerWarps;
+    const bool takes_part = first_unit < min(kPlan.row_keys, keys);
+    const auto unit = [&](int i) { return first_unit + i * kConsumerWarps; };
+    const auto rows = [&](int i) { return ceil_div(keys - unit(i), kPlan.row_keys); };
+    u32 p[kUnits][2];
+
+    const int key_stage = ring.take();
+    if (takes_part) {
+      float logits[kUnits][4];
+#pragma unroll
+      for (int i = 0; i < kUnits; ++i) find_logits(logits[i], params, address(key_stage, unit(i)), rows(i));
+      rescale(logits);
+#pragma unroll
+      for (int i = 0; i < 2 * kUnits; ++i) p[i / 2][i % 2] = exponentiate(&logits[i / 2][i % 2 * 2]);
+    }
+    release_stage(key_stage);
+
+    const int value_stage = ring.take();
+    if (takes_part) {
+#pragma unroll
+      for (int i = 0; i < kUnits; ++i) add_values(p[i], address(value_stage, unit(i)), rows(i));
+    }
+    release_stage(value_stage);
+  }
+
+  // Each head as a part.
+  __device__ __forceinline__ void store(float* parts) const {
+#pragma unroll
+    for (int j = 0; j < 2; ++j) {
+      const float sum = sum_across_lanes<4>(sum_[j]);
+      const int head = 2 * lane_in_group() + j;
+      if (head >= kPlan.pack) continue;
+      float* part = parts + head * kPlan.part_floats;
+#pragma unroll
+      for (int i = 0; i < 2 * kGroups; ++i) part[8 * i + lane_group()] = o_[i / 2][i % 2 * 2 + j];
+      if (lane_group() == 0) *reinterpret_cast<float2*>(part + kHeadSize) = {max_[j], sum};
+    }
+  }
+
+ private:
+  static __device__ u32 address(int stage, int unit) {
+    return common::shared_address(stage * kPlan.stage_bytes + unit * 2 * kHeadSize);
+  }
+
+  // A lane gets those of two heads, for two keys.
+  __device__ __forceinline__ void find_logits(float (&logits)[4], const DecodeParams& params, u32 keys,
+                                              int rows) const {
+    float scores[2][4] = {};
+#pragma unroll
+    for (int group = 0; group < kGroups; ++group) {
+      u32 k[4];
+      ptx::load_matrices<false>(
+          k, keys + lane_index() % 16 * kPlan.key_pitch + lane_index() / 16 * 16 + 32 * group);
+      ptx::mma<kType>(scores[group % 2], k, q_[2 * group], q_[2 * group + 1]);
+    }
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const float logit = logit_of(scores[0][i] + scores[1][i], params);
+      logits[i] = lane_group() + i / 2 * 8 < rows ? logit : __uint_as_float(0xff800000);
+    }
+  }
+
+  __device__ __forceinline__ void rescale(const float (&logits)[kUnits][4]) {
+#pragma unroll
+    for (int j = 0; j < 2; ++j) {
+      float next = max_[j];
+#pragma unroll
+      for (int i = 0; i < kUnits; ++i) next = fmaxf(next, fmaxf(logits[i][j], logits[i][j + 2]));
+      next = max_across_lanes<4>(next);
+      const float factor = ptx::exp2(max_[j] - next);
+      max_[j] = next;
+      sum_[j] *= factor;
+#pragma unroll
+      for (int i = 0; i < 2 * kGroups; ++i) o_[i / 2][i % 2 * 2 + j] *= factor;
+    }
+  }
+
+  // From a key's two logits to a head's two probabilities.
+  __device__ __forceinline__ u32 exponentiate(const float* logits) {
+    const float first = ptx::exp2(logits[0] - max_[0]);
+    const float second = ptx::exp2(logits[1] - max_[1]);
+    sum_[0] += first;
+    sum_[1] += second;
+    return ptx::transpose_matrix(ptx::narrow_pair<kType>(first, second));
+  }
+
+  __device__ __forceinline__ void add_values(const u32 (&p)[2], u32 values, int rows) {
+    // A NaN would survive a probability of 0.
+    const auto mask = [&](int row) { return row + 1 < rows ? ~0U : row < rows ? 0xffffU : 0; };
+    const u32 upper = mask(2 * lane_in_group());
+    const u32 lower = mask(2 * lane_in_group() + 8);
+    const int row = lane_index() % 8 + lane_index() / 16 * 8;
+#pragma unroll
+    for (int group = 0; group < kGroups; ++group) {
+      u32 v[4];
+      ptx::load_matrices<true>(v, values + row * kPlan.key_pitch + lane_index() / 8 % 2 * 16 + 32 * group);
+      ptx::mma<kType>(o_[group], {v[0] & upper, v[1] & upper, v[2] & lower, v[3] & lower}, p[0], p[1]);
+    }
+  }
+
+  u32 q_[2 * kGroups];
+  float o_[kGroups][4] = {};
+  float max_[2] = {kLowestLogit, kLowestLogit};
+  float sum_[2] = {};
+};
+
+// Two columns of a part.
+struct PartPair {
+  float2 values{};
+  float2 stats{kLowestLogit, 0};  // The row max and the row sum.
+};
+
+// In a fixed order, so that results repeat.
+template <int kCount>
+__device__ __forceinline__ PartPair join(const PartPair (&parts)[kCount]) {
+  PartPair all;
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) all.stats.x = fmaxf(all.stats.x, parts[i].stats.x);
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) {
+    const auto& [values, stats] = parts[i];
+    const float factor = ptx::exp2(stats.x - all.stats.x);
+    all.values = {fmaf(values.x, factor, all.values.x), fmaf(values.y, factor, all.values.y)};
+    all.stats.y = fmaf(stats.y, factor, all.stats.y);
+  }
+  return all;
+}
+
+__device__ __forceinline__ void store_attended(const DecodeParams& params, int index, const PartPair& whole) {
+  const float factor = ptx::reciprocal(whole.stats.y);
+  ptx::store_pair<kType>(in_scratch<u16>(params, kPlan.attended_offset), index, whole.values.x * factor,
+                         whole.values.y * factor);
+}
+
+__device__ __forceinline__ float* part_in_scratch(const DecodeParams& params, int job, int head) {
+  return in_scratch<float>(params, kPlan.parts_offset) + (job * kPlan.pack + head) * kPlan.part_floats;
+}
+
+__device__ __forceinline__ void attend(const DecodeParams& params, int layer, const AttentionJobs& jobs,
+                                       Ring& ring, GridBarrier& grid) {
+  constexpr int kWarpFloats = kPlan.pack * kPlan.part_floats;
+  float* const of_warps = in_shared<float>(kPlan.reduction_offset);
+#pragma unroll 1
+  for (int index = blockIdx.x; index < jobs.count(); index += gridDim.x) {
+    const AttentionJob job = jobs.job(index, params.layers[layer]);
+    prepare_token(params, layer, job, grid);
+    sync_consumers();
+    WarpAttention attention;
+#pragma unroll 1
+    for (int block = 0, keys = job.end_key - job.first_key; keys > 0; ++block, keys -= kBlockKeys)
+      attention.add_block(params, ring, block, min(keys, kBlockKeys));
+    attention.store(of_warps + threadIdx.x / 32 * kWarpFloats);
+    sync_consumers();
+
+#pragma unroll 1
+    for (int element = 2 * threadIdx.x; element < kPlan.pack * kHeadSize; element += 2 * kConsumerThreads) {
+      const int head = element / kHeadSize;
+      const int column = element % kHeadSize;
+      PartPair parts[kConsumerWarps + 1];
+#pragma unroll
+      for (int warp = 0; warp < kConsumerWarps; ++warp) {
+        const float* part = of_warps + warp * kWarpFloats + head * kPlan.part_floats;
+        parts[warp] = {*reinterpret_cast<const float2*>(part + column),
+                       *reinterpret_cast<const float2*>(part + kHeadSize)};
+      }
+      if (job.has_new_key)
+        parts[kConsumerWarps] = {*reinterpret_cast<const float2*>(shared().new_value + column),
+                                 {shared().new_logit[head], 1}};
+      const PartPair joined = join(parts);
+      if (jobs.splits() == 1) {
+        store_attended(params, job.token * kQueryWidth + job.head * kHeadSize + element, joined);
+      } else {
+        float* part = part_in_scratch(params, index, head);
+        *reinterpret_cast<float2*>(part + column) = joined.values;
+        if (column == 0) *reinterpret_cast<float2*>(part + kHeadSize) = joined.stats;
+      }
+    }
+    if (index + gridDim.x < jobs.count()) sync_consumers();
+  }
+}
+
+// Warps take 64 elements at a time, first one in each block.
+__device__ __forceinline__ void join_splits(const DecodeParams& params, const AttentionJobs& jobs,
+                                            GridBarrier& grid) {
+  grid.wait();
+#pragma unroll 1
+  for (int index = (threadIdx.x / 32 * gridDim.x + blockIdx.x) * 64 + 2 * lane_index();
+       index < params.tokens * kQueryWidth; index += 2 * kConsumerThreads * gridDim.x) {
+    const int head = index % kQueryWidth / kHeadSize;
+    const float* first = part_in_scratch(params, jobs.first_of(index / kQueryWidth, head), head % kPlan.pack);
+    PartPair parts[Config::splits];
+#pragma unroll
+    for (int i = 0; i < Config::splits; ++i) {
+      const float* part = first + i * kPlan.pack * kPlan.part_floats;
+      if (i < jobs.splits()) {
+        parts[i] = {__ldcg(reinterpret_cast<const float2*>(part + index % kHeadSize)),
+                    __ldcg(reinterpret_cast<const float2*>(part + kHeadSize))};
+      }
+    }
+    store_attended(params, index, join(parts));
+  }
+}
+
+}  // namespace tilehound::streaming

@@ -1,0 +1,128 @@
+// The producers. Nothing that they load depends on this step, so they run a whole ring ahead of the
+// consumers, from phase to phase and from layer to layer.
+#pragma once
+
+#include "decode/streaming/work.cuh"
+#include "ptx/bulk_copy.cuh"
+
+namespace tilehound::streaming {
+
+// Each row of a stage has a thread of its own.
+class Loader {
+  static constexpr ptx::Eviction kEviction = Config::evict ? ptx::Eviction::kFirst : ptx::Eviction::kNormal;
+
+ public:
+  __device__ explicit Loader(int row) : row_(row) {}
+
+  __device__ __forceinline__ void load_norm(const void* weights) {
+    load_row(static_cast<const u16*>(weights), row_ == 0 ? kKind.hidden : 0, 0);
+  }
+
+  // weights_of(output) are those that this thread's row takes.
+  template <int kTiles, class WeightsOf>
+  __device__ __forceinline__ void load_product(const Product& product, WeightsOf weights_of) {
+    const int group_outputs = kTiles * product.tile_outputs;
+#pragma unroll 1
+    for (int group = product.first; group < product.end; group += group_outputs) {
+#pragma unroll 1
+      for (int k = 0; k < product.k; k += Config::tile_k) {
+#pragma unroll 1
+        for (int tile = 0; tile < kTiles && group + tile * product.tile_outputs < product.end; ++tile) {
+          const int output = group + tile * product.tile_outputs + (row_ & (product.tile_outputs - 1));
+          load_row(weights_of(output) + k, output < product.end ? min(product.k - k, Config::tile_k) : 0,
+                   kPlan.weight_pitch);
+        }
+      }
+    }
+  }
+
+  __device__ __forceinline__ void load_cache(const DecodeParams& params, int layer) {
+    const AttentionJobs jobs(params);
+#pragma unroll 1
+    for (int index = blockIdx.x; index < jobs.count(); index += gridDim.x) {
+      const AttentionJob job = jobs.job(index, params.layers[layer]);
+#pragma unroll 1
+      for (int first = job.first_key; first < job.end_key; first += kBlockKeys) {
+        const int key = first + row_ * kPlan.row_keys;
+#pragma unroll 1
+        for (int values = 0; values < 2; ++values) {
+          load_row(job.cached(params, values ? params.v_cache : params.k_cache, layer, key),
+                   min(max(job.end_key - key, 0), kPlan.row_keys) * kHeadSize, kPlan.key_pitch);
+        }
+      }
+    }
+  }
+
+ private:
+  __device__ __forceinline__ void load_row(const u16* source, int elements, int pitch) {
+    if constexpr (Config::in_flight > 0) {
+      if (in_flight_ == Config::in_flight) {
+        oldest_.take();
+      } else {
+        ++in_flight_;
+      }
+    }
+    const u32 barrier = ring_.acquire(2 * elements);
+    if (elements > 0)
+      ptx::load_bytes<kEviction>(ring_.stage_address() + row_ * pitch, source, 2 * elements, barrier);
+    ring_.advance();
+  }
+
+  int row_;
+  Ring ring_;
+  Ring oldest_;  // Of the stages that may still be on their way.
+  int in_flight_ = 0;
+};
+
+// The consumers read these by themselves, and would otherwise wait for DRAM.
+__device__ __forceinline__ void prefetch_vectors(const DecodeParams& params, const DecodeLayer& layer) {
+  const auto prefetch = [](const void* vector, int bytes) {
+    if (vector != nullptr && bytes >= 16) ptx::prefetch_bytes(vector, bytes / 16 * 16);
+  };
+  prefetch(layer.q_bias, 2 * kQueryWidth);
+  prefetch(layer.k_bias, 2 * kKeyWidth);
+  prefetch(layer.v_bias, 2 * kKeyWidth);
+  prefetch(layer.q_norm, 2 * kHeadSize);
+  prefetch(layer.k_norm, 2 * kHeadSize);
+  prefetch(layer.frequencies, 2 * params.rotary_size);
+  prefetch(layer.attention_output_norm, 2 * kKind.hidden);
+  prefetch(layer.mlp_output_norm, 2 * kKind.hidden);
+}
+
+__device__ __forceinline__ void produce(const DecodeParams& params, int row) {
+  Loader loader(row);
+#pragma unroll 1
+  for (Sublayer sublayer{params, 0}; sublayer.exists(); ++sublayer.number) {
+    const auto row_of = [](const void* weights, int output, int k) {
+      return static_cast<const u16*>(weights) + i64{output} * k;
+    };
+    const bool attends = !sublayer.is_head() && !sublayer.is_mlp();
+    const DecodeLayer& layer = params.layers[min(sublayer.layer_number(), params.layer_count - 1)];
+    if (attends && blockIdx.x == 0 && row == 0) prefetch_vectors(params, layer);
+
+    loader.load_norm(sublayer.norm());
+    const void* first = attends               ? layer.q
+                        : sublayer.is_head()  ? params.head
+                        : row < kTileRows / 2 ? layer.gate
+                                              : layer.up;
+    loader.load_product<1>(sublayer.normed_product(), [&](int output) {
+      const int key = attends ? output - kQueryWidth : -1;
+      const int value = key - kKeyWidth;
+      return row_of(key < 0     ? first
+                    : value < 0 ? layer.k
+                                : layer.v,
+                    key < 0     ? output
+                    : value < 0 ? key
+                                : value,
+                    kKind.hidden);
+    });
+    if (sublayer.is_head()) return;
+
+    if (attends) loader.load_cache(params, sublayer.layer_number());
+    const Product product = sublayer.residual_product();
+    const void* weights = attends ? layer.o : layer.down;
+    loader.load_product<kGroupTiles>(product, [&](int output) { return row_of(weights, output, product.k); });
+  }
+}
+
+}  // namespace tilehound::streaming

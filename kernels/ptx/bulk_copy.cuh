@@ -1,0 +1,31 @@
+// TMA without a tensor map (sm_90). Addresses and sizes are multiples of 16 bytes.
+#pragma once
+
+#include "ptx/tma.cuh"
+
+namespace tilehound::ptx {
+
+// Counts the bytes on `barrier`.
+template <Eviction kEviction>
+__device__ __forceinline__ void load_bytes(u32 destination, const void* source, u32 bytes, u32 barrier) {
+  if constexpr (kEviction == Eviction::kNormal) {
+    asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
+                 :
+                 : "r"(destination), "l"(source), "r"(bytes), "r"(barrier)
+                 : "memory");
+  } else {
+    asm volatile(
+        "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, "
+        "[%3], %4;"
+        :
+        : "r"(destination), "l"(source), "r"(bytes), "r"(barrier), "l"(evict_first())
+        : "memory");
+  }
+}
+
+// Into L2 only.
+__device__ __forceinline__ void prefetch_bytes(const void* source, u32 bytes) {
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(source), "r"(bytes) : "memory");
+}
+
+}  // namespace tilehound::ptx

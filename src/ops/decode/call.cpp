@@ -1,0 +1,156 @@
+#include "ops/decode/call.hpp"
+
+#include <bit>
+#include <cmath>
+
+#include "base/hash.hpp"
+
+namespace tilehound::decode {
+namespace {
+
+static_assert(sizeof(DecodeCursor) == sizeof(tilehound_decode_cursor));
+
+constexpr int kAlignment = 16;
+
+float read_factor(float value, const char* field, float otherwise) {
+  if (!std::isfinite(value) || value < 0)
+    fail(Cause::kBadInput, "{} is {}; expected a finite number that is not negative", field, value);
+  return value == 0 ? otherwise : value;
+}
+
+int read_switch(int32_t value, const char* field) {
+  return read_constant(value, field, "0 or 1", std::array{0, 1});
+}
+
+// A weight that the kernels cannot read where it lies is no mistake of the caller's.
+void check_weight(const void* weight, std::string_view name, bool needed, Purpose purpose) {
+  if (needed) check_pointer(weight, name, 2, purpose);
+  if (reinterpret_cast<uintptr_t>(weight) % kAlignment != 0)
+    throw Refusal(TILEHOUND_UNSUPPORTED, formatted("{} is not aligned to {} bytes", name, kAlignment));
+}
+
+}  // namespace
+
+DecodeCall::DecodeCall(const tilehound_decode_args* given, Purpose purpose) {
+  const tilehound_decode_args args =
+      read_struct(given, {}, offsetof(tilehound_decode_args, activation), "tilehound_decode_args");
+  const auto size = [](int64_t value, const char* field) {
+    return read_extent(value, field, kMaxDecodeRows);
+  };
+  params_.tokens = size(args.tokens, "tokens");
+  params_.layer_count = read_extent(args.layer_count, "layer_count", kMaxDecodeLayers);
+  if (params_.layer_count == 0 || args.layers == nullptr)
+    fail(Cause::kBadInput, "layer_count is {} and layers is {}; expected at least one layer",
+         args.layer_count, static_cast<const void*>(args.layers));
+  problem_ = DecodeProblem({.kind = {.type = read_type(args.type, "type"),
+                                     .hidden = size(args.hidden, "hidden"),
+                                     .intermediate = size(args.intermediate, "intermediate"),
+                                     .heads = size(args.heads, "heads"),
+                                     .kv_heads = size(args.kv_heads, "kv_heads"),
+                                     .head_size = size(args.head_size, "head_size"),
+                                     .gelu = read_switch(args.activation, "activation"),
+                                     .output_norms = int{args.layers[0].mlp_output_norm != nullptr}},
+                            .tokens = params_.tokens});
+  if (const std::string reason = unsupported(problem_.shape()); !reason.empty())
+    throw Refusal(TILEHOUND_UNSUPPORTED, reason);
+
+  if (args.rotary_size < 0 || args.rotary_size > args.head_size || args.rotary_size % 2 != 0) {
+    fail(Cause::kBadInput, "rotary_size is {}; expected an even number up to head_size, which is {}",
+         args.rotary_size, args.head_size);
+  }
+  params_.rotary_size = args.rotary_size;
+  params_.interleaved = read_switch(args.interleaved, "interleaved");
+  params_.rotary_scale = read_factor(args.rotary_scale, "rotary_scale", 1);
+  params_.epsilon = read_factor(args.epsilon, "epsilon", 0);
+  params_.norm_offset = static_cast<float>(read_switch(args.norm_offset, "norm_offset"));
+  params_.scale = read_factor(args.scale, "scale", 1 / std::sqrt(static_cast<float>(args.head_size)));
+  params_.softcap = read_factor(args.softcap, "softcap", 0);
+  params_.vocabulary = size(args.vocabulary, "vocabulary");
+  if (empty()) return;
+
+  read_weights(args, purpose);
+  read_cache(args);
+  params_.x = args.x;
+  params_.cursors = reinterpret_cast<const DecodeCursor*>(args.cursors);
+  params_.y = args.y;
+  params_.logits = params_.vocabulary > 0 ? args.logits : nullptr;
+  check_pointer(args.x, "x", kAlignment, purpose);
+  check_pointer(args.cursors, "cursors", sizeof(int), purpose);
+  check_pointer(args.k_cache, "k_cache", kAlignment, purpose);
+  check_pointer(args.v_cache, "v_cache", kAlignment, purpose);
+  check_pointer(args.y, "y", kAlignment, purpose);
+  if (params_.vocabulary > 0) check_pointer(args.logits, "logits", kAlignment, purpose);
+  scratch = read_scratch(args.scratch, args.scratch_bytes, purpose);
+}
+
+void DecodeCall::read_weights(const tilehound_decode_args& args, Purpose purpose) {
+  const bool output_norms = problem_.shape().kind.output_norms != 0;
+  for (int number = 0; number < params_.layer_count; ++number) {
+    const DecodeLayer& layer = params_.layers[number] = std::bit_cast<DecodeLayer>(args.layers[number]);
+    const std::tuple<const void*, const char*, bool> weights[] = {
+        {layer.attention_norm, "attention_norm", true},
+        {layer.q, "q", true},
+        {layer.k, "k", true},
+        {layer.v, "v", true},
+        {layer.q_bias, "q_bias", false},
+        {layer.k_bias, "k_bias", false},
+        {layer.v_bias, "v_bias", false},
+        {layer.q_norm, "q_norm", false},
+        {layer.k_norm, "k_norm", false},
+        {layer.frequencies, "frequencies", params_.rotary_size > 0},
+        {layer.o, "o", true},
+        {layer.attention_output_norm, "attention_output_norm", output_norms},
+        {layer.mlp_norm, "mlp_norm", true},
+        {layer.gate, "gate", true},
+        {layer.up, "up", true},
+        {layer.down, "down", true},
+        {layer.mlp_output_norm, "mlp_output_norm", output_norms}};
+    try {
+      for (const auto& [weight, name, needed] : weights) check_weight(weight, name, needed, purpose);
+      if (!output_norms && (layer.attention_output_norm != nullptr || layer.mlp_output_norm != nullptr))
+        fail(Cause::kBadInput, "it has an output norm; then every layer needs both");
+      read_extent(layer.window, "window", kMaxContext);
+    } catch (const Refusal& refusal) {
+      throw Refusal(refusal.status(), formatted("layer {}: {}", number, refusal.what()));
+    } catch (const Error& error) {
+      fail(error.cause(), "layer {}: {}", number, error.what());
+    }
+  }
+  if (params_.vocabulary == 0) return;
+  check_weight(params_.final_norm = args.final_norm, "final_norm", true, purpose);
+  check_weight(params_.head = args.head, "head", true, purpose);
+}
+
+void DecodeCall::read_cache(const tilehound_decode_args& args) {
+  params_.k_cache = args.k_cache;
+  params_.v_cache = args.v_cache;
+  params_.capacity = read_extent(args.capacity, "capacity", kMaxContext);
+  params_.cache_strides = {args.layer_stride, args.sequence_stride, args.head_stride};
+  const int64_t least = args.capacity * args.head_size;
+  const std::tuple<const char*, int64_t, int64_t> strides[] = {
+      {"layer_stride", args.layer_stride, args.layer_count},
+      {"sequence_stride", args.sequence_stride, args.tokens},
+      {"head_stride", args.head_stride, args.kv_heads}};
+  for (const auto& [name, stride, count] : strides) {
+    if (count > 1 && (stride < least || stride % 8 != 0 || stride >= kMaxSpanBytes)) {
+      fail(Cause::kBadInput,
+           "{} is {}; expected a multiple of 8 that is at least capacity * head_size, which is {}", name,
+           stride, least);
+    }
+  }
+}
+
+Pointers DecodeCall::pointers() const {
+  return {params_.x, params_.cursors, params_.k_cache, params_.v_cache, params_.y, params_.logits};
+}
+
+uint64_t DecodeCall::route_key() const { return hash_of(problem_.signature().series, params_.tokens); }
+
+DecodeParams DecodeCall::params_at(const Pointers& at, void* scratch_memory) const {
+  DecodeParams placed = params_;
+  place(at, placed.x, placed.cursors, placed.k_cache, placed.v_cache, placed.y, placed.logits);
+  placed.scratch = scratch_memory;
+  return placed;
+}
+
+}  // namespace tilehound::decode

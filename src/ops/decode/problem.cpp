@@ -1,0 +1,142 @@
+#include "ops/decode/problem.hpp"
+
+#include "base/hash.hpp"
+#include "ops/decode/operation.hpp"
+#include "ops/decode/streaming_model.hpp"
+#include "ops/decode/trial.hpp"
+#include "ops/types.hpp"
+
+namespace tilehound::decode {
+namespace {
+
+double layer_weights(const DecodeKind& kind) {
+  return kind.hidden * (2.0 * kind.query_width() + 2.0 * kind.key_width() + 3.0 * kind.intermediate);
+}
+
+}  // namespace
+
+std::string unsupported(const Shape& shape) {
+  const DecodeKind& kind = shape.kind;
+  if (kind.type != Dtype::kF16 && kind.type != Dtype::kBf16) return "a decoding step takes only f16 or bf16";
+  const std::tuple<const char*, int, int> sizes[] = {{"the hidden size", kind.hidden, kMaxDecodeRows},
+                                                     {"the intermediate size", kind.intermediate, 1 << 18},
+                                                     {"the head size", kind.head_size, 256}};
+  for (const auto& [name, size, most] : sizes) {
+    if (size < 32 || size % 32 != 0 || size > most)
+      return formatted("{} is {}; expected a multiple of 32, up to {}", name, size, most);
+  }
+  if (kind.kv_heads < 1 || kind.heads < 1 || kind.heads > 512 || kind.heads % kind.kv_heads != 0) {
+    return formatted("heads is {}; expected a multiple of kv_heads, which is {}, up to 512", kind.heads,
+                     kind.kv_heads);
+  }
+  if (const int most = most_tokens(kind); shape.tokens > most) {
+    return formatted("tokens is {}; with a hidden size of {}, a step takes at most {}", shape.tokens,
+                     kind.hidden, most);
+  }
+  return "";
+}
+
+const Operation& DecodeProblem::operation() const { return kOperation; }
+
+std::vector<Problem::Value> DecodeProblem::fields() const {
+  const DecodeKind& kind = shape_.kind;
+  return {{"op", "decode"},
+          {"tokens", shape_.tokens},
+          {"hidden", kind.hidden},
+          {"intermediate", kind.intermediate},
+          {"heads", kind.heads},
+          {"kv_heads", kind.kv_heads},
+          {"d", kind.head_size},
+          {"context", shape_.context},
+          {"layers", shape_.layers},
+          {"dtype", std::string(to_string(kind.type))},
+          {"activation", kind.gelu != 0 ? "gelu_tanh" : "silu"},
+          {"output_norms", kind.output_norms}};
+}
+
+std::string DecodeProblem::label() const {
+  const DecodeKind& kind = shape_.kind;
+  return formatted("decode t{} {}x{} h{}/{} d{} kv{} l{} {}{}{}", shape_.tokens, kind.hidden,
+                   kind.intermediate, kind.heads, kind.kv_heads, kind.head_size, shape_.context,
+                   shape_.layers, to_string(kind.type), kind.gelu != 0 ? " gelu_tanh" : "",
+                   kind.output_norms != 0 ? " output_norms" : "");
+}
+
+Signature DecodeProblem::signature() const {
+  const auto& [type, hidden, intermediate, heads, kv_heads, head_size, gelu, output_norms] = shape_.kind;
+  // A kernel for more tokens than its instruction's 8 columns is slower with few.
+  return {hash_of(kDecodeLaunchVersion, type, hidden, intermediate, heads, kv_heads, head_size, gelu,
+                  output_norms, shape_.tokens > 8),
+          shape_.tokens,
+          {shape_.tokens, shape_.context}};
+}
+
+double DecodeProblem::flops() const {
+  const double attended = 2.0 * shape_.context * shape_.kind.query_width();
+  return 2.0 * shape_.layers * shape_.tokens * (layer_weights(shape_.kind) + attended);
+}
+
+double DecodeProblem::bytes() const {
+  const double cached = 2.0 * shape_.tokens * shape_.context * shape_.kind.key_width();
+  return size_of(shape_.kind.type) * shape_.layers * (layer_weights(shape_.kind) + cached);
+}
+
+ProblemPtr DecodeProblem::with_tokens(int64_t tokens) const {
+  Shape other = shape_;
+  other.tokens = static_cast<int>(tokens);
+  return std::make_shared<DecodeProblem>(other);
+}
+
+std::vector<Candidate> DecodeProblem::propose(const Target& target, size_t count) const {
+  if (!target.scratch || target.objective.constraints.any()) return {};
+  std::vector<Candidate> ranked = rank_streaming(shape_, target.device, limit_us(*this, target.device));
+  ranked.resize(std::min(count, ranked.size()));
+  return ranked;
+}
+
+const char* DecodeProblem::why_infeasible(const Target& target, const Config& config) const {
+  return streaming_cannot_run(shape_, target.device, config);
+}
+
+jit::Program DecodeProblem::program(const gpu::Device& device, const Config& config) const {
+  const auto& [type, hidden, intermediate, heads, kv_heads, head_size, gelu, output_norms] = shape_.kind;
+  const std::string constants = formatted(
+      "  static constexpr DecodeKind kind{{.type = Dtype::{}, .hidden = {}, .intermediate = {}, .heads = {}, "
+      ".kv_heads = {}, .head_size = {}, .gelu = {}, .output_norms = {}}};\n",
+      type == Dtype::kBf16 ? "kBf16" : "kF16", hidden, intermediate, heads, kv_heads, head_size, gelu,
+      output_norms);
+  return instantiate(config, "decode/launch.h", constants, gpu::architecture(device));
+}
+
+Config DecodeProblem::general_config(const gpu::Device& device) const {
+  return with_settings(rank({device}, 1).front().config, "splits=4");
+}
+
+std::unique_ptr<Trial> DecodeProblem::trial(Workbench& workbench) const {
+  return make_trial(shape_, workbench);
+}
+
+ProblemPtr problem_of_fields(const FieldValues& given) {
+  const auto size = [&](const char* name, int most, int otherwise = 0) {
+    return static_cast<int>(given.size(name, most, otherwise));
+  };
+  const std::string_view activation = given.word("activation", "silu");
+  if (!is_one_of(activation, {"silu", "gelu_tanh"}))
+    fail(Cause::kBadInput, "activation is \"{}\"; expected silu or gelu_tanh", activation);
+  const int heads = size("heads", kMaxDecodeRows);
+  const Shape shape{.kind = {.type = parse_dtype(given.word("dtype", "f16")),
+                             .hidden = size("hidden", kMaxDecodeRows),
+                             .intermediate = size("intermediate", kMaxDecodeRows),
+                             .heads = heads,
+                             .kv_heads = size("kv_heads", kMaxDecodeRows, heads),
+                             .head_size = size("d", kMaxDecodeRows),
+                             .gelu = int{activation == "gelu_tanh"},
+                             .output_norms = int{given.flag("output_norms")}},
+                    .tokens = size("tokens", kMaxDecodeTokens, Shape{}.tokens),
+                    .context = size("context", kMaxContext, Shape{}.context),
+                    .layers = size("layers", kMaxDecodeLayers, Shape{}.layers)};
+  if (const std::string reason = unsupported(shape); !reason.empty()) fail(Cause::kBadInput, "{}", reason);
+  return std::make_shared<DecodeProblem>(shape);
+}
+
+}  // namespace tilehound::decode

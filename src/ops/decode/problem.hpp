@@ -1,0 +1,51 @@
+// A decoding step as a problem.
+#pragma once
+
+#include "decode/launch.h"
+#include "ops/fields.hpp"
+#include "ops/problem.hpp"
+
+namespace tilehound::decode {
+
+constexpr int kMaxContext = 1 << 29;
+
+// The context and the layers say only what is timed. A kernel takes any of either.
+struct Shape {
+  DecodeKind kind;
+  int tokens = 1;
+  int context = 1024;  // The cached keys of each sequence.
+  int layers = 8;
+};
+
+// Why no kernel can take it; empty if one can.
+std::string unsupported(const Shape& shape);
+
+class DecodeProblem final : public Problem {
+ public:
+  DecodeProblem() = default;
+  explicit DecodeProblem(const Shape& shape) : shape_(shape) {}
+
+  const Shape& shape() const { return shape_; }
+
+  const Operation& operation() const override;
+  std::vector<Value> fields() const override;
+  std::string label() const override;
+  Signature signature() const override;
+  double flops() const override;
+  double bytes() const override;
+  ProblemPtr with_tokens(int64_t tokens) const override;
+
+  std::vector<Candidate> propose(const Target& target, size_t count) const override;
+  jit::Program program(const gpu::Device& device, const Config& config) const override;
+  Config general_config(const gpu::Device& device) const override;
+  std::unique_ptr<Trial> trial(Workbench& workbench) const override;
+
+ private:
+  const char* why_infeasible(const Target& target, const Config& config) const override;
+
+  Shape shape_;
+};
+
+ProblemPtr problem_of_fields(const FieldValues& given);
+
+}  // namespace tilehound::decode

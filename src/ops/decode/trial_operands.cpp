@@ -1,0 +1,126 @@
+#include "ops/decode/trial_operands.hpp"
+
+#include <cmath>
+
+#include "gpu/driver.hpp"
+
+namespace tilehound::decode {
+namespace {
+
+float root(int number) { return std::sqrt(static_cast<float>(number)); }
+
+}  // namespace
+
+Operands::Operands(const Shape& shape, const Variation& variation, std::byte* start)
+    : shape_(shape), variation_(variation), start_(reinterpret_cast<uintptr_t>(start)) {
+  const DecodeKind& kind = shape.kind;
+  const bool options = variation.options;
+  const int capacity = shape.context + 1;
+  const i64 head_stride = i64{capacity} * kind.head_size;
+  call_ = {.tokens = shape.tokens,
+           .layer_count = shape.layers,
+           .capacity = capacity,
+           .vocabulary = variation.vocabulary,
+           .rotary_size = options ? kind.head_size / 4 + 2 : kind.head_size,
+           .interleaved = int{options},
+           .rotary_scale = options ? 1.25F : 1,
+           .epsilon = 1e-5F,
+           .norm_offset = options ? 1.0F : 0,
+           .scale = 2 / root(kind.head_size),  // A few keys get most of the weight, so that each one counts.
+           .softcap = options ? 3.0F : 0,
+           .cache_strides = {head_stride * kind.kv_heads * shape.tokens, head_stride * kind.kv_heads,
+                             head_stride}};
+  for (DecodeLayer& layer : std::span(call_.layers, shape.layers)) lay_out_layer(layer);
+  if (options) call_.layers[0].window = 37;
+  if (variation.vocabulary > 0) {
+    call_.final_norm = normal(kind.hidden, 1 - call_.norm_offset, 0.25F, kind.type);
+    call_.head = normal(1.0 * variation.vocabulary * kind.hidden, 0, 1 / root(kind.hidden), kind.type);
+    call_.logits = reserve(2.0 * shape.tokens * variation.vocabulary);
+  }
+  const double cached = static_cast<double>(call_.cache_strides.layer) * shape.layers;
+  call_.k_cache = normal(cached, 0, 1, kind.type);
+  call_.v_cache = normal(cached, 0, 1, kind.type);
+  call_.cursors = static_cast<DecodeCursor*>(reserve(1.0 * shape.tokens * sizeof(DecodeCursor)));
+  call_.y = reserve(2.0 * shape.tokens * kind.hidden);
+  call_.x = normal(shape.tokens * kind.hidden, 0, 1, kind.type);
+  if (!variation.extreme) return;
+  // A token near the bottom of f16's range, one of zeros, and one whose first values are near the top.
+  const std::tuple<int, float, float> rows[] = {{kind.hidden, 0, 1e-4F}, {kind.hidden, 0, 0}, {2, 5e4F, 0}};
+  for (int token = 0; token < shape.tokens; ++token) {
+    const auto [elements, mean, deviation] = rows[(token + 2) % 3];
+    const auto row = reinterpret_cast<uintptr_t>(call_.x) + size_t{2} * token * kind.hidden;
+    fills_.push_back({.first = reinterpret_cast<void*>(row),
+                      .elements = static_cast<u64>(elements),
+                      .type = kind.type,
+                      .mean = mean,
+                      .deviation = deviation});
+  }
+}
+
+void* Operands::reserve(double bytes) {
+  constexpr double kNoGpuHas = 1e15;  // Keeps an absurd problem's sum an integer.
+  const size_t offset = bytes_;
+  bytes_ += (ceil_div(static_cast<size_t>(std::min(bytes, kNoGpuHas)), kGuardBytes) + 1) * kGuardBytes;
+  return reinterpret_cast<void*>(start_ + offset);
+}
+
+void* Operands::normal(double elements, float mean, float deviation, Dtype type) {
+  void* const first = reserve(elements * size_of(type));
+  fills_.push_back({.first = first,
+                    .elements = static_cast<u64>(elements),
+                    .type = type,
+                    .mean = mean,
+                    .deviation = deviation});
+  return first;
+}
+
+void Operands::lay_out_layer(DecodeLayer& layer) {
+  const DecodeKind& kind = shape_.kind;
+  const auto matrix = [&](int n, int k, float gain = 1) {
+    return normal(1.0 * n * k, 0, gain / root(k), kind.type);
+  };
+  const auto norm = [&](int size) { return normal(size, 1 - call_.norm_offset, 0.25F, kind.type); };
+  layer.attention_norm = norm(kind.hidden);
+  layer.q = matrix(kind.query_width(), kind.hidden);
+  layer.k = matrix(kind.key_width(), kind.hidden);
+  layer.v = matrix(kind.key_width(), kind.hidden);
+  layer.frequencies = static_cast<float*>(normal(call_.rotary_size / 2.0, 0, 0.5F, Dtype::kF32));
+  layer.o = matrix(kind.hidden, kind.query_width(), 2);
+  layer.mlp_norm = norm(kind.hidden);
+  layer.gate = matrix(kind.intermediate, kind.hidden);
+  layer.up = matrix(kind.intermediate, kind.hidden);
+  layer.down = matrix(kind.hidden, kind.intermediate);
+  if (kind.output_norms != 0) {
+    layer.attention_output_norm = norm(kind.hidden);
+    layer.mlp_output_norm = norm(kind.hidden);
+  }
+  if (!variation_.options) return;
+  layer.q_bias = normal(kind.query_width(), 0, 0.5F, kind.type);
+  layer.k_bias = normal(kind.key_width(), 0, 0.5F, kind.type);
+  layer.v_bias = normal(kind.key_width(), 0, 0.5F, kind.type);
+  layer.q_norm = norm(kind.head_size);
+  layer.k_norm = norm(kind.head_size);
+}
+
+DecodeCursor Operands::cursor(int token, u32 random) const {
+  if (variation_.ragged_up_to == 0) return {0, shape_.context, shape_.context};
+  const int keys = static_cast<int>(random % (std::min(variation_.ragged_up_to, shape_.context) + 1));
+  const int first = static_cast<int>(check::mix(random) % (shape_.context - keys + 1));
+  if (!variation_.extreme) return {first, first + keys, keys};
+  return {first, token == 1 ? -1 : first + keys, 1'000'000 + keys};
+}
+
+void Operands::fill(Workbench& workbench) const {
+  for (check::NormalFill fill : fills_) {
+    fill.seed = workbench.next_seed();
+    workbench.fill_normal(fill);
+  }
+  std::array<DecodeCursor, kMaxDecodeTokens> cursors;
+  for (int token = 0; token < shape_.tokens; ++token)
+    cursors.at(token) = cursor(token, workbench.next_seed());
+  gpu::check(gpu::driver().cuMemcpyHtoDAsync(reinterpret_cast<CUdeviceptr>(call_.cursors), cursors.data(),
+                                             shape_.tokens * sizeof(DecodeCursor), workbench.stream()),
+             "writing a step's cursors");
+}
+
+}  // namespace tilehound::decode
