@@ -11,6 +11,7 @@
 #include <memory>
 #include <stdexcept>
 #include <string>
+#include <vector>
 
 #include "tilehound/tilehound.h"
 
@@ -40,14 +41,29 @@ template <class Args>
 using Setters = std::map<std::string_view, void (*)(Args&, nb::handle)>;
 
 template <class Args>
-std::shared_ptr<void> filled(Args args, const Setters<Args>& setters, const nb::dict& fields) {
+std::shared_ptr<Args> filled(Args args, const Setters<Args>& setters, const nb::dict& fields) {
   for (const auto [name, value] : fields) setters.at(nb::cast<std::string_view>(name))(args, value);
-  return std::make_shared<Args>(args);
+  return std::make_shared<Args>(std::move(args));
 }
 
 // clang-format off
 #define NAMED(name, field) {name, [](auto& args, nb::handle value) { assign(args.field, value); }}
 #define FIELD(field) NAMED(#field, field)
+
+// It keeps its layers alive.
+struct DecodeArgs : tilehound_decode_args {
+  std::vector<tilehound_decoder_layer> kept;
+};
+
+inline void assign_layers(DecodeArgs& args, nb::handle layers) {
+  static const Setters<tilehound_decoder_layer> kLayer{
+      FIELD(attention_norm), FIELD(q), FIELD(k), FIELD(v), FIELD(q_bias), FIELD(k_bias), FIELD(v_bias),
+      FIELD(q_norm), FIELD(k_norm), FIELD(o), FIELD(attention_output_norm), FIELD(window),
+      FIELD(mlp_norm), FIELD(gate), FIELD(up), FIELD(down), FIELD(mlp_output_norm)};
+  for (const nb::handle layer : layers) args.kept.push_back(*filled({}, kLayer, nb::cast<nb::dict>(layer)));
+  args.layers = args.kept.data();
+  args.layer_count = std::ssize(args.kept);
+}
 
 inline std::shared_ptr<void> arguments_of(std::string_view operation, const nb::dict& fields) {
   static const Setters<tilehound_gemm_args> kGemm{
@@ -65,6 +81,13 @@ inline std::shared_ptr<void> arguments_of(std::string_view operation, const nb::
       FIELD(q_strides), FIELD(k_strides), FIELD(v_strides), FIELD(o_strides), FIELD(lse_strides),
       FIELD(scale), FIELD(causal), FIELD(alignment), FIELD(window),
       FIELD(query_starts), FIELD(key_starts), FIELD(total_queries), FIELD(total_keys)};
+  static const Setters<DecodeArgs> kDecode{
+      FIELD(type), FIELD(head_size), FIELD(tokens), FIELD(hidden), FIELD(intermediate), FIELD(heads), FIELD(kv_heads),
+      {"layers", assign_layers}, FIELD(x), FIELD(y), FIELD(cursors), FIELD(k_cache), FIELD(v_cache), FIELD(capacity),
+      FIELD(layer_stride), FIELD(sequence_stride), FIELD(head_stride), FIELD(activation), FIELD(norm_offset),
+      FIELD(epsilon), FIELD(scale), FIELD(softcap), FIELD(rotary_size), FIELD(rotary_scale), FIELD(frequencies),
+      FIELD(vocabulary), FIELD(final_norm), FIELD(head), FIELD(logits)};
+  if (operation == "decode") return filled({tilehound_default_decode_args()}, kDecode, fields);
   if (operation == "gemm") return filled(tilehound_default_gemm_args(), kGemm, fields);
   if (operation == "attention") return filled(tilehound_default_attention_args(), kAttention, fields);
   throw std::invalid_argument("there is no operation " + std::string(operation));

@@ -25,7 +25,6 @@ typedef struct tilehound_decoder_layer {
   const void* v_bias;
   const void* q_norm; /* Of each head, before the rotation. */
   const void* k_norm;
-  const float* frequencies; /* rotary_size / 2, in radians a position. */
   const void* o;
   const void* attention_output_norm; /* Of o's result. Every layer has both output norms, or none has any. */
   const void* mlp_norm;
@@ -48,7 +47,7 @@ typedef struct tilehound_decode_cursor {
 enum { TILEHOUND_GATE_SILU = 0, TILEHOUND_GATE_GELU_TANH = 1 };
 
 /* `layers` is in host memory, and is copied. All other pointers are to device memory, and but for `cursors`
- * are aligned to 16 bytes. If tokens is 0, nothing is launched. */
+ * and `frequencies` are aligned to 16 bytes. If tokens is 0, nothing is launched. */
 typedef struct tilehound_decode_args {
   size_t struct_size;
   int32_t type;         /* F16 or BF16, of all but frequencies and cursors. */
@@ -75,14 +74,15 @@ typedef struct tilehound_decode_args {
   size_t scratch_bytes;
 
   /* The rest have defaults, which are zero. */
-  int32_t activation;  /* TILEHOUND_GATE_SILU or TILEHOUND_GATE_GELU_TANH. */
-  int32_t norm_offset; /* 1: every norm multiplies by 1 + its weight, as Gemma's do. */
-  float epsilon;       /* Of every norm. */
-  float scale;         /* Of the logits. 0 means 1 / sqrt(head_size). */
-  float softcap;       /* Logits become softcap * tanh(logit / softcap). 0: they stay. */
-  int32_t rotary_size; /* A head's first elements, which rotate. Even. */
-  int32_t interleaved; /* 1: element 2i rotates with the next. 0: i with i + rotary_size / 2. */
-  float rotary_scale;  /* Multiplies the elements that rotate. 0 means 1. */
+  int32_t activation;       /* TILEHOUND_GATE_SILU or TILEHOUND_GATE_GELU_TANH. */
+  int32_t norm_offset;      /* 1: every norm multiplies by 1 + its weight, as Gemma's do. */
+  float epsilon;            /* Of every norm. */
+  float scale;              /* Of the logits. 0 means 1 / sqrt(head_size). */
+  float softcap;            /* Logits become softcap * tanh(logit / softcap). 0: they stay. */
+  int32_t rotary_size;      /* A head's first elements, which rotate. Even. */
+  int32_t interleaved;      /* 1: element 2i rotates with the next. 0: i with i + rotary_size / 2. */
+  float rotary_scale;       /* Multiplies the elements that rotate. 0 means 1. */
+  const float* frequencies; /* [layer_count, rotary_size / 2], dense: each pair's radians a position. */
   /* With a vocabulary, logits = head(final_norm(y)), as [tokens, vocabulary]. */
   int64_t vocabulary;
   const void* final_norm;

@@ -65,8 +65,8 @@ class Reference {
       multiply(first, layer.q, layer.q_bias, input, kind_.query_width(), kind_.hidden);
       multiply(key, layer.k, layer.k_bias, input, kind_.key_width(), kind_.hidden);
       multiply(value, layer.v, layer.v_bias, input, kind_.key_width(), kind_.hidden);
-      rotate(first, kind_.heads, layer.q_norm, layer.frequencies);
-      rotate(key, kind_.kv_heads, layer.k_norm, layer.frequencies);
+      rotate(first, kind_.heads, layer.q_norm, number);
+      rotate(key, kind_.kv_heads, layer.k_norm, number);
       attend(input, first, key, value, Seen(test_, number, token_));
       add_to_h(layer.o, input, kind_.query_width(), layer.attention_output_norm);
 
@@ -130,7 +130,7 @@ class Reference {
     });
   }
 
-  __device__ void rotate(double* heads, int count, const void* norm, const float* frequencies) const {
+  __device__ void rotate(double* heads, int count, const void* norm, int layer) const {
     if (norm != nullptr) normalise(heads, heads, norm, count, kind_.head_size);
     const int pairs = call_.rotary_size / 2;
     for_each(count * pairs, [&](int i) {
@@ -138,7 +138,8 @@ class Reference {
       double& x = heads[i / pairs * kind_.head_size + (call_.interleaved ? 2 * pair : pair)];
       double& y = (&x)[call_.interleaved ? 1 : pairs];
       const double half_turns =
-          __fmul_rn(call_.cursors[token_].position, frequencies[pair]) / 3.141592653589793;
+          __fmul_rn(call_.cursors[token_].position, call_.frequencies[layer * pairs + pair]) /
+          3.141592653589793;
       const double cosine = round(cospi(half_turns) * call_.rotary_scale);
       const double sine = round(sinpi(half_turns) * call_.rotary_scale);
       const double next_x = round(round(x * cosine) - round(y * sine));

@@ -62,7 +62,6 @@ struct DecodeLayer {
   const void* v_bias;
   const void* q_norm;  // Of each head, before the rotation.
   const void* k_norm;
-  const float* frequencies;  // One for each pair that rotates, in radians a position.
   const void* o;
   const void* attention_output_norm;
   const void* mlp_norm;
@@ -106,6 +105,7 @@ struct DecodeParams {
 
   const void* x = nullptr;  // [tokens, hidden], dense.
   const DecodeCursor* cursors = nullptr;
+  const float* frequencies = nullptr;  // [layer_count, rotary_size / 2], in radians a position.
   void* k_cache = nullptr;
   void* v_cache = nullptr;
   void* y = nullptr;       // The last layer's h. It may be x.

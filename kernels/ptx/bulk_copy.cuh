@@ -23,9 +23,4 @@ __device__ __forceinline__ void load_bytes(u32 destination, const void* source, 
   }
 }
 
-// Into L2 only.
-__device__ __forceinline__ void prefetch_bytes(const void* source, u32 bytes) {
-  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(source), "r"(bytes) : "memory");
-}
-
 }  // namespace tilehound::ptx

@@ -27,6 +27,8 @@ MISS_UNTUNED: int
 MISS_OUT_OF_RANGE: int
 MISS_OPERANDS: int
 MISS_SLOWER: int
+GATE_SILU: int
+GATE_GELU_TANH: int
 MAX_SMS: int
 
 class Refusal(RuntimeError):

@@ -8,6 +8,7 @@ import math
 from collections import Counter, defaultdict
 from types import SimpleNamespace
 
+import simulated_decode
 import torch
 from checks import plain_activation, plain_attention
 
@@ -92,6 +93,10 @@ def evaluate_attention(call):
             q, k, v, call["causal"], call["alignment"], call["window"], call["scale"] or None
         )
         sequence("o", index).copy_(result)
+
+
+def evaluate_decode(call):
+    simulated_decode.evaluate(call, _view)
 
 
 class SimulatedPlan:

@@ -75,16 +75,19 @@ class Loader {
 };
 
 // The consumers read these by themselves, and would otherwise wait for DRAM.
-__device__ __forceinline__ void prefetch_vectors(const DecodeParams& params, const DecodeLayer& layer) {
-  const auto prefetch = [](const void* vector, int bytes) {
-    if (vector != nullptr && bytes >= 16) ptx::prefetch_bytes(vector, bytes / 16 * 16);
+__device__ __forceinline__ void prefetch_vectors(const DecodeParams& params, int number, int thread) {
+  const DecodeLayer& layer = params.layers[number];
+  const auto prefetch = [&](const void* vector, int bytes) {
+#pragma unroll 1
+    for (int byte = 128 * thread; vector != nullptr && byte < bytes; byte += 128 * kTileRows * gridDim.x)
+      ptx::prefetch_line(static_cast<const char*>(vector) + byte);
   };
   prefetch(layer.q_bias, 2 * kQueryWidth);
   prefetch(layer.k_bias, 2 * kKeyWidth);
   prefetch(layer.v_bias, 2 * kKeyWidth);
   prefetch(layer.q_norm, 2 * kHeadSize);
   prefetch(layer.k_norm, 2 * kHeadSize);
-  prefetch(layer.frequencies, 2 * params.rotary_size);
+  prefetch(params.frequencies + number * (params.rotary_size / 2), 2 * params.rotary_size);
   prefetch(layer.attention_output_norm, 2 * kKind.hidden);
   prefetch(layer.mlp_output_norm, 2 * kKind.hidden);
 }
@@ -98,7 +101,7 @@ __device__ __forceinline__ void produce(const DecodeParams& params, int row) {
     };
     const bool attends = !sublayer.is_head() && !sublayer.is_mlp();
     const DecodeLayer& layer = params.layers[min(sublayer.layer_number(), params.layer_count - 1)];
-    if (attends && blockIdx.x == 0 && row == 0) prefetch_vectors(params, layer);
+    if (attends) prefetch_vectors(params, sublayer.layer_number(), blockIdx.x * kTileRows + row);
 
     loader.load_norm(sublayer.norm());
     const void* first = attends               ? layer.q

@@ -21,7 +21,7 @@ struct Rotation {
   float cosine[kLaneElements];
   float sine[kLaneElements];
 
-  __device__ __forceinline__ Rotation(const DecodeParams& params, const DecodeLayer& layer, int position) {
+  __device__ __forceinline__ Rotation(const DecodeParams& params, int layer, int position) {
     const int half = params.rotary_size / 2;
 #pragma unroll
     for (int i = 0; i < kLaneElements; ++i) {
@@ -32,7 +32,8 @@ struct Rotation {
       const int distance = !rotates ? 0 : params.interleaved ? 1 : half;
       partner[i] = element + (second ? -distance : distance);
       // The angle is rounded to fp32, as models compute it. Whole turns are taken off it exactly.
-      const double turns = __fmul_rn(position, rotates ? layer.frequencies[pair] : 0) * 0.15915494309189535;
+      const double turns =
+          __fmul_rn(position, rotates ? params.frequencies[layer * half + pair] : 0) * 0.15915494309189535;
       __sincosf(6.28318531F * static_cast<float>(turns - rint(turns)), &sine[i], &cosine[i]);
       cosine[i] *= rotates ? params.rotary_scale : 1;
       sine[i] *= second ? params.rotary_scale : -params.rotary_scale;
@@ -96,7 +97,7 @@ __device__ __forceinline__ void prepare_token(const DecodeParams& params, int nu
   const int warp = warp_index();
   if (warp >= kPlan.pack) return grid.wait();
   const int head = job.head + warp;
-  const Rotation rotation(params, layer, cursor.position);
+  const Rotation rotation(params, number, cursor.position);
   RotatedHead query(params, rotation, layer.q_bias, layer.q_norm, head);
   RotatedHead key(params, rotation, layer.k_bias, layer.k_norm, job.kv_head());
   float value[kLaneElements];

@@ -72,10 +72,12 @@ DecodeCall::DecodeCall(const tilehound_decode_args* given, Purpose purpose) {
   read_cache(args);
   params_.x = args.x;
   params_.cursors = reinterpret_cast<const DecodeCursor*>(args.cursors);
+  params_.frequencies = params_.rotary_size > 0 ? args.frequencies : nullptr;
   params_.y = args.y;
   params_.logits = params_.vocabulary > 0 ? args.logits : nullptr;
   check_pointer(args.x, "x", kAlignment, purpose);
   check_pointer(args.cursors, "cursors", sizeof(int), purpose);
+  if (params_.rotary_size > 0) check_pointer(args.frequencies, "frequencies", sizeof(float), purpose);
   check_pointer(args.k_cache, "k_cache", kAlignment, purpose);
   check_pointer(args.v_cache, "v_cache", kAlignment, purpose);
   check_pointer(args.y, "y", kAlignment, purpose);
@@ -97,7 +99,6 @@ void DecodeCall::read_weights(const tilehound_decode_args& args, Purpose purpose
         {layer.v_bias, "v_bias", false},
         {layer.q_norm, "q_norm", false},
         {layer.k_norm, "k_norm", false},
-        {layer.frequencies, "frequencies", params_.rotary_size > 0},
         {layer.o, "o", true},
         {layer.attention_output_norm, "attention_output_norm", output_norms},
         {layer.mlp_norm, "mlp_norm", true},
@@ -141,14 +142,16 @@ void DecodeCall::read_cache(const tilehound_decode_args& args) {
 }
 
 Pointers DecodeCall::pointers() const {
-  return {params_.x, params_.cursors, params_.k_cache, params_.v_cache, params_.y, params_.logits};
+  return {params_.x,       params_.cursors, params_.frequencies, params_.k_cache,
+          params_.v_cache, params_.y,       params_.logits};
 }
 
 uint64_t DecodeCall::route_key() const { return hash_of(problem_.signature().series, params_.tokens); }
 
 DecodeParams DecodeCall::params_at(const Pointers& at, void* scratch_memory) const {
   DecodeParams placed = params_;
-  place(at, placed.x, placed.cursors, placed.k_cache, placed.v_cache, placed.y, placed.logits);
+  place(at, placed.x, placed.cursors, placed.frequencies, placed.k_cache, placed.v_cache, placed.y,
+        placed.logits);
   placed.scratch = scratch_memory;
   return placed;
 }

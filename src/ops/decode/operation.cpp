@@ -64,7 +64,7 @@ constexpr Field kFields[] = {{"tokens"},
                              {"activation", Field::kWord},
                              {"output_norms", Field::kFlag}};
 
-constexpr const char* kOperandNames[] = {"x", "cursors", "k_cache", "v_cache", "y", "logits"};
+constexpr const char* kOperandNames[] = {"x", "cursors", "frequencies", "k_cache", "v_cache", "y", "logits"};
 
 constexpr Suite kSuites[] = {{"decode", llama_suite}};
 

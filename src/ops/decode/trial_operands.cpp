@@ -41,6 +41,8 @@ Operands::Operands(const Shape& shape, const Variation& variation, std::byte* st
   call_.k_cache = normal(cached, 0, 1, kind.type);
   call_.v_cache = normal(cached, 0, 1, kind.type);
   call_.cursors = static_cast<DecodeCursor*>(reserve(1.0 * shape.tokens * sizeof(DecodeCursor)));
+  call_.frequencies =
+      static_cast<float*>(normal(0.5 * shape.layers * call_.rotary_size, 0, 0.5F, Dtype::kF32));
   call_.y = reserve(2.0 * shape.tokens * kind.hidden);
   call_.x = normal(shape.tokens * kind.hidden, 0, 1, kind.type);
   if (!variation.extreme) return;
@@ -84,7 +86,6 @@ void Operands::lay_out_layer(DecodeLayer& layer) {
   layer.q = matrix(kind.query_width(), kind.hidden);
   layer.k = matrix(kind.key_width(), kind.hidden);
   layer.v = matrix(kind.key_width(), kind.hidden);
-  layer.frequencies = static_cast<float*>(normal(call_.rotary_size / 2.0, 0, 0.5F, Dtype::kF32));
   layer.o = matrix(kind.hidden, kind.query_width(), 2);
   layer.mlp_norm = norm(kind.hidden);
   layer.gate = matrix(kind.intermediate, kind.hidden);

@@ -1,0 +1,153 @@
+#!/usr/bin/env python3
+"""generate() after tilehound.optimize, against transformers with a static cache, torch.compile and CUDA
+graphs.
+
+The weights are random, in bf16, and both sides share them. A step's time is the difference between two
+generation lengths, as the median of alternating rounds. The read rate is what a plain read gets in the same
+run.
+"""
+
+import argparse
+import copy
+import statistics
+import time
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+import transformers
+
+import tilehound
+
+SIZES = (
+    "hidden_size",
+    "intermediate_size",
+    "num_hidden_layers",
+    "num_attention_heads",
+    "num_key_value_heads",
+    "head_dim",
+    "vocab_size",
+    "tie_word_embeddings",
+)
+MODELS = {
+    "llama-3.1-8b": ("llama", 4096, 14336, 32, 32, 8, 128, 128256, False),
+    "llama-3.2-1b": ("llama", 2048, 8192, 16, 32, 8, 64, 128256, True),
+    "qwen3-1.7b": ("qwen3", 2048, 6144, 28, 16, 8, 128, 151936, True),
+    "qwen2.5-7b": ("qwen2", 3584, 18944, 28, 28, 4, 128, 152064, False),
+    "qwen2.5-0.5b": ("qwen2", 896, 4864, 24, 14, 2, 64, 151936, True),
+    "gemma-3-1b": ("gemma3_text", 1152, 6912, 26, 4, 1, 256, 262144, True),
+    "gemma-2-9b": ("gemma2", 3584, 14336, 42, 16, 8, 256, 256000, True),
+    "phi-3-mini": ("phi3", 3072, 8192, 32, 32, 32, 96, 32064, False),
+}
+SHORT, LONG = 8, 72  # New tokens.
+
+
+def make_model(name: str) -> Any:
+    kind, *sizes = MODELS[name]
+    config = transformers.AutoConfig.for_model(
+        kind, **dict(zip(SIZES, sizes, strict=True)), eos_token_id=2, pad_token_id=0
+    )
+    with torch.device("cuda"):
+        return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
+
+
+def seconds(work: Callable[[], object]) -> float:
+    torch.cuda.synchronize()
+    start = time.perf_counter()
+    work()
+    torch.cuda.synchronize()
+    return time.perf_counter() - start
+
+
+def read_rate() -> float:
+    """In bytes a second."""
+    memory = torch.randn(1 << 30, device="cuda")
+    return 8 * memory.nbytes / min(seconds(lambda: [memory.sum() for _ in range(8)]) for _ in range(4))
+
+
+def step_bytes(model: Any, batch: int, context: int) -> int:
+    """The layers' weights, the head's, and the keys and values that a step sees."""
+    config = model.config
+    weights = sum(each.nbytes for each in (*model.model.layers.parameters(), model.lm_head.weight))
+    windows = [getattr(layer.self_attn, "sliding_window", None) or context for layer in model.model.layers]
+    return int(
+        weights
+        + 4
+        * batch
+        * config.num_key_value_heads
+        * config.head_dim
+        * sum(min(each, context) for each in windows)
+    )
+
+
+class Side:
+    def __init__(self, model: Any, ids: torch.Tensor, **options: Any) -> None:
+        self._generate = partial(
+            model.generate, ids, attention_mask=torch.ones_like(ids), do_sample=False, **options
+        )
+        self._prompt = ids.shape[1]
+        self.steps: list[float] = []
+        self.first_tokens: list[float] = []
+        self.first_call = self._time(LONG)
+        self._time(SHORT)
+
+    def _time(self, tokens: int) -> float:
+        made: list[torch.Tensor] = []
+        taken = seconds(lambda: made.append(self._generate(max_new_tokens=tokens)))
+        if made[0].shape[1] != self._prompt + tokens:
+            raise SystemExit("the random model ended its text early; run this again")
+        return taken
+
+    def measure(self) -> None:
+        short, long = self._time(SHORT), self._time(LONG)
+        self.steps.append((long - short) / (LONG - SHORT))
+        self.first_tokens.append(short - (SHORT - 1) * self.steps[-1])
+
+    def __str__(self) -> str:
+        spread = (max(self.steps) - min(self.steps)) / statistics.median(self.steps)
+        return (
+            f"{1e3 * statistics.median(self.steps):.3f} ms a step (spread {spread:.1%}), "
+            f"{1e3 * statistics.median(self.first_tokens):.1f} ms besides, first call {self.first_call:.1f} s"
+        )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model", choices=MODELS)
+    parser.add_argument("--batch", type=int, default=1)
+    parser.add_argument("--context", type=int, default=1024)
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--alone", action="store_true", help="leave out stock, which compiles for a minute")
+    parser.add_argument(
+        "--pause", action="store_true", help="wait for a line of input between compiling and timing"
+    )
+    arguments = parser.parse_args()
+
+    stock = make_model(arguments.model)
+    optimized = tilehound.optimize(copy.deepcopy(stock, {id(each): each for each in stock.parameters()}))
+    ids = torch.randint(3, 30000, (arguments.batch, arguments.context), device="cuda")
+    sides = {"tilehound": Side(optimized, ids)}
+    if not arguments.alone:
+        sides["stock"] = Side(
+            stock, ids, cache_implementation="static", max_cache_len=arguments.context + LONG
+        )
+    if arguments.pause:
+        input("compiled\n")
+    for _ in range(arguments.rounds):
+        for side in sides.values():
+            side.measure()
+
+    rate, step = read_rate(), statistics.median(sides["tilehound"].steps)
+    gpu = torch.cuda.get_device_name()
+    print(f"{arguments.model}, batch {arguments.batch}, context {arguments.context}, {gpu}")
+    for name, side in sides.items():
+        print(f"  {name}: {side}")
+    share = step_bytes(stock, arguments.batch, arguments.context + (SHORT + LONG) // 2) / step / rate
+    print(f"  tilehound's step reads at {share:.1%} of {rate / 1e12:.2f} TB/s")
+    if "stock" in sides:
+        print(f"  speedup {statistics.median(sides['stock'].steps) / step:.2f}")
+
+
+if __name__ == "__main__":
+    main()

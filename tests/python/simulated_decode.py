@@ -1,0 +1,63 @@
+"""What tilehound/decode.h says that a step computes, from a call's fields and addresses alone."""
+
+import ctypes
+from collections import defaultdict
+
+import torch
+from torch.nn import functional
+
+
+def evaluate(call, view):
+    tokens, hidden, size, rotary = (call[each] for each in ("tokens", "hidden", "head_size", "rotary_size"))
+
+    def dense(address, *shape, dtype=call["type"]):
+        return view(dtype, address, shape, torch.empty(shape, device="meta").stride())
+
+    def norm(x, weights):
+        if not weights:
+            return x
+        scaled = x * (x.square().mean(-1, keepdim=True) + call["epsilon"]).rsqrt()
+        return scaled * (dense(weights, x.shape[-1]).float() + call["norm_offset"])
+
+    def linear(x, weights, n, bias=0):
+        return x @ dense(weights, n, len(x)).float().T + (dense(bias, n) if bias else 0)
+
+    def rotate(x, angles):
+        first, second = x[:, :rotary].chunk(2, -1)
+        cos, sin = (each * call["rotary_scale"] for each in (angles.cos(), angles.sin()))
+        return torch.cat([first * cos - second * sin, second * cos + first * sin, x[:, rotary:]], -1)
+
+    layers = [defaultdict(int, layer) for layer in call["layers"]]
+    frequencies = dense(call["frequencies"], len(layers), rotary // 2, dtype=3)
+    shape = (len(layers), tokens, call["kv_heads"], call["capacity"], size)
+    strides = (call["layer_stride"], call["sequence_stride"], call["head_stride"], size, 1)
+    keys, values = (view(call["type"], call[name], shape, strides) for name in ("k_cache", "v_cache"))
+    for token, (first, slot, position) in enumerate(
+        (ctypes.c_int32 * 3 * tokens).from_address(call["cursors"])
+    ):
+        h = dense(call["x"], tokens, hidden)[token].float()
+        for number, layer in enumerate(layers):
+            x = norm(h, layer["attention_norm"])
+            q, k, v = (
+                linear(x, layer[name], call[heads] * size, layer[f"{name}_bias"]).view(-1, size)
+                for name, heads in (("q", "heads"), ("k", "kv_heads"), ("v", "kv_heads"))
+            )
+            q = rotate(norm(q, layer["q_norm"]), position * frequencies[number])
+            keys[number, token, :, slot] = rotate(norm(k, layer["k_norm"]), position * frequencies[number])
+            values[number, token, :, slot] = v
+            seen = slice(max(first, slot + 1 - layer["window"]) if layer["window"] else first, slot + 1)
+            logits = (
+                q.view(call["kv_heads"], -1, size) @ keys[number, token, :, seen].float().mT * call["scale"]
+            )
+            if cap := call["softcap"]:
+                logits = cap * torch.tanh(logits / cap)
+            attended = (logits.softmax(-1) @ values[number, token, :, seen].float()).flatten()
+            h = h + norm(linear(attended, layer["o"], hidden), layer["attention_output_norm"])
+
+            x = norm(h, layer["mlp_norm"])
+            gate, up = (linear(x, layer[name], call["intermediate"]) for name in ("gate", "up"))
+            gate = functional.gelu(gate, approximate="tanh") if call["activation"] else functional.silu(gate)
+            h = h + norm(linear(gate * up, layer["down"], hidden), layer["mlp_output_norm"])
+        dense(call["y"], tokens, hidden)[token] = h
+        logits = linear(norm(h, call["final_norm"]), call["head"], call["vocabulary"])
+        dense(call["logits"], tokens, call["vocabulary"])[token] = logits

@@ -1,0 +1,283 @@
+"""generate() on the fused decoding step, against transformers' own."""
+
+import copy
+import logging
+import pickle
+
+import pytest
+import torch
+import transformers
+from transformers import AutoConfig, AutoModelForCausalLM, DynamicCache
+
+import tilehound
+from tilehound import _decode
+from tilehound._decode import steps
+
+CACHE = (
+    "cache"
+    if "cache" in transformers.generation.GenerateDecoderOnlyOutput.__dataclass_fields__
+    else "past_key_values"
+)
+SIZES = {
+    "hidden_size": 128,
+    "intermediate_size": 160,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 32,
+    "num_hidden_layers": 2,
+    "vocab_size": 203,
+}
+SLIDING = {"sliding_window": 6, "layer_types": ["sliding_attention", "full_attention"]}
+MODELS = {
+    "llama": {
+        "rope_parameters": {
+            "rope_type": "yarn",
+            "rope_theta": 500.0,
+            "factor": 4.0,
+            "original_max_position_embeddings": 512,
+        }
+    },
+    "mistral": {"sliding_window": 9},
+    "qwen2": SLIDING | {"use_sliding_window": True},
+    "qwen3": {"tie_word_embeddings": True},
+    "phi3": {"partial_rotary_factor": 0.5, "sliding_window": 20},
+    "gemma": {},
+    "gemma2": SLIDING
+    | {"attn_logit_softcapping": 1.0, "final_logit_softcapping": 3.0, "query_pre_attn_scalar": 16},
+    "gemma3_text": SLIDING | {"query_pre_attn_scalar": 16},
+}
+
+
+def make_model(device, kind="llama", dtype=torch.bfloat16, **changes):
+    special = {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": None}
+    config = AutoConfig.for_model(kind, **SIZES | special | MODELS[kind] | changes)
+    model = AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
+    with torch.no_grad():
+        for weight in model.parameters():
+            weight.copy_(
+                torch.randn_like(weight) * 0.1
+                if weight.ndim == 2
+                else weight + torch.randn_like(weight) * 0.3
+            )
+    return model.to(device, dtype)
+
+
+def fused_copy(model):
+    fused = copy.deepcopy(model)
+    assert _decode.install(fused)
+    return fused
+
+
+def prompts(device, lengths=(12, 5, 9)):
+    mask = torch.stack([torch.arange(max(lengths)) >= max(lengths) - length for length in lengths]).long()
+    return {
+        "input_ids": (torch.randint(2, 200, mask.shape) * mask).to(device),
+        "attention_mask": mask.to(device),
+    }
+
+
+def generate(model, inputs, steps_taken, **options):
+    before = tilehound.stats()["own"]
+    result = model.generate(**inputs, **options)
+    assert tilehound.stats()["own"] - before == steps_taken
+    return result
+
+
+class Forced(transformers.LogitsProcessor):
+    """Makes every model take the same path, so that near-ties cannot part them."""
+
+    def __init__(self, tokens):
+        self.tokens = tokens
+
+    def __call__(self, ids, scores):
+        return scores.scatter(1, self.tokens[:, ids.shape[1], None].to(scores.device), 1e4)
+
+
+class Recorder:
+    def __init__(self):
+        self.seen = []
+
+    def put(self, tokens):
+        self.seen.append(tokens.tolist())
+
+    def end(self):
+        self.seen.append("end")
+
+
+def require_logits_as_good_as_stock(model, inputs, count, fused=None, **options):
+    forced = Forced(torch.randint(2, 200, (len(inputs["input_ids"]), 300)))
+    options |= {
+        "max_new_tokens": count,
+        "logits_processor": [forced],
+        "return_dict_in_generate": True,
+        "output_logits": True,
+    }
+    exact = torch.stack(copy.deepcopy(model).float().generate(**inputs, **options).logits)
+    stock = torch.stack(model.generate(**inputs, **options).logits)
+    own = torch.stack(generate(fused or fused_copy(model), inputs, count - 1, **options).logits)
+    errors = [(each - exact).square().mean((1, 2)).sqrt() for each in (own, stock)]
+    assert (errors[0] <= 2 * errors[1].clamp(min=errors[1].mean())).all()
+
+
+@pytest.mark.parametrize("kind", MODELS)
+def test_every_steps_logits_are_within_twice_stocks_error(device, kind):
+    require_logits_as_good_as_stock(
+        make_model(device, kind), prompts(device), 200 if device == "cuda" else 14
+    )
+
+
+def test_f16_takes_weights_and_embeddings_far_from_one(device):
+    model = make_model(device, dtype=torch.float16)
+    with torch.no_grad():
+        model.model.embed_tokens.weight[:, 0] = 2e4
+        model.model.layers[0].input_layernorm.weight[0] = 8
+    require_logits_as_good_as_stock(model, prompts(device, (6, 6)), 5)
+
+
+@pytest.mark.parametrize("kind", ["llama", "gemma2"])
+def test_a_static_cache_compiles_nothing(device, kind):
+    options = {"cache_implementation": "static", "disable_compile": True}
+    require_logits_as_good_as_stock(make_model(device, kind), prompts(device), 8, **options)
+
+
+def test_the_cache_grows(device, monkeypatch):
+    monkeypatch.setattr(steps, "_LEAST_ROOM", 1)
+    require_logits_as_good_as_stock(make_model(device), prompts(device, (3, 2)), 20)
+
+
+@pytest.mark.parametrize("sampling", [{}, {"do_sample": True, "top_k": 3, "temperature": 0.7}])
+def test_sequences_stop_and_stream_as_stocks_do(device, sampling):
+    model, inputs = make_model(device), prompts(device)
+    script = torch.randint(2, 100, (3, 40))
+    script[0, 14] = script[1, 12] = script[2, 17] = 150
+    found = []
+    for each, steps_taken in ((model, 0), (fused_copy(model), 6)):
+        streamer = Recorder()
+        options = {
+            "eos_token_id": 150,
+            "max_new_tokens": 20,
+            "logits_processor": [Forced(script)],
+            "streamer": streamer,
+        }
+        found.append((generate(each, inputs, steps_taken, **options, **sampling).tolist(), streamer.seen))
+    assert found[0] == found[1]
+    assert found[1][0][1][12:] == [150, 0, 0, 0, 0, 0]
+
+
+def test_sampling_draws_what_stock_draws(device):
+    def flatten(_, scores):
+        return torch.zeros_like(scores)
+
+    model, inputs = make_model(device), prompts(device)
+    found = []
+    for each in (model, fused_copy(model)):
+        torch.manual_seed(5)
+        found.append(
+            each.generate(**inputs, max_new_tokens=9, do_sample=True, top_k=0, logits_processor=[flatten])
+        )
+    assert torch.equal(*found)
+
+
+@pytest.mark.parametrize("kind", ["llama", "gemma3_text"])
+def test_a_callers_cache_ends_as_stocks_and_goes_on(device, kind):
+    model, inputs = make_model(device, kind), prompts(device, (7,))
+    script = torch.randint(2, 100, (1, 40))
+    script[0, 11] = script[0, 19] = 150
+    caches = []
+    for each in (model, fused_copy(model)):
+        cache = DynamicCache(config=model.config)
+        options = {
+            CACHE: cache,
+            "eos_token_id": 150,
+            "max_new_tokens": 20,
+            "logits_processor": [Forced(script)],
+        }
+        ids = each.generate(inputs["input_ids"], **options)
+        ids = torch.cat([ids, ids[:, :2]], 1)
+        assert each.generate(ids, **options).shape[1] == 20
+        caches.append(cache)
+    assert caches[0].get_seq_length() == caches[1].get_seq_length() == 19
+    for stock, own in zip(caches[0].layers, caches[1].layers, strict=True):
+        torch.testing.assert_close((own.keys, own.values), (stock.keys, stock.values), atol=0.25, rtol=0.05)
+
+
+def test_other_lengths_compile_nothing(device):
+    fused = fused_copy(make_model(device))
+    generate(fused, prompts(device), 3, max_new_tokens=4)
+    compiled = tilehound.stats()["kernels_compiled"]
+    generate(fused, prompts(device, (300, 1, 40)), 6, max_new_tokens=7)
+    assert tilehound.stats()["kernels_compiled"] == compiled
+
+
+def test_weights_are_read_anew_at_each_call(device):
+    model = make_model(device)
+    fused = fused_copy(model)
+    fused.generate(**prompts(device), max_new_tokens=3)
+    for each in (model, fused):
+        down = each.model.layers[1].mlp.down_proj
+        down.weight = torch.nn.Parameter(-down.weight)
+    require_logits_as_good_as_stock(model, prompts(device), 4, fused)
+
+
+def steer(model):
+    model.model.layers[0].mlp.register_forward_hook(lambda _, __, output: output + 1)
+
+
+def replace_forward(model):
+    model.model.layers[1].mlp.forward = torch.zeros_like
+
+
+def shrink_rotation(model):
+    model.model.rotary_emb.rope_type = "dynamic"
+    model.model.rotary_emb.original_max_seq_len = 14
+
+
+@pytest.mark.parametrize(
+    ("change", "options", "reason"),
+    [
+        (steer, {}, "model.layers.0.mlp has a hook"),
+        (replace_forward, {}, "model.layers.1.mlp is not transformers' own"),
+        (shrink_rotation, {}, "the rotation changes after 14"),
+        (torch.nn.Module.float, {}, "no kernel takes"),
+        (torch.nn.Module.train, {}, "training mode"),
+        (id, {"output_hidden_states": True}, "what the layers hold"),
+        (id, {"use_cache": False}, "no cache"),
+        (id, {"attention_mask": torch.tensor([[1, 0] * 6] * 3)}, "not all on the left"),
+        (id, {"num_return_sequences": 6, "do_sample": True}, "no kernel takes 18 sequences"),
+        (id, {"num_beams": 2}, ""),
+    ],
+)
+def test_anything_else_is_left_to_transformers(device, caplog, change, options, reason):
+    model = make_model(device)
+    inputs = prompts(device) | {
+        name: each.to(device) if torch.is_tensor(each) else each for name, each in options.items()
+    }
+    found = []
+    with caplog.at_level(logging.INFO, "tilehound"):
+        for each in (fused_copy(model), model):
+            change(each)
+            torch.manual_seed(3)
+            found.append(generate(each, inputs, 0, max_new_tokens=5))
+    assert torch.equal(*found)
+    assert reason in caplog.text
+
+
+def test_the_model_saves_copies_and_pickles(simulated, tmp_path):
+    fused = fused_copy(make_model("cpu"))
+    fused.save_pretrained(tmp_path)
+    assert type(AutoModelForCausalLM.from_pretrained(tmp_path)) is transformers.LlamaForCausalLM
+    fused(**prompts("cpu"), output_hidden_states=True)
+    for each in (fused, copy.deepcopy(fused), pickle.loads(pickle.dumps(fused_copy(make_model("cpu"))))):
+        generate(each, prompts("cpu"), 2, max_new_tokens=3)
+
+
+def test_a_compiled_forward_is_still_transformers_own(simulated):
+    fused = fused_copy(make_model("cpu"))
+    fused.model.norm.forward = torch.compile(fused.model.norm.forward, backend="eager")
+    generate(fused, prompts("cpu"), 2, max_new_tokens=3)
+
+
+def test_other_models_are_not_touched():
+    model = transformers.GPT2LMHeadModel(transformers.GPT2Config(n_layer=1, n_embd=32, n_head=1))
+    assert not _decode.install(model)
+    assert type(model) is transformers.GPT2LMHeadModel
