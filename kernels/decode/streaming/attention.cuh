@@ -32,7 +32,7 @@ class WarpAttention {
     const bool takes_part = first_unit < min(kPlan.row_keys, keys);
     const auto unit = [&](int i) { return first_unit + i * kConsumerWarps; };
     const auto rows = [&](int i) { return ceil_div(keys - unit(i), kPlan.row_keys); };
-    u32 p[kUnits][2];
+    u32 p[kUnits][2] = {};
 
     const int key_stage = ring.take();
     if (takes_part) {
@@ -43,14 +43,17 @@ class WarpAttention {
 #pragma unroll
       for (int i = 0; i < 2 * kUnits; ++i) p[i / 2][i % 2] = exponentiate(&logits[i / 2][i % 2 * 2]);
     }
-    release_stage(key_stage);
+    release_stage(key_stage, p[0][0]);  // The row max makes it depend on every key.
 
     const int value_stage = ring.take();
     if (takes_part) {
 #pragma unroll
       for (int i = 0; i < kUnits; ++i) add_values(p[i], address(value_stage, unit(i)), rows(i));
     }
-    release_stage(value_stage);
+    u32 loaded = 0;
+#pragma unroll
+    for (int group = 0; group < kGroups; ++group) loaded ^= __float_as_uint(o_[group][0]);
+    release_stage(value_stage, loaded);
   }
 
   // Each head as a part.

@@ -27,6 +27,7 @@ struct SmallShared {
   float new_logit[kTileColumns];
   float squares[kConsumerWarps][Config::tile_tokens];  // Each warp's share of a token's sum.
   DecodeCursor cursors[Config::tile_tokens];
+  volatile u32 unread;
 };
 static_assert(kPlan.small_offset + sizeof(SmallShared) <= kPlan.barrier_offset);
 
@@ -37,7 +38,6 @@ __device__ __forceinline__ T* in_shared(int offset) {
 
 __device__ __forceinline__ SmallShared& shared() { return *in_shared<SmallShared>(kPlan.small_offset); }
 
-// Other blocks write scratch and y while the kernel runs, so every read of them bypasses L1.
 template <class T>
 __device__ __forceinline__ T* in_scratch(const DecodeParams& params, int offset) {
   return reinterpret_cast<T*>(static_cast<char*>(params.scratch) + offset);
@@ -68,7 +68,10 @@ __device__ __forceinline__ float max_across_lanes(float value) {
 
 __device__ __forceinline__ void sync_consumers() { ptx::sync_group<1, kConsumerThreads>(); }
 
-__device__ __forceinline__ void release_stage(int stage) {
+// An arrival can overtake the warp's loads from the stage, and a proxy fence would wait for its loads from
+// global memory too. Storing something that depends on all that was `loaded` waits for just that.
+__device__ __forceinline__ void release_stage(int stage, u32 loaded) {
+  shared().unread = loaded;
   __syncwarp();
   Ring::release(stage);
 }

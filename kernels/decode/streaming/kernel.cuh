@@ -78,9 +78,7 @@ extern "C" __global__ void __launch_bounds__(kPlan.launch.threads, 1)
 
   if (warp >= kConsumerWarps) {
     ptx::give_up_registers<kProducerRegisters>();
-    // A warp starts its lanes' copies one after another, so the rows are spread over several.
-    constexpr int kWarpRows = kTileRows / kProducerWarps;
-    if (lane_index() < kWarpRows) produce(params, (warp - kConsumerWarps) * kWarpRows + lane_index());
+    if (lane_index() < kWarpRows) produce(params, warp - kConsumerWarps);
   } else {
     ptx::claim_registers<kConsumerRegisters>();
     consume(params);

@@ -7,12 +7,19 @@
 
 namespace tilehound::streaming {
 
-// Each row of a stage has a thread of its own.
+// Each row of a stage has a thread of its own. A warp starts its lanes' copies one after another, so the rows
+// are spread over several.
+constexpr int kWarpRows = kTileRows / kProducerWarps;
+
+__device__ __forceinline__ int row_of(int producer) { return producer * kWarpRows + lane_index(); }
+
 class Loader {
   static constexpr ptx::Eviction kEviction = Config::evict ? ptx::Eviction::kFirst : ptx::Eviction::kNormal;
 
  public:
-  __device__ explicit Loader(int row) : row_(row) {}
+  __device__ explicit Loader(int producer)
+      : row_(row_of(producer)),
+        room_((kPlan.rows_in_flight + kTileRows - kWarpRows * (producer + 1)) / kTileRows) {}
 
   __device__ __forceinline__ void load_norm(const void* weights) {
     load_row(static_cast<const u16*>(weights), row_ == 0 ? kKind.hidden : 0, 0);
@@ -55,12 +62,10 @@ class Loader {
 
  private:
   __device__ __forceinline__ void load_row(const u16* source, int elements, int pitch) {
-    if constexpr (Config::in_flight > 0) {
-      if (in_flight_ == Config::in_flight) {
-        oldest_.take();
-      } else {
-        ++in_flight_;
-      }
+    if (room_ == 0) {
+      oldest_.take();
+    } else {
+      --room_;
     }
     const u32 barrier = ring_.acquire(2 * elements);
     if (elements > 0)
@@ -71,7 +76,7 @@ class Loader {
   int row_;
   Ring ring_;
   Ring oldest_;  // Of the stages that may still be on their way.
-  int in_flight_ = 0;
+  int room_;     // For more of them.
 };
 
 // The consumers read these by themselves, and would otherwise wait for DRAM.
@@ -92,11 +97,12 @@ __device__ __forceinline__ void prefetch_vectors(const DecodeParams& params, int
   prefetch(layer.mlp_output_norm, 2 * kKind.hidden);
 }
 
-__device__ __forceinline__ void produce(const DecodeParams& params, int row) {
-  Loader loader(row);
+__device__ __forceinline__ void produce(const DecodeParams& params, int producer) {
+  const int row = row_of(producer);
+  Loader loader(producer);
 #pragma unroll 1
   for (Sublayer sublayer{params, 0}; sublayer.exists(); ++sublayer.number) {
-    const auto row_of = [](const void* weights, int output, int k) {
+    const auto weights_of = [](const void* weights, int output, int k) {
       return static_cast<const u16*>(weights) + i64{output} * k;
     };
     const bool attends = !sublayer.is_head() && !sublayer.is_mlp();
@@ -111,20 +117,21 @@ __device__ __forceinline__ void produce(const DecodeParams& params, int row) {
     loader.load_product<1>(sublayer.normed_product(), [&](int output) {
       const int key = attends ? output - kQueryWidth : -1;
       const int value = key - kKeyWidth;
-      return row_of(key < 0     ? first
-                    : value < 0 ? layer.k
-                                : layer.v,
-                    key < 0     ? output
-                    : value < 0 ? key
-                                : value,
-                    kKind.hidden);
+      return weights_of(key < 0     ? first
+                        : value < 0 ? layer.k
+                                    : layer.v,
+                        key < 0     ? output
+                        : value < 0 ? key
+                                    : value,
+                        kKind.hidden);
     });
     if (sublayer.is_head()) return;
 
     if (attends) loader.load_cache(params, sublayer.layer_number());
     const Product product = sublayer.residual_product();
     const void* weights = attends ? layer.o : layer.down;
-    loader.load_product<kGroupTiles>(product, [&](int output) { return row_of(weights, output, product.k); });
+    loader.load_product<kGroupTiles>(product,
+                                     [&](int output) { return weights_of(weights, output, product.k); });
   }
 }
 

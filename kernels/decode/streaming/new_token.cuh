@@ -22,11 +22,14 @@ struct Rotation {
   float sine[kLaneElements];
 
   __device__ __forceinline__ Rotation(const DecodeParams& params, int layer, int position) {
-    const int half = params.rotary_size / 2;
+    int half = params.rotary_size / 2;
+    int lane = lane_index();
+    // Or what follows from these would be computed once, and take up registers in every phase.
+    asm volatile("" : "+r"(half), "+r"(lane));
 #pragma unroll
     for (int i = 0; i < kLaneElements; ++i) {
-      const int element = 32 * i + lane_index();
-      const bool rotates = element < params.rotary_size;
+      const int element = 32 * i + lane;
+      const bool rotates = element < 2 * half;
       const bool second = params.interleaved ? element % 2 == 1 : element >= half;
       const int pair = params.interleaved ? element / 2 : element - (second ? half : 0);
       const int distance = !rotates ? 0 : params.interleaved ? 1 : half;

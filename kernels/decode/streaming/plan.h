@@ -37,6 +37,7 @@ struct Plan {
   int row_keys = 1;  // A row holds this many neighbouring keys, or values.
   int key_pitch;
   int stage_bytes;
+  int rows_in_flight;
 
   int pack;         // Heads that share their keys in one job.
   int part_floats;  // A head's unnormalised output is followed by its row max and row sum.
@@ -61,6 +62,7 @@ struct Plan {
         input_registers(4 * token_tiles * ceil_div(kind.hidden, kConsumerWarps * kChunkK)),
         weight_pitch(2 * knobs.tile_k + 64),
         stage_bytes(kTileRows * weight_pitch),
+        rows_in_flight(512 * knobs.in_flight / knobs.tile_k),
         pack(largest_divisor(kind.heads / kind.kv_heads, kTileColumns)),
         part_floats(kind.head_size + 4),
         reduction_offset(knobs.stages * stage_bytes) {

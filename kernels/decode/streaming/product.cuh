@@ -21,7 +21,8 @@ __device__ __forceinline__ int own_k() { return threadIdx.x / 32 * kChunkK + 8 *
 template <int kMultiple>
 __device__ __forceinline__ bool has_chunk(int chunk, int left) {
   if (kMultiple % Config::tile_k == 0) return true;
-  return chunk * kRoundK + (kMultiple % kRoundK == 0 ? 0 : int(threadIdx.x / 32) * kChunkK) < left;
+  if (kMultiple % kRoundK == 0 || (chunk + 1) * kRoundK <= left) return chunk * kRoundK < left;
+  return chunk * kRoundK + int(threadIdx.x / 32) * kChunkK < left;
 }
 
 // `upper` and `lower` are a lane's two rows.
@@ -65,17 +66,19 @@ class TileSums {
     const int stage = ring.take();
     const char* rows =
         in_shared<char>(stage * kPlan.stage_bytes + lane_group() * kPlan.weight_pitch + 2 * own_k());
+    u32 loaded = 0;
 #pragma unroll
     for (int chunk = 0; chunk < kPlan.chunks; ++chunk) {
       if (!has_chunk<kMultiple>(chunk, left)) break;
       const uint4 upper = *reinterpret_cast<const uint4*>(rows + 2 * chunk * kRoundK);
       const uint4 lower =
           *reinterpret_cast<const uint4*>(rows + 2 * chunk * kRoundK + 8 * kPlan.weight_pitch);
+      loaded ^= upper.x ^ lower.x;
 #pragma unroll
       for (int i = 0; i < kTokenTiles; ++i)
         multiply_chunk(sums_[chunk % 2][i], upper, lower, slice.x[chunk][i]);
     }
-    release_stage(stage);
+    release_stage(stage, loaded);
   }
 
   // Returns the thread's TileElement. Two buffers take turns, so one barrier is enough.
@@ -118,7 +121,9 @@ class NormedInput {
 
   __device__ __forceinline__ NormedInput(const DecodeParams& params, const void* h, Ring& ring) {
     const InputRows input(h, kKind.hidden, params.tokens);
-    for_each_chunk([&](uint4& x, int k, int tile) { x = input.load(tile, k); });
+    for_each_chunk([&](uint4& x, int k, int tile) {
+      x = has_chunk<kKind.hidden>(0, kKind.hidden - k) ? input.load(tile, k) : uint4{};
+    });
     share_squares();
     if constexpr (kType == Dtype::kF16) {
       sync_consumers();
@@ -134,8 +139,12 @@ class NormedInput {
     const int stage = ring.take();
     const u32 keep = params.norm_offset != 0 ? ~0U : 0;
     const uint4* weights = in_shared<uint4>(stage * kPlan.stage_bytes + 2 * own_k());
-    for_each_chunk([&](uint4& x, int k, int) { x = times(x, weights[k / 8], keep); });
-    release_stage(stage);
+    u32 loaded = 0;
+    for_each_chunk([&](uint4& x, int k, int tile) {
+      x = times(x, weights[k / 8], keep);
+      loaded ^= tile == 0 ? x.x : 0;
+    });
+    release_stage(stage, loaded);
   }
 
   __device__ const Slice& slice(int step) const { return slices_[step]; }
@@ -153,7 +162,7 @@ class NormedInput {
     for (int i = 0; i < kSteps * kPlan.chunks * kTokenTiles; ++i) {
       const int step = i / kTokenTiles / kPlan.chunks;
       const int chunk = i / kTokenTiles % kPlan.chunks;
-      if (has_chunk<kKind.hidden>(chunk, kKind.hidden - step * Config::tile_k))
+      if (step * Config::tile_k + chunk * kRoundK < kKind.hidden)
         visit(slices_[step].x[chunk][i % kTokenTiles], step * Config::tile_k + chunk * kRoundK,
               i % kTokenTiles);
     }
@@ -236,26 +245,27 @@ __device__ __forceinline__ void multiply_and_add(const Product& product, const D
             rows.load(i % kTokenTiles, k + chunk * kRoundK);
       }
     };
-    const auto use = [&](const Slice(&batch)[kBatch], int k) {
+    // A warp's loads are waited for all together, so the next batch's start only once this one's have landed.
+    const auto use = [&](const Slice(&batch)[kBatch], Slice(&next)[kBatch], int k) {
 #pragma unroll
       for (int i = 0; i < kBatch * kGroupTiles; ++i) {
         const int left = product.k - k - i / kGroupTiles * Config::tile_k;
-        if (left > 0 && has_tile(i % kGroupTiles))
+        if (i == 0 || (left > 0 && has_tile(i % kGroupTiles)))
           sums[i % kGroupTiles].add_stage<kMultiple>(ring, batch[i / kGroupTiles], left);
+        if (i == 0 && k > 0) load(next, k + kBatchK);
       }
     };
 
     load(slices[0], 0);
+    load(slices[1], kBatchK);
     u16 residuals[kGroupTiles];
 #pragma unroll
     for (int tile = 0; tile < kGroupTiles; ++tile)
       residuals[tile] = exists(tile) ? __ldcg(static_cast<const u16*>(h) + index(tile)) : 0;
 #pragma unroll 1
     for (int k = 0; k < product.k; k += 2 * kBatchK) {
-      load(slices[1], k + kBatchK);
-      use(slices[0], k);
-      load(slices[0], k + 2 * kBatchK);
-      use(slices[1], k + kBatchK);
+      use(slices[0], slices[1], k);
+      if (k + kBatchK < product.k) use(slices[1], slices[0], k + kBatchK);
     }
 #pragma unroll
     for (int tile = 0; tile < kGroupTiles; ++tile) {

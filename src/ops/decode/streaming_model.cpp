@@ -22,7 +22,7 @@ const char* infeasibility(const Shape& shape, const gpu::Device& device, const K
   if (shape.tokens > knobs.tile_tokens) return "it takes fewer tokens";
   if (plan.input_registers > streaming::kMostInputRegisters) return "its input does not fit the registers";
   if (plan.launch.shared_bytes > device.shared_per_block) return "it needs too much shared memory";
-  if (knobs.in_flight >= knobs.stages) return "in_flight limits nothing with so few stages";
+  if (plan.rows_in_flight > knobs.stages * streaming::kTileRows) return "it has too few stages for in_flight";
   return nullptr;
 }
 
