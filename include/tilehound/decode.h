@@ -52,7 +52,7 @@ typedef struct tilehound_decode_args {
   size_t struct_size;
   int32_t type;         /* F16 or BF16, of all but frequencies and cursors. */
   int32_t head_size;    /* A multiple of 32, up to 256. */
-  int64_t tokens;       /* Up to 16, or up to 8 if hidden is above 4,096. */
+  int64_t tokens;       /* Up to 16. */
   int64_t hidden;       /* A multiple of 32, up to 8,192. */
   int64_t intermediate; /* A multiple of 32. */
   int64_t heads;

@@ -36,7 +36,7 @@ struct DecodeKind {
 
 constexpr int kMaxDecodeTokens = 16;
 constexpr int kMaxDecodeLayers = 128;
-constexpr int kMaxDecodeBlocks = 256;
+constexpr int kMaxDecodeBlocks = 192;
 constexpr int kMaxDecodeRows = 1 << 22;  // Of any weight.
 
 constexpr int kDecodeLaunchVersion = 2 << 16;
@@ -88,7 +88,7 @@ struct CacheStrides {
 };
 
 // The launcher zeroes this much at the start of scratch. The rest has arbitrary bytes on entry.
-constexpr int kZeroedScratchBytes = 128;
+constexpr int kZeroedScratchBytes = 16384;
 
 struct DecodeParams {
   int tokens = 0;
@@ -111,7 +111,7 @@ struct DecodeParams {
   void* y = nullptr;       // The last layer's h. It may be x.
   void* logits = nullptr;  // [tokens, vocabulary]: head(final_norm(y)).
   void* scratch = nullptr;
-  const void* final_norm = nullptr;
+  const void* final_norm = nullptr;  // Null without logits.
   const void* head = nullptr;
   CacheStrides cache_strides;
 

@@ -5,22 +5,14 @@
 
 namespace tilehound::ptx {
 
-// Counts the bytes on `barrier`.
-template <Eviction kEviction>
-__device__ __forceinline__ void load_bytes(u32 destination, const void* source, u32 bytes, u32 barrier) {
-  if constexpr (kEviction == Eviction::kNormal) {
-    asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
-                 :
-                 : "r"(destination), "l"(source), "r"(bytes), "r"(barrier)
-                 : "memory");
-  } else {
-    asm volatile(
-        "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, "
-        "[%3], %4;"
-        :
-        : "r"(destination), "l"(source), "r"(bytes), "r"(barrier), "l"(evict_first())
-        : "memory");
-  }
+// Counts the bytes on `barrier`. They leave L2 first.
+__device__ __forceinline__ void load_bytes_once(u32 destination, const void* source, u32 bytes, u32 barrier) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, "
+      "[%3], %4;"
+      :
+      : "r"(destination), "l"(source), "r"(bytes), "r"(barrier), "l"(evict_first())
+      : "memory");
 }
 
 }  // namespace tilehound::ptx

@@ -4,6 +4,7 @@
 // scratch.
 #pragma once
 
+#include "decode/streaming/input.cuh"
 #include "decode/streaming/new_token.cuh"
 #include "ptx/math.cuh"
 #include "ptx/mma.cuh"
@@ -72,7 +73,7 @@ class WarpAttention {
 
  private:
   static __device__ u32 address(int stage, int unit) {
-    return common::shared_address(stage * kPlan.stage_bytes + unit * 2 * kHeadSize);
+    return common::shared_address(stage * kStageBytes + unit * 2 * kHeadSize);
   }
 
   // A lane gets those of two heads, for two keys.
@@ -159,10 +160,11 @@ __device__ __forceinline__ PartPair join(const PartPair (&parts)[kCount]) {
   return all;
 }
 
-__device__ __forceinline__ void store_attended(const DecodeParams& params, int index, const PartPair& whole) {
+__device__ __forceinline__ void store_attended(const DecodeParams& params, int token, int element,
+                                               const PartPair& whole) {
   const float factor = ptx::reciprocal(whole.stats.y);
-  ptx::store_pair<kType>(in_scratch<u16>(params, kPlan.attended_offset), index, whole.values.x * factor,
-                         whole.values.y * factor);
+  ptx::store_pair<kType>(in_scratch<u16>(params, kPlan.attended_offset), input_index(token, element),
+                         whole.values.x * factor, whole.values.y * factor);
 }
 
 __device__ __forceinline__ float* part_in_scratch(const DecodeParams& params, int job, int head) {
@@ -201,7 +203,7 @@ __device__ __forceinline__ void attend(const DecodeParams& params, int layer, co
                                  {shared().new_logit[head], 1}};
       const PartPair joined = join(parts);
       if (jobs.splits() == 1) {
-        store_attended(params, job.token * kQueryWidth + job.head * kHeadSize + element, joined);
+        store_attended(params, job.token, job.head * kHeadSize + element, joined);
       } else {
         float* part = part_in_scratch(params, index, head);
         *reinterpret_cast<float2*>(part + column) = joined.values;
@@ -230,7 +232,7 @@ __device__ __forceinline__ void join_splits(const DecodeParams& params, const At
                     __ldcg(reinterpret_cast<const float2*>(part + kHeadSize))};
       }
     }
-    store_attended(params, index, join(parts));
+    store_attended(params, index / kQueryWidth, index % kQueryWidth, join(parts));
   }
 }
 

@@ -19,13 +19,13 @@ constexpr int kKeyWidth = kKind.key_width();
 constexpr int kQkvWidth = kQueryWidth + 2 * kKeyWidth;
 
 // Weights, keys and values, in the order of their use, across phases and layers.
-using Ring = common::StageRing<Config::stages, kPlan.stage_bytes, kPlan.barrier_offset, 1>;
+using Ring = common::StageRing<Config::stages, kStageBytes, kPlan.barrier_offset, 1>;
 
 struct SmallShared {
   u16 queries[kPlan.pack][kHeadSize + 8];
   float new_value[kHeadSize];
   float new_logit[kTileColumns];
-  float squares[kConsumerWarps][Config::tile_tokens];  // Each warp's share of a token's sum.
+  float squares[kConsumerWarps];
   DecodeCursor cursors[Config::tile_tokens];
   volatile u32 unread;
 };
@@ -48,11 +48,11 @@ __device__ __forceinline__ int lane_index() { return threadIdx.x % 32; }
 __device__ __forceinline__ int lane_group() { return lane_index() / 4; }
 __device__ __forceinline__ int lane_in_group() { return threadIdx.x % 4; }
 
-// Among the lanes that differ in the bits from kLowest up.
-template <int kLowest = 1, class Join>
+// Among the lanes that differ in the bits from kLowest up, and below kEnd.
+template <int kLowest = 1, int kEnd = 32, class Join>
 __device__ __forceinline__ float across_lanes(float value, Join join) {
 #pragma unroll
-  for (int bit = kLowest; bit < 32; bit *= 2) value = join(value, __shfl_xor_sync(~0U, value, bit));
+  for (int bit = kLowest; bit < kEnd; bit *= 2) value = join(value, __shfl_xor_sync(~0U, value, bit));
   return value;
 }
 

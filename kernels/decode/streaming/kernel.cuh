@@ -5,42 +5,29 @@
 // knobs, and plan.h what follows from them.
 #pragma once
 
-#include "common/activations.cuh"
 #include "decode/streaming/attention.cuh"
+#include "decode/streaming/epilogues.cuh"
 #include "decode/streaming/load.cuh"
-#include "decode/streaming/product.cuh"
 #include "ptx/wgmma.cuh"
 
 namespace tilehound::streaming {
 
-__device__ __forceinline__ float activation(float gate) {
-  using Activations = common::Activations<Dtype::kF32>;
-  return kKind.gelu ? Activations::gelu_tanh(gate) : Activations::silu(gate);
-}
-
 __device__ __forceinline__ void consume(const DecodeParams& params) {
-  float* const qkv = in_scratch<float>(params, kPlan.sums_offset);
-  u16* const attended = in_scratch<u16>(params, kPlan.attended_offset);
-  u16* const gated = in_scratch<u16>(params, kPlan.gated_offset);
   const AttentionJobs jobs(params);
   Ring ring;
   GridBarrier grid(params);
-  const void* h = params.x;
-
 #pragma unroll 1
-  for (Sublayer sublayer{params, 0}; sublayer.exists(); ++sublayer.number) {
-    multiply_normed(
-        sublayer.normed_product(), params, h, ring, grid, [&](float sum, int output, int token, bool exists) {
-          const float up = __shfl_xor_sync(~0U, sum, 2);  // The row 8 further down.
-          if (!exists) return;
-          if (sublayer.is_mlp()) {
-            ptx::store_element<kType>(gated, token * kKind.intermediate + output, activation(sum) * up);
-          } else if (sublayer.is_head()) {
-            ptx::store_element<kType>(params.logits, token * params.vocabulary + output, sum);
-          } else {
-            qkv[token * kQkvWidth + output] = sum;
-          }
-        });
+  for (Sublayer sublayer{params, 0};; ++sublayer.number) {
+    if (has_norm_phase(sublayer)) {
+      normalise(sublayer, grid);
+      grid.arrive();
+    }
+    if (!sublayer.exists()) return;
+
+    NormedEpilogue normed(sublayer);
+    const Product first = sublayer.normed_product();
+    grid.wait();
+    multiply<kKind.hidden>(first, in_scratch<u16>(params, kPlan.normed_offset), params.tokens, ring, normed);
     if (sublayer.is_head()) return;
     grid.arrive();
 
@@ -53,14 +40,15 @@ __device__ __forceinline__ void consume(const DecodeParams& params) {
       }
     }
 
-    multiply_and_add(sublayer.residual_product(), params, sublayer.is_mlp() ? gated : attended, h, ring,
-                     grid);
+    ResidualEpilogue residual(sublayer);
+    const Product second = sublayer.residual_product();
+    const u16* input =
+        in_scratch<u16>(params, sublayer.is_mlp() ? kPlan.gated_offset : kPlan.attended_offset);
+    grid.wait();
+    // A power of two that divides the union of their bits divides both.
+    multiply<kQueryWidth | kKind.intermediate>(second, input, params.tokens, ring, residual);
+    residual.close();
     grid.arrive();
-    if constexpr (kKind.output_norms) {
-      normalise_and_add(params, sublayer.output_norm(), h, grid);
-      grid.arrive();
-    }
-    h = params.y;
   }
 }
 

@@ -14,30 +14,24 @@ constexpr int kWarpRows = kTileRows / kProducerWarps;
 __device__ __forceinline__ int row_of(int producer) { return producer * kWarpRows + lane_index(); }
 
 class Loader {
-  static constexpr ptx::Eviction kEviction = Config::evict ? ptx::Eviction::kFirst : ptx::Eviction::kNormal;
-
  public:
   __device__ explicit Loader(int producer)
       : row_(row_of(producer)),
         room_((kPlan.rows_in_flight + kTileRows - kWarpRows * (producer + 1)) / kTileRows) {}
 
-  __device__ __forceinline__ void load_norm(const void* weights) {
-    load_row(static_cast<const u16*>(weights), row_ == 0 ? kKind.hidden : 0, 0);
-  }
-
   // weights_of(output) are those that this thread's row takes.
-  template <int kTiles, class WeightsOf>
+  template <class WeightsOf>
   __device__ __forceinline__ void load_product(const Product& product, WeightsOf weights_of) {
-    const int group_outputs = kTiles * product.tile_outputs;
+    const int group_outputs = kGroupTiles * product.tile_outputs;
 #pragma unroll 1
     for (int group = product.first; group < product.end; group += group_outputs) {
 #pragma unroll 1
-      for (int k = 0; k < product.k; k += Config::tile_k) {
+      for (int k = 0; k < product.k; k += kTileK) {
 #pragma unroll 1
-        for (int tile = 0; tile < kTiles && group + tile * product.tile_outputs < product.end; ++tile) {
+        for (int tile = 0; tile < kGroupTiles && group + tile * product.tile_outputs < product.end; ++tile) {
           const int output = group + tile * product.tile_outputs + (row_ & (product.tile_outputs - 1));
-          load_row(weights_of(output) + k, output < product.end ? min(product.k - k, Config::tile_k) : 0,
-                   kPlan.weight_pitch);
+          load_row(weights_of(output) + k, output < product.end ? min(product.k - k, kTileK) : 0,
+                   kWeightPitch);
         }
       }
     }
@@ -69,7 +63,7 @@ class Loader {
     }
     const u32 barrier = ring_.acquire(2 * elements);
     if (elements > 0)
-      ptx::load_bytes<kEviction>(ring_.stage_address() + row_ * pitch, source, 2 * elements, barrier);
+      ptx::load_bytes_once(ring_.stage_address() + row_ * pitch, source, 2 * elements, barrier);
     ring_.advance();
   }
 
@@ -93,6 +87,8 @@ __device__ __forceinline__ void prefetch_vectors(const DecodeParams& params, int
   prefetch(layer.q_norm, 2 * kHeadSize);
   prefetch(layer.k_norm, 2 * kHeadSize);
   prefetch(params.frequencies + number * (params.rotary_size / 2), 2 * params.rotary_size);
+  prefetch(layer.mlp_norm, 2 * kKind.hidden);
+  prefetch(Sublayer{params, 2 * number + 2}.norm(), 2 * kKind.hidden);
   prefetch(layer.attention_output_norm, 2 * kKind.hidden);
   prefetch(layer.mlp_output_norm, 2 * kKind.hidden);
 }
@@ -109,12 +105,11 @@ __device__ __forceinline__ void produce(const DecodeParams& params, int producer
     const DecodeLayer& layer = params.layers[min(sublayer.layer_number(), params.layer_count - 1)];
     if (attends) prefetch_vectors(params, sublayer.layer_number(), blockIdx.x * kTileRows + row);
 
-    loader.load_norm(sublayer.norm());
     const void* first = attends               ? layer.q
                         : sublayer.is_head()  ? params.head
                         : row < kTileRows / 2 ? layer.gate
                                               : layer.up;
-    loader.load_product<1>(sublayer.normed_product(), [&](int output) {
+    loader.load_product(sublayer.normed_product(), [&](int output) {
       const int key = attends ? output - kQueryWidth : -1;
       const int value = key - kKeyWidth;
       return weights_of(key < 0     ? first
@@ -130,8 +125,7 @@ __device__ __forceinline__ void produce(const DecodeParams& params, int producer
     if (attends) loader.load_cache(params, sublayer.layer_number());
     const Product product = sublayer.residual_product();
     const void* weights = attends ? layer.o : layer.down;
-    loader.load_product<kGroupTiles>(product,
-                                     [&](int output) { return weights_of(weights, output, product.k); });
+    loader.load_product(product, [&](int output) { return weights_of(weights, output, product.k); });
   }
 }
 

@@ -19,8 +19,10 @@ struct Product {
         end(outputs * (blockIdx.x + 1) / gridDim.x) {}
 };
 
-// A residual product's tiles go through K in groups of this many, which on a whole GPU is all of a block's.
-constexpr int kGroupTiles = ceil_div(kKind.hidden, 128 * kTileRows);
+// Tiles go through K in groups of this many. On a whole GPU that is all of a block's share of h, if the
+// registers allow.
+constexpr int kOwnTiles = ceil_div(kKind.hidden, 128 * kTileRows);
+constexpr int kGroupTiles = kOwnTiles * kPlan.token_tiles > 6 ? 3 : kOwnTiles;
 
 // Half a layer: a norm and a product, attention or the gate, and a product that is added to the residual. The
 // head is a last one with only the first of these. All take the same code, which so fits the instruction
@@ -35,6 +37,11 @@ struct Sublayer {
   __device__ int layer_number() const { return number / 2; }
   __device__ const DecodeLayer& layer() const { return params.layers[layer_number()]; }
 
+  __device__ Sublayer next() const { return {params, number + 1}; }
+
+  __device__ const u16* input() const { return static_cast<const u16*>(number == 0 ? params.x : params.y); }
+
+  // Null after the last layer, if there is no head.
   __device__ const void* norm() const {
     return is_head() ? params.final_norm : is_mlp() ? layer().mlp_norm : layer().attention_norm;
   }

@@ -18,7 +18,7 @@ double layer_weights(const DecodeKind& kind) {
 std::string unsupported(const Shape& shape) {
   const DecodeKind& kind = shape.kind;
   if (kind.type != Dtype::kF16 && kind.type != Dtype::kBf16) return "a decoding step takes only f16 or bf16";
-  const std::tuple<const char*, int, int> sizes[] = {{"the hidden size", kind.hidden, kMaxDecodeRows},
+  const std::tuple<const char*, int, int> sizes[] = {{"the hidden size", kind.hidden, 8192},
                                                      {"the intermediate size", kind.intermediate, 1 << 18},
                                                      {"the head size", kind.head_size, 256}};
   for (const auto& [name, size, most] : sizes) {
@@ -29,10 +29,8 @@ std::string unsupported(const Shape& shape) {
     return formatted("heads is {}; expected a multiple of kv_heads, which is {}, up to 512", kind.heads,
                      kind.kv_heads);
   }
-  if (const int most = most_tokens(kind); shape.tokens > most) {
-    return formatted("tokens is {}; with a hidden size of {}, a step takes at most {}", shape.tokens,
-                     kind.hidden, most);
-  }
+  if (shape.tokens > kMaxDecodeTokens)
+    return formatted("tokens is {}; a step takes at most {}", shape.tokens, kMaxDecodeTokens);
   return "";
 }
 
@@ -109,7 +107,7 @@ jit::Program DecodeProblem::program(const gpu::Device& device, const Config& con
 }
 
 Config DecodeProblem::general_config(const gpu::Device& device) const {
-  return with_settings(rank({device}, 1).front().config, "splits=4");
+  return with_settings(rank({device}, 1).front().config, "splits=8");
 }
 
 std::unique_ptr<Trial> DecodeProblem::trial(Workbench& workbench) const {

@@ -5,9 +5,6 @@
 
 namespace tilehound::decode {
 
-// 0 if not even one token's input fits the registers.
-int most_tokens(const DecodeKind& kind);
-
 // Null if it can, or if the config is of another family.
 const char* streaming_cannot_run(const Shape& shape, const gpu::Device& device, const Config& config);
 

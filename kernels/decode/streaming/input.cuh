@@ -1,0 +1,38 @@
+// The inputs of products. They lie in scratch in the order in which the lanes take them, so that a warp reads
+// whole lines straight into the tensor instruction's operand.
+#pragma once
+
+#include "decode/streaming/block.cuh"
+
+namespace tilehound::streaming {
+
+constexpr int kTokenTiles = kPlan.token_tiles;
+
+// The chunks of K go to the warps in turn, so a warp's lie this far apart.
+constexpr int kRoundK = kConsumerWarps * kChunkK;
+
+// Chunk by chunk, token by token, and lane by lane. An even k and the next are neighbours.
+__device__ __forceinline__ int input_index(u32 token, u32 k) {
+  return (k / kChunkK * Config::tile_tokens + token) * kChunkK + k % 8 / 2 * 8 + k % kChunkK / 8 * 2 + k % 2;
+}
+
+// A lane's part of kBatchK elements of every token.
+struct InputBatch {
+  uint4 chunks[kBatchK / kRoundK][kTokenTiles];
+
+  // Lanes without a token repeat the last, and their sums are dropped. What lies past K is more of scratch,
+  // and is not used.
+  __device__ __forceinline__ void load(const u16* input, int k, int tokens) {
+#pragma unroll
+    for (int tile = 0; tile < kTokenTiles; ++tile) {
+      const int token = min(tile * kTileColumns + lane_group(), tokens - 1);
+      const u16* first = input + input_index(token, threadIdx.x / 32 * kChunkK + 2 * lane_in_group()) +
+                         k * Config::tile_tokens;
+#pragma unroll
+      for (int i = 0; i < kBatchK / kRoundK; ++i)
+        chunks[i][tile] = __ldcg(reinterpret_cast<const uint4*>(first + i * kRoundK * Config::tile_tokens));
+    }
+  }
+};
+
+}  // namespace tilehound::streaming
