@@ -41,10 +41,10 @@ class Bench {
     const auto given = mapped(options_.configs, [](const Config& config) { return to_string(config); });
     std::vector<Report> reports;
     std::vector<size_t> starts{0};
-    for (const auto& [problem, calls, planned] : entries_) {
-      if (given.empty() && planned.empty()) reports.push_back({.entry = {problem, calls}});
+    for (const auto& [problem, calls, planned, layers] : entries_) {
+      if (given.empty() && planned.empty()) reports.push_back({.entry = {problem, calls, {}, layers}});
       for (const std::string& config : given.empty() ? planned : given) {
-        Report& report = reports.emplace_back(Report{.entry = {problem, calls}});
+        Report& report = reports.emplace_back(Report{.entry = {problem, calls, {}, layers}});
         report.choice = Choice::kGiven;
         report.config = config;
       }

@@ -17,13 +17,14 @@ struct Options {
   std::string epilogue;
   std::vector<int64_t> tokens;  // For sources without an M, such as a model.
   int tensor_parallel = 1;
-  bool training = false;          // Adds both gradients.
-  bool separate_layers = false;   // A model's Q, K, V, gate and up, instead of the fused layers.
-  std::string scales;             // For FP8. Empty: the source's own, or else tensor.
-  std::string accumulate;         // For FP8. Empty: accurate.
-  int groups = 0;                 // Makes each product a grouped one, with M rows in all.
-  bool attention = false;         // Adds a model's attention.
-  std::vector<int64_t> contexts;  // The keys in its cache while it decodes.
+  bool training = false;           // Adds both gradients.
+  bool separate_layers = false;    // A model's Q, K, V, gate and up, instead of the fused layers.
+  std::string scales;              // For FP8. Empty: the source's own, or else tensor.
+  std::string accumulate;          // For FP8. Empty: accurate.
+  int groups = 0;                  // Makes each product a grouped one, with M rows in all.
+  bool attention = false;          // Adds a model's attention.
+  std::vector<int64_t> contexts;   // The keys in its cache while it decodes.
+  bool trust_remote_code = false;  // Lets the Python code that comes with a model run.
 };
 
 // "1,16,512" or "serving". Throws Cause::kBadInput.
@@ -35,6 +36,7 @@ struct Entry {
   ProblemPtr problem;
   int64_t calls = 1;
   std::vector<std::string> planned_configs;  // From the rows of a plan, for `bench` to run.
+  std::vector<std::string> layers;  // Of a model, with * for a block's number: "layers.*.mlp.down_proj".
 };
 
 // Something that was understood, but that tilehound cannot run.
