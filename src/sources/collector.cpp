@@ -65,6 +65,7 @@ std::array<Product, 2> gradients_of(const Product& forward) {
     gradient.out_dtype = default_output(forward.dtype);
     gradient.epilogue = "none";
     gradient.calls = forward.calls;
+    gradient.layer = forward.layer;
     gradient.obstacle =
         forward.groups > 0 ? "the gradients of grouped products are not supported" : forward.obstacle;
   }
@@ -157,24 +158,29 @@ void Collector::add(const Product& stated) {
   if (product.m) return merge_with_gradients();
 
   for (const int64_t tokens : token_counts()) {
-    product.m = tokens * product.rows_per_token;
+    product.m = tokens;
     merge_with_gradients();
     check_limits();
   }
 }
 
-void Collector::add(ProblemPtr problem, int64_t calls, const std::string& planned_config) {
+void Collector::add(ProblemPtr problem, int64_t calls, const std::string& planned_config,
+                    const std::string& layer) {
   found_anything_ = true;
-  if (options_.training)
-    warn(formatted("--training adds no gradients of {}, which is forward only", problem->operation().title));
-  merge(std::move(problem), calls, planned_config);
+  if (options_.training) warn("--training adds no gradients of attention, which is forward only");
+  merge(std::move(problem), calls, planned_config, layer);
   check_limits();
 }
 
 void Collector::add_unsupported(Unsupported problem) {
   found_anything_ = true;
   problem.reason = printable(problem.reason);
-  workload_.unsupported.push_back(std::move(problem));
+  std::string key = problem.reason;
+  for (const auto& [name, value] : problem.fields)
+    key += std::visit([](const auto& item) { return formatted(" {}", item); }, value);
+  const auto [place, is_new] = unsupported_index_.try_emplace(key, workload_.unsupported.size());
+  if (is_new) return workload_.unsupported.push_back(std::move(problem));
+  add_calls(workload_.unsupported[place->second].calls, problem.calls);
 }
 
 const std::vector<int64_t>& Collector::token_counts() {
@@ -202,37 +208,32 @@ void Collector::merge(const Product& product) {
     return merge_unsupported(product, reason);
   }
 
-  merge(gemm::make_problem(shape), product.calls, product.planned_config);
+  merge(gemm::make_problem(shape), product.calls, product.planned_config, product.layer);
 }
 
-void Collector::merge(ProblemPtr problem, int64_t calls, const std::string& planned_config) {
+void Collector::merge(ProblemPtr problem, int64_t calls, const std::string& planned_config,
+                      const std::string& layer) {
   const auto [place, is_new] = entry_index_.try_emplace(problem->text(), workload_.entries.size());
   if (is_new) workload_.entries.push_back({std::move(problem), 0});
   Entry& entry = workload_.entries[place->second];
   // Each of a plan's rows for a problem repeats its calls.
   if (planned_config.empty() || entry.planned_configs.empty()) add_calls(entry.calls, calls);
   if (!planned_config.empty()) entry.planned_configs.push_back(planned_config);
+  if (!layer.empty() && std::ranges::count(entry.layers, layer) == 0) entry.layers.push_back(layer);
 }
 
 void Collector::merge_unsupported(const Product& product, const std::string& reason) {
-  const std::string key =
-      formatted("{} {} {} {} {} {} {} {} {} {}", *product.m, product.n, product.k, product.batch,
-                product.groups, product.dtype, product.out_dtype, product.layout, product.epilogue, reason);
-  const auto [place, is_new] = unsupported_index_.try_emplace(key, workload_.unsupported.size());
-  if (is_new) {
-    std::vector<Problem::Value> fields = {{"op", "gemm"},
-                                          {"m", *product.m},
-                                          {"n", product.n},
-                                          {"k", product.k},
-                                          {"batch", product.batch},
-                                          {"dtype", product.dtype},
-                                          {"out_dtype", product.out_dtype},
-                                          {"layout", product.layout},
-                                          {"epilogue", product.epilogue == "none" ? "" : product.epilogue}};
-    if (product.groups > 0) fields.emplace_back("groups", product.groups);
-    workload_.unsupported.push_back({std::move(fields), 0, printable(reason)});
-  }
-  add_calls(workload_.unsupported[place->second].calls, product.calls);
+  std::vector<Problem::Value> fields = {{"op", "gemm"},
+                                        {"m", *product.m},
+                                        {"n", product.n},
+                                        {"k", product.k},
+                                        {"batch", product.batch},
+                                        {"dtype", product.dtype},
+                                        {"out_dtype", product.out_dtype},
+                                        {"layout", product.layout},
+                                        {"epilogue", product.epilogue == "none" ? "" : product.epilogue}};
+  if (product.groups > 0) fields.emplace_back("groups", product.groups);
+  add_unsupported({std::move(fields), product.calls, reason});
 }
 
 void Collector::check_limits() const {
@@ -262,10 +263,10 @@ Workload Collector::finish() {
       workload_.warnings.emplace_back("--tokens is not applied, since every shape states its M");
     }
     if ((options_.tensor_parallel > 1 || options_.separate_layers) && !saw_model_) {
-      workload_.warnings.emplace_back("--tp and separate layers apply only to a model's config.json");
+      workload_.warnings.emplace_back("--tp and separate layers apply only to a model");
     }
     if (options_.attention && !saw_model_) {
-      workload_.warnings.emplace_back("--attention and --context apply only to a model's config.json");
+      workload_.warnings.emplace_back("--attention and --context apply only to a model");
     }
   }
   return std::move(workload_);

@@ -22,12 +22,14 @@ class Collector {
 
   // Messages from here on are about this source.
   void begin_source(std::string name);
+  const std::string& source() const { return source_; }
 
   // Fills in what is open from the options, adds gradients if asked, and merges. Throws Cause::kBadInput.
   void add(const Product& product);
 
   // Merges it. It has no gradients. Throws Cause::kBadInput if there are too many shapes.
-  void add(ProblemPtr problem, int64_t calls, const std::string& planned_config = "");
+  void add(ProblemPtr problem, int64_t calls, const std::string& planned_config = "",
+           const std::string& layer = "");
   void add_unsupported(Unsupported problem);
 
   // The options' token counts, or else the usual ones.
@@ -50,11 +52,11 @@ class Collector {
   // Each text is given once for a source.
   void warn(std::string_view message);
 
-  // Whether this source has given a product or an error.
+  // Whether this source has given a product, a model or an error.
   bool found_anything() const { return found_anything_; }
 
   // For an importer that has applied the options that are only for models.
-  void note_model() { saw_model_ = true; }
+  void note_model() { saw_model_ = found_anything_ = true; }
 
   Workload finish();
 
@@ -62,7 +64,7 @@ class Collector {
   void check_limits() const;
   Product filled_in(Product product);
   void merge(const Product& product);
-  void merge(ProblemPtr problem, int64_t calls, const std::string& planned_config);
+  void merge(ProblemPtr problem, int64_t calls, const std::string& planned_config, const std::string& layer);
   void merge_unsupported(const Product& product, const std::string& reason);
 
   Options options_;

@@ -5,6 +5,7 @@
 
 #include "ops/gemm/shape.hpp"
 #include "sources/importers.hpp"
+#include "sources/model.hpp"
 #include "sources/stated.hpp"
 #include "sources/text.hpp"
 
@@ -148,14 +149,15 @@ void read_object(std::string_view text, int64_t line, Collector& collector) {
   Json object;
   collector.attempt(line, [&] { object = parse_object(text); });
   if (object.is_null()) return;
-  if (has_any(object, {"model_type", "architectures", "text_config", "hidden_size", "n_embd"})) {
+  if (has_any(object,
+              {"model_type", "architectures", "text_config", "hidden_size", "n_embd", "_class_name"})) {
     return read_model(object, collector);
   }
   collector.attempt(line, [&] {
     if (has_any(object, {"dtype_a", "dtype_b", "dtype_d"})) return collector.add(cutlass_product(object));
     if (has_any(object, {"m", "n", "k", "M", "N", "K", "shape", "op", "heads"}))
       return read_listed_object(object, collector);
-    fail(Cause::kBadInput, "this object is neither a problem (m, n, k) nor a model's config (hidden_size)");
+    fail(Cause::kBadInput, "this object is neither a problem (m, n, k) nor a model's config (model_type)");
   });
 }
 
@@ -219,6 +221,12 @@ Json parse_object(std::string_view text) {
   } catch (const Json::out_of_range&) {
     fail(Cause::kBadInput, "the JSON has a number too large to read; correct it");
   }
+}
+
+Json read_json_file(const std::string& path) try {
+  return parse_object(read_text(path));
+} catch (const Error& failure) {
+  fail(Cause::kBadInput, "{}: {}", path, failure.what());
 }
 
 const Json& member(const Json& object, std::string_view key) {

@@ -41,6 +41,9 @@ class ObjectStream {
 // Also takes the NaN and Infinity that Python writes. Throws Cause::kBadInput.
 Json parse_object(std::string_view text);
 
+// The same for a whole file, which the message names.
+Json read_json_file(const std::string& path);
+
 // Null if `object` is not an object, or lacks `key`.
 const Json& member(const Json& object, std::string_view key);
 
@@ -49,8 +52,5 @@ std::string scalar_text(const Json& value);
 
 // A PyTorch profiler trace, from its first event on.
 void read_trace(ObjectStream& events, Collector& collector);
-
-// A Hugging Face config.json.
-void read_model(const Json& config, Collector& collector);
 
 }  // namespace tilehound::sources

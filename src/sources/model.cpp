@@ -1,174 +1,96 @@
-// The linear layers that one GPU runs for a forward pass of a transformer.
-#include <algorithm>
-#include <numeric>
+// Chooses the reader for a model.
+#include "sources/model.hpp"
 
-#include "ops/gemm/shape.hpp"
-#include "sources/attention.hpp"
-#include "sources/model_config.hpp"
+#include <nlohmann/json.hpp>
+
+#include "sources/model_problems.hpp"
 #include "sources/text.hpp"
 
 namespace tilehound::sources {
 namespace {
 
-// What the layers of one block have in common.
-struct Block {
-  int64_t calls = 1;
-  bool quantized = false;
-  bool routed = false;  // An expert, which sees only the tokens that are routed to it.
-  SparedLayers spared;
-};
-
-enum class Place { kFirst, kLast };
-
-// Tensor parallelism splits a block's first layer along N and its last along K.
-class LayerList {
- public:
-  LayerList(const ModelConfig& model, const Options& options)
-      : model_(model),
-        options_(options),
-        dtype_(options.dtype.empty() ? model.dtype : options.dtype),
-        quantized_(options.dtype.empty() && !model.quantization.empty()) {
-    const Block attention{
-        .calls = model.attention_layers, .quantized = quantized_, .spared = model.spared_attention};
-    if (attention.calls > 0)
-      model.latent.kv_rank > 0 ? add_latent_attention(attention) : add_attention(attention);
-    if (model.dense_layers > 0)
-      add_mlp({.calls = model.dense_layers, .quantized = quantized_, .spared = model.spared_mlp},
-              model.inner);
-    if (model.experts.layers > 0) add_experts();
-    if (model.vocabulary > 0) {
-      add({}, ceil_div<int64_t>(model.vocabulary, options.tensor_parallel), model.hidden, false);
-      products_.back().layout = model.architecture.weights_transposed ? "tn" : "";
+// The first reader that gives the whole model, or else one that gives a part.
+Model read_layers(const Json& config, const std::filesystem::path& file, const Options& options) {
+  std::vector<std::string> failures;
+  const auto attempt = [&](const auto& reader) -> std::optional<Model> {
+    try {
+      return reader();
+    } catch (const Error& failure) {
+      failures.emplace_back(failure.what());
+      return {};
     }
-    for (Product& product : products_) product.epilogue_placed = gated_;
+  };
+  std::optional<Model> known = attempt([&] { return known_model(config); });
+  const bool has_own_code = options.trust_remote_code && config.contains("auto_map");
+  if (known && known->remarks.empty() && !has_own_code) return *known;
+  if (std::filesystem::is_regular_file(file)) {
+    if (auto traced = attempt([&] { return traced_model(file, options); })) return *traced;
   }
-
-  const std::vector<Product>& products() const { return products_; }
-
- private:
-  int64_t share(int64_t size, std::string_view what) const {
-    if (size % options_.tensor_parallel != 0) {
-      fail(Cause::kBadInput, "--tp {} does not divide {} ({}); choose one that does",
-           options_.tensor_parallel, what, size);
-    }
-    return size / options_.tensor_parallel;
+  if (known) {
+    known->remarks.push_back(failures.empty() ? "the Python package, with transformers, reads the whole model"
+                                              : failures.back());
+    return *known;
   }
-
-  void add(const Block& block, int64_t n, int64_t k, bool bias, Place place = Place::kFirst) {
-    if (std::max(n, k) > gemm::kMaxExtent)
-      fail(Cause::kBadInput, "a layer of {} by {} is too large; check the config", n, k);
-    Product product{
-        .n = n, .k = k, .dtype = dtype_, .epilogue = epilogue_of(false, bias), .calls = block.calls};
-    if (model_.architecture.weights_transposed) product.layout = "nn";
-    if (block.quantized) {
-      const int64_t spared =
-          std::min(place == Place::kLast ? block.spared.last : block.spared.first, block.calls);
-      if (spared > 0) products_.emplace_back(product).calls = spared;
-      if (spared == block.calls) return;
-      product.calls -= spared;
-      product.out_dtype = known_dtype(dtype_).value_or("f16");
-      product.dtype = model_.quantization;
-      if (is_fp8_name(product.dtype)) {
-        product.scales = model_.scales;
-      } else {
-        product.obstacle = formatted("{} weights are not supported; --dtype bf16 reads the model unquantised",
-                                     model_.quantization);
-      }
-    }
-    if (block.routed) {
-      product.groups = model_.experts.count;
-      product.rows_per_token = std::max<int64_t>(model_.experts.per_token, 1);
-      if (model_.experts.per_token == 0)
-        product.obstacle = "the config has no num_experts_per_tok, so the experts' rows are unknown; add it";
-    }
-    products_.push_back(std::move(product));
+  if (file.filename() == "config.json") {
+    if (auto stored = attempt([&] { return checkpoint_model(file.parent_path(), config); })) return *stored;
   }
-
-  // Layers with the same input, which servers run as one.
-  void add_fused(const Block& block, const std::vector<int64_t>& widths, bool bias) {
-    // GPT-2's own weights are already one matrix.
-    if (options_.separate_layers && !model_.architecture.weights_transposed) {
-      for (const int64_t width : widths) add(block, width, model_.hidden, bias);
-    } else {
-      add(block, std::reduce(widths.begin(), widths.end()), model_.hidden, bias);
-    }
+  if (failures.empty()) {
+    failures.emplace_back(
+        "this program does not know it; use the tilehound command of the Python package, with transformers "
+        "or diffusers installed, on the model's folder");
   }
-
-  void add_attention(const Block& block) {
-    const int64_t queries = share(model_.heads, "the attention heads") * model_.head_dim;
-    // With fewer key heads than GPUs, each GPU has a copy of one.
-    const bool copied = options_.tensor_parallel % model_.kv_heads == 0;
-    const int64_t keys = (copied ? 1 : share(model_.kv_heads, "the key and value heads")) * model_.head_dim;
-    add_fused(block, {queries, keys, keys}, model_.architecture.qkv_bias);
-    add(block, model_.hidden, queries, model_.architecture.output_bias, Place::kLast);
-  }
-
-  // Every GPU computes the whole of the projections down to the low ranks.
-  void add_latent_attention(const Block& block) {
-    const LatentAttention& latent = model_.latent;
-    const int64_t heads = share(model_.heads, "the attention heads");
-    const int64_t queries = heads * (latent.plain_dim + latent.rotary_dim);
-    const int64_t compressed = latent.kv_rank + latent.rotary_dim;
-    if (latent.q_rank > 0) {
-      add_fused(block, {latent.q_rank, compressed}, model_.architecture.qkv_bias);
-      add(block, queries, latent.q_rank, false);
-    } else {
-      add(block, queries, model_.hidden, false);
-      add(block, compressed, model_.hidden, model_.architecture.qkv_bias);
-    }
-    add(block, heads * (latent.plain_dim + latent.value_dim), latent.kv_rank, false);
-    add(block, model_.hidden, heads * latent.value_dim, model_.architecture.output_bias, Place::kLast);
-  }
-
-  void add_mlp(const Block& block, int64_t whole_inner) {
-    const int64_t inner = share(whole_inner, "the width of the MLP");
-    const bool bias = model_.architecture.mlp_bias;
-    GemmKind asked;
-    gemm::set_epilogue(asked, options_.epilogue);
-    if (model_.architecture.gated && asked.gated()) {
-      const size_t first = products_.size();
-      add(block, 2 * inner, model_.hidden, bias);
-      for (size_t i = first; i < products_.size(); ++i)
-        products_[i].epilogue = (bias && !asked.bias ? "bias+" : "") + options_.epilogue;
-      gated_ = true;
-    } else {
-      add_fused(block, std::vector<int64_t>(model_.architecture.gated ? 2 : 1, inner), bias);
-    }
-    add(block, model_.hidden, inner, bias, Place::kLast);
-  }
-
-  void add_experts() {
-    const Experts& experts = model_.experts;
-    add({.calls = experts.layers}, experts.count, model_.hidden,
-        model_.architecture.mlp_bias);  // The router.
-    add_mlp({.calls = experts.layers, .quantized = quantized_, .routed = true}, experts.inner);
-    if (experts.shared_inner > 0)
-      add_mlp({.calls = experts.layers, .quantized = quantized_}, experts.shared_inner);
-  }
-
-  const ModelConfig& model_;
-  const Options& options_;
-  std::string dtype_;
-  bool quantized_;
-  bool gated_ = false;  // Some layer has taken a gated --epilogue.
-  std::vector<Product> products_;
-};
+  const std::string type =
+      scalar_text(member(config, config.contains("model_type") ? "model_type" : "_class_name"));
+  if (type.empty() && !language_section(config).contains("model_type"))
+    fail(Cause::kBadInput, "the config has no model_type; add it, or list the layers in a CSV");
+  fail(
+      Cause::kBadInput,
+      "the model type {} is not read: {}. Or name a folder that holds its safetensors files, or record a run",
+      in_quotes(type), join(failures, "; "));
+}
 
 }  // namespace
 
-void read_model(const Json& config, Collector& collector) {
-  const ModelConfig model = describe_model(config);
-  const LayerList layers(model, collector.options());
-  collector.note_model();
-  for (const std::string& remark : model.remarks) collector.warn(remark);
-  if (collector.options().dtype.empty()) {
-    if (model.dtype.empty())
-      collector.warn("the config names no dtype, so f16 is assumed; --dtype sets another");
-    if (known_dtype(model.dtype) == "f32")
-      collector.warn("the weights are f32; --dtype bf16 reads them as 16-bit");
+std::string_view parent_of(std::string_view name) {
+  return name.substr(0, contains(name, ".") ? name.rfind('.') : 0);
+}
+
+std::string_view leaf_of(std::string_view name) { return name.substr(name.rfind('.') + 1); }
+
+std::string first_text(const Json& object, std::initializer_list<std::string_view> keys) {
+  for (const std::string_view key : keys) {
+    if (member(object, key).is_string()) return lowercase(scalar_text(member(object, key)));
   }
-  for (const Product& product : layers.products()) collector.add(product);
-  if (collector.options().attention) read_model_attention(model, collector);
+  return "";
+}
+
+const Json& language_section(const Json& config) {
+  for (const char* key : {"text_config", "llm_config", "language_config"}) {
+    if (member(config, key).is_object()) return member(config, key);
+  }
+  return config;
+}
+
+bool has_vocabulary_head(const Json& config) {
+  const Json& names = member(config, "architectures");
+  const std::string name = names.is_array() && !names.empty() ? scalar_text(names.front()) : "CausalLM";
+  return name.ends_with("LM") || name.ends_with("Generation") || contains(name, "LMHead");
+}
+
+bool read_checkpoint(const std::filesystem::path& path, Collector& collector) {
+  const std::optional<Model> model = checkpoint_model(path, Json());
+  if (model) add_model(*model, Quantization(Json(), path), collector);
+  return model.has_value();
+}
+
+void read_model(const Json& config, Collector& collector) {
+  const std::filesystem::path file = collector.source();
+  Model model = read_layers(config, file, collector.options());
+  for (const Json* section : {&config, &language_section(config)}) {
+    if (const std::string stated = first_text(*section, {"dtype", "torch_dtype"}); !stated.empty())
+      model.dtype = stated;
+  }
+  add_model(model, Quantization(config, file.parent_path()), collector);
 }
 
 }  // namespace tilehound::sources

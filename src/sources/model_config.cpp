@@ -1,10 +1,11 @@
-#include "sources/model_config.hpp"
-
+// The layers of the common language models, from their config.json alone. scripts/check_models.py holds each
+// type to a forward pass of transformers' own code.
 #include <algorithm>
-#include <map>
 #include <nlohmann/json.hpp>
+#include <span>
+#include <utility>
 
-#include "sources/product.hpp"
+#include "sources/model.hpp"
 #include "sources/text.hpp"
 
 namespace tilehound::sources {
@@ -12,329 +13,308 @@ namespace {
 
 // Products of two sizes stay far inside 64 bits.
 constexpr int64_t kMaxConfigSize = 100'000'000;
-constexpr int64_t kMaxLayers = 10'000;
+constexpr int64_t kMaxBlocks = 1000;
 
-using Names = std::initializer_list<std::string_view>;
+using Keys = std::initializer_list<std::string_view>;
 
-// The first of `names` that is set; 0 if none is.
-int64_t optional_size(const Json& config, Names names, int64_t largest = kMaxConfigSize) {
-  for (const std::string_view name : names) {
-    const std::string text = scalar_text(member(config, name));
-    if (!is_one_of(text, {"", "0", "0.0"})) return parse_count(name, text, largest);
+// The first of `keys` that is set; 0 if none is.
+int64_t optional_size(const Json& config, Keys keys, int64_t largest = kMaxConfigSize) {
+  for (const std::string_view key : keys) {
+    const std::string text = scalar_text(member(config, key));
+    if (!is_one_of(text, {"", "0", "0.0"})) return parse_count(key, text, largest);
   }
   return 0;
 }
 
-int64_t required_size(const Json& config, Names names, int64_t largest = kMaxConfigSize) {
-  const int64_t size = optional_size(config, names, largest);
-  if (size == 0)
-    fail(Cause::kBadInput, "the config has no {}; add it, or list the layers in a CSV", *names.begin());
+int64_t required_size(const Json& config, Keys keys, int64_t largest = kMaxConfigSize) {
+  const int64_t size = optional_size(config, keys, largest);
+  if (size == 0) fail(Cause::kBadInput, "the config has no {}; add it", *keys.begin());
   return size;
 }
 
-std::string first_text(const Json& config, Names names) {
-  for (const std::string_view name : names) {
-    if (member(config, name).is_string()) return lowercase(scalar_text(member(config, name)));
-  }
-  return "";
-}
+enum Bias { kQkvBias = 1, kOutputBias = 2, kMlpBias = 4, kAllBiases = 7 };
 
-bool flag_or(const Json& config, Names names, bool otherwise) {
-  for (const std::string_view name : names) {
-    if (member(config, name).is_boolean()) return member(config, name).get<bool>();
-  }
-  return otherwise;
-}
+// What a model's code fixes, and its config does not say. Layers that share a name are one matrix.
+struct Architecture {
+  std::string_view types;
+  int biases = 0;
+  std::string_view up = "mlp.gate_proj mlp.up_proj";
+  std::string_view down = "mlp.down_proj";
+  std::string_view attention = "self_attn";
+  std::string_view qkv = "q_proj k_proj v_proj";
+  std::string_view output = "self_attn.o_proj";
+  std::string_view blocks = "model.layers";
+};
 
-std::optional<Architecture> known_architecture(std::string_view type) {
-  if (type.ends_with("_text")) type.remove_suffix(5);
-  if (is_one_of(type, {"llama", "mistral", "mixtral", "qwen3", "qwen3_moe", "qwen3_vl", "qwen3_vl_moe",
-                       "gemma", "gemma2", "gemma3", "phi3", "granite", "olmo2", "olmoe", "cohere",
-                       "deepseek_v2", "deepseek_v3", "kimi_k2"})) {
-    return Architecture{};
-  }
-  if (is_one_of(type, {"qwen2", "qwen2_moe", "qwen2_vl", "qwen2_5_vl"}))
-    return Architecture{.qkv_bias = true};
-  if (is_one_of(type, {"falcon", "nemotron", "nemotron_h"})) return Architecture{.gated = false};
-  if (type == "gpt_oss") return Architecture{.qkv_bias = true, .output_bias = true, .mlp_bias = true};
-  if (is_one_of(type, {"gpt2", "gpt_neox", "gpt_bigcode", "opt", "phi", "bloom", "starcoder2", "bert",
-                       "roberta"})) {
-    return Architecture{.gated = false,
-                        .qkv_bias = true,
-                        .output_bias = true,
-                        .mlp_bias = true,
-                        .weights_transposed = type == "gpt2",
-                        .encoder = is_one_of(type, {"bert", "roberta"})};
-  }
-  return {};
-}
+constexpr Architecture kArchitectures[] = {
+    {"llama mistral mixtral qwen3 qwen3_moe qwen3_vl qwen3_vl_moe gemma gemma2 gemma3 granite olmo2 olmoe "
+     "cohere "
+     "deepseek_v2 deepseek_v3 kimi_k2"},
+    {"qwen2 qwen2_moe qwen2_vl qwen2_5_vl", kQkvBias},
+    {"gpt_oss", kAllBiases},
+    {"phi3", 0, "mlp.gate_up_proj mlp.gate_up_proj", "mlp.down_proj", "self_attn", "qkv_proj"},
+    {"nemotron", 0, "mlp.up_proj"},
+    {"nemotron_h", 0, "mixer.up_proj", "mixer.down_proj", "mixer", "q_proj k_proj v_proj", "mixer.o_proj"},
+    {"starcoder2", kAllBiases, "mlp.c_fc", "mlp.c_proj"},
+    {"phi", kAllBiases, "mlp.fc1", "mlp.fc2", "self_attn", "q_proj k_proj v_proj", "self_attn.dense"},
+    {"opt", kAllBiases, "fc1", "fc2", "self_attn", "q_proj k_proj v_proj", "self_attn.out_proj",
+     "model.decoder.layers"},
+    {"gpt2 gpt_bigcode", kAllBiases, "mlp.c_fc", "mlp.c_proj", "attn", "c_attn", "attn.c_proj",
+     "transformer.h"},
+    {"gpt_neox", kAllBiases, "mlp.dense_h_to_4h", "mlp.dense_4h_to_h", "attention", "query_key_value",
+     "attention.dense", "gpt_neox.layers"},
+    {"falcon bloom", 0, "mlp.dense_h_to_4h", "mlp.dense_4h_to_h", "self_attention", "query_key_value",
+     "self_attention.dense", "transformer.h"},
+    {"bert roberta", kAllBiases, "intermediate.dense", "output.dense", "attention.self", "query key value",
+     "attention.output.dense", "encoder.layer"}};
 
-void describe_architecture(const Json& config, ModelConfig& model) {
-  const std::string type = first_text(config, {"model_type"});
-  Architecture& architecture = model.architecture;
-  if (const std::optional<Architecture> known = known_architecture(type)) {
-    architecture = *known;
-  } else {
-    const std::string activation =
-        first_text(config, {"hidden_act", "hidden_activation", "activation_function"});
-    architecture.gated = !contains(activation, "gelu") && !contains(activation, "relu");
-    model.remarks.push_back(
-        formatted("model_type {} is not known, so standard attention and {} MLP are assumed", in_quotes(type),
-                  architecture.gated ? "a gated" : "an ungated"));
-  }
-  const Names everywhere = {"use_bias", "enable_bias", "bias"};
-  const auto bias = [&](Names own, bool usual) {
-    return flag_or(config, own, flag_or(config, everywhere, usual));
-  };
-  architecture.qkv_bias = bias({"qkv_bias", "use_qkv_bias", "attention_bias"}, architecture.qkv_bias);
-  // Qwen2's output projection has none, whatever the config says.
-  architecture.output_bias = !type.starts_with("qwen2") && bias({"attention_bias"}, architecture.output_bias);
-  architecture.mlp_bias = bias({"mlp_bias"}, architecture.mlp_bias);
-}
+class ConfigReader {
+ public:
+  ConfigReader(const Json& outer, const std::string& type, const Architecture& architecture)
+      : outer_(outer), config_(language_section(outer)), type_(type), architecture_(architecture) {}
 
-void describe_blocks(const Json& sizes, ModelConfig& model) {
-  model.scales = "block";
-  if (sizes != Json::array({128, 128})) model.quantization += " (in blocks other than 128 by 128)";
-}
-
-// compressed-tensors gives each group of layers a scheme. It is FP8 only if all have the same one.
-void describe_compressed_tensors(const Json& groups, ModelConfig& model) {
-  const auto scheme_of = [](const Json& group) {
-    return std::tie(member(group, "weights"), member(group, "input_activations"));
-  };
-  const auto is_float8 = [](const Json& part) {
-    return first_text(part, {"type"}) == "float" && scalar_text(member(part, "num_bits")) == "8";
-  };
-  if (!groups.is_object() || groups.empty()) return;
-  const auto scheme = scheme_of(groups.front());
-  const auto& [weights, inputs] = scheme;
-  if (!is_float8(weights) || !is_float8(inputs) ||
-      std::ranges::any_of(groups, [&](const Json& group) { return scheme_of(group) != scheme; })) {
-    return;
-  }
-  const std::string strategy = first_text(weights, {"strategy"});
-  if (!is_one_of(strategy, {"", "tensor", "channel", "block"})) return;
-  model.quantization = "e4m3";
-  model.scales = strategy == "channel" || first_text(inputs, {"strategy"}) == "token" ? "row" : "tensor";
-  if (strategy == "block") describe_blocks(member(weights, "block_structure"), model);
-}
-
-void describe_format(const Json& quantization, ModelConfig& model) {
-  const std::string method = first_text(quantization, {"fmt", "quant_algo", "quant_method"});
-  model.quantization = known_dtype(method).value_or(method.empty() ? "quantised" : method);
-  if (is_one_of(method, {"fbgemm_fp8", "fp8_per_channel_per_token"})) {
-    model.quantization = "e4m3";
-    model.scales = "row";
-  } else if (!is_fp8_name(model.quantization)) {
-    describe_compressed_tensors(member(quantization, "config_groups"), model);
-  } else if (const Json& sizes = member(quantization, "weight_block_size"); !sizes.is_null()) {
-    describe_blocks(sizes, model);
-  }
-}
-
-const Json& quantization_of(const Json& outer, const Json& config) {
-  if (config.contains("quantization_config")) return member(config, "quantization_config");
-  return member(outer, outer.contains("quantization_config") ? "quantization_config" : "compression_config");
-}
-
-void describe_types(const Json& outer, const Json& config, ModelConfig& model) {
-  model.dtype = first_text(config, {"dtype", "torch_dtype"});
-  if (model.dtype.empty()) model.dtype = first_text(outer, {"dtype", "torch_dtype"});
-  // Its config names no type, and its weights are published in no other.
-  if (model.dtype.empty() && first_text(config, {"model_type"}) == "gpt_oss") model.dtype = "bf16";
-
-  if (const Json& quantization = quantization_of(outer, config); quantization.is_object())
-    describe_format(quantization, model);
-}
-
-void describe_attention(const Json& config, ModelConfig& model) {
-  model.heads = required_size(config, {"num_attention_heads", "n_head", "n_heads", "num_heads"});
-  model.kv_heads = optional_size(config, {"num_key_value_heads", "num_kv_heads", "multi_query_group_num"});
-  const std::string type = first_text(config, {"model_type"});
-  if (flag_or(config, {"multi_query"}, is_one_of(type, {"falcon", "gpt_bigcode"})) &&
-      !flag_or(config, {"new_decoder_architecture"}, false)) {
-    model.kv_heads = 1;
-  }
-  if (model.kv_heads == 0) model.kv_heads = model.heads;
-
-  if (const int64_t rank = optional_size(config, {"kv_lora_rank"})) {
-    model.latent = {.q_rank = optional_size(config, {"q_lora_rank"}),
-                    .kv_rank = rank,
-                    .plain_dim = required_size(config, {"qk_nope_head_dim"}),
-                    .rotary_dim = optional_size(config, {"qk_rope_head_dim"}),
-                    .value_dim = required_size(config, {"v_head_dim"})};
-    return;
-  }
-  model.head_dim = optional_size(config, {"head_dim", "attention_head_dim", "kv_channels"});
-  if (model.head_dim > 0) return;
-  // These leave out a head_dim that is at their own default, which is not hidden / heads.
-  if (type.starts_with("gemma") || model.hidden % model.heads != 0) {
-    fail(Cause::kBadInput, "the config has no head_dim, and it does not follow from hidden_size; add it");
-  }
-  model.head_dim = model.hidden / model.heads;
-}
-
-int64_t count_window_layers(const Json& config, int64_t layers) {
-  if (const Json& types = member(config, "layer_types"); types.is_array() && !types.empty()) {
-    return std::ranges::count(types, "sliding_attention", scalar_text);
-  }
-  const std::string type = first_text(config, {"model_type"});
-  if (type.starts_with("qwen")) {  // The first max_window_layers have none.
-    if (!flag_or(config, {"use_sliding_window"}, false)) return 0;
-    return std::max<int64_t>(layers - optional_size(config, {"max_window_layers"}), 0);
-  }
-  // The last layer of each period has none.
-  int64_t period = plain_number(scalar_text(member(config, "sliding_window_pattern"))).value_or(0);
-  if (period == 0) period = type == "gemma2" ? 2 : type.starts_with("gemma3") ? 6 : 0;
-  return period > 0 ? layers - layers / period : layers;
-}
-
-void describe_masks(const Json& config, ModelConfig& model) {
-  const auto is_set = [&](const char* key) {
-    return !is_one_of(scalar_text(member(config, key)), {"", "false"});
-  };
-  model.window = plain_number(scalar_text(member(config, "sliding_window"))).value_or(0);
-  if (model.window > 0) model.window_layers = count_window_layers(config, model.attention_layers);
-
-  const std::string type = first_text(config, {"model_type"});
-  const std::pair<bool, const char*> extras[] = {{is_set("attn_logit_softcapping"), "soft-capped logits"},
-                                                 {is_set("attention_chunk_size"), "chunks"},
-                                                 {is_set("alibi") || type == "bloom", "ALiBi"},
-                                                 {type == "gpt_oss", "sinks"}};
-  for (const auto& [present, extra] : extras) {
-    if (present) model.attention_remarks.push_back(formatted("its attention is read without its {}", extra));
-  }
-}
-
-// Counts the layers with attention, and returns how many have an MLP of either kind.
-int64_t count_layers(const Json& config, int64_t layers, ModelConfig& model) {
-  std::map<std::string, int64_t> unknown;
-  int64_t mlp_layers = layers;
-  const Json& types = member(config, config.contains("layer_types") ? "layer_types" : "layers_block_type");
-  if (const std::string pattern = first_text(config, {"hybrid_override_pattern"}); !pattern.empty()) {
-    // Each letter is a layer that is only attention, only an MLP, or only Mamba.
-    model.attention_layers = std::ranges::count(pattern, '*');
-    model.experts.layers = std::ranges::count(pattern, 'e');
-    mlp_layers = std::ranges::count(pattern, '-') + model.experts.layers;
-    for (const char c : pattern) {
-      if (c != '*' && c != '-' && c != 'e') ++unknown[c == 'm' ? "Mamba" : std::string(1, c)];
+  Model read() {
+    const std::string kinds = block_kinds();
+    for (block_ = 0; block_ < std::ssize(kinds); ++block_) {
+      prefix_ = formatted("{}.{}.", architecture_.blocks, block_);
+      const char kind = kinds[block_];
+      if (kind == 'm') add_mamba();
+      if (kind == '*' || kind == ' ') add_attention();
+      if (kind == 'e' || (kind == ' ' && has_experts())) {
+        add_experts();
+      } else if (kind == '-' || kind == ' ') {
+        const int64_t stated =
+            optional_size(config_, {"intermediate_size", "n_inner", "ffn_dim", "ffn_hidden_size"});
+        const bool has_default = !contains(architecture_.up, "proj");
+        add_mlp(architecture_.up, architecture_.down,
+                stated > 0    ? stated
+                : has_default ? 4 * hidden_
+                              : size({"intermediate_size"}),
+                hidden_);
+      }
     }
-  } else if (types.is_array() && !types.empty()) {
-    for (const Json& item : types) {
-      const std::string type = lowercase(scalar_text(item));
-      ++(contains(type, "attention") && !contains(type, "linear") ? model.attention_layers : unknown[type]);
+    prefix_ = "";
+    add_head();
+    if (&config_ != &outer_ || outer_.contains("vision_config"))
+      model_.remarks.emplace_back("only its language model is read");
+    if (flag({"add_cross_attention"}, false)) model_.remarks.emplace_back("its cross-attention is left out");
+    if (type_ == "gpt_oss")
+      model_.dtype = "bf16";  // Its config names none, and its weights come in no other.
+    return std::move(model_);
+  }
+
+ private:
+  int64_t size(Keys keys) const { return required_size(config_, keys); }
+
+  // A letter for each block. In Nemotron-H a block is only Mamba (m), attention (*), an MLP (-) or experts
+  // (e).
+  std::string block_kinds() const {
+    if (type_ != "nemotron_h")
+      return std::string(required_size(config_, {"num_hidden_layers", "n_layer"}, kMaxBlocks), ' ');
+    std::string kinds;
+    for (const Json& kind : member(config_, "layers_block_type")) {
+      const bool is_mamba = kind == "mamba" || kind == "linear_attention";
+      kinds += is_mamba                                   ? 'm'
+               : kind == "moe"                            ? 'e'
+               : kind == "mlp"                            ? '-'
+               : contains(scalar_text(kind), "attention") ? '*'
+                                                          : '?';
     }
-  } else if (const int64_t period = optional_size(config, {"full_attention_interval", "attn_layer_period"})) {
-    model.attention_layers = layers / period;
-    if (period > 1)
-      unknown[config.contains("attn_layer_period") ? "Mamba" : "linear_attention"] = layers - layers / period;
-  } else if (contains(first_text(config, {"model_type"}), "mamba")) {
-    unknown["Mamba"] = layers;
-    mlp_layers = 0;
-  } else {
-    model.attention_layers = layers;
-    if (config.contains("mamba_d_state")) unknown["Mamba"] = layers;
+    if (kinds.empty()) kinds = first_text(config_, {"hybrid_override_pattern"});
+    if (kinds.empty() || std::ssize(kinds) > kMaxBlocks || kinds.find_first_not_of("m*-e") != kNowhere)
+      fail(Cause::kBadInput, "hybrid_override_pattern is {}; expected M, *, - or E for each block",
+           in_quotes(kinds));
+    return kinds;
   }
-  for (const auto& [kind, count] : unknown) {
-    model.remarks.push_back(
-        formatted("{} layers of kind {} are not understood, and are left out", count, in_quotes(kind)));
-  }
-  return mlp_layers;
-}
 
-int64_t count_expert_layers(const Json& config, int64_t layers) {
-  const int64_t first = optional_size(config, {"first_k_dense_replace", "num_dense_layers"});
-  const int64_t step =
-      optional_size(config, {"decoder_sparse_step", "interleave_moe_layer_step", "expert_layer_period"});
-  // Either a period, or a 0 or 1 for each layer.
-  const Json& frequency = member(config, "moe_layer_freq");
-  const int64_t period = frequency.is_array() ? 0 : optional_size(config, {"moe_layer_freq"});
-  std::vector<bool> dense(layers);
-  for (const Json& layer : member(config, "mlp_only_layers")) {
-    if (layer.is_number_unsigned() && layer.get<size_t>() < dense.size()) dense[layer.get<size_t>()] = true;
-  }
-  int64_t count = 0;
-  for (int64_t layer = first; layer < layers; ++layer) {
-    const auto at = static_cast<size_t>(layer);
-    if (frequency.is_array() && at < frequency.size() && scalar_text(frequency[at]) == "0") continue;
-    count += !dense[at] && (step == 0 || (layer + 1) % step == 0) && (period == 0 || layer % period == 0);
-  }
-  return count;
-}
-
-void describe_mlp(const Json& config, int64_t layers, ModelConfig& model) {
-  model.inner = optional_size(config, {"intermediate_size", "n_inner", "ffn_dim", "ffn_hidden_size", "d_ff"});
-  if (model.inner == 0 && !model.architecture.gated) model.inner = 4 * model.hidden;
-
-  Experts& experts = model.experts;
-  experts.count =
-      optional_size(config, {"num_local_experts", "num_experts", "n_routed_experts", "moe_num_experts"});
-  if (experts.count > 1) {
-    if (!config.contains("hybrid_override_pattern")) experts.layers = count_expert_layers(config, layers);
-    experts.per_token = optional_size(config, {"num_experts_per_tok", "experts_per_token", "moe_topk",
-                                               "moe_k", "moe_top_k", "top_k_experts"});
-    experts.inner =
-        required_size(config, {"moe_intermediate_size", "expert_intermediate_size", "intermediate_size"});
-    experts.shared_inner =
-        optional_size(config, {"shared_expert_intermediate_size", "moe_shared_expert_intermediate_size",
-                               "shared_intermediate_size"});
-    if (experts.shared_inner == 0) {
-      experts.shared_inner =
-          experts.inner * optional_size(config, {"n_shared_experts", "num_shared_experts"});
+  bool flag(Keys keys, bool otherwise) const {
+    for (const std::string_view key : keys) {
+      if (member(config_, key).is_boolean()) return member(config_, key).get<bool>();
     }
-    // Llama 4 gives its dense layers a size of their own, and has one shared expert.
-    if (const int64_t dense_inner = optional_size(config, {"intermediate_size_mlp"})) {
-      model.inner = dense_inner;
-      experts.shared_inner = experts.inner;
-    }
-  } else {
-    experts.layers = 0;
+    return otherwise;
   }
-  model.dense_layers = layers - experts.layers;
-  if (model.dense_layers > 0 && model.inner == 0) model.inner = required_size(config, {"intermediate_size"});
-}
 
-// A model that also sees or hears keeps its language model in a section of its own.
-const Json& language_section(const Json& config) {
-  for (const char* key : {"text_config", "llm_config", "language_config"}) {
-    if (member(config, key).is_object()) return member(config, key);
+  bool has_bias(Bias which) const {
+    const bool usual =
+        flag({"use_bias", "enable_bias", "bias"}, (architecture_.biases & which) != 0 || type_ == "bloom");
+    if (which == kMlpBias) return flag({"mlp_bias"}, usual);
+    if (type_.starts_with("qwen2")) return which == kQkvBias && flag({"qkv_bias"}, true);
+    return flag({"attention_bias"}, usual);
   }
-  return config;
-}
+
+  Layer& add(std::string_view name, int64_t n, int64_t k, bool bias, Split split = Split::kNone) {
+    const std::string whole = prefix_ + std::string(name);
+    const bool joined = !model_.layers.empty() && model_.layers.back().name == whole;
+    return model_.layers.emplace_back(Layer{whole, n, k, bias, split, block_, joined, type_ == "gpt2"});
+  }
+
+  int64_t window() const {
+    const int64_t keys = plain_number(scalar_text(member(config_, "sliding_window"))).value_or(0);
+    if (const Json& types = member(config_, "layer_types"); types.is_array() && block_ < std::ssize(types)) {
+      const std::string kind = scalar_text(types[block_]);
+      if (!is_one_of(kind, {"sliding_attention", "full_attention"}))
+        fail(Cause::kBadInput, "layer_types has {}, which no {} has", in_quotes(kind), type_);
+      return kind == "sliding_attention" ? keys : 0;
+    }
+    if (type_.starts_with("qwen"))
+      return flag({"use_sliding_window"}, false) && block_ >= optional_size(config_, {"max_window_layers"})
+                 ? keys
+                 : 0;
+    // The last block of each period has none.
+    int64_t period = plain_number(scalar_text(member(config_, "sliding_window_pattern"))).value_or(0);
+    if (period == 0) period = is_one_of(type_, {"gemma2", "gpt_oss"}) ? 2 : type_ == "gemma3" ? 6 : 0;
+    return period > 0 && (block_ + 1) % period == 0 ? 0 : keys;
+  }
+
+  void add_attention() {
+    const bool causal = !is_one_of(type_, {"bert", "roberta"}) || flag({"is_decoder"}, false);
+    AttentionLayer layer{.name = prefix_ + std::string(architecture_.attention),
+                         .heads = size({"num_attention_heads", "n_head"}),
+                         .causal = causal,
+                         .decodes = causal,
+                         .window = window()};
+    const std::pair<bool, const char*> extras[] = {
+        {member(config_, "attn_logit_softcapping").is_number(), "soft-capped logits"},
+        {flag({"alibi"}, type_ == "bloom"), "ALiBi"},
+        {type_ == "gpt_oss", "sinks"}};
+    for (const auto& [present, extra] : extras) {
+      if (present) layer.extras.emplace_back(extra);
+    }
+    config_.contains("kv_lora_rank") ? add_low_rank_projections(layer) : add_projections(layer);
+    add(architecture_.output, hidden_, layer.heads * layer.value_size, has_bias(kOutputBias), Split::kK);
+    model_.attention.push_back(std::move(layer));
+  }
+
+  void add_projections(AttentionLayer& layer) {
+    layer.kv_heads = optional_size(config_, {"num_key_value_heads", "num_kv_heads"});
+    if (is_one_of(type_, {"falcon", "gpt_bigcode"}) && !flag({"new_decoder_architecture"}, false))
+      layer.kv_heads = flag({"multi_query"}, true) ? 1 : layer.heads;
+    if (layer.kv_heads == 0) layer.kv_heads = layer.heads;
+    // These have a default of their own, which is not hidden / heads.
+    const bool follows = !type_.starts_with("gemma") && !is_one_of(type_, {"qwen3", "qwen3_vl", "gpt_oss"}) &&
+                         hidden_ % layer.heads == 0;
+    const Keys keys = {"head_dim", "attention_head_dim", "kv_channels"};
+    layer.head_size = layer.value_size =
+        follows && optional_size(config_, keys) == 0 ? hidden_ / layer.heads : size(keys);
+    const std::vector<std::string_view> names = words(architecture_.qkv, " ");
+    for (size_t at = 0; at < 3; ++at) {
+      add(formatted("{}.{}", architecture_.attention, names[at % names.size()]),
+          (at == 0 ? layer.heads : layer.kv_heads) * layer.head_size, hidden_, has_bias(kQkvBias), Split::kN);
+    }
+  }
+
+  // Every GPU computes the whole of the projections down to the low ranks.
+  void add_low_rank_projections(AttentionLayer& layer) {
+    const int64_t plain = size({"qk_nope_head_dim"});
+    const int64_t rotary = optional_size(config_, {"qk_rope_head_dim"});
+    const int64_t kv_rank = size({"kv_lora_rank"});
+    const int64_t q_rank = optional_size(config_, {"q_lora_rank"});
+    layer.kv_heads = layer.heads;
+    layer.head_size = plain + rotary;
+    layer.value_size = size({"v_head_dim"});
+    if (q_rank > 0) add("self_attn.q_a_proj", q_rank, hidden_, has_bias(kQkvBias));
+    add(q_rank > 0 ? "self_attn.q_b_proj" : "self_attn.q_proj", layer.heads * layer.head_size,
+        q_rank > 0 ? q_rank : hidden_, false, Split::kN)
+        .input = -1;
+    add("self_attn.kv_a_proj_with_mqa", kv_rank + rotary, hidden_, has_bias(kQkvBias));
+    add("self_attn.kv_b_proj", layer.heads * (plain + layer.value_size), kv_rank, false, Split::kN).input =
+        -1;
+  }
+
+  void add_mamba() {
+    const int64_t heads = size({"mamba_num_heads"});
+    const int64_t inner = heads * size({"mamba_head_dim"});
+    const int64_t states = size({"n_groups", "mamba_n_groups"}) * size({"ssm_state_size"});
+    add("mixer.in_proj", 2 * inner + 2 * states + heads, hidden_, flag({"use_bias"}, false), Split::kN);
+    add("mixer.out_proj", hidden_, inner, flag({"use_bias"}, false), Split::kK);
+  }
+
+  void add_mlp(std::string_view up, std::string_view down, int64_t inner, int64_t width) {
+    for (const std::string_view name : words(up, " ")) add(name, inner, width, has_bias(kMlpBias), Split::kN);
+    add(down, width, inner, has_bias(kMlpBias), Split::kK);
+  }
+
+  int64_t experts() const {
+    return optional_size(config_, {"num_local_experts", "num_experts", "n_routed_experts"});
+  }
+
+  bool has_experts() const {
+    const Json& dense = member(config_, "mlp_only_layers");
+    const auto period = [&](const char* key) { return std::max<int64_t>(optional_size(config_, {key}), 1); };
+    return experts() > 0 && block_ >= optional_size(config_, {"first_k_dense_replace"}) &&
+           (block_ + 1) % period("decoder_sparse_step") == 0 && block_ % period("moe_layer_freq") == 0 &&
+           std::count(dense.begin(), dense.end(), block_) == 0;
+  }
+
+  void add_experts() {
+    const bool gated = type_ != "nemotron_h";
+    const int64_t inner = size({"moe_intermediate_size", "intermediate_size"});
+    const std::string block_prefix = std::exchange(prefix_, prefix_ + (gated ? "mlp." : "mixer."));
+    add(type_ == "gpt_oss" ? "router" : "gate", experts(), hidden_, type_ == "gpt_oss");
+
+    const int64_t latent = optional_size(config_, {"moe_latent_size"});
+    if (latent > 0) add("fc1_latent_proj", latent, hidden_, has_bias(kMlpBias));
+    const size_t first = model_.layers.size();
+    add_mlp(gated ? "experts.gate_up_proj experts.gate_up_proj" : "experts.up_proj", "experts.down_proj",
+            inner, latent > 0 ? latent : hidden_);
+    for (Layer& layer : std::span(model_.layers).subspan(first)) {
+      layer.groups = experts();
+      layer.rows.growth = static_cast<double>(experts_per_token(config_));
+    }
+    if (latent > 0) add("fc2_latent_proj", hidden_, latent, has_bias(kMlpBias));
+
+    int64_t shared =
+        optional_size(config_, {"shared_expert_intermediate_size", "moe_shared_expert_intermediate_size"});
+    if (shared == 0) shared = inner * optional_size(config_, {"n_shared_experts"});
+    if (type_ == "qwen2_moe") add("shared_expert_gate", 1, hidden_, false);
+    prefix_ += type_ == "qwen2_moe" ? "shared_expert." : "shared_experts.";
+    if (shared > 0) add_mlp(gated ? "gate_proj up_proj" : "up_proj", "down_proj", shared, hidden_);
+    prefix_ = block_prefix;
+  }
+
+  void add_head() {
+    if (!has_vocabulary_head(outer_))
+      return model_.remarks.push_back("only its blocks are read, and no head");
+    int64_t vocabulary = optional_size(config_, {"vocab_size"});
+    if (vocabulary == 0) vocabulary = optional_size(outer_, {"vocab_size"});
+    if (vocabulary == 0)
+      return model_.remarks.push_back("the config has no vocab_size, so the head is left out");
+
+    const bool is_encoder = is_one_of(type_, {"bert", "roberta"});
+    if (is_encoder) add("lm_head.dense", hidden_, hidden_, true);
+    const int64_t stated = optional_size(config_, {"word_embed_proj_dim"});
+    const int64_t width = stated > 0 ? stated : hidden_;
+    if (width != hidden_) add("model.decoder.project_in", hidden_, width, false);
+    if (width != hidden_) add("model.decoder.project_out", width, hidden_, false);
+    Layer& head = add("lm_head", vocabulary, width, is_encoder || type_ == "phi", Split::kN);
+    head.transposed = head.quantizable = false;
+  }
+
+  const Json& outer_;
+  const Json& config_;
+  const std::string& type_;
+  const Architecture& architecture_;
+  const int64_t hidden_ = size({"hidden_size", "n_embd", "n_embed"});
+  int64_t block_ = 0;
+  std::string prefix_;  // Of the names of the layers that are being added.
+  Model model_;
+};
 
 }  // namespace
 
-ModelConfig describe_model(const Json& outer) {
-  const Json& config = language_section(outer);
-  if (flag_or(config, {"is_encoder_decoder"}, false)) {
-    fail(Cause::kBadInput,
-         "encoder-decoder models are not understood; record a run with CUBLASLT_LOG_LEVEL=2");
-  }
-  ModelConfig model;
-  model.hidden = required_size(config, {"hidden_size", "n_embd", "n_embed", "d_model"});
-  const int64_t layers =
-      required_size(config, {"num_hidden_layers", "n_layer", "n_layers", "num_layers"}, kMaxLayers);
-  model.vocabulary = optional_size(config, {"vocab_size", "padded_vocab_size"});
-  if (model.vocabulary == 0) model.vocabulary = optional_size(outer, {"vocab_size"});
-  if (model.vocabulary == 0)
-    model.remarks.emplace_back("the config has no vocab_size, so the head is left out");
+int64_t experts_per_token(const Json& config) {
+  return required_size(config,
+                       {"num_experts_per_tok", "experts_per_token", "moe_topk", "moe_k", "top_k_experts"});
+}
 
-  describe_architecture(config, model);
-  describe_types(outer, config, model);
-  const int64_t mlp_layers = count_layers(config, layers, model);
-  if (model.attention_layers > 0) {
-    describe_attention(config, model);
-    describe_masks(config, model);
+std::optional<Model> known_model(const Json& config) {
+  std::string type = first_text(language_section(config), {"model_type"});
+  if (type.ends_with("_text")) type.resize(type.size() - 5);
+  for (const Architecture& architecture : kArchitectures) {
+    if (std::ranges::count(words(architecture.types, " "), type) > 0)
+      return ConfigReader(config, type, architecture).read();
   }
-  if (mlp_layers > 0) describe_mlp(config, mlp_layers, model);
-  describe_spared_layers(quantization_of(outer, config), layers, model);
-
-  for (const char* part : {"vision_config", "audio_config", "index_n_heads", "num_nextn_predict_layers"}) {
-    if (!is_one_of(scalar_text(member(outer, part)), {"", "0"})) {
-      model.remarks.push_back(formatted("the layers of {} are not understood, and are left out", part));
-    }
-  }
-  return model;
+  return {};
 }
 
 }  // namespace tilehound::sources

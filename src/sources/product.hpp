@@ -28,9 +28,9 @@ struct Product {
   std::string scales;
   std::string accumulate;
   int64_t groups = 0;            // 0 if it is not grouped. M then counts the rows of all groups.
-  int64_t rows_per_token = 1;    // Where M is open: the experts that each token passes.
   bool epilogue_placed = false;  // The importer has given --epilogue to those products that it is for.
   std::string planned_config;    // In a row that `plan` printed.
+  std::string layer;             // Its name in a model.
 };
 
 // How the matrices of D[m, n] = A[m, k] @ B[k, n] lie in memory.

@@ -2,9 +2,11 @@
 
 #include <algorithm>
 #include <filesystem>
+#include <nlohmann/json.hpp>
 
 #include "ops/gemm/shape.hpp"
 #include "sources/importers.hpp"
+#include "sources/model.hpp"
 #include "sources/stated.hpp"
 #include "sources/text.hpp"
 
@@ -48,6 +50,40 @@ void read_stream(const std::string& path, Collector& collector) {
   }
 }
 
+// A model's folder has its config. That of a diffusers pipeline has a folder for each of its models.
+void read_folder(const std::filesystem::path& folder, Collector& collector) {
+  std::error_code ignored;
+  std::vector<std::filesystem::path> configs = {folder / "config.json"};
+  if (std::filesystem::exists(folder / "model_index.json", ignored)) {
+    const Json index = read_json_file(folder / "model_index.json");
+    configs.clear();
+    for (const auto& [name, part] : index.items()) {
+      const bool is_model =
+          part.is_array() && !part.empty() && is_one_of(scalar_text(part[0]), {"diffusers", "transformers"});
+      if (is_model) configs.push_back(folder / name / "config.json");
+    }
+  }
+  std::erase_if(configs, [&](const auto& config) { return !std::filesystem::exists(config, ignored); });
+  if (configs.empty() && !read_checkpoint(folder, collector))
+    fail(Cause::kBadInput, "the folder has no config.json; name a file in it");
+  for (const std::filesystem::path& config : configs) {
+    collector.begin_source(config);
+    collector.attempt(0, [&] { read_stream(config, collector); });
+  }
+}
+
+// "owner/name", unless it looks like a mistyped path.
+bool is_hub_id(const std::string& source) {
+  const std::filesystem::path path = lowercase(source);
+  std::error_code ignored;
+  return std::ranges::count(source, '/') == 1 && words(source, "/.").size() > 1 &&
+         !contains("/.", source.substr(0, 1)) &&
+         path.string().find_first_not_of("abcdefghijklmnopqrstuvwxyz0123456789-_./") == kNowhere &&
+         !is_one_of(path.extension().string(),
+                    {".csv", ".tsv", ".txt", ".log", ".json", ".gz", ".safetensors"}) &&
+         !std::filesystem::exists(std::filesystem::path(source).parent_path(), ignored);
+}
+
 void read_source(const std::string& source, Collector& collector) {
   namespace fs = std::filesystem;
   if (source == "-") return read_stream(source, collector);
@@ -56,17 +92,13 @@ void read_source(const std::string& source, Collector& collector) {
   }
   std::error_code failure;
   const fs::file_status status = fs::status(source, failure);
-  if (fs::is_directory(status)) {
-    const fs::path config = fs::path(source) / "config.json";
-    if (!fs::exists(config, failure))
-      fail(Cause::kBadInput, "the folder has no config.json; name a file in it");
-    collector.begin_source(config);
-    if (fs::exists(fs::path(source) / "hf_quant_config.json", failure))
-      collector.warn("hf_quant_config.json is not read; only the config's own quantization_config counts");
-    return read_stream(config, collector);
-  }
+  if (fs::is_directory(status)) return read_folder(source, collector);
+  if (fs::exists(status) && fs::path(source).filename() == "model_index.json")
+    return read_folder(fs::path(source).parent_path(), collector);
+  if (fs::exists(status) && source.ends_with(".safetensors") && read_checkpoint(source, collector)) return;
   if (fs::exists(status) || failure == std::errc::permission_denied) return read_stream(source, collector);
 
+  if (is_hub_id(source)) return read_folder(fetch_model(source, collector.options()), collector);
   if (const Operation* operation = operation_of_text(source))
     return read_stated_text(*operation, source, collector);
   if (lowercase(source).starts_with("gemm:")) return collector.add(typed_product(source));
@@ -76,7 +108,8 @@ void read_source(const std::string& source, Collector& collector) {
   const bool names_file = !contains(source, "epilogue=") && (contains(source, "/") || has_dot);
   if (names_file || !(looks_typed(source) || starts_with_digit(source))) {
     fail(Cause::kBadInput,
-         "no such file; a source is MxNxK, OPERATION:FIELDS, suite:NAME, a file, a model's folder or -");
+         "no such file; a source is MxNxK, OPERATION:FIELDS, suite:NAME, a file, a model's folder or hub id, "
+         "or -");
   }
   collector.add(typed_product(source));
 }

@@ -4,6 +4,7 @@
 #include <map>
 #include <nlohmann/json.hpp>
 
+#include "sources/attention.hpp"
 #include "sources/json.hpp"
 #include "sources/text.hpp"
 #include "sources/trace_kernels.hpp"
@@ -35,16 +36,37 @@ constexpr LeafOperator kLeafOperators[] = {{"mm", 0},
                                            {"_grouped_mm", 0, 0, 3, 4},
                                            {"_scaled_grouped_mm", 0, 3, 5, 7, 8}};
 
-const LeafOperator* leaf_named(std::string_view name) {
-  const auto* const place = std::ranges::find(kLeafOperators, name, &LeafOperator::name);
-  return place == std::end(kLeafOperators) ? nullptr : place;
+// Inputs 0, 1 and 2 are Q, K and V. The first operator calls one of the others, or else plain products.
+struct AttentionOperator {
+  std::string_view name;
+  size_t mask;     // 0 for none.
+  size_t dropout;  // is_causal follows it.
+  bool bottom_right = false;
+};
+
+constexpr AttentionOperator kAttentionOperators[] = {{"scaled_dot_product_attention", 3, 4},
+                                                     {"_scaled_dot_product_flash_attention", 0, 3, true},
+                                                     {"_scaled_dot_product_flash_attention_for_cpu", 5, 3},
+                                                     {"_scaled_dot_product_efficient_attention", 3, 5},
+                                                     {"_scaled_dot_product_cudnn_attention", 3, 5}};
+
+// Null if the table has none of this name.
+template <class Operator, size_t kCount>
+const Operator* operator_named(const Operator (&table)[kCount], std::string_view name) {
+  const Operator* const place = std::ranges::find(table, name, &Operator::name);
+  return place == std::end(table) ? nullptr : place;
+}
+
+bool is_of_interest(std::string_view name) {
+  return operator_named(kLeafOperators, name) != nullptr ||
+         operator_named(kAttentionOperators, name) != nullptr;
 }
 
 // A look at the text, to spare most events the parser.
 bool mentions_leaf(std::string_view event) {
   constexpr std::string_view kPrefix = "\"aten::";
   for (size_t at = event.find(kPrefix); at != kNowhere; at = event.find(kPrefix, at + 1)) {
-    if (leaf_named(between(event.substr(at), kPrefix, '"').value_or(""))) return true;
+    if (is_of_interest(between(event.substr(at), kPrefix, '"').value_or(""))) return true;
   }
   return false;
 }
@@ -177,6 +199,37 @@ std::optional<Product> traced_product(const LeafOperator& leaf, const Json& argu
   return product;
 }
 
+std::optional<AttentionCall> traced_attention_call(const AttentionOperator& function, const Json& arguments) {
+  const auto input = [&](size_t index) { return traced_input(arguments, index); };
+  const TracedInput q = input(0);
+  const TracedInput k = input(1);
+  const TracedInput v = input(2);
+  if (std::min({q.sizes.size(), k.sizes.size(), v.sizes.size()}) < 2) return {};
+  const auto heads = [](const TracedInput& tensor) {
+    return tensor.sizes.size() > 2 ? tensor.sizes.rbegin()[2] : 1;
+  };
+  const std::string causal = input(function.dropout + 1).value;
+  AttentionCall call{{1,
+                      heads(q),
+                      heads(k),
+                      q.rows(),
+                      k.rows(),
+                      {},
+                      attention::make_mask(causal == "True", 0, function.bottom_right)},
+                     q.columns(),
+                     v.columns(),
+                     q.type};
+  constexpr int64_t kTooMany = int64_t{1} << 31;
+  for (size_t at = 0; at + 3 < q.sizes.size(); ++at)
+    call.shape.batch = std::min(call.shape.batch * std::min(q.sizes[at], kTooMany), kTooMany);
+  if (causal.empty()) call.obstacle = "the trace does not say whether it is causal";
+  if (input(function.dropout).value.find_first_of("123456789") != kNowhere)
+    call.obstacle = "dropout is not supported";
+  if (function.mask > 0 && !input(function.mask).sizes.empty())
+    call.obstacle = "a mask that is a tensor is not supported";
+  return call;
+}
+
 bool encloses(const HostSpan& outer, const HostSpan& inner) {
   const double middle = inner.start_us + inner.duration_us / 2;  // The ends are rounded.
   return inner.duration_us < outer.duration_us && middle > outer.start_us &&
@@ -188,13 +241,21 @@ class TracedCalls {
  public:
   // Under autocast or a dispatch mode, an operator's event encloses a second one for the call that really
   // runs. That one alone is kept.
-  void take(const LeafOperator& leaf, const Json& event, int64_t line) {
-    std::string key(leaf.name);
+  void take(std::string_view name, const Json& event, int64_t line) {
+    std::string key(name);
     for (const char* list : {"Input Dims", "Input Strides", "Input type", "Concrete Inputs"})
       key += member(member(event, "args"), list).dump();
     const auto [distinct, is_new] = distinct_.try_emplace(std::move(key));
-    if (is_new) distinct->second = {traced_product(leaf, member(event, "args")), line};
-    if (!distinct->second.product) {
+    if (is_new) {
+      distinct->second.line = line;
+      if (const LeafOperator* const leaf = operator_named(kLeafOperators, name)) {
+        distinct->second.product = traced_product(*leaf, member(event, "args"));
+      } else {
+        distinct->second.attention =
+            traced_attention_call(*operator_named(kAttentionOperators, name), member(event, "args"));
+      }
+    }
+    if (!distinct->second.product && !distinct->second.attention) {
       ++without_shapes_;
       return;
     }
@@ -215,8 +276,11 @@ class TracedCalls {
     for (const Call& call : calls_) {
       const Execution execution = kernels.execution_of(call.span);
       on_cpu += execution == Execution::kOnCpu;
-      if (execution != Execution::kOnCpu)
-        collector.attempt(call.what->line, [&] { add_product(*call.what->product, execution, collector); });
+      if (execution == Execution::kOnCpu) continue;
+      collector.attempt(call.what->line, [&] {
+        if (call.what->product) add_product(*call.what->product, execution, collector);
+        if (call.what->attention) add_attention_call(*call.what->attention, collector);
+      });
     }
     if (on_cpu > 0) collector.warn(formatted("calls that ran on the CPU are not counted: {}", on_cpu));
   }
@@ -226,6 +290,7 @@ class TracedCalls {
  private:
   struct Distinct {
     std::optional<Product> product;
+    std::optional<AttentionCall> attention;
     int64_t line = 0;
   };
   struct Call {
@@ -270,11 +335,11 @@ void read_trace(ObjectStream& events, Collector& collector) {
     Json event;
     collector.attempt(events.line(), [&] { event = parse_object(*text); });
     const std::string name = scalar_text(member(event, "name"));
-    const LeafOperator* const leaf = name.starts_with("aten::") ? leaf_named(name.substr(6)) : nullptr;
+    const bool is_wanted = name.starts_with("aten::") && is_of_interest(name.substr(6));
     // Flow arrows and the GPU's copy of an annotation bear the operator's name too.
     const bool is_operator = is_one_of(scalar_text(member(event, "cat")), {"cpu_op", "Operator", ""});
-    if (leaf && is_operator && scalar_text(member(event, "ph")) == "X")
-      calls.take(*leaf, event, events.line());
+    if (is_wanted && is_operator && scalar_text(member(event, "ph")) == "X")
+      calls.take(name.substr(6), event, events.line());
   }
   calls.add_to(collector, kernels);
 
@@ -284,8 +349,7 @@ void read_trace(ObjectStream& events, Collector& collector) {
     fail(Cause::kBadInput, "this trace has {}; profile with record_shapes=True and ProfilerActivity.CPU",
          without_shapes > 0 ? "matrix products but not their shapes" : "no matrix products on a GPU");
   }
-  if (without_shapes > 0)
-    collector.warn(formatted("matrix products without shapes skipped: {}", without_shapes));
+  if (without_shapes > 0) collector.warn(formatted("calls without shapes skipped: {}", without_shapes));
 }
 
 }  // namespace tilehound::sources

@@ -51,7 +51,7 @@ TEST(Model, TheLanguageModelIsReadAndTheVisionTowerNamed) {
   const std::string config = R"({"vision_config": {"hidden_size": 64}, "text_config": )" +
                              replaced(kDense, "torch_dtype", "dtype") + "}";
   EXPECT_EQ(layers_of(config), kDenseLayers);
-  EXPECT_TRUE(mentions(read_bytes(config).warnings, "vision_config are not understood"));
+  EXPECT_TRUE(mentions(read_bytes(config).warnings, "only its language model is read"));
 }
 
 TEST(Model, Gpt2HasBiasesNoGateAndTransposedWeights) {
@@ -70,8 +70,8 @@ TEST(Model, RoutedExpertsAreGroupsWithARowForEachTokenThatTheyGet) {
              "7 16 256 1 bf16 bf16 tn *3", "28 160 256 1 bf16 bf16 tn 16 *3",
              "28 256 80 1 bf16 bf16 tn 16 *3", "7 320 256 1 bf16 bf16 tn *3", "7 256 160 1 bf16 bf16 tn *3",
              "7 1000 256 1 bf16 bf16 tn *1"}));
-  EXPECT_TRUE(
-      mentions(layers_of(replaced(fixture("config.json"), "num_experts_per_tok", "x")), "!7 160 256"));
+  EXPECT_TRUE(mentions(layers_of(replaced(fixture("config.json"), "num_experts_per_tok", "x")),
+                       "the config has no num_experts_per_tok"));
   EXPECT_TRUE(
       mentions(layers_of(replaced(fixture("config.json"), ": 16,\n  \"n_shared", ": 513, \"n_shared")),
                "!28 160 256 1 bf16 bf16 tn 513"));
@@ -133,27 +133,140 @@ TEST(Model, ModulesThatAreNotQuantisedKeepTheModelsType) {
                       "]}");
   };
   const std::string listed = sparing(R"("lm_head", "model.layers.0.input_layernorm", "model.layers.0",
-      "model.layers.2.self_attn.q_proj", "model.layers.2.self_attn.k_proj", "re:.*down_proj$")");
-  EXPECT_EQ(layers_of(listed), (Lines{"7 576 256 1 bf16 bf16 tn *2", "7 576 256 1 e4m3 bf16 tn row *1",
-                                      "7 256 384 1 bf16 bf16 tn *1", "7 256 384 1 e4m3 bf16 tn row *2",
-                                      "7 1408 256 1 bf16 bf16 tn *1", "7 1408 256 1 e4m3 bf16 tn row *2",
-                                      kDenseLayers[3], kDenseLayers[4]}));
-  EXPECT_EQ(read_bytes(listed, {.tokens = {7}}).warnings, Lines{});
-  for (const char* unclear : {R"("re:.*layers.[0-1].mlp")", R"x("re:.*layers.(0|2).mlp")x", R"("c_fc")"})
-    EXPECT_TRUE(mentions(read_bytes(sparing(unclear)).warnings, "are read as if they were")) << unclear;
+      "model.layers.2.self_attn.q_proj", "layers.2.self_attn.k_proj", "*.2.self_attn.v*", "re:.*down_proj$")");
+  EXPECT_EQ(layers_of(listed),
+            (Lines{"7 576 256 1 bf16 bf16 tn *2", "7 256 384 1 bf16 bf16 tn *1",
+                   "7 1408 256 1 bf16 bf16 tn *1", kDenseLayers[3], "7 576 256 1 e4m3 bf16 tn row *1",
+                   "7 256 384 1 e4m3 bf16 tn row *2", "7 1408 256 1 e4m3 bf16 tn row *2", kDenseLayers[4]}));
+  for (const char* two_blocks : {R"("re:.*layers.[0-1].mlp")", R"x("re:.*layers\\.(?!1)\\d+.mlp")x"})
+    EXPECT_TRUE(mentions(layers_of(sparing(two_blocks)), "7 1408 256 1 bf16 bf16 tn *2")) << two_blocks;
+  EXPECT_TRUE(mentions(layers_of(sparing(R"x("re:(")x")), "no regular expression"));
 }
 
-TEST(Model, LayersThatAreNotUnderstoodAreNamed) {
-  const std::string hybrid = replaced(
-      dense_with(R"("hybrid_override_pattern": "M-M*-", "limit": [-Infinity, NaN])"), "llama", "nemotron_h");
-  EXPECT_EQ(layers_of(hybrid),
-            (Lines{"7 576 256 1 bf16 bf16 tn *1", "7 256 384 1 bf16 bf16 tn *1",
-                   "7 704 256 1 bf16 bf16 tn *2", "7 256 704 1 bf16 bf16 tn *2", kDenseLayers[4]}));
-  EXPECT_TRUE(mentions(read_bytes(hybrid).warnings, "2 layers of kind \"Mamba\""));
-  EXPECT_TRUE(
-      mentions(read_bytes(dense_with(R"("layer_types": ["conv", "full_attention", "conv"])")).warnings,
-               "2 layers of kind \"conv\""));
-  EXPECT_TRUE(mentions(read_bytes(replaced(kDense, "llama", "novel")).warnings, "\"novel\" is not known"));
+TEST(Model, ExpertsAreExemptUnderTheNamesThatACheckpointGivesThem) {
+  for (const char* name :
+       {"model.layers.4.mlp.experts", "model.layers.4.mlp.experts.0.down_proj",
+        R"(re:.*4.mlp.experts.\\d+.down_proj)", "layers.4.block_sparse_moe.experts.*.w2"}) {
+    const Lines layers = layers_of(replaced(
+        fixture("config.json"), "{",
+        formatted(R"({{"quantization_config": {{"quant_method": "fp8", "ignored_layers": ["{}"]}},)", name)));
+    EXPECT_TRUE(mentions(layers, "28 256 80 1 bf16 bf16 tn 16 *1")) << name;
+    EXPECT_TRUE(mentions(layers, "7 16 256 1 bf16 bf16 tn *3")) << "The router.";
+  }
+}
+
+TEST(Model, ModelOptsOwnFileGivesTheQuantisation) {
+  const TempFolder folder;
+  folder.write("config.json", kDense);
+  folder.write("hf_quant_config.json",
+               R"({"quantization": {"quant_algo": "FP8", "exclude_modules": ["*.1.mlp*"]}})");
+  for (const std::filesystem::path& source : {folder.path(), folder / "config.json"}) {
+    const Lines layers = lines_of(read({source}, {.tokens = {7}}));
+    EXPECT_EQ(layers[0], "7 576 256 1 e4m3 bf16 tn tensor *3");
+    EXPECT_TRUE(mentions(layers, "7 1408 256 1 bf16 bf16 tn *1"));
+    EXPECT_EQ(layers.back(), kDenseLayers[4]);
+  }
+  folder.write("hf_quant_config.json",
+               R"({"quantization": {"quant_algo": null, "kv_cache_quant_algo": "FP8"}})");
+  EXPECT_EQ(lines_of(read({folder.path()}, {.tokens = {7}})), kDenseLayers);
+}
+
+TEST(Model, NemotronHHasMambaProjectionsAndLatentExperts) {
+  const std::string hybrid =
+      replaced(dense_with(R"("hybrid_override_pattern": "ME*-M", "limit": [-Infinity, NaN],
+      "mamba_num_heads": 8, "mamba_head_dim": 64, "n_groups": 2, "ssm_state_size": 16, "n_routed_experts": 4,
+      "num_experts_per_tok": 2, "moe_intermediate_size": 80, "moe_latent_size": 32,
+      "moe_shared_expert_intermediate_size": 160)"),
+               "llama", "nemotron_h");
+  // Mamba's first projection gives z and x (512 each), B and C (2 * 16 each), and a step for each head.
+  EXPECT_EQ(
+      layers_of(hybrid),
+      (Lines{"7 1096 256 1 bf16 bf16 tn *2", "7 256 512 1 bf16 bf16 tn *2", "7 4 256 1 bf16 bf16 tn *1",
+             "7 32 256 1 bf16 bf16 tn *1", "14 80 32 1 bf16 bf16 tn 4 *1", "14 32 80 1 bf16 bf16 tn 4 *1",
+             "7 256 32 1 bf16 bf16 tn *1", "7 160 256 1 bf16 bf16 tn *1", "7 256 160 1 bf16 bf16 tn *1",
+             "7 576 256 1 bf16 bf16 tn *1", "7 256 384 1 bf16 bf16 tn *1", "7 704 256 1 bf16 bf16 tn *1",
+             "7 256 704 1 bf16 bf16 tn *1", kDenseLayers[4]}));
+}
+
+TEST(Model, LayersThatAModelHasAsOneMatrixAreNeverSeparate) {
+  for (const char* type : {"phi3", "gpt_neox", "falcon", "bloom", "gpt_bigcode"}) {
+    const std::string config = replaced(kDense, "llama", type);
+    EXPECT_EQ(layers_of(config, {.separate_layers = true}), layers_of(config)) << type;
+  }
+  EXPECT_EQ(layers_of(replaced(kDense, "llama", "phi3"), {.separate_layers = true}), kDenseLayers);
+}
+
+TEST(Model, OnlyALanguageModelHasAVocabularyHead) {
+  EXPECT_EQ(layers_of(dense_with(R"("architectures": ["LlamaForCausalLM"])")), kDenseLayers);
+  EXPECT_EQ(layers_of(dense_with(R"("architectures": ["LlamaForSequenceClassification"])")),
+            Lines(kDenseLayers.begin(), kDenseLayers.end() - 1));
+}
+
+TEST(Model, AProblemNamesItsLayers) {
+  const Workload workload = read_bytes(kDense, {.tokens = {7}, .attention = true});
+  EXPECT_EQ(workload.entries.front().layers, Lines{"model.layers.*.self_attn.q_proj+k_proj+v_proj"});
+  EXPECT_EQ(workload.entries.back().layers, Lines{"model.layers.*.self_attn"});
+}
+
+TEST(Model, WhatIsNotKnownIsRefusedByNameWithTheWayOut) {
+  const Lines novel = layers_of(replaced(kDense, "llama", "novel"));
+  ASSERT_EQ(novel.size(), 1);
+  EXPECT_TRUE(mentions(novel, "\"novel\" is not read"));
+  EXPECT_TRUE(mentions(novel, "Python package"));
+  EXPECT_TRUE(mentions(layers_of(dense_with(R"("layer_types": ["conv"])")), "layer_types has \"conv\""));
+  EXPECT_TRUE(mentions(layers_of(R"({"hidden_size": 64})"), "no model_type"));
+  EXPECT_TRUE(mentions(read({"some-owner/Some-Model-3.1"}, {}).errors, "Hugging Face Hub"));
+}
+
+// Of tensors given as "name dtype shape", without their data.
+std::string safetensors(const Lines& tensors) {
+  Lines members = {R"("__metadata__": {"format": "pt"})"};
+  for (const std::string& tensor : tensors) {
+    const std::vector<std::string_view> parts = split(tensor, ' ');
+    members.push_back(formatted(R"("{}": {{"dtype": "{}", "shape": [{}]}})", parts[0], parts[1], parts[2]));
+  }
+  const std::string header = "{" + join(members, ",") + "}";
+  const uint64_t length = header.size();
+  return std::string(reinterpret_cast<const char*>(&length), sizeof length) + header;
+}
+
+TEST(Checkpoint, GivesTheLayersOfATypeThatIsNotKnown) {
+  const TempFolder folder;
+  folder.write("config.json",
+               R"({"model_type": "novel", "architectures": ["NovelForCausalLM"], "vocab_size": 99,
+                                  "hidden_size": 64, "num_experts_per_tok": 2})");
+  folder.write(
+      "a.safetensors",
+      safetensors({"embed_tokens.weight BF16 99,64", "h.0.norm.weight BF16 64", "h.0.conv.weight BF16 64,1,4",
+                   "h.0.attn.q_proj.weight BF16 96,64", "h.0.attn.q_proj.bias BF16 96",
+                   "h.0.attn.v_proj.weight BF16 32,64", "h.0.experts.0.w2.weight F8_E4M3 64,48"}));
+  folder.write("b.safetensors", safetensors({"h.0.experts.1.w2.weight F8_E4M3 64,48",
+                                             "h.1.experts.gate_up_proj BF16 5,64,80"}));
+  EXPECT_EQ(lines_of(read({folder.path()}, {.tokens = {7}})),
+            (Lines{"7 128 64 1 bf16 bf16 tn bias *1", "14 64 48 1 e4m3 bf16 tn tensor 2 *1",
+                   "14 80 64 1 bf16 bf16 nn 5 *1", "7 99 64 1 bf16 bf16 tn *1"}));
+  EXPECT_TRUE(mentions(read({folder.path()}, {.tensor_parallel = 2}).errors, "nothing says how --tp"));
+}
+
+TEST(Checkpoint, NeedsNoConfig) {
+  const TempFolder folder;
+  folder.write("model.safetensors", safetensors({"fc.weight F16 96,64"}));
+  for (const std::filesystem::path& source : {folder.path(), folder / "model.safetensors"})
+    EXPECT_EQ(lines_of(read({source}, {.tokens = {7}})), Lines{"7 96 64 1 f16 f16 tn *1"});
+}
+
+TEST(Checkpoint, OneThatIsCutPackedOrLacksAShardIsRefused) {
+  const TempFolder folder;
+  const std::string whole = safetensors({"fc.weight F16 96,64"});
+  for (size_t size = 0; size < whole.size(); size += 5) {
+    folder.write("a.safetensors", whole.substr(0, size));
+    ASSERT_TRUE(mentions(read({folder.path()}, {}).errors, "no whole header")) << size;
+  }
+  folder.write("a.safetensors", safetensors({"fc.qweight I32 8,96"}));
+  EXPECT_TRUE(mentions(read({folder.path()}, {}).errors, "packed"));
+  folder.write("model.safetensors.index.json",
+               R"({"weight_map": {"x": "a.safetensors", "y": "b.safetensors"}})");
+  EXPECT_TRUE(mentions(read({folder.path()}, {}).errors, "b.safetensors is missing"));
 }
 
 TEST(Model, ABadConfigGivesTheKeyAtFaultAndNoLayers) {

@@ -12,8 +12,9 @@ namespace {
 const Lines kRun = {"24 96 64 1 bf16 bf16 tn bias *2", "40 32 48 4 f16 f16 nn *1",
                     "96 64 24 1 bf16 bf16 nt *1", "30 13 7 1 f32 f32 nn *1"};
 
-const Lines kFixtures = {"shapes.csv", "shapes.txt",   "cublaslt.log", "cublas.log",      "tunableop.csv",
-                         "trace.json", "cutlass.json", "config.json",  "fused-trace.json"};
+const Lines kFixtures = {"shapes.csv",       "shapes.txt",          "cublaslt.log", "cublas.log",
+                         "tunableop.csv",    "trace.json",          "cutlass.json", "config.json",
+                         "fused-trace.json", "attention-trace.json"};
 
 std::string gzipped(const std::string& bytes) {
   const TempFolder folder;
@@ -291,6 +292,28 @@ TEST(Trace, AProductThatLaunchedNothingRanOnTheCpuAndIsLeftOut) {
                                        kernel_event("ampere_sgemm_32x32_nn", 3, 4) + "{}]");
   EXPECT_EQ(lines_of(workload), Lines{"3 4 8 1 f32 f32 nn *1"});
   EXPECT_TRUE(mentions(workload.warnings, "on the CPU"));
+}
+
+// PyTorch 2.13 wrote the events: one call with grouped heads, two causal ones, and one with a mask.
+TEST(Trace, AttentionIsCountedOnceForEachCall) {
+  EXPECT_EQ(lines_of(read_bytes(fixture("attention-trace.json"))),
+            (Lines{"2 8 2 24 40 64 bf16 equal *1", "2 8 8 24 24 64 bf16 causal equal *2",
+                   "!2 8 8 24 24 64 bf16 *1"}));
+}
+
+TEST(Trace, EachGpuAttentionOperatorHasItsOwnArguments) {
+  const auto call = [](const char* name, const char* values) {
+    return lines_of(
+        read_event(name, R"("c10::Half")", "[1, 4, 9, 64], [1, 4, 50, 64], [1, 4, 50, 64]", "", values));
+  };
+  EXPECT_EQ(call("_scaled_dot_product_flash_attention", R"("", "", "", "0.", "True", "False")"),
+            Lines{"1 4 4 9 50 64 f16 causal bottom_right equal *1"});
+  for (const char* name :
+       {"_scaled_dot_product_efficient_attention", "_scaled_dot_product_cudnn_attention"}) {
+    EXPECT_EQ(call(name, R"("", "", "", "", "False", "0.", "True")"),
+              Lines{"1 4 4 9 50 64 f16 causal equal *1"});
+    EXPECT_EQ(call(name, R"("", "", "", "", "True", "0.1", "False")"), Lines{"!1 4 4 9 50 64 f16 *1"});
+  }
 }
 
 TEST(Trace, SaysWhatItLacks) {
