@@ -218,6 +218,8 @@ class Parser {
     add_number(command, "--tp", options.tensor_parallel, 1, kMostDevices, "A model's tensor-parallel degree");
     command.add_flag("--training", options.training, "Add both gradients");
     command.add_flag("--separate-layers", options.separate_layers, "Do not fuse a model's projections");
+    command.add_flag("--trust-remote-code", options.trust_remote_code,
+                     "Run the code that comes with a model");
     command.add_flag("--attention", options.attention, "Add a model's attention");
     add_parsed(command, "--context", "LIST", "The same, with these cache lengths (default 4096)",
                [&](const std::string& text) {
