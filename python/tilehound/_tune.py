@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from . import _gpus
-from ._program import PROGRAM, share_cuda_libraries
+from ._program import PROGRAM, program_environment
 
 if TYPE_CHECKING:
     import torch
@@ -76,13 +76,17 @@ def _run(arguments: list[str], table: str) -> tuple[int, str, str]:
     """The exit status, the output and the messages. The messages also go to sys.stderr as they come."""
     import tempfile  # It takes longer to import than the rest of the package.
 
-    share_cuda_libraries()
     messages = []
     with tempfile.TemporaryFile("w+") as given, tempfile.TemporaryFile("w+", encoding="utf-8") as output:
         given.write(table)
         given.seek(0)
         with subprocess.Popen(
-            [PROGRAM, *arguments], stdin=given, stdout=output, stderr=subprocess.PIPE, errors="replace"
+            [PROGRAM, *arguments],
+            stdin=given,
+            stdout=output,
+            stderr=subprocess.PIPE,
+            errors="replace",
+            env=program_environment(),
         ) as process:
             try:
                 for line in process.stderr or ():
