@@ -39,9 +39,9 @@ std::string Input::read_block() {
 
 void Input::choose_decoder(std::string& block) {
   if (block.starts_with("PK\x03\x04") || block.starts_with("\xd0\xcf\x11\xe0")) {
-    fail(Cause::kBadInput,
-         "this is a workbook or a zip archive; save the sheet as CSV, or unpack the archive");
+    fail(Cause::kBadInput, "it is a workbook or a zip archive; save the sheet as CSV, or unpack the archive");
   }
+  if (block.starts_with("%PDF-")) fail(Cause::kBadInput, "it is a PDF; convert it, as with pdftotext");
   if (block.starts_with("\xef\xbb\xbf")) block.erase(0, 3);
   encoding_ = block.starts_with("\xff\xfe") || block.starts_with("\xfe\xff") ? "UTF-16" : "UTF-8";
   iconv_t decoder = iconv_open("UTF-8", encoding_);
@@ -63,12 +63,12 @@ void Input::decode(const std::string& block) {
 
   if (line_ == 1 && buffer_.empty() && text.find('\0') < 1024) {
     fail(Cause::kBadInput,
-         "this is not text in UTF-8, or in UTF-16 with a byte-order mark; convert or unpack it");
+         "it is not text in UTF-8, or in UTF-16 with a byte-order mark; convert or unpack it");
   }
   append(text);
   if (illegal || (ended_ && !cut_short_ && unread > 0)) {
-    fail(Cause::kBadInput, "line {} is not {} text at {}; save the file as UTF-8, or unpack it",
-         line_ + std::ranges::count(buffer_, '\n'), encoding_, in_quotes(undecoded_.substr(0, 8)));
+    fail(Cause::kBadInput, "it is not text in {}: line {} has {}; save it as UTF-8, or unpack it", encoding_,
+         line_ + std::ranges::count(buffer_, '\n'), in_quotes(undecoded_.substr(0, 8)));
   }
 }
 

@@ -1,6 +1,7 @@
 #include "sources/trace_kernels.hpp"
 
 #include <algorithm>
+#include <cstring>
 #include <nlohmann/json.hpp>
 
 #include "sources/text.hpp"
@@ -28,7 +29,8 @@ HostSpan host_span(const Json& event) {
 }
 
 bool TracedKernels::may_concern(std::string_view event) {
-  return contains(event, "\"kernel\"") || contains(event, "\"Kernel\"") || contains(event, "LaunchKernel");
+  // The category "kernel", or a call such as cudaLaunchKernel. This is far quicker than find().
+  return memmem(event.data(), event.size(), "ernel", 5) != nullptr;
 }
 
 void TracedKernels::take(const Json& event) {

@@ -70,9 +70,9 @@ TEST(Records, EveryEncodingReadsTheSame) {
 }
 
 TEST(Records, AnyOtherEncodingIsRefusedWithItsLine) {
-  EXPECT_TRUE(mentions(read_bytes("m,n,k,note\n1,2,3,caf\xe9s\n").errors, "line 2 is not UTF-8"));
+  EXPECT_TRUE(mentions(read_bytes("m,n,k,note\n1,2,3,caf\xe9s\n").errors, "not text in UTF-8: line 2"));
   EXPECT_TRUE(mentions(read_bytes("\xff\xfe" + as_utf16("1x2x3\n4x5x67", false).substr(0, 23)).errors,
-                       "line 2 is not UTF-16"));
+                       "not text in UTF-16: line 2"));
   EXPECT_TRUE(mentions(read_bytes(as_utf16("1x2x3\n", false)).errors, "byte-order mark"));
 }
 
@@ -89,6 +89,7 @@ TEST(Records, DamagedAndBinaryFilesAreNamedAsSuch) {
   EXPECT_TRUE(mentions(read_bytes(packed.substr(0, packed.size() - 20)).errors, "gzip data ends early"));
   EXPECT_TRUE(mentions(read_bytes(packed.substr(0, 10) + std::string(99, '\xff')).errors, "damaged"));
   EXPECT_TRUE(mentions(read_bytes("PK\x03\x04 sheet").errors, "save the sheet as CSV"));
+  EXPECT_TRUE(mentions(read_bytes("%PDF-1.7\n%\xe2\xe3").errors, "it is a PDF"));
   EXPECT_TRUE(mentions(read_bytes(std::string(64, '\0')).errors, "not text"));
 }
 
