@@ -126,10 +126,15 @@ std::optional<Model> checkpoint_model(const std::filesystem::path& folder, const
       .remarks = {"it is read from its checkpoint, so each matrix counts as one product on every token"},
       .attention_remark = "a checkpoint does not show its attention"};
   std::map<std::string, size_t> experts;
+  int64_t largest = 0;
   for (const auto& [name, tensor] : tensors) {
     std::optional<Layer> layer = stored_layer(name, tensors, language_section(config));
     if (!layer) continue;
-    if (!layer->quantizable) model.dtype = tensor.dtype;
+    // A small layer, such as a router, may be kept in a wider type than the model.
+    if (!layer->quantizable && layer->n * layer->k > largest) {
+      largest = layer->n * layer->k;
+      model.dtype = tensor.dtype;
+    }
     const bool is_listed = drop_expert_number(layer->name);
     if (is_listed || layer->groups > 0)
       layer->rows.growth = static_cast<double>(experts_per_token(language_section(config)));

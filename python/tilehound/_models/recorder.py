@@ -178,11 +178,17 @@ class Recorder:
     ) -> tuple[Tensor, Tensor]:
         """Stands in for transformers' attention, which gets the keys before their heads are repeated."""
         causal = options.get("is_causal") or getattr(module, "is_causal", False)
+        # Some models show a window, or chunks, only in a mask, which an input this short does not fill.
+        config, block = getattr(module, "config", None), getattr(module, "layer_idx", None)
+        kinds: dict[object, str] = dict(enumerate(getattr(config, "layer_types", None) or ()))
+        kind = kinds.get(block)
+        if kind == "sliding_attention":
+            options.setdefault("sliding_window", getattr(config, "sliding_window", None))
+        options["chunks"] = kind == "chunked_attention" or None
         self._add_attention(query, key, value, attention_mask, causal, options)
         *batch, heads, queries, _size = query.shape
-        return _empty(query, *batch, queries, heads, value.shape[-1]), _empty(
-            query, *batch, heads, queries, key.shape[-2]
-        )
+        weights = _empty(query, *batch, heads, queries, key.shape[-2])
+        return _empty(query, *batch, queries, heads, value.shape[-1]), weights
 
     def _add_attention(
         self, query: Tensor, key: Tensor, value: Tensor, mask: Any, causal: bool, options: dict[str, Any]
@@ -193,6 +199,7 @@ class Recorder:
             causal = bool(visible[-1, -1] and not visible[-2, -1])
         extras = {
             "soft-capped logits": options.get("softcap"),
+            "chunks": options.get("chunks"),
             "sinks": options.get("s_aux"),
             "bias or selection of keys": mask if is_bias else options.get("position_bias"),
         }
