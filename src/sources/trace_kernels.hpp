@@ -35,7 +35,7 @@ class TracedKernels {
   Execution execution_of(const HostSpan& call) const;
 
  private:
-  std::map<std::string, std::multimap<double, int64_t>> launches_;  // Their correlations, by thread and time.
+  std::map<std::string, std::map<double, int64_t>> launches_;  // Their correlations, by thread and time.
   std::unordered_map<int64_t, Execution> by_correlation_;
   std::unordered_map<int64_t, Execution> by_external_id_;
 };
