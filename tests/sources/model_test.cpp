@@ -47,6 +47,16 @@ TEST(Model, AFolderStandsForItsConfigAndTokensHaveADefault) {
   EXPECT_TRUE(mentions(workload.warnings, "M is 1, 16, 128 and 2048"));
 }
 
+TEST(Model, APipelineGivesEachOfItsModels) {
+  const TempFolder folder;
+  folder.write("model_index.json", R"({"_class_name": "NovelPipeline", "scheduler": ["diffusers", "A"],
+      "text_encoder": ["transformers", "B"], "transformer": ["diffusers", "C"], "checker": ["other", "D"]})");
+  for (const std::string part : {"text_encoder", "transformer", "checker"})
+    folder.write(part + "/config.json", kDense);
+  for (const std::filesystem::path& source : {folder.path(), folder / "model_index.json"})
+    EXPECT_EQ(lines_of(read({source}, {.tokens = {7}})).front(), "7 576 256 1 bf16 bf16 tn *6");
+}
+
 TEST(Model, TheLanguageModelIsReadAndTheVisionTowerNamed) {
   const std::string config = R"({"vision_config": {"hidden_size": 64}, "text_config": )" +
                              replaced(kDense, "torch_dtype", "dtype") + "}";
