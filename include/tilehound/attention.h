@@ -63,6 +63,17 @@ typedef struct tilehound_attention_args {
   /* As in tilehound_gemm_args. With it, a few queries against many keys are spread over the whole GPU. */
   void* scratch;
   size_t scratch_bytes;
+
+  /* A logit becomes softcap * tanh(logit / softcap), before the mask. 0: no cap. */
+  float softcap;
+  /* Optional: one more logit for each head, which takes its share of the weight and has no value. It is
+   * neither scaled nor capped, and counts in the log-sum-exp. */
+  int32_t sinks_type; /* F32, which 0 means too, or `type`. */
+  const void* sinks;
+  /* Optional, and not with variable lengths: [batch, 2], each sequence's first key and its end. Keys outside
+   * are hidden, and may be NaN. TILEHOUND_BOTTOM_RIGHT aligns the last query with the last key of the range;
+   * TILEHOUND_TOP_LEFT still counts from key 0. The GPU reads them, and clips them to the tensor. */
+  const int32_t* key_ranges;
 } tilehound_attention_args;
 
 static inline tilehound_attention_args tilehound_default_attention_args(void) {

@@ -1,7 +1,8 @@
 // The contract between an attention family and the host's one launcher. Host and device both include it.
 //
-// A family's source is compiled after a `struct Config` that holds `kind` (an AttentionKind), `compute` (the
-// GPU's capability, such as 90) and one int for each knob. It defines, all extern "C":
+// A family's source is compiled after a `struct Config` that holds `kind` (an AttentionKind), `features`
+// (AttentionFeatures), `compute` (the GPU's capability, such as 90) and one int for each knob. It defines,
+// all extern "C":
 //
 //   __device__ const AttentionLaunch tilehound_launch;                 how to launch it
 //   __global__ void tilehound_kernel(AttentionParams, AttentionMaps);
@@ -15,12 +16,21 @@
 
 namespace tilehound {
 
-// All that a kernel knows of its problem at compile time. O = softmax(scale * Q @ K^T, masked) @ V.
+// What every kernel knows of its problem at compile time. O = softmax(scale * Q @ K^T, masked) @ V.
 struct AttentionKind {
   Dtype type = Dtype::kF16;  // Of Q, K, V and O.
   int head_size = 128;       // A multiple of 8, at most 256.
 
   bool operator==(const AttentionKind&) const = default;
+};
+
+// The optional parts of AttentionParams. A kernel takes only calls that use just those that it states.
+struct AttentionFeatures {
+  bool softcap = false;
+  bool sinks = false;
+  bool key_ranges = false;
+
+  bool operator==(const AttentionFeatures&) const = default;
 };
 
 // The largest length or number of tokens. Sums of three of them fit an int.
@@ -76,6 +86,8 @@ struct AttentionLaunch {
   int part_floats = 0;
   int finish_threads = 0;
   int finish_loops = 0;  // Its blocks step through a tile's rows, so its grid may have fewer.
+
+  AttentionFeatures features;
 };
 
 // The work, as a list of units that the clusters take in rounds. A strip is all the tiles of tile_heads heads
@@ -130,6 +142,19 @@ struct AttentionParams {
   HeadStrides v_strides;
   HeadStrides o_strides;
   HeadStrides lse_strides;
+
+  // A logit becomes softcap * tanh(logit / softcap) before it is masked, and base2_scale is softcap *
+  // log2(e). A kernel with this feature is also checked with 0, which is no cap.
+  float softcap = 0;
+  float tanh_scale = 0;  // The launcher's: scale / softcap.
+
+  // One more logit for each head. It is neither scaled nor capped, and has no value.
+  const void* sinks = nullptr;
+  Dtype sink_type = Dtype::kF32;  // Or that of Q.
+
+  // Each sequence's first key and end, in device memory; not with variable lengths. Other keys are hidden.
+  // The end takes the place of `keys` in a bottom-right mask.
+  const int* key_ranges = nullptr;
 };
 
 // Coordinates are (element, head, token, batch, 0).
@@ -138,7 +163,11 @@ struct AttentionParams {
 // (element, head, kRaggedEnd - length + t, end, kRaggedEnd). The third dimension ends at kRaggedEnd, so TMA's
 // own bounds keep a box out of the next sequence. The last takes kRaggedEnd tokens off again, modulo 2^64
 // bytes: TMA has no negative strides, and faults if a map starts outside the memory.
+//
+// With key ranges, the last two coordinates of K and V together add any offset modulo 2^64 bytes: they are
+// its low and high kOffsetBits, in units of 16 bytes. The third dimension again ends at kRaggedEnd.
 constexpr int kRaggedEnd = 1 << 30;
+constexpr int kOffsetBits = 30;
 
 struct AttentionMaps {
   TensorMap q;

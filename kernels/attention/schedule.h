@@ -14,7 +14,7 @@ struct Job {
   int query_start = 0;  // The sequence's first token among all. 0 unless lengths vary.
   int queries = 0;      // Of the sequence.
   int key_start = 0;
-  int keys = 0;
+  int keys = 0;  // With key ranges, the end of the sequence's.
   int first_key = 0;
   int key_end = 0;  // Keys from here on are hidden. A job without keys still takes one step.
   int steps = 0;    // 0 if there is no such job.
@@ -30,7 +30,7 @@ constexpr u32 first_slot(u32 query_start, u32 sequence, u32 tile_tokens) {
   return query_start / tile_tokens + sequence;
 }
 
-template <int kTileTokens, int kTileHeads, int kTileKeys>
+template <int kTileTokens, int kTileHeads, int kTileKeys, bool kKeyRanges = false>
 class Scheduler {
  public:
   // Calls visit(job) for each job of a cluster. Every other round runs backwards, which evens out a list of
@@ -66,8 +66,13 @@ class Scheduler {
     job.token = tile * kTileTokens;
     if (tile < 0 || job.token >= job.queries) return job;
 
+    int first_key = 0;
+    if constexpr (kKeyRanges) {
+      read_range(params.key_ranges + 2 * job.sequence, params.keys, first_key, job.keys);
+      job.keys += first_key;
+    }
     job.shift = params.mask.bottom_right ? job.keys - job.queries : 0;
-    job.first_key = greatest(job.token + job.shift - params.mask.before, 0);
+    job.first_key = greatest(job.token + job.shift - params.mask.before, first_key);
     job.key_end =
         least(least(job.token + kTileTokens, job.queries) + job.shift + params.mask.after, job.keys);
     u32 steps = ceil_div<u32>(greatest(job.key_end - job.first_key, 0), kTileKeys);

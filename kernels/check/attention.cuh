@@ -35,6 +35,30 @@ __device__ inline i64 offset_of(const AttentionCase& c, Row row, int longest, co
   return sequence + row.head * strides.head + row.token * strides.token;
 }
 
+// The keys of a sequence that its mask may show.
+struct Range {
+  int first;
+  int end;
+};
+
+__device__ inline Range range_of(const AttentionCase& c, int sequence) {
+  const int longest = c.call.keys;
+  if (c.call.key_ranges == nullptr) return {0, length_of(c, sequence, longest)};
+  const int length = c.lengths.start(sequence + 1, longest) - c.lengths.start(sequence, longest);
+  const int first = hash(c.lengths.seed, sequence) % (longest - length + 1);
+  return {first, first + length};
+}
+
+// Every type holds the ordinary ones exactly.
+__device__ inline float sink_of(const AttentionCase& c, int head) {
+  const u32 bits = hash(c.seed, head);
+  const float none = log(0.0);
+  const float extremes[] = {none, -0x1p100F, -200, 0, 200, 0x1p100F};
+  if (c.call.sinks == nullptr || c.sinks == Sinks::kAbsent) return none;
+  return c.sinks == Sinks::kExtreme ? extremes[(c.seed + head) % 6]
+                                    : int(logf(c.call.keys)) - bits % 17 / 4.0F + 2;
+}
+
 // The keys that a query sees are those from `first` up to `end`.
 struct Sight {
   Row first;
@@ -43,11 +67,12 @@ struct Sight {
 
 __device__ inline Sight sight_of(const AttentionCase& c, Row query) {
   const AttentionParams& call = c.call;
-  const int keys = length_of(c, query.sequence, call.keys);
+  const auto [first, keys] = range_of(c, query.sequence);
   const int diagonal =
       query.token + (call.mask.bottom_right ? keys - length_of(c, query.sequence, call.queries) : 0);
-  return {{query.sequence, query.head / (call.heads / call.kv_heads), max(diagonal - call.mask.before, 0)},
-          min(diagonal + call.mask.after + 1, keys)};
+  return {
+      {query.sequence, query.head / (call.heads / call.kv_heads), max(diagonal - call.mask.before, first)},
+      min(diagonal + call.mask.after + 1, keys)};
 }
 
 // The comparison is written so that NaN fails it.
@@ -83,17 +108,25 @@ class Verdicts {
   Tally logs_;
 };
 
-// ---- Lengths
+// ---- Tables: all inputs but Q, K and V
 
-__device__ inline void write_lengths(const AttentionCase& c) {
-  if (c.call.query_starts == nullptr) return;
-  for (u64 i = thread_index(); i <= c.call.batch; i += thread_count()) {
-    const_cast<int*>(c.call.query_starts)[i] = c.lengths.start(i, c.call.queries);
-    const_cast<int*>(c.call.key_starts)[i] = c.lengths.start(i, c.call.keys);
-  }
+template <class Entry>
+__device__ void write_table(const int* table, u64 size, Entry entry) {
+  if (table == nullptr) return;
+  for (u64 i = thread_index(); i < size; i += thread_count()) const_cast<int*>(table)[i] = entry(i);
 }
 
-extern "C" __global__ void write_starts(AttentionCase c) { write_lengths(c); }
+__device__ inline void write_all_tables(const AttentionCase& c) {
+  const AttentionParams& call = c.call;
+  write_table(call.query_starts, call.batch + 1, [&](int i) { return c.lengths.start(i, call.queries); });
+  write_table(call.key_starts, call.batch + 1, [&](int i) { return c.lengths.start(i, call.keys); });
+  write_table(call.key_ranges, 2 * call.batch,
+              [&](int i) { return i % 2 == 0 ? range_of(c, i / 2).first : range_of(c, i / 2).end; });
+  for (u64 head = thread_index(); call.sinks != nullptr && head < call.heads; head += thread_count())
+    store(call.sink_type, const_cast<void*>(call.sinks), head, sink_of(c, head));
+}
+
+extern "C" __global__ void write_tables(AttentionCase c) { write_all_tables(c); }
 
 // ---- Edges
 
@@ -151,7 +184,7 @@ extern "C" __global__ void __launch_bounds__(1024) write_edges(AttentionCase c, 
     }
   }
   const AttentionParams& call = c.call;
-  write_lengths(c);
+  write_all_tables(c);
   fill(c, call.q, call.q_strides, call.heads, call.queries, [&](Row row, int column) {
     const int digit = digit_in(c, column);
     return digit < 0 ? 0 : (looks_forward(c, row) ? kEdgeUnit : -kEdgeUnit) * (1 << 4 * digit);
@@ -192,7 +225,7 @@ constexpr int kWarps = kThreads / 32;
 struct Partial {
   double highest;
   double weight;
-  double magnitude;  // The largest sum of a logit's terms without their signs.
+  double magnitude;  // The largest sum of a logit's terms without their signs, or what a cap makes of it.
   double sum[32 * kPiece];
   double squares[32 * kPiece];  // Of the terms of `sum`.
 };
@@ -227,8 +260,12 @@ __device__ inline void attend(Partial& partial, const AttentionCase& c, Row quer
       dot += q[i] * k[i];
       unsigned_dot += fabs(q[i] * k[i]);
     }
-    const double logit = warp_sum(dot) * call.scale;
+    double logit = warp_sum(dot) * call.scale;
     magnitude = fmax(magnitude, warp_sum(unsigned_dot) * call.scale);
+    if (call.softcap > 0) {
+      logit = call.softcap * tanh(logit / call.softcap);
+      magnitude = fmax(magnitude, 0x1p11 * fabs(logit));  // The GPU's tanh has only 11 bits.
+    }
     const double kept = logit > highest ? exp(highest - logit) : 1;
     const double added = logit > highest ? 1 : exp(logit - highest);
     highest = fmax(highest, logit);
@@ -257,8 +294,10 @@ __device__ inline void attend(Partial& partial, const AttentionCase& c, Row quer
 __device__ inline void judge(Verdicts& verdicts, const Partial (&partials)[kWarps], const AttentionCase& c,
                              Row query, int keys) {
   const int column = threadIdx.x;
-  double highest = -1e300, magnitude = 0, weight = 0, sum = 0, squares = 0;
+  const double sink = sink_of(c, query.head);
+  double highest = sink, magnitude = 0, sum = 0, squares = 0;
   for (const Partial& partial : partials) highest = fmax(highest, partial.highest);
+  double weight = exp(sink - highest);
   for (const Partial& partial : partials) {
     const double factor = exp(partial.highest - highest);
     magnitude = fmax(magnitude, partial.magnitude);
@@ -272,7 +311,9 @@ __device__ inline void judge(Verdicts& verdicts, const Partial (&partials)[kWarp
   const double tolerance = (unit + arithmetic) * (fabs(expected) + 4 * sqrt(squares) / weight) +
                            0x1p-22 * (1 + sqrt(double(keys)) / weight);
   verdicts.expect_output(query, column, expected, keys > 0 ? tolerance : 0);
-  if (column == 0) verdicts.expect_log_sum_exp(query, highest + log(weight), 2 * arithmetic);
+  if (column == 0)
+    verdicts.expect_log_sum_exp(query, highest + log(weight),
+                                2 * arithmetic + 0x1p-21 * fabs(highest) * (highest == sink));
 }
 
 // A block checks one row out of each `stride` at a time.

@@ -21,18 +21,22 @@ struct Lengths {
   }
 };
 
+// Ordinary sinks take about half of the weight. Absent ones are minus infinity.
+enum class Sinks { kOrdinary, kAbsent, kExtreme };
+
 // A call, and how to find its sequences without trusting memory that the examinee could reach.
 struct AttentionCase {
   AttentionKind kind;
   AttentionParams call;
   Lengths lengths;
   u32 seed = 0;
+  Sinks sinks = Sinks::kOrdinary;
 };
 
 // In the check of edges, a key spells its token in base 16, and a query weighs the digits so that its score
 // is plus or minus token * kEdgeUnit. At kEdgeScale all the weight then goes to the last or the first key
-// that it sees, so every row of O is a known row of V. Keys that no query sees are NaN. Logits of longer
-// sequences than kMaxEdgeKeys leave a float's precision.
+// that it sees, so every row of O is a known row of V. There is no cap and no sink. Keys that no query sees
+// are NaN. Logits of longer sequences than kMaxEdgeKeys leave a float's precision.
 constexpr int kEdgeDigits = 6;
 constexpr float kEdgeUnit = 0x1p-10F;
 constexpr float kEdgeScale = 11 / kEdgeUnit;

@@ -3,11 +3,21 @@
 import math
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 from torch.nn import functional
 
-from ._attention_operator import Attention, attend, read_attention
+from ._attention_operator import (
+    NO_EXTRAS,
+    Attention,
+    attend,
+    by_formula,
+    check_logits,
+    options_of,
+    read_attention,
+    tensors_of,
+)
 from ._dispatch import autocast, count_fallback, dtype_of, is_ordinary
 from ._launch import Call, launch, on_one_device
 
@@ -43,7 +53,8 @@ def _read_batches(options: tuple[Any, ...], tensors: Any) -> Call | str | None:
     (scale, causal, enable_gqa), (q, k, v) = options, tensors[:3]
     if q.dim() != 4 or not _fits_operator(q, k, v, enable_gqa) or not 0 <= (scale or 0) < math.inf:
         return "shape"
-    return read_attention((scale, causal, False, 0, _by_token(q)), tensors)
+    call = Attention(q, k, v, scale, causal, False, 0, _by_token(q))
+    return read_attention(options_of(call), tensors_of(call))
 
 
 def scaled_dot_product_attention(
@@ -56,25 +67,50 @@ def scaled_dot_product_attention(
     *,
     scale: float | None = None,
     enable_gqa: bool = False,
+    softcap: float | None = None,
+    sinks: Tensor | None = None,
 ) -> Tensor:
     """As torch.nn.functional's, on [..., head, token, element].
 
-    Under `is_causal`, query i sees the keys up to key i, however many more there are.
+    Under `is_causal`, query i sees the keys up to key i, however many more there are. With `softcap`, a
+    logit becomes softcap * tanh(logit / softcap) before it is masked. `sinks` has one more logit for each
+    head, which takes its share of the weight and has no value.
     """
     q, k, v = query, key, value
     reason = "mask" if attn_mask is not None or dropout_p != 0 else None
-    if reason is None:
-        result = launch(_read_batches, (scale, bool(is_causal), enable_gqa), (q, k, v, None, None))
+    plain = softcap is None and sinks is None
+    if reason is None and plain:
+        result = launch(_read_batches, (scale, bool(is_causal), enable_gqa), (q, k, v, *NO_EXTRAS))
         if type(result) is Tensor:
             return result
-    reason = reason or ("tensor" if not is_ordinary(q, k, v) else None)
+    reason = reason or ("tensor" if not is_ordinary(q, k, v, sinks) else None)
     if reason is not None or not _fits_operator(q, k, v, enable_gqa):
         count_fallback(reason or "shape")
-        return functional.scaled_dot_product_attention(
-            q, k, v, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
-        )
+        if plain:
+            return functional.scaled_dot_product_attention(
+                q, k, v, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
+            )
+        check_logits(q, softcap, sinks)
+        if is_causal:
+            if attn_mask is not None:
+                raise ValueError("attn_mask is given with is_causal; put the causal mask into it")
+            attn_mask = q.new_ones((q.shape[-2], k.shape[-2]), dtype=torch.bool).tril()
+        return by_formula(autocast(q), k, v, attn_mask, scale, softcap, sinks, dropout_p)
     queries, keys, values = (_as_batch(autocast(each), q.shape[:-3]) for each in (q, k, v))
-    result = attend(Attention(queries, keys, values, scale, bool(is_causal), False, 0, _by_token(q)))
+    result = attend(
+        Attention(
+            queries,
+            keys,
+            values,
+            scale,
+            bool(is_causal),
+            False,
+            0,
+            _by_token(q),
+            softcap=softcap,
+            sinks=sinks,
+        )
+    )
     return result if q.dim() == 4 else result.view(*q.shape[:-1], v.shape[-1])
 
 
@@ -99,12 +135,15 @@ def varlen_attention(
     causal: bool = False,
     softmax_scale: float | None = None,
     window: int | None = None,
+    softcap: float | None = None,
+    sinks: Tensor | None = None,
 ) -> Tensor:
     """As FlashAttention's flash_attn_varlen_func, on [token, head, element].
 
     Sequence b has the tokens from cu_seqlens[b] up to cu_seqlens[b + 1]; max_seqlen is a hint for speed.
     Its last query lies on the diagonal with its last key. A query sees only keys that are less than `window`
-    from its diagonal, and under `causal` none past it. One that sees no key gives zeros.
+    from its diagonal, and under `causal` none past it. One that sees no key gives zeros. `softcap` and
+    `sinks` are as in scaled_dot_product_attention.
     """
     if not q.dim() == k.dim() == v.dim() == 3:
         raise ValueError(
@@ -130,5 +169,7 @@ def varlen_attention(
         key_starts=cu_seqlens_k,
         longest_queries=longest[0],
         longest_keys=longest[1],
+        softcap=softcap,
+        sinks=sinks,
     )
     return attend(call).squeeze(0).transpose(0, 1)

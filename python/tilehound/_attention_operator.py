@@ -6,7 +6,9 @@ lies in memory as [batch, token, head, element].
 """
 
 import math
+from collections.abc import Sequence
 from itertools import pairwise
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import torch
@@ -37,6 +39,20 @@ class Attention(NamedTuple):
     key_starts: Tensor | None = None
     longest_queries: int = 0  # Hints for speed. 0 if they are not known.
     longest_keys: int = 0
+    key_ranges: Tensor | None = None
+    softcap: float | None = None
+    sinks: Tensor | None = None
+
+
+# The fields that are tensors, which have the names of the C API's operands, and the others.
+_TENSORS = ("q", "k", "v", "query_starts", "key_starts", "key_ranges", "sinks")
+_OPTIONS = tuple(name for name in Attention._fields if name not in _TENSORS)
+tensors_of, options_of = attrgetter(*_TENSORS), attrgetter(*_OPTIONS)
+NO_EXTRAS = (None,) * (len(_TENSORS) - 3)  # What follows q, k and v in a plain call.
+
+
+def _joined(options: Sequence[Any], tensors: Sequence[Any]) -> Attention:
+    return Attention(**dict(zip((*_OPTIONS, *_TENSORS), (*options, *tensors), strict=True)))
 
 
 def _described(tensor: Tensor) -> str:
@@ -62,6 +78,23 @@ def _check_starts(call: Attention) -> None:
             )
 
 
+def _check_table(name: str, table: Tensor, shape: tuple[int, ...], q: Tensor) -> None:
+    if (table.shape, table.dtype) != (shape, torch.int32) or not on_one_device(table, q):
+        raise ValueError(f"{name} is {_described(table)}; expected {shape}, torch.int32 on {q.device}")
+
+
+def check_logits(q: Tensor, softcap: float | None, sinks: Tensor | None) -> None:
+    if softcap is not None and not 0 <= softcap < math.inf:
+        raise ValueError(f"softcap is {softcap}; expected a finite number above 0, or None")
+    heads = (q.shape[-3] if q.dim() > 2 else 1,)
+    if sinks is not None and not (
+        sinks.shape == heads and sinks.is_floating_point() and on_one_device(sinks, q)
+    ):
+        raise ValueError(
+            f"sinks is {_described(sinks)}; expected {heads}, one float for each head, on {q.device}"
+        )
+
+
 def _check(call: Attention) -> None:
     """Keeps a kernel inside its operands."""
     q, k, v = call.q, call.k, call.v
@@ -79,6 +112,11 @@ def _check(call: Attention) -> None:
             "as many values as keys, keys of the queries' size, and heads of k that divide those of q"
         )
     _check_starts(call)
+    check_logits(q, call.softcap, call.sinks)
+    if call.key_ranges is not None:
+        if call.query_starts is not None:
+            raise ValueError("tilehound::attention: key_ranges do not go with variable lengths")
+        _check_table("key_ranges", call.key_ranges, (q.shape[0], 2), q)
 
 
 def _allocate(call: Attention, device: torch.device | str) -> Tensor:
@@ -91,28 +129,32 @@ def _allocate(call: Attention, device: torch.device | str) -> Tensor:
 
 
 def read_attention(options: tuple[Any, ...], tensors: Any) -> Call | str | None:
-    """A Reader, for an Attention's five tensors and the rest of it."""
-    q, k, v, query_starts, key_starts = tensors
-    scale, causal, bottom_right, window, by_token, *longest = options
-    o = _allocate(Attention(q, k, v, scale, causal, bottom_right, window, by_token, *tensors[3:]), "meta")
+    """A Reader, for options_of and tensors_of an Attention."""
+    call = _joined(options, tensors)
+    q, k, v, scale = call[:4]
+    o = _allocate(call, "meta")
     if q.dtype not in DTYPES:
         return "dtype"
     if v.shape[3] != q.shape[3]:
         return "shape"
     if any(each is not None and each.stride(-1) != 1 for each in tensors):
         return None
+    if call.key_ranges is not None and not call.key_ranges.is_contiguous():
+        return None
     (batch, heads, queries, size), (_, kv_heads, keys, _) = q.shape, k.shape
     fields: dict[str, object] = {
         "type": DTYPES[q.dtype], "head_size": size, "batch": batch, "heads": heads, "kv_heads": kv_heads,
         "queries": queries, "keys": keys, "scale": 0 if scale is None else max(scale, _LEAST_SCALE),
-        "causal": int(causal), "window": min(window, _MAX_WINDOW),
-        "alignment": _native.BOTTOM_RIGHT if bottom_right else _native.TOP_LEFT,
+        "causal": int(call.causal), "window": min(call.window, _MAX_WINDOW), "softcap": call.softcap or 0,
+        "alignment": _native.BOTTOM_RIGHT if call.bottom_right else _native.TOP_LEFT,
         **{f"{name}_strides": each.stride()[:3] for name, each in zip("qkvo", (q, k, v, o), strict=True)},
     }  # fmt: skip
-    places = {"q": 0, "k": 1, "v": 2, "o": len(tensors)}
-    if query_starts is not None:
-        places |= {"query_starts": 3, "key_starts": 4}
-        fields["batch"] = sequences = key_starts.shape[0] - 1
+    places = {name: at for at, name in enumerate((*_TENSORS, "o")) if name == "o" or tensors[at] is not None}
+    if call.sinks is not None:
+        fields["sinks_type"] = DTYPES[call.sinks.dtype]
+    if call.query_starts is not None:
+        fields["batch"] = sequences = call.query_starts.shape[0] - 1
+        longest = call.longest_queries, call.longest_keys
         for name, total, hint in zip(("queries", "keys"), (queries, keys), longest, strict=True):
             fields[f"total_{name}"] = total
             fields[name] = min(hint, total) or -(-total // max(sequences, 1))
@@ -120,16 +162,16 @@ def read_attention(options: tuple[Any, ...], tensors: Any) -> Call | str | None:
 
 
 def _launch(call: Attention, eager: bool) -> Tensor | str | None:
-    q, scale = call.q, call.scale
+    q, scale, sinks = call.q, call.scale, call.sinks
     if scale is not None and not 0 <= scale < math.inf:
         if eager:
             return None
         if not math.isfinite(scale):
             raise ValueError(f"the scale is {scale}; expected a finite number")
-        q, scale = -q, -scale
-    result: Tensor | str | None = launch(
-        read_attention, (scale, *call[4:8], *call[10:]), (q, *call[1:3], *call[8:10]), eager
-    )
+        call = call._replace(q=-q, scale=-scale)
+    if sinks is not None and sinks.dtype not in (q.dtype, torch.float32) and sinks.is_floating_point():
+        call = call._replace(sinks=sinks.float())
+    result: Tensor | str | None = launch(read_attention, options_of(call), tensors_of(call), eager)
     return result
 
 
@@ -139,24 +181,64 @@ def visible(distance: Tensor, causal: bool, window: int) -> Tensor:
     return seen & (distance <= 0) if causal else seen
 
 
+def _mask(call: Attention, queries: int, keys: int) -> Tensor:
+    """[queries, keys], or with key ranges [batch, 1, queries, keys]."""
+    key, query = (torch.arange(count, device=call.q.device) for count in (keys, queries))
+    first, end = (
+        (0, keys) if call.key_ranges is None else call.key_ranges.clamp(0, keys).T[..., None, None, None]
+    )
+    diagonal = query[:, None] + (end - queries if call.bottom_right else 0)
+    return visible(key - diagonal, call.causal, call.window) & (key >= first) & (key < end)
+
+
+def by_formula(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    scale: float | None,
+    softcap: float | None,
+    sinks: Tensor | None,
+    dropout_p: float = 0,
+) -> Tensor:
+    """With what PyTorch's own attention lacks. A mask is boolean, or is added to the capped logits."""
+    wide = torch.promote_types(q.dtype, torch.float32)
+    if k.dim() > 2 and q.dim() > 2 and 1 < k.shape[-3] < q.shape[-3]:
+        k, v = (each.repeat_interleave(q.shape[-3] // k.shape[-3], -3) for each in (k, v))
+    with torch.autocast(q.device.type, enabled=False):
+        logits = q.to(wide) @ k.to(wide).mT * (q.shape[-1] ** -0.5 if scale is None else scale)
+        if softcap:
+            logits = softcap * torch.tanh(logits / softcap)
+        if mask is not None:
+            logits = logits.masked_fill(~mask, -math.inf) if mask.dtype == torch.bool else logits + mask
+        # A row that sees no key needs somewhere to put its weight, even if there is no sink.
+        lowest = logits.new_full((*logits.shape[:-1], 1), torch.finfo(wide).min)
+        if sinks is not None:
+            lowest = lowest.maximum(sinks.to(wide).view(-1, *[1] * min(logits.dim() - 1, 2)))
+        weights = torch.cat((logits, lowest), -1).softmax(-1)[..., :-1]
+        return (functional.dropout(weights, dropout_p) @ v.to(wide)).to(q.dtype)
+
+
 def _by_pytorch(q: Tensor, k: Tensor, v: Tensor, call: Attention) -> Tensor:
     queries, keys = q.shape[2], k.shape[2]
     if queries == 0 or keys == 0:
         return q.new_zeros((*q.shape[:3], v.shape[3]))
-    shift = keys - queries if call.bottom_right else 0
-    if call.causal and not shift:  # A NaN in a value that no query sees would survive its weight of 0.
-        k, v, keys = k[:, :, :queries], v[:, :, :queries], min(keys, queries)
-    grouped = q.shape[1] != k.shape[1]
+    grouped, plain = q.shape[1] != k.shape[1], not call.softcap and call.sinks is None
+    shifted = call.causal and call.bottom_right and keys != queries
     # The wrappers have applied autocast already.
     with torch._C._DisableAutocast():
-        if not call.window and not (call.causal and shift):
+        # A NaN in a value that no query sees would survive its weight of 0, so both ways leave those out.
+        if plain and not call.window and not shifted and call.key_ranges is None:
+            k, v = (each[:, :, : queries if call.causal else keys] for each in (k, v))
             return functional.scaled_dot_product_attention(
                 q, k, v, is_causal=call.causal, scale=call.scale, enable_gqa=grouped
             )
-        diagonal = torch.arange(shift, shift + queries, device=q.device)[:, None]
-        mask = visible(torch.arange(keys, device=q.device) - diagonal, call.causal, call.window)
+        mask = _mask(call, queries, keys)
+        k, v = (each.masked_fill(~mask.any(-2).unsqueeze(-1), 0) for each in (k, v))
+        if not plain:
+            return by_formula(q, k, v, mask, call.scale, call.softcap, call.sinks)
         result = functional.scaled_dot_product_attention(q, k, v, mask, scale=call.scale, enable_gqa=grouped)
-        return result.masked_fill(~mask.any(1, keepdim=True), 0)
+        return result.masked_fill(~mask.any(-1, keepdim=True), 0)
 
 
 def _each_by_pytorch(call: Attention) -> Tensor:
@@ -189,39 +271,46 @@ def attend(call: Attention) -> Tensor:
     return result if isinstance(result, Tensor) else _operator(*call)
 
 
+def _learning(call: Attention) -> dict[str, Tensor]:
+    """The arguments that have gradients."""
+    return {"q": call.q, "k": call.k, "v": call.v} | ({} if call.sinks is None else {"sinks": call.sinks})
+
+
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    ctx.save_for_backward(*inputs[:3], *inputs[8:10])
-    ctx.options = inputs[3:8]
+    call = Attention(*inputs)._replace(longest_queries=0, longest_keys=0)
+    ctx.save_for_backward(*tensors_of(call))
+    ctx.options = options_of(call)
 
 
 def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    q, k, v, *starts = ctx.saved_tensors
-    gradients = _attention_backward(grad, q, k, v, *ctx.options, *starts)
-    return *gradients, *[None] * (len(Attention._fields) - 3)
+    call = _joined(ctx.options, ctx.saved_tensors)
+    gradients = dict(zip(_learning(call), _attention_backward(grad, *call), strict=True))
+    return tuple(gradients.get(name) for name in Attention._fields)
 
 
-def _gradients(grad: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
+def _gradients(grad: Tensor, *arguments: Any) -> list[Tensor]:
     """PyTorch's, for which it repeats the forward pass."""
     call = Attention(*arguments)
-    _, backward = torch.func.vjp(lambda q, k, v: _each_by_pytorch(call._replace(q=q, k=k, v=v)), *call[:3])[
-        :2
-    ]
-    return tuple(each.contiguous() for each in backward(grad))
+    backward = torch.func.vjp(lambda given: _each_by_pytorch(call._replace(**given)), _learning(call))[1]
+    return [each.contiguous() for each in backward(grad)[0].values()]
 
 
 _ARGUMENTS = (
     "Tensor q, Tensor k, Tensor v, float? scale, bool causal, bool bottom_right, int window, bool by_token, "
-    "Tensor? query_starts, Tensor? key_starts"
+    "Tensor? query_starts, Tensor? key_starts, SymInt longest_queries, SymInt longest_keys, "
+    "Tensor? key_ranges=None, float? softcap=None, Tensor? sinks=None"
 )
 _operator = define(
-    f"attention({_ARGUMENTS}, SymInt longest_queries, SymInt longest_keys) -> Tensor",
+    f"attention({_ARGUMENTS}) -> Tensor",
     _compute,
     lambda *arguments: _allocate(Attention(*arguments), arguments[0].device),
     gradient=(_save, _backward),
 )
 _attention_backward = define(
-    f"attention_backward(Tensor grad, {_ARGUMENTS}) -> (Tensor, Tensor, Tensor)",
+    f"attention_backward(Tensor grad, {_ARGUMENTS}) -> Tensor[]",
     _gradients,
-    lambda grad, *arguments: tuple(each.new_empty(each.shape) for each in arguments[:3]),
+    lambda grad, *arguments: [
+        each.new_empty(each.shape) for each in _learning(Attention(*arguments)).values()
+    ],
     waits=True,
 )

@@ -28,7 +28,8 @@ def _problems(source: "Source | Iterable[Source]", options: dict[str, object]) -
 
 def _pytorchs_call(row: dict[str, Any]) -> Kernel:
     if row.get("dtype") in _DTYPES and not row.get("unsupported"):
-        if row["op"] == "attention" and row["mask"] in ("", None, "causal") and row["lengths"] == "equal":
+        plain = row.get("lengths") == "equal" and not (row.get("softcap") or row.get("sinks"))
+        if row["op"] == "attention" and row["mask"] in ("", None, "causal") and plain:
             grouped = row["heads"] != row["kv_heads"]
             return partial(scaled_dot_product_attention, is_causal=bool(row["mask"]), enable_gqa=grouped)
         if row["op"] == "gemm" and row["out_dtype"] == row["dtype"] and not row.get("groups"):
@@ -38,7 +39,7 @@ def _pytorchs_call(row: dict[str, Any]) -> Kernel:
                 return lambda a, b, bias: (torch.addmm if a.ndim == 2 else torch.baddbmm)(bias, a, b)
     raise ValueError(
         "judge takes f16, bf16 and f32 GEMMs with no epilogue or a bias, and attention of equal lengths "
-        f"with no mask or a causal one; not {row}"
+        f"with no mask or a causal one, no cap and no sinks; not {row}"
     )
 
 

@@ -218,5 +218,16 @@ TEST_F(Launches, TheLongestLengthsThatACallerStatesDoNotBoundTheKernel) {
   EXPECT_EQ(std::pair(params.queries, params.keys), std::pair(100, 600));
 }
 
+TEST_F(Launches, AKernelWithoutAFeatureNeverTakesACallThatHasIt) {
+  store({"attention:heads=1,q=64,d=64,dtype=bf16", "flash", described_attention()});
+  using Args = tilehound_attention_args;
+  for (const auto add : {+[](Args& args) { args.softcap = 2; }, +[](Args& args) { args.sinks = at_page(5); },
+                         +[](Args& args) { args.key_ranges = static_cast<int32_t*>(at_page(5)); }}) {
+    Args args = one_head(64, 64);
+    add(args);
+    EXPECT_TRUE(refused(tilehound_attention(open().get(), &args, nullptr), TILEHOUND_NO_KERNEL, "no kernel"));
+  }
+}
+
 }  // namespace
 }  // namespace tilehound

@@ -22,6 +22,7 @@ namespace {
 struct Variant {
   AttentionKind kind;
   Config config;
+  AttentionFeatures features;
 };
 
 // A few random feasible configs that have every value of every knob among them.
@@ -58,7 +59,8 @@ void for_each_compiled(const std::vector<Variant>& variants, const gpu::Device& 
   jit::CompilePool pool(static_cast<int>(std::thread::hardware_concurrency()));
   std::vector<std::shared_future<jit::CubinPtr>> cubins;
   cubins.reserve(variants.size());
-  for (const Variant& each : variants) cubins.push_back(pool.submit(program(each.kind, each.config, device)));
+  for (const Variant& each : variants)
+    cubins.push_back(pool.submit(program(each.kind, each.features, each.config, device)));
   for (size_t i = 0; i < variants.size(); ++i) {
     SCOPED_TRACE(formatted("d={} {}", variants[i].kind.head_size, to_string(variants[i].config)));
     EXPECT_NO_THROW(check(i, cubins[i].get()));
@@ -66,7 +68,23 @@ void for_each_compiled(const std::vector<Variant>& variants, const gpu::Device& 
 }
 
 Variant first_choice(const Shape& shape, const gpu::Device& device) {
-  return {shape.kind, rank({shape, device}, 1).front().config};
+  return {shape.kind, rank({shape, device}, 1).front().config, shape.features};
+}
+
+// The model's choices for these are few kernels, which between them have every feature.
+std::vector<Shape> shapes_with_features() {
+  std::vector<Shape> shapes;
+  for (const char* fields :
+       {"batch=5,heads=8,kv_heads=2,q=1,kv=5000,d=128,dtype=bf16,key_ranges,softcap,sinks",
+        "batch=1,heads=8,kv_heads=2,q=3,kv=9000,d=128,dtype=bf16,causal,bottom_right,key_ranges,softcap,"
+        "sinks",
+        "batch=9,heads=4,q=700,d=64,causal,key_ranges",
+        "batch=9,heads=4,q=700,d=64,causal,bottom_right,window=200,key_ranges",
+        "batch=3,heads=8,kv_heads=4,q=900,d=256,dtype=bf16,causal,softcap",
+        "batch=7,heads=16,kv_heads=2,q=300,kv=500,d=64,causal,bottom_right,window=128,varlen,sinks"}) {
+    shapes.push_back(*shape_of(*parse_problem(formatted("attention:{}", fields))));
+  }
+  return shapes;
 }
 
 TEST(FlashFamily, EveryKnobValueAndTheModelsChoicesCompile) {
@@ -77,7 +95,9 @@ TEST(FlashFamily, EveryKnobValueAndTheModelsChoicesCompile) {
   }
   const Query without_scratch{{4, 16, 16, 8192, 8192, {Dtype::kBf16, 64}}, device, Mode::kMixed, false};
   variants.push_back({without_scratch.shape.kind, rank(without_scratch, 1).front().config});
+  for (const Shape& shape : shapes_with_features()) variants.push_back(first_choice(shape, device));
   for_each_compiled(variants, device, [&](size_t i, const jit::CubinPtr& cubin) {
+    EXPECT_EQ(read_launch(*cubin).features, variants[i].features);
     EXPECT_EQ(read_launch(*cubin).kind, variants[i].kind);
     EXPECT_LE(read_launch(*cubin).shared_bytes, device.shared_per_block);
   });
@@ -137,7 +157,15 @@ constexpr Flaw kFlaws[] = {
     // Keys that no query sees are loaded, and NaN survives their weight of 0.
     {{"attention/flash/block.cuh", "job.key_start, seen,", "job.key_start, max(seen, job.keys),"},
      "on ",
-     "batch=5,heads=3,q=100,kv=512,varlen"}};
+     "batch=5,heads=3,q=100,kv=512,varlen"},
+    // The same, past the end of a range.
+    {{"attention/flash/block.cuh", "max(job.key_end, 0)}", "params.keys}"},
+     "on ",
+     "batch=5,heads=3,q=100,key_ranges"},
+    {{"attention/flash/softmax.cuh", "ptx::approximate_tanh(", "("}, "on ", "heads=3,q=200,softcap"},
+    {{"attention/flash/store.cuh", "ptx::maximum(sink, kLowestScore)", "sink"},
+     "on ",
+     "heads=3,q=200,kv=9,bottom_right,sinks"}};
 
 TEST(FlashFamily, EachPlantedFlawStillFitsTheSource) {
   for (const Flaw& flaw : kFlaws) EXPECT_NO_THROW(flaw.program(gpu::named_device("h100")));
@@ -159,12 +187,19 @@ class GpuFlash : public ::testing::Test {
     if (verdict.outcome == Outcome::kFault || verdict.outcome == Outcome::kTimeout) ++crashes_;
   }
 
+  void expect_first_choices_right(const std::vector<Shape>& shapes) {
+    std::vector<Variant> variants;
+    variants.reserve(shapes.size());
+    for (const Shape& shape : shapes) variants.push_back(first_choice(shape, shared_referee().device()));
+    for_each_compiled(variants, shared_referee().device(),
+                      [&](size_t i, const jit::CubinPtr& cubin) { expect_right(shapes[i], cubin); });
+  }
+
   int crashes_ = 0;
 };
 
 TEST_F(GpuFlash, TheModelsChoicesPassTheReferee) {
   std::vector<Shape> shapes;
-  std::vector<Variant> variants;
   for (const char* fields :
        {"heads=1,q=128,d=128", "heads=1,q=1,d=64", "batch=4,heads=17,q=2048,d=128",
         "batch=8,heads=32,kv_heads=8,q=1024,d=128,causal", "batch=3,heads=32,q=1999,d=64,causal",
@@ -176,11 +211,11 @@ TEST_F(GpuFlash, TheModelsChoicesPassTheReferee) {
         "batch=9,heads=16,kv_heads=1,q=2,kv=9000,d=64,varlen"}) {
     const char* type = shapes.size() % 2 == 0 ? "bf16" : "f16";
     shapes.push_back(*shape_of(*parse_problem(formatted("attention:{},dtype={}", fields, type))));
-    variants.push_back(first_choice(shapes.back(), shared_referee().device()));
   }
-  for_each_compiled(variants, shared_referee().device(),
-                    [&](size_t i, const jit::CubinPtr& cubin) { expect_right(shapes[i], cubin); });
+  expect_first_choices_right(shapes);
 }
+
+TEST_F(GpuFlash, CapsSinksAndKeyRangesPassTheReferee) { expect_first_choices_right(shapes_with_features()); }
 
 TEST_F(GpuFlash, EveryKnobValuePassesTheRefereeOnRandomProblems) {
   const std::vector<Variant> variants = variants_with_every_knob_value(shared_referee().device());

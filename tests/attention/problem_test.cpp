@@ -32,6 +32,13 @@ TEST(AttentionProblem, AMaskThatHidesNothingIsNoMask) {
             parse_problem("attention:heads=8,q=1,kv=900,d=64")->text());
 }
 
+TEST(AttentionProblem, FeaturesAreInItsTextAndKeepItsMask) {
+  const std::string text =
+      "attention:batch=1,heads=8,kv_heads=8,q=9,kv=9,d=64,dtype=f16,causal,bottom_right,key_ranges,softcap,"
+      "sinks";
+  EXPECT_EQ(parse_problem(text)->text(), text);
+}
+
 TEST(AttentionProblem, BadTextIsRefusedWithItsCause) {
   const std::pair<const char*, const char*> cases[] = {
       {"", "heads is missing"},
@@ -44,6 +51,7 @@ TEST(AttentionProblem, BadTextIsRefusedWithItsCause) {
       {"heads=8,q=64,d=64,dtype=f32", "only f16 or bf16"},
       {"heads=8,q=64,d=64,causal=2", "causal is 2"},
       {"heads=8,q=64,d=64,causal,causal", "causal is given twice"},
+      {"heads=8,q=64,d=64,varlen,key_ranges", "do not go with"},
       {"heads=8,q=64,d=64,dropout=1", "no \"dropout\""}};
   for (const auto& [fields, cause] : cases) {
     EXPECT_NE(refusal_of(fields).find(cause), std::string::npos) << fields << ": " << refusal_of(fields);

@@ -32,7 +32,7 @@ std::vector<int> random_starts(RandomShapes& random, int batch, int longest) {
 
 // Each query must meet each key that it sees in exactly one job of `jobs`, which are those of one tile.
 void expect_tile_covered(const std::vector<Job>& jobs, const AttentionMask& mask, int first, int queries,
-                         int keys) {
+                         int keys, int first_key = 0) {
   const int last = std::min(first + kTiling.tile_tokens, queries) - 1;
   std::vector<int> visits(keys);
   for (const Job& job : jobs) {
@@ -45,7 +45,7 @@ void expect_tile_covered(const std::vector<Job>& jobs, const AttentionMask& mask
   for (int key = 0; key < keys; ++key) {
     const bool seen = sees({mask.before, kMaxLength, mask.bottom_right}, first, queries, key, keys) &&
                       sees({kMaxLength, mask.after, mask.bottom_right}, last, queries, key, keys);
-    ASSERT_EQ(visits[key], seen ? 1 : 0) << "key " << key << " of the tile at " << first;
+    ASSERT_EQ(visits[key], seen && key >= first_key ? 1 : 0) << "key " << key << " of the tile at " << first;
   }
 }
 
@@ -91,6 +91,32 @@ TEST(AttentionSchedule, EveryTileGetsEachOfItsKeysOnce) {
     EXPECT_TRUE(tiles.empty());
   }
   EXPECT_EQ(sections.size(), 3);
+}
+
+TEST(AttentionSchedule, AKeyRangeBoundsEveryJobAndEndsABottomRightMask) {
+  using RangedJobs = Scheduler<kTiling.tile_tokens, kTiling.tile_heads, kTiling.tile_keys, true>;
+  RandomShapes random(7);
+  for (int i = 0; i < 300; ++i) {
+    Shape shape = random.next({}, kTiling.tile_heads);
+    shape.batch = shape.kv_heads = 1;
+    shape.heads = kTiling.tile_heads;
+    shape.variable_lengths = false;
+    AttentionParams call = dense_call(shape);
+    const auto any_key = [&] {
+      return random.one_of(
+          {INT32_MIN, INT32_MAX, random.between(0, call.keys), random.between(0, call.keys)});
+    };
+    const int range[] = {any_key(), any_key()};
+    call.key_ranges = range;
+    call.schedule = make_schedule(kTiling, call, 132, kMaxScratchBytes);
+    const int first = std::clamp(range[0], 0, call.keys);
+    const int end = std::clamp(range[1], first, call.keys);
+    std::map<int, std::vector<Job>> tiles;
+    for (u32 cluster = 0; cluster < call.schedule.clusters; ++cluster)
+      RangedJobs::for_each_job(call, cluster, [&](const Job& job) { tiles[job.token].push_back(job); });
+    for (int token = 0; token < call.queries; token += kTiling.tile_tokens)
+      expect_tile_covered(tiles.at(token), call.mask, token, call.queries, end, first);
+  }
 }
 
 TEST(AttentionSchedule, NoClusterHasMuchMoreWorkThanTheAverage) {

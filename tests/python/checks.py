@@ -1,5 +1,5 @@
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 import torch
@@ -43,18 +43,26 @@ def plain_attention(
     bottom_right: bool = False,
     window: int = 0,
     scale: float | None = None,
+    softcap: float | None = None,
+    sinks: Tensor | None = None,
+    key_range: Sequence[int] | None = None,
 ) -> Tensor:
     """The formula as it is written, on [..., head, token, element], in the tensors' own type."""
     k, v = (each.repeat_interleave(q.shape[-3] // k.shape[-3], -3) for each in (k, v))
+    first, end = key_range or (0, k.shape[-2])
+    k, v = k[..., first:end, :], v[..., first:end, :]
     queries, keys = q.shape[-2], k.shape[-2]
-    shift = keys - queries if bottom_right else 0
+    shift = keys - queries if bottom_right else -first
     seen = torch.ones(queries, keys, dtype=torch.bool, device=q.device)
     if causal:
         seen = seen.tril(shift)
     if window:
         seen = seen.tril(shift + window - 1).triu(shift - window + 1)
     logits = (q * (q.shape[-1] ** -0.5 if scale is None else scale)) @ k.mT
-    return logits.masked_fill(~seen, -torch.inf).softmax(-1).nan_to_num(0) @ v
+    logits = (softcap * (logits / softcap).tanh() if softcap else logits).masked_fill(~seen, -torch.inf)
+    if sinks is not None:
+        logits = torch.cat((logits, sinks.to(q.dtype)[:, None, None].expand(*logits.shape[:-1], 1)), -1)
+    return logits.softmax(-1)[..., :keys].nan_to_num(0) @ v
 
 
 @contextmanager

@@ -24,6 +24,10 @@ def _view(dtype_code, address, shape, strides):
     return torch.frombuffer(memory, dtype=dtype).as_strided(shape, strides)
 
 
+def _integers(address, count):
+    return [max(each, 0) for each in (ctypes.c_int32 * count).from_address(address)]
+
+
 def _scales(call, name, group, lines, width):
     """One for each element of lines x K."""
     if not (scaling := call["scaling"]):
@@ -75,7 +79,7 @@ def evaluate_attention(call):
         batch_stride, *strides = call[f"{name}_strides"]
         offset, length = index * batch_stride, call["keys" if is_cache else "queries"]
         if starts := call["key_starts" if is_cache else "query_starts"]:
-            first, end = (ctypes.c_int32 * 2).from_address(starts + 4 * index)
+            first, end = _integers(starts + 4 * index, 2)
             assert end <= call["total_keys" if is_cache else "total_queries"]
             offset, length = first * strides[1], end - first
         shape = (call["kv_heads" if is_cache else "heads"], length, call["head_size"])
@@ -89,9 +93,10 @@ def evaluate_attention(call):
         q, k, v = (sequence(name, index).double() for name in "qkv")
         if call["causal"] and not call["alignment"]:
             k, v = k[:, : q.shape[1]], v[:, : q.shape[1]]
-        result = plain_attention(
-            q, k, v, call["causal"], call["alignment"], call["window"], call["scale"] or None
-        )
+        sinks = _view(call["sinks_type"], call["sinks"], (call["heads"],), (1,)) if call["sinks"] else None
+        key_range = _integers(call["key_ranges"] + 8 * index, 2) if call["key_ranges"] else None
+        mask = call["causal"], call["alignment"], call["window"]
+        result = plain_attention(q, k, v, *mask, call["scale"] or None, call["softcap"], sinks, key_range)
         sequence("o", index).copy_(result)
 
 

@@ -55,6 +55,8 @@ TEST(AttentionArguments, EachFaultIsNamed) {
       {[](Fields& args) { args.lse_strides.batch = 0; }, "lse_strides"},
       {[](Fields& args) { args.key_starts = &args.type; }, "set both or neither"},
       {[](Fields& args) { args.key_starts = args.query_starts = &args.type; }, "total_queries is 0"},
+      {[](Fields& args) { args.softcap = -2; }, "softcap is -2"},
+      {[](Fields& args) { args.sinks = &args.type, args.sinks_type = TILEHOUND_F16; }, "sinks_type is 1"},
       {[](Fields& args) { args.scratch_bytes = 16; }, "scratch is null"},
   };
   for (const auto& [plant, message, status] : faults) {

@@ -10,9 +10,10 @@ namespace tilehound::flash {
 using common::shared_address;
 using common::uniform;
 
-constexpr Plan kPlan(Config{}, Config::kind);
+constexpr Plan kPlan(Config{}, Config::kind, Config::features);
 constexpr AttentionLaunch kLaunch = kPlan.launch;
-using Jobs = attention::Scheduler<kLaunch.tile_tokens, Config::pack, Config::tile_keys>;
+constexpr AttentionFeatures kFeatures = Config::features;
+using Jobs = attention::Scheduler<kLaunch.tile_tokens, Config::pack, Config::tile_keys, kFeatures.key_ranges>;
 
 constexpr Dtype kType = Config::kind.type;
 constexpr int kHeadSize = Config::kind.head_size;
@@ -75,9 +76,18 @@ __device__ __forceinline__ Corner query_corner(const AttentionParams& params, co
 
 // Keys that no query sees lie outside the map, and read as zeros: a NaN in V would survive a weight of 0.
 __device__ __forceinline__ Corner key_corner(const AttentionParams& params, const Job& job, int token) {
+  const int head = params.schedule.group.quotient(job.head);
+  if constexpr (kFeatures.key_ranges) return {0, head, token, job.sequence, max(job.key_end, 0)};
   const int seen = max(min(job.keys, job.queries + job.shift + params.mask.after), 0);
-  return corner_of(params, job.sequence, job.key_start, seen, params.schedule.group.quotient(job.head),
-                   token);
+  return corner_of(params, job.sequence, job.key_start, seen, head, token);
+}
+
+// From (element, head, token, batch, end) to a map that goes by offsets. Tokens from `end` on read as zeros.
+__device__ __forceinline__ Corner by_offset(Corner corner, const HeadStrides& strides) {
+  const u64 elements = u64{u32(corner.w)} * strides.batch - u64{u32(kRaggedEnd - corner.v)} * strides.token;
+  const u64 offset = elements * size_of(kType) / 16;
+  return {0, corner.y, kRaggedEnd - corner.v + corner.z, int(offset % (1 << kOffsetBits)),
+          int(offset >> kOffsetBits)};
 }
 
 __device__ __forceinline__ Corner in_slab(Corner corner, int slab) {

@@ -46,6 +46,7 @@ __device__ __forceinline__ void consume(const AttentionParams& params, const Att
     pin_all(s);
     Ring::release(keys);
     if (Config::q_registers ? is_first_step : key == last_key) JobQueue::release_queries(group);
+    if constexpr (kFeatures.softcap) cap(s, params);
     mask.apply(s, key, params, JobQueue::job(job), warp);
   };
   const auto wait_for_output = [&](int values) TILEHOUND_INLINE {

@@ -45,7 +45,9 @@ __device__ __forceinline__ void load_queries(const AttentionParams& params, cons
 }
 
 // Each block of a cluster loads its share of the tile's keys for all of them.
-__device__ __forceinline__ void load_tile(Ring& ring, const TensorMap* map, Corner corner) {
+__device__ __forceinline__ void load_tile(Ring& ring, const TensorMap* map, const HeadStrides& strides,
+                                          Corner corner) {
+  if constexpr (kFeatures.key_ranges) corner = by_offset(corner, strides);
   const u32 barrier = ring.acquire(kPlan.stage_bytes);
 #pragma unroll
   for (int slab = 0; slab < kPlan.slabs; ++slab) {
@@ -69,12 +71,12 @@ __device__ __forceinline__ void load_keys_and_values(const AttentionParams& para
     Corner corner = key_corner(params, job, job.first_key + block_rank() * kLaunch.key_box_tokens);
 #pragma unroll 1
     for (int step = job.steps; step > 0; --step, corner.z += Config::tile_keys) {
-      load_tile(ring, &maps.k, corner);
-      if (previous.y >= 0) load_tile(ring, &maps.v, previous);
+      load_tile(ring, &maps.k, params.k_strides, corner);
+      if (previous.y >= 0) load_tile(ring, &maps.v, params.v_strides, previous);
       previous = corner;
     }
   });
-  if (previous.y >= 0) load_tile(ring, &maps.v, previous);
+  if (previous.y >= 0) load_tile(ring, &maps.v, params.v_strides, previous);
   if (Config::pdl || params.schedule.units > params.schedule.whole_units) ptx::let_next_kernel_start();
   if constexpr (Config::cluster > 1) ring.drain();
 }

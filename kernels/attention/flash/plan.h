@@ -43,7 +43,7 @@ struct Plan {
   AttentionLaunch launch;
 
   template <class Knobs>
-  constexpr Plan(const Knobs& knobs, const AttentionKind& kind)
+  constexpr Plan(const Knobs& knobs, const AttentionKind& kind, const AttentionFeatures& features)
       : width(ceil_div(kind.head_size, 16) * 16),
         slabs(ceil_div(kind.head_size, kSlabElements)),
         warp_tokens(kWarpRows / knobs.pack),
@@ -76,7 +76,8 @@ struct Plan {
                .max_parts = knobs.parts,
                .part_floats = knobs.cluster * block_tokens * knobs.pack * part_row_floats,
                .finish_threads = kind.head_size / 2,
-               .finish_loops = 1} {}
+               .finish_loops = 1,
+               .features = features} {}
 };
 
 }  // namespace tilehound::flash

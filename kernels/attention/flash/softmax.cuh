@@ -26,6 +26,14 @@ __device__ __forceinline__ float max_across_row(float value) {
   return across_row(value, [](float a, float b) { return fmaxf(a, b); });
 }
 
+// The cap's own factor is in the softmax's scale.
+__device__ __forceinline__ void cap(Scores& scores, const AttentionParams& params) {
+  if (params.softcap == 0) return;
+#pragma unroll
+  for (int i = 0; i < Config::tile_keys / 2; ++i)
+    scores[i] = ptx::approximate_tanh(scores[i] * params.tanh_scale);
+}
+
 // The row max of a row that has seen no key. It is finite, so that it can be taken from itself.
 constexpr float kLowestScore = -0x1.fffffep127F;
 

@@ -17,10 +17,11 @@ struct Row {
   u32 index;  // Token by token, and within a token head by head.
 
   __device__ int token() const { return job.token + index / Config::pack; }
+  __device__ u32 head() const { return job.head + index % Config::pack; }
   __device__ bool exists() const { return token() < job.queries; }
 
   __device__ i64 offset(const HeadStrides& strides) const {
-    return u32(job.sequence) * strides.batch + (job.head + index % Config::pack) * strides.head +
+    return u32(job.sequence) * strides.batch + head() * strides.head +
            u32(job.query_start + token()) * strides.token;
   }
 
@@ -34,10 +35,25 @@ __device__ __forceinline__ float inverse_of(float row_sum) {
   return row_sum == 0 ? 0 : ptx::reciprocal(row_sum);
 }
 
-// `log_sum` is the base-2 logarithm of a row sum whose offset is exactly the scaled row max.
-__device__ __forceinline__ void store_log_sum_exp(const AttentionParams& params, const Row& place,
-                                                  float row_max, float log_sum) {
-  params.lse[place.offset(params.lse_strides)] = fmaf(row_max, params.base2_scale * kLn2, log_sum * kLn2);
+// Once a row has met all its keys: adds its sink, stores its log-sum-exp if this thread `speaks` for it, and
+// returns the share of the weight that is left to the keys. `log_sum` is the base-2 logarithm of a row sum
+// whose offset is exactly the scaled row max.
+__device__ __forceinline__ float close_row(const AttentionParams& params, const Row& place, float row_max,
+                                           float log_sum, bool speaks) {
+  const bool stores = params.lse != nullptr && speaks;
+  if (!kFeatures.sinks && !stores) return 1;
+  float log_sum_exp = fmaf(row_max, params.base2_scale * kLn2, log_sum * kLn2);
+  float share = 1;
+  if constexpr (kFeatures.sinks) {
+    const float sink = params.sink_type == kType ? ptx::load_element<kType>(params.sinks, place.head())
+                                                 : ptx::load_element<Dtype::kF32>(params.sinks, place.head());
+    // Both may be minus infinity.
+    const float lead = (ptx::maximum(sink, kLowestScore) - log_sum_exp) * (1 / kLn2);
+    share = ptx::reciprocal(1 + ptx::exp2(lead));
+    log_sum_exp = fmaf(ptx::log2(1 + ptx::exp2(-fabsf(lead))), kLn2, fmaxf(sink, log_sum_exp));
+  }
+  if (stores) params.lse[place.offset(params.lse_strides)] = log_sum_exp;
+  return share;
 }
 
 __device__ __forceinline__ u32 rounded_pair(const Output& o, int first, float factor) {
@@ -110,9 +126,7 @@ __device__ __forceinline__ void store(const Output& o, const RowStats& stats, co
     if (is_part) {
       if (exists) store_part(o, row, factor[row], {stats.max[row], log_sum()}, place.in_scratch(params));
     } else {
-      if (params.lse != nullptr && exists && lane_index() % 4 == 0) {
-        store_log_sum_exp(params, place, stats.max[row], log_sum());
-      }
+      factor[row] *= close_row(params, place, stats.max[row], log_sum(), exists && lane_index() % 4 == 0);
       if constexpr (Config::store == kStoreDirect) {
         store_from_registers(o, row, factor[row],
                              static_cast<u16*>(params.o) + place.offset(params.o_strides), exists);
@@ -154,10 +168,10 @@ __device__ __forceinline__ void join_parts(const AttentionParams& params, const 
       total = {total.x * kept + values[i].x * added, total.y * kept + values[i].y * added};
     }
   }
-  const float factor = inverse_of(row_sum);
+  const float factor =
+      inverse_of(row_sum) * close_row(params, place, row_max, ptx::log2(row_sum), column == 0);
   ptx::store_pair<kType>(params.o, place.offset(params.o_strides) + column, total.x * factor,
                          total.y * factor);
-  if (params.lse != nullptr && column == 0) store_log_sum_exp(params, place, row_max, ptx::log2(row_sum));
 }
 
 }  // namespace tilehound::flash

@@ -92,6 +92,21 @@ void read_starts(const tilehound_attention_args& args, AttentionParams& params) 
   params.keys = std::min(params.keys, params.total_keys);
 }
 
+void read_features(const tilehound_attention_args& args, Dtype type, AttentionParams& params) {
+  if (!std::isfinite(args.softcap) || args.softcap < 0)
+    fail(Cause::kBadInput, "softcap is {}; expected 0 for none, or a finite number above it", args.softcap);
+  params.softcap = args.softcap;
+  if (args.sinks != nullptr && args.sinks_type != 0) {
+    params.sink_type = read_type(args.sinks_type, "sinks_type");
+    if (params.sink_type != Dtype::kF32 && params.sink_type != type)
+      fail(Cause::kBadInput, "sinks_type is {}; expected TILEHOUND_F32 or the type of q", args.sinks_type);
+  }
+  check_alignment(args.sinks, "sinks", size_of(params.sink_type));
+  check_alignment(args.key_ranges, "key_ranges", sizeof(int32_t));
+  params.sinks = args.sinks;
+  params.key_ranges = args.key_ranges;
+}
+
 void read_tensors(const tilehound_attention_args& args, Purpose purpose, AttentionParams& params) {
   const bool packed = params.query_starts != nullptr;
   const int64_t batch = packed ? 1 : params.batch;
@@ -149,6 +164,7 @@ AttentionCall::AttentionCall(const tilehound_attention_args* given, Purpose purp
   }
   params.scale = args.scale > 0 ? args.scale : 1 / std::sqrt(static_cast<float>(args.head_size));
   if (variable) read_starts(args, params);
+  read_features(args, kind.type, params);
   if (const std::string why = unsupported(shape_of(kind, params)); !why.empty()) {
     throw Refusal(TILEHOUND_UNSUPPORTED, why);
   }

@@ -20,12 +20,14 @@ AttentionProblem rounded_up(Shape shape) {
 }  // namespace
 
 Pointers AttentionCall::pointers() const {
-  return {params.q, params.k, params.v, params.o, params.query_starts, params.key_starts, params.lse};
+  return {params.q,          params.k,   params.v,     params.o,         params.query_starts,
+          params.key_starts, params.lse, params.sinks, params.key_ranges};
 }
 
 AttentionParams AttentionCall::params_at(const Pointers& at, void* scratch_memory) const {
   AttentionParams placed = params;
-  place(at, placed.q, placed.k, placed.v, placed.o, placed.query_starts, placed.key_starts, placed.lse);
+  place(at, placed.q, placed.k, placed.v, placed.o, placed.query_starts, placed.key_starts, placed.lse,
+        placed.sinks, placed.key_ranges);
   placed.scratch = static_cast<float*>(scratch_memory);
   return placed;
 }

@@ -18,16 +18,22 @@ const std::vector<int>& declared_values(std::string_view knob) {
   return std::ranges::find(find_family("flash").knobs, knob, &Knob::name)->values;
 }
 
-// Without pointers, but with the mark of variable lengths.
+// Its only pointers are those that tell what kind of call it is.
 AttentionParams planned_call(const Shape& shape) {
   static constexpr int kNeverRead = 0;
   AttentionParams call = dense_call(shape);
   if (shape.variable_lengths) call.query_starts = call.key_starts = &kNeverRead;
+  if (shape.features.sinks) call.sinks = &kNeverRead;
+  if (shape.features.key_ranges) call.key_ranges = &kNeverRead;
   return call;
 }
 
+flash::Plan plan_of(const Query& query, const Knobs& knobs) {
+  return {knobs, query.shape.kind, query.shape.features};
+}
+
 bool fits_shared_memory(const Query& query, const Knobs& knobs) {
-  return flash::Plan(knobs, query.shape.kind).launch.shared_bytes <= query.device.shared_per_block;
+  return plan_of(query, knobs).launch.shared_bytes <= query.device.shared_per_block;
 }
 
 // A store through TMA if that leaves four stages, and then as many stages as help.
@@ -98,7 +104,7 @@ double mean_steps(const Shape& shape, const AttentionLaunch& launch, double long
 const char* flash_cannot_run(const Query& query, const Knobs& knobs) {
   // Found by compiling: with three consumers, the kernel that cannot cut tiles needs a few more.
   const int other_registers = knobs.consumers == 3 && knobs.parts == 1 ? 34 : 30;
-  const flash::Plan plan(knobs, query.shape.kind);
+  const flash::Plan plan = plan_of(query, knobs);
   if (!fits_shared_memory(query, knobs)) return "it needs too much shared memory";
   if (plan.held_registers + other_registers > plan.consumer_registers) return "it needs too many registers";
   if (knobs.parts > 1 && !query.scratch) return "it needs scratch memory";
@@ -115,7 +121,7 @@ double flash_us(const Query& query, const Knobs& knobs) {
   constexpr double kSmBytesPerUs = 6e4;             // The most that one SM draws from DRAM.
   const Shape& shape = query.shape;
   const gpu::Device& device = query.device;
-  const flash::Plan plan(knobs, shape.kind);
+  const flash::Plan plan = plan_of(query, knobs);
   const AttentionLaunch& launch = plan.launch;
   Shape full = shape;
   full.variable_lengths = false;
@@ -164,7 +170,7 @@ std::vector<Knobs> flash_proposals(const Query& query) {
     // Multicast saves energy, which limits only large heads. But it doubles the tile, and with it the waste
     // along a mask's edge or at the ends of ragged sequences.
     const bool may_multicast =
-        shape.kind.head_size > 64 && !shape.variable_lengths && (pack > 1 || shape.mask == AttentionMask{});
+        shape.kind.head_size > 64 && !is_ragged(shape) && (pack > 1 || shape.mask == AttentionMask{});
     for (const int consumers : declared_values("consumers")) {
       for (const int tile_keys : declared_values("tile_keys")) {
         knobs.consumers = consumers;

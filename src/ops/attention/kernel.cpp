@@ -4,6 +4,7 @@
 #include <bit>
 #include <cmath>
 #include <cstddef>
+#include <limits>
 #include <numbers>
 
 #include "base/error.hpp"
@@ -34,21 +35,24 @@ struct Tensor {
   int heads;
   int longest;
   int total;
+  bool by_offset = false;  // See AttentionMaps.
 };
 
 std::array<Tensor, 4> tensors_of(const AttentionParams& call) {
   const bool variable = call.query_starts != nullptr;
   // Keys that no query sees are left out, and so read as zeros: a NaN in V would survive a weight of 0.
   const int keys = call.mask.bottom_right ? call.keys : std::min(call.keys, call.queries + call.mask.after);
-  const auto tensor = [&](const void* data, HeadStrides strides, int heads, int longest, int total) {
+  const auto tensor = [&](const void* data, HeadStrides strides, int heads, int longest, int total,
+                          bool by_offset = false) {
     if (variable || call.batch == 1) strides.batch = 0;
     if (heads == 1) strides.head = 0;
     if ((variable ? total : longest) <= 1) strides.token = 0;
-    return Tensor{data, strides, heads, longest, total};
+    return Tensor{data, strides, heads, longest, total, by_offset};
   };
+  const bool ranged = call.key_ranges != nullptr;
   return {tensor(call.q, call.q_strides, call.heads, call.queries, call.total_queries),
-          tensor(call.k, call.k_strides, call.kv_heads, keys, call.total_keys),
-          tensor(call.v, call.v_strides, call.kv_heads, keys, call.total_keys),
+          tensor(call.k, call.k_strides, call.kv_heads, keys, call.total_keys, ranged),
+          tensor(call.v, call.v_strides, call.kv_heads, keys, call.total_keys, ranged),
           tensor(call.o, call.o_strides, call.heads, call.queries, call.total_queries)};
 }
 
@@ -63,18 +67,32 @@ const char* layout_cannot_run(const Tensor& tensor) {
   return tensor.strides.token < kTokenStrideLimit ? nullptr : "the stride between tokens is 2^34 or more";
 }
 
+struct Dimension {
+  i64 size;
+  i64 stride;  // In elements.
+};
+
+// The last three of a tensor's map.
+std::array<Dimension, 3> outer_dimensions(const Tensor& tensor, const AttentionParams& call) {
+  const i64 token = tensor.strides.token;
+  if (tensor.by_offset) {
+    constexpr i64 kUnit = 16 / kElementBytes;
+    return {{{kRaggedEnd, token}, {1 << kOffsetBits, kUnit}, {1 << kOffsetBits, kUnit << kOffsetBits}}};
+  }
+  if (call.query_starts != nullptr)
+    return {{{kRaggedEnd, token}, {tensor.total + 1, token}, {kRaggedEnd + 1, kTokenStrideLimit - token}}};
+  return {{{tensor.longest, token}, {call.batch, tensor.strides.batch}, {1, 0}}};
+}
+
 TensorMap describe_to_tma(const Tensor& tensor, const AttentionParams& call, int head_size, int box_heads,
                           int box_tokens) {
   const auto bytes = [](i64 stride) { return static_cast<cuuint64_t>(stride * kElementBytes); };
-  const bool variable = call.query_starts != nullptr;
-  const cuuint64_t token_bytes = bytes(tensor.strides.token);
-  const auto count = [](int value) { return static_cast<cuuint64_t>(value); };
-  const cuuint64_t sizes[] = {
-      count(head_size), count(tensor.heads), count(variable ? kRaggedEnd : tensor.longest),
-      count(variable ? tensor.total + 1 : call.batch), count(variable ? kRaggedEnd + 1 : 1)};
-  const cuuint64_t strides[] = {bytes(tensor.strides.head), token_bytes,
-                                variable ? token_bytes : bytes(tensor.strides.batch),
-                                variable ? bytes(kTokenStrideLimit - tensor.strides.token) : 0};
+  const auto count = [](i64 value) { return static_cast<cuuint64_t>(value); };
+  const auto [z, w, v] = outer_dimensions(tensor, call);
+  const cuuint64_t sizes[] = {count(head_size), count(tensor.heads), count(z.size), count(w.size),
+                              count(v.size)};
+  const cuuint64_t strides[] = {bytes(tensor.strides.head), bytes(z.stride), bytes(w.stride),
+                                bytes(v.stride)};
   const cuuint32_t box[] = {64, static_cast<cuuint32_t>(box_heads), static_cast<cuuint32_t>(box_tokens), 1,
                             1};
   const cuuint32_t every_element[] = {1, 1, 1, 1, 1};
@@ -105,6 +123,7 @@ AttentionLaunch read_launch(const jit::Cubin& cubin) {
 
 const char* cannot_run(const AttentionParams& call) {
   if (!(call.scale >= 0 && call.scale <= 0x1p100F)) return "the scale must be from 0 to 2^100";
+  if (!(call.softcap >= 0 && call.softcap <= 0x1p60F)) return "the soft cap must be from 0 to 2^60";
   if ((call.query_starts == nullptr) != (call.key_starts == nullptr))
     return "variable lengths need the starts of both the queries and the keys";
   if (call.query_starts != nullptr && (std::min(call.total_queries, call.total_keys) < 0 ||
@@ -120,6 +139,7 @@ const char* cannot_run(const AttentionParams& call) {
 const char* cannot_run(const AttentionLaunch& launch, const AttentionKind& kind,
                        const AttentionParams& call) {
   if (launch.kind != kind) return "it was compiled for another type or head size";
+  if (launch.features != features_of(call)) return "it was compiled for other features than the call has";
   if (const char* reason = cannot_run(call)) return reason;
   if (call.heads / call.kv_heads % launch.tile_heads != 0)
     return "it packs heads that do not share their keys";
@@ -148,9 +168,14 @@ void Kernel::launch(const AttentionParams& call, CUstream stream) const {
   AttentionParams params = with_tight_lengths(call);
   params.schedule =
       make_schedule(launch_, params, resident_clusters_, call.scratch == nullptr ? 0 : kMaxScratchBytes);
-  params.base2_scale = std::max(static_cast<float>(call.scale * std::numbers::log2e), 0x1p-120F);
+  const bool capped = call.softcap > 0;
+  params.base2_scale =
+      std::max(static_cast<float>((capped ? call.softcap : call.scale) * std::numbers::log2e), 0x1p-120F);
+  params.tanh_scale = capped ? std::min(call.scale / call.softcap, std::numeric_limits<float>::max()) : 0;
 
   const auto [q, k, v, o] = tensors_of(params);
+  params.k_strides = k.strides;  // A kernel's offsets must agree with the maps.
+  params.v_strides = v.strides;
   const int size = launch_.kind.head_size;
   AttentionMaps maps{describe_to_tma(q, params, size, launch_.tile_heads, launch_.query_box_tokens),
                      describe_to_tma(k, params, size, 1, launch_.key_box_tokens),

@@ -82,13 +82,17 @@ constexpr Field kFields[] = {{"batch"},
                              {"mask", Field::kWord},
                              {"lengths", Field::kWord},
                              {"varlen", Field::kFlag},
+                             {"key_ranges", Field::kFlag},
+                             {"softcap", Field::kFlag},
+                             {"sinks", Field::kFlag},
                              {"causal", Field::kFlag},
                              {"window"},
                              {"before"},
                              {"after"},
                              {"bottom_right", Field::kFlag}};
 
-constexpr const char* kOperandNames[] = {"q", "k", "v", "o", "query_starts", "key_starts", "lse"};
+constexpr const char* kOperandNames[] = {"q",          "k",   "v",     "o",         "query_starts",
+                                         "key_starts", "lse", "sinks", "key_ranges"};
 
 constexpr Suite kSuites[] = {{"attention", prefill_suite}, {"attention-decode", decode_suite}};
 

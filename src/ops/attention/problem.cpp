@@ -26,10 +26,21 @@ std::vector<std::string> mask_words(const AttentionMask& mask) {
   return words;
 }
 
+// Those of Problem::fields() that most problems lack.
+std::vector<Problem::Value> feature_fields(const Shape& shape) {
+  std::vector<Problem::Value> fields;
+  if (shape.features.softcap) fields.emplace_back("softcap", 1);
+  if (shape.features.sinks) fields.emplace_back("sinks", 1);
+  return fields;
+}
+
 std::string options(const Shape& shape, const std::string& separator) {
   std::string text;
   for (const std::string& word : mask_words(shape.mask)) text += separator + word;
-  return shape.variable_lengths ? text + separator + "varlen" : text;
+  if (shape.variable_lengths) text += separator + "varlen";
+  if (shape.features.key_ranges) text += separator + "key_ranges";
+  for (const Problem::Value& field : feature_fields(shape)) text += separator + field.first;
+  return text;
 }
 
 double elements(const Shape& shape, int64_t heads, int64_t tokens) {
@@ -65,16 +76,20 @@ std::string AttentionProblem::label() const {
 }
 
 std::vector<Problem::Value> AttentionProblem::fields() const {
-  return {{"op", "attention"},
-          {"batch", shape_.batch},
-          {"heads", shape_.heads},
-          {"kv_heads", shape_.kv_heads},
-          {"q", shape_.queries},
-          {"kv", shape_.keys},
-          {"d", int64_t{shape_.kind.head_size}},
-          {"dtype", std::string(to_string(shape_.kind.type))},
-          {"mask", join(mask_words(shape_.mask), " ")},
-          {"lengths", shape_.variable_lengths ? "variable" : "equal"}};
+  std::vector<Value> all{{"op", "attention"},
+                         {"batch", shape_.batch},
+                         {"heads", shape_.heads},
+                         {"kv_heads", shape_.kv_heads},
+                         {"q", shape_.queries},
+                         {"kv", shape_.keys},
+                         {"d", int64_t{shape_.kind.head_size}},
+                         {"dtype", std::string(to_string(shape_.kind.type))},
+                         {"mask", join(mask_words(shape_.mask), " ")},
+                         {"lengths", shape_.variable_lengths      ? "variable"
+                                     : shape_.features.key_ranges ? "ranges"
+                                                                  : "equal"}};
+  std::ranges::copy(feature_fields(shape_), std::back_inserter(all));
+  return all;
 }
 
 double AttentionProblem::flops() const {
@@ -102,9 +117,10 @@ ProblemPtr AttentionProblem::with_tokens(int64_t tokens) const {
 
 // As many queries as keys is one series, whatever their number.
 Signature AttentionProblem::signature() const {
-  const auto& [batch, heads, kv_heads, queries, keys, kind, mask, variable_lengths] = shape_;
+  const auto& [batch, heads, kv_heads, queries, keys, kind, mask, variable_lengths, features] = shape_;
   return {hash_of(batch, heads, kv_heads, queries == keys ? 0 : queries, kind.type, kind.head_size,
-                  mask.before, mask.after, mask.bottom_right, variable_lengths),
+                  mask.before, mask.after, mask.bottom_right, variable_lengths, features.softcap,
+                  features.sinks, features.key_ranges),
           keys,
           {batch * kv_heads, heads / kv_heads, queries, keys}};
 }
@@ -122,7 +138,7 @@ const char* AttentionProblem::why_infeasible(const Target& target, const Config&
 }
 
 jit::Program AttentionProblem::program(const gpu::Device& device, const Config& config) const {
-  return attention::program(shape_.kind, config, device);
+  return attention::program(shape_.kind, shape_.features, config, device);
 }
 
 Config AttentionProblem::general_config(const gpu::Device& device) const {
@@ -147,14 +163,17 @@ ProblemPtr make_problem(const Shape& shape) {
 
 ProblemPtr problem_of_fields(const FieldValues& given) {
   const std::string_view lengths = given.word("lengths", "equal");
-  if (!is_one_of(lengths, {"equal", "variable"}))
-    fail(Cause::kBadInput, "lengths is \"{}\"; expected equal or variable", lengths);
+  if (!is_one_of(lengths, {"equal", "variable", "ranges"}))
+    fail(Cause::kBadInput, "lengths is \"{}\"; expected equal, variable or ranges", lengths);
   Shape shape{
       .batch = given.size("batch", kMaxLength, 1),
       .heads = given.size("heads", kMaxLength),
       .queries = given.size("q", kMaxLength),
       .kind = {parse_dtype(given.word("dtype", "f16")), static_cast<int>(given.size("d", kMaxLength))},
-      .variable_lengths = given.flag("varlen") || lengths == "variable"};
+      .variable_lengths = given.flag("varlen") || lengths == "variable",
+      .features = {.softcap = given.flag("softcap"),
+                   .sinks = given.flag("sinks"),
+                   .key_ranges = given.flag("key_ranges") || lengths == "ranges"}};
   shape.kv_heads = given.size("kv_heads", kMaxLength, shape.heads);
   shape.keys = given.size("kv", kMaxLength, shape.queries);
   narrow_mask(shape.mask, given);

@@ -31,13 +31,13 @@ AttentionMask make_mask(bool causal, int64_t window, bool bottom_right) {
 
 Shape canonical(Shape shape) {
   AttentionMask& mask = shape.mask;
-  // With variable lengths, any sequence may have far more keys than queries, or far fewer.
+  // In a ragged batch, any sequence may have far more keys than queries, or far fewer.
   const int64_t longest = std::max(shape.queries, shape.keys);
   const int64_t shift = diagonal_shift(shape);
-  if (mask.before >= (shape.variable_lengths ? longest : shape.queries + shift) - 1) mask.before = kMaxLength;
-  if (mask.after >= (shape.variable_lengths ? longest : shape.keys - shift) - 1) mask.after = kMaxLength;
+  if (mask.before >= (is_ragged(shape) ? longest : shape.queries + shift) - 1) mask.before = kMaxLength;
+  if (mask.after >= (is_ragged(shape) ? longest : shape.keys - shift) - 1) mask.after = kMaxLength;
   const bool unlimited = mask.before == kMaxLength && mask.after == kMaxLength;
-  if (unlimited || (shape.queries == shape.keys && !shape.variable_lengths)) mask.bottom_right = false;
+  if (unlimited || (shape.queries == shape.keys && !is_ragged(shape))) mask.bottom_right = false;
   return shape;
 }
 
@@ -70,6 +70,8 @@ std::string unsupported(const Shape& shape) {
     return formatted("the mask reaches {} keys back and {} on; expected 0 to {}", shape.mask.before,
                      shape.mask.after, kMaxLength);
   }
+  if (shape.variable_lengths && shape.features.key_ranges)
+    return "key ranges do not go with variable lengths";
   return unsupported(shape.kind);
 }
 
@@ -79,9 +81,15 @@ double visible_pairs(const Shape& shape) {
          sum_of_ramp(shift - shape.mask.before, shape.queries, shape.keys);
 }
 
+AttentionFeatures features_of(const AttentionParams& call) {
+  return {
+      .softcap = call.softcap > 0, .sinks = call.sinks != nullptr, .key_ranges = call.key_ranges != nullptr};
+}
+
 Shape shape_of(const AttentionKind& kind, const AttentionParams& call) {
-  return {call.batch, call.heads, call.kv_heads, call.queries,
-          call.keys,  kind,       call.mask,     call.query_starts != nullptr};
+  return {call.batch,       call.heads, call.kv_heads, call.queries,
+          call.keys,        kind,       call.mask,     call.query_starts != nullptr,
+          features_of(call)};
 }
 
 AttentionParams dense_call(const Shape& shape) {
@@ -108,7 +116,8 @@ AttentionParams dense_call(const Shape& shape) {
           .k_strides = strides(shape.kv_heads, shape.keys),
           .v_strides = strides(shape.kv_heads, shape.keys),
           .o_strides = strides(shape.heads, shape.queries),
-          .lse_strides = {.batch = shape.heads * lse_row, .head = lse_row, .token = 1}};
+          .lse_strides = {.batch = shape.heads * lse_row, .head = lse_row, .token = 1},
+          .softcap = shape.features.softcap ? 50.0F : 0};
 }
 
 }  // namespace tilehound::attention

@@ -17,6 +17,7 @@ struct Shape {
   AttentionKind kind;
   AttentionMask mask;
   bool variable_lengths = false;
+  AttentionFeatures features;
 
   bool operator==(const Shape&) const = default;
 };
@@ -35,11 +36,15 @@ std::string unsupported(const Shape& shape);
 // How many pairs of a query and a key are visible in one head of one sequence of full length.
 double visible_pairs(const Shape& shape);
 
+// Whether a sequence's keys are known only on the GPU.
+inline bool is_ragged(const Shape& shape) { return shape.variable_lengths || shape.features.key_ranges; }
+
+AttentionFeatures features_of(const AttentionParams& call);
 Shape shape_of(const AttentionKind& kind, const AttentionParams& call);
 
-// The sizes, strides and usual scale of a call on tensors without padding: [batch, head, token, element], or
-// with variable lengths [token, head, element] and room for sequences of full length. The log-sum-exp is
-// [batch, head, token] or [head, token]. Pointers are null.
+// The sizes, strides and usual scale and cap of a call on tensors without padding: [batch, head, token,
+// element], or with variable lengths [token, head, element] and room for sequences of full length. The
+// log-sum-exp is [batch, head, token] or [head, token]. Pointers are null.
 AttentionParams dense_call(const Shape& shape);
 
 }  // namespace tilehound::attention

@@ -71,11 +71,23 @@ Config general_config(const AttentionKind& kind, const gpu::Device& device) {
   return config_of(flash_family(), flash::Knobs{.tile_keys = kind.head_size > 128 ? 64 : 128});
 }
 
-jit::Program program(const AttentionKind& kind, const Config& config, const gpu::Device& device) {
+std::string initialiser(const AttentionFeatures& features) {
+  std::vector<std::string> members;
+  for (const auto& [name, has] : {std::pair{"softcap", features.softcap},
+                                  {"sinks", features.sinks},
+                                  {"key_ranges", features.key_ranges}}) {
+    if (has) members.push_back(formatted(".{} = true", name));
+  }
+  return "{" + join(members, ", ") + "}";
+}
+
+jit::Program program(const AttentionKind& kind, const AttentionFeatures& features, const Config& config,
+                     const gpu::Device& device) {
   const std::string constants = formatted(
       "  static constexpr AttentionKind kind{{.type = Dtype::{}, .head_size = {}}};\n"
+      "  static constexpr AttentionFeatures features{};\n"
       "  static constexpr int compute = {};\n",
-      kind.type == Dtype::kBf16 ? "kBf16" : "kF16", kind.head_size, device.compute);
+      kind.type == Dtype::kBf16 ? "kBf16" : "kF16", kind.head_size, initialiser(features), device.compute);
   return instantiate(config, "attention/launch.h", constants, gpu::architecture(device));
 }
 

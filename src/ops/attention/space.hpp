@@ -30,6 +30,10 @@ Profile profile(const Query& query, const Config& config);
 // Runs every valid call of this kind, with no scratch. Throws as rank does.
 Config general_config(const AttentionKind& kind, const gpu::Device& device);
 
-jit::Program program(const AttentionKind& kind, const Config& config, const gpu::Device& device);
+// As C++, such as "{.sinks = true}".
+std::string initialiser(const AttentionFeatures& features);
+
+jit::Program program(const AttentionKind& kind, const AttentionFeatures& features, const Config& config,
+                     const gpu::Device& device);
 
 }  // namespace tilehound::attention

@@ -54,16 +54,24 @@ struct PlainCall {
 Checker::Checker(const Shape& shape, Workbench& workbench)
     : shape_(shape),
       workbench_(workbench),
-      write_starts_(workbench.check_kernel(kReferenceKernels, "write_starts")),
+      write_tables_(workbench.check_kernel(kReferenceKernels, "write_tables")),
       write_edges_(workbench.check_kernel(kReferenceKernels, "write_edges")),
       compare_edges_(workbench.check_kernel(kReferenceKernels, "compare_edges")),
       compare_with_reference_(workbench.check_kernel(kReferenceKernels, "compare_with_reference")) {
   const auto queries = static_cast<double>(shape.batch * shape.heads * shape.queries);
   const auto keys = static_cast<double>(shape.batch * shape.kv_heads * shape.keys);
   const double row = shape.kind.head_size * size_of(shape.kind.type);
-  const double starts = shape.variable_lengths ? static_cast<double>((shape.batch + 1) * sizeof(int)) : 0;
-  const std::array<double, kOperands> bytes = {
-      queries * row, keys * row, keys * row, starts, starts, queries * row, queries * sizeof(float)};
+  const auto table = [](bool used, int64_t entries) { return used ? 4 * static_cast<double>(entries) : 0; };
+  const double starts = table(shape.variable_lengths, shape.batch + 1);
+  const std::array<double, kOperands> bytes = {queries * row,
+                                               keys * row,
+                                               keys * row,
+                                               starts,
+                                               starts,
+                                               table(shape.features.sinks, shape.heads),
+                                               table(shape.features.key_ranges, 2 * shape.batch),
+                                               queries * row,
+                                               queries * sizeof(float)};
   // Once the arena has taken this size, every count is small enough to be an integer.
   workbench.arena(2 * (queries + keys) * row);
   size_t offset = 0;
@@ -85,6 +93,8 @@ AttentionParams Checker::call_on(std::byte* set) const {
   AttentionParams call = dense_call(shape_);
   call.query_starts = static_cast<int*>(address(kQueryStarts));
   call.key_starts = static_cast<int*>(address(kKeyStarts));
+  call.sinks = address(kSinks);
+  call.key_ranges = static_cast<int*>(address(kKeyRanges));
   call.q = address(kQ);
   call.k = address(kK);
   call.v = address(kV);
@@ -114,8 +124,9 @@ void Checker::fill_normal(std::byte* first_set, int sets) {
 void Checker::fill_operands(int sets) {
   reserve(sets);
   fill_normal(first_set_, sets);
-  for (int set = 0; set < sets && shape_.variable_lengths; ++set) {
-    gpu::launch(write_starts_, 1, check::kThreads, workbench_.stream(),
+  for (int set = 0; set < sets && (shape_.variable_lengths || shape_.features != AttentionFeatures{});
+       ++set) {
+    gpu::launch(write_tables_, 1, check::kThreads, workbench_.stream(),
                 check::AttentionCase{shape_.kind, timed_call(set)});
   }
 }
@@ -133,13 +144,16 @@ std::string Checker::run(Check check, const Kernel& kernel) {
     check::AttentionCase test = new_case(set);
     AttentionParams& call = test.call;
     call.scale *= 40;
+    call.sink_type = shape_.kind.type;
     call.q_strides = call.o_strides = token_major(call.q_strides, shape_.heads, shape_.kind.head_size);
     call.v_strides = token_major(call.v_strides, shape_.kv_heads, shape_.kind.head_size);
     return check_random(set, test, kernel);
   }
   if (check == Check::kRandom || shape_.keys > check::kMaxEdgeKeys) {
     std::byte* set = first_set_ + (check == Check::kRandom ? 2 * kCheckOffset : 0);
-    return check_random(set, new_case(set), kernel);
+    check::AttentionCase test = new_case(set);
+    test.call.softcap = std::min(test.call.softcap, 2.0F);  // Low enough to bend normal logits.
+    return check_random(set, test, kernel);
   }
   if (check == Check::kExact)
     return check_edges(first_set_ + kCheckOffset, edge_case(first_set_ + kCheckOffset), kernel);
@@ -149,7 +163,13 @@ std::string Checker::run(Check check, const Kernel& kernel) {
     check::AttentionCase test = edge_case(set);
     test.call.scale *= 0x1p24F;
     test.call.queries -= test.call.queries / 3;
-    return check_edges(set, test, kernel);
+    std::string fault = check_edges(set, test, kernel);
+    if (!fault.empty() || !(shape_.features.softcap || shape_.features.sinks)) return fault;
+    // The edges have no cap and no sinks. Here nearly every logit is at the cap, and sinks are far from them.
+    test = new_case(set);
+    test.call.scale *= 1024;
+    test.sinks = check::Sinks::kExtreme;
+    return check_random(set, test, kernel);
   }
   if (check == Check::kLateWriter) return check_late_writer(kernel);
 
@@ -171,6 +191,8 @@ std::string Checker::run_plain(Check check, const std::function<void(const Atten
 check::AttentionCase Checker::edge_case(std::byte* set) {
   check::AttentionCase test = new_case(set);
   test.call.scale = check::kEdgeScale;
+  test.call.softcap = 0;
+  test.sinks = check::Sinks::kAbsent;
   // The calls that are timed have none, so some checks must have none.
   if (set == first_set_) test.call.lse = nullptr;
   return test;
@@ -213,7 +235,7 @@ std::string Checker::check_random(std::byte* set, const check::AttentionCase& te
   check::Findings* findings = workbench_.clear_findings();
   poison(set, kernel.scratch_bytes(test.call));
   fill_normal(set, 1);
-  gpu::launch(write_starts_, 1, check::kThreads, workbench_.stream(), test);
+  gpu::launch(write_tables_, 1, check::kThreads, workbench_.stream(), test);
   call_watched(set, test.call, kernel, findings);
 
   // Rows are sampled, so that the reference takes milliseconds. The check of edges sees every row.

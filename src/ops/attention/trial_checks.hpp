@@ -27,7 +27,7 @@ class Checker {
 
  private:
   // A set has these in this order, with a guard band on each side of each.
-  enum Operand { kQ, kK, kV, kQueryStarts, kKeyStarts, kO, kLogSumExp, kOperands };
+  enum Operand { kQ, kK, kV, kQueryStarts, kKeyStarts, kSinks, kKeyRanges, kO, kLogSumExp, kOperands };
 
   struct Region {
     size_t begin = 0;  // Of the guard band before it, in bytes from the start of the set.
@@ -61,7 +61,7 @@ class Checker {
   Workbench& workbench_;
   std::array<Region, kOperands> regions_;
   std::byte* first_set_ = nullptr;
-  CUfunction write_starts_;
+  CUfunction write_tables_;
   CUfunction write_edges_;
   CUfunction compare_edges_;
   CUfunction compare_with_reference_;
