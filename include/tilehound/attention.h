@@ -74,6 +74,24 @@ typedef struct tilehound_attention_args {
    * are hidden, and may be NaN. TILEHOUND_BOTTOM_RIGHT aligns the last query with the last key of the range;
    * TILEHOUND_TOP_LEFT still counts from key 0. The GPU reads them, and clips them to the tensor. */
   const int32_t* key_ranges;
+
+  /* Optional: a paged cache. K and V then have `pages` pages of `page_size` tokens, and their `batch` stride
+   * is that between pages. Sequence b has key_lengths[b] keys, and its key j is token j % page_size of the
+   * page block_table[b * block_table_stride + j / page_size]. Set query_starts and total_queries too, but not
+   * key_starts; `keys` is a hint for speed, and the alignment is always TILEHOUND_BOTTOM_RIGHT.
+   *
+   * Tokens past a sequence's end may be NaN. So may pages that lie wholly before its window, and entries of
+   * the table that no query needs may hold anything. Whatever the tables hold, nothing outside the tensors is
+   * read. */
+  const int32_t* block_table;
+  int64_t block_table_stride;
+  int64_t block_table_width; /* The entries of a row. */
+  const int32_t* key_lengths;
+  int64_t pages;
+  int32_t page_size;  /* A multiple of 16. */
+  int32_t cache_type; /* Of K and V: `type`, which 0 means too, or E4M3 if head_size is a multiple of 16. */
+  float k_scale;      /* K and V are what the cache holds, times these. 0 means 1. */
+  float v_scale;
 } tilehound_attention_args;
 
 static inline tilehound_attention_args tilehound_default_attention_args(void) {

@@ -18,7 +18,7 @@ namespace tilehound {
 
 // What every kernel knows of its problem at compile time. O = softmax(scale * Q @ K^T, masked) @ V.
 struct AttentionKind {
-  Dtype type = Dtype::kF16;  // Of Q, K, V and O.
+  Dtype type = Dtype::kF16;  // Of Q and O, and of K and V unless they are an FP8 cache.
   int head_size = 128;       // A multiple of 8, at most 256.
 
   bool operator==(const AttentionKind&) const = default;
@@ -29,9 +29,15 @@ struct AttentionFeatures {
   bool softcap = false;
   bool sinks = false;
   bool key_ranges = false;
+  bool paged = false;
+  bool fp8_cache = false;  // Only if paged.
 
   bool operator==(const AttentionFeatures&) const = default;
 };
+
+constexpr Dtype cache_type(const AttentionKind& kind, const AttentionFeatures& features) {
+  return features.fp8_cache ? Dtype::kE4m3 : kind.type;
+}
 
 // The largest length or number of tokens. Sums of three of them fit an int.
 constexpr int kMaxLength = 1 << 29;
@@ -48,7 +54,7 @@ struct AttentionMask {
 
 // In elements. A head's own elements are contiguous.
 struct HeadStrides {
-  i64 batch = 0;  // Ignored with variable lengths.
+  i64 batch = 0;  // Between the pages of a paged cache. Otherwise ignored with variable lengths.
   i64 head = 0;
   i64 token = 0;
 };
@@ -81,7 +87,8 @@ struct AttentionLaunch {
 
   // If max_parts > 1, the tiles of a last round that would leave SMs idle are cut along the keys into at most
   // that many jobs, each with part_floats of scratch. tilehound_finish then runs as a dependent launch, with
-  // a grid of (tiles that were cut, tile_heads * the most queries in a tile).
+  // a grid of (tiles that were cut, tile_heads * the most queries in a tile). For a paged kernel the
+  // grid is (clusters, a few rows), and each cluster has two jobs' scratch.
   int max_parts = 1;
   int part_floats = 0;
   int finish_threads = 0;
@@ -110,6 +117,33 @@ struct AttentionSchedule {
   Divisor sequence_strips;
   Divisor group;  // Heads that share their keys.
   Divisor parts;
+};
+
+// K and V as [page, head, slot, element]. A sequence's key j is in slot j % page_size of the page
+// table[sequence * table_stride + j / page_size]. Its queries come from query_starts, and total_keys is what
+// a row of the table has room for. Slots past a sequence's end may be NaN, and so may pages that lie wholly
+// before its window. Their entries in the table may be anything.
+struct PagedCache {
+  const int* table = nullptr;
+  const int* lengths = nullptr;  // Each sequence's keys.
+  i64 table_stride = 0;
+  int pages = 0;
+  int page_size = 0;      // A multiple of 16.
+  float value_scale = 1;  // Multiplies O.
+  bool fp8 = false;       // Its elements are e4m3.
+};
+
+// What the launcher can prepare for paged_schedule.h. Of the AttentionSchedule, `clusters`, `sequence_strips`
+// and `group` are set, and `units` counts the jobs that scratch has room for.
+struct PagedSchedule {
+  Divisor clusters;
+  Divisor gang_clusters;
+  Divisor gangs;
+  Divisor tile_items;  // A sequence's strips, over gang_clusters.
+  Divisor page_size;
+  int box_tokens = 0;        // Of K and V: the largest power of two that divides page_size and tile_keys.
+  u32 most_uncut_steps = 0;  // A tile that counts as no more is never cut.
+  int most_steps = 0;        // No tile counts as more, so that no sum overflows.
 };
 
 // Pointers to Q, K, V and O, and their strides in bytes, are multiples of 16. Those of Q, K and V may be 0.
@@ -155,6 +189,9 @@ struct AttentionParams {
   // Each sequence's first key and end, in device memory; not with variable lengths. Other keys are hidden.
   // The end takes the place of `keys` in a bottom-right mask.
   const int* key_ranges = nullptr;
+
+  PagedCache cache;  // If it has a table, there are query_starts, and no key_starts.
+  PagedSchedule paged_schedule;
 };
 
 // Coordinates are (element, head, token, batch, 0).
@@ -164,8 +201,9 @@ struct AttentionParams {
 // own bounds keep a box out of the next sequence. The last takes kRaggedEnd tokens off again, modulo 2^64
 // bytes: TMA has no negative strides, and faults if a map starts outside the memory.
 //
-// With key ranges, the last two coordinates of K and V together add any offset modulo 2^64 bytes: they are
-// its low and high kOffsetBits, in units of 16 bytes. The third dimension again ends at kRaggedEnd.
+// With key ranges or pages, the last two coordinates of K and V together add any offset modulo 2^64 bytes:
+// they are its low and high kOffsetBits, in units of 16 bytes. The third dimension again ends at kRaggedEnd.
+// The boxes of an FP8 cache are a whole head wide, and not swizzled.
 constexpr int kRaggedEnd = 1 << 30;
 constexpr int kOffsetBits = 30;
 

@@ -24,6 +24,23 @@ struct Job {
 constexpr int least(int a, int b) { return a < b ? a : b; }
 constexpr int greatest(int a, int b) { return a > b ? a : b; }
 
+constexpr u32 remainder(u32 dividend, const Divisor& divisor) {
+  return dividend - divisor.quotient(dividend) * divisor.value;
+}
+
+// `length` comes as the longest allowed. Whatever the array holds, the range lies within the tensor.
+constexpr void read_range(const int* starts, int total, int& start, int& length) {
+  start = least(greatest(starts[0], 0), total);
+  length = least(least(greatest(starts[1], start), total) - start, length);
+}
+
+// Gives a job all the keys from `first_key` on that its tile sees.
+constexpr void find_keys(Job& job, const AttentionMask& mask, int tile_tokens, int first_key) {
+  job.shift = mask.bottom_right ? job.keys - job.queries : 0;
+  job.first_key = greatest(job.token + job.shift - mask.before, first_key);
+  job.key_end = least(least(job.token + tile_tokens, job.queries) + job.shift + mask.after, job.keys);
+}
+
 // With variable lengths the host cannot count tiles. It allows each strip of sequence b as many as
 // first_slot(b + 1) - first_slot(b), which is at most one too many.
 constexpr u32 first_slot(u32 query_start, u32 sequence, u32 tile_tokens) {
@@ -71,10 +88,7 @@ class Scheduler {
       read_range(params.key_ranges + 2 * job.sequence, params.keys, first_key, job.keys);
       job.keys += first_key;
     }
-    job.shift = params.mask.bottom_right ? job.keys - job.queries : 0;
-    job.first_key = greatest(job.token + job.shift - params.mask.before, first_key);
-    job.key_end =
-        least(least(job.token + kTileTokens, job.queries) + job.shift + params.mask.after, job.keys);
+    find_keys(job, params.mask, kTileTokens, first_key);
     u32 steps = ceil_div<u32>(greatest(job.key_end - job.first_key, 0), kTileKeys);
     if (job.slot >= 0) {
       const u32 long_parts = remainder(steps, schedule.parts);
@@ -88,10 +102,6 @@ class Scheduler {
   }
 
  private:
-  static constexpr u32 remainder(u32 dividend, const Divisor& divisor) {
-    return dividend - divisor.quotient(dividend) * divisor.value;
-  }
-
   // These two set the job's sequence and head, and return its tile's number in the strip.
   static constexpr int place(const AttentionSchedule& schedule, u32 unit, bool second, Job& job) {
     const u32 tiles = schedule.strip_tiles.value;
@@ -130,12 +140,6 @@ class Scheduler {
     const u32 tiles = ceil_div<u32>(job.queries, kTileTokens);
     const u32 earlier = slot - slots_before(job.sequence);
     return earlier < tiles ? static_cast<int>(tiles - 1 - earlier) : -1;
-  }
-
-  // `length` comes as the longest allowed. Whatever the array holds, the range lies within the tensor.
-  static constexpr void read_range(const int* starts, int total, int& start, int& length) {
-    start = least(greatest(starts[0], 0), total);
-    length = least(least(greatest(starts[1], start), total) - start, length);
   }
 };
 

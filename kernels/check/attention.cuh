@@ -35,6 +35,41 @@ __device__ inline i64 offset_of(const AttentionCase& c, Row row, int longest, co
   return sequence + row.head * strides.head + row.token * strides.token;
 }
 
+// The sequences' pages are shuffled among all.
+__device__ inline int page_of(const AttentionCase& c, int sequence, int entry) {
+  constexpr u64 kPrime = 2654435761;
+  return ((sequence * c.call.cache.table_stride + entry) * kPrime + c.lengths.seed) % c.call.cache.pages;
+}
+
+// Q, K or V.
+struct Input {
+  const void* data;
+  HeadStrides strides;
+  Dtype type;
+  int heads;
+  int longest;
+  int page_size;  // 0 unless it is paged.
+};
+
+__device__ inline Input queries_of(const AttentionCase& c) {
+  return {c.call.q, c.call.q_strides, c.kind.type, c.call.heads, c.call.queries, 0};
+}
+
+__device__ inline Input cache_of(const AttentionCase& c, const void* data, const HeadStrides& strides) {
+  const PagedCache& cache = c.call.cache;
+  return {data,        strides,        cache.fp8 ? Dtype::kE4m3 : c.kind.type, c.call.kv_heads,
+          c.call.keys, cache.page_size};
+}
+
+__device__ inline char* address_of(const AttentionCase& c, const Input& input, Row row, int column) {
+  const HeadStrides& strides = input.strides;
+  const i64 offset = input.page_size == 0
+                         ? offset_of(c, row, input.longest, strides)
+                         : page_of(c, row.sequence, row.token / input.page_size) * strides.batch +
+                               row.head * strides.head + row.token % input.page_size * strides.token;
+  return static_cast<char*>(const_cast<void*>(input.data)) + (offset + column) * size_of(input.type);
+}
+
 // The keys of a sequence that its mask may show.
 struct Range {
   int first;
@@ -73,6 +108,14 @@ __device__ inline Sight sight_of(const AttentionCase& c, Row query) {
   return {
       {query.sequence, query.head / (call.heads / call.kv_heads), max(diagonal - call.mask.before, first)},
       min(diagonal + call.mask.after + 1, keys)};
+}
+
+// By every query of its sequence. In a paged cache, the page in which the window begins counts as seen.
+__device__ inline bool is_unseen(const AttentionCase& c, Row key) {
+  const int queries = length_of(c, key.sequence, c.call.queries);
+  const int first = sight_of(c, {key.sequence, 0, 0}).first.token;
+  return key.token < first - first % max(c.call.cache.page_size, 1) ||
+         key.token >= sight_of(c, {key.sequence, 0, queries - 1}).end;
 }
 
 // The comparison is written so that NaN fails it.
@@ -122,6 +165,14 @@ __device__ inline void write_all_tables(const AttentionCase& c) {
   write_table(call.key_starts, call.batch + 1, [&](int i) { return c.lengths.start(i, call.keys); });
   write_table(call.key_ranges, 2 * call.batch,
               [&](int i) { return i % 2 == 0 ? range_of(c, i / 2).first : range_of(c, i / 2).end; });
+  write_table(call.cache.lengths, call.batch, [&](int i) { return length_of(c, i, call.keys); });
+  write_table(call.cache.table, call.batch * call.cache.table_stride, [&](int i) {
+    const int sequence = i / call.cache.table_stride;
+    const int entry = i % call.cache.table_stride;
+    const int garbage[] = {-1, int(hash(c.seed, i)), call.cache.pages};
+    return is_unseen(c, {sequence, 0, entry * call.cache.page_size}) ? garbage[i % 3]
+                                                                     : page_of(c, sequence, entry);
+  });
   for (u64 head = thread_index(); call.sinks != nullptr && head < call.heads; head += thread_count())
     store(call.sink_type, const_cast<void*>(call.sinks), head, sink_of(c, head));
 }
@@ -140,13 +191,6 @@ __device__ inline bool looks_forward(const AttentionCase& c, Row query) { return
 
 __device__ inline float edge_value(u32 row_bits, int column) { return int(hash(row_bits, column) % 31) - 15; }
 
-// By every query of its sequence.
-__device__ inline bool is_unseen(const AttentionCase& c, Row key) {
-  const int queries = length_of(c, key.sequence, c.call.queries);
-  return key.token < sight_of(c, {key.sequence, 0, 0}).first.token ||
-         key.token >= sight_of(c, {key.sequence, 0, queries - 1}).end;
-}
-
 // Which digit a column holds, or -1. They are spread over the head, at places that change with the seed.
 __device__ inline int digit_in(const AttentionCase& c, int column) {
   const int spacing = c.kind.head_size / kEdgeDigits;
@@ -163,15 +207,23 @@ __device__ void for_each_piece(const AttentionCase& c, int heads, int longest, V
   }
 }
 
+__device__ inline void copy_piece(Dtype type, void* to, const void* from) {
+  if (is_fp8(type)) {
+    *static_cast<uint2*>(to) = *static_cast<const uint2*>(from);
+  } else {
+    *static_cast<uint4*>(to) = *static_cast<const uint4*>(from);
+  }
+}
+
+// Keys that no query sees keep the NaN that the memory was filled with.
 template <class Value>
-__device__ void fill(const AttentionCase& c, const void* tensor, const HeadStrides& strides, int heads,
-                     int longest, Value value) {
-  for_each_piece(c, heads, longest, [&](Row row, int first) {
+__device__ void fill(const AttentionCase& c, const Input& input, Value value) {
+  for_each_piece(c, input.heads, input.longest, [&](Row row, int first) {
+    if (input.data != c.call.q && is_unseen(c, row)) return;
     uint4 piece;
 #pragma unroll
-    for (int i = 0; i < kPiece; ++i) store(c.kind.type, &piece, i, value(row, first + i));
-    u16* start = static_cast<u16*>(const_cast<void*>(tensor)) + offset_of(c, row, longest, strides);
-    *reinterpret_cast<uint4*>(start + first) = piece;
+    for (int i = 0; i < kPiece; ++i) store(input.type, &piece, i, value(row, first + i));
+    copy_piece(input.type, address_of(c, input, row, first), &piece);
   });
 }
 
@@ -185,17 +237,16 @@ extern "C" __global__ void __launch_bounds__(1024) write_edges(AttentionCase c, 
   }
   const AttentionParams& call = c.call;
   write_all_tables(c);
-  fill(c, call.q, call.q_strides, call.heads, call.queries, [&](Row row, int column) {
+  fill(c, queries_of(c), [&](Row row, int column) {
     const int digit = digit_in(c, column);
     return digit < 0 ? 0 : (looks_forward(c, row) ? kEdgeUnit : -kEdgeUnit) * (1 << 4 * digit);
   });
-  fill(c, call.k, call.k_strides, call.kv_heads, call.keys, [&](Row row, int column) {
+  fill(c, cache_of(c, call.k, call.k_strides), [&](Row row, int column) {
     const int digit = digit_in(c, column);
-    return is_unseen(c, row) ? nanf("") : digit < 0 ? 1.0F : row.token >> 4 * digit & 15;
+    return digit < 0 ? 1.0F : row.token >> 4 * digit & 15;
   });
-  fill(c, call.v, call.v_strides, call.kv_heads, call.keys, [&](Row row, int column) {
-    return is_unseen(c, row) ? nanf("") : edge_value(bits_of(c, row), column);
-  });
+  fill(c, cache_of(c, call.v, call.v_strides),
+       [&](Row row, int column) { return edge_value(bits_of(c, row), column); });
 }
 
 extern "C" __global__ void compare_edges(AttentionCase c, Findings* findings) {
@@ -230,14 +281,13 @@ struct Partial {
   double squares[32 * kPiece];  // Of the terms of `sum`.
 };
 
-__device__ inline void load_piece(double (&piece)[kPiece], const AttentionCase& c, const void* tensor,
-                                  i64 offset) {
+__device__ inline void load_piece(double (&piece)[kPiece], const AttentionCase& c, const Input& input,
+                                  Row row) {
   const int first = threadIdx.x % 32 * kPiece;
   uint4 bits{};
-  if (first < c.kind.head_size)
-    bits = *reinterpret_cast<const uint4*>(static_cast<const u16*>(tensor) + offset + first);
+  if (first < c.kind.head_size) copy_piece(input.type, &bits, address_of(c, input, row, first));
 #pragma unroll
-  for (int i = 0; i < kPiece; ++i) piece[i] = load(c.kind.type, &bits, i);
+  for (int i = 0; i < kPiece; ++i) piece[i] = load(input.type, &bits, i);
 }
 
 __device__ inline double warp_sum(double value) {
@@ -249,16 +299,17 @@ __device__ inline void attend(Partial& partial, const AttentionCase& c, Row quer
   const AttentionParams& call = c.call;
   double q[kPiece], k[kPiece], v[kPiece], sum[kPiece]{}, squares[kPiece]{};
   double highest = -1e300, weight = 0, magnitude = 0;
-  load_piece(q, c, call.q, offset_of(c, query, call.queries, call.q_strides));
+  load_piece(q, c, queries_of(c), query);
   Row key = sight.first;
   for (key.token += threadIdx.x / 32; key.token < sight.end; key.token += kWarps) {
-    load_piece(k, c, call.k, offset_of(c, key, call.keys, call.k_strides));
-    load_piece(v, c, call.v, offset_of(c, key, call.keys, call.v_strides));
+    load_piece(k, c, cache_of(c, call.k, call.k_strides), key);
+    load_piece(v, c, cache_of(c, call.v, call.v_strides), key);
     double dot = 0, unsigned_dot = 0;
 #pragma unroll
     for (int i = 0; i < kPiece; ++i) {
       dot += q[i] * k[i];
       unsigned_dot += fabs(q[i] * k[i]);
+      v[i] *= call.cache.value_scale;
     }
     double logit = warp_sum(dot) * call.scale;
     magnitude = fmax(magnitude, warp_sum(unsigned_dot) * call.scale);

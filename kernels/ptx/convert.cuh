@@ -13,6 +13,16 @@ __device__ __forceinline__ float widen(u16 bits) {
   return value;
 }
 
+// Four e4m3 numbers as f16, which holds them exactly (sm_89).
+__device__ __forceinline__ uint2 widen_e4m3(u32 bytes) {
+  uint2 halves;
+  asm("{.reg .b16 low, high; mov.b32 {low, high}, %2; cvt.rn.f16x2.e4m3x2 %0, low; cvt.rn.f16x2.e4m3x2 %1, "
+      "high;}"
+      : "=r"(halves.x), "=r"(halves.y)
+      : "r"(bytes));
+  return halves;
+}
+
 // `low` takes the lower address.
 template <Dtype kType>
 __device__ __forceinline__ u32 narrow_pair(float low, float high) {

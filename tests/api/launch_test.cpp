@@ -229,5 +229,56 @@ TEST_F(Launches, AKernelWithoutAFeatureNeverTakesACallThatHasIt) {
   }
 }
 
+// 40 pages of 48 tokens, for 3 sequences.
+tilehound_attention_args paged_head() {
+  tilehound_attention_args args = one_head(1, 960);
+  args.batch = args.total_queries = 3;
+  args.k_strides.batch = args.v_strides.batch = int64_t{48} * 64;
+  args.query_starts = args.key_lengths = args.block_table = static_cast<int32_t*>(at_page(5));
+  args.block_table_width = args.block_table_stride = 20;
+  args.pages = 40;
+  args.page_size = 48;
+  return args;
+}
+
+TEST_F(Launches, APagedCallFillsTheGpuAndGivesItsKernelsTheScales) {
+  tilehound_attention_args args = paged_head();
+  args.cache_type = TILEHOUND_E4M3;
+  args.k_scale = 0.25F;
+  args.v_scale = 0.5F;
+  const Context context({.struct_size = sizeof(tilehound_options), .path = ""});
+  const auto params = argument_of<AttentionParams>([&] { context.attention(args); });
+  EXPECT_EQ(std::pair(params.scale, params.cache.value_scale), std::pair(0.25F / 8, 0.5F));
+  EXPECT_EQ(std::tuple(params.total_keys, params.paged_schedule.box_tokens, params.v_strides.batch),
+            std::tuple(960, 16, 48 * 64));
+  EXPECT_EQ(params.schedule.units, 0U) << "there is no scratch memory";
+
+  args.scratch = at_page(6);
+  args.scratch_bytes = context.attention_scratch_bytes(args);
+  fake.launched = 0;
+  context.attention(args);
+  ASSERT_EQ(fake.launched, 2U);
+  EXPECT_TRUE(fake.launches[0].blocks == FakeGpu::kSms && fake.launches[1].blocks == FakeGpu::kSms &&
+              fake.launches[1].dependent);
+}
+
+TEST_F(Launches, EachFaultOfAPagedCallIsNamed) {
+  using Args = tilehound_attention_args;
+  for (const auto& [plant, message] : std::vector<std::pair<void (*)(Args&), const char*>>{
+           {[](Args& args) { args.block_table = nullptr; }, "need a block_table"},
+           {[](Args& args) { args.key_lengths = nullptr; }, "needs query_starts and key_lengths"},
+           {[](Args& args) { args.pages = 0; }, "pages 0"},
+           {[](Args& args) { args.block_table_stride = -1; }, "block_table_stride is -1"},
+           {[](Args& args) { args.page_size = 8; }, "the page size is 8"},
+           {[](Args& args) { args.cache_type = TILEHOUND_E5M2; }, "cache_type must be"},
+           {[](Args& args) { args.k_strides.batch += 4; }, "aligned to 16"},
+           {[](Args& args) { args.v_scale = -1; }, "v_scale is -1"}}) {
+    Args args = paged_head();
+    plant(args);
+    const tilehound_status status = tilehound_attention(nullptr, &args, nullptr);
+    EXPECT_TRUE(refused(status, status, message));
+  }
+}
+
 }  // namespace
 }  // namespace tilehound

@@ -71,20 +71,40 @@ Variant first_choice(const Shape& shape, const gpu::Device& device) {
   return {shape.kind, rank({shape, device}, 1).front().config, shape.features};
 }
 
-// The model's choices for these are few kernels, which between them have every feature.
-std::vector<Shape> shapes_with_features() {
+std::vector<Shape> shapes_of(std::initializer_list<const char*> problems) {
   std::vector<Shape> shapes;
-  for (const char* fields :
-       {"batch=5,heads=8,kv_heads=2,q=1,kv=5000,d=128,dtype=bf16,key_ranges,softcap,sinks",
-        "batch=1,heads=8,kv_heads=2,q=3,kv=9000,d=128,dtype=bf16,causal,bottom_right,key_ranges,softcap,"
-        "sinks",
-        "batch=9,heads=4,q=700,d=64,causal,key_ranges",
-        "batch=9,heads=4,q=700,d=64,causal,bottom_right,window=200,key_ranges",
-        "batch=3,heads=8,kv_heads=4,q=900,d=256,dtype=bf16,causal,softcap",
-        "batch=7,heads=16,kv_heads=2,q=300,kv=500,d=64,causal,bottom_right,window=128,varlen,sinks"}) {
+  for (const char* fields : problems)
     shapes.push_back(*shape_of(*parse_problem(formatted("attention:{}", fields))));
-  }
   return shapes;
+}
+
+std::vector<Shape> shapes_with_features() {
+  return shapes_of(
+      {"batch=5,heads=8,kv_heads=2,q=1,kv=5000,d=128,dtype=bf16,key_ranges,softcap,sinks",
+       "batch=1,heads=8,kv_heads=2,q=3,kv=9000,d=128,dtype=bf16,causal,bottom_right,key_ranges,softcap,"
+       "sinks",
+       "batch=9,heads=4,q=700,d=64,causal,key_ranges",
+       "batch=9,heads=4,q=700,d=64,causal,bottom_right,window=200,key_ranges",
+       "batch=3,heads=8,kv_heads=4,q=900,d=256,dtype=bf16,causal,softcap",
+       "batch=7,heads=16,kv_heads=2,q=300,kv=500,d=64,causal,bottom_right,window=128,varlen,sinks"});
+}
+
+std::vector<Shape> paged_shapes() {
+  return shapes_of({"batch=1,heads=32,kv_heads=8,q=1,kv=16384,d=128,dtype=bf16,page=16",
+                    "batch=150,heads=32,kv_heads=8,q=1,kv=600,d=128,dtype=bf16,page=16",
+                    "batch=17,heads=32,kv_heads=8,q=5,kv=3001,d=128,dtype=bf16,causal,page=48",
+                    "batch=3,heads=32,kv_heads=8,q=1500,kv=4000,d=128,dtype=bf16,causal,page=16",
+                    "batch=9,heads=32,kv_heads=8,q=200,kv=3000,d=128,dtype=bf16,causal,window=1500,page=256",
+                    "batch=40,heads=16,kv_heads=2,q=2,kv=2000,d=64,causal,window=128,page=32,softcap,sinks",
+                    "batch=5,heads=7,kv_heads=1,q=700,kv=2500,d=72,causal,page=16,sinks",
+                    "batch=4,heads=4,kv_heads=2,q=100,kv=1000,d=256,dtype=bf16,page=64"});
+}
+
+std::vector<Shape> fp8_shapes() {
+  return shapes_of({"batch=19,heads=32,kv_heads=8,q=1,kv=5000,d=128,dtype=bf16,page=16,cache=e4m3",
+                    "batch=3,heads=32,kv_heads=8,q=900,kv=2000,d=128,dtype=bf16,causal,page=128,cache=e4m3",
+                    "batch=7,heads=16,kv_heads=2,q=3,kv=3000,d=80,causal,page=32,cache=e4m3,softcap,sinks",
+                    "batch=3,heads=2,q=90,kv=700,d=256,causal,page=16,cache=e4m3"});
 }
 
 TEST(FlashFamily, EveryKnobValueAndTheModelsChoicesCompile) {
@@ -95,7 +115,9 @@ TEST(FlashFamily, EveryKnobValueAndTheModelsChoicesCompile) {
   }
   const Query without_scratch{{4, 16, 16, 8192, 8192, {Dtype::kBf16, 64}}, device, Mode::kMixed, false};
   variants.push_back({without_scratch.shape.kind, rank(without_scratch, 1).front().config});
-  for (const Shape& shape : shapes_with_features()) variants.push_back(first_choice(shape, device));
+  for (const auto& shapes : {shapes_with_features(), paged_shapes(), fp8_shapes()}) {
+    for (const Shape& shape : shapes) variants.push_back(first_choice(shape, device));
+  }
   for_each_compiled(variants, device, [&](size_t i, const jit::CubinPtr& cubin) {
     EXPECT_EQ(read_launch(*cubin).features, variants[i].features);
     EXPECT_EQ(read_launch(*cubin).kind, variants[i].kind);
@@ -113,11 +135,28 @@ TEST(FlashModel, EveryProblemHasFeasibleChoicesWithAndWithoutScratch) {
   for (int size = 8; size <= 256; size += 8) {
     const Query query{random.next({Dtype::kF16, size}, random.between(1, 9)), device, Mode::kMixed, false};
     SCOPED_TRACE(make_problem(query.shape)->text());
-    EXPECT_STREQ(cannot_run(query, general_config(query.shape.kind, device)), nullptr);
+    EXPECT_STREQ(cannot_run(query, general_config(query.shape.kind, {}, device)), nullptr);
     const Candidate first = rank(query, 3).at(0);
     EXPECT_GT(first.predicted_us, limit_us(*make_problem(query.shape), device) / 2);
     EXPECT_NE(to_string(first.config).find("parts=1,"), std::string::npos);
     EXPECT_FALSE(neighbours(query, first.config).empty());
+  }
+}
+
+TEST(FlashModel, EveryPagedProblemHasFeasibleChoices) {
+  const gpu::Device device = gpu::named_device("h100");
+  RandomShapes random(8);
+  for (int size = 16; size <= 256; size += 16) {
+    for (const bool fp8 : {false, true}) {
+      Shape shape = random.next({Dtype::kF16, size}, random.between(1, 9));
+      shape.variable_lengths = true;
+      shape.features = {.paged = true, .fp8_cache = fp8};
+      shape.page_size = 16 * random.between(1, 9);
+      SCOPED_TRACE(make_problem(shape)->text());
+      const Query query{shape, device};
+      EXPECT_STREQ(cannot_run(query, general_config(shape.kind, shape.features, device)), nullptr);
+      EXPECT_FALSE(neighbours(query, rank(query, 1).at(0).config).empty());
+    }
   }
 }
 
@@ -159,13 +198,17 @@ constexpr Flaw kFlaws[] = {
      "on ",
      "batch=5,heads=3,q=100,kv=512,varlen"},
     // The same, past the end of a range.
-    {{"attention/flash/block.cuh", "max(job.key_end, 0)}", "params.keys}"},
+    {{"attention/flash/block.cuh", "job.sequence, seen}", "job.sequence, max(seen, params.keys)}"},
      "on ",
      "batch=5,heads=3,q=100,key_ranges"},
     {{"attention/flash/softmax.cuh", "ptx::approximate_tanh(", "("}, "on ", "heads=3,q=200,softcap"},
     {{"attention/flash/store.cuh", "ptx::maximum(sink, kLowestScore)", "sink"},
      "on ",
-     "heads=3,q=200,kv=9,bottom_right,sinks"}};
+     "heads=3,q=200,kv=9,bottom_right,sinks"},
+    // The rest of a sequence's last page is loaded.
+    {{"attention/flash/pages.cuh", "min(job.keys - key, box_tokens)", "box_tokens"},
+     "on ",
+     "batch=5,heads=3,q=9,kv=100,page=16"}};
 
 TEST(FlashFamily, EachPlantedFlawStillFitsTheSource) {
   for (const Flaw& flaw : kFlaws) EXPECT_NO_THROW(flaw.program(gpu::named_device("h100")));
@@ -216,6 +259,19 @@ TEST_F(GpuFlash, TheModelsChoicesPassTheReferee) {
 }
 
 TEST_F(GpuFlash, CapsSinksAndKeyRangesPassTheReferee) { expect_first_choices_right(shapes_with_features()); }
+
+TEST_F(GpuFlash, PagedCachesPassTheReferee) { expect_first_choices_right(paged_shapes()); }
+
+TEST_F(GpuFlash, Fp8CachesPassTheReferee) { expect_first_choices_right(fp8_shapes()); }
+
+TEST_F(GpuFlash, PagesPassTheRefereeWithMulticastAndWithoutScratch) {
+  const Shape shape = paged_shapes().at(3);
+  const std::vector<Variant> variants{
+      {shape.kind, parse_config("flash:pack=2,cluster=2,parts=128,pdl=1"), shape.features},
+      {shape.kind, parse_config("flash:tile_keys=80,stages=3,overlap=0"), shape.features}};
+  for_each_compiled(variants, shared_referee().device(),
+                    [&](size_t, const jit::CubinPtr& cubin) { expect_right(shape, cubin); });
+}
 
 TEST_F(GpuFlash, EveryKnobValuePassesTheRefereeOnRandomProblems) {
   const std::vector<Variant> variants = variants_with_every_knob_value(shared_referee().device());

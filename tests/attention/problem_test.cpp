@@ -39,6 +39,15 @@ TEST(AttentionProblem, FeaturesAreInItsTextAndKeepItsMask) {
   EXPECT_EQ(parse_problem(text)->text(), text);
 }
 
+TEST(AttentionProblem, APagedOneIsBottomRightAndCountsItsCachesBytes) {
+  const ProblemPtr problem =
+      parse_problem("attention:heads=8,kv_heads=2,q=4,kv=99,d=64,causal,page=32,cache=e4m3");
+  EXPECT_EQ(
+      problem->text(),
+      "attention:batch=1,heads=8,kv_heads=2,q=4,kv=99,d=64,dtype=f16,causal,bottom_right,page=32,cache=e4m3");
+  EXPECT_EQ(problem->bytes(), 64 * (2 * 2 * 8 * 4 + 2 * 2 * 99));
+}
+
 TEST(AttentionProblem, BadTextIsRefusedWithItsCause) {
   const std::pair<const char*, const char*> cases[] = {
       {"", "heads is missing"},
@@ -52,6 +61,10 @@ TEST(AttentionProblem, BadTextIsRefusedWithItsCause) {
       {"heads=8,q=64,d=64,causal=2", "causal is 2"},
       {"heads=8,q=64,d=64,causal,causal", "causal is given twice"},
       {"heads=8,q=64,d=64,varlen,key_ranges", "do not go with"},
+      {"heads=8,q=64,d=64,page=24", "the page size is 24"},
+      {"heads=8,q=64,d=64,cache=e4m3", "must be paged"},
+      {"heads=8,q=64,d=72,page=16,cache=e4m3", "a multiple of 16"},
+      {"heads=8,q=64,d=64,page=16,cache=e5m2", "cache is e5m2"},
       {"heads=8,q=64,d=64,dropout=1", "no \"dropout\""}};
   for (const auto& [fields, cause] : cases) {
     EXPECT_NE(refusal_of(fields).find(cause), std::string::npos) << fields << ": " << refusal_of(fields);

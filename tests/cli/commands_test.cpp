@@ -128,7 +128,9 @@ TEST_F(Commands, ShapesReadsItsOwnAttentionProblems) {
   for (const char* format : {"--csv", "--json"}) {
     const Result first =
         run({"shapes", format, "attention:heads=8,q=3,kv=99,d=64,causal,window=5,bottom_right", "8x8x8",
-             "attention:batch=2,heads=8,kv_heads=1,q=9,d=8,bf16,varlen"});
+             "attention:batch=2,heads=8,kv_heads=1,q=9,d=8,bf16,varlen",
+             "attention:heads=8,q=2,kv=99,d=64,key_ranges,softcap",
+             "attention:heads=8,q=2,kv=99,d=64,causal,page=32,cache=e4m3,sinks"});
     EXPECT_TRUE(contains(first.out, "causal window=5 bottom_right")) << first;
     const Result second = run({"shapes", format, folder.write("problems", first.out)});
     EXPECT_EQ(second.out, first.out);

@@ -223,6 +223,7 @@ TEST_F(GpuExplaining, EmittedExamplesAreRightAndNoticeAWrongKernel) {
       {"200x1024x512"},
       {"128x128x16384", "--dtype", "f32", "--layout", "nn"},
       {"attention:heads=4,kv_heads=2,q=300,kv=500,d=64,causal"},
+      {"attention:batch=3,heads=4,kv_heads=2,q=2,kv=900,d=64,causal,page=16,cache=e4m3,softcap,sinks"},
       {"300x256x128", "--groups", "5", "--epilogue", "bias+swiglu"},
       {"33x105x107", "--dtype", "bf16", "--epilogue", "silu(acc + bias) + residual"}};
   const auto build_and_run = [](const std::filesystem::path& place) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "attention/flash/plan.h"
+#include "attention/flash/warp.cuh"
 #include "common/block.cuh"
 #include "ptx/tma_5d.cuh"
 
@@ -14,6 +15,7 @@ constexpr Plan kPlan(Config{}, Config::kind, Config::features);
 constexpr AttentionLaunch kLaunch = kPlan.launch;
 constexpr AttentionFeatures kFeatures = Config::features;
 using Jobs = attention::Scheduler<kLaunch.tile_tokens, Config::pack, Config::tile_keys, kFeatures.key_ranges>;
+using PagedJobs = attention::PagedScheduler<kLaunch.tile_tokens, Config::pack, Config::tile_keys, Warp>;
 
 constexpr Dtype kType = Config::kind.type;
 constexpr int kHeadSize = Config::kind.head_size;
@@ -31,7 +33,6 @@ using Output = float[kPlan.width / 2];
 constexpr int row_of(int element) { return element / 2 % 2; }
 constexpr int column_of(int element) { return element / 4 * 8 + element % 2; }
 
-__device__ __forceinline__ u32 lane_index() { return threadIdx.x % 32; }
 __device__ __forceinline__ u32 block_rank() { return blockIdx.x % Config::cluster; }
 __device__ __forceinline__ u32 cluster_index() { return blockIdx.x / Config::cluster; }
 
@@ -77,15 +78,15 @@ __device__ __forceinline__ Corner query_corner(const AttentionParams& params, co
 // Keys that no query sees lie outside the map, and read as zeros: a NaN in V would survive a weight of 0.
 __device__ __forceinline__ Corner key_corner(const AttentionParams& params, const Job& job, int token) {
   const int head = params.schedule.group.quotient(job.head);
-  if constexpr (kFeatures.key_ranges) return {0, head, token, job.sequence, max(job.key_end, 0)};
   const int seen = max(min(job.keys, job.queries + job.shift + params.mask.after), 0);
+  if constexpr (kFeatures.key_ranges) return {0, head, token, job.sequence, seen};
   return corner_of(params, job.sequence, job.key_start, seen, head, token);
 }
 
 // From (element, head, token, batch, end) to a map that goes by offsets. Tokens from `end` on read as zeros.
 __device__ __forceinline__ Corner by_offset(Corner corner, const HeadStrides& strides) {
   const u64 elements = u64{u32(corner.w)} * strides.batch - u64{u32(kRaggedEnd - corner.v)} * strides.token;
-  const u64 offset = elements * size_of(kType) / 16;
+  const u64 offset = elements * size_of(cache_type(Config::kind, kFeatures)) / 16;
   return {0, corner.y, kRaggedEnd - corner.v + corner.z, int(offset % (1 << kOffsetBits)),
           int(offset >> kOffsetBits)};
 }

@@ -2,11 +2,12 @@
 // rows of the tile, and at each step starts two products: this step's S = Q @ K^T, and the previous step's
 // O += P @ V. It computes the softmax while those, and the other warpgroups', run. Blocks are persistent, and
 // the rhythm goes on from one job into the next. family.json has the knobs, and plan.h what follows from
-// them.
+// them. A paged cache has producers of its own, in pages.cuh.
 #pragma once
 
 #include "attention/flash/load.cuh"
 #include "attention/flash/mask.cuh"
+#include "attention/flash/pages.cuh"
 #include "attention/flash/products.cuh"
 #include "attention/flash/store.cuh"
 
@@ -146,30 +147,45 @@ extern "C" __global__ void __launch_bounds__(kLaunch.threads, 1)
   set_up(maps, warp);
 
   if (warp >= kConsumerWarps) {
-    if constexpr (Config::consumers > 1) ptx::give_up_registers<kPlan.producer_registers>();
+    if constexpr (kPlan.registers.producer > 0) ptx::give_up_registers<kPlan.registers.producer>();
     // The consumers need not wait as well: they write only what they made of the producers' loads.
     if constexpr (Config::pdl) ptx::wait_for_previous_kernel();
-    if (warp == kConsumerWarps) {
+    if constexpr (kFeatures.paged) {
+      produce_from_pages(params, maps, warp - kConsumerWarps);
+    } else if (warp == kConsumerWarps) {
       if (ptx::elect_one()) load_keys_and_values(params, maps);
     } else if (warp == kConsumerWarps + 1) {
       if (ptx::elect_one()) load_queries(params, maps);
     }
   } else {
-    if constexpr (Config::consumers > 1) ptx::claim_registers<kPlan.consumer_registers>();
+    if constexpr (kFeatures.paged) {
+      if (warp == 0) prefetch_tables(params);
+    }
+    if constexpr (kPlan.registers.producer > 0) ptx::claim_registers<kPlan.registers.consumer>();
     consume(params, maps, warp);
   }
 }
 
-extern "C" __global__ void tilehound_finish(const __grid_constant__ AttentionParams params) {
+// Without the bounds, the assembler saves registers by waiting for each part before it loads the next.
+extern "C" __global__ void __launch_bounds__(kLaunch.finish_threads, 1)
+    tilehound_finish(const __grid_constant__ AttentionParams params) {
   if constexpr (Config::parts > 1) {
     if constexpr (Config::pdl) ptx::let_next_kernel_start();
-    const u32 unit = params.schedule.whole_units + blockIdx.x * params.schedule.parts.value;
-    const Job job = Jobs::job_of(params, unit, false);
+    Job job;
+    u32 parts = params.schedule.parts.value;
+    if constexpr (kFeatures.paged) {
+      parts = PagedJobs::tile_to_join(params, blockIdx.x, job);
+      // Idle blocks make room at once, but some must keep this kernel from ending before the first.
+      if (parts == 0 && blockIdx.x > 0) return;
+    } else {
+      job = Jobs::job_of(params, params.schedule.whole_units + blockIdx.x * parts, false);
+    }
     ptx::wait_for_previous_kernel();
-    if (job.steps == 0) return;
+    if (kFeatures.paged ? parts == 0 || 2 * threadIdx.x >= kHeadSize : job.steps == 0) return;
     const u32 rows = min(kLaunch.tile_tokens, job.queries - job.token) * Config::pack;
 #pragma unroll 1
-    for (u32 row = blockIdx.y; row < rows; row += gridDim.y) join_parts(params, {job, row}, 2 * threadIdx.x);
+    for (u32 row = blockIdx.y; row < rows; row += gridDim.y)
+      join_parts(params, {job, row}, parts, 2 * threadIdx.x);
   }
 }
 

@@ -18,41 +18,49 @@ __device__ __forceinline__ void for_each_query_box(Corner corner, u32 group, Vis
   }
 }
 
-__device__ __forceinline__ void load_queries(const AttentionParams& params, const AttentionMaps& maps) {
+// Queues a job, and loads its Q.
+__device__ __forceinline__ void start_job(const AttentionParams& params, const AttentionMaps& maps,
+                                          const Job& job, u32 number) {
   constexpr u32 kBytes = kGroupWarps * kPlan.slabs * kPlan.warp_tokens * Config::pack * kSlabRowBytes;
-  u32 number = 0;
-  Jobs::for_each_job(params, cluster_index(), [&](const Job& job) {
-    JobQueue::job(number) = job;
-    const Corner corner = query_corner(params, job, job.token);
-    // The buffer is free only a step before it is needed again, which is too late to go to DRAM.
-    if (!Config::q_registers && number > 0) {
-#pragma unroll 1
-      for (u32 group = 0; group < Config::consumers; ++group) {
-        for_each_query_box(corner, group, [&](u32, Corner box) { ptx::prefetch_box_5d(&maps.q, box); });
-      }
-    }
+  JobQueue::job(number) = job;
+  const Corner corner = query_corner(params, job, job.token);
+  // The buffer is free only a step before it is needed again, which is too late to go to DRAM.
+  if (!Config::q_registers && number > 0) {
 #pragma unroll 1
     for (u32 group = 0; group < Config::consumers; ++group) {
-      const u32 barrier = JobQueue::acquire(number, group, kBytes);
-      for_each_query_box(corner, group, [&](u32 address, Corner box) {
-        ptx::load_box_5d<eviction_of(kEvictQueries)>(address, &maps.q, box, barrier);
-      });
+      for_each_query_box(corner, group, [&](u32, Corner box) { ptx::prefetch_box_5d(&maps.q, box); });
     }
-    ++number;
-  });
+  }
+#pragma unroll 1
+  for (u32 group = 0; group < Config::consumers; ++group) {
+    const u32 barrier = JobQueue::acquire(number, group, kBytes);
+    for_each_query_box(corner, group, [&](u32 address, Corner box) {
+      ptx::load_box_5d<eviction_of(kEvictQueries)>(address, &maps.q, box, barrier);
+    });
+  }
+}
+
+__device__ __forceinline__ void end_jobs(u32 number) {
   JobQueue::job(number).steps = 0;
   for (u32 group = 0; group < Config::consumers; ++group) JobQueue::acquire(number, group, 0);
 }
 
-// Each block of a cluster loads its share of the tile's keys for all of them.
-__device__ __forceinline__ void load_tile(Ring& ring, const TensorMap* map, const HeadStrides& strides,
+__device__ __forceinline__ void load_queries(const AttentionParams& params, const AttentionMaps& maps) {
+  u32 number = 0;
+  Jobs::for_each_job(params, cluster_index(),
+                     [&](const Job& job) { start_job(params, maps, job, number++); });
+  end_jobs(number);
+}
+
+// One box of keys, from `row` of the ring's stage on, for all blocks of the cluster.
+__device__ __forceinline__ void load_rows(const LoadRing& ring, u32 row, const TensorMap* map,
                                           Corner corner) {
-  if constexpr (kFeatures.key_ranges) corner = by_offset(corner, strides);
-  const u32 barrier = ring.acquire(kPlan.stage_bytes);
+  const u32 barrier = ring.full_barrier();
+  const u32 first =
+      ring.stage_address() + (kFeatures.fp8_cache ? kPlan.fp8_offset + row * kHeadSize : row * kSlabRowBytes);
 #pragma unroll
-  for (int slab = 0; slab < kPlan.slabs; ++slab) {
-    const u32 address =
-        ring.stage_address() + slab * kKeySlabBytes + block_rank() * kLaunch.key_box_tokens * kSlabRowBytes;
+  for (int slab = 0; slab < (kFeatures.fp8_cache ? 1 : kPlan.slabs); ++slab) {
+    const u32 address = first + slab * kKeySlabBytes;
     if constexpr (Config::cluster == 1) {
       ptx::load_box_5d<eviction_of(kEvictKeys)>(address, map, in_slab(corner, slab), barrier);
     } else {
@@ -60,12 +68,25 @@ __device__ __forceinline__ void load_tile(Ring& ring, const TensorMap* map, cons
                                                      (1 << Config::cluster) - 1);
     }
   }
+}
+
+// Each block of a cluster loads its share of the tile's keys.
+__device__ __forceinline__ void load_tile(LoadRing& ring, const TensorMap* map, const HeadStrides& strides,
+                                          Corner corner) {
+  if constexpr (kFeatures.key_ranges) corner = by_offset(corner, strides);
+  ring.acquire(kLoadedBytes);
+  load_rows(ring, block_rank() * kLaunch.key_box_tokens, map, corner);
   ring.advance();
+}
+
+__device__ __forceinline__ void finish_loading(LoadRing& ring, const AttentionParams& params) {
+  if (Config::pdl || params.schedule.units > params.schedule.whole_units) ptx::let_next_kernel_start();
+  if constexpr (Config::cluster > 1) ring.drain();
 }
 
 __device__ __forceinline__ void load_keys_and_values(const AttentionParams& params,
                                                      const AttentionMaps& maps) {
-  Ring ring;
+  LoadRing ring;
   Corner previous = corner_of(params, 0, 0, 0, -1, 0);  // No head is negative.
   Jobs::for_each_job(params, cluster_index(), [&](const Job& job) {
     Corner corner = key_corner(params, job, job.first_key + block_rank() * kLaunch.key_box_tokens);
@@ -77,8 +98,7 @@ __device__ __forceinline__ void load_keys_and_values(const AttentionParams& para
     }
   });
   if (previous.y >= 0) load_tile(ring, &maps.v, params.v_strides, previous);
-  if (Config::pdl || params.schedule.units > params.schedule.whole_units) ptx::let_next_kernel_start();
-  if constexpr (Config::cluster > 1) ring.drain();
+  finish_loading(ring, params);
 }
 
 }  // namespace tilehound::flash

@@ -10,6 +10,13 @@ namespace tilehound::flash {
 // The tiles of K and V, in the order of their use: K0, K1, V0, K2, V1, and so on across jobs.
 using Ring = common::StageRing<Config::stages, kPlan.stage_bytes, kPlan.barrier_offset, Config::cluster>;
 
+// TMA fills that ring itself, or else one of FP8 tiles, from which a warpgroup fills it.
+constexpr int kLoadedBytes = kFeatures.fp8_cache ? kPlan.fp8_stage_bytes : kPlan.stage_bytes;
+using LoadRing =
+    common::StageRing<kFeatures.fp8_cache ? kPlan.fp8_stages : Config::stages, kLoadedBytes,
+                      kFeatures.fp8_cache ? kPlan.fp8_barrier_offset : kPlan.barrier_offset, Config::cluster>;
+static_assert(!kFeatures.fp8_cache || (Config::cluster == 1 && Config::consumers < 3));
+
 using PingPong = common::PingPong<Config::turns ? Config::consumers : 1, 1>;
 
 // After the ring's barriers come those of each warpgroup's Q, and then a pair that nobody arrives at.
@@ -27,7 +34,9 @@ __device__ __forceinline__ void hold_instruction_order(float not_negative = 0) {
 
 // Called by one thread.
 __device__ __forceinline__ void init_barriers() {
-  Ring::init_barriers(1, kConsumerWarps);
+  LoadRing::init_barriers(kFeatures.paged ? kPageLoaders : 1,
+                          kFeatures.fp8_cache ? kGroupWarps : kConsumerWarps);
+  if constexpr (kFeatures.fp8_cache) Ring::init_barriers(kGroupWarps, kConsumerWarps);
 #pragma unroll
   for (u32 group = 0; group <= Config::consumers; ++group) {
     ptx::init_barrier(query_full_barrier(group), 1);

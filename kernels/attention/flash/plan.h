@@ -22,6 +22,30 @@ constexpr int kSlabRowBytes = 128;
 // While the next job is queued, the slowest warp may still be storing the third before it.
 constexpr int kQueuedJobs = 4;
 
+// Pages take many small boxes, so two warps share them.
+constexpr int kPageLoaders = 2;
+
+// How a block's registers go to its warpgroups. They move only between whole ones, and a lone consumer needs
+// none moved unless there is also a warpgroup to widen FP8.
+struct Registers {
+  int producer_threads;
+  int producer;  // 0 if none are moved.
+  int consumer;
+};
+
+constexpr Registers share_registers(int consumers, const AttentionFeatures& features) {
+  if (features.fp8_cache) return {2 * kGroupThreads, consumers == 1 ? 128 : 48, consumers == 1 ? 240 : 208};
+  if (consumers == 1) return {32 * (1 + (features.paged ? kPageLoaders : 1)), 0, 255};
+  if (features.paged) return {kGroupThreads, consumers == 2 ? 40 : 56, consumers == 2 ? 232 : 152};
+  return {kGroupThreads, consumers == 2 ? 24 : 32, consumers == 2 ? 240 : 160};
+}
+
+// The ring of an FP8 cache's tiles gets the shared memory that is left from `offset` on.
+constexpr int fp8_stages_at(int offset, int stage_bytes) {
+  constexpr int kEnd = 226 * 1024;  // Jobs and barriers follow.
+  return attention::least(attention::greatest((kEnd - offset) / stage_bytes, 3), 16);
+}
+
 struct Plan {
   int width;  // The head size, padded to whole products.
   int slabs;
@@ -32,12 +56,15 @@ struct Plan {
   int group_bytes;  // Of one warpgroup's Q, or O.
   int query_offset;
   int output_offset;
+  int fp8_offset;
+  int fp8_stage_bytes;
+  int fp8_stages;
   int job_offset;
   int barrier_offset;
+  int fp8_barrier_offset;
 
   int held_registers;  // Those of a consumer thread that hold matrices.
-  int consumer_registers;
-  int producer_registers;
+  Registers registers;
 
   int part_row_floats;  // In scratch, a row of O is followed by its row max and row sum.
   AttentionLaunch launch;
@@ -52,19 +79,19 @@ struct Plan {
         group_bytes(slabs * kGroupRows * kSlabRowBytes),
         query_offset(knobs.stages * stage_bytes),
         output_offset(query_offset + knobs.consumers * group_bytes),
-        job_offset(output_offset + (knobs.store == kStoreStaged ? knobs.consumers * group_bytes : 0)),
+        fp8_offset(output_offset + (knobs.store == kStoreStaged ? knobs.consumers * group_bytes : 0)),
+        fp8_stage_bytes(knobs.tile_keys * kind.head_size),
+        fp8_stages(features.fp8_cache ? fp8_stages_at(fp8_offset, fp8_stage_bytes) : 0),
+        job_offset(fp8_offset + fp8_stages * fp8_stage_bytes),
         barrier_offset(job_offset + kQueuedJobs * static_cast<int>(sizeof(Job))),
+        fp8_barrier_offset(barrier_offset + 16 * (knobs.stages + knobs.consumers + 1)),
         held_registers(width / 2 + knobs.tile_keys / 2 + knobs.tile_keys / 4 + knobs.lead +
                        (knobs.q_registers ? width / 4 : 0)),
-        consumer_registers(knobs.consumers == 1   ? 255
-                           : knobs.consumers == 2 ? 240
-                                                  : 160),
-        producer_registers(knobs.consumers == 2 ? 24 : 32),
+        registers(share_registers(knobs.consumers, features)),
         part_row_floats(width + 8),
         launch{.kind = kind,
-               // Registers move only between whole warpgroups, and a lone consumer needs none moved.
-               .threads = knobs.consumers * kGroupThreads + (knobs.consumers == 1 ? 64 : kGroupThreads),
-               .shared_bytes = barrier_offset + 16 * (knobs.stages + knobs.consumers + 1),
+               .threads = knobs.consumers * kGroupThreads + registers.producer_threads,
+               .shared_bytes = fp8_barrier_offset + 16 * fp8_stages,
                .cluster = knobs.cluster,
                .dependent_launch = knobs.pdl,
                .tile_tokens = knobs.cluster * block_tokens,
@@ -75,7 +102,8 @@ struct Plan {
                .sorted_rounds = knobs.sorted,
                .max_parts = knobs.parts,
                .part_floats = knobs.cluster * block_tokens * knobs.pack * part_row_floats,
-               .finish_threads = kind.head_size / 2,
+               // Finding a paged tile takes whole warps.
+               .finish_threads = features.paged ? 32 * slabs : kind.head_size / 2,
                .finish_loops = 1,
                .features = features} {}
 };

@@ -36,24 +36,24 @@ __device__ __forceinline__ float inverse_of(float row_sum) {
 }
 
 // Once a row has met all its keys: adds its sink, stores its log-sum-exp if this thread `speaks` for it, and
-// returns the share of the weight that is left to the keys. `log_sum` is the base-2 logarithm of a row sum
-// whose offset is exactly the scaled row max.
+// returns a factor for O: the share of the weight that is left to the keys, times V's scale. `log_sum` is the
+// base-2 logarithm of a row sum whose offset is exactly the scaled row max.
 __device__ __forceinline__ float close_row(const AttentionParams& params, const Row& place, float row_max,
                                            float log_sum, bool speaks) {
   const bool stores = params.lse != nullptr && speaks;
-  if (!kFeatures.sinks && !stores) return 1;
+  float factor = kFeatures.paged ? params.cache.value_scale : 1;
+  if (!kFeatures.sinks && !stores) return factor;
   float log_sum_exp = fmaf(row_max, params.base2_scale * kLn2, log_sum * kLn2);
-  float share = 1;
   if constexpr (kFeatures.sinks) {
     const float sink = params.sink_type == kType ? ptx::load_element<kType>(params.sinks, place.head())
                                                  : ptx::load_element<Dtype::kF32>(params.sinks, place.head());
     // Both may be minus infinity.
     const float lead = (ptx::maximum(sink, kLowestScore) - log_sum_exp) * (1 / kLn2);
-    share = ptx::reciprocal(1 + ptx::exp2(lead));
+    factor *= ptx::reciprocal(1 + ptx::exp2(lead));
     log_sum_exp = fmaf(ptx::log2(1 + ptx::exp2(-fabsf(lead))), kLn2, fmaxf(sink, log_sum_exp));
   }
   if (stores) params.lse[place.offset(params.lse_strides)] = log_sum_exp;
-  return share;
+  return factor;
 }
 
 __device__ __forceinline__ u32 rounded_pair(const Output& o, int first, float factor) {
@@ -141,9 +141,10 @@ __device__ __forceinline__ void store(const Output& o, const RowStats& stats, co
 }
 
 // Two columns of one row of a tile that was cut. Parts are joined in a fixed order, so results repeat.
-__device__ __forceinline__ void join_parts(const AttentionParams& params, const Row& place, u32 column) {
-  constexpr u32 kBatch = 8;  // Parts whose loads are in flight together.
-  const u32 parts = params.schedule.parts.value;
+__device__ __forceinline__ void join_parts(const AttentionParams& params, const Row& place, u32 parts,
+                                           u32 column) {
+  // Parts whose loads are in flight together. A lone sequence with 8 heads of keys has 16.
+  constexpr u32 kBatch = kFeatures.paged && Config::consumers == 1 ? 16 : 8;
   float row_max = kLowestScore;
   float row_sum = 0;
   float2 total{0, 0};

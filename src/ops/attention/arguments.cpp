@@ -14,7 +14,8 @@ AttentionMask read_mask(const tilehound_attention_args& args) {
   if (args.window < 0) fail(Cause::kBadInput, "window is {}; expected 0 for none, or more", args.window);
   return make_mask(read_constant(args.causal, "causal", "0 or 1", std::array{false, true}), args.window,
                    read_constant(args.alignment, "alignment", "TILEHOUND_TOP_LEFT or TILEHOUND_BOTTOM_RIGHT",
-                                 std::array{false, true}));
+                                 std::array{false, true}) ||
+                       args.block_table != nullptr);
 }
 
 // One tensor as it lies in memory.
@@ -74,8 +75,46 @@ HeadStrides checked_output_strides(const Heads& tensor, Purpose purpose) {
   return strides;
 }
 
+float read_factor(float value, const char* field) {
+  if (!std::isfinite(value) || value < 0)
+    fail(Cause::kBadInput, "{} is {}; expected a finite number that is not negative", field, value);
+  return value;
+}
+
+void read_cache(const tilehound_attention_args& args, Dtype type, AttentionParams& params) {
+  if (args.block_table == nullptr) {
+    if (args.key_lengths != nullptr || args.cache_type != 0 || args.k_scale != 0 || args.v_scale != 0)
+      fail(Cause::kBadInput, "key_lengths, cache_type, k_scale and v_scale need a block_table");
+    return;
+  }
+  if (args.query_starts == nullptr || args.key_lengths == nullptr || args.key_starts != nullptr)
+    fail(Cause::kBadInput, "a block_table needs query_starts and key_lengths, and no key_starts");
+  check_alignment(args.block_table, "block_table", sizeof(int32_t));
+  check_alignment(args.key_lengths, "key_lengths", sizeof(int32_t));
+  const Dtype stored = args.cache_type == 0 ? type : read_type(args.cache_type, "cache_type");
+  if (stored != type && stored != Dtype::kE4m3)
+    throw Refusal(TILEHOUND_UNSUPPORTED, "cache_type must be that of q, or TILEHOUND_E4M3");
+  const int64_t width = read_length(args.block_table_width, "block_table_width");
+  const auto or_one = [](float factor) { return factor > 0 ? factor : 1; };
+  params.cache = {.table = args.block_table,
+                  .lengths = args.key_lengths,
+                  .table_stride = read_length(args.block_table_stride, "block_table_stride"),
+                  .pages = read_length(args.pages, "pages"),
+                  .page_size = read_length(args.page_size, "page_size"),
+                  .value_scale = or_one(read_factor(args.v_scale, "v_scale")),
+                  .fp8 = stored != type};
+  if (width == 0 || params.cache.pages == 0 || params.cache.page_size == 0) {
+    fail(Cause::kBadInput,
+         "block_table_width is {}, pages {} and page_size {}; with a block_table, set them all", width,
+         args.pages, args.page_size);
+  }
+  params.total_keys = static_cast<int>(std::min<int64_t>(width * args.page_size, kMaxLength));
+  params.scale *= or_one(read_factor(args.k_scale, "k_scale"));
+}
+
 void read_starts(const tilehound_attention_args& args, AttentionParams& params) {
-  if (args.query_starts == nullptr || args.key_starts == nullptr) {
+  const bool paged = params.cache.table != nullptr;
+  if (args.query_starts == nullptr || (args.key_starts == nullptr && !paged)) {
     fail(Cause::kBadInput, "only one of query_starts and key_starts is set; set both or neither");
   }
   check_alignment(args.query_starts, "query_starts", sizeof(int32_t));
@@ -83,7 +122,7 @@ void read_starts(const tilehound_attention_args& args, AttentionParams& params) 
   params.query_starts = args.query_starts;
   params.key_starts = args.key_starts;
   params.total_queries = read_length(args.total_queries, "total_queries");
-  params.total_keys = read_length(args.total_keys, "total_keys");
+  if (!paged) params.total_keys = read_length(args.total_keys, "total_keys");
   if (params.total_queries == 0 || params.total_keys == 0) {
     fail(Cause::kBadInput, "total_queries is {} and total_keys is {}; with variable lengths, set both",
          params.total_queries, params.total_keys);
@@ -93,9 +132,7 @@ void read_starts(const tilehound_attention_args& args, AttentionParams& params) 
 }
 
 void read_features(const tilehound_attention_args& args, Dtype type, AttentionParams& params) {
-  if (!std::isfinite(args.softcap) || args.softcap < 0)
-    fail(Cause::kBadInput, "softcap is {}; expected 0 for none, or a finite number above it", args.softcap);
-  params.softcap = args.softcap;
+  params.softcap = read_factor(args.softcap, "softcap");
   if (args.sinks != nullptr && args.sinks_type != 0) {
     params.sink_type = read_type(args.sinks_type, "sinks_type");
     if (params.sink_type != Dtype::kF32 && params.sink_type != type)
@@ -111,16 +148,20 @@ void read_tensors(const tilehound_attention_args& args, Purpose purpose, Attenti
   const bool packed = params.query_starts != nullptr;
   const int64_t batch = packed ? 1 : params.batch;
   const std::array<int64_t, 3> rows{batch, params.heads, packed ? params.total_queries : params.queries};
-  const std::array<int64_t, 3> cache{batch, params.kv_heads, packed ? params.total_keys : params.keys};
+  std::array<int64_t, 3> cache{batch, params.kv_heads, packed ? params.total_keys : params.keys};
+  if (params.cache.table != nullptr) cache = {params.cache.pages, params.kv_heads, params.cache.page_size};
   if (args.o != nullptr && (args.o == args.q || args.o == args.k || args.o == args.v)) {
     fail(Cause::kBadInput, "o is the same memory as q, k or v; it needs its own");
   }
   constexpr int kBytes = 2;
   constexpr int kAlignment = 16;
+  const int cache_bytes = params.cache.fp8 ? 1 : kBytes;
   const int64_t size = args.head_size;
   params.q_strides = checked_strides({"q", args.q, args.q_strides, rows, size, kBytes, kAlignment}, purpose);
-  params.k_strides = checked_strides({"k", args.k, args.k_strides, cache, size, kBytes, kAlignment}, purpose);
-  params.v_strides = checked_strides({"v", args.v, args.v_strides, cache, size, kBytes, kAlignment}, purpose);
+  params.k_strides =
+      checked_strides({"k", args.k, args.k_strides, cache, size, cache_bytes, kAlignment}, purpose);
+  params.v_strides =
+      checked_strides({"v", args.v, args.v_strides, cache, size, cache_bytes, kAlignment}, purpose);
   params.o_strides =
       checked_output_strides({"o", args.o, args.o_strides, rows, size, kBytes, kAlignment}, purpose);
   if (args.lse != nullptr) {
@@ -159,10 +200,9 @@ AttentionCall::AttentionCall(const tilehound_attention_args* given, Purpose purp
          params.heads);
   }
   if (params.keys == 0) throw Refusal(TILEHOUND_UNSUPPORTED, "keys is 0, so fill o with zeros instead");
-  if (!std::isfinite(args.scale) || args.scale < 0) {
-    fail(Cause::kBadInput, "scale is {}; expected a finite number that is not negative", args.scale);
-  }
-  params.scale = args.scale > 0 ? args.scale : 1 / std::sqrt(static_cast<float>(args.head_size));
+  params.scale =
+      read_factor(args.scale, "scale") > 0 ? args.scale : 1 / std::sqrt(static_cast<float>(args.head_size));
+  read_cache(args, kind.type, params);
   if (variable) read_starts(args, params);
   read_features(args, kind.type, params);
   if (const std::string why = unsupported(shape_of(kind, params)); !why.empty()) {

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <utility>
 
 #include "attention/flash/plan.h"
 #include "ops/attention/kernel.hpp"
@@ -23,6 +24,7 @@ AttentionParams planned_call(const Shape& shape) {
   static constexpr int kNeverRead = 0;
   AttentionParams call = dense_call(shape);
   if (shape.variable_lengths) call.query_starts = call.key_starts = &kNeverRead;
+  if (shape.features.paged) call.cache.table = call.cache.lengths = std::exchange(call.key_starts, nullptr);
   if (shape.features.sinks) call.sinks = &kNeverRead;
   if (shape.features.key_ranges) call.key_ranges = &kNeverRead;
   return call;
@@ -36,11 +38,13 @@ bool fits_shared_memory(const Query& query, const Knobs& knobs) {
   return plan_of(query, knobs).launch.shared_bytes <= query.device.shared_per_block;
 }
 
-// A store through TMA if that leaves four stages, and then as many stages as help.
+// A store through TMA if that leaves four stages, and then as many stages as help. An FP8 cache waits in a
+// ring of its own, which makes better use of the room.
 Knobs with_buffers(const Query& query, Knobs knobs) {
   knobs.stages = 4;
   knobs.store = knobs.consumers > 1 ? flash::kStoreStaged : flash::kStoreDirect;
   if (!fits_shared_memory(query, knobs)) knobs.store = flash::kStoreDirect;
+  if (query.shape.features.fp8_cache) return knobs;
   for (Knobs deeper = knobs; const int stages : {5, 6, 8}) {
     deeper.stages = stages;
     if (fits_shared_memory(query, deeper)) knobs = deeper;
@@ -57,18 +61,32 @@ Knobs with_registers(const Query& query, Knobs knobs) {
     if (flash_cannot_run(query, changed) == nullptr) knobs = changed;
   };
   knobs.lead = knobs.q_registers = 0;
-  if (knobs.consumers == 2 && size <= 128) try_out(&Knobs::lead, size <= 64 ? 16 : 32);
-  if (knobs.consumers > 1) try_out(&Knobs::q_registers, 1);
+  // With an FP8 cache, even a lone consumer has trouble keeping up with memory.
+  const bool hurried = knobs.consumers == 1 && query.shape.features.fp8_cache;
+  if ((knobs.consumers == 2 || hurried) && size <= 128)
+    try_out(&Knobs::lead, size <= 64 && !hurried ? 16 : 32);
+  if (knobs.consumers > 1 || hurried) try_out(&Knobs::q_registers, 1);
   return knobs;
 }
 
 // Few queries wait only for memory. Small stages let the work start sooner.
 Knobs for_decoding(const Query& query, Knobs knobs) {
   knobs.consumers = 1;
-  knobs.tile_keys = query.shape.kind.head_size <= 64 ? 128 : 64;
+  const int size = query.shape.kind.head_size;
+  knobs.tile_keys = size <= 64 ? 128 : size > 128 && query.shape.features.fp8_cache ? 32 : 64;
   knobs.evict = flash::kEvictKeys;
   knobs.pdl = query.mode != Mode::kServer;
-  return with_buffers(query, knobs);
+  return with_registers(query, with_buffers(query, knobs));
+}
+
+// A paged batch may be mostly single tokens, whatever its longest. Each pack of heads reads their keys again,
+// so it takes the widest that leaves few rows idle.
+int paged_pack(int64_t group) {
+  int widest = 1;
+  for (const int pack : declared_values("pack")) {
+    if (group % pack == 0 && flash::kWarpRows % pack <= 2) widest = std::max(widest, pack);
+  }
+  return widest;
 }
 
 // The clocks of an SM for one step of all its warpgroups: the slowest of the tensor cores, the exponentials,
@@ -102,11 +120,19 @@ double mean_steps(const Shape& shape, const AttentionLaunch& launch, double long
 }  // namespace
 
 const char* flash_cannot_run(const Query& query, const Knobs& knobs) {
-  // Found by compiling: with three consumers, the kernel that cannot cut tiles needs a few more.
-  const int other_registers = knobs.consumers == 3 && knobs.parts == 1 ? 34 : 30;
+  // Found by compiling: a paged kernel needs a few more, and so do three consumers that cannot cut tiles.
+  const int other_registers =
+      query.shape.features.paged || (knobs.consumers == 3 && knobs.parts == 1) ? 34 : 30;
   const flash::Plan plan = plan_of(query, knobs);
   if (!fits_shared_memory(query, knobs)) return "it needs too much shared memory";
-  if (plan.held_registers + other_registers > plan.consumer_registers) return "it needs too many registers";
+  if (plan.held_registers + other_registers > plan.registers.consumer) return "it needs too many registers";
+  if (query.shape.features.fp8_cache) {
+    if (knobs.cluster > 1 || knobs.consumers > 2)
+      return "an FP8 cache takes no cluster, and at most two consumers";
+    // A product must also fit the registers that a thread has at launch.
+    if (std::max(plan.width, knobs.tile_keys) / 2 + 26 > 65536 / plan.launch.threads)
+      return "it needs too many registers";
+  }
   if (knobs.parts > 1 && !query.scratch) return "it needs scratch memory";
   return cannot_run(plan.launch, query.shape.kind, planned_call(query.shape));
 }
@@ -124,7 +150,7 @@ double flash_us(const Query& query, const Knobs& knobs) {
   const flash::Plan plan = plan_of(query, knobs);
   const AttentionLaunch& launch = plan.launch;
   Shape full = shape;
-  full.variable_lengths = false;
+  full.variable_lengths = full.features.paged = false;
   const AttentionParams call = dense_call(full);
   const int resident = std::max(device.sms / knobs.cluster, 1);
   const AttentionSchedule schedule = make_schedule(launch, call, resident, kMaxScratchBytes);
@@ -146,7 +172,8 @@ double flash_us(const Query& query, const Knobs& knobs) {
       clocks_per_us;
 
   // Heads that share their keys but not their tile find some of them in L2.
-  const double step_bytes = 4.0 * knobs.tile_keys * shape.kind.head_size;
+  const double step_bytes =
+      2.0 * size_of(cache_type(shape.kind, shape.features)) * knobs.tile_keys * shape.kind.head_size;
   const double readers = static_cast<double>(schedule.group.value) / knobs.pack * schedule.strip_tiles.value;
   const double query_bytes = 4.0 * call.batch * call.heads * call.queries * shape.kind.head_size;
   const double memory =
@@ -167,6 +194,7 @@ std::vector<Knobs> flash_proposals(const Query& query) {
       proposals.push_back(for_decoding(query, knobs));
       continue;
     }
+    if (shape.features.paged && pack != paged_pack(group)) continue;
     // Multicast saves energy, which limits only large heads. But it doubles the tile, and with it the waste
     // along a mask's edge or at the ends of ragged sequences.
     const bool may_multicast =
@@ -200,7 +228,7 @@ std::vector<Knobs> flash_neighbours(const Query& query, const Knobs& knobs) {
   for (const int change : {16, -16, 32, -32}) {
     Knobs other = knobs;
     other.tile_keys += change;
-    found.push_back(with_registers(query, with_buffers(query, other)));
+    if (other.tile_keys > 0) found.push_back(with_registers(query, with_buffers(query, other)));
   }
   vary(&Knobs::stages, {knobs.stages + 1, knobs.stages - 1, knobs.stages + 2, knobs.stages - 2, 12});
   vary(&Knobs::parts, {1, 128});

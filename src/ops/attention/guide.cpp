@@ -62,11 +62,11 @@ class AttentionGuide final : public Guide {
     return {{"shape", formatted(".batch = {}, .heads = {}, .kv_heads = {}, .queries = {}, .keys = {},\n"
                                 "      .kind = {{.type = Dtype::{}, .head_size = {}}},\n"
                                 "      .mask = {{.before = {}, .after = {}, .bottom_right = {}}},\n"
-                                "      .variable_lengths = {}, .features = {}",
+                                "      .variable_lengths = {}, .features = {}, .page_size = {}",
                                 shape.batch, shape.heads, shape.kv_heads, shape.queries, shape.keys,
                                 shape.kind.type == Dtype::kBf16 ? "kBf16" : "kF16", shape.kind.head_size,
                                 shape.mask.before, shape.mask.after, shape.mask.bottom_right,
-                                shape.variable_lengths, initialiser(shape.features))}};
+                                shape.variable_lengths, initialiser(shape.features), shape.page_size)}};
   }
 };
 

@@ -36,23 +36,28 @@ struct Tensor {
   int longest;
   int total;
   bool by_offset = false;  // See AttentionMaps.
+  i64 element_bytes = kElementBytes;
 };
 
 std::array<Tensor, 4> tensors_of(const AttentionParams& call) {
   const bool variable = call.query_starts != nullptr;
-  // Keys that no query sees are left out, and so read as zeros: a NaN in V would survive a weight of 0.
-  const int keys = call.mask.bottom_right ? call.keys : std::min(call.keys, call.queries + call.mask.after);
-  const auto tensor = [&](const void* data, HeadStrides strides, int heads, int longest, int total,
-                          bool by_offset = false) {
+  const auto tensor = [&](const void* data, HeadStrides strides, int heads, int longest, int total) {
     if (variable || call.batch == 1) strides.batch = 0;
     if (heads == 1) strides.head = 0;
     if ((variable ? total : longest) <= 1) strides.token = 0;
-    return Tensor{data, strides, heads, longest, total, by_offset};
+    return Tensor{data, strides, heads, longest, total};
   };
-  const bool ranged = call.key_ranges != nullptr;
+  // Keys that no query sees are left out, and so read as zeros: a NaN in V would survive a weight of 0.
+  const int keys = call.mask.bottom_right ? call.keys : std::min(call.keys, call.queries + call.mask.after);
+  const auto cache = [&](const void* data, const HeadStrides& strides) {
+    Tensor made = tensor(data, strides, call.kv_heads, keys, call.total_keys);
+    made.by_offset = call.key_ranges != nullptr || call.cache.table != nullptr;
+    if (call.cache.pages > 1) made.strides.batch = strides.batch;
+    if (call.cache.fp8) made.element_bytes = 1;
+    return made;
+  };
   return {tensor(call.q, call.q_strides, call.heads, call.queries, call.total_queries),
-          tensor(call.k, call.k_strides, call.kv_heads, keys, call.total_keys, ranged),
-          tensor(call.v, call.v_strides, call.kv_heads, keys, call.total_keys, ranged),
+          cache(call.k, call.k_strides), cache(call.v, call.v_strides),
           tensor(call.o, call.o_strides, call.heads, call.queries, call.total_queries)};
 }
 
@@ -62,7 +67,8 @@ const char* layout_cannot_run(const Tensor& tensor) {
   for (const i64 stride : {tensor.strides.batch, tensor.strides.head, tensor.strides.token}) {
     if (stride < 0 || stride >= kTmaStrideLimit / kElementBytes)
       return "a stride is negative, or 2^39 or more";
-    if (stride * kElementBytes % 16 != 0) return "the strides of Q, K, V and O must be multiples of 8";
+    if (stride * tensor.element_bytes % 16 != 0)
+      return "the strides of Q, K, V and O must be multiples of 16 bytes";
   }
   return tensor.strides.token < kTokenStrideLimit ? nullptr : "the stride between tokens is 2^34 or more";
 }
@@ -76,8 +82,8 @@ struct Dimension {
 std::array<Dimension, 3> outer_dimensions(const Tensor& tensor, const AttentionParams& call) {
   const i64 token = tensor.strides.token;
   if (tensor.by_offset) {
-    constexpr i64 kUnit = 16 / kElementBytes;
-    return {{{kRaggedEnd, token}, {1 << kOffsetBits, kUnit}, {1 << kOffsetBits, kUnit << kOffsetBits}}};
+    const i64 unit = 16 / tensor.element_bytes;
+    return {{{kRaggedEnd, token}, {1 << kOffsetBits, unit}, {1 << kOffsetBits, unit << kOffsetBits}}};
   }
   if (call.query_starts != nullptr)
     return {{{kRaggedEnd, token}, {tensor.total + 1, token}, {kRaggedEnd + 1, kTokenStrideLimit - token}}};
@@ -86,21 +92,22 @@ std::array<Dimension, 3> outer_dimensions(const Tensor& tensor, const AttentionP
 
 TensorMap describe_to_tma(const Tensor& tensor, const AttentionParams& call, int head_size, int box_heads,
                           int box_tokens) {
-  const auto bytes = [](i64 stride) { return static_cast<cuuint64_t>(stride * kElementBytes); };
-  const auto count = [](i64 value) { return static_cast<cuuint64_t>(value); };
+  const auto bytes = [&](i64 stride) { return static_cast<cuuint64_t>(stride * tensor.element_bytes); };
+  const auto count = [](i64 value) { return static_cast<cuuint32_t>(value); };
+  const bool fp8 = tensor.element_bytes == 1;
   const auto [z, w, v] = outer_dimensions(tensor, call);
   const cuuint64_t sizes[] = {count(head_size), count(tensor.heads), count(z.size), count(w.size),
                               count(v.size)};
   const cuuint64_t strides[] = {bytes(tensor.strides.head), bytes(z.stride), bytes(w.stride),
                                 bytes(v.stride)};
-  const cuuint32_t box[] = {64, static_cast<cuuint32_t>(box_heads), static_cast<cuuint32_t>(box_tokens), 1,
-                            1};
+  const cuuint32_t box[] = {count(fp8 ? head_size : 64), count(box_heads), count(box_tokens), 1, 1};
   const cuuint32_t every_element[] = {1, 1, 1, 1, 1};
 
   CUtensorMap encoded;
   gpu::check(gpu::driver().cuTensorMapEncodeTiled(
-                 &encoded, CU_TENSOR_MAP_DATA_TYPE_UINT16, 5, const_cast<void*>(tensor.data), sizes, strides,
-                 box, every_element, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+                 &encoded, fp8 ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : CU_TENSOR_MAP_DATA_TYPE_UINT16, 5,
+                 const_cast<void*>(tensor.data), sizes, strides, box, every_element,
+                 CU_TENSOR_MAP_INTERLEAVE_NONE, fp8 ? CU_TENSOR_MAP_SWIZZLE_NONE : CU_TENSOR_MAP_SWIZZLE_128B,
                  CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
              "describing a tensor to TMA");
   return std::bit_cast<TensorMap>(encoded);
@@ -124,7 +131,7 @@ AttentionLaunch read_launch(const jit::Cubin& cubin) {
 const char* cannot_run(const AttentionParams& call) {
   if (!(call.scale >= 0 && call.scale <= 0x1p100F)) return "the scale must be from 0 to 2^100";
   if (!(call.softcap >= 0 && call.softcap <= 0x1p60F)) return "the soft cap must be from 0 to 2^60";
-  if ((call.query_starts == nullptr) != (call.key_starts == nullptr))
+  if ((call.query_starts == nullptr) != (call.key_starts == nullptr && call.cache.lengths == nullptr))
     return "variable lengths need the starts of both the queries and the keys";
   if (call.query_starts != nullptr && (std::min(call.total_queries, call.total_keys) < 0 ||
                                        std::max(call.total_queries, call.total_keys) > kMaxLength)) {
@@ -159,15 +166,14 @@ Kernel::Kernel(const jit::Cubin& cubin, const gpu::Device& device)
 
 size_t Kernel::scratch_bytes(const AttentionParams& call) const {
   if (launch_.max_parts == 1) return 0;
-  const AttentionSchedule schedule =
-      make_schedule(launch_, with_tight_lengths(call), resident_clusters_, kMaxScratchBytes);
-  return size_t{schedule.units - schedule.whole_units} * launch_.part_floats * sizeof(float);
+  AttentionParams params = with_tight_lengths(call);
+  schedule_call(params, launch_, resident_clusters_, kMaxScratchBytes);
+  return size_t{params.schedule.units - params.schedule.whole_units} * launch_.part_floats * sizeof(float);
 }
 
 void Kernel::launch(const AttentionParams& call, CUstream stream) const {
   AttentionParams params = with_tight_lengths(call);
-  params.schedule =
-      make_schedule(launch_, params, resident_clusters_, call.scratch == nullptr ? 0 : kMaxScratchBytes);
+  schedule_call(params, launch_, resident_clusters_, call.scratch == nullptr ? 0 : kMaxScratchBytes);
   const bool capped = call.softcap > 0;
   params.base2_scale =
       std::max(static_cast<float>((capped ? call.softcap : call.scale) * std::numbers::log2e), 0x1p-120F);
@@ -177,9 +183,11 @@ void Kernel::launch(const AttentionParams& call, CUstream stream) const {
   params.k_strides = k.strides;  // A kernel's offsets must agree with the maps.
   params.v_strides = v.strides;
   const int size = launch_.kind.head_size;
+  const bool paged = launch_.features.paged;
+  const int key_box_tokens = paged ? params.paged_schedule.box_tokens : launch_.key_box_tokens;
   AttentionMaps maps{describe_to_tma(q, params, size, launch_.tile_heads, launch_.query_box_tokens),
-                     describe_to_tma(k, params, size, 1, launch_.key_box_tokens),
-                     describe_to_tma(v, params, size, 1, launch_.key_box_tokens),
+                     describe_to_tma(k, params, size, 1, key_box_tokens),
+                     describe_to_tma(v, params, size, 1, key_box_tokens),
                      describe_to_tma(o, params, size, launch_.tile_heads, launch_.query_box_tokens)};
   const int expected_queries = params.queries;
   if (params.query_starts != nullptr) {  // The longest lengths were only hints, for the schedule.
@@ -190,10 +198,15 @@ void Kernel::launch(const AttentionParams& call, CUstream stream) const {
   void* arguments[] = {&params, &maps};
   const AttentionSchedule& schedule = params.schedule;
   main_.launch(schedule.clusters, launch_.dependent_launch != 0, arguments, stream);
-  if (const u32 cut_tiles = schedule.parts.quotient(schedule.units - schedule.whole_units); cut_tiles > 0) {
-    const int tokens =
-        std::min(launch_.tile_tokens, launch_.finish_loops ? expected_queries : params.queries);
-    finish_.launch(cut_tiles, true, arguments, stream, launch_.tile_heads * std::max(tokens, 1));
+  const u32 cut_tiles = schedule.parts.quotient(schedule.units - schedule.whole_units);
+  if (cut_tiles == 0) return;
+  const int tokens = std::min(launch_.tile_tokens, launch_.finish_loops ? expected_queries : params.queries);
+  const int rows = launch_.tile_heads * std::max(tokens, 1);
+  if (paged) {  // Most of its blocks may find nothing to join, so there are few of them.
+    const int most_rows = ceil_div(launch_.tile_tokens * launch_.tile_heads, 8);
+    finish_.launch(schedule.clusters, true, arguments, stream, std::min(rows, most_rows));
+  } else {
+    finish_.launch(cut_tiles, true, arguments, stream, rows);
   }
 }
 

@@ -71,6 +71,26 @@ std::vector<ProblemPtr> decode_suite() {
   return problems;
 }
 
+std::vector<ProblemPtr> paged_suite() {
+  constexpr std::array<int, 4> kRows[] = {{1, 1, 1024, 16},     {1, 1, 16384, 16},     {16, 1, 1024, 16},
+                                          {16, 1, 8192, 16},    {128, 1, 2048, 16},    {16, 4, 8192, 16},
+                                          {1, 2048, 16384, 16}, {1, 2048, 16384, 128}, {4, 2048, 2048, 16}};
+  std::vector<ProblemPtr> problems;
+  for (const auto [batch, queries, keys, page_size] : kRows) {
+    problems.push_back(make_problem({batch,
+                                     32,
+                                     8,
+                                     queries,
+                                     keys,
+                                     {Dtype::kBf16, 128},
+                                     make_mask(true),
+                                     true,
+                                     {.paged = true},
+                                     page_size}));
+  }
+  return problems;
+}
+
 constexpr size_t kMaskFields = 5;  // The last ones.
 constexpr Field kFields[] = {{"batch"},
                              {"heads", Field::kSize, true},
@@ -83,6 +103,8 @@ constexpr Field kFields[] = {{"batch"},
                              {"lengths", Field::kWord},
                              {"varlen", Field::kFlag},
                              {"key_ranges", Field::kFlag},
+                             {"page"},
+                             {"cache", Field::kType},
                              {"softcap", Field::kFlag},
                              {"sinks", Field::kFlag},
                              {"causal", Field::kFlag},
@@ -91,10 +113,12 @@ constexpr Field kFields[] = {{"batch"},
                              {"after"},
                              {"bottom_right", Field::kFlag}};
 
-constexpr const char* kOperandNames[] = {"q",          "k",   "v",     "o",         "query_starts",
-                                         "key_starts", "lse", "sinks", "key_ranges"};
+constexpr const char* kOperandNames[] = {"q",          "k",   "v",     "o",          "query_starts",
+                                         "key_starts", "lse", "sinks", "key_ranges", "block_table",
+                                         "key_lengths"};
 
-constexpr Suite kSuites[] = {{"attention", prefill_suite}, {"attention-decode", decode_suite}};
+constexpr Suite kSuites[] = {
+    {"attention", prefill_suite}, {"attention-decode", decode_suite}, {"attention-paged", paged_suite}};
 
 }  // namespace
 

@@ -29,6 +29,8 @@ std::vector<std::string> mask_words(const AttentionMask& mask) {
 // Those of Problem::fields() that most problems lack.
 std::vector<Problem::Value> feature_fields(const Shape& shape) {
   std::vector<Problem::Value> fields;
+  if (shape.features.paged) fields.emplace_back("page", shape.page_size);
+  if (shape.features.fp8_cache) fields.emplace_back("cache", "e4m3");
   if (shape.features.softcap) fields.emplace_back("softcap", 1);
   if (shape.features.sinks) fields.emplace_back("sinks", 1);
   return fields;
@@ -37,9 +39,12 @@ std::vector<Problem::Value> feature_fields(const Shape& shape) {
 std::string options(const Shape& shape, const std::string& separator) {
   std::string text;
   for (const std::string& word : mask_words(shape.mask)) text += separator + word;
-  if (shape.variable_lengths) text += separator + "varlen";
+  if (shape.variable_lengths && !shape.features.paged) text += separator + "varlen";
   if (shape.features.key_ranges) text += separator + "key_ranges";
-  for (const Problem::Value& field : feature_fields(shape)) text += separator + field.first;
+  for (const auto& [name, value] : feature_fields(shape)) {
+    const std::string stated = std::visit([](const auto& any) { return formatted("={}", any); }, value);
+    text += separator + name + (stated == "=1" ? "" : stated);
+  }
   return text;
 }
 
@@ -104,8 +109,8 @@ double AttentionProblem::bytes() const {
       std::min(shape_.queries + shift + mask.after, shape_.keys) - std::max<int64_t>(shift - mask.before, 0);
   const int64_t queries =
       std::min(shape_.keys - shift + mask.before, shape_.queries) - std::max<int64_t>(-shift - mask.after, 0);
-  return size_of(shape_.kind.type) * (elements(shape_, shape_.heads, queries + shape_.queries) +
-                                      elements(shape_, shape_.kv_heads, 2 * keys));
+  return size_of(shape_.kind.type) * elements(shape_, shape_.heads, queries + shape_.queries) +
+         size_of(cache_type(shape_.kind, shape_.features)) * elements(shape_, shape_.kv_heads, 2 * keys);
 }
 
 ProblemPtr AttentionProblem::with_tokens(int64_t tokens) const {
@@ -117,10 +122,11 @@ ProblemPtr AttentionProblem::with_tokens(int64_t tokens) const {
 
 // As many queries as keys is one series, whatever their number.
 Signature AttentionProblem::signature() const {
-  const auto& [batch, heads, kv_heads, queries, keys, kind, mask, variable_lengths, features] = shape_;
+  const auto& [batch, heads, kv_heads, queries, keys, kind, mask, variable_lengths, features, page_size] =
+      shape_;
   return {hash_of(batch, heads, kv_heads, queries == keys ? 0 : queries, kind.type, kind.head_size,
                   mask.before, mask.after, mask.bottom_right, variable_lengths, features.softcap,
-                  features.sinks, features.key_ranges),
+                  features.sinks, features.key_ranges, features.fp8_cache, page_size),
           keys,
           {batch * kv_heads, heads / kv_heads, queries, keys}};
 }
@@ -142,7 +148,7 @@ jit::Program AttentionProblem::program(const gpu::Device& device, const Config& 
 }
 
 Config AttentionProblem::general_config(const gpu::Device& device) const {
-  return attention::general_config(shape_.kind, device);
+  return attention::general_config(shape_.kind, shape_.features, device);
 }
 
 Profile AttentionProblem::profile(const Target& target, const Config& config) const {
@@ -170,10 +176,17 @@ ProblemPtr problem_of_fields(const FieldValues& given) {
       .heads = given.size("heads", kMaxLength),
       .queries = given.size("q", kMaxLength),
       .kind = {parse_dtype(given.word("dtype", "f16")), static_cast<int>(given.size("d", kMaxLength))},
-      .variable_lengths = given.flag("varlen") || lengths == "variable",
+      .variable_lengths = given.flag("varlen") || lengths == "variable" || given.has("page"),
       .features = {.softcap = given.flag("softcap"),
                    .sinks = given.flag("sinks"),
-                   .key_ranges = given.flag("key_ranges") || lengths == "ranges"}};
+                   .key_ranges = given.flag("key_ranges") || lengths == "ranges",
+                   .paged = given.has("page")},
+      .page_size = static_cast<int>(given.size("page", kMaxLength))};
+  if (given.has("cache") && parse_dtype(given.word("cache")) != shape.kind.type) {
+    if (parse_dtype(given.word("cache")) != Dtype::kE4m3)
+      fail(Cause::kBadInput, "cache is {}; expected e4m3, or the type of the queries", given.word("cache"));
+    shape.features.fp8_cache = true;
+  }
   shape.kv_heads = given.size("kv_heads", kMaxLength, shape.heads);
   shape.keys = given.size("kv", kMaxLength, shape.queries);
   narrow_mask(shape.mask, given);

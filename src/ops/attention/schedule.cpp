@@ -1,6 +1,7 @@
 #include "ops/attention/schedule.hpp"
 
 #include <algorithm>
+#include <bit>
 
 #include "attention/schedule.h"
 
@@ -31,6 +32,13 @@ int64_t best_parts(int64_t tiles, int64_t steps, int64_t clusters, int64_t most)
     }
   }
   return best;
+}
+
+// The most that divide the strips, and leave hardly any cluster out of a gang.
+u32 gang_clusters(u32 strips, u32 clusters) {
+  u32 size = 8;
+  while (strips % size != 0 || clusters % size > clusters / 32) --size;
+  return size;
 }
 
 }  // namespace
@@ -81,6 +89,37 @@ AttentionSchedule make_schedule(const AttentionLaunch& launch, const AttentionPa
   }
   schedule.clusters = std::min(schedule.units, resident);
   return schedule;
+}
+
+void schedule_call(AttentionParams& call, const AttentionLaunch& launch, int64_t resident_clusters,
+                   size_t scratch_bytes) {
+  if (!launch.features.paged) {
+    call.schedule = make_schedule(launch, call, resident_clusters, scratch_bytes);
+    return;
+  }
+  constexpr int64_t kMostClusters = 1024;
+  constexpr u32 kMostUncutSteps = 4;  // Joining would cost what cutting saves.
+  const auto clusters = static_cast<u32>(std::min(resident_clusters, kMostClusters));
+  const u32 strips = call.heads / launch.tile_heads;
+  const u32 gang = gang_clusters(strips, clusters);
+  const size_t fitting_gangs =
+      launch.max_parts > 1 ? scratch_bytes / sizeof(float) / launch.part_floats / 2 / gang : 0;
+  const bool cuts = fitting_gangs > 1 && longest_steps(launch, call) > kMostUncutSteps;
+  const auto gangs = static_cast<u32>(std::min<size_t>(clusters / gang, cuts ? fitting_gangs : clusters));
+  call.schedule = {.units = cuts ? 2 * gangs * gang : 0,
+                   .clusters = clusters,
+                   .sequence_strips = Divisor(strips),
+                   .group = Divisor(call.heads / call.kv_heads)};
+  // A sequence's rounds leave fewer than clusters + strips tiles over.
+  const int64_t most_items = int64_t{call.batch} * (clusters + strips);
+  call.paged_schedule = {.clusters = Divisor(clusters),
+                         .gang_clusters = Divisor(gang),
+                         .gangs = Divisor(gangs),
+                         .tile_items = Divisor(strips / gang),
+                         .page_size = Divisor(call.cache.page_size),
+                         .box_tokens = 1 << std::countr_zero<u32>(call.cache.page_size | launch.tile_keys),
+                         .most_uncut_steps = cuts ? kMostUncutSteps : ~0U,
+                         .most_steps = static_cast<int>((INT32_MAX - kMostClusters) / most_items)};
 }
 
 }  // namespace tilehound::attention

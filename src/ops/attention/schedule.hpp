@@ -16,4 +16,8 @@ int64_t longest_steps(const AttentionLaunch& launch, const AttentionParams& call
 AttentionSchedule make_schedule(const AttentionLaunch& launch, const AttentionParams& call,
                                 int64_t resident_clusters, size_t scratch_bytes);
 
+// Sets a call's `schedule`, and if it is paged its `paged_schedule`.
+void schedule_call(AttentionParams& call, const AttentionLaunch& launch, int64_t resident_clusters,
+                   size_t scratch_bytes);
+
 }  // namespace tilehound::attention

@@ -31,6 +31,7 @@ AttentionMask make_mask(bool causal, int64_t window, bool bottom_right) {
 
 Shape canonical(Shape shape) {
   AttentionMask& mask = shape.mask;
+  mask.bottom_right |= shape.features.paged;
   // In a ragged batch, any sequence may have far more keys than queries, or far fewer.
   const int64_t longest = std::max(shape.queries, shape.keys);
   const int64_t shift = diagonal_shift(shape);
@@ -72,6 +73,15 @@ std::string unsupported(const Shape& shape) {
   }
   if (shape.variable_lengths && shape.features.key_ranges)
     return "key ranges do not go with variable lengths";
+  if (shape.features.paged) {
+    constexpr int kMaxBatch = 1 << 20;
+    if (shape.page_size < 16 || shape.page_size % 16 != 0)
+      return formatted("the page size is {}; expected a multiple of 16", shape.page_size);
+    if (shape.batch > kMaxBatch)
+      return formatted("batch is {}; expected at most {} with pages", shape.batch, kMaxBatch);
+  }
+  if (shape.features.fp8_cache && (!shape.features.paged || shape.kind.head_size % 16 != 0))
+    return "an FP8 cache must be paged, and its head size a multiple of 16";
   return unsupported(shape.kind);
 }
 
@@ -82,14 +92,19 @@ double visible_pairs(const Shape& shape) {
 }
 
 AttentionFeatures features_of(const AttentionParams& call) {
-  return {
-      .softcap = call.softcap > 0, .sinks = call.sinks != nullptr, .key_ranges = call.key_ranges != nullptr};
+  return {.softcap = call.softcap > 0,
+          .sinks = call.sinks != nullptr,
+          .key_ranges = call.key_ranges != nullptr,
+          .paged = call.cache.table != nullptr,
+          .fp8_cache = call.cache.fp8};
 }
 
 Shape shape_of(const AttentionKind& kind, const AttentionParams& call) {
-  return {call.batch,       call.heads, call.kv_heads, call.queries,
-          call.keys,        kind,       call.mask,     call.query_starts != nullptr,
-          features_of(call)};
+  return {call.batch,        call.heads,
+          call.kv_heads,     call.queries,
+          call.keys,         kind,
+          call.mask,         call.query_starts != nullptr,
+          features_of(call), call.cache.page_size};
 }
 
 AttentionParams dense_call(const Shape& shape) {
@@ -103,21 +118,32 @@ AttentionParams dense_call(const Shape& shape) {
     return shape.variable_lengths ? static_cast<int>(std::min<int64_t>(shape.batch * length, kMaxLength)) : 0;
   };
   const i64 lse_row = shape.variable_lengths ? total(shape.queries) : shape.queries;
-  return {.batch = static_cast<int>(shape.batch),
-          .heads = static_cast<int>(shape.heads),
-          .kv_heads = static_cast<int>(shape.kv_heads),
-          .queries = static_cast<int>(shape.queries),
-          .keys = static_cast<int>(shape.keys),
-          .mask = shape.mask,
-          .scale = 1 / std::sqrt(static_cast<float>(size)),
-          .total_queries = total(shape.queries),
-          .total_keys = total(shape.keys),
-          .q_strides = strides(shape.heads, shape.queries),
-          .k_strides = strides(shape.kv_heads, shape.keys),
-          .v_strides = strides(shape.kv_heads, shape.keys),
-          .o_strides = strides(shape.heads, shape.queries),
-          .lse_strides = {.batch = shape.heads * lse_row, .head = lse_row, .token = 1},
-          .softcap = shape.features.softcap ? 50.0F : 0};
+  AttentionParams call{.batch = static_cast<int>(shape.batch),
+                       .heads = static_cast<int>(shape.heads),
+                       .kv_heads = static_cast<int>(shape.kv_heads),
+                       .queries = static_cast<int>(shape.queries),
+                       .keys = static_cast<int>(shape.keys),
+                       .mask = shape.mask,
+                       .scale = 1 / std::sqrt(static_cast<float>(size)),
+                       .total_queries = total(shape.queries),
+                       .total_keys = total(shape.keys),
+                       .q_strides = strides(shape.heads, shape.queries),
+                       .k_strides = strides(shape.kv_heads, shape.keys),
+                       .v_strides = strides(shape.kv_heads, shape.keys),
+                       .o_strides = strides(shape.heads, shape.queries),
+                       .lse_strides = {.batch = shape.heads * lse_row, .head = lse_row, .token = 1},
+                       .softcap = shape.features.softcap ? 50.0F : 0};
+  if (shape.features.paged) {
+    const i64 width = ceil_div<i64>(shape.keys, shape.page_size);
+    call.total_keys = static_cast<int>(std::min<i64>(width * shape.page_size, kMaxLength));
+    call.k_strides.batch = call.v_strides.batch =
+        static_cast<i64>(u64(call.k_strides.token) * shape.page_size);
+    call.cache = {.table_stride = width,
+                  .pages = static_cast<int>(std::min<i64>(shape.batch * width, kMaxLength)),
+                  .page_size = shape.page_size,
+                  .fp8 = shape.features.fp8_cache};
+  }
+  return call;
 }
 
 }  // namespace tilehound::attention

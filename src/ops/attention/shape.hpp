@@ -18,6 +18,7 @@ struct Shape {
   AttentionMask mask;
   bool variable_lengths = false;
   AttentionFeatures features;
+  int page_size = 0;  // Only if it is paged. Then its lengths are variable, and its mask is bottom right.
 
   bool operator==(const Shape&) const = default;
 };
@@ -44,7 +45,8 @@ Shape shape_of(const AttentionKind& kind, const AttentionParams& call);
 
 // The sizes, strides and usual scale and cap of a call on tensors without padding: [batch, head, token,
 // element], or with variable lengths [token, head, element] and room for sequences of full length. The
-// log-sum-exp is [batch, head, token] or [head, token]. Pointers are null.
+// log-sum-exp is [batch, head, token] or [head, token]. A paged cache is
+// [page, slot, head, element]. Pointers are null.
 AttentionParams dense_call(const Shape& shape);
 
 }  // namespace tilehound::attention

@@ -66,16 +66,21 @@ Profile profile(const Query& query, const Config& config) {
   return found;
 }
 
-Config general_config(const AttentionKind& kind, const gpu::Device& device) {
+Config general_config(const AttentionKind& kind, const AttentionFeatures& features,
+                      const gpu::Device& device) {
   require_hopper(device);
-  return config_of(flash_family(), flash::Knobs{.tile_keys = kind.head_size > 128 ? 64 : 128});
+  flash::Knobs knobs{.tile_keys = kind.head_size > 128 ? 64 : 128};
+  if (features.fp8_cache) knobs.consumers = 1;
+  return config_of(flash_family(), knobs);
 }
 
 std::string initialiser(const AttentionFeatures& features) {
   std::vector<std::string> members;
   for (const auto& [name, has] : {std::pair{"softcap", features.softcap},
                                   {"sinks", features.sinks},
-                                  {"key_ranges", features.key_ranges}}) {
+                                  {"key_ranges", features.key_ranges},
+                                  {"paged", features.paged},
+                                  {"fp8_cache", features.fp8_cache}}) {
     if (has) members.push_back(formatted(".{} = true", name));
   }
   return "{" + join(members, ", ") + "}";

@@ -27,8 +27,9 @@ const char* cannot_run(const Query& query, const Config& config);
 // For a feasible config. Empty if its family has no model.
 Profile profile(const Query& query, const Config& config);
 
-// Runs every valid call of this kind, with no scratch. Throws as rank does.
-Config general_config(const AttentionKind& kind, const gpu::Device& device);
+// Runs every valid call of this kind and these features, with no scratch. Throws as rank does.
+Config general_config(const AttentionKind& kind, const AttentionFeatures& features,
+                      const gpu::Device& device);
 
 // As C++, such as "{.sinks = true}".
 std::string initialiser(const AttentionFeatures& features);

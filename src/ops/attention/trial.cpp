@@ -16,7 +16,7 @@ vendor::HeadStrides vendor_strides(const Shape& shape, const HeadStrides& stride
 
 // Nothing if cuDNN's graph cannot say it. Key ranges are timed whole.
 std::optional<vendor::Attention> vendor_attention(const Shape& shape) {
-  if (shape.features.softcap || shape.features.sinks) return std::nullopt;
+  if (shape.features.softcap || shape.features.sinks || shape.features.paged) return std::nullopt;
   const AttentionMask& mask = shape.mask;
   const int64_t shift = mask.bottom_right ? shape.keys - shape.queries : 0;
   const bool windowed = mask.before < kMaxLength;

@@ -59,21 +59,27 @@ Checker::Checker(const Shape& shape, Workbench& workbench)
       compare_edges_(workbench.check_kernel(kReferenceKernels, "compare_edges")),
       compare_with_reference_(workbench.check_kernel(kReferenceKernels, "compare_with_reference")) {
   const auto queries = static_cast<double>(shape.batch * shape.heads * shape.queries);
-  const auto keys = static_cast<double>(shape.batch * shape.kv_heads * shape.keys);
-  const double row = shape.kind.head_size * size_of(shape.kind.type);
+  const AttentionFeatures& features = shape.features;
+  const int64_t width = features.paged ? ceil_div<int64_t>(shape.keys, shape.page_size) : 0;
+  const auto keys =
+      static_cast<double>(shape.batch * shape.kv_heads * std::max(shape.keys, width * shape.page_size));
+  const double query_bytes = queries * shape.kind.head_size * size_of(shape.kind.type);
+  const double key_bytes = keys * shape.kind.head_size * size_of(cache_type(shape.kind, features));
   const auto table = [](bool used, int64_t entries) { return used ? 4 * static_cast<double>(entries) : 0; };
-  const double starts = table(shape.variable_lengths, shape.batch + 1);
-  const std::array<double, kOperands> bytes = {queries * row,
-                                               keys * row,
-                                               keys * row,
-                                               starts,
-                                               starts,
-                                               table(shape.features.sinks, shape.heads),
-                                               table(shape.features.key_ranges, 2 * shape.batch),
-                                               queries * row,
-                                               queries * sizeof(float)};
+  const std::array<double, kOperands> bytes = {
+      query_bytes,
+      key_bytes,
+      key_bytes,
+      table(shape.variable_lengths, shape.batch + 1),
+      table(shape.variable_lengths && !features.paged, shape.batch + 1),
+      table(features.sinks, shape.heads),
+      table(features.key_ranges, 2 * shape.batch),
+      table(features.paged, shape.batch),
+      table(features.paged, shape.batch * width),
+      query_bytes,
+      queries * sizeof(float)};
   // Once the arena has taken this size, every count is small enough to be an integer.
-  workbench.arena(2 * (queries + keys) * row);
+  workbench.arena(2 * (query_bytes + key_bytes));
   size_t offset = 0;
   for (int i = 0; i < kOperands; ++i) {
     regions_[i] = {offset, static_cast<size_t>(bytes[i])};
@@ -95,6 +101,8 @@ AttentionParams Checker::call_on(std::byte* set) const {
   call.key_starts = static_cast<int*>(address(kKeyStarts));
   call.sinks = address(kSinks);
   call.key_ranges = static_cast<int*>(address(kKeyRanges));
+  call.cache.lengths = static_cast<int*>(address(kKeyLengths));
+  call.cache.table = static_cast<int*>(address(kBlockTable));
   call.q = address(kQ);
   call.k = address(kK);
   call.v = address(kV);
@@ -112,11 +120,12 @@ AttentionParams Checker::timed_call(int set) const {
 
 void Checker::fill_normal(std::byte* first_set, int sets) {
   for (const Operand input : {kQ, kK, kV}) {
+    const Dtype type = input == kQ ? shape_.kind.type : cache_type(shape_.kind, shape_.features);
     workbench_.fill_normal({.first = first_set + regions_[input].data(),
-                            .elements = regions_[input].bytes / size_of(shape_.kind.type),
+                            .elements = regions_[input].bytes / size_of(type),
                             .copies = static_cast<u64>(sets),
                             .copy_stride = set_bytes(),
-                            .type = shape_.kind.type,
+                            .type = type,
                             .seed = workbench_.next_seed()});
   }
 }
@@ -147,6 +156,11 @@ std::string Checker::run(Check check, const Kernel& kernel) {
     call.sink_type = shape_.kind.type;
     call.q_strides = call.o_strides = token_major(call.q_strides, shape_.heads, shape_.kind.head_size);
     call.v_strides = token_major(call.v_strides, shape_.kv_heads, shape_.kind.head_size);
+    if (shape_.features.paged) {  // [page, head, slot, element]
+      call.v_strides.token = shape_.kind.head_size;
+      call.v_strides.head = call.v_strides.token * shape_.page_size;
+      call.cache.value_scale = 0.3F;
+    }
     return check_random(set, test, kernel);
   }
   if (check == Check::kRandom || shape_.keys > check::kMaxEdgeKeys) {

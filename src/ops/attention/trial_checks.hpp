@@ -27,7 +27,20 @@ class Checker {
 
  private:
   // A set has these in this order, with a guard band on each side of each.
-  enum Operand { kQ, kK, kV, kQueryStarts, kKeyStarts, kSinks, kKeyRanges, kO, kLogSumExp, kOperands };
+  enum Operand {
+    kQ,
+    kK,
+    kV,
+    kQueryStarts,
+    kKeyStarts,
+    kSinks,
+    kKeyRanges,
+    kKeyLengths,
+    kBlockTable,
+    kO,
+    kLogSumExp,
+    kOperands
+  };
 
   struct Region {
     size_t begin = 0;  // Of the guard band before it, in bytes from the start of the set.
