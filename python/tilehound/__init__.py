@@ -15,6 +15,7 @@ __all__ = [
     "judge",
     "linear",
     "matmul",
+    "paged_attention",
     "patch",
     "register_transformers",
     "scaled_dot_product_attention",
@@ -26,7 +27,7 @@ __all__ = [
 
 # Importing PyTorch takes seconds, which the console command must not pay.
 if TYPE_CHECKING or sys.modules.get("torch") is not None:
-    from ._attention import scaled_dot_product_attention, varlen_attention
+    from ._attention import paged_attention, scaled_dot_product_attention, varlen_attention
     from ._functions import addmm, grouped_matmul, linear, matmul, scaled_matmul
     from ._judge import judge
     from ._patch import patch
@@ -34,6 +35,7 @@ if TYPE_CHECKING or sys.modules.get("torch") is not None:
 else:
     _MODULES = {
         "judge": "._judge",
+        "paged_attention": "._attention",
         "patch": "._patch",
         "register_transformers": "._transformers",
         "scaled_dot_product_attention": "._attention",

@@ -123,6 +123,12 @@ def _hint(name: str, length: int | Tensor) -> int:
     return length
 
 
+def _window(window: int | None) -> int:
+    if window is not None and window < 1:
+        raise ValueError(f"window is {window}; expected 1 or more, or None")
+    return window or 0
+
+
 def varlen_attention(
     q: Tensor,
     k: Tensor,
@@ -150,8 +156,6 @@ def varlen_attention(
             f"q, k and v are {tuple(q.shape)}, {tuple(k.shape)} and {tuple(v.shape)}; "
             "expected [token, head, element] for each"
         )
-    if window is not None and window < 1:
-        raise ValueError(f"window is {window}; expected 1 or more, or None")
     longest = [
         _hint(name, each) for name, each in (("max_seqlen_q", max_seqlen_q), ("max_seqlen_k", max_seqlen_k))
     ]
@@ -163,7 +167,7 @@ def varlen_attention(
         softmax_scale,
         bool(causal),
         bottom_right=True,
-        window=window or 0,
+        window=_window(window),
         by_token=True,
         query_starts=cu_seqlens_q,
         key_starts=cu_seqlens_k,
@@ -173,3 +177,69 @@ def varlen_attention(
         sinks=sinks,
     )
     return attend(call).squeeze(0).transpose(0, 1)
+
+
+def _cache_scale(name: str, scale: float | Tensor | None) -> tuple[float, Tensor | None]:
+    """As a number for the kernel, or as a tensor, whose value the host would have to wait for."""
+    if isinstance(scale, Tensor):
+        if scale.numel() != 1:
+            raise ValueError(f"{name} is {tuple(scale.shape)}; expected one number")
+        return 1.0, scale.reshape(())
+    if scale is not None and not 0 < scale < math.inf:
+        raise ValueError(f"{name} is {scale}; expected a finite number above 0, or None")
+    return 1.0 if scale is None else scale, None
+
+
+def _times(tensor: Tensor, factor: Tensor | None) -> Tensor:
+    return tensor if factor is None else (tensor.float() * factor).to(tensor.dtype)
+
+
+def paged_attention(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    block_table: Tensor,
+    cu_seqlens_q: Tensor,
+    seq_lens: Tensor,
+    max_seqlen_q: int | Tensor,
+    *,
+    softmax_scale: float | None = None,
+    causal: bool = True,
+    window: int | None = None,
+    softcap: float | None = None,
+    sinks: Tensor | None = None,
+    k_scale: float | Tensor | None = None,
+    v_scale: float | Tensor | None = None,
+) -> Tensor:
+    """As varlen_attention, with keys and values in caches of [page, slot, head, element].
+
+    Sequence b has seq_lens[b] keys, those of its queries included. Its key j is in slot j % page_size of the
+    page block_table[b, j // page_size]. K and V are what the caches hold, times `k_scale` and `v_scale`.
+    """
+    if q.dim() != 3 or not k_cache.dim() == v_cache.dim() == 4:
+        raise ValueError(
+            f"q and the caches are {tuple(q.shape)}, {tuple(k_cache.shape)} and {tuple(v_cache.shape)}; "
+            "expected [token, head, element], and twice [page, slot, head, element]"
+        )
+    k_number, k_tensor = _cache_scale("k_scale", k_scale)
+    v_number, v_tensor = _cache_scale("v_scale", v_scale)
+    if k_number != 1:
+        softmax_scale = k_number * (q.shape[2] ** -0.5 if softmax_scale is None else softmax_scale)
+    call = Attention(
+        _times(q, k_tensor).transpose(0, 1).unsqueeze(0),
+        k_cache.transpose(1, 2),
+        v_cache.transpose(1, 2),
+        softmax_scale,
+        bool(causal),
+        bottom_right=True,
+        window=_window(window),
+        by_token=True,
+        query_starts=cu_seqlens_q,
+        longest_queries=_hint("max_seqlen_q", max_seqlen_q),
+        softcap=softcap,
+        sinks=sinks,
+        block_table=block_table,
+        key_lengths=seq_lens,
+        v_scale=v_number,
+    )
+    return _times(attend(call).squeeze(0).transpose(0, 1), v_tensor)

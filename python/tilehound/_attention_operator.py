@@ -1,12 +1,13 @@
 """The custom operator tilehound::attention, through which tracers and compilers see every attention.
 
 Its tensors are [batch, head, token, element]. With variable lengths the batch is 1, and the starts cut the
-tokens into sequences. The other arguments are those of tilehound_attention_args. With `by_token`, the result
-lies in memory as [batch, token, head, element].
+tokens into sequences. With a block table, k and v are [page, head, slot, element]. The other arguments are
+those of tilehound_attention_args. With `by_token`, the result lies in memory as
+[batch, token, head, element].
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from operator import attrgetter
 from typing import Any, NamedTuple
@@ -42,10 +43,13 @@ class Attention(NamedTuple):
     key_ranges: Tensor | None = None
     softcap: float | None = None
     sinks: Tensor | None = None
+    block_table: Tensor | None = None
+    key_lengths: Tensor | None = None
+    v_scale: float = 1.0
 
 
 # The fields that are tensors, which have the names of the C API's operands, and the others.
-_TENSORS = ("q", "k", "v", "query_starts", "key_starts", "key_ranges", "sinks")
+_TENSORS = ("q", "k", "v", "query_starts", "key_starts", "key_ranges", "sinks", "block_table", "key_lengths")
 _OPTIONS = tuple(name for name in Attention._fields if name not in _TENSORS)
 tensors_of, options_of = attrgetter(*_TENSORS), attrgetter(*_OPTIONS)
 NO_EXTRAS = (None,) * (len(_TENSORS) - 3)  # What follows q, k and v in a plain call.
@@ -83,6 +87,25 @@ def _check_table(name: str, table: Tensor, shape: tuple[int, ...], q: Tensor) ->
         raise ValueError(f"{name} is {_described(table)}; expected {shape}, torch.int32 on {q.device}")
 
 
+def _check_pages(call: Attention, table: Tensor) -> None:
+    q, starts, lengths = call.q, call.query_starts, call.key_lengths
+    if (
+        starts is None
+        or lengths is None
+        or call.key_starts is not None
+        or not call.bottom_right
+        or q.shape[0] != 1
+    ):
+        raise ValueError(
+            "tilehound::attention: a block table needs query_starts, key_lengths, bottom_right and a batch "
+            "of 1, and no key_starts"
+        )
+    sequences = max(starts.numel() - 1, 0)
+    _check_table("cu_seqlens_q", starts, (sequences + 1,), q)
+    _check_table("seq_lens", lengths, (sequences,), q)
+    _check_table("block_table", table, (sequences, table.shape[-1] if table.dim() else 1), q)
+
+
 def check_logits(q: Tensor, softcap: float | None, sinks: Tensor | None) -> None:
     if softcap is not None and not 0 <= softcap < math.inf:
         raise ValueError(f"softcap is {softcap}; expected a finite number above 0, or None")
@@ -97,21 +120,30 @@ def check_logits(q: Tensor, softcap: float | None, sinks: Tensor | None) -> None
 
 def _check(call: Attention) -> None:
     """Keeps a kernel inside its operands."""
-    q, k, v = call.q, call.k, call.v
+    q, k, v, paged = call.q, call.k, call.v, call.block_table is not None
     if (
         not q.dim() == k.dim() == v.dim() == 4
-        or (k.shape[0], k.shape[3]) != (q.shape[0], q.shape[3])
+        or (k.shape[0] != q.shape[0] and not paged)
+        or k.shape[3] != q.shape[3]
         or k.shape[:3] != v.shape[:3]
         or (q.shape[1] if k.shape[1] == 0 else q.shape[1] % k.shape[1]) != 0
-        or not q.dtype == k.dtype == v.dtype
+        or k.dtype != v.dtype
+        or k.dtype not in (q.dtype, torch.float8_e4m3fn if paged else None)
         or not on_one_device(q, k, v)
     ):
         raise ValueError(
             f"tilehound::attention: as [batch, head, token, element], q is {_described(q)}, "
             f"k {_described(k)} and v {_described(v)}; expected one type, device and batch, "
             "as many values as keys, keys of the queries' size, and heads of k that divide those of q"
+            + "; a paged cache has any number of pages, and may be torch.float8_e4m3fn"
+            * paged
         )
-    _check_starts(call)
+    if call.block_table is not None:
+        _check_pages(call, call.block_table)
+    elif call.key_lengths is not None or call.v_scale != 1:
+        raise ValueError("tilehound::attention: key_lengths and v_scale need a block table")
+    else:
+        _check_starts(call)
     check_logits(q, call.softcap, call.sinks)
     if call.key_ranges is not None:
         if call.query_starts is not None:
@@ -152,9 +184,16 @@ def read_attention(options: tuple[Any, ...], tensors: Any) -> Call | str | None:
     places = {name: at for at, name in enumerate((*_TENSORS, "o")) if name == "o" or tensors[at] is not None}
     if call.sinks is not None:
         fields["sinks_type"] = DTYPES[call.sinks.dtype]
+    if call.block_table is not None:
+        stride, width = call.block_table.stride(0), call.block_table.shape[1]
+        fields |= {
+            "block_table_stride": stride, "block_table_width": width, "pages": k.shape[0], "page_size": keys,
+            "cache_type": DTYPES[k.dtype], "v_scale": call.v_scale,
+        }  # fmt: skip
+        keys *= width
     if call.query_starts is not None:
         fields["batch"] = sequences = call.query_starts.shape[0] - 1
-        longest = call.longest_queries, call.longest_keys
+        longest = call.longest_queries, call.longest_keys if call.block_table is None else keys
         for name, total, hint in zip(("queries", "keys"), (queries, keys), longest, strict=True):
             fields[f"total_{name}"] = total
             fields[name] = min(hint, total) or -(-total // max(sequences, 1))
@@ -241,17 +280,26 @@ def _by_pytorch(q: Tensor, k: Tensor, v: Tensor, call: Attention) -> Tensor:
         return result.masked_fill(~mask.any(-1, keepdim=True), 0)
 
 
+def _keys_by_sequence(call: Attention, cache: Tensor) -> Iterator[Tensor]:
+    """From k or v, a batch of 1 for each sequence."""
+    if call.key_starts is not None:
+        yield from (cache[:, :, first:end] for first, end in pairwise(call.key_starts.tolist()))
+    elif call.block_table is not None and call.key_lengths is not None:
+        pages, _, page_size, _ = cache.shape
+        for row, length in zip(call.block_table, call.key_lengths.clamp(min=0).tolist(), strict=True):
+            own = cache[row[: -(-length // page_size)].clamp(0, pages - 1)]
+            yield own.to(call.q.dtype).transpose(0, 1).flatten(1, 2)[None, :, :length]
+
+
 def _each_by_pytorch(call: Attention) -> Tensor:
     """With variable lengths it waits for the GPU, and rows past the last sequence are 0."""
-    if call.query_starts is None or call.key_starts is None:
+    if call.query_starts is None:
         return _by_pytorch(call.q, call.k, call.v, call)
     o = _allocate(call, call.q.device).zero_()
-    for queries, keys in zip(
-        pairwise(call.query_starts.tolist()), pairwise(call.key_starts.tolist()), strict=True
-    ):
-        rows, cache = slice(*queries), slice(*keys)
-        o[:, :, rows] = _by_pytorch(call.q[:, :, rows], call.k[:, :, cache], call.v[:, :, cache], call)
-    return o
+    caches = (_keys_by_sequence(call, each) for each in (call.k, call.v))
+    for (first, end), k, v in zip(pairwise(call.query_starts.tolist()), *caches, strict=True):
+        o[:, :, first:end] = _by_pytorch(call.q[:, :, first:end], k, v, call)
+    return o if call.v_scale == 1 else o * call.v_scale
 
 
 def _compute(*arguments: Any) -> Tensor:
@@ -272,8 +320,11 @@ def attend(call: Attention) -> Tensor:
 
 
 def _learning(call: Attention) -> dict[str, Tensor]:
-    """The arguments that have gradients."""
-    return {"q": call.q, "k": call.k, "v": call.v} | ({} if call.sinks is None else {"sinks": call.sinks})
+    """The arguments that have gradients. An FP8 cache has none."""
+    given = {"q": call.q, "k": call.k, "v": call.v, "sinks": call.sinks}
+    return {
+        name: each for name, each in given.items() if each is not None and each.dtype != torch.float8_e4m3fn
+    }
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
@@ -298,7 +349,8 @@ def _gradients(grad: Tensor, *arguments: Any) -> list[Tensor]:
 _ARGUMENTS = (
     "Tensor q, Tensor k, Tensor v, float? scale, bool causal, bool bottom_right, int window, bool by_token, "
     "Tensor? query_starts, Tensor? key_starts, SymInt longest_queries, SymInt longest_keys, "
-    "Tensor? key_ranges=None, float? softcap=None, Tensor? sinks=None"
+    "Tensor? key_ranges=None, float? softcap=None, Tensor? sinks=None, "
+    "Tensor? block_table=None, Tensor? key_lengths=None, float v_scale=1.0"
 )
 _operator = define(
     f"attention({_ARGUMENTS}) -> Tensor",

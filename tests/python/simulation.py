@@ -74,8 +74,26 @@ def evaluate_gemm(call):
 
 
 def evaluate_attention(call):
+    def paged(name, index):
+        shape = [call[each] for each in ("pages", "kv_heads", "page_size", "head_size")]
+        cache = _view(call["cache_type"], call[name], shape, (*call[f"{name}_strides"], 1))
+        row = _integers(
+            call["block_table"] + 4 * index * call["block_table_stride"], call["block_table_width"]
+        )
+        keys = torch.arange(_integers(call["key_lengths"] + 4 * index, 1)[0])
+        found = (
+            cache[torch.tensor(row).clamp(max=shape[0] - 1)[keys // shape[2]], :, keys % shape[2]]
+            .transpose(0, 1)
+            .double()
+        )
+        unseen = len(keys) - sequence("q", index).shape[1] - call["window"] + 1 if call["window"] else 0
+        found[:, : max(unseen, 0) // shape[2] * shape[2]] = 0
+        return found * (call["v_scale"] if name == "v" else 1)
+
     def sequence(name, index):
         is_cache = name in "kv"
+        if is_cache and call["block_table"]:
+            return paged(name, index)
         batch_stride, *strides = call[f"{name}_strides"]
         offset, length = index * batch_stride, call["keys" if is_cache else "queries"]
         if starts := call["key_starts" if is_cache else "query_starts"]:
