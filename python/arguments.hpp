@@ -69,7 +69,7 @@ inline std::shared_ptr<void> arguments_of(std::string_view operation, const nb::
   static const Setters<tilehound_gemm_args> kGemm{
       FIELD(a_type), FIELD(b_type), FIELD(d_type), FIELD(layout), FIELD(m), FIELD(n), FIELD(k), FIELD(batch),
       FIELD(a), FIELD(b), FIELD(c), FIELD(d), FIELD(bias), FIELD(b_up), FIELD(bias_up), FIELD(group_ends),
-      FIELD(lda), FIELD(ldb), FIELD(ldc), FIELD(ldd),
+      FIELD(column_scale), FIELD(lda), FIELD(ldb), FIELD(ldc), FIELD(ldd),
       FIELD(stride_a), FIELD(stride_b), FIELD(stride_c), FIELD(stride_d), FIELD(stride_bias),
       FIELD(alpha), FIELD(beta), FIELD(epilogue), FIELD(scaling), FIELD(fast_accumulation), FIELD(batch_invariant),
       NAMED("a_scales", a_scales.data), FIELD(a_scales.line_stride), FIELD(a_scales.block_stride),

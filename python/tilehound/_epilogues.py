@@ -34,8 +34,8 @@ def output_columns(n: int, activation: str | None) -> int:
     return n // 2
 
 
-def epilogue_text(bias: bool, activation: str | None, residual: bool) -> str:
-    steps = ("bias" if bias else None, activation, "residual" if residual else None)
+def epilogue_text(bias: bool, activation: str | None, residual: bool, scaled: bool = False) -> str:
+    steps = (bias and "bias", activation, scaled and "column_scale", residual and "residual")
     return "+".join(step for step in steps if step) or "none"
 
 

@@ -21,7 +21,7 @@ _LAYOUTS = {
 
 
 class Operands(NamedTuple):
-    """Of activation(alpha * a @ w.mT + bias) + beta * c.
+    """Of activation(alpha * a @ w.mT + bias) * column_scale + beta * c.
 
     With one matrix `w`, `a` may have any number of dimensions. With `offsets`, `w`, `bias` and `scale_b`
     begin with the groups. With `w_up`, `w` and `bias` are only the gate's half.
@@ -36,6 +36,7 @@ class Operands(NamedTuple):
     offsets: Tensor | None = None
     w_up: Tensor | None = None
     bias_up: Tensor | None = None
+    column_scale: Tensor | None = None
     out: Tensor | None = None
 
 
@@ -49,6 +50,7 @@ _NAMES = (
     "group_ends",
     "b_up",
     "bias_up",
+    "column_scale",
     "d",
 )  # In the C API.
 
@@ -126,7 +128,7 @@ def _check_types(operands: Operands, recipe: Recipe, out_dtype: torch.dtype) -> 
 
 def checked_shape(operands: Operands, recipe: Recipe) -> tuple[int, ...]:
     """The result's, after the checks that keep a kernel inside its operands. Raises ValueError."""
-    a, w, c, bias, scale_a, scale_b, offsets, w_up, bias_up, out = operands
+    a, w, c, bias, scale_a, scale_b, offsets, w_up, bias_up, column_scale, out = operands
     if offsets is not None or scale_a is not None:
         fits = a.dim() == 2 and w.dim() == (2 if offsets is None else 3)
     else:
@@ -150,6 +152,7 @@ def checked_shape(operands: Operands, recipe: Recipe) -> tuple[int, ...]:
         ("offsets", offsets, tuple(w.shape[:1]), torch.int32),
         ("the up projection", w_up, tuple(w.shape), w.dtype),
         ("the up projection's bias", bias_up, (n,), out_dtype),
+        ("the columns' scale", column_scale, shape[-1:], torch.float32),
         ("out", out, shape, out_dtype),
     ):
         if tensor is None:
@@ -192,7 +195,7 @@ def _matrix(tensor: Tensor, batched: bool, may_be_by_columns: bool) -> _Matrix |
 def read_product(options: tuple[object, ...], tensors: Tensors) -> Call | str | None:
     """A Reader. `options` begin a Recipe, and `tensors` begin Operands."""
     operands, recipe = Operands(*tensors), Recipe(*options)  # type: ignore[arg-type]
-    a, w, c, bias, _, _, offsets, w_up, bias_up, _ = operands
+    a, w, c, bias, _, _, offsets, w_up, bias_up, column_scale, _ = operands
     shape = checked_shape(operands, recipe)
     setting = SETTINGS.get(a.dtype, tuple)()
     # PyTorch's own TF32 products are several times faster than exact ones.
@@ -215,7 +218,7 @@ def read_product(options: tuple[object, ...], tensors: Tensors) -> Call | str | 
     addend = _Matrix(True, 0, 0) if c is None else _matrix(c, batched, may_be_by_columns=False)
     if left is None or right is None or addend is None or (w_up is not None and w_up.stride() != w.stride()):
         return None
-    if not all(each is None or each.is_contiguous() for each in (bias, bias_up, offsets)):
+    if not all(each is None or each.is_contiguous() for each in (bias, bias_up, offsets, column_scale)):
         return None
 
     out_dtype = recipe.out_dtype or a.dtype
@@ -231,8 +234,9 @@ def read_product(options: tuple[object, ...], tensors: Tensors) -> Call | str | 
         "alpha": recipe.alpha, "beta": 0 if c is None else recipe.beta,
         "fast_accumulation": int(recipe.fast_accumulation), "batch_invariant": int(whole_k),
     }  # fmt: skip
-    if recipe.activation is not None:
-        fields["epilogue"] = epilogue_text(bias is not None, recipe.activation, c is not None)
+    scaled = column_scale is not None
+    if recipe.activation is not None or scaled:
+        fields["epilogue"] = epilogue_text(bias is not None, recipe.activation, c is not None, scaled)
     if (scales := scales_of(operands)) is not None:
         fields["scaling"] = scales.scaling
         fields["a_scales.line_stride"], fields["a_scales.block_stride"] = scales.a.stride()

@@ -29,6 +29,10 @@ def _spread(scales: Tensor, blocks: tuple[int, ...], shape: torch.Size) -> Tenso
 def compute_with_pytorch(d: Tensor, operands: Operands, recipe: Recipe) -> Tensor:
     """Writes the result into `d`. FP8 is multiplied as float32."""
     a, w, c, bias, _, _, offsets = operands[:7]
+    if operands.w_up is not None:
+        w = torch.cat([w, operands.w_up])
+    if bias is not None and operands.bias_up is not None:
+        bias = torch.cat([bias, operands.bias_up])
     b = w.mT
     scales = scales_of(operands)
     block = BLOCK if scales is not None and scales.scaling == SCALING_BLOCK else 1
@@ -38,9 +42,11 @@ def compute_with_pytorch(d: Tensor, operands: Operands, recipe: Recipe) -> Tenso
         weight = b if offsets is None else b[group]
         if scales is not None:
             weight = weight.float() * _spread(scales.b[group], (block, block), weight.shape)
-        product = torch.mm(a[rows], weight, out=a.new_empty(0))  # Autocast leaves calls with `out` alone.
+        product = torch.matmul(a[rows], weight, out=a.new_empty(0))  # Autocast leaves `out` calls alone.
         if bias is not None:
             product += bias if offsets is None else bias[group]
         product = activate(product, recipe.activation)
+        if operands.column_scale is not None:
+            product = product * operands.column_scale
         d[rows] = product if c is None else product + c[rows]
     return d

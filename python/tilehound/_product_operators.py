@@ -6,6 +6,8 @@ it, whose gradients PyTorch knows. With `tuned_only`, PyTorch computes what no g
 
 tilehound::fused_gemm adds activations, FP8 and groups. Only a plain grouped product has a gradient: that of
 an activation needs the product before it, which a fused kernel does not keep.
+
+tilehound::product takes every operand. The compiler backend calls it once the gradients have been traced.
 """
 
 from collections.abc import Callable
@@ -145,4 +147,18 @@ _grouped_weight_gradient = define(
     _weight_gradient,
     _allocate_weight_gradient,
     waits=True,
+)
+
+
+def read_arguments(*arguments: Any) -> tuple[Operands, Recipe]:
+    """Those of tilehound::product."""
+    return Operands(*arguments[:-3]), Recipe(arguments[-3], False, *arguments[-2:])
+
+
+whole_product = define(
+    "product(Tensor a, Tensor w, Tensor? c, Tensor? bias, Tensor? scale_a, Tensor? scale_b, Tensor? offsets, "
+    "Tensor? w_up, Tensor? bias_up, Tensor? column_scale, str? activation, ScalarType out_dtype, "
+    "bool fast_accumulation) -> Tensor",
+    lambda *arguments: _run(*read_arguments(*arguments), compute_with_pytorch),
+    lambda *arguments: _allocate(*read_arguments(*arguments)),
 )

@@ -66,7 +66,10 @@ def evaluate_gemm(call):
         if call["bias"]:
             result += halves(d_type, "bias", (), (call["stride_bias"], 1))[group]
         for step in (call["epilogue"] or "bias").split("+"):
-            result = result if step in ("bias", "residual") else plain_activation(result, step)
+            if step == "column_scale":
+                result *= _view(3, call[step], result.shape[-1:], (1,))
+            elif step not in ("bias", "residual"):
+                result = plain_activation(result, step)
         if call["beta"]:
             c = _view(d_type, call["c"], shape, (call["stride_c"], call["ldc"], 1))
             result += call["beta"] * c[matrix, rows].double()
