@@ -4,6 +4,7 @@ These are the functions that Inductor's generated code calls. Their public forms
 together cost more than a launch.
 """
 
+import functools
 from collections.abc import Callable
 
 import torch
@@ -19,3 +20,8 @@ current_stream: Callable[[int], int] = getattr(
 # From sizes, strides and a type, on the current device.
 empty: Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], torch.Tensor]
 empty = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
+
+
+@functools.cache
+def is_hopper(ordinal: int) -> bool:
+    return torch.version.hip is None and torch.cuda.get_device_capability(ordinal) == (9, 0)

@@ -4,24 +4,28 @@ The masks are those of its "sdpa", so whatever tilehound cannot take goes there 
 """
 
 import functools
+import inspect
+import re
+import sys
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
-from ._dispatch import autocast, count_fallback, is_ordinary
-from ._masks import Band, Pattern, attend_by_pattern, find_pattern
+from ._classes import own_class
+from ._dispatch import autocast, count_fallback, needs_gradient
+from ._hopper import why_not_attention
+from ._masks import Band, Pattern, attend_by_pattern, find_pattern, key_ranges
 
 NAME = "tilehound"
 
-# Arguments that change the result, and that "sdpa" would drop without a word.
-_LACKING = {
-    "softcap": "soft-capped logits",
-    "s_aux": "attention sinks",
-    "sinks": "attention sinks",
-    "indices": "sparse attention",
-    "block_indices": "sparse attention",
-}
+_IS_RANGE = "tilehound_is_range"  # Of a mask for one query: each sequence's keys had no gap when it was made.
+_WAY_OUT = 'use attn_implementation="eager"'
+_SPARSE = ("indices", "block_indices")  # Arguments that change the result, and that "sdpa" would drop.
+_CAPS_OR_SINKS = ("gemma2", "gpt_oss")  # Models that lack "sdpa" for no other reason.
+# Code that does one thing under "sdpa" and another under any other name, or that passes one of _SPARSE.
+_ASKS_FOR_SDPA = re.compile(rf"""_attn_implementation\b.*["']sdpa["']|\n +({"|".join(_SPARSE)})=""")
 
 
 @dataclass
@@ -42,14 +46,22 @@ def _make_mask(**given: Any) -> Tensor | None:
     # or if the implementation's name is "sdpa".
     if getattr(given.get("config"), "num_kv_shared_layers", 0) and given["q_length"] > 1:
         given["allow_is_causal_skip"] = False
-    # Under a compiler "sdpa" spells out even a plain causal mask.
-    plain = given.get("allow_is_causal_skip") and given.get("attention_mask") is None
-    if plain and given.get("local_size") is None and given["q_length"] == given["kv_length"]:
+    # Under a compiler "sdpa" spells out even a plain causal or full mask.
+    is_causal = given.get("allow_is_causal_skip") and given["q_length"] == given["kv_length"]
+    is_plain = given.get("attention_mask") is None and given.get("local_size") is None
+    if is_plain and (is_causal or given.get("allow_is_bidirectional_skip")):
         return None
     mask: Tensor | None = sdpa_mask(**given)
-    if mask is not None and not is_tracing(mask):
+    if mask is None:
+        return None
+    if not is_tracing(mask):
         mask = mask.contiguous()  # `generate` would otherwise make a copy, which has no reading.
         vars(mask)[NAME] = _Reading(given.get("local_size") or 0)
+    # A step on a static cache may be compiled, and then cannot read its mask. `generate` makes that outside.
+    if given["q_length"] == 1 and not given.get("allow_is_causal_skip"):
+        has_no_gaps = given.get("attention_mask") is None and not given.get("use_vmap")
+        if has_no_gaps or (not is_tracing(mask) and key_ranges(mask[:, 0, 0])[1]):
+            setattr(mask, _IS_RANGE, True)
     return mask
 
 
@@ -58,8 +70,14 @@ def _pattern_of(module: nn.Module, mask: Tensor | None, q: Tensor, k: Tensor, ca
 
     if mask is None:  # A single query follows all its keys. More queries begin where the keys do.
         return Pattern(Band(bool(causal and q.shape[2] > 1), False, 0), slice(None))
-    if is_tracing(mask) or mask.shape != (q.shape[0], 1, q.shape[2], k.shape[2]):
+    if mask.shape != (q.shape[0], 1, q.shape[2], k.shape[2]):
         return None
+    if is_tracing(mask):
+        if not getattr(mask, _IS_RANGE, False):
+            return None
+        ranges, exact = key_ranges(mask[:, 0, 0])
+        torch._assert_async(exact, "tilehound: keys were hidden in this mask after it was made; pass a copy")
+        return Pattern(Band(False, False, 0), ranges)
     reading: _Reading | None = vars(mask).get(NAME)
     if reading is None:
         return None
@@ -73,29 +91,57 @@ def _pattern_of(module: nn.Module, mask: Tensor | None, q: Tensor, k: Tensor, ca
     return reading.pattern
 
 
+def _by_stock(module: nn.Module, tensors: tuple[Any, ...], causal: bool, given: dict[str, Any]) -> Any:
+    from transformers.integrations.sdpa_attention import sdpa_attention_forward
+
+    if all(each is None for each in _logits(given).values()):
+        return sdpa_attention_forward(module, *tensors, **given)[0]
+    # Only the function beside the model's class has its cap and its sinks. It adds the mask to the logits.
+    q, k, v, mask = tensors
+    if mask is None and causal and q.shape[2] > 1:
+        mask = q.new_ones((1, 1, q.shape[2], k.shape[2]), dtype=torch.bool).tril()
+    if mask is not None and mask.dtype == torch.bool:
+        mask = torch.where(mask, q.new_zeros(()), torch.finfo(q.dtype).min)
+    for kind in type(module).__mro__:
+        if eager := getattr(sys.modules[kind.__module__], "eager_attention_forward", None):
+            return eager(module, q, k, v, mask, **given)[0]
+    raise NotImplementedError(f"tilehound cannot take this call of {type(module).__name__}; {_WAY_OUT}")
+
+
+def _logits(given: dict[str, Any]) -> dict[str, Any]:
+    """What "sdpa" lacks."""
+    return {"softcap": given.get("softcap"), "sinks": given.get("s_aux", given.get("sinks"))}
+
+
 def _attention(
     module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor | None, **given: Any
 ) -> tuple[Tensor, None]:
-    from transformers.integrations.sdpa_attention import sdpa_attention_forward
-
-    for name, feature in _LACKING.items():
-        if given.get(name) is not None:
-            raise NotImplementedError(
-                f"tilehound has no {feature}, which {type(module).__name__} needs; "
-                'use attn_implementation="eager"'
-            )
+    if any(given.get(name) is not None for name in _SPARSE):
+        raise NotImplementedError(
+            f"tilehound has no sparse attention, which {type(module).__name__} needs; {_WAY_OUT}"
+        )
     causal = given.get("is_causal")
     if causal is None:
         causal = getattr(module, "is_causal", True)
-    pattern = None
+    logits, pattern = _logits(given), None
+    reason = why_not_attention(query, key, value)
+    if needs_gradient(
+        query, key, value, logits["sinks"]
+    ):  # The operator's gradient repeats the forward pass.
+        reason = "tensor"
     plain = not given.get("dropout") and given.get("position_bias") is None
-    if plain and is_ordinary(query, key, value) and query.shape[0] == key.shape[0] == value.shape[0]:
+    if reason is None and plain and query.shape[0] == key.shape[0] == value.shape[0]:
         pattern = _pattern_of(module, attention_mask, query, key, causal)
     if pattern is None:
-        count_fallback("mask")
-        return sdpa_attention_forward(module, query, key, value, attention_mask, **given)[0], None
-    scale = given.get("scaling")
-    return attend_by_pattern(autocast(query), autocast(key), autocast(value), scale, pattern), None
+        count_fallback(reason or "mask")
+        return _by_stock(module, (query, key, value, attention_mask), causal, given), None
+    q, k, v = (autocast(each) for each in (query, key, value))
+    return attend_by_pattern(q, k, v, given.get("scaling"), pattern, **logits), None
+
+
+def _can_run(model: Any) -> bool:
+    """Whether it leaves its mask to the attention function."""
+    return bool(model._supports_sdpa or model.config.model_type in _CAPS_OR_SINKS)
 
 
 @functools.cache
@@ -111,10 +157,10 @@ def _refuse_models_without_sdpa() -> None:
     @functools.wraps(choose)
     def choose_or_refuse(model: Any, *arguments: Any, **options: Any) -> Any:
         name = choose(model, *arguments, **options)
-        if name == NAME and not model._supports_sdpa:
+        if name == NAME and not _can_run(model):
             raise NotImplementedError(
                 f'tilehound takes only models that can run on "sdpa", and {type(model).__name__} cannot; '
-                'use attn_implementation="eager"'
+                + _WAY_OUT
             )
         return name
 
@@ -129,3 +175,44 @@ def register_transformers() -> str:
     AttentionInterface.register(NAME, _attention)
     AttentionMaskInterface.register(NAME, _make_mask)
     return NAME
+
+
+@functools.cache
+def _asks_for_sdpa(module_name: str) -> bool:
+    try:
+        return _ASKS_FOR_SDPA.search(inspect.getsource(sys.modules[module_name])) is not None
+    except (KeyError, OSError, TypeError):
+        return False
+
+
+def _parts(model: nn.Module) -> list[Any]:
+    base = getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", ())
+    return [module for module in model.modules() if isinstance(module, base)]
+
+
+def _why_left(part: Any) -> str | None:
+    name = part.config._attn_implementation
+    if name not in ("sdpa", NAME) and not (name == "eager" and not part._supports_sdpa and _can_run(part)):
+        return f'it runs on "{name}"'
+    sources = {own_class(module).__module__ for module in part.modules()}
+    if not part._can_set_attn_implementation() or any(map(_asks_for_sdpa, sources)):
+        return "its code is written for one attention, or a sparse one"
+    return None
+
+
+def take_attention(model: nn.Module) -> None:
+    """Of the models in it that run on the default of transformers. Those that share a config go together."""
+    parts = _parts(model)
+    kept = {id(part.config) for part in parts if _why_left(part)}
+    for part in parts:
+        if id(part.config) not in kept:
+            # set_attn_implementation would also change the configs of the parts that are to be kept.
+            part.config._attn_implementation_internal = register_transformers()
+
+
+def attention_left(model: nn.Module) -> set[str]:
+    return {
+        f"{part.config.model_type} keeps its attention: {_why_left(part) or 'it was not optimized'}"
+        for part in _parts(model)
+        if part.config._attn_implementation != NAME
+    }

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 import pytest
 import torch
 from simulation import SimulatedGpu
+from torch._functorch.aot_autograd import make_boxed_func
 
 from tilehound import _cuda, _gpus, _native
 
@@ -36,6 +37,7 @@ def simulated(monkeypatch: pytest.MonkeyPatch) -> SimulatedGpu:
     monkeypatch.setattr(_gpus, "_all", [])
     monkeypatch.setattr(_cuda, "DEVICE_TYPE", "cpu")
     monkeypatch.setattr(_cuda, "current_device", lambda: -1)
+    monkeypatch.setattr(_cuda, "is_hopper", lambda _: True)
     monkeypatch.setattr(_cuda, "current_stream", lambda _: 0)
     monkeypatch.setattr(_cuda, "empty", vars(torch._C._dynamo.guards)["_empty_strided_cpu"])
     return gpu
@@ -55,3 +57,14 @@ def cuda() -> str:
 def device(request: pytest.FixtureRequest) -> str:
     request.getfixturevalue(request.param)
     return "cuda" if request.param == "cuda" else "cpu"
+
+
+@pytest.fixture
+def uncompiled(monkeypatch: pytest.MonkeyPatch) -> None:
+    """The backend's graphs run as they are once they have been rewritten."""
+
+    def as_it_is(module: torch.fx.GraphModule, *_: object, **__: object) -> object:
+        module.graph.lint()
+        return make_boxed_func(module.forward)
+
+    monkeypatch.setattr("torch._inductor.compile_fx.compile_fx_inner", as_it_is)

@@ -6,11 +6,12 @@ from typing import Any
 import pytest
 import torch
 from checks import counting
+from simulation import SimulatedGpu
 from torch import Tensor
 from torch.nn import functional
 
 import tilehound
-from tilehound._masks import attend_by_pattern, find_pattern
+from tilehound._masks import attend_by_pattern, find_pattern, masked_attention, summarise
 from tilehound._transformers import _attention
 
 
@@ -68,6 +69,21 @@ def test_no_mask_is_taken_for_another(simulated: object) -> None:
     assert 20 < sum(found) < 80
 
 
+def test_no_mask_is_summarised_as_another(simulated: SimulatedGpu) -> None:
+    draw = random.Random(1)
+    for _ in range(300):
+        queries, keys = draw.randint(1, 4), draw.randint(1, 6)
+        first, end = torch.randint(keys + 1, (2, 2, 1)).sort(0).values
+        kept = (torch.arange(keys) >= first * draw.randint(0, 1)) & (torch.arange(keys) < end)
+        mask = causal_mask(kept, queries, draw.choice([0, keys - queries, keys]), draw.choice([0, 2]))
+        mask = mask ^ (torch.rand(mask.shape) < 0.02)
+        q, (k, v) = torch.randn(2, 1, queries, 64).half(), torch.randn(2, 2, 1, keys, 64).half()
+        expected = functional.scaled_dot_product_attention(q.double(), k.double(), v.double(), mask)
+        result = masked_attention(q, k, v, None, mask, *summarise(mask))
+        torch.testing.assert_close(result.double(), expected, rtol=0, atol=0.005)
+    assert 100 < len(simulated.launches) < 280
+
+
 def small_model(kind: str, device: str, **options: Any) -> Any:
     transformers = pytest.importorskip("transformers", minversion="5")
     sizes = {"hidden_size": 256, "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 64}
@@ -123,20 +139,11 @@ def test_a_compiled_model_keeps_the_kernel_and_other_masks_go_to_sdpa(device: st
     torch.testing.assert_close(packed[:, 4:], model(prompt[:, 4:]).logits, rtol=0, atol=0.05)
 
 
-def test_soft_capped_logits_are_refused(device: str) -> None:
-    # Later versions of transformers say beforehand that "sdpa" cannot run it.
-    with pytest.raises(NotImplementedError, match=r"soft-capped|Gemma2ForCausalLM cannot"):
-        small_model("gemma2", device)(torch.ones(1, 4, dtype=torch.long, device=device))
-
-
-@pytest.mark.parametrize(
-    ("argument", "named"), [("s_aux", "sinks"), ("sinks", "sinks"), ("softcap", "capped")]
-)
-def test_what_sdpa_would_drop_is_refused(argument: str, named: str) -> None:
+def test_what_sdpa_would_drop_is_refused() -> None:
     pytest.importorskip("transformers", minversion="5")
     q = torch.ones(1, 2, 3, 64)
-    with pytest.raises(NotImplementedError, match=named):
-        _attention(torch.nn.Module(), q, q, q, None, **{argument: torch.ones(2)})
+    with pytest.raises(NotImplementedError, match="sparse"):
+        _attention(torch.nn.Module(), q, q, q, None, indices=torch.ones(2))
 
 
 def test_a_model_that_adds_its_mask_to_the_logits_is_refused() -> None:
