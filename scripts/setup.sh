@@ -12,7 +12,8 @@ cuda12_wheels=(nvidia-cuda-nvrtc-cu12==12.9.86 nvidia-cublas-cu12==12.9.1.4)
 # For their headers only. The second is the smallest wheel that has cudnn.h.
 cudnn_wheels=(--no-deps nvidia-cudnn-frontend==1.18.0 nvidia-cudnn-jit-cu13==9.19.0.56)
 lint_wheels=(ruff==0.17.8 mypy==2.5.0)
-python_wheels=(diffusers==0.44.0 expecttest==0.3.0 nanobind==3.1.0 pytest==9.1.1 mcp==2.4.1 ray==2.61.0 transformers==5.27.1)
+python_wheels=(expecttest==0.3.0 nanobind==3.1.0 pytest==9.1.1 mcp==2.4.1 ray==2.61.0 transformers==5.27.1
+  diffusers==0.44.0 peft==0.22.0)
 
 packages=()
 need_command() { command -v "$1" >/dev/null || packages+=("$2"); }

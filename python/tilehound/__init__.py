@@ -11,10 +11,12 @@ __all__ = [
     "TuneError",
     "addmm",
     "constrain",
+    "coverage",
     "grouped_matmul",
     "judge",
     "linear",
     "matmul",
+    "optimize",
     "paged_attention",
     "patch",
     "register_transformers",
@@ -28,13 +30,17 @@ __all__ = [
 # Importing PyTorch takes seconds, which the console command must not pay.
 if TYPE_CHECKING or sys.modules.get("torch") is not None:
     from ._attention import paged_attention, scaled_dot_product_attention, varlen_attention
+    from ._coverage import coverage
     from ._functions import addmm, grouped_matmul, linear, matmul, scaled_matmul
     from ._judge import judge
+    from ._optimize import optimize
     from ._patch import patch
     from ._transformers import register_transformers
 else:
     _MODULES = {
+        "coverage": "._coverage",
         "judge": "._judge",
+        "optimize": "._optimize",
         "paged_attention": "._attention",
         "patch": "._patch",
         "register_transformers": "._transformers",

@@ -10,7 +10,8 @@ import torch
 from torch import fx, nn
 from torch.nn import functional
 
-from ._layer import TunedLinear, is_plain_linear
+from ._classes import own_class
+from ._layer import is_plain_linear
 
 _FUNCTION_PATHS = {"nn", "functional", "silu", "gelu", "relu", "mul"}
 # Their activations read settings, which do not change once they are made.
@@ -25,11 +26,6 @@ class GatedMlp(NamedTuple):
     down: str
     activation: str  # Among GATED_PAIRS.
     inner: tuple[tuple[str, Any], ...]  # The children that a fused call passes over, and their classes.
-
-
-def own_class(module: nn.Module) -> Any:
-    """The one that it had before it was fused."""
-    return vars(type(module)).get("_unfused_class", type(module))
 
 
 def _gated_pair(node: Any) -> str | None:
@@ -63,6 +59,18 @@ def _may_be_activation(child: nn.Module) -> bool:
     return getattr(forward, "__globals__", {}).get("__name__") in _ACTIVATION_LIBRARIES or _names_only(
         forward
     )
+
+
+def gated_pair_of(activation: nn.Module) -> str | None:
+    """The one among GATED_PAIRS whose function this module computes."""
+    if not _may_be_activation(activation):
+        return None
+    x = fx.Proxy(fx.Graph().placeholder("x"))
+    try:
+        node = activation.forward(x).node
+    except Exception:  # Whatever the cause, it is some other function.
+        return None
+    return _gated_pair(node) if node.args == (x.node,) else None
 
 
 def _steps(module: nn.Module) -> list[Any]:
@@ -114,10 +122,6 @@ def recognise(module: nn.Module) -> GatedMlp | None:
             and down.target not in (gate.target, up.target)
             and (activation := _gated_pair(activated))
         ):
-            inner = tuple(
-                (name, TunedLinear if is_plain_linear(child) else type(child))
-                for name, child in children.items()
-                if name != down.target
-            )
+            inner = tuple((name, type(child)) for name, child in children.items() if name != down.target)
             return GatedMlp(gate.target, up.target, down.target, activation, inner)
     return None

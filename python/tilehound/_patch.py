@@ -6,6 +6,7 @@ from typing import TypeVar
 from torch import nn
 
 from . import _mlp
+from ._coverage import warn_if_most_is_left
 from ._layer import TunedLinear, is_plain_linear
 from ._mlp_form import GatedMlp, recognise
 
@@ -20,6 +21,14 @@ def gated_mlps(model: nn.Module) -> list[tuple[nn.Module, GatedMlp]]:
     return [(module, parts) for module in model.modules() if (parts := recognise(module))]
 
 
+def take_linear_layers(model: nn.Module, kind: type[TunedLinear], fuse: bool) -> None:
+    for layer in linear_layers(model):
+        if not isinstance(layer, kind):
+            layer.__class__ = kind
+    for module, parts in gated_mlps(model) if fuse else ():
+        _mlp.fuse(module, parts)
+
+
 def patch(model: Model, *, fuse: bool = True) -> Model:
     """Changes the class of each torch.nn.Linear in `model`. Returns `model`.
 
@@ -27,12 +36,10 @@ def patch(model: Model, *, fuse: bool = True) -> Model:
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"patch takes a torch.nn.Module, not {type(model).__name__}")
-    layers = linear_layers(model)
-    for layer in layers:
-        layer.__class__ = TunedLinear
-    for module, parts in gated_mlps(model) if fuse else ():
-        _mlp.fuse(module, parts)
-    if not layers:
+    take_linear_layers(model, TunedLinear, fuse)
+    if linear_layers(model):
+        warn_if_most_is_left("patch", model)
+    else:
         warnings.warn(
             f"tilehound.patch replaced nothing: {type(model).__name__} has no plain torch.nn.Linear; "
             "`tilehound run` reaches other layers that call cuBLAS",
