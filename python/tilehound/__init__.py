@@ -29,6 +29,7 @@ __all__ = [
 
 # Importing PyTorch takes seconds, which the console command must not pay.
 if TYPE_CHECKING or sys.modules.get("torch") is not None:
+    from . import _backend as _backend
     from ._attention import paged_attention, scaled_dot_product_attention, varlen_attention
     from ._coverage import coverage
     from ._functions import addmm, grouped_matmul, linear, matmul, scaled_matmul

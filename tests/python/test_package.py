@@ -38,6 +38,19 @@ tilehound.matmul"""
     assert "ImportError: tilehound.matmul needs PyTorch" in result.stderr
 
 
+def test_pytorch_finds_the_backend_by_its_entry_point(tmp_path: Path) -> None:
+    (folder := tmp_path / "tilehound-0.dist-info").mkdir()
+    (folder / "METADATA").write_text("Name: tilehound\n")
+    (folder / "entry_points.txt").write_text(
+        "[torch_dynamo_backends]\ntilehound = tilehound._backend:backend"
+    )
+    script = f"""import sys, torch
+sys.path.append({str(tmp_path)!r})
+print(torch._dynamo.lookup_backend("tilehound").__name__)"""
+    result = python("-c", script)
+    assert result.stdout == "tilehound\n", result.stderr
+
+
 def test_the_command_passes_on_arguments_and_the_exit_status() -> None:
     assert json.loads(python("-m", "tilehound", "shapes", "12 x 34 x 56", "--json").stdout)[0]["n"] == 34
     assert python("-m", "tilehound", "shapes", "12x").returncode == 2
