@@ -125,7 +125,7 @@ def of_timm(name: str, layers: int | None) -> Program:
     """At batch 64. Its layers are never cut."""
     import timm
 
-    model = timm.create_model(name)
+    model = timm.create_model(name, num_classes=0)  # Some heads begin as zeros, which would hide any error.
     return Program(model, {"x": torch.randn(64, *model.default_cfg["input_size"])}, mode="reduce-overhead")
 
 
@@ -134,6 +134,8 @@ def of_transformers(name: str, layers: int | None) -> Program:
     from transformers import AutoConfig, AutoModel
 
     config = AutoConfig.for_model(name)
+    if config.is_encoder_decoder:
+        config.use_cache = False  # Making their cache breaks the graph.
     if layers is not None and name != "modernbert":  # That one lists its layers' kinds.
         config.num_hidden_layers = depth(layers, config.num_hidden_layers)
     names = ["input_ids", *["decoder_input_ids"] * config.is_encoder_decoder]
