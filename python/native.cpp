@@ -8,7 +8,6 @@
 #include <utility>
 #include <vector>
 
-#include "arguments.hpp"
 #include "route.hpp"
 #include "tilehound/tilehound.hpp"
 
@@ -16,52 +15,6 @@ namespace tilehound::python {
 namespace {
 
 using namespace nb::literals;
-
-// With, for each of the operation's operands, the place of its tensor among those that it runs on.
-class NativePlan {
- public:
-  NativePlan(const Context& context, const char* operation, const nb::dict& fields, const nb::dict& places,
-             bool tuned_only)
-      : plan_(made(context, operation, arguments_of(operation, fields).get(), tuned_only)) {
-    while (const char* name = tilehound_operand_name(operation, places_.size()))
-      places_.push_back(places.contains(name) ? nb::cast<int>(places[name]) : kUnused);
-  }
-
-  const tilehound_choice& choice() const { return plan_.choice(); }
-
-  // Places count through the inputs, and then what was made for the call, the scratch memory last.
-  std::optional<const char*> run(const Route& route, const nb::tuple& inputs, const nb::list& made,
-                                 uintptr_t stream) const {
-    const auto address = [&](size_t place) {
-      return route.tensors().address(place < inputs.size() ? nb::handle(inputs[place])
-                                                           : nb::handle(made[place - inputs.size()]));
-    };
-    std::array<const void*, 32> operands{};
-    for (size_t i = 0; i < places_.size(); ++i) {
-      if (places_[i] != kUnused) operands.at(i) = address(places_[i]);
-    }
-    void* scratch = choice().scratch_bytes > 0 ? address(inputs.size() + made.size() - 1) : nullptr;
-    const nb::gil_scoped_release unlocked;  // A launch waits when the stream's queue is full.
-    try {
-      plan_.run(operands.data(), scratch, reinterpret_cast<void*>(stream));
-    } catch (const Failure& failure) {
-      if (failure.status() != TILEHOUND_UNSUPPORTED) throw;
-      return "operands";
-    }
-    return std::nullopt;
-  }
-
- private:
-  static constexpr int kUnused = -1;
-
-  static Plan made(const Context& context, const char* operation, const void* args, bool tuned_only) {
-    const nb::gil_scoped_release unlocked;  // Compiling takes a while.
-    return context.plan(operation, args, tuned_only ? TILEHOUND_PLAN_TUNED_ONLY : 0);
-  }
-
-  Plan plan_;
-  std::vector<int> places_;
-};
 
 class Gpu {
  public:
@@ -157,7 +110,6 @@ NB_MODULE(_native, module) {
       .def("is_watched", &Route::is_watched)
       .def("launch", &Route::launch);
   nb::class_<NativePlan>(module, "Plan")
-      .def("run", &NativePlan::run)
       .def_prop_ro("scratch_bytes", [](const NativePlan& plan) { return plan.choice().scratch_bytes; })
       .def_prop_ro("miss", [](const NativePlan& plan) {
         return plan.choice().source == TILEHOUND_SOURCE_NONE ? plan.choice().miss : 0;

@@ -4,7 +4,7 @@
 
 #include <nanobind/stl/vector.h>
 
-#include "tensors.hpp"
+#include "plan.hpp"
 
 namespace tilehound::python {
 
@@ -21,8 +21,6 @@ class Route {
         is_grad_enabled_(rules.attr("is_grad_enabled")),
         is_autocast_enabled_(rules.attr("is_autocast_enabled")),
         rules_(rules) {}
-
-  const Tensors& tensors() const { return tensors_; }
 
   // Whether a tracer, mode or transform must see the operators that run.
   bool is_watched() const {
@@ -58,7 +56,6 @@ class Route {
   static nb::object interned(const char* name) { return nb::steal(PyUnicode_InternFromString(name)); }
 
   nb::object run(const nb::tuple& plan, const nb::tuple& tensors) const {
-    const nb::handle run = plan[0];
     const nb::handle ordinal = plan[1];
     const auto outputs = nb::borrow<nb::tuple>(plan[2]);
     const bool is_current = cuda_.attr(current_device_)().equal(ordinal);
@@ -71,8 +68,13 @@ class Route {
       made.append(is_current ? empty(output[0], output[1], output[2])
                              : empty(output[0], output[1], nb::arg("dtype") = output[2]));
     }
-    const nb::object refusal = run(tensors, made, cuda_.attr(current_stream_)(ordinal));
-    if (!refusal.is_none()) return refusal;
+    const nb::object stream = cuda_.attr(current_stream_)(ordinal);
+    if (const NativePlan* native = nullptr; nb::try_cast(plan[0], native, false)) {
+      if (const auto refusal = native->run(tensors_, tensors, made, nb::cast<uintptr_t>(stream)))
+        return nb::str(*refusal);
+    } else {
+      plan[0].attr("run")(tensors, made, stream);  // A stand-in, for tests without a GPU.
+    }
     const size_t results = nb::cast<size_t>(plan[3]);
     if (results == 0) return tensors[tensors.size() - 1];
     return results == 1 ? nb::object(made[0])

@@ -1,4 +1,4 @@
-"""Gives a module another `forward` by changing its class, so its parameters and hooks stay as they are."""
+"""Gives a module other methods by changing its class, so its parameters and hooks stay as they are."""
 
 import functools
 from collections.abc import Callable, Hashable
@@ -6,8 +6,9 @@ from typing import Any
 
 from torch import nn
 
-# From the module's own class and any details, the new `forward`.
+# From the module's own class and any details, the new `forward`, or new methods by name.
 MakeForward = Callable[..., Callable[..., Any]]
+MakeMethods = Callable[..., dict[str, Any]]
 
 
 def own_class(module: nn.Module) -> Any:
@@ -20,15 +21,23 @@ def _new_module(*recipe: Any) -> nn.Module:
 
 
 @functools.cache
-def _derived_class(base: Any, make: MakeForward, *details: Hashable) -> type[nn.Module]:
+def _derived_class(base: Any, make: MakeMethods, *details: Hashable) -> type[nn.Module]:
     """It has its base's name, by which frameworks choose the modules to wrap or to keep on one GPU."""
 
     def reduce(self: nn.Module, protocol: int) -> tuple[Any, ...]:
         return _new_module, (base, make, *details), *base.__reduce_ex__(self, max(protocol, 2))[2:]
 
-    forward = functools.wraps(base.forward)(make(base, *details))
-    return type(base.__name__, (base,), {"_own_class": base, "forward": forward, "__reduce_ex__": reduce})
+    members = {"_own_class": base, "__module__": base.__module__, "__reduce_ex__": reduce}
+    return type(base.__name__, (base,), members | make(base, *details))
+
+
+def give_methods(module: nn.Module, make: MakeMethods, *details: Hashable) -> None:
+    module.__class__ = _derived_class(own_class(module), make, *details)
+
+
+def _forward(base: Any, make: MakeForward, *details: Hashable) -> dict[str, Any]:
+    return {"forward": functools.wraps(base.forward)(make(base, *details))}
 
 
 def give_forward(module: nn.Module, make: MakeForward, *details: Hashable) -> None:
-    module.__class__ = _derived_class(own_class(module), make, *details)
+    give_methods(module, _forward, make, *details)

@@ -71,7 +71,7 @@ Reader: TypeAlias = Callable[[Any, Tensors], Call | str | None]
 
 
 class _Plan(NamedTuple):
-    run: Callable[..., str | None]
+    native: _native.Plan
     ordinal: int
     made: tuple[Output, ...]  # The outputs, and then any scratch memory.
     outputs: int
@@ -132,7 +132,7 @@ def plan(read: Reader, options: object, tensors: Tensors, ordinal: int) -> _Plan
     if isinstance(native, str):
         return native
     scratch = [Output((native.scratch_bytes,), (1,), torch.uint8)] if native.scratch_bytes else []
-    return _Plan(partial(native.run, _ROUTE), ordinal, (*call.outputs, *scratch), len(call.outputs))
+    return _Plan(native, ordinal, (*call.outputs, *scratch), len(call.outputs))
 
 
 def remember(key: tuple[object, ...], found: object) -> None:

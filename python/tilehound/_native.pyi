@@ -53,10 +53,6 @@ class Plan:
     @property
     def miss(self) -> int:
         """Why it has no kernel; 0 if it has one."""
-    def run(
-        self, route: Route, inputs: tuple[Tensor | None, ...], made: list[Tensor], stream: int
-    ) -> str | None:
-        """`made` are its outputs and its scratch memory. Returns the reason if it refuses their addresses."""
 
 class Gpu:
     def plan(

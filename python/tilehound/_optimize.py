@@ -3,6 +3,7 @@
 from typing import TypeVar
 
 from ._coverage import models_of, warn_if_most_is_left
+from ._decode import take_generate
 from ._diffusers import take_processors
 from ._experts import take_experts
 from ._layer import OptimizedLinear
@@ -22,6 +23,7 @@ def optimize(model: Target) -> Target:
         take_linear_layers(part, OptimizedLinear, fuse=True)
         for module in part.modules():
             take_layer(module)
+            take_generate(module)
         take_attention(part)
         take_experts(part)
         take_processors(part)

@@ -37,6 +37,7 @@ struct Operation {
   std::span<const Field> fields;
   std::span<const char* const> operands;  // The names of a call's Pointers.
   bool has_constraints = false;
+  bool needs_scratch = false;  // None of its kernels does without.
 
   // Throws Cause::kBadInput.
   ProblemPtr (*make_problem)(const FieldValues& given);

@@ -102,6 +102,8 @@ Plan Engine::plan_at(const Site& site, const Call& call, const Pointers* at, siz
     plan.launcher = &plan.choice.binary->launcher(site);
     plan.scratch_bytes = plan.launcher->scratch_bytes(call);
     if (plan.scratch_bytes <= scratch_bytes || !scratch) return plan;
+    if (call.problem().operation().needs_scratch)
+      fail(Cause::kBadInput, "scratch_bytes is {}; this call needs {}", scratch_bytes, plan.scratch_bytes);
   }
 }
 

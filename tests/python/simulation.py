@@ -137,7 +137,7 @@ class SimulatedPlan:
         elif tuned_only and 0 < speedup * 1.01 < 1:
             self.miss = _native.MISS_SLOWER
 
-    def run(self, route, inputs, made, stream):
+    def run(self, inputs, made, stream):
         tensors = (*inputs, *made)
         assert not self.miss
         addresses = {name: tensors[place].data_ptr() for name, place in self.places.items()}

@@ -3,6 +3,7 @@
 import copy
 import logging
 import pickle
+from unittest import mock
 
 import pytest
 import torch
@@ -10,7 +11,6 @@ import transformers
 from transformers import AutoConfig, AutoModelForCausalLM, DynamicCache
 
 import tilehound
-from tilehound import _decode
 from tilehound._decode import steps
 
 CACHE = (
@@ -63,9 +63,7 @@ def make_model(device, kind="llama", dtype=torch.bfloat16, **changes):
 
 
 def fused_copy(model):
-    fused = copy.deepcopy(model)
-    assert _decode.install(fused)
-    return fused
+    return tilehound.optimize(copy.deepcopy(model))
 
 
 def prompts(device, lengths=(12, 5, 9)):
@@ -77,9 +75,9 @@ def prompts(device, lengths=(12, 5, 9)):
 
 
 def generate(model, inputs, steps_taken, **options):
-    before = tilehound.stats()["own"]
-    result = model.generate(**inputs, **options)
-    assert tilehound.stats()["own"] - before == steps_taken
+    with mock.patch.object(steps.Steps, "step", autospec=True, side_effect=steps.Steps.step) as step:
+        result = model.generate(**inputs, **options)
+    assert step.call_count == steps_taken
     return result
 
 
@@ -201,11 +199,13 @@ def test_a_callers_cache_ends_as_stocks_and_goes_on(device, kind):
         torch.testing.assert_close((own.keys, own.values), (stock.keys, stock.values), atol=0.25, rtol=0.05)
 
 
-def test_other_lengths_compile_nothing(device):
+def test_steps_at_other_lengths_compile_nothing(device):
     fused = fused_copy(make_model(device))
     generate(fused, prompts(device), 3, max_new_tokens=4)
+    inputs = prompts(device, (300, 1, 40))
+    fused.generate(**inputs, max_new_tokens=1)  # The prefill may want kernels of its own.
     compiled = tilehound.stats()["kernels_compiled"]
-    generate(fused, prompts(device, (300, 1, 40)), 6, max_new_tokens=7)
+    generate(fused, inputs, 6, max_new_tokens=7)
     assert tilehound.stats()["kernels_compiled"] == compiled
 
 
@@ -254,7 +254,9 @@ def test_anything_else_is_left_to_transformers(device, caplog, change, options, 
     }
     found = []
     with caplog.at_level(logging.INFO, "tilehound"):
-        for each in (fused_copy(model), model):
+        unfused = fused_copy(model)
+        unfused.__class__ = type(model)
+        for each in (fused_copy(model), unfused):
             change(each)
             torch.manual_seed(3)
             found.append(generate(each, inputs, 0, max_new_tokens=5))
@@ -278,6 +280,5 @@ def test_a_compiled_forward_is_still_transformers_own(simulated):
 
 
 def test_other_models_are_not_touched():
-    model = transformers.GPT2LMHeadModel(transformers.GPT2Config(n_layer=1, n_embd=32, n_head=1))
-    assert not _decode.install(model)
-    assert type(model) is transformers.GPT2LMHeadModel
+    model = transformers.GPT2LMHeadModel(transformers.GPT2Config(n_layer=1, n_embd=32, n_head=1)).half()
+    assert type(tilehound.optimize(model)) is transformers.GPT2LMHeadModel

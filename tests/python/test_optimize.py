@@ -123,7 +123,8 @@ def generated_logits(model: Any, inputs: dict[str, Tensor], **options: Any) -> T
 
 
 @pytest.mark.parametrize("gap", [False, True])
-def test_compiled_decoding_takes_a_static_cache_and_padding(device, gap):
+def test_compiled_decoding_takes_a_static_cache_and_padding(device, gap, monkeypatch):
+    monkeypatch.setattr("tilehound._decode.generation.MODELS", {})  # As for one without a fused step.
     model, inputs = decoder("llama", device), padded(device)
     inputs["attention_mask"][0, 2] = not gap
     stock, exact = (generated_logits(each, inputs) for each in (model, in_fp32(model)))

@@ -1,5 +1,5 @@
 """Gives a transformers model a `generate()` that takes one launch for each decoding step."""
 
-from .generation import install
+from .generation import take_generate
 
-__all__ = ["install"]
+__all__ = ["take_generate"]

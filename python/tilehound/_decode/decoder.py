@@ -7,9 +7,9 @@ from torch import Tensor, nn
 from torch.nn.modules.module import _global_forward_hooks, _global_forward_pre_hooks
 
 from .. import _native
+from .._classes import own_class
 from .._launch import DTYPES, PLAIN_TYPES
 from .._layer import is_plain_linear
-from .._mlp_form import own_class
 
 # The classes whose every line is known, each with the file that it comes from.
 MODELS = {

@@ -1,6 +1,5 @@
 """Greedy search and sampling, with each step's launch enqueued before the host looks at the last token."""
 
-import functools
 import logging
 from typing import Any
 
@@ -8,8 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from .. import _cuda, _gpus
+from .._classes import give_methods, own_class
 from .._launch import is_watched
-from .._mlp_form import own_class
 from .decoder import MODELS, UnfusedError, read_decoder, require
 from .steps import Steps
 
@@ -131,14 +130,7 @@ def _decode(
     return GenerateDecoderOnlyOutput(sequences=ids, scores=scores, logits=raw, **{name: cache})
 
 
-def _new_model(base: Any) -> Any:
-    return object.__new__(_fused_class(base))
-
-
-@functools.cache
-def _fused_class(base: Any) -> Any:
-    """It has its base's name, by which transformers saves it and finds what goes with it."""
-
+def _methods(base: Any) -> dict[str, Any]:
     def sample(
         self: Any,
         input_ids: Tensor,
@@ -175,22 +167,16 @@ def _fused_class(base: Any) -> Any:
             return inputs.pop(_PREFILLED)
         return base._prefill(self, input_ids, config, inputs, *rest, **options)
 
-    def reduce(self: nn.Module, protocol: int) -> tuple[Any, ...]:
-        return _new_model, (base,), *base.__reduce_ex__(self, max(protocol, 2))[2:]
-
-    members = {"_unfused_class": base, "_sample": sample, "_prefill": prefill, "__reduce_ex__": reduce}
-    return type(base.__name__, (base,), members | {"__module__": base.__module__})
+    return {"_sample": sample, "_prefill": prefill}
 
 
-def install(model: nn.Module) -> bool:
-    """False, with nothing changed, for a model of another kind. Each call checks the rest for itself."""
+def take_generate(model: nn.Module) -> None:
+    """Leaves a module of any other class as it is. Each call checks the rest for itself."""
     base = own_class(model)
     if MODELS.get(base.__name__) != base.__module__:
-        return False
+        return
     import transformers
 
     version = tuple(map(int, transformers.__version__.split(".")[:2]))
-    if not _VERSIONS[0] <= version < _VERSIONS[1]:
-        return False
-    model.__class__ = _fused_class(base)
-    return True
+    if _VERSIONS[0] <= version < _VERSIONS[1]:
+        give_methods(model, _methods)

@@ -27,9 +27,9 @@ class DecodeSolution final : public Solution {
  public:
   explicit DecodeSolution(jit::CubinPtr cubin) : cubin_(std::move(cubin)), launch_(read_launch(*cubin_)) {}
 
-  bool can_run(const Call& call, const Demands& demands, const gpu::Device& /*device*/) const override {
+  bool can_run(const Call& call, const Demands& /*demands*/, const gpu::Device& /*device*/) const override {
     const Shape& shape = as_decode(call).problem().shape();
-    return demands.scratch && cannot_run(launch_, shape.kind, shape.tokens) == nullptr;
+    return cannot_run(launch_, shape.kind, shape.tokens) == nullptr;
   }
 
   std::unique_ptr<Launcher> load(const gpu::Device& device) const override {
@@ -81,6 +81,7 @@ const Operation kOperation{
     .tokens = "number of tokens",
     .fields = kFields,
     .operands = kOperandNames,
+    .needs_scratch = true,
     .make_problem = problem_of_fields,
     .read_call = [](const void* args) -> std::unique_ptr<Call> {
       return std::make_unique<DecodeCall>(static_cast<const tilehound_decode_args*>(args), Purpose::kLaunch);

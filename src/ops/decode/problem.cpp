@@ -86,7 +86,7 @@ ProblemPtr DecodeProblem::with_tokens(int64_t tokens) const {
 }
 
 std::vector<Candidate> DecodeProblem::propose(const Target& target, size_t count) const {
-  if (!target.scratch || target.objective.constraints.any()) return {};
+  if (target.objective.constraints.any()) return {};
   std::vector<Candidate> ranked = rank_streaming(shape_, target.device, limit_us(*this, target.device));
   ranked.resize(std::min(count, ranked.size()));
   return ranked;

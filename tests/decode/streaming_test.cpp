@@ -1,0 +1,182 @@
+#include <random>
+#include <set>
+
+#include "jit/pool.hpp"
+#include "ops/decode/kernel.hpp"
+#include "ops/decode/trial_operands.hpp"
+#include "support/edited.hpp"
+#include "support/errors.hpp"
+#include "support/gpu.hpp"
+#include "support/shared_referee.hpp"
+
+namespace tilehound::decode {
+namespace {
+
+ProblemPtr step(std::string_view fields) { return parse_problem(formatted("decode:{}", fields)); }
+
+Config first_choice(const Problem& problem, const gpu::Device& device) {
+  return problem.rank({device}, 1).front().config;
+}
+
+constexpr const char* kSmall =
+    "tokens=3,hidden=576,intermediate=1568,heads=9,kv_heads=3,d=64,context=300,dtype=bf16";
+
+TEST(DecodeProblem, ItsTextReadsBackAndCountsItsBytes) {
+  const ProblemPtr problem =
+      step("hidden=4096,intermediate=14336,heads=32,kv_heads=8,d=128,layers=1,dtype=bf16");
+  EXPECT_EQ(parse_problem(problem->text())->text(), problem->text());
+  // A layer of Llama 3.1 8B has 218,103,808 weights in its matrices, and 1,024 keys and values of 1,024
+  // elements.
+  EXPECT_EQ(problem->bytes(), 2.0 * (218'103'808 + 2 * 1024 * 1024));
+}
+
+TEST(DecodeProblem, EachFaultIsNamed) {
+  const std::pair<const char*, const char*> faults[] = {
+      {"hidden=100,intermediate=64,heads=1,d=64", "the hidden size is 100"},
+      {"hidden=16384,intermediate=64,heads=1,d=64", "up to 8192"},
+      {"hidden=64,intermediate=64,heads=1,d=80", "the head size is 80"},
+      {"hidden=64,intermediate=64,heads=4,kv_heads=3,d=64", "kv_heads, which is 3"},
+      {"hidden=64,intermediate=64,heads=1,d=64,tokens=17", "tokens is 17"},
+      {"hidden=64,intermediate=64,heads=1,d=64,dtype=f32", "only f16 or bf16"},
+      {"hidden=64,intermediate=64,heads=1,d=64,activation=relu", "silu or gelu_tanh"}};
+  for (const auto& [fields, message] : faults)
+    EXPECT_TRUE(fails_with(Cause::kBadInput, message, [text = fields] { step(text); }));
+  EXPECT_TRUE(fails_with(Cause::kUnavailable, "needs 9.0",
+                         [] { step(kSmall)->rank({gpu::named_device("a100")}, 1); }));
+}
+
+ProblemPtr random_step(std::mt19937& random, int most_hidden) {
+  const auto up_to = [&](int most) { return 1 + static_cast<int>(random() % most); };
+  const int kv_heads = up_to(8);
+  return step(formatted(
+      "tokens={},hidden={},intermediate={},heads={},kv_heads={},d={},context={},layers=2,dtype={},activation="
+      "{},output_norms={}",
+      up_to(16), 32 * up_to(most_hidden / 32), 32 * up_to(200), kv_heads * up_to(10), kv_heads, 32 * up_to(8),
+      up_to(3000), up_to(2) == 1 ? "f16" : "bf16", up_to(2) == 1 ? "silu" : "gelu_tanh", up_to(2) - 1));
+}
+
+TEST(StreamingFamily, EveryStepHasAConfigThatCanRunIt) {
+  std::mt19937 random(1);
+  const gpu::Device device = gpu::named_device("h100");
+  for (int i = 0; i < 200; ++i) {
+    const ProblemPtr problem = random_step(random, 8192);
+    EXPECT_EQ(problem->cannot_implement({device}, first_choice(*problem, device)), "") << problem->text();
+    EXPECT_EQ(problem->cannot_implement({device}, problem->general_config(device)), "") << problem->text();
+  }
+}
+
+TEST(StreamingFamily, FirstChoicesCompileWithoutSpills) {
+  const gpu::Device device = gpu::named_device("h200");
+  jit::CompilePool pool(2);
+  std::vector<std::shared_future<jit::CubinPtr>> cubins;
+  for (const char* fields : {"tokens=16,hidden=4096,intermediate=14336,heads=32,kv_heads=8,d=128,dtype=bf16",
+                             "hidden=1152,intermediate=6912,heads=4,kv_heads=1,d=256,dtype=f16,activation="
+                             "gelu_tanh,output_norms"}) {
+    cubins.push_back(pool.submit(step(fields)->program(device, first_choice(*step(fields), device))));
+  }
+  EXPECT_EQ(read_launch(*cubins[0].get()).tokens, 16);
+  EXPECT_EQ(read_launch(*cubins[1].get()).kind.head_size, 256);
+}
+
+const SourceEdit kFlaws[] = {
+    {"decode/streaming/work.cuh", "static_cast<int>(layer.window) - 1", "static_cast<int>(layer.window)"},
+    {"decode/streaming/work.cuh", ".has_new_key = split + 1 == splits_", ".has_new_key = true"},
+    {"decode/streaming/attention.cuh", "v[2] & lower", "v[2]"},
+    {"decode/streaming/new_token.cuh", "cursor.slot >= 0 && ", ""},
+    {"decode/streaming/new_token.cuh", "normed_ ? params.norm_offset : 0", "0"},
+    {"decode/streaming/block.cuh", " + params.epsilon", ""},
+    {"decode/streaming/block.cuh", "expected_ += gridDim.x;", ""}};
+
+jit::Program flawed(const SourceEdit& flaw, const gpu::Device& device) {
+  return edited_program(*step(kSmall), first_choice(*step(kSmall), device), device, flaw);
+}
+
+TEST(StreamingFamily, EachPlantedFlawStillFitsTheSource) {
+  for (const SourceEdit& flaw : kFlaws) EXPECT_NO_THROW(flawed(flaw, gpu::named_device("h100")));
+}
+
+class GpuStreaming : public ::testing::Test {
+ protected:
+  void SetUp() override {
+    TILEHOUND_REQUIRE_GPU();
+    device = gpu::query_device(0);
+    if (device.compute != 90) GTEST_SKIP() << "a decoding step needs Hopper";
+  }
+
+  void expect_right(const std::vector<std::pair<ProblemPtr, std::string>>& problems_and_settings) {
+    std::vector<std::shared_future<jit::CubinPtr>> cubins;
+    cubins.reserve(problems_and_settings.size());
+    for (const auto& [problem, settings] : problems_and_settings)
+      cubins.push_back(
+          pool.submit(problem->program(device, with_settings(first_choice(*problem, device), settings))));
+    for (size_t i = 0; i < cubins.size(); ++i) {
+      const auto& [problem, settings] = problems_and_settings[i];
+      const Verdict verdict = shared_referee().verify(*problem, cubins[i].get());
+      EXPECT_EQ(verdict.outcome, Outcome::kTimed)
+          << problem->text() << " " << settings << ": " << verdict.reason;
+    }
+  }
+
+  gpu::Device device;
+  jit::CompilePool pool{8};
+};
+
+TEST_F(GpuStreaming, RealAndRandomLayersPassTheReferee) {
+  std::vector<std::pair<ProblemPtr, std::string>> cases;
+  for (const char* fields : {"hidden=4096,intermediate=14336,heads=32,kv_heads=8,d=128,dtype=bf16",
+                             "tokens=16,hidden=4096,intermediate=14336,heads=32,kv_heads=8,d=128,dtype=bf16",
+                             "tokens=9,hidden=8192,intermediate=4096,heads=64,kv_heads=8,d=128,dtype=bf16",
+                             "tokens=16,hidden=3072,intermediate=8192,heads=32,d=96,dtype=f16"})
+    cases.emplace_back(step(formatted("{},layers=2", fields)), "");
+  std::mt19937 random(2);
+  for (int i = 0; i < 10; ++i) cases.emplace_back(random_step(random, 5120), "");
+  expect_right(cases);
+}
+
+TEST_F(GpuStreaming, TheKnobsEndsPassTheReferee) {
+  expect_right({{step(kSmall), "tile_tokens=16,stages=8,in_flight=56,splits=1"},
+                {step(kSmall), "stages=11,in_flight=32,splits=32"}});
+}
+
+TEST_F(GpuStreaming, TheRefereeRefusesAFlawedKernel) {
+  std::vector<std::shared_future<jit::CubinPtr>> cubins;
+  for (const SourceEdit& flaw : kFlaws) cubins.push_back(pool.submit(flawed(flaw, device)));
+  for (size_t i = 0; i < cubins.size(); ++i)
+    EXPECT_EQ(shared_referee().verify(*step(kSmall), cubins[i].get()).outcome, Outcome::kWrong)
+        << kFlaws[i].before;
+}
+
+TEST_F(GpuStreaming, AStepGivesTheSameBitsAThousandTimesWhileAnotherStreamTakesAThirdOfTheSms) {
+  Workbench workbench(0);
+  const gpu::Stream other = gpu::make_stream();
+  for (const int tokens : {1, 16}) {
+    const DecodeProblem problem(
+        {.kind = {Dtype::kBf16, 2048, 8192, 32, 8, 64}, .tokens = tokens, .layers = 3});
+    const Kernel kernel(*pool.submit(problem.program(device, first_choice(problem, device))).get(), device);
+    const Variation variation{.vocabulary = 999, .ragged_up_to = 1024};
+    const size_t bytes = Operands(problem.shape(), variation, nullptr).bytes();
+    const Operands operands(problem.shape(), variation, workbench.arena(static_cast<double>(bytes)));
+    operands.fill(workbench);
+    DecodeParams call = operands.call();
+    call.scratch = workbench.workspace();
+    const check::Span logits{call.logits, u64{2} * tokens * variation.vocabulary};
+
+    std::set<u64> seen;
+    for (int run = 0; run < 1000; ++run) {
+      check::Findings* findings = workbench.clear_findings();
+      workbench.poison(call.logits, logits.bytes);
+      // It waits for a ticket that never comes, until its deadline.
+      if (run % 50 == 0) {
+        gpu::launch(workbench.check_kernel("check/workbench.cuh", "wait_for_host"), device.sms / 3, 1024,
+                    other.get(), static_cast<const void*>(&findings->index), u32{1});
+      }
+      kernel.launch(call, workbench.stream());
+      workbench.add_checksums({{logits}}, findings->checksums_after);
+      seen.insert(workbench.read_findings().checksums_after[0]);
+    }
+    EXPECT_EQ(seen.size(), 1U) << tokens << " tokens";
+  }
+}
+
+}  // namespace
+}  // namespace tilehound::decode
