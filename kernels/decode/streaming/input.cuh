@@ -11,9 +11,9 @@ constexpr int kTokenTiles = kPlan.token_tiles;
 // The chunks of K go to the warps in turn, so a warp's lie this far apart.
 constexpr int kRoundK = kConsumerWarps * kChunkK;
 
-// Chunk by chunk, token by token, and lane by lane. An even k and the next are neighbours.
+// Chunk by chunk, and within one token by token.
 __device__ __forceinline__ int input_index(u32 token, u32 k) {
-  return (k / kChunkK * Config::tile_tokens + token) * kChunkK + k % 8 / 2 * 8 + k % kChunkK / 8 * 2 + k % 2;
+  return (k / kChunkK * Config::tile_tokens + token) * kChunkK + k % kChunkK;
 }
 
 // A lane's part of kBatchK elements of every token.
@@ -26,7 +26,7 @@ struct InputBatch {
 #pragma unroll
     for (int tile = 0; tile < kTokenTiles; ++tile) {
       const int token = min(tile * kTileColumns + lane_group(), tokens - 1);
-      const u16* first = input + input_index(token, threadIdx.x / 32 * kChunkK + 2 * lane_in_group()) +
+      const u16* first = input + input_index(token, threadIdx.x / 32 * kChunkK + 8 * lane_in_group()) +
                          k * Config::tile_tokens;
 #pragma unroll
       for (int i = 0; i < kBatchK / kRoundK; ++i)

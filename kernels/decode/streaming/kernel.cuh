@@ -26,8 +26,8 @@ __device__ __forceinline__ void consume(const DecodeParams& params) {
 
     NormedEpilogue normed(sublayer);
     const Product first = sublayer.normed_product();
-    grid.wait();
-    multiply<kKind.hidden>(first, in_scratch<u16>(params, kPlan.normed_offset), params.tokens, ring, normed);
+    multiply<kKind.hidden>(first, in_scratch<u16>(params, kPlan.normed_offset), params.tokens, ring, grid,
+                           normed);
     if (sublayer.is_head()) return;
     grid.arrive();
 
@@ -44,9 +44,8 @@ __device__ __forceinline__ void consume(const DecodeParams& params) {
     const Product second = sublayer.residual_product();
     const u16* input =
         in_scratch<u16>(params, sublayer.is_mlp() ? kPlan.gated_offset : kPlan.attended_offset);
-    grid.wait();
     // A power of two that divides the union of their bits divides both.
-    multiply<kQueryWidth | kKind.intermediate>(second, input, params.tokens, ring, residual);
+    multiply<kQueryWidth | kKind.intermediate>(second, input, params.tokens, ring, grid, residual);
     residual.close();
     grid.arrive();
   }

@@ -26,12 +26,14 @@ class Loader {
 #pragma unroll 1
     for (int group = product.first; group < product.end; group += group_outputs) {
 #pragma unroll 1
-      for (int k = 0; k < product.k; k += kTileK) {
+      for (int batch = 0; batch < product.k; batch += kBatchK) {
 #pragma unroll 1
-        for (int tile = 0; tile < kGroupTiles && group + tile * product.tile_outputs < product.end; ++tile) {
-          const int output = group + tile * product.tile_outputs + (row_ & (product.tile_outputs - 1));
-          load_row(weights_of(output) + k, output < product.end ? min(product.k - k, kTileK) : 0,
-                   kWeightPitch);
+        for (int tile = group; tile < min(group + group_outputs, product.end); tile += product.tile_outputs) {
+          const int output = tile + (row_ & (product.tile_outputs - 1));
+          const u16* weights = weights_of(output);
+#pragma unroll 1
+          for (int k = batch; k < min(batch + kBatchK, product.k); k += kTileK)
+            load_row(weights + k, output < product.end ? min(product.k - k, kTileK) : 0, kWeightPitch);
         }
       }
     }

@@ -20,8 +20,9 @@ constexpr int kChunkK = 32;    // Of an input, four lanes read 16 bytes each.
 constexpr int kTileK = 512;    // In a stage.
 constexpr int kBatchK = 2048;  // In one set of registers.
 
-// The padding spreads rows over the banks of shared memory.
-constexpr int kWeightPitch = 2 * kTileK + 16;
+// The padding spreads rows over the banks of shared memory. ldmatrix would want 16 bytes of it, but TMA then
+// reads 4% slower.
+constexpr int kWeightPitch = 2 * kTileK + 64;
 constexpr int kStageBytes = kTileRows * kWeightPitch;
 constexpr int kSumPitch = kTileRows + 4;
 

@@ -22,21 +22,22 @@ class TileSums {
   __device__ __forceinline__ void add_stage(Ring& ring, const InputBatch& input, int step, int left) {
     const int stage = ring.take();
     const int first = threadIdx.x / 32 * kChunkK;
-    const u32 rows = common::shared_address(stage * kStageBytes + lane_index() % 16 * kWeightPitch +
-                                            lane_index() / 16 * 16 + 2 * first);
+    const char* rows =
+        in_shared<char>(stage * kStageBytes + lane_group() * kWeightPitch + 2 * first + 16 * lane_in_group());
     u32 loaded = 0;
 #pragma unroll
     for (int chunk = 0; chunk < kChunks; ++chunk) {
       if (kMultiple % kTileK != 0 && chunk * kRoundK + first >= left) break;
-      u32 weights[2][4];
-      ptx::load_matrices<false>(weights[0], rows + 2 * chunk * kRoundK);
-      ptx::load_matrices<false>(weights[1], rows + 2 * chunk * kRoundK + 32);
-      loaded ^= weights[0][0] ^ weights[1][0];
+      const uint4 upper = *reinterpret_cast<const uint4*>(rows + 2 * chunk * kRoundK);
+      const uint4 lower = *reinterpret_cast<const uint4*>(rows + 2 * chunk * kRoundK + 8 * kWeightPitch);
+      loaded ^= upper.x ^ lower.x;
+      // Weights and input alike come in another order of K than the instruction's, which is the same to a
+      // sum.
 #pragma unroll
       for (int i = 0; i < kTokenTiles; ++i) {
         const uint4 x = input.chunks[step * kChunks + chunk][i];
-        ptx::mma<kType>(sums_[0][i], weights[0], x.x, x.y);
-        ptx::mma<kType>(sums_[1][i], weights[1], x.z, x.w);
+        ptx::mma<kType>(sums_[0][i], {upper.x, lower.x, upper.y, lower.y}, x.x, x.y);
+        ptx::mma<kType>(sums_[1][i], {upper.z, lower.z, upper.w, lower.w}, x.z, x.w);
       }
     }
     release_stage(stage, loaded);
@@ -72,19 +73,16 @@ class TileSums {
 // The input passes through two sets of registers, one being loaded while the other is used. If all of it
 // fits, it stays for all tiles.
 //
-// epilogue.fetch(output, exists) gives what it will need for a sum, before the tile is multiplied. Whole
-// warps call epilogue.finish(sum, fetched, output, exists).
+// epilogue.fetch(output, exists) gives what it will need for a sum, and must not read the previous phase's
+// results. epilogue.prepare() may. Whole warps call epilogue.finish(sum, fetched, output, exists).
 template <int kMultiple, class Epilogue>
 __device__ __forceinline__ void multiply(const Product& product, const u16* input, int tokens, Ring& ring,
-                                         Epilogue& epilogue) {
-  InputBatch batches[2];
+                                         GridBarrier& grid, Epilogue& epilogue) {
+  constexpr int kSteps = kBatchK / kTileK;
+  InputBatch batches[2] = {};
   const auto load = [&](InputBatch& batch, int k) {
     if (k < product.k) batch.load(input, k, tokens);
   };
-  batches[0].load(input, 0, tokens);
-  batches[1] = {};
-  load(batches[1], kBatchK);
-  epilogue.prepare();
   int turn = 0;
 #pragma unroll 1
   for (int group = product.first; group < product.end; group += kGroupTiles * product.tile_outputs) {
@@ -96,22 +94,24 @@ __device__ __forceinline__ void multiply(const Product& product, const u16* inpu
     // A warp's loads are waited for all together, so the next batch's start only once this one's have landed.
     const auto use = [&](const InputBatch& batch, InputBatch& next, int k) {
 #pragma unroll
-      for (int i = 0; i < kBatchK / kTileK * kGroupTiles; ++i) {
-        const int left = product.k - k - i / kGroupTiles * kTileK;
-        if (i == 0 || (left > 0 && first(i % kGroupTiles) < product.end))
-          sums[i % kGroupTiles].template add_stage<kMultiple>(ring, batch, i / kGroupTiles, left);
+      for (int i = 0; i < kGroupTiles * kSteps; ++i) {
+        const int left = product.k - k - i % kSteps * kTileK;
+        if (i == 0 || (left > 0 && first(i / kSteps) < product.end))
+          sums[i / kSteps].template add_stage<kMultiple>(ring, batch, i % kSteps, left);
         if (i == 0 && k > 0) load(next, k + kBatchK);
       }
     };
 
-    if (group > product.first && product.k > 2 * kBatchK) {
-      load(batches[0], 0);
-      load(batches[1], kBatchK);
-    }
     typename Epilogue::Fetched fetched[kGroupTiles];
 #pragma unroll
     for (int tile = 0; tile < kGroupTiles; ++tile)
       fetched[tile] = epilogue.fetch(first(tile) + own_row(), exists(tile));
+    grid.wait();
+    if (group == product.first || product.k > 2 * kBatchK) {
+      batches[0].load(input, 0, tokens);
+      load(batches[1], kBatchK);
+    }
+    if (group == product.first) epilogue.prepare();
 #pragma unroll 1
     for (int k = 0; k < product.k; k += 2 * kBatchK) {
       use(batches[0], batches[1], k);
