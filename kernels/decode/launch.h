@@ -88,7 +88,7 @@ struct CacheStrides {
 };
 
 // The launcher zeroes this much at the start of scratch. The rest has arbitrary bytes on entry.
-constexpr int kZeroedScratchBytes = 16384;
+constexpr int kZeroedScratchBytes = 1024;
 
 struct DecodeParams {
   int tokens = 0;

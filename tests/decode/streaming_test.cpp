@@ -85,7 +85,7 @@ const SourceEdit kFlaws[] = {
     {"decode/streaming/new_token.cuh", "cursor.slot >= 0 && ", ""},
     {"decode/streaming/new_token.cuh", "normed_ ? params.norm_offset : 0", "0"},
     {"decode/streaming/block.cuh", " + params.epsilon", ""},
-    {"decode/streaming/block.cuh", "expected_ += gridDim.x;", ""}};
+    {"decode/streaming/exchange.cuh", "largest_ != kUnwritten", "true"}};
 
 jit::Program flawed(const SourceEdit& flaw, const gpu::Device& device) {
   return edited_program(*step(kSmall), first_choice(*step(kSmall), device), device, flaw);
@@ -134,8 +134,8 @@ TEST_F(GpuStreaming, RealAndRandomLayersPassTheReferee) {
 }
 
 TEST_F(GpuStreaming, TheKnobsEndsPassTheReferee) {
-  expect_right({{step(kSmall), "tile_tokens=16,stages=8,in_flight=56,splits=1"},
-                {step(kSmall), "stages=11,in_flight=32,splits=32"}});
+  expect_right({{step(kSmall), "tile_tokens=16,stages=8,in_flight=56,hold=1"},
+                {step(kSmall), "stages=11,in_flight=32,hold=0"}});
 }
 
 TEST_F(GpuStreaming, TheRefereeRefusesAFlawedKernel) {

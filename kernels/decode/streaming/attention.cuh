@@ -160,25 +160,26 @@ __device__ __forceinline__ PartPair join(const PartPair (&parts)[kCount]) {
   return all;
 }
 
-__device__ __forceinline__ void store_attended(const DecodeParams& params, int token, int element,
-                                               const PartPair& whole) {
-  const float factor = ptx::reciprocal(whole.stats.y);
-  ptx::store_pair<kType>(in_scratch<u16>(params, kPlan.attended_offset), input_index(token, element),
-                         whole.values.x * factor, whole.values.y * factor);
+__device__ __forceinline__ void send_attended(const DecodeParams& params, int layer, int token, int element,
+                                              float2 pair, float row_sum) {
+  const float factor = ptx::reciprocal(row_sum);
+  u16* const place = in_area<u16>(params, layer, kPlan.attended_offset) + input_index(token, element);
+  ptx::store_relaxed(reinterpret_cast<u32*>(place),
+                     ptx::narrow_pair<kType>(pair.x * factor, pair.y * factor));
 }
 
-__device__ __forceinline__ float* part_in_scratch(const DecodeParams& params, int job, int head) {
-  return in_scratch<float>(params, kPlan.parts_offset) + (job * kPlan.pack + head) * kPlan.part_floats;
+__device__ __forceinline__ float* part_of(const DecodeParams& params, int layer, int job, int head) {
+  return in_area<float>(params, layer, kPlan.parts_offset) + (job * kPlan.pack + head) * kPlan.part_floats;
 }
 
 __device__ __forceinline__ void attend(const DecodeParams& params, int layer, const AttentionJobs& jobs,
-                                       Ring& ring, GridBarrier& grid) {
+                                       Ring& ring) {
   constexpr int kWarpFloats = kPlan.pack * kPlan.part_floats;
   float* const of_warps = in_shared<float>(kPlan.reduction_offset);
 #pragma unroll 1
   for (int index = blockIdx.x; index < jobs.count(); index += gridDim.x) {
     const AttentionJob job = jobs.job(index, params.layers[layer]);
-    prepare_token(params, layer, job, grid);
+    prepare_token(params, layer, job);
     sync_consumers();
     WarpAttention attention;
 #pragma unroll 1
@@ -203,36 +204,56 @@ __device__ __forceinline__ void attend(const DecodeParams& params, int layer, co
                                  {shared().new_logit[head], 1}};
       const PartPair joined = join(parts);
       if (jobs.splits() == 1) {
-        store_attended(params, job.token, job.head * kHeadSize + element, joined);
+        send_attended(params, layer, job.token, job.head * kHeadSize + element, joined.values,
+                      joined.stats.y);
       } else {
-        float* part = part_in_scratch(params, index, head);
-        *reinterpret_cast<float2*>(part + column) = joined.values;
-        if (column == 0) *reinterpret_cast<float2*>(part + kHeadSize) = joined.stats;
+        float* part = part_of(params, layer, index, head);
+        send(part + column, joined.values.x);
+        send(part + column + 1, joined.values.y);
+        if (column < 4) send(part + kHeadSize + column / 2, column == 0 ? joined.stats.x : joined.stats.y);
       }
     }
     if (index + gridDim.x < jobs.count()) sync_consumers();
   }
 }
 
-// Warps take 64 elements at a time, first one in each block.
-__device__ __forceinline__ void join_splits(const DecodeParams& params, const AttentionJobs& jobs,
-                                            GridBarrier& grid) {
-  grid.wait();
+// Neighbouring lanes take the same four elements of one part each, so a try at reading them is short. Warps
+// take their turns first one in each block.
+__device__ __forceinline__ void join_splits(const DecodeParams& params, int layer,
+                                            const AttentionJobs& jobs) {
+  const int lane_bits = 32 - __clz(jobs.splits() - 1);
+  const int split = lane_index() & ((1 << lane_bits) - 1);
+  const int elements = params.tokens * kQueryWidth;
 #pragma unroll 1
-  for (int index = (threadIdx.x / 32 * gridDim.x + blockIdx.x) * 64 + 2 * lane_index();
-       index < params.tokens * kQueryWidth; index += 2 * kConsumerThreads * gridDim.x) {
+  for (int first = 32 * (threadIdx.x / 32 * gridDim.x + blockIdx.x); 4 * (first >> lane_bits) < elements;
+       first += kConsumerThreads * gridDim.x) {
+    const int index = 4 * ((first + lane_index()) >> lane_bits);
+    const int token = index / kQueryWidth;
     const int head = index % kQueryWidth / kHeadSize;
-    const float* first = part_in_scratch(params, jobs.first_of(index / kQueryWidth, head), head % kPlan.pack);
-    PartPair parts[Config::splits];
-#pragma unroll
-    for (int i = 0; i < Config::splits; ++i) {
-      const float* part = first + i * kPlan.pack * kPlan.part_floats;
-      if (i < jobs.splits()) {
-        parts[i] = {__ldcg(reinterpret_cast<const float2*>(part + index % kHeadSize)),
-                    __ldcg(reinterpret_cast<const float2*>(part + kHeadSize))};
-      }
+    float4 values{};
+    float2 stats{kLowestLogit, 0};
+    if (index < elements && split < jobs.splits()) {
+      const float* part = part_of(params, layer, jobs.first_of(token, head) + split, head % kPlan.pack);
+      receive([&](Receiver& receiver) {
+        values = receiver.four(part + index % kHeadSize);
+        stats = receiver.two(part + kHeadSize);
+      });
     }
-    store_attended(params, index / kQueryWidth, index % kQueryWidth, join(parts));
+    float row_max = stats.x;
+#pragma unroll 1
+    for (int bit = 0; bit < lane_bits; ++bit)
+      row_max = fmaxf(row_max, __shfl_xor_sync(~0U, row_max, 1 << bit));
+    const float factor = ptx::exp2(stats.x - row_max);
+    float sums[5] = {values.x * factor, values.y * factor, values.z * factor, values.w * factor,
+                     stats.y * factor};
+#pragma unroll 1
+    for (int bit = 0; bit < lane_bits; ++bit) {
+#pragma unroll
+      for (float& sum : sums) sum += __shfl_xor_sync(~0U, sum, 1 << bit);
+    }
+    if (index < elements && split < 2)
+      send_attended(params, layer, token, index % kQueryWidth + 2 * split,
+                    split == 0 ? float2{sums[0], sums[1]} : float2{sums[2], sums[3]}, sums[4]);
   }
 }
 

@@ -1,10 +1,9 @@
-// The constants of this config, a block's memory, and how its roles and the blocks wait for one another.
+// The constants of this config, a block's shared memory, and how its roles wait for one another.
 #pragma once
 
 #include "common/stage_ring.cuh"
 #include "decode/streaming/plan.h"
 #include "ptx/convert.cuh"
-#include "ptx/counter.cuh"
 
 namespace tilehound::streaming {
 
@@ -37,11 +36,6 @@ __device__ __forceinline__ T* in_shared(int offset) {
 }
 
 __device__ __forceinline__ SmallShared& shared() { return *in_shared<SmallShared>(kPlan.small_offset); }
-
-template <class T>
-__device__ __forceinline__ T* in_scratch(const DecodeParams& params, int offset) {
-  return reinterpret_cast<T*>(static_cast<char*>(params.scratch) + offset);
-}
 
 // In the tensor instruction's matrices, four lanes share a row, or a column of its second operand.
 __device__ __forceinline__ int lane_index() { return threadIdx.x % 32; }
@@ -79,36 +73,5 @@ __device__ __forceinline__ void release_stage(int stage, u32 loaded) {
 __device__ __forceinline__ float inverse_rms(float squares, int count, const DecodeParams& params) {
   return rsqrtf(squares * (1.0F / count) + params.epsilon);
 }
-
-// Between two phases, for the consumers of all blocks. The producers never wait for it, so DRAM stays busy.
-class GridBarrier {
- public:
-  __device__ explicit GridBarrier(const DecodeParams& params) : arrivals_(in_scratch<u32>(params, 0)) {}
-
-  // Ends this block's phase.
-  __device__ __forceinline__ void arrive() {
-    wait();  // Or one block's two arrivals could stand in for another's one.
-    sync_consumers();
-    if (is_delegate()) ptx::count_up(arrivals_);
-    expected_ += gridDim.x;
-    pending_ = true;
-  }
-
-  // Returns once all that the blocks wrote in the previous phase can be read.
-  __device__ __forceinline__ void wait() {
-    if (!pending_) return;
-    if (is_delegate()) ptx::wait_for_count(arrivals_, expected_);
-    sync_consumers();
-    pending_ = false;
-  }
-
- private:
-  // The last warp has the least to do around a barrier.
-  static __device__ bool is_delegate() { return threadIdx.x == kConsumerThreads - 1; }
-
-  u32* arrivals_;
-  u32 expected_ = 0;
-  bool pending_ = false;
-};
 
 }  // namespace tilehound::streaming

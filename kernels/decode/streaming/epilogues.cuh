@@ -11,9 +11,7 @@
 
 namespace tilehound::streaming {
 
-static_assert(kPlan.squares_offset + 4 * Config::tile_tokens * kMaxDecodeBlocks <= kZeroedScratchBytes);
-
-constexpr bool kSeparateNorms = kType == Dtype::kF16 || kKind.output_norms;
+constexpr bool kSeparateNorms = kPlan.separate_norms;
 
 __device__ __forceinline__ bool has_norm_phase(const Sublayer& sublayer) {
   return kSeparateNorms || sublayer.number == 0;
@@ -24,8 +22,8 @@ __device__ __forceinline__ float sum_across_rows(float value) {
 }
 
 // One for each block, and then zeros.
-__device__ __forceinline__ float* squares_of_own_token(const DecodeParams& params) {
-  return in_scratch<float>(params, kPlan.squares_offset) + own_token() * kMaxDecodeBlocks;
+__device__ __forceinline__ float* squares_of_own_token(const Sublayer& sublayer) {
+  return sublayer.norm_sums() + own_token() * kMaxDecodeBlocks;
 }
 
 // Makes q, k and v, or the gated activation, or the logits.
@@ -39,11 +37,15 @@ class NormedEpilogue {
     const DecodeParams& params = sublayer_.params;
     if (has_norm_phase(sublayer_) || threadIdx.x / 32 * 2 >= params.tokens) return;
     float squares = 0;
+    if (own_token() < params.tokens) {
+      receive([&](Receiver& receiver) {
+        squares = 0;
 #pragma unroll
-    for (int i = 0; i < kMaxDecodeBlocks / 4; i += kTileRows) {
-      const float4 four =
-          __ldcg(reinterpret_cast<const float4*>(squares_of_own_token(params)) + own_row() + i);
-      squares += (four.x + four.y) + (four.z + four.w);
+        for (int i = 0; i < kMaxDecodeBlocks; i += 4 * kTileRows) {
+          const auto [a, b, c, d] = receiver.four(squares_of_own_token(sublayer_) + 4 * own_row() + i);
+          squares += (a + b) + (c + d);
+        }
+      });
     }
     factor_ = inverse_rms(sum_across_rows(squares), kKind.hidden, params);
   }
@@ -58,12 +60,11 @@ class NormedEpilogue {
       const float up = __shfl_xor_sync(~0U, sum, kTileRows / 2);
       const float gate = kKind.gelu ? Activations::gelu_tanh(sum) : Activations::silu(sum);
       if (exists)
-        ptx::store_element<kType>(in_scratch<u16>(params, kPlan.gated_offset),
-                                  input_index(own_token(), output), gate * up);
+        send(sublayer_.in_area<u16>(kPlan.gated_offset) + input_index(own_token(), output), gate * up);
     } else if (exists && sublayer_.is_head()) {
       ptx::store_element<kType>(params.logits, own_token() * params.vocabulary + output, sum);
     } else if (exists) {
-      in_scratch<float>(params, kPlan.sums_offset)[own_token() * kQkvWidth + output] = sum;
+      send(sublayer_.in_area<float>(kPlan.qkv_offset) + own_token() * kQkvWidth + output, sum);
     }
   }
 
@@ -72,7 +73,7 @@ class NormedEpilogue {
   float factor_ = 1;
 };
 
-// Adds to h, or leaves the sums to an output norm.
+// Adds to h, or leaves that to the next norm's phase. Either way, one thread alone touches an element of y.
 class ResidualEpilogue {
  public:
   struct Fetched {
@@ -85,34 +86,31 @@ class ResidualEpilogue {
   __device__ void prepare() const {}
 
   __device__ __forceinline__ Fetched fetch(int output, bool exists) const {
-    if (kKind.output_norms || !exists) return {};
+    if (kSeparateNorms || !exists) return {};
     const auto* weights = static_cast<const u16*>(sublayer_.next().norm());
-    return {__ldcg(sublayer_.input() + own_token() * kKind.hidden + output),
-            kSeparateNorms || weights == nullptr ? u16{} : weights[output]};
+    return {sublayer_.input()[own_token() * kKind.hidden + output],
+            weights == nullptr ? u16{} : weights[output]};
   }
 
   __device__ __forceinline__ void finish(float sum, Fetched fetched, int output, bool exists) {
-    const DecodeParams& params = sublayer_.params;
     const int index = own_token() * kKind.hidden + output;
     if (!exists) return;
-    if constexpr (kKind.output_norms) {
-      in_scratch<float>(params, kPlan.sums_offset)[index] = sum;
-      return;
-    }
+    if constexpr (kSeparateNorms) return send(sublayer_.next().norm_sums() + index, sum);
     const u16 rounded = ptx::narrow<kType>(sum + ptx::widen<kType>(fetched.h));
-    static_cast<u16*>(params.y)[index] = rounded;
-    if constexpr (kSeparateNorms) return;
     const float h = ptx::widen<kType>(rounded);
-    ptx::store_element<kType>(in_scratch<u16>(params, kPlan.normed_offset), input_index(own_token(), output),
-                              h * (ptx::widen<kType>(fetched.weight) + params.norm_offset));
+    send(sublayer_.next().normed_input() + input_index(own_token(), output),
+         h * (ptx::widen<kType>(fetched.weight) + sublayer_.params.norm_offset));
+    static_cast<u16*>(sublayer_.params.y)[index] = rounded;
     squares_ = fmaf(h, h, squares_);
   }
 
-  __device__ __forceinline__ void close() const {
-    if constexpr (kSeparateNorms) return;
+  __device__ __forceinline__ void send_squares() const {
     const float squares = sum_across_rows(squares_);
-    if (own_row() == 0 && own_token() < sublayer_.params.tokens)
-      squares_of_own_token(sublayer_.params)[blockIdx.x] = squares;
+    if (own_token() >= sublayer_.params.tokens) return;
+#pragma unroll 1
+    for (int block = blockIdx.x + own_row() * gridDim.x; block < kMaxDecodeBlocks;
+         block += kTileRows * gridDim.x)
+      send(squares_of_own_token(sublayer_.next()) + block, block == blockIdx.x ? squares : 0);
   }
 
  private:
@@ -158,27 +156,26 @@ class Row {
   float values_[kLaps] = {};
 };
 
-// The norm as a phase, with a block for each token. It first adds what the previous sublayer left to its
-// output norm.
-__device__ __forceinline__ void normalise(const Sublayer& sublayer, GridBarrier& grid) {
+// The norm as a phase, with a block for each token. It first adds the previous sublayer's sums to h.
+__device__ __forceinline__ void normalise(const Sublayer& sublayer) {
   const DecodeParams& params = sublayer.params;
-  const Sublayer previous{params, sublayer.number - 1};
-  grid.wait();
+  const Sublayer previous{params, max(sublayer.number - 1, 0)};
 #pragma unroll 1
   for (int token = blockIdx.x; token < params.tokens; token += gridDim.x) {
     const int first = token * kKind.hidden;
-    const bool adds = kKind.output_norms && sublayer.number > 0;
-    const u16* input = (adds ? previous.input() : sublayer.input()) + first;
     Row h;
-    h.for_each([&](float& value, int column, int) { value = ptx::widen<kType>(__ldcg(input + column)); });
-    if (adds) {
-      Row output;
-      output.for_each([&](float& value, int column, int) {
-        value = __ldcg(in_scratch<float>(params, kPlan.sums_offset) + first + column);
+    h.for_each(
+        [&](float& value, int column, int) { value = ptx::widen<kType>(previous.input()[first + column]); });
+    if (kSeparateNorms && sublayer.number > 0) {
+      Row sums;
+      receive([&](Receiver& receiver) {
+        sums.for_each([&](float& value, int column, int) {
+          value = receiver.one(sublayer.norm_sums() + first + column);
+        });
       });
-      output.normalise(previous.output_norm(), params);
+      if constexpr (kKind.output_norms) sums.normalise(previous.output_norm(), params);
       h.for_each([&](float& value, int column, int lap) {
-        const u16 rounded = ptx::narrow<kType>(value + output.at(lap));
+        const u16 rounded = ptx::narrow<kType>(value + sums.at(lap));
         static_cast<u16*>(params.y)[first + column] = rounded;
         value = ptx::widen<kType>(rounded);
       });
@@ -186,8 +183,7 @@ __device__ __forceinline__ void normalise(const Sublayer& sublayer, GridBarrier&
     if (!sublayer.exists()) continue;
     h.normalise(sublayer.norm(), params);
     h.for_each([&](float value, int column, int) {
-      ptx::store_element<kType>(in_scratch<u16>(params, kPlan.normed_offset), input_index(token, column),
-                                value);
+      send(sublayer.normed_input() + input_index(token, column), value);
     });
   }
 }

@@ -2,7 +2,7 @@
 // whole lines straight into the tensor instruction's operand.
 #pragma once
 
-#include "decode/streaming/block.cuh"
+#include "decode/streaming/exchange.cuh"
 
 namespace tilehound::streaming {
 
@@ -30,8 +30,22 @@ struct InputBatch {
                          k * Config::tile_tokens;
 #pragma unroll
       for (int i = 0; i < kBatchK / kRoundK; ++i)
-        chunks[i][tile] = __ldcg(reinterpret_cast<const uint4*>(first + i * kRoundK * Config::tile_tokens));
+        chunks[i][tile] =
+            ptx::load_relaxed(reinterpret_cast<const uint4*>(first + i * kRoundK * Config::tile_tokens));
     }
+  }
+
+  // For a warp, in the `left` elements of K from the batch's first on, a multiple of kMultiple.
+  template <int kMultiple>
+  __device__ __forceinline__ bool has_all(int left) const {
+    u32 largest = 0;
+#pragma unroll
+    for (int i = 0; i < kBatchK / kRoundK * kTokenTiles; ++i) {
+      const uint4 x = chunks[i / kTokenTiles][i % kTokenTiles];
+      if (kMultiple % kBatchK == 0 || i / kTokenTiles * kRoundK + int(threadIdx.x / 32) * kChunkK < left)
+        largest = __vimax3_u16x2(__vimax3_u16x2(largest, x.x, x.y), x.z, x.w);
+    }
+    return !__any_sync(~0U, largest >> 16 == 0xffff || (largest & 0xffff) == 0xffff);
   }
 };
 

@@ -1,8 +1,8 @@
 // A whole decoding step as one persistent kernel, for Hopper. A step of few tokens is bound by reading its
 // weights, and separate kernels leave DRAM idle between them. Here each block's producers stream its share of
 // all weights, keys and values through one ring, and never wait for a result. Its consumers go through a
-// layer's phases, and meet the other blocks' between them; the ring fills meanwhile. family.json has the
-// knobs, and plan.h what follows from them.
+// layer's phases, and exchange their results with the other blocks'; the ring fills meanwhile. family.json
+// has the knobs, and plan.h what follows from them.
 #pragma once
 
 #include "decode/streaming/attention.cuh"
@@ -16,38 +16,38 @@ __device__ __forceinline__ void consume(const DecodeParams& params) {
   const AttentionJobs jobs(params);
   Ring ring;
   GridBarrier grid(params);
+  refill_area(params, 0);
+  grid.arrive(true);
 #pragma unroll 1
   for (Sublayer sublayer{params, 0};; ++sublayer.number) {
+    const int layer = sublayer.layer_number();
     if (has_norm_phase(sublayer)) {
-      normalise(sublayer, grid);
-      grid.arrive();
+      grid.wait();
+      normalise(sublayer);
     }
     if (!sublayer.exists()) return;
+    grid.hold_back();
+    if (sublayer.is_mlp()) refill_area(params, layer + 1);
 
     NormedEpilogue normed(sublayer);
-    const Product first = sublayer.normed_product();
-    multiply<kKind.hidden>(first, in_scratch<u16>(params, kPlan.normed_offset), params.tokens, ring, grid,
+    multiply<kKind.hidden>(sublayer.normed_product(), sublayer.normed_input(), params.tokens, ring, grid,
                            normed);
     if (sublayer.is_head()) return;
-    grid.arrive();
-
     if (!sublayer.is_mlp()) {
-      attend(params, sublayer.layer_number(), jobs, ring, grid);
-      grid.arrive();
-      if (jobs.splits() > 1) {
-        join_splits(params, jobs, grid);
-        grid.arrive();
-      }
+      attend(params, layer, jobs, ring);
+      if (jobs.splits() > 1) join_splits(params, layer, jobs);
     }
+    sublayer.is_mlp() ? grid.arrive(true) : grid.hold_back();
 
     ResidualEpilogue residual(sublayer);
-    const Product second = sublayer.residual_product();
-    const u16* input =
-        in_scratch<u16>(params, sublayer.is_mlp() ? kPlan.gated_offset : kPlan.attended_offset);
+    const u16* input = sublayer.in_area<u16>(sublayer.is_mlp() ? kPlan.gated_offset : kPlan.attended_offset);
     // A power of two that divides the union of their bits divides both.
-    multiply<kQueryWidth | kKind.intermediate>(second, input, params.tokens, ring, grid, residual);
-    residual.close();
-    grid.arrive();
+    multiply<kQueryWidth | kKind.intermediate>(sublayer.residual_product(), input, params.tokens, ring, grid,
+                                               residual);
+    if constexpr (!kSeparateNorms) {
+      grid.wait();  // A block without rows has not, and the next area may not be ready.
+      residual.send_squares();
+    }
   }
 }
 

@@ -58,18 +58,18 @@ class RotatedHead {
 #pragma unroll
     for (int i = 0; i < kLaneElements; ++i) {
       const int element = 32 * i + lane_index();
-      own_[i] = element_or(bias, head * kHeadSize + element, 0);
-      partner_[i] = element_or(bias, head * kHeadSize + rotation.partner[i], 0);
+      own_bias_[i] = element_or(bias, head * kHeadSize + element, 0);
+      partner_bias_[i] = element_or(bias, head * kHeadSize + rotation.partner[i], 0);
       own_factor_[i] = rotation.cosine[i] * (element_or(norm, element, 1) + offset);
       partner_factor_[i] = rotation.sine[i] * (element_or(norm, rotation.partner[i], 1) + offset);
     }
   }
 
-  __device__ __forceinline__ void add_sums(const float* sums, const Rotation& rotation) {
+  __device__ __forceinline__ void read_sums(Receiver& receiver, const float* sums, const Rotation& rotation) {
 #pragma unroll
     for (int i = 0; i < kLaneElements; ++i) {
-      own_[i] += __ldcg(sums + 32 * i + lane_index());
-      partner_[i] += __ldcg(sums + rotation.partner[i]);
+      own_[i] = own_bias_[i] + receiver.one(sums + 32 * i + lane_index());
+      partner_[i] = partner_bias_[i] + receiver.one(sums + rotation.partner[i]);
     }
   }
 
@@ -86,35 +86,40 @@ class RotatedHead {
 
  private:
   bool normed_;
-  float own_[kLaneElements];  // The bias, and then the sum with it.
+  float own_bias_[kLaneElements];
+  float partner_bias_[kLaneElements];
+  float own_[kLaneElements];
   float partner_[kLaneElements];
   float own_factor_[kLaneElements];
   float partner_factor_[kLaneElements];
 };
 
 // Leaves the job's queries in shared memory, and the token's own logits and value.
-__device__ __forceinline__ void prepare_token(const DecodeParams& params, int number, const AttentionJob& job,
-                                              GridBarrier& grid) {
+__device__ __forceinline__ void prepare_token(const DecodeParams& params, int number,
+                                              const AttentionJob& job) {
   const DecodeLayer& layer = params.layers[number];
   const DecodeCursor& cursor = shared().cursors[job.token];
   const int warp = warp_index();
-  if (warp >= kPlan.pack) return grid.wait();
+  if (warp >= kPlan.pack) return;
   const int head = job.head + warp;
   const Rotation rotation(params, number, cursor.position);
   RotatedHead query(params, rotation, layer.q_bias, layer.q_norm, head);
   RotatedHead key(params, rotation, layer.k_bias, layer.k_norm, job.kv_head());
-  float value[kLaneElements];
+  float value_bias[kLaneElements];
 #pragma unroll
   for (int i = 0; i < kLaneElements; ++i)
-    value[i] = element_or(layer.v_bias, job.kv_head() * kHeadSize + 32 * i + lane_index(), 0);
-  grid.wait();
+    value_bias[i] = element_or(layer.v_bias, job.kv_head() * kHeadSize + 32 * i + lane_index(), 0);
 
-  const float* sums = in_scratch<float>(params, kPlan.sums_offset) + job.token * kQkvWidth;
+  const float* sums = in_area<float>(params, number, kPlan.qkv_offset) + job.token * kQkvWidth;
   const float* key_sums = sums + kQueryWidth + job.kv_head() * kHeadSize;
-  query.add_sums(sums + head * kHeadSize, rotation);
-  key.add_sums(key_sums, rotation);
+  float value[kLaneElements];
+  receive([&](Receiver& receiver) {
+    query.read_sums(receiver, sums + head * kHeadSize, rotation);
+    key.read_sums(receiver, key_sums, rotation);
 #pragma unroll
-  for (int i = 0; i < kLaneElements; ++i) value[i] += __ldcg(key_sums + kKeyWidth + 32 * i + lane_index());
+    for (int i = 0; i < kLaneElements; ++i)
+      value[i] = value_bias[i] + receiver.one(key_sums + kKeyWidth + 32 * i + lane_index());
+  });
   u16 q[kLaneElements];
   u16 k[kLaneElements];
   query.finish(params, q);

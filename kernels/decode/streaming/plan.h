@@ -44,13 +44,16 @@ struct Plan {
   int small_offset;
   int barrier_offset;
 
-  // Scratch, in bytes.
-  int squares_offset = 1024;              // After the grid's barrier.
-  int sums_offset = kZeroedScratchBytes;  // Of q, k and v, or of what an output norm takes.
-  int normed_offset;
+  // A layer's area of scratch, in bytes. Each of its two sublayers begins with a normalised input, and with
+  // the sums or the squares that its norm takes.
+  int norm_sums_offset;
+  int sublayer_bytes;
+  int qkv_offset;
+  int parts_offset;
   int attended_offset;
   int gated_offset;
-  int parts_offset;
+  int area_bytes;
+  bool separate_norms;  // Each is a phase of its own.
 
   DecodeLaunch launch;
 
@@ -70,16 +73,20 @@ struct Plan {
         reduction_offset + 4 * kConsumerWarps * (of_products > of_attention ? of_products : of_attention);
     barrier_offset = small_offset + 2 * pack * (kind.head_size + 8) + 4 * kind.head_size + 512;
 
-    const int widths = kind.query_width() + 2 * kind.key_width();
-    normed_offset = sums_offset + 4 * knobs.tile_tokens * (widths > kind.hidden ? widths : kind.hidden);
-    attended_offset = normed_offset + 2 * knobs.tile_tokens * kind.hidden;
+    separate_norms = kind.type == Dtype::kF16 || kind.output_norms;
+    norm_sums_offset = 2 * knobs.tile_tokens * kind.hidden;
+    sublayer_bytes =
+        norm_sums_offset + 4 * knobs.tile_tokens * (separate_norms ? kind.hidden : kMaxDecodeBlocks);
+    qkv_offset = 2 * sublayer_bytes;
+    parts_offset = qkv_offset + 4 * knobs.tile_tokens * (kind.query_width() + 2 * kind.key_width());
+    attended_offset = parts_offset + 4 * kMaxDecodeBlocks * pack * part_floats;
     gated_offset = attended_offset + 2 * knobs.tile_tokens * kind.query_width();
-    parts_offset = gated_offset + 2 * knobs.tile_tokens * (kind.intermediate + kBatchK);
+    area_bytes = gated_offset + 2 * knobs.tile_tokens * (kind.intermediate + kBatchK);
     launch = {.kind = kind,
               .threads = kConsumerThreads + 32 * kProducerWarps,
               .shared_bytes = barrier_offset + 16 * knobs.stages,
               .tokens = knobs.tile_tokens,
-              .scratch_bytes = parts_offset + 4 * kMaxDecodeBlocks * pack * part_floats};
+              .scratch_bytes = kZeroedScratchBytes + 2 * area_bytes};
   }
 };
 

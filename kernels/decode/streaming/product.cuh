@@ -92,13 +92,18 @@ __device__ __forceinline__ void multiply(const Product& product, const u16* inpu
     };
     TileSums sums[kGroupTiles];
     // A warp's loads are waited for all together, so the next batch's start only once this one's have landed.
-    const auto use = [&](const InputBatch& batch, InputBatch& next, int k) {
+    const auto use = [&](InputBatch& batch, InputBatch& next, int k) {
+      ptx::spin_until([&] {
+        if (batch.has_all<kMultiple>(product.k - k)) return true;
+        batch.load(input, k, tokens);
+        return false;
+      });
+      if (k > 0) load(next, k + kBatchK);
 #pragma unroll
       for (int i = 0; i < kGroupTiles * kSteps; ++i) {
         const int left = product.k - k - i % kSteps * kTileK;
         if (i == 0 || (left > 0 && first(i / kSteps) < product.end))
           sums[i / kSteps].template add_stage<kMultiple>(ring, batch, i % kSteps, left);
-        if (i == 0 && k > 0) load(next, k + kBatchK);
       }
     };
 

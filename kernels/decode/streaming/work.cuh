@@ -1,7 +1,7 @@
 // A block's share of each phase. Its producers and consumers both walk it, in the same order.
 #pragma once
 
-#include "decode/streaming/block.cuh"
+#include "decode/streaming/exchange.cuh"
 
 namespace tilehound::streaming {
 
@@ -40,6 +40,15 @@ struct Sublayer {
   __device__ Sublayer next() const { return {params, number + 1}; }
 
   __device__ const u16* input() const { return static_cast<const u16*>(number == 0 ? params.x : params.y); }
+
+  template <class T>
+  __device__ T* in_area(int offset) const {
+    return streaming::in_area<T>(params, layer_number(), offset);
+  }
+  __device__ u16* normed_input() const { return in_area<u16>(is_mlp() * kPlan.sublayer_bytes); }
+  __device__ float* norm_sums() const {
+    return in_area<float>(is_mlp() * kPlan.sublayer_bytes + kPlan.norm_sums_offset);
+  }
 
   // Null after the last layer, if there is no head.
   __device__ const void* norm() const {
@@ -83,10 +92,11 @@ constexpr int kBlockKeys = kTileRows * kPlan.row_keys;
 
 class AttentionJobs {
   static constexpr u32 kPacks = kKind.heads / kPlan.pack;
+  static constexpr u32 kMostSplits = 32;  // One warp joins them.
 
  public:
   __device__ explicit AttentionJobs(const DecodeParams& params)
-      : splits_(min(max(gridDim.x / (params.tokens * kPacks), 1U), u32{Config::splits})),
+      : splits_(min(max(gridDim.x / (params.tokens * kPacks), 1U), kMostSplits)),
         count_(params.tokens * kPacks * splits_) {}
 
   __device__ int splits() const { return splits_; }

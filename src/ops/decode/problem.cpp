@@ -107,7 +107,7 @@ jit::Program DecodeProblem::program(const gpu::Device& device, const Config& con
 }
 
 Config DecodeProblem::general_config(const gpu::Device& device) const {
-  return with_settings(rank({device}, 1).front().config, "splits=8");
+  return rank({device}, 1).front().config;
 }
 
 std::unique_ptr<Trial> DecodeProblem::trial(Workbench& workbench) const {

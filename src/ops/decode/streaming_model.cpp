@@ -27,22 +27,23 @@ const char* infeasibility(const Shape& shape, const gpu::Device& device, const K
 
 // Of one layer. DRAM idles once the ring is full while the blocks wait for one another.
 double layer_us(const Shape& shape, const gpu::Device& device, const Knobs& knobs, double stream_us) {
-  constexpr double kBarrierUs = 2.5;
+  constexpr double kExchangeUs = 1.7;
+  constexpr double kHoldUs = 1;
   constexpr double kLatencyUs = 1.4;  // Of a load, with DRAM just saturated.
   const double block_bytes_per_us = device.sustained_bandwidth / 1e6 / device.sms;
   const double in_flight = 1024.0 * knobs.in_flight;
   const double window = in_flight / (kLatencyUs * block_bytes_per_us);
 
-  const int packs = shape.tokens * shape.kind.heads / Plan(knobs, shape.kind).pack;
-  const int splits = std::clamp(device.sms / packs, 1, knobs.splits);
-  const double key_bytes = 4.0 * shape.context * shape.kind.head_size / splits;
-  const double keys_us = packs * splits < device.sms / 2 ? key_bytes / in_flight * kLatencyUs / 2 : 0;
   const double ring_us = knobs.stages * streaming::kStageBytes / block_bytes_per_us;
-  const int barriers =
-      (splits > 1 ? 6 : 5) + (shape.kind.output_norms != 0 || shape.kind.type == Dtype::kF16 ? 2 : 0);
-  // Too small a window leaves DRAM short of requests, and too large a one makes every barrier wait for them.
-  return stream_us * (1 + std::max(1 - window, 0.0) / 4) + keys_us +
-         barriers * kBarrierUs * std::sqrt(window) / (1 + ring_us / 5);
+  const int exchanges = Plan(knobs, shape.kind).separate_norms ? 8 : 6;
+  // Reading an input over and over costs in step with its size, and with how long the blocks wait for the
+  // last.
+  const double polling = shape.tokens * std::pow(shape.kind.hidden / 2048.0, 3) / 5;
+  const double holding_us = kHoldUs * (knobs.hold != 0 ? 1 : polling);
+  // Too small a window leaves DRAM short of requests, and too large a one makes every exchange wait behind
+  // them.
+  return stream_us * (1 + std::max(1 - window, 0.0) / 4) + holding_us +
+         exchanges * kExchangeUs * std::sqrt(window) / (1 + ring_us / 5);
 }
 
 }  // namespace
@@ -62,8 +63,8 @@ std::vector<Candidate> rank_streaming(const Shape& shape, const gpu::Device& dev
   std::ranges::sort(depths, std::greater{});
   std::vector<Candidate> ranked;
   for (const int in_flight : values_of("in_flight")) {
-    for (const int splits : values_of("splits")) {
-      Knobs knobs{.tile_tokens = shape.tokens > 8 ? 16 : 8, .in_flight = in_flight, .splits = splits};
+    for (const int hold : values_of("hold")) {
+      Knobs knobs{.tile_tokens = shape.tokens > 8 ? 16 : 8, .in_flight = in_flight, .hold = hold};
       const auto fits = [&](int stages) {
         knobs.stages = stages;
         return infeasibility(shape, device, knobs) == nullptr;

@@ -1,0 +1,115 @@
+// How results get from block to block. A fence waits for all the loads that its SM has on their way, which
+// here takes 2 to 3 microseconds. So results go without one, into memory that was filled with a NaN that no
+// arithmetic gives, and whoever finds that NaN reads again.
+//
+// Even and odd layers have an area of scratch each. A layer's one fenced barrier follows its gated product.
+// By then all but that product's results have been read, and the next layer's area has been filled again.
+#pragma once
+
+#include "decode/streaming/block.cuh"
+#include "ptx/counter.cuh"
+
+namespace tilehound::streaming {
+
+constexpr u32 kUnwritten = ~0U;
+
+template <class T>
+__device__ __forceinline__ T* in_area(const DecodeParams& params, int layer, int offset) {
+  return reinterpret_cast<T*>(static_cast<char*>(params.scratch) + kZeroedScratchBytes +
+                              layer % 2 * kPlan.area_bytes + offset);
+}
+
+// By the consumers of all blocks.
+__device__ __forceinline__ void refill_area(const DecodeParams& params, int layer) {
+#pragma unroll 1
+  for (int i = blockIdx.x * kConsumerThreads + threadIdx.x; i < kPlan.gated_offset / 16;
+       i += gridDim.x * kConsumerThreads)
+    in_area<uint4>(params, layer, 0)[i] = {kUnwritten, kUnwritten, kUnwritten, kUnwritten};
+}
+
+// `value` is the result of arithmetic.
+__device__ __forceinline__ void send(float* place, float value) {
+  ptx::store_relaxed(reinterpret_cast<u32*>(place), __float_as_uint(value));
+}
+
+__device__ __forceinline__ void send(u16* place, float value) {
+  ptx::store_relaxed(place, ptx::narrow<kType>(value));
+}
+
+// One try at reading floats that were sent.
+class Receiver {
+ public:
+  __device__ float one(const float* place) {
+    return noted(ptx::load_relaxed(reinterpret_cast<const u32*>(place)));
+  }
+
+  __device__ float2 two(const float* place) {
+    const uint2 bits = ptx::load_relaxed(reinterpret_cast<const uint2*>(place));
+    return {noted(bits.x), noted(bits.y)};
+  }
+
+  __device__ float4 four(const float* place) {
+    const uint4 bits = ptx::load_relaxed(reinterpret_cast<const uint4*>(place));
+    return {noted(bits.x), noted(bits.y), noted(bits.z), noted(bits.w)};
+  }
+
+  __device__ bool has_all() const { return largest_ != kUnwritten; }
+
+ private:
+  __device__ float noted(u32 bits) {
+    largest_ = max(largest_, bits);
+    return __uint_as_float(bits);
+  }
+
+  u32 largest_ = 0;
+};
+
+// Calls read(receiver) until all that it reads has arrived.
+template <class Read>
+__device__ __forceinline__ void receive(Read read) {
+  ptx::spin_until([&] {
+    Receiver receiver;
+    read(receiver);
+    return receiver.has_all();
+  });
+}
+
+// For the consumers of all blocks. The producers never wait for it, so DRAM stays busy.
+class GridBarrier {
+ public:
+  __device__ explicit GridBarrier(const DecodeParams& params)
+      : arrivals_(static_cast<u32*>(params.scratch)) {}
+
+  __device__ __forceinline__ void arrive(bool fenced) {
+    wait();  // Or one block's two arrivals could stand in for another's one.
+    sync_consumers();
+    if (is_delegate()) ptx::count_up(arrivals_, fenced);
+    expected_ += gridDim.x;
+    pending_ = true;
+  }
+
+  // Between two products. No result depends on it, but it keeps the blocks from reading a large input over
+  // and over before it is there.
+  __device__ __forceinline__ void hold_back() {
+    if constexpr (Config::hold) return arrive(false);
+    wait();
+    sync_consumers();
+  }
+
+  __device__ __forceinline__ void wait() {
+    if (!pending_) return;
+    if (is_delegate()) ptx::wait_for_count(arrivals_, expected_);
+    sync_consumers();
+    pending_ = false;
+  }
+
+ private:
+  // The last warp has the least to do around a barrier.
+  static __device__ bool is_delegate() { return threadIdx.x == kConsumerThreads - 1; }
+
+  u32* arrivals_;
+  u32 expected_ = 0;
+  bool pending_ = false;
+};
+
+}  // namespace tilehound::streaming
