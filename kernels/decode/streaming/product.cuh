@@ -12,9 +12,10 @@ namespace tilehound::streaming {
 __device__ __forceinline__ int own_row() { return threadIdx.x % kTileRows; }
 __device__ __forceinline__ int own_token() { return threadIdx.x / kTileRows; }
 
-// A warp's sums of one tile. Two chains, because a product has to wait for the one before it.
+// A warp's sums of one tile. Two chains in all, because a product has to wait for the one before it.
 class TileSums {
   static constexpr int kChunks = kTileK / kRoundK;
+  static constexpr int kChains = 2 / kTokenTiles;  // Of each tile of tokens.
 
  public:
   // The stage is the input's `step`-th. `left` elements of K begin with it, a multiple of kMultiple.
@@ -37,7 +38,7 @@ class TileSums {
       for (int i = 0; i < kTokenTiles; ++i) {
         const uint4 x = input.chunks[step * kChunks + chunk][i];
         ptx::mma<kType>(sums_[0][i], {upper.x, lower.x, upper.y, lower.y}, x.x, x.y);
-        ptx::mma<kType>(sums_[1][i], {upper.z, lower.z, upper.w, lower.w}, x.z, x.w);
+        ptx::mma<kType>(sums_[kChains - 1][i], {upper.z, lower.z, upper.w, lower.w}, x.z, x.w);
       }
     }
     release_stage(stage, loaded);
@@ -49,9 +50,11 @@ class TileSums {
     turn ^= 1;
     float* own = buffer + threadIdx.x / 32 * kWarpFloats + 2 * lane_in_group() * kSumPitch + lane_group();
 #pragma unroll
-    for (int i = 0; i < 4 * kTokenTiles; ++i)
-      own[(i / 4 * kTileColumns + i % 2) * kSumPitch + i / 2 % 2 * 8] =
-          sums_[0][i / 4][i % 4] + sums_[1][i / 4][i % 4];
+    for (int i = 0; i < 4 * kTokenTiles; ++i) {
+      float sum = sums_[0][i / 4][i % 4];
+      if constexpr (kChains == 2) sum += sums_[1][i / 4][i % 4];
+      own[(i / 4 * kTileColumns + i % 2) * kSumPitch + i / 2 % 2 * 8] = sum;
+    }
     sync_consumers();
     return threadIdx.x / 32 * 2 < tokens ? buffer : nullptr;
   }
@@ -67,7 +70,7 @@ class TileSums {
  private:
   static constexpr int kWarpFloats = Config::tile_tokens * kSumPitch;
 
-  float sums_[2][kTokenTiles][4] = {};
+  float sums_[kChains][kTokenTiles][4] = {};
 };
 
 // The input passes through two sets of registers, one being loaded while the other is used. If all of it
