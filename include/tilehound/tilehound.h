@@ -243,7 +243,7 @@ enum {
   TILEHOUND_MISS_NONE = 0,
   TILEHOUND_MISS_UNTUNED = 1,      /* The problem has no winner on this GPU, at any M. */
   TILEHOUND_MISS_OUT_OF_RANGE = 2, /* It has, but none covers this M. */
-  TILEHOUND_MISS_OPERANDS = 3,     /* The winner cannot take these pointers or strides. */
+  TILEHOUND_MISS_OPERANDS = 3,     /* The winner cannot take these pointers, strides or SMs. */
   TILEHOUND_MISS_SCRATCH = 4,      /* The winner needs more scratch memory. */
   TILEHOUND_MISS_SLOWER = 5 /* With TILEHOUND_PLAN_TUNED_ONLY: the untuned baseline beats the winner. */
 };
