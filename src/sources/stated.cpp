@@ -75,23 +75,30 @@ const Operation* operation_of_text(std::string_view text) {
   return first_operation([&](const Operation& one) { return contains(text, ":") && one.name == name; });
 }
 
-const Operation* operation_of_columns(const std::vector<std::string>& names) {
-  return first_operation([&](const Operation& operation) {
-    return std::ranges::all_of(operation.fields, [&](const Field& field) {
-      return !field.required || std::ranges::count(names, column_key(field.name), column_key) > 0;
-    });
+std::vector<const Operation*> operations_of_columns(const std::vector<std::string>& names) {
+  std::vector<const Operation*> found = operations();
+  std::erase_if(found, [&](const Operation* operation) {
+    return operation == &gemm::kOperation || std::ranges::any_of(operation->fields, [&](const Field& field) {
+             return field.required && std::ranges::count(names, column_key(field.name), column_key) == 0;
+           });
   });
+  return found;
 }
 
 const Operation* operation_of_row(const NamedValues& row) {
   const std::string name = cell_named(row, "op");
   const bool is_product = !cell_named(row, "n").empty() || !cell_named(row, "shape").empty();
-  return first_operation([&](const Operation& operation) {
-    if (!name.empty() || is_product) return operation.name == name;
-    return std::ranges::any_of(operation.fields, [&](const Field& field) {
-      return field.required && !cell_named(row, field.name).empty();
-    });
-  });
+  if (!name.empty() || is_product)
+    return first_operation([&](const Operation& one) { return one.name == name; });
+  // Operations share fields, such as heads.
+  const auto filled = [&](const Operation* operation) {
+    return operation == &gemm::kOperation ? 0
+                                          : std::ranges::count_if(operation->fields, [&](const Field& field) {
+                                              return field.required && !cell_named(row, field.name).empty();
+                                            });
+  };
+  const Operation* likeliest = std::ranges::max(operations(), {}, filled);
+  return filled(likeliest) > 0 ? likeliest : nullptr;
 }
 
 bool is_field_of(const Operation* operation, std::string_view column) {

@@ -12,10 +12,11 @@
 
 namespace tilehound::sources {
 
-// Which operation a text, well formed or not, a table's header or a row is for. Null for a GEMM, or none.
+// Which operation a text, well formed or not, or a row is for. Null for a GEMM, or none.
 const Operation* operation_of_text(std::string_view text);
-const Operation* operation_of_columns(const std::vector<std::string>& names);
 const Operation* operation_of_row(const NamedValues& row);
+// Those, but for GEMM, whose required fields a table's header has.
+std::vector<const Operation*> operations_of_columns(const std::vector<std::string>& names);
 
 // False for a null operation.
 bool is_field_of(const Operation* operation, std::string_view column);

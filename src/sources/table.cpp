@@ -61,9 +61,12 @@ struct Header {
   std::vector<std::string> names;
   std::vector<Span> spans;
   std::vector<std::optional<Property>> columns;
-  const Operation* operation = nullptr;  // Whose fields it has, beside or instead of a GEMM's.
+  std::vector<const Operation*> operations;  // Whose fields it has, beside or instead of a GEMM's.
 
   bool has(Property property) const { return std::ranges::count(columns, property) > 0; }
+  bool is_field(std::string_view name) const {
+    return std::ranges::any_of(operations, [&](const Operation* one) { return is_field_of(one, name); });
+  }
 };
 
 std::optional<Header> as_header(std::string_view line) {
@@ -72,14 +75,14 @@ std::optional<Header> as_header(std::string_view line) {
     Cells cells = split_cells(line, separator);
     Header header{separator, std::move(cells.values), std::move(cells.spans)};
     for (const std::string& name : header.names) header.columns.push_back(property_named(name));
-    header.operation = operation_of_columns(header.names);
+    header.operations = operations_of_columns(header.names);
     const bool has_sizes =
-        (header.has(Property::kN) && header.has(Property::kK)) || header.operation != nullptr;
+        (header.has(Property::kN) && header.has(Property::kK)) || !header.operations.empty();
     if (has_sizes) std::ranges::replace(header.columns, Property::kShape, std::optional<Property>());
     // Between spaces, the words of a title such as "sizes as M N K" must not pass for columns.
     const auto unknown = static_cast<size_t>(std::ranges::count(header.columns, std::optional<Property>()));
-    const bool begins_well = header.columns.empty() || header.columns.front() ||
-                             is_field_of(header.operation, header.names.front());
+    const bool begins_well =
+        header.columns.empty() || header.columns.front() || header.is_field(header.names.front());
     if (separator == ' ' && (!has_sizes || (!begins_well && unknown > 1))) continue;
     const bool splits_better = header.names.size() == 1 && line.find_first_of(";\t|") != kNowhere;
     if (has_sizes || (header.has(Property::kShape) && !splits_better)) return header;
@@ -159,7 +162,7 @@ class TableReader {
     std::vector<std::string> ignored;
     for (size_t at = 0; at < header.names.size(); ++at) {
       const std::string& name = header.names[at];
-      const bool is_field = is_field_of(header.operation, name);
+      const bool is_field = header.is_field(name);
       if ((header.columns[at] && std::ranges::count(header.columns, header.columns[at]) > 1) ||
           (is_field && std::ranges::count(header.names, column_key(name), column_key) > 1)) {
         fail(Cause::kBadInput, "line {} has two columns for {}; keep one", number, in_quotes(name));
@@ -204,7 +207,7 @@ class TableReader {
     NamedValues row;
     for (size_t at = 0; at < cells.size(); ++at) {
       const std::string& name = header_->names[at];
-      if (header_->columns[at] || is_result_column(name) || is_field_of(header_->operation, name))
+      if (header_->columns[at] || is_result_column(name) || header_->is_field(name))
         row.emplace_back(name, std::move(cells[at]));
     }
     read_listed_row(row, collector_);

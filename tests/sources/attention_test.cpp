@@ -27,6 +27,14 @@ TEST(AttentionSource, IsTypedWithDefaultsAndAnySpellingOfItsType) {
   EXPECT_TRUE(mentions(read({"attention:heads=4,q=9,d=64"}, {.training = true}).warnings, "forward only"));
 }
 
+TEST(AttentionSource, SharesATableWithAnOperationThatHasSomeOfItsFields) {
+  const Workload workload = read_bytes("heads,q,d,hidden,intermediate\n4,9,64,,\n4,,64,256,512\n");
+  EXPECT_EQ(
+      lines_of(workload),
+      lines_of(read({"attention:heads=4,q=9,d=64", "decode:heads=4,d=64,hidden=256,intermediate=512"}, {})));
+  EXPECT_EQ(workload.warnings, Lines{});
+}
+
 TEST(AttentionSource, TakesTrueAndFalseAsATableDoes) {
   EXPECT_EQ(typed_attention("heads=4,q=9,d=64,causal=True,varlen=no"),
             typed_attention("heads=4,q=9,d=64,causal"));
