@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <span>
+#include <utility>
 
 #include "base/error.hpp"
 #include "jit/compiler.hpp"
@@ -41,10 +42,11 @@ class Bench {
     const auto given = mapped(options_.configs, [](const Config& config) { return to_string(config); });
     std::vector<Report> reports;
     std::vector<size_t> starts{0};
-    for (const auto& [problem, calls, planned, layers] : entries_) {
-      if (given.empty() && planned.empty()) reports.push_back({.entry = {problem, calls, {}, layers}});
+    for (sources::Entry entry : entries_) {
+      const std::vector<std::string> planned = std::exchange(entry.planned_configs, {});
+      if (given.empty() && planned.empty()) reports.push_back({.entry = entry});
       for (const std::string& config : given.empty() ? planned : given) {
-        Report& report = reports.emplace_back(Report{.entry = {problem, calls, {}, layers}});
+        Report& report = reports.emplace_back(Report{.entry = entry});
         report.choice = Choice::kGiven;
         report.config = config;
       }

@@ -16,7 +16,7 @@ bool add_attention_call(const AttentionCall& call, Collector& collector) {
   if (!is_one_of(dtype, {"f16", "bf16"})) obstacle = formatted("{} attention is not supported", dtype);
   if (call.value_size != call.head_size) obstacle = "low-rank attention is not supported";
   if (obstacle.empty()) {
-    collector.add(attention::make_problem(shape), 1, "", call.layer);
+    collector.add(attention::make_problem(shape), 1, "", call.origin);
   } else {
     collector.add_unsupported({{{"op", "attention"},
                                 {"batch", shape.batch},
@@ -27,7 +27,8 @@ bool add_attention_call(const AttentionCall& call, Collector& collector) {
                                 {"d", call.head_size},
                                 {"dtype", dtype}},
                                1,
-                               obstacle});
+                               obstacle},
+                              call.origin);
   }
   return obstacle.empty();
 }

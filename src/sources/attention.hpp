@@ -16,7 +16,7 @@ struct AttentionCall {
   int64_t value_size = 0;
   std::string dtype;
   std::string obstacle;  // Why it cannot run, where only the importer can tell.
-  std::string layer;
+  Origin origin;
 };
 
 // False if it is listed as unsupported.

@@ -65,7 +65,7 @@ std::array<Product, 2> gradients_of(const Product& forward) {
     gradient.out_dtype = default_output(forward.dtype);
     gradient.epilogue = "none";
     gradient.calls = forward.calls;
-    gradient.layer = forward.layer;
+    gradient.origin = forward.origin;
     gradient.obstacle =
         forward.groups > 0 ? "the gradients of grouped products are not supported" : forward.obstacle;
   }
@@ -93,6 +93,10 @@ std::string printable(std::string_view text) {
 }
 
 void add_calls(int64_t& total, int64_t calls) { total = std::min(total + calls, kMaxCalls); }
+
+void add_layer(std::vector<std::string>& layers, const std::string& name) {
+  if (!name.empty() && std::ranges::count(layers, name) == 0) layers.push_back(name);
+}
 
 }  // namespace
 
@@ -158,29 +162,32 @@ void Collector::add(const Product& stated) {
   if (product.m) return merge_with_gradients();
 
   for (const int64_t tokens : token_counts()) {
-    product.m = tokens;
+    product.m = product.origin.pass.tokens = tokens;
     merge_with_gradients();
     check_limits();
   }
 }
 
 void Collector::add(ProblemPtr problem, int64_t calls, const std::string& planned_config,
-                    const std::string& layer) {
+                    const Origin& origin) {
   found_anything_ = true;
-  if (options_.training) warn("--training adds no gradients of attention, which is forward only");
-  merge(std::move(problem), calls, planned_config, layer);
+  if (options_.training)
+    warn(formatted("--training adds no gradients of {}, which is forward only", problem->operation().title));
+  merge(std::move(problem), calls, planned_config, origin);
   check_limits();
 }
 
-void Collector::add_unsupported(Unsupported problem) {
+void Collector::add_unsupported(Unsupported problem, const Origin& origin) {
   found_anything_ = true;
   problem.reason = printable(problem.reason);
   std::string key = problem.reason;
   for (const auto& [name, value] : problem.fields)
     key += std::visit([](const auto& item) { return formatted(" {}", item); }, value);
   const auto [place, is_new] = unsupported_index_.try_emplace(key, workload_.unsupported.size());
-  if (is_new) return workload_.unsupported.push_back(std::move(problem));
-  add_calls(workload_.unsupported[place->second].calls, problem.calls);
+  if (is_new) workload_.unsupported.push_back({std::move(problem.fields), 0, std::move(problem.reason)});
+  Unsupported& known = workload_.unsupported[place->second];
+  if (!origin.repeated) add_calls(known.calls, problem.calls);
+  add_layer(known.layers, origin.layer);
 }
 
 const std::vector<int64_t>& Collector::token_counts() {
@@ -208,18 +215,21 @@ void Collector::merge(const Product& product) {
     return merge_unsupported(product, reason);
   }
 
-  merge(gemm::make_problem(shape), product.calls, product.planned_config, product.layer);
+  merge(gemm::make_problem(shape), product.calls, product.planned_config, product.origin);
 }
 
 void Collector::merge(ProblemPtr problem, int64_t calls, const std::string& planned_config,
-                      const std::string& layer) {
+                      const Origin& origin) {
   const auto [place, is_new] = entry_index_.try_emplace(problem->text(), workload_.entries.size());
   if (is_new) workload_.entries.push_back({std::move(problem), 0});
   Entry& entry = workload_.entries[place->second];
   // Each of a plan's rows for a problem repeats its calls.
-  if (planned_config.empty() || entry.planned_configs.empty()) add_calls(entry.calls, calls);
+  if (planned_config.empty() || entry.planned_configs.empty()) {
+    if (!origin.repeated) add_calls(entry.calls, calls);
+    if (origin.pass.tokens > 0) add_calls(entry.calls_by_pass[origin.pass], calls);
+  }
   if (!planned_config.empty()) entry.planned_configs.push_back(planned_config);
-  if (!layer.empty() && std::ranges::count(entry.layers, layer) == 0) entry.layers.push_back(layer);
+  add_layer(entry.layers, origin.layer);
 }
 
 void Collector::merge_unsupported(const Product& product, const std::string& reason) {
@@ -233,7 +243,7 @@ void Collector::merge_unsupported(const Product& product, const std::string& rea
                                         {"layout", product.layout},
                                         {"epilogue", product.epilogue == "none" ? "" : product.epilogue}};
   if (product.groups > 0) fields.emplace_back("groups", product.groups);
-  add_unsupported({std::move(fields), product.calls, reason});
+  add_unsupported({std::move(fields), product.calls, reason}, product.origin);
 }
 
 void Collector::check_limits() const {

@@ -29,8 +29,8 @@ class Collector {
 
   // Merges it. It has no gradients. Throws Cause::kBadInput if there are too many shapes.
   void add(ProblemPtr problem, int64_t calls, const std::string& planned_config = "",
-           const std::string& layer = "");
-  void add_unsupported(Unsupported problem);
+           const Origin& origin = {});
+  void add_unsupported(Unsupported problem, const Origin& origin = {});
 
   // The options' token counts, or else the usual ones.
   const std::vector<int64_t>& token_counts();
@@ -64,7 +64,7 @@ class Collector {
   void check_limits() const;
   Product filled_in(Product product);
   void merge(const Product& product);
-  void merge(ProblemPtr problem, int64_t calls, const std::string& planned_config, const std::string& layer);
+  void merge(ProblemPtr problem, int64_t calls, const std::string& planned_config, const Origin& origin);
   void merge_unsupported(const Product& product, const std::string& reason);
 
   Options options_;

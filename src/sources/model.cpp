@@ -1,6 +1,7 @@
 // Chooses the reader for a model.
 #include "sources/model.hpp"
 
+#include <algorithm>
 #include <nlohmann/json.hpp>
 
 #include "sources/model_problems.hpp"
@@ -8,6 +9,11 @@
 
 namespace tilehound::sources {
 namespace {
+
+std::string architecture_of(const Json& config) {
+  const Json& names = member(config, "architectures");
+  return names.is_array() && !names.empty() ? scalar_text(names.front()) : "CausalLM";
+}
 
 // The first reader that gives the whole model, or else one that gives a part.
 Model read_layers(const Json& config, const std::filesystem::path& file, const Options& options) {
@@ -49,6 +55,20 @@ Model read_layers(const Json& config, const std::filesystem::path& file, const O
       in_quotes(type), join(failures, "; "));
 }
 
+void mark_sampling_head(Model& model, const Json& config) {
+  const bool decodes =
+      model.attention.empty() || std::ranges::any_of(model.attention, &AttentionLayer::decodes);
+  if (!decodes || !has_vocabulary_head(config) || contains(architecture_of(config), "Masked")) return;
+  const auto vocabulary = plain_number(scalar_text(member(language_section(config), "vocab_size")));
+  Layer* head = nullptr;
+  for (Layer& layer : model.layers) {
+    const bool is_named = leaf_of(layer.name) == "lm_head";
+    if (is_named || (layer.n == vocabulary && !layer.quantizable)) head = &layer;
+    if (is_named) break;
+  }
+  if (head != nullptr) head->samples = true;
+}
+
 }  // namespace
 
 std::string_view parent_of(std::string_view name) {
@@ -72,8 +92,7 @@ const Json& language_section(const Json& config) {
 }
 
 bool has_vocabulary_head(const Json& config) {
-  const Json& names = member(config, "architectures");
-  const std::string name = names.is_array() && !names.empty() ? scalar_text(names.front()) : "CausalLM";
+  const std::string name = architecture_of(config);
   return name.ends_with("LM") || name.ends_with("Generation") || contains(name, "LMHead");
 }
 
@@ -90,6 +109,7 @@ void read_model(const Json& config, Collector& collector) {
     if (const std::string stated = first_text(*section, {"dtype", "torch_dtype"}); !stated.empty())
       model.dtype = stated;
   }
+  mark_sampling_head(model, config);
   add_model(model, Quantization(config, file.parent_path()), collector);
 }
 

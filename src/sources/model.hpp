@@ -40,6 +40,7 @@ struct Layer {
   int64_t batch = 1;
   std::string stored_format;  // Where a checkpoint shows that it is quantised.
   int64_t groups = 0;         // Of routed experts, whose rows are those of all together.
+  bool samples = false;       // It is the head, and only a prompt's last token needs its logits.
 };
 
 struct AttentionLayer {

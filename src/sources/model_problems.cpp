@@ -21,6 +21,11 @@ int64_t size_at(const Extent& extent, int64_t tokens) {
   return std::llround(std::clamp(size, 1.0, 1e15));
 }
 
+// The cache keeps no more than a window.
+int64_t cached_keys(const AttentionLayer& layer, int64_t context) {
+  return layer.window > 0 ? std::min(context, layer.window) : context;
+}
+
 std::string extent_key(const Extent& extent) {
   return formatted("{} {} {}", extent.growth, extent.base, extent.step);
 }
@@ -59,7 +64,7 @@ class ModelProblems {
     const bool placed = asked.gated() && std::ranges::any_of(matrices, &Matrix::gated);
 
     // Equal layers of many blocks are added once.
-    std::vector<std::pair<Product, Extent>> products;
+    std::vector<std::pair<Product, const Layer*>> products;
     std::map<std::string, size_t> places;
     for (const Matrix& matrix : matrices) {
       Product product = matrix_product(matrix);
@@ -67,18 +72,21 @@ class ModelProblems {
         product.epilogue = (matrix.layer.bias && !asked.bias ? "bias+" : "") + options_.epilogue;
       product.epilogue_placed = placed;
       const auto [place, is_new] =
-          places.try_emplace(formatted("{} {} {} {} {} {} {} {} {}", product.layer, product.n, product.k,
-                                       product.batch, product.groups, product.dtype, product.layout,
-                                       product.epilogue, extent_key(matrix.layer.rows)),
+          places.try_emplace(formatted("{} {} {} {} {} {} {} {} {}", product.origin.layer, product.n,
+                                       product.k, product.batch, product.groups, product.dtype,
+                                       product.layout, product.epilogue, extent_key(matrix.layer.rows)),
                              products.size());
-      if (is_new) products.emplace_back(std::move(product), matrix.layer.rows);
+      if (is_new) products.emplace_back(std::move(product), &matrix.layer);
       products[place->second].first.calls += is_new ? 0 : 1;
     }
-    for (auto& [product, rows] : products) {
+    for (auto& [product, layer] : products) {
       std::set<int64_t> added;
       for (const int64_t tokens : collector_.token_counts()) {
-        product.m = size_at(rows, tokens);
-        if (added.insert(*product.m).second) collector_.add(product);
+        const bool last_only = layer->samples && tokens > kLargestDecodeBatch && !options_.training;
+        product.m = size_at(layer->rows, last_only ? 1 : tokens);
+        product.origin.pass.tokens = tokens;
+        product.origin.repeated = !added.insert(*product.m).second;
+        collector_.add(product);
       }
     }
   }
@@ -86,10 +94,9 @@ class ModelProblems {
   void add_attention() {
     for (const AttentionLayer& whole : model_.attention) {
       const AttentionLayer layer = share_of(whole);
-      for (const attention::Shape& shape : shapes_of(layer)) {
-        const AttentionCall call{
-            shape, layer.head_size,          layer.value_size, dtype_.empty() ? "f16" : dtype_,
-            "",    for_any_block(layer.name)};
+      for (const auto& [shape, origin] : shapes_of(layer)) {
+        const AttentionCall call{shape, layer.head_size, layer.value_size, dtype_.empty() ? "f16" : dtype_,
+                                 "",    origin};
         if (!add_attention_call(call, collector_)) continue;
         for (const std::string& extra : layer.extras)
           collector_.warn(formatted("its attention is read without its {}", extra));
@@ -185,7 +192,7 @@ class ModelProblems {
                                                  : "",
                     .epilogue = epilogue_of(false, layer.bias),
                     .groups = layer.groups,
-                    .layer = for_any_block(layer.name)};
+                    .origin = {for_any_block(layer.name)}};
     if (!matrix.format.empty()) {
       product.out_dtype = known_dtype(dtype_).value_or("f16");
       product.dtype = matrix.format;
@@ -199,21 +206,27 @@ class ModelProblems {
     return product;
   }
 
-  std::vector<attention::Shape> shapes_of(const AttentionLayer& layer) const {
-    std::vector<attention::Shape> shapes;
-    const auto add = [&](int64_t batch, int64_t queries, int64_t keys, AttentionMask mask) {
+  const std::vector<int64_t>& contexts() const {
+    return options_.contexts.empty() ? kDefaultContexts : options_.contexts;
+  }
+
+  using PlacedShape = std::pair<attention::Shape, Origin>;
+
+  std::vector<PlacedShape> shapes_of(const AttentionLayer& layer) const {
+    std::vector<PlacedShape> shapes;
+    const auto add = [&](Pass pass, int64_t batch, int64_t queries, int64_t keys, AttentionMask mask) {
       const attention::Shape shape{batch, layer.heads, layer.kv_heads, queries, keys, {}, mask};
-      if (std::ranges::count(shapes, shape) == 0) shapes.push_back(shape);
+      const bool repeated = std::ranges::count(shapes, shape, &PlacedShape::first) > 0;
+      shapes.emplace_back(shape, Origin{for_any_block(layer.name), pass, repeated});
     };
     for (const int64_t tokens : collector_.token_counts()) {
       if (!layer.decodes || tokens > kLargestDecodeBatch) {
-        add(size_at(layer.batch, tokens), size_at(layer.queries, tokens), size_at(layer.keys, tokens),
-            attention::make_mask(layer.causal, layer.window));
+        add({tokens}, size_at(layer.batch, tokens), size_at(layer.queries, tokens),
+            size_at(layer.keys, tokens), attention::make_mask(layer.causal, layer.window));
         continue;
       }
-      // The cache keeps no more than a window.
-      for (const int64_t context : options_.contexts.empty() ? kDefaultContexts : options_.contexts)
-        add(tokens, 1, layer.window > 0 ? std::min(context, layer.window) : context, {});
+      for (const int64_t context : contexts())
+        add({.tokens = tokens, .context = context}, tokens, 1, cached_keys(layer, context), {});
     }
     return shapes;
   }

@@ -7,6 +7,8 @@
 #include <string_view>
 #include <vector>
 
+#include "sources/sources.hpp"
+
 namespace tilehound::sources {
 
 // Exact as a double, and the sum of two does not overflow.
@@ -30,7 +32,7 @@ struct Product {
   int64_t groups = 0;            // 0 if it is not grouped. M then counts the rows of all groups.
   bool epilogue_placed = false;  // The importer has given --epilogue to those products that it is for.
   std::string planned_config;    // In a row that `plan` printed.
-  std::string layer;             // Its name in a model.
+  Origin origin;
 };
 
 // How the matrices of D[m, n] = A[m, k] @ B[k, n] lie in memory.

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <string>
 #include <vector>
 
@@ -32,11 +33,28 @@ std::vector<int64_t> parse_tokens(const std::string& text);
 // "4096,32768". Throws Cause::kBadInput.
 std::vector<int64_t> parse_contexts(const std::string& text);
 
+// One run of a model.
+struct Pass {
+  int64_t tokens = 0;
+  bool one_launch = false;  // A decoding step, which stands in for the other problems of its token count.
+  int64_t context = 0;      // The cached keys. 0 for a problem that runs at any number of them.
+
+  auto operator<=>(const Pass&) const = default;
+};
+
+// Where a model has a problem.
+struct Origin {
+  std::string layer;      // With * for a block's number: "layers.*.mlp.down_proj".
+  Pass pass;              // Without tokens where the source states the problem itself.
+  bool repeated = false;  // The layer has this problem in another pass too, and its calls count once.
+};
+
 struct Entry {
   ProblemPtr problem;
   int64_t calls = 1;
   std::vector<std::string> planned_configs;  // From the rows of a plan, for `bench` to run.
-  std::vector<std::string> layers;  // Of a model, with * for a block's number: "layers.*.mlp.down_proj".
+  std::vector<std::string> layers;
+  std::map<Pass, int64_t> calls_by_pass;
 };
 
 // Something that was understood, but that tilehound cannot run.
@@ -44,6 +62,7 @@ struct Unsupported {
   std::vector<Problem::Value> fields;  // As far as they are known.
   int64_t calls = 1;
   std::string reason;
+  std::vector<std::string> layers;
 };
 
 struct Workload {

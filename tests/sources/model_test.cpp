@@ -43,7 +43,7 @@ TEST(Model, AFolderStandsForItsConfigAndTokensHaveADefault) {
   EXPECT_TRUE(mentions(read({folder.path().string()}, {}).errors, "no config.json"));
   folder.write("config.json", kDense);
   const Workload workload = read({folder.path().string()}, {});
-  EXPECT_EQ(workload.entries.size(), 4 * kDenseLayers.size());
+  EXPECT_EQ(workload.entries.size(), 4 * kDenseLayers.size() - 1);  // The head has one row at 1 and at 2048.
   EXPECT_TRUE(mentions(workload.warnings, "M is 1, 16, 128 and 2048"));
 }
 
@@ -216,6 +216,31 @@ TEST(Model, AProblemNamesItsLayers) {
   const Workload workload = read_bytes(kDense, {.tokens = {7}, .attention = true});
   EXPECT_EQ(workload.entries.front().layers, Lines{"model.layers.*.self_attn.q_proj+k_proj+v_proj"});
   EXPECT_EQ(workload.entries.back().layers, Lines{"model.layers.*.self_attn"});
+}
+
+TEST(Model, TheHeadTakesOnlyTheLastTokenOfAPrompt) {
+  const auto head_rows = [](const std::string& config, bool training = false) {
+    std::vector<int64_t> rows;
+    for (const Entry& entry : read_bytes(config, {.tokens = {512, 513, 600}, .training = training}).entries) {
+      if (entry.problem->label().find("x1000x256") != std::string::npos)
+        rows.push_back(entry.problem->tokens());
+    }
+    return rows;
+  };
+  EXPECT_EQ(head_rows(kDense), (std::vector<int64_t>{512, 1}));
+  EXPECT_EQ(head_rows(kDense, true), (std::vector<int64_t>{512, 513, 600}));
+  EXPECT_EQ(head_rows(replaced(kDense, "llama", "bert")), (std::vector<int64_t>{512, 513, 600}));
+}
+
+TEST(Model, AProblemOfSeveralPassesIsInEachAndCountsOnce) {
+  const Workload workload = read_bytes(dense_with(R"("sliding_window": 64)"),
+                                       {.tokens = {1, 600}, .attention = true, .contexts = {100, 200}});
+  const Entry& head = workload.entries.at(8);
+  EXPECT_EQ(head.calls, 1);
+  EXPECT_EQ(head.calls_by_pass, (std::map<Pass, int64_t>{{{1}, 1}, {{600}, 1}}));
+  const Entry& attention = workload.entries.at(9);
+  EXPECT_EQ(attention.calls, 3);
+  EXPECT_EQ(attention.calls_by_pass, (std::map<Pass, int64_t>{{{1, false, 100}, 3}, {{1, false, 200}, 3}}));
 }
 
 TEST(Model, WhatIsNotKnownIsRefusedByNameWithTheWayOut) {
