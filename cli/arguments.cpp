@@ -137,8 +137,8 @@ class Parser {
     app_.set_version_flag("--version", "tilehound " TILEHOUND_VERSION);
     app_.require_subcommand(0, 1);
     app_.footer(
-        "A SOURCE is MxNxK, attention:FIELDS, suite:NAME, or a file or model folder. COMMAND --help lists a "
-        "command's options.");
+        "A SOURCE is MxNxK, attention:FIELDS, decode:FIELDS, suite:NAME, or a file or model folder. "
+        "COMMAND --help lists a command's options.");
     add_common_options(app_);
     add_tune();
     add_train();
@@ -200,7 +200,7 @@ class Parser {
     sources::Options& options = arguments_.source_options;
     command
         .add_option("SOURCE", arguments_.sources,
-                    "MxNxK, attention:FIELDS, suite:NAME, or a file or model folder")
+                    "MxNxK, attention:FIELDS, decode:FIELDS, suite:NAME, or a file or model folder")
         ->required(required);
     command.add_option("--dtype", options.dtype,
                        "The inputs' type: f16 (default), bf16, f32, tf32, e4m3 or e5m2");
@@ -221,11 +221,10 @@ class Parser {
     command.add_flag("--trust-remote-code", options.trust_remote_code,
                      "Run the code that comes with a model");
     command.add_flag("--attention", options.attention, "Add a model's attention");
-    add_parsed(command, "--context", "LIST", "The same, with these cache lengths (default 4096)",
-               [&](const std::string& text) {
-                 options.attention = true;
-                 options.contexts = sources::parse_contexts(text);
-               });
+    command.add_flag("--decode", options.decode, "Add a model's whole decoding steps, for up to 16 tokens");
+    add_parsed(command, "--context", "LIST",
+               "Cache lengths for both (default 4096); alone, it implies --attention",
+               [&](const std::string& text) { options.contexts = sources::parse_contexts(text); });
   }
 
   void add_mode(CLI::App& command, const char* help = "mixed (default), offline or server") {
@@ -538,6 +537,9 @@ class Parser {
     if (json_ && csv_) fail(Cause::kBadInput, "--json and --csv exclude each other");
     if (json_) arguments_.format = Format::kJson;
     if (csv_) arguments_.format = Format::kCsv;
+
+    sources::Options& source = arguments_.source_options;
+    source.attention |= !source.contexts.empty() && !source.decode;
 
     arguments_.database_given = !arguments_.database.empty();
     if (!arguments_.database_given) arguments_.database = db::default_path();

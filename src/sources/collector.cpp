@@ -270,13 +270,13 @@ void Collector::warn(std::string_view message) {
 Workload Collector::finish() {
   if (workload_.errors.empty()) {
     if (!options_.tokens.empty() && !used_tokens_) {
-      workload_.warnings.emplace_back("--tokens is not applied, since every shape states its M");
+      workload_.warnings.emplace_back("--tokens is not applied, since every problem has its own sizes");
     }
     if ((options_.tensor_parallel > 1 || options_.separate_layers) && !saw_model_) {
       workload_.warnings.emplace_back("--tp and separate layers apply only to a model");
     }
-    if (options_.attention && !saw_model_) {
-      workload_.warnings.emplace_back("--attention and --context apply only to a model");
+    if ((options_.attention || options_.decode) && !saw_model_) {
+      workload_.warnings.emplace_back("--attention, --decode and --context apply only to a model");
     }
   }
   return std::move(workload_);

@@ -69,6 +69,25 @@ void mark_sampling_head(Model& model, const Json& config) {
   if (head != nullptr) head->samples = true;
 }
 
+// As python/tilehound/_decode/decoder.py reads the model that transformers builds from this config.
+Decoding decoding_of(const Json& config) {
+  const std::string type = first_text(config, {"model_type"});
+  const bool output_norms = is_one_of(type, {"gemma2", "gemma3_text"});
+  if (!output_norms && !is_one_of(type, {"llama", "mistral", "qwen2", "qwen3", "phi3", "gemma"}))
+    return {formatted("a decoding step does not take the model type {}", in_quotes(type))};
+  if (!architecture_of(config).ends_with("CausalLM") || member(config, "is_causal") == false ||
+      member(config, "use_bidirectional_attention") == true)
+    return {"a decoding step takes only a causal language model"};
+
+  std::string activation = first_text(config, {output_norms ? "hidden_activation" : "hidden_act"});
+  if (activation.empty()) activation = type.starts_with("gemma") ? "gelu_new" : "silu";
+  const bool gelu = is_one_of(activation, {"gelu_pytorch_tanh", "gelu_python_tanh", "gelu_new"}) ||
+                    (type == "gemma" && activation == "gelu");  // Its first configs mean the tanh form.
+  if (!gelu && !is_one_of(activation, {"silu", "swish"}))
+    return {formatted("a decoding step does not take the activation {}", in_quotes(activation))};
+  return {"", gelu, output_norms};
+}
+
 }  // namespace
 
 std::string_view parent_of(std::string_view name) {
@@ -110,6 +129,7 @@ void read_model(const Json& config, Collector& collector) {
       model.dtype = stated;
   }
   mark_sampling_head(model, config);
+  model.decoding = decoding_of(config);
   add_model(model, Quantization(config, file.parent_path()), collector);
 }
 

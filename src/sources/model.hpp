@@ -58,12 +58,21 @@ struct AttentionLayer {
   std::vector<std::string> extras;  // What it does beyond tilehound's attention, such as "sinks".
 };
 
+// What a decoding step needs to know beside the layers' sizes.
+struct Decoding {
+  std::string obstacle =
+      "without a config, the architecture is not known";  // Empty if the step computes this one.
+  bool gelu = false;
+  bool output_norms = false;
+};
+
 struct Model {
   std::vector<Layer> layers;
   std::vector<AttentionLayer> attention;
   std::string dtype;                 // Where the reader knows it, if the config does not say.
   std::vector<std::string> remarks;  // What was left out or assumed.
   std::string attention_remark;      // The same, for those who ask for attention.
+  Decoding decoding;
 };
 
 // "model.layers.3.mlp" and "down_proj".

@@ -1,10 +1,12 @@
 #include "sources/model_problems.hpp"
 
 #include <algorithm>
+#include <climits>
 #include <cmath>
 #include <map>
 #include <set>
 
+#include "ops/decode/problem.hpp"
 #include "ops/gemm/shape.hpp"
 #include "sources/attention.hpp"
 #include "sources/text.hpp"
@@ -105,7 +107,62 @@ class ModelProblems {
     if (!model_.attention_remark.empty()) collector_.warn(model_.attention_remark);
   }
 
+  void add_decoding_steps() {
+    decode::Shape step;
+    if (const std::string obstacle = describe_step(step); !obstacle.empty())
+      return collector_.add_unsupported({{{"op", "decode"}}, 1, obstacle});
+    if (std::ranges::min(collector_.token_counts()) > kMaxDecodeTokens)
+      collector_.warn(
+          formatted("--decode adds nothing, since a step takes at most {} tokens", kMaxDecodeTokens));
+    const std::string blocks = for_any_block(parent_of(model_.attention.front().name));
+    for (const int64_t tokens : collector_.token_counts()) {
+      if (tokens > kMaxDecodeTokens) continue;
+      std::set<int64_t> added;
+      for (const int64_t context : contexts()) {
+        const int64_t keys = std::ranges::max(
+            mapped(model_.attention, [&](const auto& layer) { return cached_keys(layer, context); }));
+        step.tokens = static_cast<int>(tokens);
+        step.context = static_cast<int>(std::min<int64_t>(keys, decode::kMaxContext));
+        collector_.add(std::make_shared<decode::DecodeProblem>(step), 1, "",
+                       {blocks, {tokens, true, context}, !added.insert(keys).second});
+      }
+    }
+  }
+
  private:
+  // Fills in its kind and its layers, or else says why the model has no such step.
+  std::string describe_step(decode::Shape& step) const {
+    if (!model_.decoding.obstacle.empty()) return model_.decoding.obstacle;
+    if (options_.tensor_parallel > 1) return "a decoding step runs on one GPU, so it takes no --tp";
+    const Layer* down = nullptr;
+    for (const Layer& layer : model_.layers) {
+      if (options_.dtype.empty() && !quantization_.format_of(layer).empty())
+        return "a decoding step takes no quantised weights; --dtype bf16 reads the model unquantised";
+      if (layer.bias && !has_word(layer.name, {"q", "k", "v", "qkv"}))
+        return formatted("{} has a bias, which a decoding step takes only for q, k and v",
+                         for_any_block(layer.name));
+      if (leaf_of(layer.name) == "down_proj") down = &layer;
+    }
+    const int64_t blocks = std::ssize(model_.attention);
+    if (down == nullptr || blocks < 1 || blocks > kMaxDecodeLayers)
+      return formatted("a decoding step takes 1 to {} blocks of attention and an MLP", kMaxDecodeLayers);
+    const std::string dtype = dtype_.empty() ? "f16" : known_dtype(dtype_).value_or(dtype_);
+    const AttentionLayer& attention = model_.attention.front();
+    const auto narrow = [](int64_t size) { return static_cast<int>(std::min<int64_t>(size, INT_MAX)); };
+    step.kind = {.type = dtype == "f16"    ? Dtype::kF16
+                         : dtype == "bf16" ? Dtype::kBf16
+                                           : Dtype::kF32,
+                 .hidden = narrow(down->n),
+                 .intermediate = narrow(down->k),
+                 .heads = narrow(attention.heads),
+                 .kv_heads = narrow(attention.kv_heads),
+                 .head_size = narrow(attention.head_size),
+                 .gelu = int{model_.decoding.gelu},
+                 .output_norms = int{model_.decoding.output_norms}};
+    step.layers = narrow(blocks);
+    return decode::unsupported(step);
+  }
+
   // One layer, or several that run as one product.
   struct Matrix {
     Layer layer;
@@ -256,6 +313,7 @@ void add_model(const Model& model, const Quantization& quantization, Collector& 
   }
   problems.add_products();
   if (collector.options().attention) problems.add_attention();
+  if (collector.options().decode) problems.add_decoding_steps();
 }
 
 }  // namespace tilehound::sources

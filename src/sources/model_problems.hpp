@@ -7,7 +7,8 @@
 
 namespace tilehound::sources {
 
-// Applies the collector's options: tokens, tensor parallelism, fusion and attention. Throws Cause::kBadInput.
+// Applies the collector's options: tokens, tensor parallelism, fusion, attention and decoding. Throws
+// Cause::kBadInput.
 void add_model(const Model& model, const Quantization& quantization, Collector& collector);
 
 }  // namespace tilehound::sources

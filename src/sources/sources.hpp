@@ -26,6 +26,7 @@ struct Options {
   bool attention = false;          // Adds a model's attention.
   std::vector<int64_t> contexts;   // The keys in its cache while it decodes.
   bool trust_remote_code = false;  // Lets the Python code that comes with a model run.
+  bool decode = false;             // Adds a model's whole decoding steps.
 };
 
 // "1,16,512" or "serving". Throws Cause::kBadInput.

@@ -7,7 +7,11 @@ import subprocess
 import sys
 
 import pytest
+import torch
 
+from tilehound import _native
+from tilehound._decode import decoder
+from tilehound._launch import DTYPES
 from tilehound._models import Refusal
 from tilehound._models.building import build
 from tilehound._models.layers import describe
@@ -176,6 +180,45 @@ def test_the_program_alone_reads_a_known_type_as_the_model_runs(shapes, model_ty
     del config["dtype"]
     alone, traced = (shapes(config, "--tokens=3,700", *options, known=known) for known in (True, False))
     assert sorted(map(str, alone)) == sorted(map(str, traced))
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {},
+        {"dtype": "float16", "hidden_act": "gelu_new", "hidden_activation": "swish"},
+        {"hidden_act": "gelu", "hidden_activation": "gelu"},
+        {"is_causal": False},
+    ],
+)
+@pytest.mark.parametrize("architecture", decoder.MODELS)
+def test_a_decoding_step_is_the_one_that_generate_asks_for(tmp_path, architecture, changes):
+    model_class = getattr(transformers, architecture)
+    config = LANGUAGE | {"model_type": model_class.config_class.model_type, "architectures": [architecture]}
+    config |= {"head_dim": 32, "hidden_size": 192, "dtype": "bfloat16"} | changes
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    rows, _ = run([PROGRAM, "shapes", tmp_path, "--decode", "--tokens=3,17", "--context=100"])
+    (step,) = (row for row in rows if row["op"] != "gemm")
+
+    model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.from_pretrained(tmp_path))
+    try:
+        weights = decoder.read_decoder(model.eval(), 100).weights
+    except decoder.UnfusedError:
+        assert changes and "unsupported" in step
+        return
+    fields = dict(weights.fields)
+    assert step == {
+        "op": "decode",
+        "tokens": 3,
+        **{name: fields[name] for name in ("hidden", "intermediate", "heads", "kv_heads")},
+        "d": fields["head_size"],
+        "context": 100,
+        "layers": len(weights.layers),
+        "dtype": {DTYPES[torch.float16]: "f16", DTYPES[torch.bfloat16]: "bf16"}[fields["type"]],
+        "activation": "silu" if fields["activation"] == _native.GATE_SILU else "gelu_tanh",
+        "output_norms": int("mlp_output_norm" in dict(weights.layers[0])),
+        "calls": 1,
+    }
 
 
 def test_a_model_whose_layers_do_not_run_is_refused(shapes):

@@ -243,6 +243,33 @@ TEST(Model, AProblemOfSeveralPassesIsInEachAndCountsOnce) {
   EXPECT_EQ(attention.calls_by_pass, (std::map<Pass, int64_t>{{{1, false, 100}, 3}, {{1, false, 200}, 3}}));
 }
 
+TEST(Model, GivesADecodingStepForEachFewTokensAndEachContext) {
+  const auto steps = [](const std::string& config, Options options) {
+    options.decode = true;
+    Workload workload = read_bytes(replaced(config, "48", "64"), options);
+    std::erase_if(workload.entries,
+                  [](const Entry& entry) { return entry.problem->text().starts_with("gemm"); });
+    return workload;
+  };
+  EXPECT_EQ(lines_of(steps(dense_with(R"("sliding_window": 150)"),
+                           {.tokens = {16, 17}, .contexts = {100, 200, 300}})),
+            (Lines{"16 256 704 8 2 64 100 3 bf16 silu 0 *1", "16 256 704 8 2 64 150 3 bf16 silu 0 *1"}));
+  EXPECT_TRUE(mentions(steps(kDense, {.tokens = {17}}).warnings, "at most 16 tokens"));
+  for (const auto& [config, options, reason] : std::vector<std::tuple<std::string, Options, const char*>>{
+           {kDense, {.tensor_parallel = 2}, "--tp"},
+           {kDense, {.dtype = "f32"}, "f16 or bf16"},
+           {replaced(kDense, "704", "700"), {}, "the intermediate size is 700"},
+           {dense_with(R"("attention_bias": true)"), {}, "o_proj has a bias"},
+           {dense_with(R"("mlp_bias": true)"), {}, "gate_proj has a bias"},
+           {replaced(kDense, "llama", "olmo2"), {}, "olmo2"},
+           {dense_with(R"("architectures": ["LlamaModel"])"), {}, "causal language model"},
+           {dense_with(R"("quantization_config": {"quant_method": "fp8"})"), {}, "quantised"}}) {
+    const Workload workload = steps(config, options);
+    EXPECT_TRUE(workload.entries.empty()) << reason;
+    EXPECT_TRUE(mentions(mapped(workload.unsupported, &Unsupported::reason), reason));
+  }
+}
+
 TEST(Model, WhatIsNotKnownIsRefusedByNameWithTheWayOut) {
   const Lines novel = layers_of(replaced(kDense, "llama", "novel"));
   ASSERT_EQ(novel.size(), 1);
