@@ -25,7 +25,7 @@ void require_room_for(const std::filesystem::path& folder, const emit::Files& fi
 }  // namespace
 
 Exit emit_command(const Arguments& arguments, const sources::Workload& workload) {
-  const auto [kernels, status] = choose_kernels(workload, arguments);
+  const auto [kernels, status] = choose_kernels(workload, arguments, "standalone launcher");
   if (kernels.empty()) return status;
 
   Listing listing{.columns = {{"problem"}, {"kernel"}, {"folder"}, {"config"}}};

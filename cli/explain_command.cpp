@@ -35,7 +35,7 @@ double teraflops(const Problem& problem, double us) { return us > 0 ? problem.fl
 // ---- In words
 
 struct Facts {
-  Footprint footprint;
+  Footprint footprint;  // Without threads if the operation has no guide.
   int registers = 0;
   int blocks_per_sm = 0;
   double limit_us = 0;
@@ -58,14 +58,17 @@ int blocks_that_fit(const Footprint& footprint, int registers, const gpu::Device
 Facts facts_of(const Chosen& chosen) {
   const Problem& problem = *chosen.entry.problem;
   const gpu::Device& device = chosen.target.device;
-  const Guide& guide = guide_of(problem);
-  Facts facts{.footprint = guide.footprint(problem, *chosen.cubin),
-              .registers = jit::read_registers(*chosen.cubin, "tilehound_kernel").value_or(0),
+  Facts facts{.registers = jit::read_registers(*chosen.cubin, "tilehound_kernel").value_or(0),
               .limit_us = limit_us(problem, device),
               .limited_by_memory = problem.bytes() / device.sustained_bandwidth >
                                    problem.flops() / problem.relative_rate(device) / device.sustained_flops,
               .predicted_us = problem.profile(chosen.target, chosen.config).predicted_us};
-  facts.blocks_per_sm = blocks_that_fit(facts.footprint, facts.registers, device);
+  if (problem.operation().guide != nullptr) {
+    facts.footprint = guide_of(problem).footprint(problem, *chosen.cubin);
+    facts.blocks_per_sm = blocks_that_fit(facts.footprint, facts.registers, device);
+  } else if (facts.predicted_us == 0) {
+    facts.predicted_us = chosen.ranked_us;
+  }
   facts.us = chosen.comparison ? chosen.comparison->us : facts.predicted_us;
   return facts;
 }
@@ -83,6 +86,18 @@ std::string time_text(const Chosen& chosen, const Facts& facts) {
   return text;
 }
 
+std::string resources_text(const Facts& facts) {
+  const Footprint& footprint = facts.footprint;
+  if (footprint.threads == 0) return formatted("resources  {} registers a thread\n", facts.registers);
+  return formatted(
+      "work       {}\n"
+      "resources  {} threads with {} registers each, and {} bytes of shared memory\n"
+      "           room for {} on an SM{}\n",
+      footprint.work, footprint.threads, facts.registers, footprint.shared_bytes,
+      counted(facts.blocks_per_sm, "block"),
+      footprint.cluster > 1 ? formatted("; clusters of {}", footprint.cluster) : "");
+}
+
 std::string description(const Chosen& chosen, const Facts& facts) {
   const Family& family = *chosen.config.family;
   Listing knobs{.columns = {{"knob"}, {"value", kRight}, {"meaning"}}};
@@ -90,16 +105,9 @@ std::string description(const Chosen& chosen, const Facts& facts) {
     knobs.lines.push_back(
         {family.knobs[i].name, std::to_string(chosen.config.values[i]), family.knobs[i].meaning});
   }
-  const Footprint& footprint = facts.footprint;
   std::string text = formatted("{}: {}\n{}\n\n{}\n", heading(chosen), choice_text(chosen.choice),
                                short_config(to_string(chosen.config)), render(knobs, Format::kTable));
-  text += formatted("work       {}\n", footprint.work);
-  text += formatted(
-      "resources  {} threads with {} registers each, and {} bytes of shared memory\n"
-      "           {} on an SM{}\n",
-      footprint.threads, facts.registers, footprint.shared_bytes,
-      "room for " + counted(facts.blocks_per_sm, "block"),
-      footprint.cluster > 1 ? formatted("; clusters of {}", footprint.cluster) : "");
+  text += resources_text(facts);
   text += formatted("time       {}\n", time_text(chosen, facts));
   text += formatted("limit      {} us, set by {} and a launch", microseconds_text(facts.limit_us),
                     facts.limited_by_memory ? "memory bandwidth" : "arithmetic");
@@ -117,15 +125,18 @@ Row facts_row(const Chosen& chosen, const Facts& facts) {
   std::vector<std::string> baselines;
   collect_baseline_names(comparison, baselines);
   append(row, comparison_row(comparison, baselines));
+  const auto of_footprint = [&](int count) {
+    return facts.footprint.threads > 0 ? Value(int64_t{count}) : Value();
+  };
   append(row, {{"predicted_us", known(facts.predicted_us)},
                {"limit_us", facts.limit_us},
                {"limited_by", facts.limited_by_memory ? "memory" : "arithmetic"},
-               {"threads", int64_t{facts.footprint.threads}},
+               {"threads", of_footprint(facts.footprint.threads)},
                {"registers", int64_t{facts.registers}},
-               {"shared_bytes", int64_t{facts.footprint.shared_bytes}},
-               {"blocks_per_sm", int64_t{facts.blocks_per_sm}},
-               {"cluster", int64_t{facts.footprint.cluster}},
-               {"work", facts.footprint.work}});
+               {"shared_bytes", of_footprint(facts.footprint.shared_bytes)},
+               {"blocks_per_sm", of_footprint(facts.blocks_per_sm)},
+               {"cluster", of_footprint(facts.footprint.cluster)},
+               {"work", known(facts.footprint.work)}});
   return row;
 }
 
@@ -255,7 +266,7 @@ Exit print_ladders(const std::vector<Chosen>& kernels, const Arguments& argument
 }  // namespace
 
 Exit explain_command(const Arguments& arguments, const sources::Workload& workload) {
-  const auto [kernels, status] = choose_kernels(workload, arguments);
+  const auto [kernels, status] = choose_kernels(workload, arguments, arguments.ladder ? "ladder" : "");
   if (arguments.ladder) return std::max(status, print_ladders(kernels, arguments));
   describe_kernels(kernels, arguments);
   return status;

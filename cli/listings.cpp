@@ -204,6 +204,10 @@ Listing measured_listing(const std::vector<Report>& reports, const Target& targe
     add_speedup_summary(summary, vendor, listing.summary);
   } else if (db::is_replay(target.device.name)) {
     listing.summary.emplace_back("Every time is replayed from a table. Nothing was run or checked.");
+  } else if (std::ranges::none_of(reports,
+                                  [](const Report& one) { return one.entry.problem->has_baseline(); })) {
+    listing.summary.emplace_back(
+        "No library has a baseline for this, so compare it with the hardware's limit.");
   } else if (vendor.empty()) {
     listing.summary.emplace_back("No baseline is installed; `tilehound doctor` says how to get one.");
   }

@@ -38,9 +38,9 @@ Exit plan_command(const Arguments& arguments, const sources::Workload& workload)
   for (const sources::Entry& entry : workload.entries) {
     std::vector<Candidate> ranked;
     try {
-      ranked = search::first_guesses(strategy, families, *entry.problem, target, arguments.top);
       if (!can_be_constrained(*entry.problem, target.objective))
         throw Error(Cause::kBadInput, kUnconstrainable);
+      ranked = search::first_guesses(strategy, families, *entry.problem, target, arguments.top);
     } catch (const Error& error) {
       note(formatted("{}: {}", entry.problem->label(), error.what()));
       status = std::max(status, exit_status(error));

@@ -16,6 +16,13 @@ bool is_in_task(const Task& task, const std::string& problem) {
   return std::ranges::count(task.problems, problem) + std::ranges::count(task.held_out, problem) > 0;
 }
 
+// Empty if the operation takes no such count.
+std::string text_with_tokens(const Problem& problem, int64_t tokens) try {
+  return parse_problem(problem.with_tokens(tokens)->text())->text();
+} catch (const Error&) {
+  return "";
+}
+
 // Ever further from the scored counts, on both sides, in steps of about an eighth that keep their alignment.
 void hold_out_other_token_counts(const std::vector<ProblemPtr>& problems, Task& task) {
   for (size_t i = 0; task.held_out.size() < kLeastHeldOut; ++i) {
@@ -27,9 +34,8 @@ void hold_out_other_token_counts(const std::vector<ProblemPtr>& problems, Task& 
     const int64_t step =
         problem.tokens() < 64 ? std::max<int64_t>(problem.tokens() / 8, 1) : problem.tokens() / 64 * 8;
     const int64_t tokens = problem.tokens() + (lap / 2 + 1) * (lap % 2 == 0 ? -step : step);
-    if (tokens < 1) continue;
-    const std::string other = problem.with_tokens(tokens)->text();
-    if (!is_in_task(task, other)) task.held_out.push_back(other);
+    const std::string other = tokens < 1 ? "" : text_with_tokens(problem, tokens);
+    if (!other.empty() && !is_in_task(task, other)) task.held_out.push_back(other);
   }
 }
 

@@ -83,7 +83,8 @@ class Scorer {
     const Versions versions = versions_for(*problems_[0], testbed_.referee.versions());
     return {.rival = best_id,
             .gpu = testbed_.target.device.name,
-            .software = formatted("driver {}; {}; {}", versions.driver, versions.compiler, versions.vendor)};
+            .software = formatted("driver {}; {}{}{}", versions.driver, versions.compiler,
+                                  versions.vendor.empty() ? "" : "; ", versions.vendor)};
   }
 
   Score refused(int best_id, std::string_view reason) const {

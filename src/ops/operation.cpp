@@ -36,6 +36,7 @@ const Operation& find_operation(std::string_view name) {
 }
 
 Versions versions_for(const Problem& problem, Versions versions) {
+  if (!problem.has_baseline()) return {versions.driver, versions.compiler, ""};
   try {
     if (const auto version = problem.operation().vendor_version) versions.vendor = version();
   } catch (const Error& error) {

@@ -92,6 +92,8 @@ class Problem {
   // False for a call's problem that `tune` could not state, on which no measurement bears.
   virtual bool is_tunable() const { return true; }
 
+  // False if no library computes it.
+  virtual bool has_baseline() const { return true; }
   // Operands, reference and baselines, for the referee.
   virtual std::unique_ptr<Trial> trial(Workbench& workbench) const = 0;
 

@@ -1,2 +1,2 @@
 target_link_libraries(${target} PRIVATE th_cli)
-add_dependencies(${target} fake_driver)
+add_dependencies(${target} fake_driver fake_gpu)

@@ -2,6 +2,7 @@
 
 #include "base/error.hpp"
 #include "ops/attention/cudnn.hpp"
+#include "ops/attention/problem.hpp"
 #include "ops/attention/trial_checks.hpp"
 
 namespace tilehound::attention {
@@ -16,7 +17,7 @@ vendor::HeadStrides vendor_strides(const Shape& shape, const HeadStrides& stride
 
 // Nothing if cuDNN's graph cannot say it. Key ranges are timed whole.
 std::optional<vendor::Attention> vendor_attention(const Shape& shape) {
-  if (shape.features.softcap || shape.features.sinks || shape.features.paged) return std::nullopt;
+  if (!AttentionProblem(shape).has_baseline()) return std::nullopt;
   const AttentionMask& mask = shape.mask;
   const int64_t shift = mask.bottom_right ? shape.keys - shape.queries : 0;
   const bool windowed = mask.before < kMaxLength;

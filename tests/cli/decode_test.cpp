@@ -1,0 +1,43 @@
+// The commands, on an operation that has neither a baseline nor a guide.
+#include "program.hpp"
+#include "support/fake_gpu.hpp"
+
+namespace tilehound::cli {
+namespace {
+
+class DecodingStep : public ::testing::Test {
+ protected:
+  const std::string step = "decode:tokens=16,hidden=256,intermediate=512,heads=4,d=64,layers=2";
+  const TempFolder folder;
+  const ScopedVariable database{"TILEHOUND_DB", folder / "results.db"};
+};
+
+TEST_F(DecodingStep, IsTunedWithoutAWordOfAnyLibrary) {
+  const ScopedVariable driver = put_fake_gpu_on_path();
+  const Result tune = run({"tune", step, "--candidates", "1"});
+  EXPECT_TRUE(tune.status == 0 && contains(tune.out, "No library has a baseline")) << tune;
+  EXPECT_TRUE(run({"db", "list", "--json"}).rows().at(0).at("vendor").is_null());
+}
+
+TEST_F(DecodingStep, IsExplainedAsFarAsItsCubinAndItsPlanTell) {
+  const nlohmann::json row = run({"explain", step, "--gpu", "h100", "--json"}).rows().at(0);
+  EXPECT_GT(row.at("registers"), 0);
+  EXPECT_TRUE(row.at("threads").is_null());
+  EXPECT_EQ(row.at("predicted_us"),
+            run({"plan", step, "--gpu", "h100", "--json"}).rows().at(0).at("predicted_us"));
+  EXPECT_TRUE(ended(run({"explain", step, "--ladder"}), 1, "decoding has no ladder"));
+}
+
+TEST_F(DecodingStep, IsNotEmittedAndStopsNoOtherProblem) {
+  const Result emit = run({"emit", step, "8x8x8", "--gpu", "h100", "-o", folder / "out", "--json"});
+  EXPECT_TRUE(ended(emit, 1, "decoding has no standalone launcher"));
+  EXPECT_EQ(emit.rows().at(0).at("op"), "gemm");
+}
+
+TEST_F(DecodingStep, HoldsOutOnlyTokenCountsThatItTakes) {
+  const ScopedVariable no_gpu("CUDA_VISIBLE_DEVICES", "");
+  EXPECT_TRUE(ended(run({"evolve", "init", step, "suite:decode", "-w", folder / "workspace"}), 0));
+}
+
+}  // namespace
+}  // namespace tilehound::cli
