@@ -48,6 +48,11 @@ void write_report(const std::vector<Report>& reports, const sources::Workload& w
                   const std::optional<Versions>& versions, const Arguments& arguments) {
   if (arguments.report.empty()) return;
   PageContent content{reports, workload.unsupported, target, versions, arguments.command_line};
+  content.warnings = workload.errors;
+  std::ranges::copy(workload.warnings, std::back_inserter(content.warnings));
+  if (workload.in_other_shards > 0)
+    content.warnings.push_back(
+        formatted("--shard leaves {} to other tasks", counted(workload.in_other_shards, "problem")));
   // With other sources beside it, the workload is not the trace's.
   if (arguments.sources.size() == 1) content.gpu_time = read_gpu_time(arguments.sources.front());
   write_file_atomically(arguments.report, report_page(content));

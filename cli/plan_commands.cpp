@@ -1,4 +1,6 @@
 // shapes and plan, which run nothing.
+#include <algorithm>
+
 #include "base/error.hpp"
 #include "base/format.hpp"
 #include "commands.hpp"
@@ -11,8 +13,12 @@ namespace tilehound::cli {
 Exit shapes_command(const Arguments& arguments) {
   const sources::Workload workload = read_workload(arguments);
   Listing listing{.columns = {{"problem"}, {"calls", kRight}}};
+  const bool has_layers =
+      std::ranges::any_of(workload.entries, [](const auto& entry) { return !entry.layers.empty(); });
+  if (has_layers) listing.columns.push_back({"layers"});
   for (const sources::Entry& entry : workload.entries) {
     listing.lines.push_back({entry.problem->label(), std::to_string(entry.calls)});
+    if (has_layers) listing.lines.back().push_back(join(entry.layers, ", "));
     listing.rows.push_back(entry_row(entry));
   }
   // The CSV is itself a source, so it holds only what can be run.

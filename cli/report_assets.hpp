@@ -15,7 +15,9 @@ body { font: 15px/1.5 system-ui, sans-serif; color: var(--ink); background: var(
 h1 { font-size: 26px; margin: 0; } h2 { font-size: 19px; margin: 36px 0 10px; }
 code { font-size: 13px; overflow-wrap: anywhere; }
 header p, figcaption, .card, .aside { color: var(--soft); } header p { margin: 4px 0; }
-.notice { border-left: 4px solid var(--lost); background: var(--panel); padding: 10px 14px; }
+.notice { border-left: 4px solid var(--lost); background: var(--panel); padding: 10px 14px; margin: 16px 0;
+  overflow-wrap: anywhere; }
+.notice ul { margin: 6px 0 0; padding-left: 20px; } .layers { color: var(--soft); font-size: 12px; }
 .cards { display: flex; flex-wrap: wrap; gap: 12px; margin-top: 20px; }
 .card { flex: 1 1 170px; background: var(--panel); border-radius: 8px; padding: 14px 16px; font-size: 14px; }
 .card b { display: block; font-size: 22px; color: var(--ink); }

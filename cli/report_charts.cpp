@@ -51,6 +51,15 @@ std::string_view verdict_class(const Comparison& comparison) {
 constexpr std::string_view kVerdictKey =
     R"(<b class="won">Faster</b> than the best baseline, <b class="tied">tied</b> within noise, or <b class="lost">slower</b>.)";
 
+// "mlp.down_proj · 1x4096x14336 bf16 tn"
+std::string chart_label(const sources::Entry& entry) {
+  if (entry.layers.empty()) return entry.problem->label();
+  const std::string_view layer = entry.layers.front();
+  const size_t block = layer.rfind("*.");
+  return formatted("{}{} · {}", layer.substr(block == std::string::npos ? 0 : block + 2),
+                   entry.layers.size() > 1 ? ", …" : "", entry.problem->label());
+}
+
 struct RooflinePoint {
   const search::Report* report;
   double intensity;  // FLOP a byte.
@@ -106,7 +115,7 @@ std::string speedup_figure(const std::vector<search::Report>& reports) {
 
   double labels_end = 340;
   for (const search::Report* report : shown) {
-    const double width = kLetterWidth * static_cast<double>(report->entry.problem->label().size());
+    const double width = kLetterWidth * static_cast<double>(chart_label(report->entry).size());
     labels_end = std::clamp(width, labels_end, kChartWidth * 2 / 3);
   }
   const LogScale x{std::min(gain(shown.back()), 0.98), std::max(gain(shown.front()), 1.1), labels_end + 70,
@@ -116,7 +125,7 @@ std::string speedup_figure(const std::vector<search::Report>& reports) {
   for (const search::Report* report : shown) {
     const double tip = x(gain(report));
     const bool rightwards = gain(report) >= 1;
-    shapes += svg_text(labels_end, top + 14, "end", report->entry.problem->label());
+    shapes += svg_text(labels_end, top + 14, "end", chart_label(report->entry));
     shapes +=
         formatted(R"(<rect x="{:.1f}" y="{}" width="{:.1f}" height="14" class="{}"/>)", std::min(tip, x(1)),
                   top + 3, std::abs(tip - x(1)), verdict_class(report->comparison));
@@ -165,7 +174,7 @@ std::string roofline_figure(const std::vector<search::Report>& reports, const gp
     shapes += formatted(
         R"(<circle cx="{:.1f}" cy="{:.1f}" r="4.5" class="{}"><title>{}: {:.3g} TFLOP/s{}</title></circle>)",
         x(intensity), y(teraflops), kind.empty() ? verdict_class(report->comparison) : "guess",
-        escape_html(report->entry.problem->label()), teraflops, kind.empty() ? "" : ", " + kind);
+        escape_html(chart_label(report->entry)), teraflops, kind.empty() ? "" : ", " + kind);
   }
   return svg_figure(kind.empty() ? "Roofline" : formatted("Roofline ({})", kind), 440, shapes,
                     formatted("Each dot is tilehound's kernel for one problem. The line is what this GPU "

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cctype>
 #include <cmath>
+#include <set>
 
 #include "base/format.hpp"
 #include "db/database.hpp"
@@ -16,8 +17,6 @@ std::string time_text(double us) {
   if (us >= 1e6) return formatted("{:.2f} s", us / 1e6);
   return us >= 1e3 ? formatted("{:.2f} ms", us / 1e3) : formatted("{:.1f} µs", us);
 }
-
-double calls_of(const search::Report& report) { return static_cast<double>(report.entry.calls); }
 
 // What the times are if they were not measured, "predicted" or "replayed"; else empty.
 std::string unmeasured(const PageContent& content) {
@@ -34,36 +33,32 @@ std::string card(const std::string& figure, const std::string& meaning) {
   return formatted(R"(<div class="card"><b>{}</b>{}</div>)", figure, meaning);
 }
 
-// Over the problems that have baselines, each times its calls. Losses count.
-struct WorkloadTime {
-  double baseline_us = 0;
-  double own_us = 0;
-};
-
-WorkloadTime workload_time(const std::vector<search::Report>& reports) {
-  WorkloadTime time;
-  for (const search::Report& report : reports) {
-    if (speedup(report.comparison) == 0) continue;
-    time.baseline_us += calls_of(report) * best_baseline(report.comparison)->us;
-    time.own_us += calls_of(report) * report.comparison.us;
+std::string total_card(const PageContent& content) {
+  const Total total = workload_total(content.reports);
+  const double before = total.baseline_us;
+  const double after = total.own_us;
+  if (before > 0) {
+    return card(formatted("{} {}", time_text(std::abs(before - after)), after <= before ? "saved" : "lost"),
+                formatted("{:.1f}% of the workload's {} time: {} with the best baselines, {} with tilehound",
+                          100 * std::abs(1 - after / before), operations_title(content), time_text(before),
+                          time_text(after)));
   }
-  return time;
+  const std::string kind = unmeasured(content);
+  return after == 0 ? ""
+                    : card(time_text(after), formatted("the workload's {} time{}", operations_title(content),
+                                                       kind.empty() ? "" : ", " + kind));
 }
 
 std::string comparison_cards(const PageContent& content, const search::Summary& summary) {
-  const auto [before, after] = workload_time(content.reports);
   std::string cards =
-      card(formatted("{} {}", time_text(std::abs(before - after)), after <= before ? "saved" : "lost"),
-           formatted("{:.1f}% of the workload's {} time: {} with the best baselines, {} with tilehound",
-                     100 * std::abs(1 - after / before), operations_title(content), time_text(before),
-                     time_text(after))) +
       card(formatted("{:.3f}×", summary.speedup), "speedup over the best baseline (geometric mean)") +
       card(formatted("{} of {} won", summary.won, summary.compared),
            formatted("{} tied, {} lost; median noise {:.1f}%", summary.tied, summary.lost.size(),
                      100 * summary.median_noise));
   if (const std::optional<GpuTime>& trace = content.gpu_time) {
+    const Total total = workload_total(content.reports);
     // The trace may have GEMMs that were not tuned, and no more can be saved than it spent.
-    const double saved = std::min(before, trace->gemm_us) * (1 - after / before);
+    const double saved = std::min(total.baseline_us, trace->gemm_us) * (1 - total.own_us / total.baseline_us);
     cards += card(formatted("{:.3f}×", trace->all_us / (trace->all_us - saved)),
                   "to expect end to end, if the GPU is never idle (an estimate)");
   }
@@ -72,21 +67,18 @@ std::string comparison_cards(const PageContent& content, const search::Summary& 
 
 std::string headline(const PageContent& content) {
   const search::Summary summary = search::summarize(content.reports);
+  // No program runs each of several passes just once, so their sum means nothing.
+  const bool has_total = !has_passes(content.reports) || totals_by_pass(content.reports).size() == 1;
   std::string notice;
-  std::string cards;
+  std::string cards = has_total ? total_card(content) : "";
   if (summary.compared > 0) {
-    cards = comparison_cards(content, summary);
+    cards += comparison_cards(content, summary);
     if (summary.compared < content.reports.size()) {
       notice = formatted("These figures cover {} of {} problems. The table says what became of the rest.",
                          summary.compared, content.reports.size());
     }
   } else {
-    double total = 0;
-    for (const search::Report& report : content.reports) total += calls_of(report) * own_us(report);
     const std::string kind = unmeasured(content);
-    if (total > 0)
-      cards = card(time_text(total), formatted("the workload's {} time{}", operations_title(content),
-                                               kind.empty() ? "" : ", " + kind));
     notice = kind.empty()
                  ? "No problem was compared with a baseline, so there are no speedups."
                  : formatted("<b>Nothing here was measured.</b> Every time is {}, and there are no speedups.",
@@ -101,11 +93,38 @@ std::string headline(const PageContent& content) {
          formatted(R"(<div class="cards">{}</div>)", cards);
 }
 
+std::string warning_list(const PageContent& content) {
+  constexpr size_t kMostUnfolded = 8;
+  std::vector<std::string> warnings = content.warnings;
+  if (!content.unsupported.empty()) {
+    warnings.push_back(formatted("No figure includes the {} that tilehound cannot run; see the last table.",
+                                 counted(content.unsupported.size(), "problem")));
+  }
+  if (warnings.empty()) return "";
+  return formatted(
+      R"(<details class="notice"{}><summary><b>{}</b> about the source</summary><ul><li>{}</li></ul></details>)",
+      warnings.size() <= kMostUnfolded ? " open" : "", counted(warnings.size(), "warning"),
+      join(warnings, "</li>\n<li>", escape_html));
+}
+
 std::string text_cell(std::string_view text) { return formatted("<td>{}</td>", escape_html(text)); }
 
 std::string number_cell(double value, const std::string& text, bool known = true) {
   return known ? formatted(R"(<td class="number" data-value="{}">{}</td>)", value, text)
                : R"(<td class="number">–</td>)";
+}
+
+std::string count_cell(int64_t count) {
+  return number_cell(static_cast<double>(count), std::to_string(count));
+}
+
+std::string problem_cell(const std::string& label, const std::vector<std::string>& layers) {
+  constexpr size_t kMostUnfolded = 3;
+  std::string names = join(layers, "<br>", escape_html);
+  if (layers.size() > kMostUnfolded)
+    names = formatted("<details><summary>{}</summary>{}</details>", counted(layers.size(), "layer"), names);
+  return formatted("<td>{}{}</td>", escape_html(label),
+                   layers.empty() ? "" : formatted(R"(<div class="layers">{}</div>)", names));
 }
 
 std::string sortable_table(const std::vector<Listing::Column>& columns, const std::string& rows) {
@@ -118,11 +137,68 @@ std::string sortable_table(const std::vector<Listing::Column>& columns, const st
       rows);
 }
 
+std::string own_heading(const PageContent& content) {
+  const std::string kind = unmeasured(content);
+  return (kind.empty() ? "tilehound" : kind) + " µs";
+}
+
+std::string pass_text(const sources::Pass& pass, const Total& total) {
+  if (pass.tokens == 0) return "as the sources list them";
+  return (pass.one_launch ? "all blocks in one launch, without the head"
+                          : join(total.operations, " and ", &Operation::title)) +
+         (pass.context > 0 ? formatted("; {} cached keys", pass.context) : "");
+}
+
+std::string totals_table(const PageContent& content) {
+  const std::map<sources::Pass, Total> totals = totals_by_pass(content.reports);
+  if (totals.size() < 2) return "";
+  const bool of_passes = has_passes(content.reports);
+  const bool compared = workload_total(content.reports).baseline_us > 0;
+  const std::string_view tokens = of_passes ? "tokens" : totals.begin()->second.operations.front()->tokens;
+  std::vector<Listing::Column> columns{{std::string(tokens), kRight}, {own_heading(content), kRight}};
+  if (compared)
+    columns.insert(columns.end(), {{"baseline µs", kRight}, {"speedup", kRight}, {"saved µs", kRight}});
+  columns.insert(columns.end(), {{"problems", kRight}, {"of"}});
+
+  std::string rows;
+  for (const auto& [pass, total] : totals) {
+    const auto& [problems, summed, own, baseline, operations] = total;
+    rows += "<tr>" +
+            number_cell(static_cast<double>(pass.tokens), std::to_string(pass.tokens), pass.tokens > 0) +
+            number_cell(own, microseconds_text(own), own > 0);
+    if (compared) {
+      const double gain = baseline > 0 ? baseline / own : 0;
+      rows += number_cell(baseline, microseconds_text(baseline), baseline > 0) +
+              number_cell(gain, formatted("{:.3f}×", gain), baseline > 0) +
+              number_cell(baseline - own, formatted("{:.1f}", baseline - own), baseline > 0);
+    }
+    rows +=
+        number_cell(static_cast<double>(summed),
+                    summed == problems ? std::to_string(summed) : formatted("{} of {}", summed, problems)) +
+        text_cell(pass_text(pass, total)) + "</tr>\n";
+  }
+  return R"(<h2>Time at each token count</h2><p class="aside">A row adds up its problems, each times its calls. )"
+         "What a program does between them is not counted.</p>" +
+         sortable_table(columns, rows);
+}
+
+// "1, 2048"
+std::string tokens_cell(const sources::Entry& entry) {
+  constexpr size_t kMostListed = 3;
+  std::set<int64_t> tokens;
+  for (const auto& [pass, calls] : entry.calls_by_pass) tokens.insert(pass.tokens);
+  if (tokens.empty()) return number_cell(0, "", false);
+  return number_cell(static_cast<double>(*tokens.begin()),
+                     tokens.size() <= kMostListed
+                         ? join(tokens, ", ")
+                         : formatted("{}, …, {}", *tokens.begin(), *tokens.rbegin()));
+}
+
 std::string baseline_cells(const search::Report& report) {
   const Comparison& comparison = report.comparison;
   const bool known = speedup(comparison) > 0;
   const Baseline best = known ? *best_baseline(comparison) : Baseline{"–"};
-  const double saved = calls_of(report) * (best.us - comparison.us);
+  const double saved = static_cast<double>(report.entry.calls) * (best.us - comparison.us);
   return number_cell(best.us, microseconds_text(best.us), known) + text_cell(best.name) +
          number_cell(speedup(comparison), formatted("{:.3f}×", speedup(comparison)), known) +
          number_cell(comparison.noise, formatted("{:.1f}%", 100 * comparison.noise), comparison.us > 0) +
@@ -142,8 +218,9 @@ std::string status_cell(const search::Report& report) {
 std::string problem_table(const PageContent& content) {
   const std::string kind = unmeasured(content);
   const bool measured = kind.empty();
-  std::vector<Listing::Column> columns{
-      {"problem"}, {"calls", kRight}, {measured ? "tilehound µs" : kind + " µs", kRight}};
+  const bool of_passes = has_passes(content.reports);
+  std::vector<Listing::Column> columns{{"problem"}, {"calls", kRight}, {own_heading(content), kRight}};
+  if (of_passes) columns.insert(columns.begin() + 1, {"tokens", kRight});
   if (measured) {
     columns.insert(columns.end(), {{"baseline µs", kRight},
                                    {"baseline"},
@@ -157,8 +234,8 @@ std::string problem_table(const PageContent& content) {
   for (const search::Report& report : content.reports) {
     const double us = own_us(report);
     const double share = us > 0 ? limit_us(*report.entry.problem, content.target.device) / us : 0;
-    rows += "<tr>" + text_cell(report.entry.problem->label()) +
-            number_cell(calls_of(report), std::to_string(report.entry.calls)) +
+    rows += "<tr>" + problem_cell(report.entry.problem->label(), report.entry.layers) +
+            (of_passes ? tokens_cell(report.entry) : "") + count_cell(report.entry.calls) +
             number_cell(us, microseconds_text(us), us > 0) + (measured ? baseline_cells(report) : "") +
             number_cell(share, formatted("{:.0f}%", 100 * share), us > 0) + status_cell(report) + "</tr>\n";
   }
@@ -169,9 +246,9 @@ std::string problem_table(const PageContent& content) {
 std::string unsupported_table(const std::vector<sources::Unsupported>& problems) {
   if (problems.empty()) return "";
   std::string rows;
-  for (const auto& [fields, calls, reason] : problems) {
-    rows += "<tr>" + text_cell(fields_text(fields)) +
-            number_cell(static_cast<double>(calls), std::to_string(calls)) + text_cell(reason) + "</tr>\n";
+  for (const auto& [fields, calls, reason, layers] : problems) {
+    rows += "<tr>" + problem_cell(fields_text(fields), layers) + count_cell(calls) + text_cell(reason) +
+            "</tr>\n";
   }
   return "<h2>Problems that tilehound cannot run</h2>" +
          sortable_table({{"problem"}, {"calls", kRight}, {"reason"}}, rows);
@@ -233,7 +310,8 @@ std::string report_page(const PageContent& content) {
 )",
                    title, kPageStyle, TILEHOUND_VERSION, counted(content.reports.size(), "problem"),
                    escape_html(content.command),
-                   headline(content) + speedup_figure(content.reports) +
+                   headline(content) + warning_list(content) + totals_table(content) +
+                       speedup_figure(content.reports) +
                        roofline_figure(content.reports, content.target.device) + problem_table(content) +
                        unsupported_table(content.unsupported) + method(content),
                    kPageScript);

@@ -52,6 +52,58 @@ TEST(ReportPage, AWorkloadThatGetsSlowerIsSaidToLoseTime) {
   expect_parts(report_page(content), {"200.0 µs lost", "cover 1 of 2 problems", "not_reached"});
 }
 
+TEST(ReportPage, OfSeveralKernelsForAProblemOnlyTheFastestIsSummed) {
+  PageContent content = two_measured_problems();
+  content.reports.push_back(content.reports.back());
+  content.reports.back().comparison.us = 100;
+  expect_parts(report_page(content), {"1.00 ms saved"});
+}
+
+// "tokens/context: summed of problems, own time, the baselines' time", where each call takes 1 µs beside 2.
+Words totals_of(const Words& sources, const sources::Options& options) {
+  const auto reports = mapped(sources::read(sources, options).entries, [](const sources::Entry& entry) {
+    search::Report report{.entry = entry, .status = search::Status::kMeasured, .comparison = {.us = 1}};
+    if (entry.problem->has_baseline()) report.comparison.baselines = {{"library", 2}};
+    return report;
+  });
+  Words lines;
+  for (const auto& [pass, total] : totals_by_pass(reports)) {
+    lines.push_back(formatted("{}/{}: {} of {}, {}, {}", pass.tokens, pass.context, total.summed,
+                              total.problems, total.own_us, total.baseline_us));
+  }
+  return lines;
+}
+
+constexpr const char* kThreeBlocks = R"({"model_type": "llama", "hidden_size": 256, "num_attention_heads": 4,
+    "intermediate_size": 704, "num_hidden_layers": 3, "vocab_size": 1000})";
+
+// A pass has four products and attention in each block, and the head.
+TEST(ReportPage, EachPassIsSummedByItselfAndAWholeStepIsPartOfNone) {
+  const TempFolder folder;
+  EXPECT_EQ(totals_of({folder.write("config.json", kThreeBlocks), "8x8x8"},
+                      {.tokens = {1, 600}, .attention = true, .contexts = {10, 20}, .decode = true}),
+            (Words{"0/0: 1 of 1, 1, 2", "1/10: 6 of 6, 16, 32", "1/20: 6 of 6, 16, 32", "1/10: 1 of 1, 1, 0",
+                   "1/20: 1 of 1, 1, 0", "600/0: 6 of 6, 16, 32"}));
+}
+
+TEST(ReportPage, AListIsDividedOnlyIfEachTokenCountHasTheSameProblems) {
+  EXPECT_EQ(totals_of({"1x8x8", "1x8x16", "5x8x8", "5x8x16", "5x8x16"}, {}),
+            (Words{"1/0: 2 of 2, 2, 4", "5/0: 2 of 2, 3, 6"}));
+  EXPECT_EQ(totals_of({"1x8x8", "1x8x16", "5x8x8"}, {}), Words{});
+}
+
+TEST(ReportPage, AModelsHasItsLayersAndWarningsAndNoSumOverTokenCounts) {
+  const ScopedVariable no_gpu("CUDA_VISIBLE_DEVICES", "");
+  const TempFolder folder;
+  ASSERT_TRUE(ended(run({"tune", folder.write("config.json", kThreeBlocks), "--tokens", "1,2", "--candidates",
+                         "1", "--report", folder / "r.html"}),
+                    0));
+  const std::string page = read_file(folder / "r.html");
+  expect_parts(page,
+               {"model.layers.*.mlp.down_proj", "the config names no dtype", "Time at each token count"});
+  EXPECT_FALSE(contains(page, "the workload's"));
+}
+
 TEST(ReportPage, ATraceGivesTheShareOfGemmsAndTheGainEndToEnd) {
   const TempFolder folder;
   PageContent content = two_measured_problems();
@@ -73,7 +125,9 @@ TEST(ReportPage, TextFromOutsideNeverBecomesMarkup) {
   content.reports[1] = {
       .entry = content.reports[1].entry, .status = search::Status::kFailed, .reason = markup};
   content.versions = {markup, markup, markup};
-  content.unsupported = {{{{"dtype", markup}}, 1, markup}};
+  content.unsupported = {{{{"dtype", markup}}, 1, markup, {markup}}};
+  content.warnings = content.reports[0].entry.layers = {markup};
+  content.reports[1].entry.layers = Words(9, markup);
   const std::string page = report_page(content);
   EXPECT_FALSE(contains(page, "<img"));
   EXPECT_TRUE(contains(page, "&#60;img src=&#34;x&#34;&#62;&#38;"));
