@@ -6,6 +6,7 @@
 
 #include <algorithm>
 #include <cerrno>
+#include <numeric>
 #include <system_error>
 
 #include "base/error.hpp"
@@ -44,13 +45,17 @@ void Input::choose_decoder(std::string& block) {
   if (block.starts_with("%PDF-")) fail(Cause::kBadInput, "it is a PDF; convert it, as with pdftotext");
   if (block.starts_with("\xef\xbb\xbf")) block.erase(0, 3);
   encoding_ = block.starts_with("\xff\xfe") || block.starts_with("\xfe\xff") ? "UTF-16" : "UTF-8";
-  iconv_t decoder = iconv_open("UTF-8", encoding_);
+  iconv_t decoder = iconv_open("UTF-8", encoding_.c_str());
   if (reinterpret_cast<intptr_t>(decoder) == -1)
     fail(Cause::kBadInput, "this system's iconv lacks {}; save the file as UTF-8", encoding_);
   decoder_.reset(decoder);
 }
 
 void Input::decode(const std::string& block) {
+  // Nearly all of a log is ASCII, and iconv would take longer over it than the log's reader does.
+  const bool is_ascii = (std::reduce(block.begin(), block.end(), 0, std::bit_or()) & 0x80) == 0;
+  if (is_ascii && encoding_ == "UTF-8" && undecoded_.empty() && !buffer_.empty()) return append(block);
+
   undecoded_ += block;
   std::string text(undecoded_.size() * 3 / 2, '\0');  // Two bytes of UTF-16 become at most three.
   char* from = undecoded_.data();

@@ -43,7 +43,7 @@ class Input {
 
   std::unique_ptr<gzFile_s, int (*)(gzFile_s*)> file_;
   std::unique_ptr<void, int (*)(void*)> decoder_;
-  const char* encoding_ = nullptr;
+  std::string encoding_;
   std::string undecoded_;  // The start of a character that the next block ends.
   std::string buffer_;
   size_t position_ = 0;  // In buffer_.

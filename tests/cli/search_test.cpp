@@ -176,7 +176,8 @@ TEST_F(Searching, MistakesAreNamed) {
       {{"tune", "8x8x8", "--replay", folder / "missing.json", "--db", folder / "x.db"}, "missing.json"},
       {{"plan", "8x8x8", "--strategy", "model", "--policy", recorded}, "--policy needs"},
       {{"train", "--db", folder / "missing.db"}, "nothing to learn from"},
-      {{"train", "--from", folder / "table.xz"}, "or unpack it"},
+      {{"train", "--from", folder / "table.xz"},
+       R"(table.xz: it is not text in UTF-8: line 1 has "\xfd7zXZ\x00\x00\x04"; save it as UTF-8, or unpack it)"},
       {{"train", "--from", recorded, "--mode", "offline"}, "no problem has two"}};
   for (const auto& [command, message] : cases) EXPECT_TRUE(ended(run(command), 2, message));
 }

@@ -73,6 +73,11 @@ TEST(Records, AnyOtherEncodingIsRefusedWithItsLine) {
   EXPECT_TRUE(mentions(read_bytes("m,n,k,note\n1,2,3,caf\xe9s\n").errors, "not text in UTF-8: line 2"));
   EXPECT_TRUE(mentions(read_bytes("\xff\xfe" + as_utf16("1x2x3\n4x5x67", false).substr(0, 23)).errors,
                        "not text in UTF-16: line 2"));
+  // Far into a file, and as the last byte of one of its blocks.
+  for (const size_t before : {(1 << 19) - 1, 1 << 19}) {
+    const std::string text = "1x2x3\n#" + std::string(before - 7, '.') + "\xe9s\n";
+    EXPECT_TRUE(mentions(read_bytes(text).errors, R"(not text in UTF-8: line 2 has "\xe9s)"));
+  }
   EXPECT_TRUE(mentions(read_bytes(as_utf16("1x2x3\n", false)).errors, "byte-order mark"));
 }
 
