@@ -18,7 +18,7 @@ header p, figcaption, .card, .aside { color: var(--soft); } header p { margin: 4
 .notice { border-left: 4px solid var(--lost); background: var(--panel); padding: 10px 14px; margin: 16px 0;
   overflow-wrap: anywhere; }
 .notice ul { margin: 6px 0 0; padding-left: 20px; } .layers { color: var(--soft); font-size: 12px; }
-.cards { display: flex; flex-wrap: wrap; gap: 12px; margin-top: 20px; }
+.cards { display: flex; flex-wrap: wrap; gap: 12px; margin-top: 20px; } .cards:empty { display: none; }
 .card { flex: 1 1 170px; background: var(--panel); border-radius: 8px; padding: 14px 16px; font-size: 14px; }
 .card b { display: block; font-size: 22px; color: var(--ink); }
 figure { margin: 0; } .scroll { overflow-x: auto; } svg { display: block; width: 100%; min-width: 760px; }
@@ -29,6 +29,7 @@ svg text { font-size: 12px; fill: var(--ink); } circle { fill-opacity: .75; }
 table { border-collapse: collapse; width: 100%; font-size: 13px; font-variant-numeric: tabular-nums; }
 th, td { padding: 5px 8px; border-bottom: 1px solid var(--rule); text-align: left; vertical-align: top;
   white-space: nowrap; }
+td:is(:first-child, :last-child):not(.number) { white-space: normal; overflow-wrap: anywhere; min-width: 190px; }
 .number { text-align: right; } td details { white-space: normal; min-width: 120px; } summary { cursor: pointer; }
 th button { font: inherit; color: inherit; background: none; border: 0; padding: 0; cursor: pointer; }
 th[aria-sort=ascending] button::after { content: " ▲"; } th[aria-sort=descending] button::after { content: " ▼"; }

@@ -139,8 +139,8 @@ std::string speedup_figure(const std::vector<search::Report>& reports) {
           ? ""
           : formatted(" These are the {} of {} problems that take the most time; the table has all.",
                       shown.size(), compared);
-  std::string caption(kVerdictKey);
-  for (const Operation* operation : operations_of(reports)) caption += formatted(" {}", operation->legend);
+  const std::string caption =
+      formatted("{} {}", kVerdictKey, join(operations_of(reports), " ", &Operation::legend));
   return svg_figure("Speedup by shape", top + 24, shapes, caption + left_out);
 }
 

@@ -24,9 +24,13 @@ std::string unmeasured(const PageContent& content) {
   return content.versions ? "" : "predicted";
 }
 
-// "GEMM and attention"
+// "GEMM, attention and decoding"
 std::string operations_title(const PageContent& content) {
-  return join(operations_of(content.reports), " and ", &Operation::title);
+  std::vector<const Operation*> operations = operations_of(content.reports);
+  if (operations.size() < 2) return join(operations, "", &Operation::title);
+  const std::string_view last = operations.back()->title;
+  operations.pop_back();
+  return formatted("{} and {}", join(operations, ", ", &Operation::title), last);
 }
 
 std::string card(const std::string& figure, const std::string& meaning) {
@@ -158,7 +162,7 @@ std::string totals_table(const PageContent& content) {
   std::vector<Listing::Column> columns{{std::string(tokens), kRight}, {own_heading(content), kRight}};
   if (compared)
     columns.insert(columns.end(), {{"baseline µs", kRight}, {"speedup", kRight}, {"saved µs", kRight}});
-  columns.insert(columns.end(), {{"problems", kRight}, {"of"}});
+  columns.insert(columns.end(), {{"problems", kRight}, {"what is summed"}});
 
   std::string rows;
   for (const auto& [pass, total] : totals) {
@@ -239,7 +243,9 @@ std::string problem_table(const PageContent& content) {
             number_cell(us, microseconds_text(us), us > 0) + (measured ? baseline_cells(report) : "") +
             number_cell(share, formatted("{:.0f}%", 100 * share), us > 0) + status_cell(report) + "</tr>\n";
   }
-  return R"(<h2>Every problem</h2><p class="aside">Click a heading to sort, and a kernel for its config.</p>)" +
+  return formatted(
+             R"(<h2>Every problem</h2><p class="aside">{} Click a heading to sort, and a kernel for its config.</p>)",
+             join(operations_of(content.reports), " ", &Operation::legend)) +
          sortable_table(columns, rows);
 }
 
