@@ -34,6 +34,7 @@ TEST_F(Package, TheCExampleBuildsOutsideTheCheckoutAndTheProgramRuns) {
   const std::string libraries = output_of(R"(find "$PREFIX/bin" -type f ! -name tilehound -exec ldd {} +)");
   EXPECT_NE(libraries.find("libtilehound.so.0 => " + environment("PREFIX")), std::string::npos) << libraries;
   EXPECT_NE(output_of(R"("$PREFIX/bin/tilehound" shapes 12x345x678 --json)").find("345"), std::string::npos);
+  output_of(R"(diff -r "$SCRIPTS/../include/tilehound" "$PREFIX/include/tilehound")");
 }
 
 TEST_F(Package, TheLibraryExportsOnlyItsApi) {
