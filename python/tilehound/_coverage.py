@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+from ._decode import generate_notes
 from ._diffusers import processors_left
 from ._experts import is_experts, is_taken_experts
 from ._layer import OptimizedLinear, TunedLinear, is_plain_linear
@@ -26,7 +27,7 @@ class Coverage(NamedTuple):
 
     own: float
     left: dict[str, float]  # By reason, the largest first.
-    notes: list[str]  # On attention that was left, where that has no share.
+    notes: list[str]  # On attention that was left, where that has no share, and on `generate()`.
 
     def __str__(self) -> str:
         left = [f"{share:6.1%} left: {reason}" for reason, share in self.left.items()]
@@ -89,7 +90,7 @@ def _of_layers(model: object) -> Coverage:
     work: Counter[str] = Counter()
     notes: set[str] = set()
     for part in models_of(model):
-        notes |= attention_left(part) | processors_left(part)
+        notes |= attention_left(part) | processors_left(part) | generate_notes(part)
         for module in part.modules():
             work[_fate(module)] += _weights(module)
     return _shares(work, sorted(notes))

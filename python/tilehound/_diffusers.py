@@ -4,11 +4,9 @@ import functools
 from typing import Any
 
 from torch import Tensor, nn
-from torch.overrides import _get_current_function_mode_stack
-from torch.utils._device import DeviceContext
 
 from ._attention import scaled_dot_product_attention
-from ._dispatch import count_fallback, needs_gradient
+from ._dispatch import count_fallback, has_function_mode, needs_gradient
 from ._hopper import why_not_attention
 
 NAME = "tilehound"
@@ -31,8 +29,7 @@ def _attention(
 
     reason = "mask" if attn_mask is not None or dropout_p else why_not_attention(query, key, value)
     # Guidance that skips attention watches for PyTorch's function, with a mode.
-    watched = any(not isinstance(mode, DeviceContext) for mode in _get_current_function_mode_stack())
-    if watched or return_lse or _parallel_config is not None or needs_gradient(query, key, value):
+    if has_function_mode() or return_lse or _parallel_config is not None or needs_gradient(query, key, value):
         reason = "tensor"
     if reason is not None:
         count_fallback(reason)

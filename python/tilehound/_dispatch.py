@@ -5,6 +5,8 @@ from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
+from torch.overrides import _get_current_function_mode_stack
+from torch.utils._device import DeviceContext
 
 from . import _cuda, _gpus
 from ._launch import PLAIN_TYPES, SETTINGS
@@ -44,6 +46,11 @@ def is_ordinary(*tensors: Tensor | None) -> bool:
         ):
             return False
     return True
+
+
+def has_function_mode() -> bool:
+    """A default device is a mode too, but one that only makes tensors."""
+    return any(not isinstance(mode, DeviceContext) for mode in _get_current_function_mode_stack())
 
 
 def why_not_taken(first: Tensor, *others: Tensor | None) -> str | None:

@@ -101,11 +101,16 @@ def _with_addresses(call: Call, tensors: Sequence[Tensor | None]) -> dict[str, o
     return call.fields | {name: addresses[place] for name, place in call.places.items()}
 
 
+def check(call: Call, tensors: Sequence[Tensor | None]) -> None:
+    """Raises _native.Unsupported if no kernel takes it. Nothing is compiled."""
+    _native.check(call.operation, _with_addresses(call, tensors))
+
+
 def _supported_call(read: Reader, options: object, tensors: Sequence[Tensor | None]) -> Call | str | None:
     call = read(options, tuple(tensors))
     if isinstance(call, Call):
         try:
-            _native.check(call.operation, _with_addresses(call, tensors))
+            check(call, tensors)
         except _native.Unsupported:
             return None
     return call

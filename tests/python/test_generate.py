@@ -6,6 +6,7 @@ import pickle
 from unittest import mock
 
 import pytest
+import tokenizers
 import torch
 import transformers
 from transformers import AutoConfig, AutoModelForCausalLM, DynamicCache
@@ -102,7 +103,7 @@ class Recorder:
         self.seen.append("end")
 
 
-def require_logits_as_good_as_stock(model, inputs, count, fused=None, **options):
+def require_logits_as_good_as_stock(model, inputs, count, fused=None, steps_taken=None, **options):
     forced = Forced(torch.randint(2, 200, (len(inputs["input_ids"]), 300)))
     options |= {
         "max_new_tokens": count,
@@ -111,8 +112,9 @@ def require_logits_as_good_as_stock(model, inputs, count, fused=None, **options)
         "output_logits": True,
     }
     exact = torch.stack(copy.deepcopy(model).float().generate(**inputs, **options).logits)
-    stock = torch.stack(model.generate(**inputs, **options).logits)
-    own = torch.stack(generate(fused or fused_copy(model), inputs, count - 1, **options).logits)
+    stock = torch.stack(copy.deepcopy(model).generate(**inputs, **options).logits)
+    steps_taken = count - 1 if steps_taken is None else steps_taken
+    own = torch.stack(generate(fused or fused_copy(model), inputs, steps_taken, **options).logits)
     errors = [(each - exact).square().mean((1, 2)).sqrt() for each in (own, stock)]
     assert (errors[0] <= 2 * errors[1].clamp(min=errors[1].mean())).all()
 
@@ -219,6 +221,140 @@ def test_weights_are_read_anew_at_each_call(device):
     require_logits_as_good_as_stock(model, prompts(device), 4, fused)
 
 
+LONGROPE = {"rope_type": "longrope", "short_factor": [1.0] * 16, "long_factor": [4.0] * 16, "factor": 2.0}
+
+
+@pytest.mark.parametrize(
+    ("kind", "rotation", "limit", "steps_taken"),
+    [
+        ("llama", {"rope_type": "dynamic", "factor": 9.0}, 16, 3),
+        ("llama", {"rope_type": "dynamic", "factor": 9.0}, 8, 0),
+        ("llama", LONGROPE, 16, 4),
+        ("llama", LONGROPE, 11, 8),
+        ("phi3", LONGROPE, 16, 4),
+    ],
+)
+def test_steps_are_fused_while_the_rotation_stays_the_same(device, kind, rotation, limit, steps_taken):
+    rotation = rotation | {"rope_theta": 500.0}
+    sizes = {"max_position_embeddings": limit}
+    if "long_factor" in rotation:
+        rotation["original_max_position_embeddings"] = limit
+        sizes = {"max_position_embeddings": 2 * limit, "original_max_position_embeddings": limit}
+    model = make_model(device, kind, rope_parameters=rotation, partial_rotary_factor=1.0, **sizes)
+    require_logits_as_good_as_stock(model, prompts(device), 9, steps_taken=steps_taken)
+    generate(fused_copy(model), prompts(device), steps_taken, max_new_tokens=9)  # It need not keep a cache.
+
+
+def test_a_batch_too_large_for_one_launch_takes_two(device):
+    model, inputs = make_model(device), prompts(device, range(1, 20))
+    require_logits_as_good_as_stock(model, inputs, 3)
+    generate(
+        fused_copy(model), inputs, 0, max_new_tokens=3, cache_implementation="static", disable_compile=True
+    )
+
+
+@pytest.mark.parametrize("with_image", [False, True])
+def test_gemma_3_is_fused_beside_its_vision_tower(device, with_image):
+    text = make_model("cpu", "gemma3_text", final_logit_softcapping=1.0)
+    vision = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 1}
+    config = transformers.Gemma3Config(
+        text_config=text.config.to_dict(),
+        vision_config=vision | {"image_size": 8, "patch_size": 4},
+        mm_tokens_per_image=4,
+        image_token_index=202,
+    )
+    model, inputs = transformers.Gemma3ForConditionalGeneration(config).eval(), prompts(device, (12, 9))
+    model.model.language_model.load_state_dict(text.model.state_dict())
+    if with_image:
+        inputs["input_ids"][0, 3:7] = 202
+        inputs["pixel_values"] = torch.randn(1, 3, 8, 8, device=device)
+    inputs["token_type_ids"] = (inputs["input_ids"] == 202).long()
+    require_logits_as_good_as_stock(model.to(device, torch.bfloat16), inputs, 4)
+
+
+def test_a_callers_criteria_stop_single_sequences(device):
+    class Longer(transformers.MaxLengthCriteria):
+        def __call__(self, ids, scores):
+            return torch.tensor([14, 16, 15], device=ids.device) <= ids.shape[1]
+
+    model, inputs = make_model(device), prompts(device)
+    options = {"logits_processor": [Forced(torch.randint(2, 100, (3, 40)))], "stopping_criteria": [Longer(1)]}
+    options |= {"max_new_tokens": 9, "eos_token_id": 150}
+    assert torch.equal(generate(fused_copy(model), inputs, 4, **options), model.generate(**inputs, **options))
+
+
+def test_stop_strings_keep_the_fused_step(device):
+    letters = tokenizers.Tokenizer(tokenizers.models.BPE({chr(32 + at): at for at in range(203)}, []))
+    letters.decoder = tokenizers.decoders.Fuse()
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=letters)
+    script = Forced(tokenizer("twelve tokens.stop here", return_tensors="pt").input_ids)
+    options = {
+        "stop_strings": "st",
+        "tokenizer": tokenizer,
+        "logits_processor": [script],
+        "max_new_tokens": 9,
+    }
+    ids = generate(fused_copy(make_model(device)), prompts(device, (12,)), 4, **options)
+    assert tokenizer.decode(ids[0, 12:]) == "s.st"
+
+
+def test_an_interrupted_call_leaves_a_callers_cache_as_stock_does(device):
+    model = make_model(device)
+    for each in (model, fused_copy(model)):
+        cache, streamer = DynamicCache(), mock.Mock(**{"put.side_effect": [None] * 4 + [KeyboardInterrupt]})
+        with pytest.raises(KeyboardInterrupt):
+            each.generate(**prompts(device), max_new_tokens=9, streamer=streamer, **{CACHE: cache})
+        assert cache.get_seq_length() == 15
+
+
+def test_a_cache_of_the_callers_own_class_sees_every_step(simulated):
+    cache = type("Forgetful", (DynamicCache,), {})()
+    generate(fused_copy(make_model("cpu")), prompts("cpu"), 0, max_new_tokens=3, **{CACHE: cache})
+
+
+def test_settings_that_change_no_result_keep_the_fused_step(device):
+    fused, inputs = fused_copy(make_model(device)).train(), prompts(device)
+    for context in (torch.device(device), torch.autocast(device, torch.bfloat16), torch.inference_mode()):
+        with context:
+            generate(fused, inputs, 2, max_new_tokens=3)
+    with torch.autocast(device, torch.float16):
+        generate(fused, inputs, 0, max_new_tokens=3)
+
+
+def test_adapters_are_fused_only_while_they_add_nothing(simulated):
+    peft = pytest.importorskip("peft")
+    lora = peft.LoraConfig(task_type="CAUSAL_LM", target_modules="all-linear", init_lora_weights=False)
+    model, inputs = peft.get_peft_model(make_model("cpu"), lora).eval(), prompts("cpu")
+    fused = fused_copy(model)
+    generate(fused, inputs, 0, max_new_tokens=3)
+    with model.disable_adapter(), fused.disable_adapter():
+        require_logits_as_good_as_stock(model, inputs, 3, fused)
+    model.merge_adapter()
+    require_logits_as_good_as_stock(model, inputs, 3)
+
+
+@pytest.mark.filterwarnings("ignore:Position ids")
+def test_a_tuned_prompt_is_left_to_peft(simulated):
+    peft = pytest.importorskip("peft")
+    config = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=4)
+    fused = fused_copy(peft.get_peft_model(make_model("cpu"), config).eval())
+    generate(fused, prompts("cpu"), 0, max_new_tokens=3)
+    assert "generate() is fused" not in tilehound.coverage(fused).notes
+    generate(fused.get_base_model(), prompts("cpu"), 2, max_new_tokens=3)
+
+
+def test_coverage_says_whether_generate_is_fused(device):
+    def note(model):
+        return next(each for each in tilehound.coverage(model).notes if each.startswith("generate()"))
+
+    model = make_model(device)
+    assert note(model).endswith("it was not optimized")
+    assert note(tilehound.optimize(model)) == "generate() is fused"
+    steer(model)
+    assert note(model) == "generate() is left to transformers: model.layers.0.mlp has a hook"
+    assert "the head size is 48" in note(fused_copy(make_model(device, head_dim=48)))
+
+
 def steer(model):
     model.model.layers[0].mlp.register_forward_hook(lambda _, __, output: output + 1)
 
@@ -227,28 +363,52 @@ def replace_forward(model):
     model.model.layers[1].mlp.forward = torch.zeros_like
 
 
-def shrink_rotation(model):
-    model.model.rotary_emb.rope_type = "dynamic"
-    model.model.rotary_emb.original_max_seq_len = 14
+def drop_out(model):
+    model.train().model.layers[1].self_attn.attention_dropout = 0.5
+
+
+def checkpoint(model):
+    model.train().gradient_checkpointing_enable()
+
+
+def replace_attention(model):
+    transformers.AttentionInterface.register("queries", lambda _, q, *__, **___: (q.transpose(1, 2), None))
+    model.set_attn_implementation("queries")
+
+
+def widen_norm(model):
+    model.model.layers[0].input_layernorm.float()
+
+
+def narrow_window(model):
+    model.config.sliding_window = 3
+
+
+def remove_layer(model):
+    del model.model.layers[1]
 
 
 @pytest.mark.parametrize(
     ("change", "options", "reason"),
     [
         (steer, {}, "model.layers.0.mlp has a hook"),
-        (replace_forward, {}, "model.layers.1.mlp is not transformers' own"),
-        (shrink_rotation, {}, "the rotation changes after 14"),
-        (torch.nn.Module.float, {}, "no kernel takes"),
-        (torch.nn.Module.train, {}, "training mode"),
+        (replace_forward, {}, "model.layers.1.mlp has had its forward replaced"),
+        (drop_out, {}, "training mode"),
+        (checkpoint, {}, "training mode"),
+        (replace_attention, {}, 'its attention is "queries"'),
+        (widen_norm, {}, "of one type"),
+        (narrow_window, {}, "the config's windows"),
+        (remove_layer, {}, "moved or removed"),
+        (torch.nn.Module.float, {}, "only f16 or bf16"),
         (id, {"output_hidden_states": True}, "what the layers hold"),
         (id, {"use_cache": False}, "no cache"),
         (id, {"attention_mask": torch.tensor([[1, 0] * 6] * 3)}, "not all on the left"),
-        (id, {"num_return_sequences": 6, "do_sample": True}, "no kernel takes 18 sequences"),
+        (id, {"num_return_sequences": 11, "do_sample": True}, "tokens is 33"),
         (id, {"num_beams": 2}, ""),
     ],
 )
 def test_anything_else_is_left_to_transformers(device, caplog, change, options, reason):
-    model = make_model(device)
+    model = make_model(device, "gemma2" if change in (widen_norm, narrow_window) else "llama")
     inputs = prompts(device) | {
         name: each.to(device) if torch.is_tensor(each) else each for name, each in options.items()
     }

@@ -85,7 +85,7 @@ def test_a_decoder_stays_right_and_keeps_its_parameters(device, kind, own, atten
     assert torch.equal(pickle.loads(pickle.dumps(model))(**inputs).logits, result)
     report = tilehound.coverage(model)
     assert report.own > 0.95
-    assert bool(report.notes) == attention_is_left
+    assert any("keeps its attention" in note for note in report.notes) == attention_is_left
 
 
 @pytest.mark.parametrize("kind", ["gemma2", "mixtral"])
@@ -124,7 +124,7 @@ def generated_logits(model: Any, inputs: dict[str, Tensor], **options: Any) -> T
 
 @pytest.mark.parametrize("gap", [False, True])
 def test_compiled_decoding_takes_a_static_cache_and_padding(device, gap, monkeypatch):
-    monkeypatch.setattr("tilehound._decode.generation.MODELS", {})  # As for one without a fused step.
+    monkeypatch.setattr("tilehound._decode.stock.MODELS", {})  # As for one without a fused step.
     model, inputs = decoder("llama", device), padded(device)
     inputs["attention_mask"][0, 2] = not gap
     stock, exact = (generated_logits(each, inputs) for each in (model, in_fp32(model)))

@@ -1,5 +1,5 @@
 """Gives a transformers model a `generate()` that takes one launch for each decoding step."""
 
-from .generation import take_generate
+from .generation import generate_notes, take_generate
 
-__all__ = ["take_generate"]
+__all__ = ["generate_notes", "take_generate"]

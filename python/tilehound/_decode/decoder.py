@@ -1,81 +1,32 @@
 """Reads a transformers model as the decoder that tilehound_decode computes, or says why it is not one."""
 
+import json
+import sys
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.module import _global_forward_hooks, _global_forward_pre_hooks
 
-from .. import _native
-from .._classes import own_class
 from .._launch import DTYPES, PLAIN_TYPES
-from .._layer import is_plain_linear
+from .._transformers import NAME
+from .stock import GATES, require, stock_modules
 
-# The classes whose every line is known, each with the file that it comes from.
-MODELS = {
-    f"{name}ForCausalLM": f"transformers.models.{name.lower()}.modeling_{name.lower()}"
-    for name in ("Llama", "Mistral", "Qwen2", "Qwen3", "Phi3", "Gemma", "Gemma2", "Gemma3")
-}
-_GATES = {
-    "SiLU": _native.GATE_SILU,
-    "SiLUActivation": _native.GATE_SILU,
-    "GELUTanh": _native.GATE_GELU_TANH,
-    "NewGELUActivation": _native.GATE_GELU_TANH,
-}
-
-Fields = tuple[tuple[str, Any], ...]
-
-
-class UnfusedError(Exception):
-    """Why a call of `generate()` is left to transformers."""
-
-
-class Weights(NamedTuple):
-    """The fields of tilehound_decode_args that the model decides."""
-
-    fields: Fields
-    layers: tuple[Fields, ...]
+_ATTENTIONS = (NAME, "sdpa", "eager", "flex_attention", *(f"flash_attention_{each}" for each in (2, 3, 4)))
 
 
 class Decoder(NamedTuple):
-    weights: Weights
+    # Those of tilehound_decode_args that the model decides, as JSON. Each step looks its plan up by them,
+    # and a string keeps its hash.
+    fields: str
     tensors: list[Tensor]  # Those whose addresses it has.
-    frequencies: Tensor
+    embed: nn.Module
+    head: Tensor
+    cap: float | None  # Of the logits.
+    kv_heads: int
+    head_size: int
     windows: list[int]
-
-
-def require(condition: object, reason: str) -> None:
-    if not condition:
-        raise UnfusedError(reason)
-
-
-def _has_stock_forward(module: nn.Module, source: str) -> bool:
-    own = own_class(module)
-    if (replaced := vars(module).get("forward")) is not None:
-        compiled = getattr(replaced, "_torchdynamo_orig_callable", None)
-        if getattr(compiled, "__func__", None) is not type(module).forward:
-            return False
-    if own.__name__ in _GATES:
-        return own.__module__ in ("transformers.activations", nn.SiLU.__module__)
-    if own in (nn.Embedding, nn.ModuleList, nn.Dropout):
-        return True
-    return own.__module__ == own.forward.__module__ == source or is_plain_linear(module)
-
-
-def _require_stock(model: nn.Module) -> None:
-    require(not _global_forward_hooks and not _global_forward_pre_hooks, "all modules have hooks")
-    source = own_class(model).__module__
-    for name, module in model.named_modules():
-        if module._forward_hooks or module._forward_pre_hooks:
-            hooks = (*module._forward_hooks.values(), *module._forward_pre_hooks.values())
-            # transformers leaves its own in place, for the calls that ask for hidden states.
-            ours = all(
-                getattr(hook, "__module__", "") == "transformers.utils.output_capturing" for hook in hooks
-            )
-            require(ours, f"{name or 'the model'} has a hook")
-        if module.training or not _has_stock_forward(module, source):
-            state = "in training mode" if module.training else "not transformers' own"
-            raise UnfusedError(f"{name or 'the model'} is {state}")
+    frequencies: Tensor
+    steps: int  # After so many, the rotation changes.
 
 
 def _one(values: list[Any], what: str) -> Any:
@@ -110,68 +61,74 @@ def _layer_tensors(layer: Any, key_width: int) -> dict[str, Tensor | None]:
 
 def _window(attention: Any) -> int:
     config = attention.config
-    everywhere = config.sliding_window if config.model_type in ("mistral", "phi3") else None
-    return int(getattr(attention, "sliding_window", everywhere) or 0)
+    if config.model_type in ("mistral", "phi3"):
+        return int(config.sliding_window or 0)
+    if "sliding_window" not in vars(attention):
+        return 0
+    # Masks go by the config, and FlashAttention by the layer.
+    slides = config.layer_types[attention.layer_idx] == "sliding_attention"
+    window = config.sliding_window if slides else None
+    require(window == attention.sliding_window, "the config's windows are not the layers'")
+    return int(window or 0)
 
 
-def _rotation(model: Any, layer: int, last_position: int) -> tuple[Tensor, float]:
-    """Its frequencies and its scale."""
-    rotary, config = model.model.rotary_emb, model.config
-    kind, prefix, parameters = rotary.rope_type, "", config.rope_parameters
-    if isinstance(kind, dict):
-        layer_type = config.layer_types[layer]
+def _rotation(rotary: Any, layer_type: str | None, position: int, length: int) -> tuple[Tensor, float, int]:
+    """Its frequencies, its scale, and for how many steps they hold."""
+    kind, prefix, parameters = rotary.rope_type, "", rotary.config.rope_parameters
+    if layer_type is not None:
         kind, prefix, parameters = kind[layer_type], f"{layer_type}_", parameters[layer_type]
-    name = "inv_freq"
-    if kind == "longrope" or "dynamic" in kind:
-        limit = (
-            parameters["original_max_position_embeddings"]
-            if kind == "longrope"
-            else rotary.original_max_seq_len
-        )
-        require(last_position + 1 < limit, f"the rotation changes after {limit} positions")
-        name = "original_inv_freq"
-    return getattr(rotary, prefix + name), getattr(rotary, f"{prefix}attention_scaling")
+    limit = None
+    if "dynamic" in kind:
+        limit = rotary.original_max_seq_len - 1
+    elif kind == "longrope" and position <= parameters["original_max_position_embeddings"]:
+        limit = parameters["original_max_position_embeddings"]  # A longer prompt has passed its one change.
+    frequencies = getattr(rotary, prefix + ("inv_freq" if limit is None else "original_inv_freq"))
+    # Phi-3 starts its cache anew by the length, which counts padding too.
+    steps = sys.maxsize if limit is None else limit - max(position, length)
+    return frequencies, getattr(rotary, f"{prefix}attention_scaling"), steps
 
 
-def read_decoder(model: Any, last_position: int) -> Decoder:
-    """Raises UnfusedError. `last_position` is the furthest that a token may get to."""
-    _require_stock(model)
-    layers = list(model.model.layers)
+def _addresses(named: dict[str, Tensor | None]) -> dict[str, int]:
+    return {name: each.data_ptr() for name, each in named.items() if each is not None}
+
+
+def read_decoder(model: Any, position: int = 0, length: int = 0) -> Decoder:
+    """After a prefill of `length` tokens, which the next follows at `position`. Raises UnfusedError."""
+    modules = stock_modules(model)
+    body = model.model._modules.get("language_model", model.model)
+    config, layers, head = body.config, list(body.layers), model.lm_head.weight
     attentions = [layer.self_attn for layer in layers]
     numbers = [attention.layer_idx for attention in attentions]
-    require(numbers == list(range(model.config.num_hidden_layers)), "layers have been moved or removed")
-    require(
-        all(each.is_causal for each in attentions) and getattr(model.config, "is_causal", True),
-        "it is not causal",
-    )
+    require(numbers == list(range(config.num_hidden_layers)), "layers have been moved or removed")
+    require(config._attn_implementation in _ATTENTIONS, f'its attention is "{config._attn_implementation}"')
+    is_causal = getattr(config, "is_causal", True) and all(each.is_causal for each in attentions)
+    require(is_causal, "it is not causal")
     require(model.lm_head.bias is None, "only q, k and v may have a bias")
 
-    head = model.lm_head.weight
     size = _one([attention.head_dim for attention in attentions], "their head size")
-    key_width = model.config.num_key_value_heads * size
+    key_width = attentions[0].config.num_key_value_heads * size
     of_layers = [_layer_tensors(layer, key_width) for layer in layers]
-    _one(
-        [tuple(None if each is None else each.shape for each in layer.values()) for layer in of_layers],
-        "shape",
-    )
+    _one([tuple([each is None or each.shape for each in layer.values()]) for layer in of_layers], "shape")
     first: dict[str, Any] = of_layers[0]
-    of_model = {"final_norm": model.model.norm.weight, "head": head}
+    of_model = {"final_norm": body.norm.weight, "head": head}
     tensors = [each for named in (*of_layers, of_model) for each in named.values() if each is not None]
-    place = (head.dtype, head.device)
     require(head.dtype in DTYPES, f"its weights are {head.dtype}")
+    kinds = {
+        (type(each) in PLAIN_TYPES and each.is_contiguous(), each.dtype, each.device)
+        for each in (*tensors, body.embed_tokens.weight)
+    }
     require(
-        all(
-            type(each) in PLAIN_TYPES and (each.dtype, each.device) == place and each.is_contiguous()
-            for each in tensors
-        ),
-        "its weights are not all dense tensors of one type on one GPU",
+        kinds == {(True, head.dtype, head.device)}, "its weights are not all dense, of one type on one GPU"
     )
 
-    is_gemma = model.config.model_type.startswith("gemma")
-    norms = [module for module in model.modules() if type(module).__name__.endswith("RMSNorm")]
-    gates = [type(getattr(layer.mlp, "act_fn", None) or layer.mlp.activation_fn).__name__ for layer in layers]
-    frequencies, scales = zip(*(_rotation(model, number, last_position) for number in numbers), strict=True)
-    windows = [_window(attention) for attention in attentions]
+    rotary, windows = body.rotary_emb, [_window(attention) for attention in attentions]
+    layer_types = config.layer_types if isinstance(rotary.rope_type, dict) else [None] * len(layers)
+    rotations = {each: _rotation(rotary, each, position, length) for each in set(layer_types)}
+    frequencies, scales, steps = zip(*(rotations[layer_types[number]] for number in numbers), strict=True)
+    is_gemma = config.model_type.startswith("gemma")
+    norms = [module for module in modules if type(module).__name__.endswith("RMSNorm")]
+    gates = [GATES[name] for module in modules if (name := type(module).__name__) in GATES]
+    caps = [each.attn_logit_softcapping for each in attentions] if config.model_type == "gemma2" else [None]
     fields = {
         "type": DTYPES[head.dtype],
         "hidden": head.shape[1],
@@ -180,26 +137,27 @@ def read_decoder(model: Any, last_position: int) -> Decoder:
         "head_size": size,
         "heads": len(first["q"]) // size,
         "kv_heads": len(first["k"]) // size,
-        "activation": _GATES[_one(gates, "their activation")],
+        "activation": _one(gates, "their activation"),
         "norm_offset": int(is_gemma),
         "epsilon": _one([norm.eps if is_gemma else norm.variance_epsilon for norm in norms], "their epsilon"),
         "scale": _one([attention.scaling for attention in attentions], "their scale"),
-        "softcap": (
-            model.config.model_type == "gemma2"
-            and _one([each.attn_logit_softcapping for each in attentions], "their cap")
-        )
-        or 0.0,
-        "rotary_size": 2 * _one([len(each) for each in frequencies], "what they rotate"),
+        "softcap": _one(caps, "their cap") or 0.0,
+        "rotary_size": 2 * _one([len(each) for each, *_ in rotations.values()], "what they rotate"),
         "rotary_scale": _one(list(scales), "the scale of their rotation"),
+        "layers": [
+            _addresses(each) | {"window": window} for each, window in zip(of_layers, windows, strict=True)
+        ],
     }
-
-    def addresses(named: dict[str, Tensor | None]) -> Fields:
-        return tuple((name, each.data_ptr()) for name, each in named.items() if each is not None)
-
-    weights = Weights(
-        (*fields.items(), *addresses(of_model)),
-        tuple(
-            (*addresses(layer), ("window", window)) for layer, window in zip(of_layers, windows, strict=True)
-        ),
+    return Decoder(
+        json.dumps(fields | _addresses(of_model), default=float),
+        tensors,
+        body.embed_tokens,
+        head,
+        # Gemma3ForConditionalGeneration applies none.
+        getattr(config, "final_logit_softcapping", None) if is_gemma and body is model.model else None,
+        fields["kv_heads"],
+        size,
+        windows,
+        torch.stack(frequencies).to(head.device, torch.float32),
+        min(steps),
     )
-    return Decoder(weights, tensors, torch.stack(frequencies).to(head.device, torch.float32), windows)

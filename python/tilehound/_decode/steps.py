@@ -1,31 +1,34 @@
 """The decoding steps that follow one prefill, on a cache of their own."""
 
+import json
+from contextlib import suppress
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .. import _launch
+from .. import _gpus, _launch
 from .._launch import Call, Output, Tensors
-from .decoder import Decoder, UnfusedError, Weights, require
+from .decoder import Decoder
+from .stock import UnfusedError, require
 
 _PLACES = {
     name: place
     for place, name in enumerate(("x", "cursors", "frequencies", "k_cache", "v_cache", "y", "logits"))
 }
-_CACHE_LAYERS = ("DynamicLayer", "DynamicSlidingWindowLayer", "StaticLayer", "StaticSlidingWindowLayer")
+_CACHES = {
+    *("DynamicCache", "DynamicLayer", "DynamicSlidingWindowLayer"),
+    *("StaticCache", "StaticLayer", "StaticSlidingWindowLayer"),
+}
 _LEAST_ROOM = 256  # Keys. Capacities are multiples of it, so that few plans serve all lengths.
+# Up to this hidden size, a layer is read twice in less time than eager PyTorch takes to launch it once.
+_WIDEST_TO_SPLIT = 4096
 
 
-def read_step(weights: Weights, tensors: Tensors) -> Call:
+def read_step(model_fields: str, tensors: Tensors) -> Call:
     x, _, _, cache, _ = tensors
     assert x is not None and cache is not None
-    fields = dict(
-        weights.fields,
-        layers=[dict(layer) for layer in weights.layers],
-        tokens=len(x),
-        capacity=cache.shape[3],
-    )
+    fields = dict(json.loads(model_fields), tokens=len(x), capacity=cache.shape[3])
     fields |= zip(("layer_stride", "sequence_stride", "head_stride"), cache.stride(), strict=False)
     outputs = tuple(
         Output((len(x), fields[size]), (fields[size], 1), x.dtype) for size in ("hidden", "vocabulary")
@@ -33,68 +36,83 @@ def read_step(weights: Weights, tensors: Tensors) -> Call:
     return Call("decode", fields, _PLACES, outputs)
 
 
+def require_kernel(decoder: Decoder, batch: int, compiles: bool = True) -> None:
+    if (key := (read_step, decoder.fields, batch)) not in _gpus.plans:
+        head = decoder.head
+        shape = (len(decoder.windows), batch, decoder.kv_heads, _LEAST_ROOM, decoder.head_size)
+        x, cache = (head.new_empty(each, device="meta") for each in ((batch, head.shape[1]), shape))
+        tensors = (x, None, None, cache, cache)
+        try:
+            _launch.check(read_step(decoder.fields, tensors), tensors)
+        except RuntimeError as refusal:
+            raise UnfusedError(str(refusal)) from refusal
+        if not compiles:
+            return
+        _launch.remember(key, _launch.plan(read_step, decoder.fields, tensors, head.get_device()))
+    require(isinstance(_gpus.plans.get(key), tuple), "its kernel cannot run on this GPU")
+
+
+def _parts(decoder: Decoder, batch: int, is_eager: bool) -> list[slice]:
+    """The sequences of each launch. Too many for one may take two, if stock's loop `is_eager`."""
+    try:
+        require_kernel(decoder, batch)
+        return [slice(None)]
+    except UnfusedError:
+        if batch > 1 and is_eager and decoder.head.shape[1] <= _WIDEST_TO_SPLIT:
+            with suppress(UnfusedError):
+                require_kernel(decoder, batch - batch // 2)
+                require_kernel(decoder, batch // 2)
+                return [slice(batch // 2), slice(batch // 2, None)]
+        raise
+
+
 def _held(layer: Any, length: int) -> int:
     """How many of the last keys a layer of transformers' cache has, from its start on."""
     return int(min(length, layer.keys.shape[2]))
 
 
-class Steps:
-    def __init__(
-        self, model: Any, decoder: Decoder, cache: Any, first_keys: Tensor, positions: Tensor, most: int
-    ) -> None:
-        """`cache` is transformers', after the prefill. At `most` so many steps follow. Raises
-        UnfusedError."""
-        self._embed = model.model.embed_tokens
-        self._cap = (
-            getattr(model.config, "final_logit_softcapping", None)
-            if model.config.model_type.startswith("gemma")
-            else None
-        )
-        self._decoder, self._stock = decoder, cache
-        self._start = self._length = int(cache.get_seq_length())
-        self._end = self._start + most
-        fields = dict(decoder.weights.fields)
-        like = decoder.tensors[0]
-        heads = (len(first_keys), fields["kv_heads"], fields["head_size"])
+def _room(decoder: Decoder, cache: Any, batch: int, length: int) -> int:
+    """For how many steps transformers' cache would keep every key that the model sees."""
+    require(
+        {type(each).__name__ for each in (cache, *cache.layers)} <= _CACHES
+        and len(cache.layers) == len(decoder.windows)
+        and not cache.offloading,
+        "the cache is of another kind",
+    )
+    room, expected = decoder.steps, (batch, decoder.kv_heads, decoder.head_size, decoder.head.dtype)
+    for layer, window in zip(cache.layers, decoder.windows, strict=True):
+        keys = layer.keys
+        require((*keys.shape[:2], keys.shape[3], keys.dtype) == expected, "the cache is of another shape")
         require(
-            len(cache.layers) == len(decoder.windows) and not cache.offloading, "the cache is of another kind"
+            _held(layer, length) >= (min(length, window - 1) if window else length), "the cache lacks keys"
         )
-        for layer, window in zip(cache.layers, decoder.windows, strict=True):
-            require(
-                type(layer).__name__ in _CACHE_LAYERS and (window or not layer.is_sliding),
-                "the cache is of another kind",
-            )
-            keys = layer.keys
-            require(
-                (*keys.shape[:2], keys.shape[3]) == heads and keys.dtype == like.dtype,
-                "the cache is of another shape",
-            )
-            require(
-                _held(layer, self._start) >= min(self._start, window - 1 if window else self._start),
-                "the cache lacks keys",
-            )
+        size = getattr(layer, "max_cache_len", None) or getattr(layer, "sliding_window", None)
+        if size and not (layer.is_sliding and 0 < window <= size):
+            room = min(room, size - length)
+    return room
 
-        slots = torch.full_like(positions, self._start)
-        self._cursors = torch.stack([first_keys, slots, positions], 1).to(like.device, torch.int32)
-        self._advance = torch.arange(3, dtype=torch.int32, device=like.device).clamp(max=1)
+
+class Steps:
+    def __init__(self, decoder: Decoder, cache: Any, cursors: Tensor, length: int, most: int) -> None:
+        """`cache` is transformers', with `length` tokens. At `most` so many steps follow, and `count` of them
+        can be taken here. Raises UnfusedError."""
+        batch, head = len(cursors), decoder.head
+        self.count = min(most, _room(decoder, cache, batch, length))
+        require(self.count > 0, "its rotation changes with each token, or its cache is full")
+        self._parts = _parts(decoder, batch, not cache.is_compileable)
+        self._decoder, self._stock = decoder, cache
+        self._start = self._length = length
+        self._cursors = cursors.to(head.device, torch.int32)
+        self._advance = torch.arange(3, dtype=torch.int32, device=head.device).clamp(max=1)
+        shape = (len(decoder.windows), batch, decoder.kv_heads, self._capacity(), decoder.head_size)
         try:
-            self._keys, self._values = (
-                like.new_empty(len(decoder.windows), *heads[:2], self._capacity(), heads[2]) for _ in "kv"
-            )
+            self._keys, self._values = head.new_empty(shape), head.new_empty(shape)
         except torch.OutOfMemoryError as error:
             raise UnfusedError("the GPU has no room for a second cache") from error
-        key = (read_step, decoder.weights, self._keys.shape)
-        if key not in _launch.plans:
-            x = like.new_empty(heads[0], fields["hidden"])
-            _launch.plan_once(key, self._tensors(x), eager=False, learns=False)
-        require(isinstance(_launch.plans[key], tuple), f"no kernel takes {heads[0]} sequences of this model")
 
     def _capacity(self) -> int:
-        wanted = min(self._end, self._length + max(self._length // 2, 4 * _LEAST_ROOM))
+        wanted = min(self._start + self.count, self._length + max(self._length // 2, 4 * _LEAST_ROOM))
         return -(-wanted // _LEAST_ROOM) * _LEAST_ROOM
-
-    def _tensors(self, x: Tensor) -> Tensors:
-        return x, self._cursors, self._decoder.frequencies, self._keys, self._values
 
     def take_cache(self, keeps_stock: bool) -> None:
         for number, layer in enumerate(self._stock.layers):
@@ -109,22 +127,38 @@ class Steps:
         larger[:, :, :, : self._length] = cache
         return larger
 
+    def _launch(self, x: Tensor, cursors: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+        tensors = x, cursors, self._decoder.frequencies, keys, values
+        result = _launch.launch(read_step, self._decoder.fields, tensors, eager=False)
+        if isinstance(result, str):
+            raise RuntimeError(f"tilehound has lost its kernel in the middle of generate(): {result}")
+        logits: Tensor = result[1]
+        return logits
+
     def step(self, tokens: Tensor) -> Tensor:
         """Their logits."""
         if self._length == self._keys.shape[3]:
             self._keys = self._grown(self._keys)
             self._values = self._grown(self._values)
-        x = self._embed(tokens.to(self._keys.device))
-        result = _launch.launch(read_step, self._decoder.weights, self._tensors(x), eager=False)
-        if isinstance(result, str):
-            raise RuntimeError(f"tilehound has lost its kernel in the middle of generate(): {result}")
-        self._cursors += self._advance
+        cursors, keys, values, cap = self._cursors, self._keys, self._values, self._decoder.cap
+        x = self._decoder.embed.forward(tokens.to(keys.device))
+        if len(self._parts) == 1:
+            logits = self._launch(x, cursors, keys, values)
+        else:
+            logits = torch.cat(
+                [self._launch(x[at], cursors[at], keys[:, at], values[:, at]) for at in self._parts]
+            )
+        cursors += self._advance
         self._length += 1
-        logits: Tensor = result[1]
-        return logits if self._cap is None else torch.tanh(logits / self._cap) * self._cap
+        return logits if cap is None else torch.tanh(logits / cap) * cap
 
-    def give_cache_back(self, steps: int) -> None:
-        """transformers' cache gets the keys and values of the first so many steps."""
-        new = slice(self._start, self._start + steps)
-        for number in range(len(self._keys) if steps else 0):
+    def give_cache_back(self, most: int) -> int:
+        """Moves the keys and values of at `most` so many steps to transformers' cache, and says how many."""
+        count = min(most, self._length - self._start)
+        if count <= 0:
+            return 0
+        new, self._length = slice(self._start, self._start + count), self._start
+        for number in range(len(self._keys)):
             self._stock.update(self._keys[number, :, :, new], self._values[number, :, :, new], number)
+        del self._keys, self._values
+        return count
