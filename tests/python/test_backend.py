@@ -16,7 +16,8 @@ from torch.nn import functional
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import tilehound
-from tilehound import _backend, _graph_attention, _graph_products, _rewrite, _worth
+from tilehound import _backend, _worth
+from tilehound._backend import attention, products, rewriter
 from tilehound._coverage import AS_FAST
 
 GRAPHS = {"mode": "reduce-overhead"}
@@ -114,7 +115,7 @@ def test_a_product_of_a_concatenation_is_split_so_that_an_activation_fuses(gpu, 
     def layer(x, w, out, bias):
         return functional.linear(torch.cat([x, functional.gelu(x @ w.T)], -1), out, bias)
 
-    monkeypatch.setattr(_graph_products, "is_worth_splitting", lambda *_: True)
+    monkeypatch.setattr(products, "is_worth_splitting", lambda *_: True)
     check(layer, normal(2, 4, 16), normal(32, 16), normal(8, 48), normal(8), **GRAPHS)
     assert [(call.n, call.k) for call in gpu.launches] == [(32, 16), (8, 32), (8, 16)]
     assert epilogues(gpu)[0] == "gelu"
@@ -218,7 +219,7 @@ def two_layers(q: Tensor, mask: Tensor) -> Tensor:
 
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_a_mask_is_read_at_each_call(gpu, monkeypatch, dynamic):
-    monkeypatch.setattr(_graph_attention, "LEAST_MASK_TO_READ", 0)
+    monkeypatch.setattr(attention, "LEAST_MASK_TO_READ", 0)
     compiled, q = torch.compile(two_layers, backend="tilehound", dynamic=dynamic), normal(2, 3, 128, 64)
     for mask, taken in masks("cpu"):
         with counting(**{"own" if taken else "fallback": 2}):
@@ -227,7 +228,7 @@ def test_a_mask_is_read_at_each_call(gpu, monkeypatch, dynamic):
 
 
 def test_a_bias_and_a_mask_for_each_head_stay_stock(gpu, monkeypatch):
-    monkeypatch.setattr(_graph_attention, "LEAST_MASK_TO_READ", 0)
+    monkeypatch.setattr(attention, "LEAST_MASK_TO_READ", 0)
     for mask in (normal(1, 1, 128, 128), normal(1, 3, 128, 128) > -1):
         with counting():
             check(two_layers, normal(1, 3, 128, 64), mask)
@@ -246,7 +247,7 @@ def test_the_operators_that_pytorch_has_for_gpus_are_read(gpu, monkeypatch, kern
         operator = getattr(torch.ops.aten, f"_scaled_dot_product_{kernel}_attention")
         return operator(q, k, k, bias, False, scale=0.1)[0]
 
-    monkeypatch.setattr(_graph_attention, "LEAST_MASK_TO_READ", 0)
+    monkeypatch.setattr(attention, "LEAST_MASK_TO_READ", 0)
     hidden = -65504.0 if kernel == "cudnn" else -math.inf
     q, k, mask = normal(2, 2, 128, 64), normal(2, 2, 131, 64), torch.ones(128, 131, dtype=torch.bool).tril(3)
     with counting(own=1):
@@ -263,7 +264,7 @@ def test_a_product_is_not_moved_past_a_write(gpu):
     graph = torch.fx.experimental.proxy_tensor.make_fx(freeing, tracing_mode="fake")(
         normal(8, 8), normal(8, 8)
     )
-    assert [each.saves_pass for each in _rewrite.Rewriter(graph.graph).rewrite("graph")] == [False]
+    assert [each.saves_pass for each in rewriter.Rewriter(graph.graph).rewrite("graph")] == [False]
 
 
 def test_a_distributed_tensors_shards_are_multiplied(gpu):
@@ -314,7 +315,7 @@ def block(x: Tensor, mask: Tensor, gate: Tensor, up: Tensor, down: Tensor, scale
 def test_inductor_compiles_the_rest(device, monkeypatch, mode):
     if device == "cpu" and mode == "default":
         pytest.skip("only a GPU runs the two modes differently")
-    monkeypatch.setattr(_graph_attention, "LEAST_MASK_TO_READ", 0)
+    monkeypatch.setattr(attention, "LEAST_MASK_TO_READ", 0)
     monkeypatch.setattr(_worth, "_OPERATOR_US", 0)
     x, scale = normal(2, 128, 128, device=device), normal(128, device=device)
     weights = [normal(128, 128, device=device) / 11 for _ in range(3)]
@@ -330,7 +331,7 @@ def test_each_of_pytorchs_attention_kernels_is_replaced(cuda, monkeypatch, kerne
         masked = sdpa(q, k, k, None if kernel == "FLASH_ATTENTION" else mask)
         return masked, sdpa(q, q, q, is_causal=True)
 
-    monkeypatch.setattr(_graph_attention, "LEAST_MASK_TO_READ", 0)
+    monkeypatch.setattr(attention, "LEAST_MASK_TO_READ", 0)
     q, k = normal(2, 2, 128, 64, device=cuda), normal(2, 2, 77, 64, device=cuda)
     mask = masks(cuda)[0][0][:, :, :1, :77].contiguous()
     with torch.nn.attention.sdpa_kernel(getattr(torch.nn.attention.SDPBackend, kernel)), counting(own=2):

@@ -9,8 +9,10 @@ import torch
 from torch import Tensor
 from torch.fx import Node, map_arg
 
-from ._attention_operator import Attention, options_of, read_attention, tensors_of
-from ._graph import (
+from .._attention_operator import Attention, options_of, read_attention, tensors_of
+from .._masks import fetch_verdicts, masked_attention, summarise
+from .._worth import LEAST_MASK_TO_READ
+from .graph import (
     RESHAPES,
     Rewrite,
     Unsupported,
@@ -26,8 +28,6 @@ from ._graph import (
     sample,
     value,
 )
-from ._masks import fetch_verdicts, masked_attention, summarise
-from ._worth import LEAST_MASK_TO_READ
 
 _CUDNN = aten._scaled_dot_product_cudnn_attention.default
 _FLASH = aten._scaled_dot_product_flash_attention.default

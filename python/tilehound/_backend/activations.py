@@ -9,7 +9,7 @@ from typing import Any
 import sympy
 from torch.fx import Node
 
-from ._graph import aten, is_call
+from .graph import aten, is_call
 
 _LONGEST = 12  # Nodes of one activation.
 _X, _RELU = sympy.Symbol("x"), sympy.Function("relu")

@@ -16,9 +16,9 @@ import torch
 from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.fx import GraphModule
 
-from . import _coverage, _native
-from ._launch import Call, plan
-from ._tune import tune
+from .. import _coverage, _native
+from .._launch import Call, plan
+from .._tune import tune
 
 NAME = "tilehound"
 _TYPES = {_native.F16: "f16", _native.BF16: "bf16", _native.F32: "f32"}
@@ -50,8 +50,8 @@ def _compile_graph(
 ) -> Any:
     from torch._inductor import compile_fx, config
 
-    from ._graph import Unsupported
-    from ._rewrite import Rewriter, call_of, ordinal_of
+    from .graph import Unsupported
+    from .rewriter import Rewriter, call_of, ordinal_of
 
     parts = [each for each in module.modules() if isinstance(each, GraphModule)]
     # Leaving the pool waits for it, so the kernels are there before the graph runs or is captured.

@@ -12,7 +12,7 @@ from torch.fx import Node, map_arg
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
-from ._launch import Reader, Tensors
+from .._launch import Reader, Tensors
 
 aten: Any = torch.ops.aten
 CAST = torch.ops.prims.convert_element_type.default

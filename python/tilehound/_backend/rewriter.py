@@ -6,14 +6,14 @@ from contextlib import suppress
 
 from torch.fx import Graph, Node
 
-from . import _cuda, _gpus
-from ._coverage import AS_FAST, OWN
-from ._graph import Rewrite, Unsupported, aten, is_call, is_own, sample, value
-from ._graph_attention import ATTENTIONS, Readings, attention_rewrites
-from ._graph_products import PRODUCTS, product_rewrites, split_concatenation
-from ._launch import Call, plan
-from ._product import read_product
-from ._worth import UNTUNED, Launch, is_worthwhile
+from .. import _cuda, _gpus
+from .._coverage import AS_FAST, OWN
+from .._launch import Call, plan
+from .._product import read_product
+from .._worth import UNTUNED, Launch, is_worthwhile
+from .attention import ATTENTIONS, Readings, attention_rewrites
+from .graph import Rewrite, Unsupported, aten, is_call, is_own, sample, value
+from .products import PRODUCTS, product_rewrites, split_concatenation
 
 _REASONS = {
     "dtype": "no kernel takes the type, or TF32 is allowed",

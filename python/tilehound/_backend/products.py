@@ -8,8 +8,13 @@ from typing import Any, NamedTuple
 import torch
 from torch.fx import Node, map_arg
 
-from ._epilogues import GATED_PAIRS
-from ._graph import (
+from .._epilogues import GATED_PAIRS
+from .._product import read_product
+from .._product_operators import read_arguments, whole_product
+from .._worth import is_worth_splitting
+from .activations import find_activation
+from .attention import ATTENTIONS
+from .graph import (
     CAST,
     RESHAPES,
     Rewrite,
@@ -25,11 +30,6 @@ from ._graph import (
     sample,
     value,
 )
-from ._graph_activations import find_activation
-from ._graph_attention import ATTENTIONS
-from ._product import read_product
-from ._product_operators import read_arguments, whole_product
-from ._worth import is_worth_splitting
 
 # With the place of the first factor among the arguments.
 PRODUCTS = {
