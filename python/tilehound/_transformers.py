@@ -91,11 +91,18 @@ def _pattern_of(module: nn.Module, mask: Tensor | None, q: Tensor, k: Tensor, ca
     return reading.pattern
 
 
+def _gives_weights(module: nn.Module, given: dict[str, Any]) -> bool:
+    """Whether they are asked of a model that runs on "eager" by default, and so would have given them."""
+    config: Any = getattr(module, "config", None)
+    is_eager = getattr(config, "model_type", None) in _CAPS_OR_SINKS
+    return is_eager and bool(given.get("output_attentions", config.output_attentions))
+
+
 def _by_stock(module: nn.Module, tensors: tuple[Any, ...], causal: bool, given: dict[str, Any]) -> Any:
     from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
-    if all(each is None for each in _logits(given).values()):
-        return sdpa_attention_forward(module, *tensors, **given)[0]
+    if all(each is None for each in _logits(given).values()) and not _gives_weights(module, given):
+        return sdpa_attention_forward(module, *tensors, **given)
     # Only the function beside the model's class has its cap and its sinks. It adds the mask to the logits.
     q, k, v, mask = tensors
     if mask is None and causal and q.shape[2] > 1:
@@ -104,7 +111,7 @@ def _by_stock(module: nn.Module, tensors: tuple[Any, ...], causal: bool, given: 
         mask = torch.where(mask, q.new_zeros(()), torch.finfo(q.dtype).min)
     for kind in type(module).__mro__:
         if eager := getattr(sys.modules[kind.__module__], "eager_attention_forward", None):
-            return eager(module, q, k, v, mask, **given)[0]
+            return eager(module, q, k, v, mask, **given)
     raise NotImplementedError(f"tilehound cannot take this call of {type(module).__name__}; {_WAY_OUT}")
 
 
@@ -115,7 +122,7 @@ def _logits(given: dict[str, Any]) -> dict[str, Any]:
 
 def _attention(
     module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor | None, **given: Any
-) -> tuple[Tensor, None]:
+) -> Any:
     if any(given.get(name) is not None for name in _SPARSE):
         raise NotImplementedError(
             f"tilehound has no sparse attention, which {type(module).__name__} needs; {_WAY_OUT}"
@@ -125,16 +132,15 @@ def _attention(
         causal = getattr(module, "is_causal", True)
     logits, pattern = _logits(given), None
     reason = why_not_attention(query, key, value)
-    if needs_gradient(
-        query, key, value, logits["sinks"]
-    ):  # The operator's gradient repeats the forward pass.
+    # The operator's gradient repeats the forward pass.
+    if needs_gradient(query, key, value, logits["sinks"]) or _gives_weights(module, given):
         reason = "tensor"
     plain = not given.get("dropout") and given.get("position_bias") is None
     if reason is None and plain and query.shape[0] == key.shape[0] == value.shape[0]:
         pattern = _pattern_of(module, attention_mask, query, key, causal)
     if pattern is None:
         count_fallback(reason or "mask")
-        return _by_stock(module, (query, key, value, attention_mask), causal, given), None
+        return _by_stock(module, (query, key, value, attention_mask), causal, given)
     q, k, v = (autocast(each) for each in (query, key, value))
     return attend_by_pattern(q, k, v, given.get("scaling"), pattern, **logits), None
 

@@ -109,6 +109,13 @@ def test_caps_and_sinks_survive_a_mask_that_a_compiler_hides(simulated, kind):
     assert (result - expected).norm() < 0.03 * expected.norm()
 
 
+def test_a_model_that_gave_its_attention_weights_still_does(simulated):
+    model, inputs = decoder("gpt_oss", "cpu"), padded("cpu")
+    expected = model(**inputs, output_attentions=True).attentions
+    result = tilehound.optimize(model)(**inputs, output_attentions=True).attentions
+    torch.testing.assert_close(result, expected, atol=0.05, rtol=0)
+
+
 def generated_logits(model: Any, inputs: dict[str, Tensor], **options: Any) -> Tensor:
     output = model.generate(
         **inputs,
