@@ -262,6 +262,8 @@ def _by_pytorch(q: Tensor, k: Tensor, v: Tensor, call: Attention) -> Tensor:
     queries, keys = q.shape[2], k.shape[2]
     if queries == 0 or keys == 0:
         return q.new_zeros((*q.shape[:3], v.shape[3]))
+    if call.scale is not None and call.scale <= 0:  # PyTorch's kernels would scale the mask's -inf too.
+        q, call = q * (-1 if call.scale else 0), call._replace(scale=-call.scale or 1)
     grouped, plain = q.shape[1] != k.shape[1], not call.softcap and call.sinks is None
     shifted = call.causal and call.bottom_right and keys != queries
     # The wrappers have applied autocast already.

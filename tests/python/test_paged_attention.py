@@ -200,3 +200,10 @@ def test_a_malformed_call_is_refused(device: str) -> None:
     ]:
         with counting(), pytest.raises(ValueError, match=message):
             paged_attention(*arguments, 1, **options)
+
+
+@pytest.mark.parametrize("scale", [0.0, -0.1])
+def test_a_scale_that_is_not_positive_keeps_the_mask_where_pytorch_computes(scale: float) -> None:
+    batch = paged([20], [20], "cpu")
+    result = paged_attention(*batch.arguments, softmax_scale=scale)
+    assert_right(result, batch.formula(scale=scale), *batch.dense)
