@@ -10,7 +10,7 @@ from torch.fx.experimental.symbolic_shapes import guard_scalar
 from . import _cuda, _gpus
 from ._attention_operator import Attention, options_of, read_attention, tensors_of
 from ._dispatch import dtype_of, is_ordinary, why_not_taken
-from ._launch import Call, _supported_call, remember
+from ._launch import Call, remember, supported_call
 
 
 def _is_hopper(ordinal: int) -> bool:
@@ -21,7 +21,7 @@ def _takes_heads(dtype: torch.dtype, size: int) -> bool:
     if (key := (read_attention, dtype, size)) not in _gpus.plans:
         q = torch.empty((1, 1, 1, size), dtype=dtype, device="meta")
         call = Attention(q, q, q, None, False, False, 0, False)
-        remember(key, isinstance(_supported_call(read_attention, options_of(call), tensors_of(call)), Call))
+        remember(key, isinstance(supported_call(read_attention, options_of(call), tensors_of(call)), Call))
     return bool(_gpus.plans.get(key))
 
 

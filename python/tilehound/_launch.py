@@ -106,7 +106,7 @@ def check(call: Call, tensors: Sequence[Tensor | None]) -> None:
     _native.check(call.operation, _with_addresses(call, tensors))
 
 
-def _supported_call(read: Reader, options: object, tensors: Sequence[Tensor | None]) -> Call | str | None:
+def supported_call(read: Reader, options: object, tensors: Sequence[Tensor | None]) -> Call | str | None:
     call = read(options, tuple(tensors))
     if isinstance(call, Call):
         try:
@@ -119,18 +119,18 @@ def _supported_call(read: Reader, options: object, tensors: Sequence[Tensor | No
 def _copies(read: Reader, options: object, tensors: Tensors) -> list[int] | str:
     """The places of those tensors that have to be dense, or why that would not help."""
     tried = [None if each is None else each.new_empty(each.shape, device="meta") for each in tensors]
-    if not isinstance(_supported_call(read, options, tried), Call):
+    if not isinstance(supported_call(read, options, tried), Call):
         return "dtype" if tensors[0] is not None and tensors[0].dtype == torch.float32 else "shape"
     for place, tensor in enumerate(tensors):
         dense, tried[place] = tried[place], tensor
-        if tensor is not None and not isinstance(_supported_call(read, options, tried), Call):
+        if tensor is not None and not isinstance(supported_call(read, options, tried), Call):
             tried[place] = dense
     return [place for place, tensor in enumerate(tensors) if tried[place] is not tensor]
 
 
 def plan(read: Reader, options: object, tensors: Tensors, ordinal: int) -> _Plan | list[int] | str:
     """Or the places of the tensors to copy first, or the reason to leave such calls to PyTorch."""
-    call = _supported_call(read, options, tensors)
+    call = supported_call(read, options, tensors)
     if not isinstance(call, Call):
         return call or _copies(read, options, tensors)
     native = _gpus.plan(ordinal, call.operation, _with_addresses(call, tensors), call.places, call.tuned_only)
