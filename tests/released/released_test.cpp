@@ -125,6 +125,8 @@ TEST_F(Released, APolicyPredictsAndGoesOnLearningFromADatabase) {
 }
 
 TEST_F(Released, ARecordingIsASourceAndTakesMoreCalls) {
+  // A sanitized drop-in is preloaded into a program that is not.
+  const ScopedVariable sanitizer("ASAN_OPTIONS", "verify_asan_link_order=0");
   const std::string recording = files / "recorded.csv";
   EXPECT_TRUE(ended(run({"run", "--record", recording, "--", "true"}), 0, "adding to the calls"));
   const json rows = run({"shapes", recording, "--json"}).rows();
