@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from tilehound import _native
-from tilehound._decode import decoder
+from tilehound._decode import decoder, stock
 from tilehound._launch import DTYPES
 from tilehound._models import Refusal
 from tilehound._models.building import build
@@ -191,7 +191,7 @@ def test_the_program_alone_reads_a_known_type_as_the_model_runs(shapes, model_ty
         {"is_causal": False},
     ],
 )
-@pytest.mark.parametrize("architecture", decoder.MODELS)
+@pytest.mark.parametrize("architecture", sorted(each for each in stock.MODELS if "Causal" in each))
 def test_a_decoding_step_is_the_one_that_generate_asks_for(tmp_path, architecture, changes):
     model_class = getattr(transformers, architecture)
     config = LANGUAGE | {"model_type": model_class.config_class.model_type, "architectures": [architecture]}
@@ -202,21 +202,20 @@ def test_a_decoding_step_is_the_one_that_generate_asks_for(tmp_path, architectur
 
     model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.from_pretrained(tmp_path))
     try:
-        weights = decoder.read_decoder(model.eval(), 100).weights
-    except decoder.UnfusedError:
+        fields = json.loads(decoder.read_decoder(model.eval(), 100).fields)
+    except stock.UnfusedError:
         assert changes and "unsupported" in step
         return
-    fields = dict(weights.fields)
     assert step == {
         "op": "decode",
         "tokens": 3,
         **{name: fields[name] for name in ("hidden", "intermediate", "heads", "kv_heads")},
         "d": fields["head_size"],
         "context": 100,
-        "layers": len(weights.layers),
+        "layers": len(fields["layers"]),
         "dtype": {DTYPES[torch.float16]: "f16", DTYPES[torch.bfloat16]: "bf16"}[fields["type"]],
         "activation": "silu" if fields["activation"] == _native.GATE_SILU else "gelu_tanh",
-        "output_norms": int("mlp_output_norm" in dict(weights.layers[0])),
+        "output_norms": int("mlp_output_norm" in fields["layers"][0]),
         "calls": 1,
     }
 
