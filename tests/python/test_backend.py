@@ -121,6 +121,32 @@ def test_a_product_of_a_concatenation_is_split_so_that_an_activation_fuses(gpu, 
     assert epilogues(gpu)[0] == "gelu"
 
 
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+@pytest.mark.parametrize(
+    ("window", "options", "k"),
+    [
+        ((3, 4, 4), {"stride": 4}, 48),
+        ((3, 2, 7), {"stride": (2, 7)}, 48),
+        ((3, 4, 4), {"stride": 2}, None),
+        ((3, 4, 4), {"stride": 4, "padding": 1}, None),
+        ((3, 4, 4), {"stride": 4, "dilation": 2}, None),
+        ((8, 4, 4), {"stride": 4}, None),
+    ],
+)
+def test_a_patch_embedding_becomes_a_product(gpu, layout, window, options, k):
+    def embed(x, w, bias):
+        return functional.conv2d(x, w, bias, **options), functional.conv2d(x, w, **options).flatten(2)
+
+    x, w = normal(2, window[0], 13, 16).contiguous(memory_format=layout), normal(16, *window)
+    torch._dynamo.mark_dynamic(x, 0)
+    compiled = check(embed, x, w, bias := normal(16), **GRAPHS)
+    assert [call.k for call in gpu.launches] == ([k, k] if k else [])
+    inputs = normal(5, *x.shape[1:]).contiguous(memory_format=layout), w, bias
+    with torch._dynamo.config.patch(error_on_recompile=True):
+        assert_right(compiled(*inputs), embed, *inputs)
+    assert compiled(*inputs)[0].stride() == embed(*inputs)[0].stride()
+
+
 def test_one_graph_serves_every_size_under_autocast(gpu):
     model = nn.Sequential(nn.Linear(16, 32), nn.GELU(), nn.Linear(32, 16))
     compiled = torch.compile(model, backend="tilehound", dynamic=True, **GRAPHS)

@@ -13,6 +13,7 @@ from .._product import read_product
 from .._worth import UNTUNED, Launch, is_worthwhile
 from .attention import ATTENTIONS, Readings, attention_rewrites
 from .graph import Rewrite, Unsupported, aten, is_call, is_own, sample, value
+from .patches import unfold_patches
 from .products import PRODUCTS, product_rewrites, split_concatenation
 
 _REASONS = {
@@ -57,6 +58,10 @@ def _is_on_gpu(node: Node) -> bool:
     return bool(value(node.args[0]).device.type == _cuda.DEVICE_TYPE)
 
 
+def _is_on_hopper(node: Node) -> bool:
+    return _is_on_gpu(node) and _cuda.is_hopper(value(node).get_device())
+
+
 def call_of(rewrite: Rewrite) -> Call:
     try:
         call = rewrite.read(rewrite.options, rewrite.tensors)
@@ -87,9 +92,12 @@ class Rewriter:
     def __init__(self, graph: Graph) -> None:
         # A rewrite may read an operand later than the graph did, and FSDP frees weights midway.
         self._first_write = next(filter(_writes, graph.nodes), None) or graph.output_node()
-        for node in [node for node in graph.nodes if is_call(node, *PRODUCTS) and _is_on_gpu(node)]:
+        for node in filter(_is_on_hopper, graph.find_nodes(op="call_function", target=_CONVOLUTIONS[0])):
             with suppress(Unsupported):
-                if not node._erased and _cuda.is_hopper(value(node).get_device()):
+                unfold_patches(node)
+        for node in [node for node in graph.nodes if is_call(node, *PRODUCTS) and _is_on_hopper(node)]:
+            with suppress(Unsupported):
+                if not node._erased:
                     split_concatenation(node, self._first_write)
         self._work: dict[Node, int] = {}
         for node in graph.nodes:
