@@ -83,7 +83,7 @@ inline std::shared_ptr<void> arguments_of(std::string_view operation, const nb::
       FIELD(query_starts), FIELD(key_starts), FIELD(total_queries), FIELD(total_keys),
       FIELD(softcap), FIELD(sinks_type), FIELD(sinks), FIELD(key_ranges),
       FIELD(block_table), FIELD(block_table_stride), FIELD(block_table_width), FIELD(key_lengths), FIELD(pages),
-      FIELD(page_size), FIELD(cache_type), FIELD(v_scale)};
+      FIELD(page_size), FIELD(cache_type), FIELD(v_scale), FIELD(k_factor), FIELD(v_factor)};
   static const Setters<DecodeArgs> kDecode{
       FIELD(type), FIELD(head_size), FIELD(tokens), FIELD(hidden), FIELD(intermediate), FIELD(heads), FIELD(kv_heads),
       {"layers", assign_layers}, FIELD(x), FIELD(y), FIELD(cursors), FIELD(k_cache), FIELD(v_cache), FIELD(capacity),

@@ -92,6 +92,10 @@ typedef struct tilehound_attention_args {
   int32_t cache_type; /* Of K and V: `type`, which 0 means too, or E4M3 if head_size is a multiple of 16. */
   float k_scale;      /* K and V are what the cache holds, times these. 0 means 1. */
   float v_scale;
+  /* Optional, in device memory: one more factor of each. If k_factor is not positive, the result may be NaN.
+   */
+  const float* k_factor;
+  const float* v_factor;
 } tilehound_attention_args;
 
 static inline tilehound_attention_args tilehound_default_attention_args(void) {

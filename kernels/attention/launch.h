@@ -121,8 +121,8 @@ struct AttentionSchedule {
 
 // K and V as [page, head, slot, element]. A sequence's key j is in slot j % page_size of the page
 // table[sequence * table_stride + j / page_size]. Its queries come from query_starts, and total_keys is what
-// a row of the table has room for. Slots past a sequence's end may be NaN, and so may pages that lie wholly
-// before its window. Their entries in the table may be anything.
+// a row of the table has room for. Slots past a sequence's end or before its window may be NaN. A page of
+// only such slots may have anything as its entry in the table.
 struct PagedCache {
   const int* table = nullptr;
   const int* lengths = nullptr;  // Each sequence's keys.
@@ -131,6 +131,15 @@ struct PagedCache {
   int page_size = 0;      // A multiple of 16.
   float value_scale = 1;  // Multiplies O.
   bool fp8 = false;       // Its elements are e4m3.
+
+  // Optional, in device memory. They multiply the logits' scale, and value_scale.
+  const float* key_factor = nullptr;
+  const float* value_factor = nullptr;
+
+  constexpr float key_scale() const { return key_factor == nullptr ? 1 : *key_factor; }
+  constexpr float whole_value_scale() const {
+    return value_factor == nullptr ? value_scale : value_scale * *value_factor;
+  }
 };
 
 // What the launcher can prepare for paged_schedule.h. Of the AttentionSchedule, `clusters`, `sequence_strips`
@@ -146,6 +155,8 @@ struct PagedSchedule {
   int most_steps = 0;        // No tile counts as more, so that no sum overflows.
 };
 
+constexpr float kLeastScale = 0x1p-120F;  // Unlike 0, it keeps an infinity.
+
 // Pointers to Q, K, V and O, and their strides in bytes, are multiples of 16. Those of Q, K and V may be 0.
 struct AttentionParams {
   AttentionSchedule schedule;
@@ -156,7 +167,7 @@ struct AttentionParams {
   int keys = 0;      // the schedule, and gives the kernel the totals.
   AttentionMask mask;
   float scale = 1;        // Finite and not negative.
-  float base2_scale = 0;  // The launcher's: scale * log2(e), but never 0, so that it keeps an infinity.
+  float base2_scale = 0;  // The launcher's: scale * log2(e), but at least kLeastScale.
 
   // Variable lengths: both or neither. batch + 1 ascending token numbers in device memory, from 0 to at most
   // total_queries and total_keys. Sequence b has the tokens from starts[b] up to starts[b + 1].
@@ -203,9 +214,11 @@ struct AttentionParams {
 //
 // With key ranges or pages, the last two coordinates of K and V together add any offset modulo 2^64 bytes:
 // they are its low and high kOffsetBits, in units of 16 bytes. The third dimension again ends at kRaggedEnd.
-// The boxes of an FP8 cache are a whole head wide, and not swizzled.
 constexpr int kRaggedEnd = 1 << 30;
 constexpr int kOffsetBits = 30;
+
+// The width of an FP8 cache's boxes, and of their swizzle.
+constexpr int fp8_box_bytes(int head_size) { return head_size <= 64 ? 64 : 128; }
 
 struct AttentionMaps {
   TensorMap q;

@@ -92,7 +92,9 @@ class PagedScheduler {
     job.head = static_cast<int>(strip) * kTileHeads;
     job.token = static_cast<int>(tile) * kTileTokens;
     find_keys(job, params.mask, kTileTokens, 0);
-    job.first_key &= -params.paged_schedule.box_tokens;
+    // A box can be cut short at its start or at its end, but not at both.
+    const int box_tokens = params.paged_schedule.box_tokens;
+    if ((job.first_key | (box_tokens - 1)) < job.keys) job.first_key &= -box_tokens;
     count_steps(job);
     return job;
   }

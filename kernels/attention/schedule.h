@@ -5,7 +5,7 @@
 
 namespace tilehound::attention {
 
-// A tile of queries, and a range of keys for it.
+// A work tile: a tile of queries, and a range of keys for it.
 struct Job {
   int sequence = 0;
   int head = 0;         // The first of the tile.

@@ -110,11 +110,10 @@ __device__ inline Sight sight_of(const AttentionCase& c, Row query) {
       min(diagonal + call.mask.after + 1, keys)};
 }
 
-// By every query of its sequence. In a paged cache, the page in which the window begins counts as seen.
-__device__ inline bool is_unseen(const AttentionCase& c, Row key) {
+// The `count` keys from this one on, by every query of their sequence.
+__device__ inline bool is_unseen(const AttentionCase& c, Row key, int count = 1) {
   const int queries = length_of(c, key.sequence, c.call.queries);
-  const int first = sight_of(c, {key.sequence, 0, 0}).first.token;
-  return key.token < first - first % max(c.call.cache.page_size, 1) ||
+  return key.token + count <= sight_of(c, {key.sequence, 0, 0}).first.token ||
          key.token >= sight_of(c, {key.sequence, 0, queries - 1}).end;
 }
 
@@ -153,10 +152,10 @@ class Verdicts {
 
 // ---- Tables: all inputs but Q, K and V
 
-template <class Entry>
-__device__ void write_table(const int* table, u64 size, Entry entry) {
+template <class T, class Entry>
+__device__ void write_table(const T* table, u64 size, Entry entry) {
   if (table == nullptr) return;
-  for (u64 i = thread_index(); i < size; i += thread_count()) const_cast<int*>(table)[i] = entry(i);
+  for (u64 i = thread_index(); i < size; i += thread_count()) const_cast<T*>(table)[i] = entry(i);
 }
 
 __device__ inline void write_all_tables(const AttentionCase& c) {
@@ -170,9 +169,12 @@ __device__ inline void write_all_tables(const AttentionCase& c) {
     const int sequence = i / call.cache.table_stride;
     const int entry = i % call.cache.table_stride;
     const int garbage[] = {-1, int(hash(c.seed, i)), call.cache.pages};
-    return is_unseen(c, {sequence, 0, entry * call.cache.page_size}) ? garbage[i % 3]
-                                                                     : page_of(c, sequence, entry);
+    return is_unseen(c, {sequence, 0, entry * call.cache.page_size}, call.cache.page_size)
+               ? garbage[i % 3]
+               : page_of(c, sequence, entry);
   });
+  write_table(call.cache.key_factor, 1, [](int) { return 0.7F; });
+  write_table(call.cache.value_factor, 1, [](int) { return 1.9F; });
   for (u64 head = thread_index(); call.sinks != nullptr && head < call.heads; head += thread_count())
     store(call.sink_type, const_cast<void*>(call.sinks), head, sink_of(c, head));
 }
@@ -309,10 +311,10 @@ __device__ inline void attend(Partial& partial, const AttentionCase& c, Row quer
     for (int i = 0; i < kPiece; ++i) {
       dot += q[i] * k[i];
       unsigned_dot += fabs(q[i] * k[i]);
-      v[i] *= call.cache.value_scale;
+      v[i] *= call.cache.whole_value_scale();
     }
-    double logit = warp_sum(dot) * call.scale;
-    magnitude = fmax(magnitude, warp_sum(unsigned_dot) * call.scale);
+    double logit = warp_sum(dot) * call.scale * call.cache.key_scale();
+    magnitude = fmax(magnitude, warp_sum(unsigned_dot) * call.scale * call.cache.key_scale());
     if (call.softcap > 0) {
       logit = call.softcap * tanh(logit / call.softcap);
       magnitude = fmax(magnitude, 0x1p11 * fabs(logit));  // The GPU's tanh has only 11 bits.

@@ -16,6 +16,7 @@ from ._attention_operator import (
     check_logits,
     options_of,
     read_attention,
+    scaled,
     tensors_of,
 )
 from ._dispatch import autocast, count_fallback, dtype_of, is_ordinary
@@ -179,19 +180,15 @@ def varlen_attention(
     return attend(call).squeeze(0).transpose(0, 1)
 
 
-def _cache_scale(name: str, scale: float | Tensor | None) -> tuple[float, Tensor | None]:
-    """As a number for the kernel, or as a tensor, whose value the host would have to wait for."""
+def _cache_scale(name: str, scale: float | Tensor | None, q: Tensor) -> tuple[float, Tensor | None]:
+    """As a number, or as a tensor for the kernel to read."""
     if isinstance(scale, Tensor):
         if scale.numel() != 1:
             raise ValueError(f"{name} is {tuple(scale.shape)}; expected one number")
-        return 1.0, scale.reshape(())
+        return 1.0, scale.detach().to(q.device, torch.float32).flatten()
     if scale is not None and not 0 < scale < math.inf:
         raise ValueError(f"{name} is {scale}; expected a finite number above 0, or None")
     return 1.0 if scale is None else scale, None
-
-
-def _times(tensor: Tensor, factor: Tensor | None) -> Tensor:
-    return tensor if factor is None else (tensor.float() * factor).to(tensor.dtype)
 
 
 def paged_attention(
@@ -221,12 +218,12 @@ def paged_attention(
             f"q and the caches are {tuple(q.shape)}, {tuple(k_cache.shape)} and {tuple(v_cache.shape)}; "
             "expected [token, head, element], and twice [page, slot, head, element]"
         )
-    k_number, k_tensor = _cache_scale("k_scale", k_scale)
-    v_number, v_tensor = _cache_scale("v_scale", v_scale)
+    k_number, k_tensor = _cache_scale("k_scale", k_scale, q)
+    v_number, v_tensor = _cache_scale("v_scale", v_scale, q)
     if k_number != 1:
-        softmax_scale = k_number * (q.shape[2] ** -0.5 if softmax_scale is None else softmax_scale)
+        softmax_scale = scaled(softmax_scale, q, k_number)
     call = Attention(
-        _times(q, k_tensor).transpose(0, 1).unsqueeze(0),
+        q.transpose(0, 1).unsqueeze(0),
         k_cache.transpose(1, 2),
         v_cache.transpose(1, 2),
         softmax_scale,
@@ -241,5 +238,7 @@ def paged_attention(
         block_table=block_table,
         key_lengths=seq_lens,
         v_scale=v_number,
+        k_factor=k_tensor,
+        v_factor=v_tensor,
     )
-    return _times(attend(call).squeeze(0).transpose(0, 1), v_tensor)
+    return attend(call).squeeze(0).transpose(0, 1)

@@ -46,10 +46,15 @@ class Attention(NamedTuple):
     block_table: Tensor | None = None
     key_lengths: Tensor | None = None
     v_scale: float = 1.0
+    k_factor: Tensor | None = None
+    v_factor: Tensor | None = None
 
 
 # The fields that are tensors, which have the names of the C API's operands, and the others.
-_TENSORS = ("q", "k", "v", "query_starts", "key_starts", "key_ranges", "sinks", "block_table", "key_lengths")
+_TENSORS = (
+    *("q", "k", "v", "query_starts", "key_starts", "key_ranges", "sinks"),
+    *("block_table", "key_lengths", "k_factor", "v_factor"),
+)
 _OPTIONS = tuple(name for name in Attention._fields if name not in _TENSORS)
 tensors_of, options_of = attrgetter(*_TENSORS), attrgetter(*_OPTIONS)
 NO_EXTRAS = (None,) * (len(_TENSORS) - 3)  # What follows q, k and v in a plain call.
@@ -82,9 +87,11 @@ def _check_starts(call: Attention) -> None:
             )
 
 
-def _check_table(name: str, table: Tensor, shape: tuple[int, ...], q: Tensor) -> None:
-    if (table.shape, table.dtype) != (shape, torch.int32) or not on_one_device(table, q):
-        raise ValueError(f"{name} is {_described(table)}; expected {shape}, torch.int32 on {q.device}")
+def _check_table(
+    name: str, table: Tensor, shape: tuple[int, ...], q: Tensor, dtype: torch.dtype = torch.int32
+) -> None:
+    if (table.shape, table.dtype) != (shape, dtype) or not on_one_device(table, q):
+        raise ValueError(f"{name} is {_described(table)}; expected {shape}, {dtype} on {q.device}")
 
 
 def _check_pages(call: Attention, table: Tensor) -> None:
@@ -104,6 +111,9 @@ def _check_pages(call: Attention, table: Tensor) -> None:
     _check_table("cu_seqlens_q", starts, (sequences + 1,), q)
     _check_table("seq_lens", lengths, (sequences,), q)
     _check_table("block_table", table, (sequences, table.shape[-1] if table.dim() else 1), q)
+    for name, factor in (("k_scale", call.k_factor), ("v_scale", call.v_factor)):
+        if factor is not None:
+            _check_table(name, factor, (1,), q, torch.float32)
 
 
 def check_logits(q: Tensor, softcap: float | None, sinks: Tensor | None) -> None:
@@ -140,8 +150,10 @@ def _check(call: Attention) -> None:
         )
     if call.block_table is not None:
         _check_pages(call, call.block_table)
-    elif call.key_lengths is not None or call.v_scale != 1:
-        raise ValueError("tilehound::attention: key_lengths and v_scale need a block table")
+    elif call.v_scale != 1 or any(
+        each is not None for each in (call.key_lengths, call.k_factor, call.v_factor)
+    ):
+        raise ValueError("tilehound::attention: key_lengths, v_scale and the factors need a block table")
     else:
         _check_starts(call)
     check_logits(q, call.softcap, call.sinks)
@@ -293,15 +305,22 @@ def _keys_by_sequence(call: Attention, cache: Tensor) -> Iterator[Tensor]:
             yield own.to(call.q.dtype).transpose(0, 1).flatten(1, 2)[None, :, :length]
 
 
+def scaled(scale: float | None, q: Tensor, factor: float) -> float:
+    return float(factor * (q.shape[-1] ** -0.5 if scale is None else scale))
+
+
 def _each_by_pytorch(call: Attention) -> Tensor:
     """With variable lengths it waits for the GPU, and rows past the last sequence are 0."""
     if call.query_starts is None:
         return _by_pytorch(call.q, call.k, call.v, call)
-    o = _allocate(call, call.q.device).zero_()
+    o, ranges = _allocate(call, call.q.device).zero_(), pairwise(call.query_starts.tolist())
+    if call.k_factor is not None:
+        call = call._replace(scale=scaled(call.scale, call.q, call.k_factor.item()))
     caches = (_keys_by_sequence(call, each) for each in (call.k, call.v))
-    for (first, end), k, v in zip(pairwise(call.query_starts.tolist()), *caches, strict=True):
+    for (first, end), k, v in zip(ranges, *caches, strict=True):
         o[:, :, first:end] = _by_pytorch(call.q[:, :, first:end], k, v, call)
-    return o if call.v_scale == 1 else o * call.v_scale
+    v_scale = call.v_scale * (1 if call.v_factor is None else call.v_factor.item())
+    return o if v_scale == 1 else o * v_scale
 
 
 def _compute(*arguments: Any) -> Tensor:
@@ -352,7 +371,8 @@ _ARGUMENTS = (
     "Tensor q, Tensor k, Tensor v, float? scale, bool causal, bool bottom_right, int window, bool by_token, "
     "Tensor? query_starts, Tensor? key_starts, SymInt longest_queries, SymInt longest_keys, "
     "Tensor? key_ranges=None, float? softcap=None, Tensor? sinks=None, "
-    "Tensor? block_table=None, Tensor? key_lengths=None, float v_scale=1.0"
+    "Tensor? block_table=None, Tensor? key_lengths=None, float v_scale=1.0, "
+    "Tensor? k_factor=None, Tensor? v_factor=None"
 )
 _operator = define(
     f"attention({_ARGUMENTS}) -> Tensor",

@@ -30,6 +30,7 @@ std::vector<Variant> variants_with_every_knob_value(const gpu::Device& device) {
   const Family& family = find_family("flash");
   std::vector<std::set<int>> missing;
   for (const Knob& knob : family.knobs) missing.emplace_back(knob.values.begin(), knob.values.end());
+  missing.back() = {};  // The other values of key_warps need an FP8 cache.
   RandomShapes random(4);
   std::vector<Variant> variants;
   while (!std::ranges::all_of(missing, &std::set<int>::empty) && variants.size() < 40) {
@@ -101,10 +102,15 @@ std::vector<Shape> paged_shapes() {
 }
 
 std::vector<Shape> fp8_shapes() {
-  return shapes_of({"batch=19,heads=32,kv_heads=8,q=1,kv=5000,d=128,dtype=bf16,page=16,cache=e4m3",
-                    "batch=3,heads=32,kv_heads=8,q=900,kv=2000,d=128,dtype=bf16,causal,page=128,cache=e4m3",
-                    "batch=7,heads=16,kv_heads=2,q=3,kv=3000,d=80,causal,page=32,cache=e4m3,softcap,sinks",
-                    "batch=3,heads=2,q=90,kv=700,d=256,causal,page=16,cache=e4m3"});
+  return shapes_of(
+      {"batch=19,heads=32,kv_heads=8,q=1,kv=5000,d=128,dtype=bf16,page=16,cache=e4m3",
+       "batch=3,heads=32,kv_heads=8,q=900,kv=2000,d=128,dtype=bf16,causal,page=128,cache=e4m3",
+       "batch=7,heads=16,kv_heads=2,q=3,kv=3000,d=80,causal,page=32,cache=e4m3,softcap,sinks",
+       "batch=3,heads=2,q=90,kv=700,d=256,causal,page=16,cache=e4m3",
+       "batch=3,heads=4,q=90,kv=700,d=48,causal,window=70,page=16,cache=e4m3",
+       "batch=40,heads=16,kv_heads=2,q=2,kv=2000,d=64,causal,window=128,page=32,cache=e4m3,sinks",
+       "batch=2,heads=7,kv_heads=1,q=2,kv=9000,d=80,dtype=bf16,causal,page=48,cache=e4m3,softcap",
+       "batch=9,heads=4,kv_heads=2,q=5,kv=1000,d=256,dtype=bf16,causal,window=9,page=64,cache=e4m3"});
 }
 
 TEST(FlashFamily, EveryKnobValueAndTheModelsChoicesCompile) {
@@ -208,6 +214,13 @@ constexpr Flaw kFlaws[] = {
     // The rest of a sequence's last page is loaded.
     {{"attention/flash/pages.cuh", "min(job.keys - key, box_tokens)", "box_tokens"},
      "on ",
+     "batch=5,heads=3,q=9,kv=100,page=16"},
+    // So is the start of the page in which its window begins.
+    {{"attention/flash/pages.cuh", "early > 0 ?", "false ?"},
+     "on ",
+     "batch=5,heads=3,q=9,kv=100,window=30,page=16"},
+    {{"attention/flash/softmax.cuh", "params.base2_scale * factor", "params.base2_scale"},
+     "on ",
      "batch=5,heads=3,q=9,kv=100,page=16"}};
 
 TEST(FlashFamily, EachPlantedFlawStillFitsTheSource) {
@@ -263,6 +276,13 @@ TEST_F(GpuFlash, CapsSinksAndKeyRangesPassTheReferee) { expect_first_choices_rig
 TEST_F(GpuFlash, PagedCachesPassTheReferee) { expect_first_choices_right(paged_shapes()); }
 
 TEST_F(GpuFlash, Fp8CachesPassTheReferee) { expect_first_choices_right(fp8_shapes()); }
+
+TEST_F(GpuFlash, TwoWarpgroupsMayDivideTheKeysOfAnFp8Cache) {
+  const Shape shape = fp8_shapes().front();
+  const Config config = parse_config("flash:pack=4,q_registers=1,parts=128,key_warps=8");
+  for_each_compiled({{shape.kind, config, shape.features}}, shared_referee().device(),
+                    [&](size_t, const jit::CubinPtr& cubin) { expect_right(shape, cubin); });
+}
 
 TEST_F(GpuFlash, PagesPassTheRefereeWithMulticastAndWithoutScratch) {
   const Shape shape = paged_shapes().at(3);

@@ -88,8 +88,10 @@ Tiles checked_jobs(const AttentionParams& call) {
       tiles[{job.sequence, job.head, job.token}].push_back(job);
       EXPECT_TRUE(job.query_start >= 0 && job.token < job.queries &&
                   job.query_start + job.queries <= call.total_queries && job.head < call.heads);
-      EXPECT_TRUE(job.first_key >= 0 && job.first_key % call.paged_schedule.box_tokens == 0 &&
-                  job.key_end <= call.total_keys);
+      EXPECT_TRUE(job.first_key >= 0 && job.key_end <= call.total_keys);
+      const int box = call.paged_schedule.box_tokens;
+      EXPECT_TRUE(job.first_key % box == 0 || job.first_key / box >= job.keys / box)
+          << "a box spans two pages";
       EXPECT_EQ(job.steps, std::max(ceil_div(job.key_end - job.first_key, kPagedTiling.tile_keys), 1));
       EXPECT_TRUE(job.slot < 0 ||
                   (job.slot < int(call.schedule.units) && parts.emplace(job.slot, job).second));
@@ -123,7 +125,7 @@ TEST(PagedSchedule, EveryTileGetsEachOfItsKeysOnce) {
     shape.kv_heads = random.one_of({1, 2, 7, 8, round % 10 == 0 ? 140 : 12});
     shape.heads = shape.kv_heads * kPagedTiling.tile_heads;
     shape.page_size = random.one_of({16, 48, 64, 512});
-    shape.mask = make_mask(random.between(0, 3) > 0, random.one_of({0, 0, 100, 2000}), true);
+    shape.mask = make_mask(random.between(0, 3) > 0, random.one_of({0, 0, 3, 100, 2000}), true);
     const AttentionParams call =
         batch.call(random.one_of({1, 7, 66, 132, 132}), random.one_of({0, 4 << 20, 32 << 20, 32 << 20}));
 
@@ -141,7 +143,8 @@ TEST(PagedSchedule, EveryTileGetsEachOfItsKeysOnce) {
           std::vector<Job>& jobs = tile.mapped();
           ASSERT_TRUE(jobs.size() == 1 || jobs[0].slot >= 0);
           std::ranges::sort(jobs, {}, &Job::first_key);
-          int next = first_key - first_key % call.paged_schedule.box_tokens;
+          const int box = call.paged_schedule.box_tokens;
+          int next = first_key / box == keys / box ? first_key : first_key - first_key % box;
           for (const Job& job : jobs) {
             if (job.key_end > job.first_key) {
               ASSERT_EQ(std::exchange(next, job.key_end), job.first_key);

@@ -90,8 +90,9 @@ def evaluate_attention(call):
             .double()
         )
         unseen = len(keys) - sequence("q", index).shape[1] - call["window"] + 1 if call["window"] else 0
-        found[:, : max(unseen, 0) // shape[2] * shape[2]] = 0
-        return found * (call["v_scale"] if name == "v" else 1)
+        found[:, : max(unseen, 0)] = 0
+        factor = _view(3, address, (1,), (1,)) if (address := call[f"{name}_factor"]) else 1
+        return found * factor * (call["v_scale"] if name == "v" else 1)
 
     def sequence(name, index):
         is_cache = name in "kv"

@@ -93,6 +93,18 @@ def test_pages_before_the_window_may_be_gone(device: str) -> None:
     batch.check(window=128)
 
 
+@pytest.mark.parametrize("cache", [torch.bfloat16, FP8])
+@pytest.mark.parametrize("window", [1, 4, 16, 100])
+def test_slots_before_the_window_may_be_nan(device: str, window: int, cache: torch.dtype) -> None:
+    batch = paged([1, 3, 1, 2], [30, 146, 32, 1000], device, cache=cache)
+    _, k, v, table, *_ = batch.arguments
+    for row, queries, keys in zip(table, batch.queries, batch.keys, strict=True):
+        early = torch.arange(max(keys - queries - window + 1, 0), device=device)
+        for each in (k, v):
+            each.view(torch.int8)[row[early // 16], early % 16] = -1
+    batch.check(window=window)
+
+
 def test_caps_and_sinks_work_on_pages(device: str) -> None:
     sinks = torch.linspace(-2, 9, HEADS, device=device)
     paged([1, 4, 1], [5000, 65, 0], device).check(softcap=2.0, sinks=sinks)
@@ -104,6 +116,19 @@ def test_scales_multiply_the_cache(device: str, cache: torch.dtype) -> None:
     result = batch.check(k_scale=0.25, v_scale=0.5)
     scales = {"k_scale": torch.tensor([0.25], device=device), "v_scale": torch.tensor(0.5, device=device)}
     assert torch.equal(paged_attention(*batch.arguments, **scales), result)
+
+
+@pytest.mark.parametrize(("page", "way"), [(16, "own"), (8, "fallback")])
+@pytest.mark.parametrize("size", [300.0, 1e-3])
+def test_a_scale_in_a_tensor_keeps_f16_queries_in_range(
+    device: str, page: int, way: str, size: float
+) -> None:
+    q, *others = paged([1, 2], [300, 17], device, page, FP8).arguments
+    arguments, options = ((q * size).half(), *others), {"softmax_scale": 0.1 / size**2}
+    with counting(**{way: 2}):
+        expected = paged_attention(*arguments, k_scale=size, **options)
+        result = paged_attention(*arguments, k_scale=torch.tensor(size, device=device), **options)
+    torch.testing.assert_close(result, expected, rtol=2e-3, atol=1e-3)
 
 
 def ones(keys: int, cache: torch.dtype, device: str) -> tuple[Any, ...]:

@@ -20,6 +20,9 @@ using PagedJobs = attention::PagedScheduler<kLaunch.tile_tokens, Config::pack, C
 constexpr Dtype kType = Config::kind.type;
 constexpr int kHeadSize = Config::kind.head_size;
 constexpr int kConsumerWarps = Config::consumers * kGroupWarps;
+constexpr bool kFewRows = Config::key_warps > 1;  // See few_rows.cuh.
+constexpr int kWarpKeys = kPlan.warp_keys;
+constexpr Dtype kProductType = kFewRows ? Dtype::kF16 : kType;
 constexpr int kKeySlabBytes = Config::tile_keys * kSlabRowBytes;
 constexpr int kQuerySlabBytes = kGroupRows * kSlabRowBytes;
 
@@ -28,7 +31,7 @@ constexpr ptx::Eviction eviction_of(Evict tensors) {
 }
 
 // A thread has two rows of each matrix. Element i is in the row_of(i)-th, at column_of(i) + 2 * (lane % 4).
-using Scores = float[Config::tile_keys / 2];
+using Scores = float[kWarpKeys / 2];
 using Output = float[kPlan.width / 2];
 constexpr int row_of(int element) { return element / 2 % 2; }
 constexpr int column_of(int element) { return element / 4 * 8 + element % 2; }
@@ -38,7 +41,7 @@ __device__ __forceinline__ u32 cluster_index() { return blockIdx.x / Config::clu
 
 // A warp's first token, counted from the tile's.
 __device__ __forceinline__ int warp_token(u32 warp) {
-  return block_rank() * kPlan.block_tokens + warp * kPlan.warp_tokens;
+  return kFewRows ? 0 : block_rank() * kPlan.block_tokens + warp * kPlan.warp_tokens;
 }
 
 // Which of its warp's rows is this thread's first or second.
@@ -62,6 +65,12 @@ __device__ __forceinline__ u32 matrices_offset(int group) {
   return group / 4 * kQuerySlabBytes + (first ^ group % 4 * 32);
 }
 
+// Where a key's element lies in a tile of an FP8 cache. It has slabs too, and 8 keys on, the swizzle repeats.
+__device__ __forceinline__ u32 fp8_place(u32 key, u32 column) {
+  constexpr u32 kRow = kPlan.fp8_row_bytes;
+  return (column / kRow * Config::tile_keys + key) * kRow + (column % kRow ^ key * kRow / 8 % kRow / 16 * 16);
+}
+
 // TMA's coordinates of a token of a sequence; see AttentionMaps.
 using Corner = ptx::Corner5d;
 
@@ -83,16 +92,17 @@ __device__ __forceinline__ Corner key_corner(const AttentionParams& params, cons
   return corner_of(params, job.sequence, job.key_start, seen, head, token);
 }
 
-// From (element, head, token, batch, end) to a map that goes by offsets. Tokens from `end` on read as zeros.
+// From (element, head, token, batch, end) to a map that goes by offsets. Tokens from `end` on read as zeros,
+// and so do those before `end` - kRaggedEnd.
 __device__ __forceinline__ Corner by_offset(Corner corner, const HeadStrides& strides) {
-  const u64 elements = u64{u32(corner.w)} * strides.batch - u64{u32(kRaggedEnd - corner.v)} * strides.token;
+  const u64 elements = u64{u32(corner.w)} * strides.batch - u64(i64{kRaggedEnd - corner.v}) * strides.token;
   const u64 offset = elements * size_of(cache_type(Config::kind, kFeatures)) / 16;
   return {0, corner.y, kRaggedEnd - corner.v + corner.z, int(offset % (1 << kOffsetBits)),
           int(offset >> kOffsetBits)};
 }
 
-__device__ __forceinline__ Corner in_slab(Corner corner, int slab) {
-  corner.x = slab * kSlabElements;
+__device__ __forceinline__ Corner in_slab(Corner corner, int slab, int elements = kSlabElements) {
+  corner.x = slab * elements;
   return corner;
 }
 

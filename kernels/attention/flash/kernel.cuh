@@ -5,6 +5,7 @@
 // them. A paged cache has producers of its own, in pages.cuh.
 #pragma once
 
+#include "attention/flash/few_rows.cuh"
 #include "attention/flash/load.cuh"
 #include "attention/flash/mask.cuh"
 #include "attention/flash/pages.cuh"
@@ -20,7 +21,7 @@ __device__ __forceinline__ void consume(const AttentionParams& params, const Att
   Ring ring;
   const PingPong turn(group);
   Mask mask;
-  Softmax softmax(params.base2_scale);
+  Softmax softmax(softmax_scale(params));
   Queries q(warp);
   Scores s;
   Probabilities p;
@@ -160,9 +161,10 @@ extern "C" __global__ void __launch_bounds__(kLaunch.threads, 1)
   } else {
     if constexpr (kFeatures.paged) {
       if (warp == 0) prefetch_tables(params);
+      if constexpr (Config::pdl) ptx::wait_for_previous_kernel();  // It may write the cache's factors.
     }
     if constexpr (kPlan.registers.producer > 0) ptx::claim_registers<kPlan.registers.consumer>();
-    consume(params, maps, warp);
+    kFewRows ? consume_few_rows(params, maps, warp) : consume(params, maps, warp);
   }
 }
 

@@ -6,10 +6,12 @@
 
 namespace tilehound::flash {
 
+constexpr u32 kQueryBoxes = kFewRows ? 1 : kGroupWarps;  // In a warpgroup's slab.
+
 template <class Visit>
 __device__ __forceinline__ void for_each_query_box(Corner corner, u32 group, Visit visit) {
 #pragma unroll 1
-  for (u32 warp = group * kGroupWarps; warp < (group + 1) * kGroupWarps; ++warp) {
+  for (u32 warp = group * kGroupWarps; warp < group * kGroupWarps + kQueryBoxes; ++warp) {
 #pragma unroll
     for (int slab = 0; slab < kPlan.slabs; ++slab) {
       visit(warp_rows_address(kPlan.query_offset, warp) + slab * kQuerySlabBytes,
@@ -21,7 +23,7 @@ __device__ __forceinline__ void for_each_query_box(Corner corner, u32 group, Vis
 // Queues a job, and loads its Q.
 __device__ __forceinline__ void start_job(const AttentionParams& params, const AttentionMaps& maps,
                                           const Job& job, u32 number) {
-  constexpr u32 kBytes = kGroupWarps * kPlan.slabs * kPlan.warp_tokens * Config::pack * kSlabRowBytes;
+  constexpr u32 kBytes = kQueryBoxes * kPlan.slabs * kPlan.warp_tokens * Config::pack * kSlabRowBytes;
   JobQueue::job(number) = job;
   const Corner corner = query_corner(params, job, job.token);
   // The buffer is free only a step before it is needed again, which is too late to go to DRAM.
@@ -56,16 +58,17 @@ __device__ __forceinline__ void load_queries(const AttentionParams& params, cons
 __device__ __forceinline__ void load_rows(const LoadRing& ring, u32 row, const TensorMap* map,
                                           Corner corner) {
   const u32 barrier = ring.full_barrier();
-  const u32 first =
-      ring.stage_address() + (kFeatures.fp8_cache ? kPlan.fp8_offset + row * kHeadSize : row * kSlabRowBytes);
+  constexpr bool kFp8 = kFeatures.fp8_cache;
+  constexpr int kRowBytes = kFp8 ? kPlan.fp8_row_bytes : kSlabRowBytes;
+  const u32 first = ring.stage_address() + (kFp8 ? kPlan.fp8_offset : 0) + row * kRowBytes;
 #pragma unroll
-  for (int slab = 0; slab < (kFeatures.fp8_cache ? 1 : kPlan.slabs); ++slab) {
-    const u32 address = first + slab * kKeySlabBytes;
+  for (int slab = 0; slab < (kFp8 ? kPlan.fp8_slabs : kPlan.slabs); ++slab) {
+    const u32 address = first + slab * Config::tile_keys * kRowBytes;
+    const Corner box = in_slab(corner, slab, kFp8 ? kRowBytes : kSlabElements);
     if constexpr (Config::cluster == 1) {
-      ptx::load_box_5d<eviction_of(kEvictKeys)>(address, map, in_slab(corner, slab), barrier);
+      ptx::load_box_5d<eviction_of(kEvictKeys)>(address, map, box, barrier);
     } else {
-      ptx::multicast_box_5d<eviction_of(kEvictKeys)>(address, map, in_slab(corner, slab), barrier,
-                                                     (1 << Config::cluster) - 1);
+      ptx::multicast_box_5d<eviction_of(kEvictKeys)>(address, map, box, barrier, (1 << Config::cluster) - 1);
     }
   }
 }

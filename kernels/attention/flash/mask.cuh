@@ -10,10 +10,10 @@ class Mask {
   __device__ __forceinline__ void start(const AttentionParams& params, const Job& job, u32 warp) {
     const int diagonal = job.token + job.shift + warp_token(warp);
     first_clear_ = uniform(diagonal + kPlan.warp_tokens - 1 - params.mask.before);
-    last_clear_ = uniform(min(diagonal + params.mask.after + 1, job.key_end) - Config::tile_keys);
+    last_clear_ = uniform(min(diagonal + params.mask.after + 1, job.key_end) - kWarpKeys);
   }
 
-  // `key` is the step's first.
+  // `key` is the warp's first in this step.
   __device__ __forceinline__ void apply(Scores& scores, int key, const AttentionParams& params,
                                         const Job& job, u32 warp) const {
     if (key >= first_clear_ && key <= last_clear_) return;
@@ -39,7 +39,7 @@ class Mask {
   template <class Hidden>
   static __device__ __forceinline__ void hide(Scores& scores, int row, Hidden hidden) {
 #pragma unroll
-    for (int i = 0; i < Config::tile_keys / 2; ++i) {
+    for (int i = 0; i < kWarpKeys / 2; ++i) {
       if (row_of(i) == row && hidden(column_of(i))) scores[i] = __uint_as_float(kMinusInfinity);
     }
   }

@@ -39,8 +39,8 @@ __device__ __forceinline__ void load_boxes(LoadRing& ring, const TensorMap* map,
   ring.advance();
 }
 
-// Each lane reads the page number of one box, a step ahead. A box reads as zeros from the sequence's end on,
-// and all through if its page does not exist.
+// Each lane reads the page number of one box, a step ahead. A box reads as zeros before the window, from the
+// sequence's end on, and all through if its page does not exist.
 __device__ __forceinline__ void load_pages(const AttentionParams& params, const AttentionMaps& maps,
                                            u32 loader) {
   const Divisor& page_size = params.paged_schedule.page_size;
@@ -54,6 +54,7 @@ __device__ __forceinline__ void load_pages(const AttentionParams& params, const 
       return own_row < Config::tile_keys && key < job.keys ? table[page_size.quotient(key)] : -1;
     };
     const int head = params.schedule.group.quotient(job.head);
+    const int window_start = job.token + job.shift - params.mask.before;
     int key = job.first_key + own_row;
     int page = page_of(key);
 #pragma unroll 1
@@ -61,15 +62,17 @@ __device__ __forceinline__ void load_pages(const AttentionParams& params, const 
       const int next_page = page_of(key + Config::tile_keys);
       const int slot = attention::remainder(key, page_size);
       const bool exists = u32(page) < u32(params.cache.pages);
-      const Corner box{0, head, slot, exists ? page : 0,
-                       slot + (exists ? min(job.keys - key, box_tokens) : 0)};
+      const int early = window_start - key;
+      const int bound = early > 0 ? kRaggedEnd + early : min(job.keys - key, box_tokens);
+      const Corner box{0, head, slot, exists ? page : 0, slot + (exists ? bound : 0)};
       load_boxes(ring, &maps.k, by_offset(box, params.k_strides), box_tokens, loader);
+      if constexpr (kFewRows) values = by_offset(box, params.v_strides);  // Their V does not lag behind K.
       if (values.y >= 0) load_boxes(ring, &maps.v, values, box_tokens, loader);
-      values = by_offset(box, params.v_strides);
+      if constexpr (!kFewRows) values = by_offset(box, params.v_strides);
       page = next_page;
     }
   });
-  if (values.y >= 0) load_boxes(ring, &maps.v, values, box_tokens, loader);
+  if (!kFewRows && values.y >= 0) load_boxes(ring, &maps.v, values, box_tokens, loader);
   finish_loading(ring, params);
 }
 
@@ -111,7 +114,7 @@ __device__ __forceinline__ void produce_from_pages(const AttentionParams& params
     load_pages(params, maps, warp);
   } else if (warp == kPageLoaders) {
     load_paged_queries(params, maps);
-  } else if (kFeatures.fp8_cache && warp >= kGroupWarps) {
+  } else if (kWidens && warp >= kGroupWarps) {
     widen_tiles(params);
   }
 }

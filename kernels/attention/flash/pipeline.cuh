@@ -10,7 +10,9 @@ namespace tilehound::flash {
 // The tiles of K and V, in the order of their use: K0, K1, V0, K2, V1, and so on across jobs.
 using Ring = common::StageRing<Config::stages, kPlan.stage_bytes, kPlan.barrier_offset, Config::cluster>;
 
-// TMA fills that ring itself, or else one of FP8 tiles, from which a warpgroup fills it.
+// TMA fills that ring itself, or else one of FP8 tiles. From those a warpgroup fills it, unless the consumers
+// read them as they are.
+constexpr bool kWidens = kFeatures.fp8_cache && !kFewRows;
 constexpr int kLoadedBytes = kFeatures.fp8_cache ? kPlan.fp8_stage_bytes : kPlan.stage_bytes;
 using LoadRing =
     common::StageRing<kFeatures.fp8_cache ? kPlan.fp8_stages : Config::stages, kLoadedBytes,
@@ -34,9 +36,8 @@ __device__ __forceinline__ void hold_instruction_order(float not_negative = 0) {
 
 // Called by one thread.
 __device__ __forceinline__ void init_barriers() {
-  LoadRing::init_barriers(kFeatures.paged ? kPageLoaders : 1,
-                          kFeatures.fp8_cache ? kGroupWarps : kConsumerWarps);
-  if constexpr (kFeatures.fp8_cache) Ring::init_barriers(kGroupWarps, kConsumerWarps);
+  LoadRing::init_barriers(kFeatures.paged ? kPageLoaders : 1, kWidens ? kGroupWarps : kConsumerWarps);
+  if constexpr (kWidens) Ring::init_barriers(kGroupWarps, kConsumerWarps);
 #pragma unroll
   for (u32 group = 0; group <= Config::consumers; ++group) {
     ptx::init_barrier(query_full_barrier(group), 1);

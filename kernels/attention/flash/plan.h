@@ -33,7 +33,8 @@ struct Registers {
   int consumer;
 };
 
-constexpr Registers share_registers(int consumers, const AttentionFeatures& features) {
+constexpr Registers share_registers(int consumers, int key_warps, const AttentionFeatures& features) {
+  if (key_warps > 1) return {32 * (1 + kPageLoaders), 0, consumers == 1 ? 255 : 168};
   if (features.fp8_cache) return {2 * kGroupThreads, consumers == 1 ? 128 : 48, consumers == 1 ? 240 : 208};
   if (consumers == 1) return {32 * (1 + (features.paged ? kPageLoaders : 1)), 0, 255};
   if (features.paged) return {kGroupThreads, consumers == 2 ? 40 : 56, consumers == 2 ? 232 : 152};
@@ -51,12 +52,16 @@ struct Plan {
   int slabs;
   int warp_tokens;  // Row r of a warp is its token r / pack and head r % pack. Any last rows are idle.
   int block_tokens;
+  int warp_keys;
+  int part_row_floats;  // In a part, a row of O is followed by its row max and row sum.
 
   int stage_bytes;
   int group_bytes;  // Of one warpgroup's Q, or O.
   int query_offset;
   int output_offset;
   int fp8_offset;
+  int fp8_row_bytes;
+  int fp8_slabs;
   int fp8_stage_bytes;
   int fp8_stages;
   int job_offset;
@@ -66,7 +71,6 @@ struct Plan {
   int held_registers;  // Those of a consumer thread that hold matrices.
   Registers registers;
 
-  int part_row_floats;  // In scratch, a row of O is followed by its row max and row sum.
   AttentionLaunch launch;
 
   template <class Knobs>
@@ -74,21 +78,25 @@ struct Plan {
       : width(ceil_div(kind.head_size, 16) * 16),
         slabs(ceil_div(kind.head_size, kSlabElements)),
         warp_tokens(kWarpRows / knobs.pack),
-        block_tokens(knobs.consumers * kGroupWarps * warp_tokens),
+        block_tokens(knobs.consumers * kGroupWarps / knobs.key_warps * warp_tokens),
+        warp_keys(knobs.tile_keys / knobs.key_warps),
+        part_row_floats(width + 8),
         stage_bytes(slabs * knobs.tile_keys * kSlabRowBytes),
         group_bytes(slabs * kGroupRows * kSlabRowBytes),
-        query_offset(knobs.stages * stage_bytes),
+        query_offset(knobs.key_warps > 1 ? 0 : knobs.stages * stage_bytes),
         output_offset(query_offset + knobs.consumers * group_bytes),
-        fp8_offset(output_offset + (knobs.store == kStoreStaged ? knobs.consumers * group_bytes : 0)),
-        fp8_stage_bytes(knobs.tile_keys * kind.head_size),
+        fp8_offset(output_offset + (knobs.store == kStoreStaged ? knobs.consumers * group_bytes : 0) +
+                   (knobs.key_warps > 1 ? 4 * knobs.key_warps * kWarpRows * part_row_floats : 0)),
+        fp8_row_bytes(fp8_box_bytes(kind.head_size)),
+        fp8_slabs(ceil_div(kind.head_size, fp8_row_bytes)),
+        fp8_stage_bytes(fp8_slabs * knobs.tile_keys * fp8_row_bytes),
         fp8_stages(features.fp8_cache ? fp8_stages_at(fp8_offset, fp8_stage_bytes) : 0),
         job_offset(fp8_offset + fp8_stages * fp8_stage_bytes),
         barrier_offset(job_offset + kQueuedJobs * static_cast<int>(sizeof(Job))),
         fp8_barrier_offset(barrier_offset + 16 * (knobs.stages + knobs.consumers + 1)),
-        held_registers(width / 2 + knobs.tile_keys / 2 + knobs.tile_keys / 4 + knobs.lead +
+        held_registers(width / 2 + warp_keys / 2 + warp_keys / 4 + knobs.lead +
                        (knobs.q_registers ? width / 4 : 0)),
-        registers(share_registers(knobs.consumers, features)),
-        part_row_floats(width + 8),
+        registers(share_registers(knobs.consumers, knobs.key_warps, features)),
         launch{.kind = kind,
                .threads = knobs.consumers * kGroupThreads + registers.producer_threads,
                .shared_bytes = fp8_barrier_offset + 16 * fp8_stages,

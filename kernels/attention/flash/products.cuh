@@ -76,10 +76,11 @@ class Queries {
 
 // P: the exponentials of one step, rounded. They never leave the registers.
 class Probabilities {
-  static constexpr int kGroups = Config::tile_keys / 16;
+  static constexpr int kGroups = kWarpKeys / 16;
 
  public:
   __device__ __forceinline__ void set(int pair, u32 rounded) { held_[pair / 4][pair % 4] = rounded; }
+  __device__ __forceinline__ const auto& fragment(int group) const { return held_[group]; }
 
   __device__ __forceinline__ void multiply(Output& output, u32 stage, bool add) const {
     const u64 values = stage_descriptor<kKeySlabBytes>(stage);

@@ -26,12 +26,19 @@ __device__ __forceinline__ float max_across_row(float value) {
   return across_row(value, [](float a, float b) { return fmaxf(a, b); });
 }
 
+// A factor of the keys that is not positive gives NaN, since the host cannot refuse it.
+__device__ __forceinline__ float softmax_scale(const AttentionParams& params) {
+  if (!kFeatures.paged || (kFeatures.softcap && params.softcap != 0)) return params.base2_scale;
+  const float factor = params.cache.key_scale();
+  return factor > 0 ? fmaxf(params.base2_scale * factor, kLeastScale) : __uint_as_float(~0U);
+}
+
 // The cap's own factor is in the softmax's scale.
 __device__ __forceinline__ void cap(Scores& scores, const AttentionParams& params) {
   if (params.softcap == 0) return;
+  const float scale = params.tanh_scale * (kFeatures.paged ? params.cache.key_scale() : 1);
 #pragma unroll
-  for (int i = 0; i < Config::tile_keys / 2; ++i)
-    scores[i] = ptx::approximate_tanh(scores[i] * params.tanh_scale);
+  for (int i = 0; i < kWarpKeys / 2; ++i) scores[i] = ptx::approximate_tanh(scores[i] * scale);
 }
 
 // The row max of a row that has seen no key. It is finite, so that it can be taken from itself.
@@ -51,13 +58,18 @@ __device__ __forceinline__ float offset_error(float row_max, float scale) {
   return is_extreme(row_max, scale) ? 0 : fmaf(row_max, scale, -__fmul_rn(row_max, scale));
 }
 
+// For O and the row sum, when the row max rises.
+__device__ __forceinline__ float rescale_factor(float previous, float next, float scale) {
+  return ptx::exp2(fmaf(previous - next, scale, offset_error(next, scale) - offset_error(previous, scale)));
+}
+
 // A step is prepared while the previous step's P is still being added to O, and so must leave both alone. It
 // is finished after that.
 class Softmax {
-  static constexpr int kCount = Config::tile_keys / 2;
+  static constexpr int kCount = kWarpKeys / 2;
   static constexpr int kLead = Config::lazy ? attention::least(Config::lead, kCount) : 0;
   // No P is larger than a thread's sum of them, so this keeps each well within its type.
-  static constexpr float kLargestSum = kType == Dtype::kF16 ? 0x1p15F : 0x1p24F;
+  static constexpr float kLargestSum = kProductType == Dtype::kF16 ? 0x1p15F : 0x1p24F;
 
   struct Offsets {
     float of_row[2];
@@ -143,9 +155,7 @@ class Softmax {
   }
 
   __device__ __forceinline__ void rescale(Output& output, int row, float next) {
-    const float previous = stats_.max[row];
-    const float factor =
-        ptx::exp2(fmaf(previous - next, scale_, offset_error(next, scale_) - offset_error(previous, scale_)));
+    const float factor = rescale_factor(stats_.max[row], next, scale_);
     stats_.max[row] = next;
     stats_.sum[row] *= factor;
 #pragma unroll
@@ -171,7 +181,7 @@ class Softmax {
       const float low = i < kKnown ? lead_[i] : exponential(scores, offsets, i);
       const float high = i < kKnown ? lead_[i + 1] : exponential(scores, offsets, i + 1);
       if (i >= kKnown) count(added, i, low + high);
-      p.set(i / 2, ptx::narrow_pair<kType>(low, high));
+      p.set(i / 2, ptx::narrow_pair<kProductType>(low, high));
     }
   }
 

@@ -41,9 +41,9 @@ __device__ __forceinline__ float inverse_of(float row_sum) {
 __device__ __forceinline__ float close_row(const AttentionParams& params, const Row& place, float row_max,
                                            float log_sum, bool speaks) {
   const bool stores = params.lse != nullptr && speaks;
-  float factor = kFeatures.paged ? params.cache.value_scale : 1;
+  float factor = kFeatures.paged ? params.cache.whole_value_scale() : 1;
   if (!kFeatures.sinks && !stores) return factor;
-  float log_sum_exp = fmaf(row_max, params.base2_scale * kLn2, log_sum * kLn2);
+  float log_sum_exp = fmaf(row_max, softmax_scale(params) * kLn2, log_sum * kLn2);
   if constexpr (kFeatures.sinks) {
     const float sink = params.sink_type == kType ? ptx::load_element<kType>(params.sinks, place.head())
                                                  : ptx::load_element<Dtype::kF32>(params.sinks, place.head());
@@ -121,7 +121,7 @@ __device__ __forceinline__ void store(const Output& o, const RowStats& stats, co
     const Row place{job, warp_token(warp) * Config::pack + own_row(row)};
     const bool exists = !is_idle(row) && place.exists();
     const float sum = across_row(stats.sum[row], [](float a, float b) { return a + b; });
-    const auto log_sum = [&] { return ptx::log2(sum) - offset_error(stats.max[row], params.base2_scale); };
+    const auto log_sum = [&] { return ptx::log2(sum) - offset_error(stats.max[row], softmax_scale(params)); };
     factor[row] = inverse_of(sum);
     if (is_part) {
       if (exists) store_part(o, row, factor[row], {stats.max[row], log_sum()}, place.in_scratch(params));
@@ -145,6 +145,7 @@ __device__ __forceinline__ void join_parts(const AttentionParams& params, const 
                                            u32 column) {
   // Parts whose loads are in flight together. A lone sequence with 8 heads of keys has 16.
   constexpr u32 kBatch = kFeatures.paged && Config::consumers == 1 ? 16 : 8;
+  const float scale = softmax_scale(params);
   float row_max = kLowestScore;
   float row_sum = 0;
   float2 total{0, 0};
@@ -161,9 +162,8 @@ __device__ __forceinline__ void join_parts(const AttentionParams& params, const 
     for (u32 i = 0; i < kBatch; ++i) {
       const auto [part_max, log_sum] = stats[i];
       const float next = fmaxf(row_max, part_max);
-      const float kept = ptx::exp2((row_max - next) * params.base2_scale);
-      const float added =
-          first + i < parts ? ptx::exp2(fmaf(part_max - next, params.base2_scale, log_sum)) : 0;
+      const float kept = ptx::exp2((row_max - next) * scale);
+      const float added = first + i < parts ? ptx::exp2(fmaf(part_max - next, scale, log_sum)) : 0;
       row_max = next;
       row_sum = row_sum * kept + added;
       total = {total.x * kept + values[i].x * added, total.y * kept + values[i].y * added};

@@ -15,7 +15,7 @@ __device__ __forceinline__ u32 retyped(u32 halves) {
                      __float_as_uint(ptx::widen<Dtype::kF16>(halves >> 16)), 0x7632);
 }
 
-// A pass takes 16 rows of one slab, 8 elements to a thread. `from` has plain rows, and `to` swizzled slabs.
+// A pass takes 16 rows of one slab, 8 elements to a thread.
 __device__ __forceinline__ void widen_tile(const char* from, char* to) {
   constexpr int kSlabPasses = Config::tile_keys / 16;
   constexpr int kPasses = kPlan.slabs * kSlabPasses;
@@ -28,7 +28,6 @@ __device__ __forceinline__ void widen_tile(const char* from, char* to) {
   const auto exists = [&](int pass) {
     return pass < kPasses && (kHeadSize % kSlabElements == 0 || column_of(pass) < kHeadSize);
   };
-  from += row * kHeadSize;
   to += row * kSlabRowBytes + (piece ^ row % 8) * 16;
 #pragma unroll
   for (int first = 0; first < kPasses; first += kBatch) {
@@ -36,8 +35,8 @@ __device__ __forceinline__ void widen_tile(const char* from, char* to) {
 #pragma unroll
     for (int pass = first; pass < first + kBatch; ++pass) {
       if (!exists(pass)) continue;
-      bytes[pass - first] =
-          *reinterpret_cast<const uint2*>(from + column_of(pass) + pass % kSlabPasses * 16 * kHeadSize);
+      bytes[pass - first] = *reinterpret_cast<const uint2*>(from + fp8_place(row, column_of(pass)) +
+                                                            pass % kSlabPasses * 16 * kPlan.fp8_row_bytes);
     }
 #pragma unroll
     for (int pass = first; pass < first + kBatch; ++pass) {

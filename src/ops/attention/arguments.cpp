@@ -83,14 +83,18 @@ float read_factor(float value, const char* field) {
 
 void read_cache(const tilehound_attention_args& args, Dtype type, AttentionParams& params) {
   if (args.block_table == nullptr) {
-    if (args.key_lengths != nullptr || args.cache_type != 0 || args.k_scale != 0 || args.v_scale != 0)
-      fail(Cause::kBadInput, "key_lengths, cache_type, k_scale and v_scale need a block_table");
+    if (args.key_lengths != nullptr || args.cache_type != 0 || args.k_scale != 0 || args.v_scale != 0 ||
+        args.k_factor != nullptr || args.v_factor != nullptr)
+      fail(Cause::kBadInput,
+           "key_lengths, cache_type, and the scales and factors of k and v need a block_table");
     return;
   }
   if (args.query_starts == nullptr || args.key_lengths == nullptr || args.key_starts != nullptr)
     fail(Cause::kBadInput, "a block_table needs query_starts and key_lengths, and no key_starts");
   check_alignment(args.block_table, "block_table", sizeof(int32_t));
   check_alignment(args.key_lengths, "key_lengths", sizeof(int32_t));
+  check_alignment(args.k_factor, "k_factor", sizeof(float));
+  check_alignment(args.v_factor, "v_factor", sizeof(float));
   const Dtype stored = args.cache_type == 0 ? type : read_type(args.cache_type, "cache_type");
   if (stored != type && stored != Dtype::kE4m3)
     throw Refusal(TILEHOUND_UNSUPPORTED, "cache_type must be that of q, or TILEHOUND_E4M3");
@@ -102,7 +106,9 @@ void read_cache(const tilehound_attention_args& args, Dtype type, AttentionParam
                   .pages = read_length(args.pages, "pages"),
                   .page_size = read_length(args.page_size, "page_size"),
                   .value_scale = or_one(read_factor(args.v_scale, "v_scale")),
-                  .fp8 = stored != type};
+                  .fp8 = stored != type,
+                  .key_factor = args.k_factor,
+                  .value_factor = args.v_factor};
   if (width == 0 || params.cache.pages == 0 || params.cache.page_size == 0) {
     fail(Cause::kBadInput,
          "block_table_width is {}, pages {} and page_size {}; with a block_table, set them all", width,

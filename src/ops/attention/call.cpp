@@ -20,15 +20,26 @@ AttentionProblem rounded_up(Shape shape) {
 }  // namespace
 
 Pointers AttentionCall::pointers() const {
-  return {
-      params.q,   params.k,     params.v,          params.o,           params.query_starts, params.key_starts,
-      params.lse, params.sinks, params.key_ranges, params.cache.table, params.cache.lengths};
+  return {params.q,
+          params.k,
+          params.v,
+          params.o,
+          params.query_starts,
+          params.key_starts,
+          params.lse,
+          params.sinks,
+          params.key_ranges,
+          params.cache.table,
+          params.cache.lengths,
+          params.cache.key_factor,
+          params.cache.value_factor};
 }
 
 AttentionParams AttentionCall::params_at(const Pointers& at, void* scratch_memory) const {
   AttentionParams placed = params;
   place(at, placed.q, placed.k, placed.v, placed.o, placed.query_starts, placed.key_starts, placed.lse,
-        placed.sinks, placed.key_ranges, placed.cache.table, placed.cache.lengths);
+        placed.sinks, placed.key_ranges, placed.cache.table, placed.cache.lengths, placed.cache.key_factor,
+        placed.cache.value_factor);
   placed.scratch = static_cast<float*>(scratch_memory);
   return placed;
 }

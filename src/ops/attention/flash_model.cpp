@@ -79,6 +79,16 @@ Knobs for_decoding(const Query& query, Knobs knobs) {
   return with_registers(query, with_buffers(query, knobs));
 }
 
+// For an FP8 cache, if one warp's rows hold a tile.
+Knobs for_few_rows(const Query& query, Knobs knobs) {
+  knobs = for_decoding(query, knobs);
+  knobs.key_warps = flash::kGroupWarps;
+  knobs.tile_keys = query.shape.kind.head_size > 128 ? 64 : 128;
+  knobs.q_registers = 1;
+  knobs.lead = 0;
+  return knobs;
+}
+
 // A paged batch may be mostly single tokens, whatever its longest. Each pack of heads reads their keys again,
 // so it takes the widest that leaves few rows idle.
 int paged_pack(int64_t group) {
@@ -97,6 +107,8 @@ double step_clocks(const flash::Plan& plan, const Knobs& knobs) {
   constexpr double kWaitingClocks = 130;
   constexpr double kStepClocks = 80;
   constexpr double kSharpness = 8;
+  constexpr double kWidenedPerClock = 30;  // Elements of an FP8 cache, in registers.
+  if (knobs.key_warps > 1) return 2.0 * plan.width * knobs.tile_keys / kWidenedPerClock;
   const double products = 4.0 * flash::kGroupRows * plan.width * knobs.tile_keys / kFlopsPerClock;
   const double shared =
       knobs.consumers * (std::max(products, kExponentialClocksPerKey * knobs.tile_keys) + kStepClocks);
@@ -126,6 +138,14 @@ const char* flash_cannot_run(const Query& query, const Knobs& knobs) {
   const flash::Plan plan = plan_of(query, knobs);
   if (!fits_shared_memory(query, knobs)) return "it needs too much shared memory";
   if (plan.held_registers + other_registers > plan.registers.consumer) return "it needs too many registers";
+  if (knobs.key_warps > 1) {
+    if (!query.shape.features.fp8_cache) return "only an FP8 cache's keys are divided among warps";
+    if (knobs.key_warps != flash::kGroupWarps * knobs.consumers ||
+        knobs.tile_keys % (16 * knobs.key_warps) != 0)
+      return "every warp must get a multiple of 16 keys";
+    if (!knobs.q_registers || knobs.lead > 0 || knobs.store != flash::kStoreDirect)
+      return "warps that divide the keys keep Q in registers, have no lead, and store from registers";
+  }
   if (query.shape.features.fp8_cache) {
     if (knobs.cluster > 1 || knobs.consumers > 2)
       return "an FP8 cache takes no cluster, and at most two consumers";
@@ -191,7 +211,8 @@ std::vector<Knobs> flash_proposals(const Query& query) {
     if (group % pack != 0) continue;
     Knobs knobs{.pack = pack, .parts = query.scratch ? 128 : 1, .pdl = query.mode == Mode::kOffline};
     if (shape.queries * group <= flash::kGroupRows) {
-      proposals.push_back(for_decoding(query, knobs));
+      const bool has_few_rows = shape.features.fp8_cache && shape.queries <= flash::kWarpRows / pack;
+      proposals.push_back(has_few_rows ? for_few_rows(query, knobs) : for_decoding(query, knobs));
       continue;
     }
     if (shape.features.paged && pack != paged_pack(group)) continue;
@@ -216,6 +237,16 @@ std::vector<Knobs> flash_neighbours(const Query& query, const Knobs& knobs) {
   const auto vary = [&](int Knobs::*knob, std::initializer_list<int> values) {
     for (const int value : values) (found.emplace_back(knobs).*knob) = value;
   };
+  if (knobs.key_warps > 1) {
+    for (const int consumers : {1, 2}) {
+      for (const int warp_keys : {16, 32, 48}) {
+        Knobs& other = found.emplace_back(knobs);
+        other.consumers = consumers;
+        other.key_warps = consumers * flash::kGroupWarps;
+        other.tile_keys = other.key_warps * warp_keys;
+      }
+    }
+  }
   vary(&Knobs::cluster, {1, 2});
   vary(&Knobs::q_registers, {0, 1});
   vary(&Knobs::lead, {32, 48, 16, 0});

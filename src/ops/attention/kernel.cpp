@@ -100,16 +100,19 @@ TensorMap describe_to_tma(const Tensor& tensor, const AttentionParams& call, int
                               count(v.size)};
   const cuuint64_t strides[] = {bytes(tensor.strides.head), bytes(z.stride), bytes(w.stride),
                                 bytes(v.stride)};
-  const cuuint32_t box[] = {count(fp8 ? head_size : 64), count(box_heads), count(box_tokens), 1, 1};
+  const int box_bytes = fp8 ? fp8_box_bytes(head_size) : 128;
+  const cuuint32_t box[] = {count(box_bytes / tensor.element_bytes), count(box_heads), count(box_tokens), 1,
+                            1};
   const cuuint32_t every_element[] = {1, 1, 1, 1, 1};
 
   CUtensorMap encoded;
-  gpu::check(gpu::driver().cuTensorMapEncodeTiled(
-                 &encoded, fp8 ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : CU_TENSOR_MAP_DATA_TYPE_UINT16, 5,
-                 const_cast<void*>(tensor.data), sizes, strides, box, every_element,
-                 CU_TENSOR_MAP_INTERLEAVE_NONE, fp8 ? CU_TENSOR_MAP_SWIZZLE_NONE : CU_TENSOR_MAP_SWIZZLE_128B,
-                 CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
-             "describing a tensor to TMA");
+  gpu::check(
+      gpu::driver().cuTensorMapEncodeTiled(
+          &encoded, fp8 ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : CU_TENSOR_MAP_DATA_TYPE_UINT16, 5,
+          const_cast<void*>(tensor.data), sizes, strides, box, every_element, CU_TENSOR_MAP_INTERLEAVE_NONE,
+          box_bytes == 64 ? CU_TENSOR_MAP_SWIZZLE_64B : CU_TENSOR_MAP_SWIZZLE_128B,
+          CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
+      "describing a tensor to TMA");
   return std::bit_cast<TensorMap>(encoded);
 }
 
@@ -176,7 +179,7 @@ void Kernel::launch(const AttentionParams& call, CUstream stream) const {
   schedule_call(params, launch_, resident_clusters_, call.scratch == nullptr ? 0 : kMaxScratchBytes);
   const bool capped = call.softcap > 0;
   params.base2_scale =
-      std::max(static_cast<float>((capped ? call.softcap : call.scale) * std::numbers::log2e), 0x1p-120F);
+      std::max(static_cast<float>((capped ? call.softcap : call.scale) * std::numbers::log2e), kLeastScale);
   params.tanh_scale = capped ? std::min(call.scale / call.softcap, std::numeric_limits<float>::max()) : 0;
 
   const auto [q, k, v, o] = tensors_of(params);

@@ -113,9 +113,9 @@ constexpr Field kFields[] = {{"batch"},
                              {"after"},
                              {"bottom_right", Field::kFlag}};
 
-constexpr const char* kOperandNames[] = {"q",          "k",   "v",     "o",          "query_starts",
-                                         "key_starts", "lse", "sinks", "key_ranges", "block_table",
-                                         "key_lengths"};
+constexpr const char* kOperandNames[] = {"q",           "k",        "v",       "o",          "query_starts",
+                                         "key_starts",  "lse",      "sinks",   "key_ranges", "block_table",
+                                         "key_lengths", "k_factor", "v_factor"};
 
 constexpr Suite kSuites[] = {
     {"attention", prefill_suite}, {"attention-decode", decode_suite}, {"attention-paged", paged_suite}};

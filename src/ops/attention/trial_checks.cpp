@@ -76,6 +76,7 @@ Checker::Checker(const Shape& shape, Workbench& workbench)
       table(features.key_ranges, 2 * shape.batch),
       table(features.paged, shape.batch),
       table(features.paged, shape.batch * width),
+      table(features.paged, 2),
       query_bytes,
       queries * sizeof(float)};
   // Once the arena has taken this size, every count is small enough to be an integer.
@@ -160,6 +161,8 @@ std::string Checker::run(Check check, const Kernel& kernel) {
       call.v_strides.token = shape_.kind.head_size;
       call.v_strides.head = call.v_strides.token * shape_.page_size;
       call.cache.value_scale = 0.3F;
+      call.cache.key_factor = reinterpret_cast<float*>(set + regions_[kCacheFactors].data());
+      call.cache.value_factor = call.cache.key_factor + 1;
     }
     return check_random(set, test, kernel);
   }

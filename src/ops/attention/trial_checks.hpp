@@ -37,6 +37,7 @@ class Checker {
     kKeyRanges,
     kKeyLengths,
     kBlockTable,
+    kCacheFactors,
     kO,
     kLogSumExp,
     kOperands
