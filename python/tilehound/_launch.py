@@ -86,6 +86,15 @@ def is_cast(dtype: torch.dtype) -> bool:
     return dtype in SETTINGS and dtype != torch.get_autocast_dtype(_cuda.DEVICE_TYPE)
 
 
+def forbids_split_k(dtype: torch.dtype) -> bool:
+    return bool(SETTINGS.get(dtype, tuple)() == (False, False))
+
+
+def is_constrained(dtype: torch.dtype) -> bool:
+    """If so, whether a product is fused or left to PyTorch must not depend on its rows."""
+    return any(_gpus.constraints()) or forbids_split_k(dtype)
+
+
 def on_one_device(*tensors: Tensor) -> bool:
     """A meta tensor stands for one that is yet to be allocated."""
     devices = [each.device for each in tensors if each.device.type != "meta"]

@@ -26,10 +26,11 @@ def _fused_forward(base: Any, parts: GatedMlp) -> Callable[..., Any]:
         if unfused is not recognised or nn.Linear.forward is not STOCK_FORWARD:
             return unfused(self, *inputs)
         modules: dict[str, Any] = self._modules
-        for name, expected in parts.inner:
+        for name, expected, its_forward in parts.inner:
             child: Any = modules.get(name)
             if (
                 type(child) is not expected
+                or expected.forward is not its_forward
                 or child._forward_hooks
                 or child._forward_pre_hooks
                 or "forward" in child.__dict__

@@ -25,7 +25,7 @@ class GatedMlp(NamedTuple):
     up: str
     down: str
     activation: str  # Among GATED_PAIRS.
-    inner: tuple[tuple[str, Any], ...]  # The children that a fused call passes over, and their classes.
+    inner: tuple[tuple[str, Any, Any], ...]  # Name, class and `forward` of each child that is passed over.
 
 
 def _gated_pair(node: Any) -> str | None:
@@ -122,6 +122,10 @@ def recognise(module: nn.Module) -> GatedMlp | None:
             and down.target not in (gate.target, up.target)
             and (activation := _gated_pair(activated))
         ):
-            inner = tuple((name, type(child)) for name, child in children.items() if name != down.target)
+            inner = tuple(
+                (name, type(child), type(child).forward)
+                for name, child in children.items()
+                if name != down.target
+            )
             return GatedMlp(gate.target, up.target, down.target, activation, inner)
     return None

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from . import _gpus, _native
 from ._epilogues import check_activation, epilogue_text, output_columns
-from ._launch import DTYPES, SETTINGS, Call, Output, Tensors, on_one_device
+from ._launch import DTYPES, SETTINGS, Call, Output, Tensors, forbids_split_k, is_constrained, on_one_device
 
 BLOCK = 128
 _FP8_TYPES = (torch.float8_e4m3fn, torch.float8_e5m2)
@@ -197,16 +197,15 @@ def read_product(options: tuple[object, ...], tensors: Tensors) -> Call | str | 
     operands, recipe = Operands(*tensors), Recipe(*options)  # type: ignore[arg-type]
     a, w, c, bias, _, _, offsets, w_up, bias_up, column_scale, _ = operands
     shape = checked_shape(operands, recipe)
-    setting = SETTINGS.get(a.dtype, tuple)()
     # PyTorch's own TF32 products are several times faster than exact ones.
-    if a.dtype not in DTYPES or setting == "tf32":
+    if a.dtype not in DTYPES or SETTINGS.get(a.dtype, tuple)() == "tf32":
         return "dtype"
     if a.numel() == 0 or w.numel() == 0:
         return "shape"
-    whole_k = setting == (False, False)  # The program forbids split-K.
+    whole_k = forbids_split_k(a.dtype)
     invariant = whole_k or _gpus.constraints().batch_invariant
     # A fused pair rounds otherwise than its layers, and a row's bits must not depend on which its batch gets.
-    if w_up is not None and (whole_k or any(_gpus.constraints())):
+    if w_up is not None and is_constrained(a.dtype):
         return "no_kernel"
 
     batched = w.dim() == 3 and offsets is None

@@ -185,6 +185,16 @@ def test_without_cuda_graphs_a_small_product_does_not_repay_its_call(gpu):
     assert not gpu.launches
 
 
+def test_without_split_k_a_rewrite_does_not_depend_on_the_rows(gpu, request):
+    settings, name = torch.backends.cuda.matmul, "allow_bf16_reduced_precision_reduction"
+    request.addfinalizer(lambda: setattr(settings, name, True))
+    setattr(settings, name, (False, False))
+    x, w = normal(4096, 16), normal(4096, 16)
+    compiled = torch.compile(lambda x: functional.gelu(x @ w.T), backend="tilehound", dynamic=False)
+    assert torch.equal(compiled(x[:16]), compiled(x)[:16])
+    assert epilogues(gpu) == ["gelu"] * 2
+
+
 def test_grouped_products_are_taken(gpu):
     a, b, ends = normal(16, 32), normal(2, 16, 32), torch.tensor([5, 16], dtype=torch.int32)
     with counting(own=1):

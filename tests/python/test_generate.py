@@ -1,14 +1,17 @@
 """generate() on the fused decoding step, against transformers' own."""
 
 import copy
+import functools
 import logging
 import pickle
+from operator import attrgetter
 from unittest import mock
 
 import pytest
 import tokenizers
 import torch
 import transformers
+from torch.utils._pytree import tree_map
 from transformers import AutoConfig, AutoModelForCausalLM, DynamicCache
 
 import tilehound
@@ -422,6 +425,46 @@ def test_anything_else_is_left_to_transformers(device, caplog, change, options, 
             found.append(generate(each, inputs, 0, max_new_tokens=5))
     assert torch.equal(*found)
     assert reason in caplog.text
+
+
+@pytest.mark.parametrize(
+    "target",
+    [
+        "models.gemma2.modeling_gemma2.apply_rotary_pos_emb",
+        "models.gemma2.modeling_gemma2.rotate_half",
+        "models.gemma2.modeling_gemma2.Gemma2MLP.forward",
+        "models.gemma2.modeling_gemma2.Gemma2RMSNorm._norm",
+        "activations.GELUTanh.forward",
+    ],
+)
+def test_a_patch_of_the_models_code_takes_effect(simulated, monkeypatch, target):
+    model = make_model("cpu", "gemma2")
+    fused, inputs, original = fused_copy(model), prompts("cpu"), attrgetter(target)(transformers)
+    patch = functools.wraps(original, updated=())(
+        lambda *given, **named: tree_map(torch.neg, original(*given, **named))
+    )
+    monkeypatch.setattr(f"transformers.{target}", patch)
+    options = {"max_new_tokens": 3, "output_logits": True, "return_dict_in_generate": True}
+    torch.testing.assert_close(
+        generate(fused, inputs, 0, **options).logits[0],
+        model.generate(**inputs, **options).logits[0],
+        atol=0.1,
+        rtol=0,
+    )
+    assert "is patched" in tilehound.coverage(fused).notes[0]
+
+
+@pytest.mark.parametrize("steps_before", [0, 1, 3])
+def test_a_hook_that_a_logits_processor_adds_takes_effect(simulated, steps_before):
+    fused, seen = fused_copy(make_model("cpu")), []
+
+    def add_hook(ids, scores):
+        if ids.shape[1] == 12 + steps_before:
+            fused.model.norm.register_forward_hook(lambda *_: seen.append(True))
+        return scores
+
+    generate(fused, prompts("cpu"), steps_before, max_new_tokens=6, logits_processor=[add_hook])
+    assert len(seen) == 5 - steps_before
 
 
 def test_the_model_saves_copies_and_pickles(simulated, tmp_path):

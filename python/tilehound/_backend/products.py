@@ -9,6 +9,7 @@ import torch
 from torch.fx import Node, map_arg
 
 from .._epilogues import GATED_PAIRS
+from .._launch import is_constrained
 from .._product import read_product
 from .._product_operators import read_arguments, whole_product
 from .._worth import is_worth_splitting
@@ -302,7 +303,7 @@ def split_concatenation(node: Node, before: Node) -> None:
     if whole.a is not rows or whole.b is rows or whole.c is not None:
         return
     m, n = sample(user).shape
-    if not is_worth_splitting(m, n, sample(rows).shape[1]):
+    if is_constrained(whole.dtype) or not is_worth_splitting(m, n, sample(rows).shape[1]):
         return
     call, start, sums = partial(insert, user), 0, []
     for part, bias in zip(joined.args[0], (whole.bias, None), strict=True):

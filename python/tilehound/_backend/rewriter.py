@@ -6,9 +6,9 @@ from contextlib import suppress
 
 from torch.fx import Graph, Node
 
-from .. import _cuda, _gpus
+from .. import _cuda
 from .._coverage import AS_FAST, OWN
-from .._launch import Call, plan
+from .._launch import Call, is_constrained, plan
 from .._product import read_product
 from .._worth import UNTUNED, Launch, is_worthwhile
 from .attention import ATTENTIONS, Readings, attention_rewrites
@@ -84,7 +84,9 @@ def _check_worth(rewrite: Rewrite, launch: Launch) -> None:
         raise Unsupported(_REASONS[winner])
     if not tuned and not _cuda.is_hopper(ordinal):
         raise Unsupported("only tuned kernels are used on this GPU")
-    if not any(_gpus.constraints()) and not is_worthwhile(call, launch, rewrite.saves_pass, tuned):
+    if not is_constrained(value(rewrite.last).dtype) and not is_worthwhile(
+        call, launch, rewrite.saves_pass, tuned
+    ):
         raise Unsupported(AS_FAST)
 
 

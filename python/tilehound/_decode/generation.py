@@ -1,21 +1,19 @@
 """Greedy search and sampling, with each step's launch enqueued before the host looks at the last token."""
 
 import logging
-from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from .. import _cuda, _gpus
+from .. import _cuda
 from .._classes import give_methods, own_class
 from .._dispatch import dtype_of, has_function_mode
-from .._launch import is_watched
+from .._launch import is_constrained, is_watched
 from .decoder import read_decoder
 from .steps import Steps, require_kernel
-from .stock import UnfusedError, require, require_known_class
+from .stock import UnfusedError, is_still_stock, require, require_known_class
 from .stopping import Stopping
 
 _log = logging.getLogger("tilehound")
@@ -32,7 +30,7 @@ def _require_gpu(model: Any) -> None:
     first = next(model.parameters())
     is_on_gpu = first.device.type == _cuda.DEVICE_TYPE
     require(is_on_gpu and _cuda.is_hopper(first.get_device()), "it is not on a Hopper GPU")
-    require(not any(_gpus.constraints()), "tilehound is constrained")
+    require(not is_constrained(first.dtype), "tilehound is constrained")
     require(dtype_of(first) == first.dtype, "autocast changes its type")
 
 
@@ -95,8 +93,8 @@ def _choose(ids: Tensor, logits: Tensor, processors: Any, samples: bool) -> tupl
 
 def _decode(
     steps: Steps,
-    stock_step: Callable[[Tensor, Any, int], Any],
-    outputs: Any,
+    model: Any,
+    inputs: dict[str, Any],
     ids: Tensor,
     processors: Any,
     stopping: Stopping,
@@ -105,6 +103,11 @@ def _decode(
 ) -> Any:
     from transformers.generation import GenerateDecoderOnlyOutput
 
+    outputs = inputs.pop(_PREFILLED)
+    # The caller's own code may change the model between two steps, as one that steers it does.
+    may_change = not all(
+        type(each).__module__.startswith("transformers.") for each in (*processors, *stopping.others)
+    )
     as_dict, cache_name = config.return_dict_in_generate, _cache_name(outputs)
     keeps_cache = as_dict or getattr(outputs[cache_name], "_is_user_defined", False)
     scores: Any = () if as_dict and config.output_scores else None
@@ -121,18 +124,22 @@ def _decode(
             tokens = stopping.padded(tokens)
             ids, made = torch.cat([ids, tokens[:, None]], 1), made + 1
             stopping.send(ids, tokens, scores)
+            if may_change and made <= steps.count and not is_still_stock(model):
+                steps.count = made - 1
 
             # A step that turns out to be one too many changes nothing that the caller sees.
             if 1 < made <= steps.count:
                 logits = steps.step(tokens)
             if stopping.receive(ids, streamer):
                 break
-            if made == 1:  # The first token does not wait for this.
-                steps.take_cache(keeps_cache or ids.shape[1] + steps.count < stopping.max_length)
-                logits = steps.step(tokens)
-            elif made > steps.count:
-                outputs = stock_step(ids, outputs, 1 + steps.give_cache_back(steps.count))
+            if made > steps.count:
+                outputs = _stock_step(model, inputs, ids, outputs, 1 + steps.give_cache_back(steps.count))
                 logits = outputs.logits[:, -1]
+            elif made == 1:  # The first token does not wait for this.
+                steps.take_cache(
+                    keeps_cache or may_change or ids.shape[1] + steps.count < stopping.max_length
+                )
+                logits = steps.step(tokens)
     finally:
         if keeps_cache:
             steps.give_cache_back(made - 1)
@@ -165,8 +172,7 @@ def _methods(base: Any) -> dict[str, Any]:
         except UnfusedError as reason:
             _log.info("generate() is left to transformers: %s", reason)
         else:
-            stock_step, outputs = partial(_stock_step, self, inputs), inputs.pop(_PREFILLED)
-            return _decode(steps, stock_step, outputs, ids, logits_processor, stopping, config, streamer)
+            return _decode(steps, self, inputs, ids, logits_processor, stopping, config, streamer)
         return base._sample(
             self, ids, logits_processor, stopping_criteria, config, synced_gpus, streamer, **inputs
         )

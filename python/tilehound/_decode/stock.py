@@ -1,5 +1,6 @@
 """Whether a model still is the one that transformers built, and so computes what its class is known to."""
 
+import inspect
 import sys
 from typing import Any
 
@@ -25,6 +26,7 @@ GATES = {
 _VERSIONS = ((5, 17), (6, 0))
 # What transformers calls for each step. PEFT's prompt tuning replaces one.
 _STEP_METHODS = ("forward", "prepare_inputs_for_generation", "_update_model_kwargs_for_generation")
+_LIBRARIES = ("transformers", "torch", "kernels")
 # Without these, training mode computes the same.
 _TRAINING_SETTINGS = ("p", "attention_dropout", "gradient_checkpointing")
 
@@ -61,6 +63,36 @@ def _is_idle_adapter(module: Any) -> bool:
     return is_lora and bool(module.merged or module.disable_adapters)
 
 
+def _is_patched(function: Any, name: str) -> bool:
+    """Whether it, or a function of its own file that it calls, is not the one that its library named so."""
+    if isinstance(function, nn.Module):  # Where it is installed, `kernels` puts some functions in modules.
+        function = inspect.getclosurevars(type(function).forward).nonlocals.get("func")
+    # A wrapper copies a function's name and module, but not its globals.
+    if getattr(function, "__globals__", {}).get("__name__", "").partition(".")[0] not in _LIBRARIES:
+        return True
+    if hasattr(function, "__wrapped__"):
+        return _is_patched(function.__wrapped__, name)
+    if function.__qualname__ != name:
+        return True
+    if not function.__module__.startswith("transformers.models."):
+        return False
+    called = {each: function.__globals__.get(each) for each in function.__code__.co_names if each != name}
+    return any(
+        _is_patched(found, each)
+        for each, found in called.items()
+        if callable(found) and not isinstance(found, type)
+    )
+
+
+def _require_own_code(kind: type) -> None:
+    for name in vars(kind).keys() & ("forward", "_norm"):
+        whole_name = f"{kind.__name__}.{name}"
+        require(
+            not _is_patched(vars(kind)[name], whole_name),
+            f"{whole_name}, or a function that it calls, is patched",
+        )
+
+
 def _is_stock(module: nn.Module, source: str) -> bool:
     if is_plain_linear(module):
         return True
@@ -68,7 +100,7 @@ def _is_stock(module: nn.Module, source: str) -> bool:
     if own.__name__ in GATES:
         return own.__module__ in ("transformers.activations", nn.SiLU.__module__)
     return (
-        own.__module__ == own.forward.__module__ == source
+        own.__module__ == source
         or own in (nn.Embedding, nn.ModuleList, nn.Dropout)
         or _is_idle_adapter(module)
     )
@@ -87,7 +119,7 @@ def _fault(module: nn.Module, source: str) -> str | None:
         if method in state and _is_replaced(module, method):
             return f"has had its {method} replaced"
     if not _is_stock(module, source):
-        return f"is a {type(module).__module__}.{type(module).__name__}, or a patched one"
+        return f"is a {type(module).__module__}.{type(module).__name__}"
     return None
 
 
@@ -102,4 +134,14 @@ def stock_modules(model: Any) -> list[Any]:
         if children := module._modules:
             names = children.keys() & ("base_layer", "language_model") or children
             modules += [children[name] for name in names if children[name] is not None]
+    for kind in set(map(own_class, modules)):
+        if kind.__module__ == source or kind.__name__ in GATES:
+            _require_own_code(kind)
     return modules
+
+
+def is_still_stock(model: Any) -> bool:
+    try:
+        return bool(stock_modules(model))
+    except UnfusedError:
+        return False

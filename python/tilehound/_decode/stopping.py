@@ -15,7 +15,7 @@ class Stopping:
         self._lengths = [each for each in criteria if type(each) is MaxLengthCriteria]
         ends = [each for each in criteria if type(each) is EosTokenCriteria]
         self._ends = {token for each in ends for token in each.eos_token_id.flatten().tolist()}
-        self._others = type(criteria)(each for each in criteria if each not in (*self._lengths, *ends))
+        self.others = type(criteria)(each for each in criteria if each not in (*self._lengths, *ends))
         self.max_length: int = min((each.max_length for each in self._lengths), default=0)
         pads = any(hasattr(each, "eos_token_id") for each in criteria)
         self._pad = pad.to(ids.device) if pads and pad is not None else None
@@ -36,8 +36,8 @@ class Stopping:
 
     def send(self, ids: Tensor, tokens: Tensor, scores: Any) -> None:
         """`ids` end with the new `tokens`."""
-        if self._others:
-            self._verdicts.copy_(self._others(ids, scores), non_blocking=True)
+        if self.others:
+            self._verdicts.copy_(self.others(ids, scores), non_blocking=True)
         self._tokens.copy_(tokens, non_blocking=True)
         if self._event is not None:
             self._event.record(self._stream)
