@@ -7,6 +7,7 @@
 #include "ops/gemm/groups.hpp"
 #include "ops/gemm/problem.hpp"
 #include "ops/operation.hpp"
+#include "sources/model.hpp"
 #include "sources/text.hpp"
 
 namespace tilehound::sources {
@@ -272,12 +273,7 @@ Workload Collector::finish() {
     if (!options_.tokens.empty() && !used_tokens_) {
       workload_.warnings.emplace_back("--tokens is not applied, since every problem has its own sizes");
     }
-    if ((options_.tensor_parallel > 1 || options_.separate_layers) && !saw_model_) {
-      workload_.warnings.emplace_back("--tp and separate layers apply only to a model");
-    }
-    if ((options_.attention || options_.decode) && !saw_model_) {
-      workload_.warnings.emplace_back("--attention, --decode and --context apply only to a model");
-    }
+    if (!saw_model_) warn_of_model_options(options_, workload_.warnings);
   }
   return std::move(workload_);
 }

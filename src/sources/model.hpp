@@ -105,4 +105,7 @@ bool read_checkpoint(const std::filesystem::path& path, Collector& collector);
 // `config` is the object in the collector's present source. Throws Cause::kBadInput.
 void read_model(const Json& config, Collector& collector);
 
+// For sources among which there is no model.
+void warn_of_model_options(const Options& options, std::vector<std::string>& warnings);
+
 }  // namespace tilehound::sources

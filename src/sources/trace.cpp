@@ -4,10 +4,10 @@
 #include <map>
 #include <nlohmann/json.hpp>
 
-#include "sources/attention.hpp"
 #include "sources/json.hpp"
 #include "sources/text.hpp"
 #include "sources/trace_kernels.hpp"
+#include "sources/trace_operators.hpp"
 
 namespace tilehound::sources {
 namespace {
@@ -36,30 +36,8 @@ constexpr LeafOperator kLeafOperators[] = {{"mm", 0},
                                            {"_grouped_mm", 0, 0, 3, 4},
                                            {"_scaled_grouped_mm", 0, 3, 5, 7, 8}};
 
-// Inputs 0, 1 and 2 are Q, K and V. The first operator calls one of the others, or else plain products.
-struct AttentionOperator {
-  std::string_view name;
-  size_t mask;     // 0 for none.
-  size_t dropout;  // is_causal follows it.
-  bool bottom_right = false;
-};
-
-constexpr AttentionOperator kAttentionOperators[] = {{"scaled_dot_product_attention", 3, 4},
-                                                     {"_scaled_dot_product_flash_attention", 0, 3, true},
-                                                     {"_scaled_dot_product_flash_attention_for_cpu", 5, 3},
-                                                     {"_scaled_dot_product_efficient_attention", 3, 5},
-                                                     {"_scaled_dot_product_cudnn_attention", 3, 5}};
-
-// Null if the table has none of this name.
-template <class Operator, size_t kCount>
-const Operator* operator_named(const Operator (&table)[kCount], std::string_view name) {
-  const Operator* const place = std::ranges::find(table, name, &Operator::name);
-  return place == std::end(table) ? nullptr : place;
-}
-
 bool is_of_interest(std::string_view name) {
-  return operator_named(kLeafOperators, name) != nullptr ||
-         operator_named(kAttentionOperators, name) != nullptr;
+  return operator_named(kLeafOperators, name) != nullptr || is_other_operator(name);
 }
 
 // A look at the text, to spare most events the parser.
@@ -69,43 +47,6 @@ bool mentions_leaf(std::string_view event) {
     if (is_of_interest(between(event.substr(at), kPrefix, '"').value_or(""))) return true;
   }
   return false;
-}
-
-struct TracedInput {
-  std::vector<int64_t> sizes;
-  std::vector<int64_t> strides;  // Empty in older traces.
-  std::string type;
-  std::string value;  // Of a scalar, in newer traces.
-
-  int64_t rows() const { return sizes[sizes.size() - 2]; }
-  int64_t columns() const { return sizes.back(); }
-  bool has_strides() const { return strides.size() == sizes.size(); }
-
-  // PyTorch passes a matrix that lies in any other way, a broadcast one included, as a row-major copy.
-  bool column_major() const {
-    const int64_t row_stride = strides[strides.size() - 2];
-    const bool contiguous =
-        (rows() == 1 || row_stride == columns()) && (columns() == 1 || strides.back() == 1);
-    return !contiguous && row_stride == 1 && strides.back() >= rows();
-  }
-};
-
-TracedInput traced_input(const Json& arguments, size_t index) {
-  const auto item = [&](std::string_view key) -> const Json& {
-    const Json& list = member(arguments, key);
-    return list.is_array() && index < list.size() ? list[index] : member(list, "");
-  };
-  const auto numbers = [](const Json& list) {
-    std::vector<int64_t> values;
-    const bool of_one_tensor = list.is_array() && list.size() == 1 && list[0].is_array();  // A Tensor[].
-    for (const Json& value : of_one_tensor ? list[0] : list) {
-      if (!value.is_number_unsigned() || value.get<int64_t>() < 0) return std::vector<int64_t>();
-      values.push_back(value.get<int64_t>());
-    }
-    return values;
-  };
-  return {numbers(item("Input Dims")), numbers(item("Input Strides")), scalar_text(item("Input type")),
-          scalar_text(item("Concrete Inputs"))};
 }
 
 // For addmm and baddbmm: (C, A, B, [output type,] beta, alpha).
@@ -199,37 +140,6 @@ std::optional<Product> traced_product(const LeafOperator& leaf, const Json& argu
   return product;
 }
 
-std::optional<AttentionCall> traced_attention_call(const AttentionOperator& function, const Json& arguments) {
-  const auto input = [&](size_t index) { return traced_input(arguments, index); };
-  const TracedInput q = input(0);
-  const TracedInput k = input(1);
-  const TracedInput v = input(2);
-  if (std::min({q.sizes.size(), k.sizes.size(), v.sizes.size()}) < 2) return {};
-  const auto heads = [](const TracedInput& tensor) {
-    return tensor.sizes.size() > 2 ? tensor.sizes.rbegin()[2] : 1;
-  };
-  const std::string causal = input(function.dropout + 1).value;
-  AttentionCall call{{1,
-                      heads(q),
-                      heads(k),
-                      q.rows(),
-                      k.rows(),
-                      {},
-                      attention::make_mask(causal == "True", 0, function.bottom_right)},
-                     q.columns(),
-                     v.columns(),
-                     q.type};
-  constexpr int64_t kTooMany = int64_t{1} << 31;
-  for (size_t at = 0; at + 3 < q.sizes.size(); ++at)
-    call.shape.batch = std::min(call.shape.batch * std::min(q.sizes[at], kTooMany), kTooMany);
-  if (causal.empty()) call.obstacle = "the trace does not say whether it is causal";
-  if (input(function.dropout).value.find_first_of("123456789") != kNowhere)
-    call.obstacle = "dropout is not supported";
-  if (function.mask > 0 && !input(function.mask).sizes.empty())
-    call.obstacle = "a mask that is a tensor is not supported";
-  return call;
-}
-
 bool encloses(const HostSpan& outer, const HostSpan& inner) {
   const double middle = inner.start_us + inner.duration_us / 2;  // The ends are rounded.
   return inner.duration_us < outer.duration_us && middle > outer.start_us &&
@@ -251,11 +161,10 @@ class TracedCalls {
       if (const LeafOperator* const leaf = operator_named(kLeafOperators, name)) {
         distinct->second.product = traced_product(*leaf, member(event, "args"));
       } else {
-        distinct->second.attention =
-            traced_attention_call(*operator_named(kAttentionOperators, name), member(event, "args"));
+        distinct->second.other = read_other_operator(name, member(event, "args"));
       }
     }
-    if (!distinct->second.product && !distinct->second.attention) {
+    if (!distinct->second.product && !distinct->second.other) {
       ++without_shapes_;
       return;
     }
@@ -279,7 +188,7 @@ class TracedCalls {
       if (execution == Execution::kOnCpu) continue;
       collector.attempt(call.what->line, [&] {
         if (call.what->product) add_product(*call.what->product, execution, collector);
-        if (call.what->attention) add_attention_call(*call.what->attention, collector);
+        if (call.what->other) call.what->other(collector);
       });
     }
     if (on_cpu > 0) collector.warn(formatted("calls that ran on the CPU are not counted: {}", on_cpu));
@@ -290,7 +199,7 @@ class TracedCalls {
  private:
   struct Distinct {
     std::optional<Product> product;
-    std::optional<AttentionCall> attention;
+    OtherCall other;
     int64_t line = 0;
   };
   struct Call {
@@ -320,6 +229,24 @@ class TracedCalls {
 };
 
 }  // namespace
+
+TracedInput traced_input(const Json& arguments, size_t index) {
+  const auto item = [&](std::string_view key) -> const Json& {
+    const Json& list = member(arguments, key);
+    return list.is_array() && index < list.size() ? list[index] : member(list, "");
+  };
+  const auto numbers = [](const Json& list) {
+    std::vector<int64_t> values;
+    const bool of_one_tensor = list.is_array() && list.size() == 1 && list[0].is_array();  // A Tensor[].
+    for (const Json& value : of_one_tensor ? list[0] : list) {
+      if (!value.is_number_unsigned() || value.get<int64_t>() < 0) return std::vector<int64_t>();
+      values.push_back(value.get<int64_t>());
+    }
+    return values;
+  };
+  return {numbers(item("Input Dims")), numbers(item("Input Strides")), scalar_text(item("Input type")),
+          scalar_text(item("Concrete Inputs"))};
+}
 
 void read_trace(ObjectStream& events, Collector& collector) {
   TracedCalls calls;
