@@ -196,9 +196,10 @@ Exit tune_command(const Arguments& arguments, const sources::Workload& workload)
 }
 
 Exit bench_command(const Arguments& arguments, const sources::Workload& workload) {
+  const FamilySet families = load_families(arguments);  // A config may be of one of them.
   const search::BenchOptions options{.objective = arguments.objective_or_default(),
                                      .configs = mapped(arguments.configs, parse_config),
-                                     .families = load_families(arguments),
+                                     .families = families,
                                      .strategy = read_strategy(arguments.search)};
   const auto database = options.configs.empty() ? open_existing(arguments) : nullptr;
   const auto referee = start_referee(arguments, "bench");

@@ -212,6 +212,9 @@ TEST_F(Commands, CtrlCEndsWithTheResultsSoFar) {
 TEST_F(Commands, BenchAndVerifySayThatTheyNeedAGpu) {
   EXPECT_TRUE(ended(run({"bench", "64x64x64"}), 1, "bench needs a GPU"));
   EXPECT_TRUE(ended(run({"verify"}), 1, "verify needs a GPU"));
+  const std::string family = source_path("examples/family");
+  EXPECT_TRUE(
+      ended(run({"bench", "64x64x64", "--config", "tiled:side=8", "--family", family}), 1, "needs a GPU"));
 }
 
 TEST_F(Commands, APlanReadsBackWithItsConfigsAndItsCallsOnce) {
