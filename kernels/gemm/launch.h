@@ -107,9 +107,9 @@ struct GemmLaunch {
   int separate_halves = 0;  // It heeds up_shift and up_bias_shift.
 };
 
-// The work, as a list of jobs that clusters take in turn. A job is a cluster tile, or a part of one's steps.
-// Tiles are ordered batch by batch, band by band, and within a band column by column, so that the tiles in
-// flight share their operands in L2.
+// The work, as a list of jobs (work tiles) that clusters take in turn. A job is a cluster tile, or a part of
+// one's steps. Tiles are ordered batch by batch, band by band, and within a band column by column, so that
+// the tiles in flight share their operands in L2.
 struct GemmSchedule {
   u32 jobs = 0;
   u32 clusters = 0;    // In the grid.

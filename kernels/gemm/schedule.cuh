@@ -5,6 +5,7 @@
 
 namespace tilehound {
 
+// A work tile.
 struct Job {
   int m;  // The first row and column of this block's tile. In a cluster, it may lie wholly outside D.
   int n;

@@ -1,4 +1,4 @@
-// A consumer's sums, and where in D each belongs.
+// A consumer's accumulators, and where in D each belongs.
 #pragma once
 
 #include "gemm/epilogue.cuh"
@@ -20,8 +20,8 @@ struct Descriptors {
       : rows(RowOperand::descriptor(tile_warp / 4 * kConsumerRows)), columns(ColumnOperand::descriptor(0)) {}
 
   // Starts the product of 64 rows and 32 bytes of K.
-  template <int kSums>
-  __device__ __forceinline__ void multiply(float (&sums)[kSums], u32 stage, int block, int k,
+  template <int kCount>
+  __device__ __forceinline__ void multiply(float (&acc)[kCount], u32 stage, int block, int k,
                                            bool add) const {
     constexpr Dtype kA = Config::kind.in;
     constexpr Dtype kB = Config::kind.b_type();
@@ -29,17 +29,17 @@ struct Descriptors {
     const u64 first = ptx::moved_descriptor(rows, start + RowOperand::step_to(block * kWgmmaRows, k));
     const u64 second = ptx::moved_descriptor(columns, start + ColumnOperand::step_to(0, k));
     if constexpr (is_fp8(kA)) {
-      ptx::wgmma_fp8<Config::swap ? kB : kA, Config::swap ? kA : kB>(sums, first, second, add);
+      ptx::wgmma_fp8<Config::swap ? kB : kA, Config::swap ? kA : kB>(acc, first, second, add);
     } else {
-      ptx::wgmma<kA, RowOperand::kKMajor, ColumnOperand::kKMajor>(sums, first, second, add);
+      ptx::wgmma<kA, RowOperand::kKMajor, ColumnOperand::kKMajor>(acc, first, second, add);
     }
   }
 };
 
 struct Accumulator {
-  float sums[kPlan.row_blocks][4 * kBlockFragments];
+  float acc[kPlan.row_blocks][4 * kBlockFragments];
 
-  // Starts the products of one stage, in the first kColumns. They overwrite the sums, unless `add`.
+  // Starts the products of one stage, in the first kColumns. They overwrite `acc`, unless `add`.
   template <int kColumns>
   __device__ __forceinline__ void multiply(const Descriptors& descriptors, u32 stage, bool add) {
     ptx::begin_products();
@@ -47,7 +47,7 @@ struct Accumulator {
     for (int k = 0; k < Config::tile_k; k += 16) {
 #pragma unroll
       for (int block = 0; block < kPlan.row_blocks; ++block)
-        descriptors.multiply(reinterpret_cast<float(&)[kColumns / 2]>(sums[block]), stage, block, k,
+        descriptors.multiply(reinterpret_cast<float(&)[kColumns / 2]>(acc[block]), stage, block, k,
                              add || k > 0);
     }
     ptx::commit_products();
@@ -57,16 +57,16 @@ struct Accumulator {
     ptx::wait_for_products<0>();
 #pragma unroll
     for (int i = 0; i < 4 * kFragments; ++i)
-      ptx::pin(sums[i / (4 * kBlockFragments)][i % (4 * kBlockFragments)]);
+      ptx::pin(acc[i / (4 * kBlockFragments)][i % (4 * kBlockFragments)]);
   }
 
   __device__ __forceinline__ float4 fragment(int index) const {
     if constexpr (kGated && !Config::swap) {
       // wgmma has the gates of two rows in one fragment, and their ups in the next.
-      const float* gates = &sums[index / kBlockFragments][index % kBlockFragments / 2 * 8 + index % 2 * 2];
+      const float* gates = &acc[index / kBlockFragments][index % kBlockFragments / 2 * 8 + index % 2 * 2];
       return make_float4(gates[0], gates[1], gates[4], gates[5]);
     }
-    const float* first = &sums[index / kBlockFragments][index % kBlockFragments * 4];
+    const float* first = &acc[index / kBlockFragments][index % kBlockFragments * 4];
     return make_float4(first[0], first[1], first[2], first[3]);
   }
 };
@@ -166,15 +166,15 @@ class Destination {
     return terms;
   }
 
-  __device__ __forceinline__ float4 finish(const FragmentTerms& terms, float4 sums) const {
+  __device__ __forceinline__ float4 finish(const FragmentTerms& terms, float4 acc) const {
     const auto value = [&](int i, float sum, float up) {
       return epilogue_.combine(sum, up, terms.lines[i], terms.c[i]);
     };
     if constexpr (kGated) {
-      if (kLaunch.separate_halves && up_first_) sums = {sums.z, sums.w, sums.x, sums.y};
-      return make_float4(value(0, sums.x, sums.z), value(1, sums.y, sums.w), 0, 0);
+      if (kLaunch.separate_halves && up_first_) acc = {acc.z, acc.w, acc.x, acc.y};
+      return make_float4(value(0, acc.x, acc.z), value(1, acc.y, acc.w), 0, 0);
     } else {
-      return make_float4(value(0, sums.x, 0), value(1, sums.y, 0), value(2, sums.z, 0), value(3, sums.w, 0));
+      return make_float4(value(0, acc.x, 0), value(1, acc.y, 0), value(2, acc.z, 0), value(3, acc.w, 0));
     }
   }
 

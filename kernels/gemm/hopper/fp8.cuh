@@ -60,14 +60,14 @@ class ScaleLoader {
   const float* b_;  // This lane's.
 };
 
-// The sums of one slab in 64 of wgmma's rows.
+// The accumulators of one slab in 64 of wgmma's rows.
 class PartialSums {
   static constexpr int kCount = 4 * kBlockFragments;
 
  public:
   __device__ __forceinline__ void multiply(const Descriptors& descriptors, u32 stage, int slab, int block) {
 #pragma unroll
-    for (int k = 0; k < kSlabK; k += 16) descriptors.multiply(sums_, stage, block, slab * kSlabK + k, k > 0);
+    for (int k = 0; k < kSlabK; k += 16) descriptors.multiply(acc_, stage, block, slab * kSlabK + k, k > 0);
   }
 
   // While the products run. `first_row` is the first of wgmma's 64, in the tile.
@@ -92,11 +92,11 @@ class PartialSums {
   // Once the products have been waited for.
   __device__ __forceinline__ void add_to(float (&total)[kCount]) {
 #pragma unroll
-    for (int i = 0; i < kCount; ++i) ptx::pin(sums_[i]);
+    for (int i = 0; i < kCount; ++i) ptx::pin(acc_[i]);
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
       if (kBlockScales && Config::swap && !kPlan.holds_scales && i % 4 == 0) read_scales_of_a(i / 4);
-      total[i] = kBlockScales ? fmaf(sums_[i], scale(i), total[i]) : total[i] + sums_[i];
+      total[i] = kBlockScales ? fmaf(acc_[i], scale(i), total[i]) : total[i] + acc_[i];
     }
   }
 
@@ -114,7 +114,7 @@ class PartialSums {
     return (second_row ? of_a.y : of_a.x) * (up ? of_b.y : of_b.x);
   }
 
-  float sums_[kCount];
+  float acc_[kCount];
   u32 rows_;
   float2 of_a_[kBlockFragments];
   float2 of_b_[ceil_div(Config::tile_n, 64)];
@@ -141,7 +141,7 @@ __device__ __forceinline__ void multiply_and_promote(Accumulator& sum, const Des
     }
     ptx::wait_for_products<0>();
 #pragma unroll
-    for (int i = first; i < first + kTogether; ++i) partial[i - first].add_to(sum.sums[i % kBlocks]);
+    for (int i = first; i < first + kTogether; ++i) partial[i - first].add_to(sum.acc[i % kBlocks]);
   }
 }
 

@@ -95,8 +95,8 @@ __device__ __forceinline__ void stand_by() {
   }
 }
 
-// One job's sums, in the first kColumns of wgmma's. What is left of the previous tile is stored while the
-// tensor cores work.
+// One work tile's product, in the first kColumns of wgmma's. What is left of the previous tile is stored
+// while the tensor cores work.
 template <int kColumns>
 __device__ __forceinline__ void multiply(Accumulator& sum, const Descriptors& descriptors, Pipeline& pipeline,
                                          const PingPong& turn, StagedStore& output, int steps, int c_steps) {

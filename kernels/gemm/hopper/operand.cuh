@@ -8,7 +8,7 @@
 namespace tilehound::hopper {
 
 // One job's share of an operand. Rows past the matrix's edge are not loaded: what is left in their place
-// reaches only sums that are never stored.
+// reaches only accumulators that are never stored.
 template <bool kIsA>
 class Operand {
   static constexpr OperandPlan kTile = kIsA ? kPlan.a : kPlan.b;

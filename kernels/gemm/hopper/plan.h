@@ -131,7 +131,7 @@ struct Plan {
     }
   }
 
-  // What the epilogue's terms take up, beside the sums.
+  // What the epilogue's terms take up, beside the accumulators.
   template <class Knobs>
   constexpr int term_registers(const Knobs& knobs, const GemmKind& kind) const {
     const int factors = int{kind.scaling == Scaling::kRow};
