@@ -15,11 +15,10 @@ namespace {
 
 bool is_replayed(const db::Winner& winner) { return db::is_replay(winner.key.gpu); }
 
-// The objective, the GPU, and whether the times were taken there.
+const char* status_of(const db::Winner& winner) { return is_replayed(winner) ? "replayed" : "measured"; }
+
 Row stored_target_row(const db::Winner& winner) {
-  Row row = target_row(parse_objective(winner.key.objective), winner.key.gpu);
-  row.emplace_back("status", is_replayed(winner) ? "replayed" : "measured");
-  return row;
+  return target_row(parse_objective(winner.key.objective), winner.key.gpu);
 }
 
 std::string stored_target_text(const db::Winner& winner) {
@@ -52,7 +51,8 @@ Listing winners_listing(const std::vector<db::Winner>& winners) {
                  {"driver", versions.driver},
                  {"compiler", versions.compiler},
                  {"vendor", known(versions.vendor)},
-                 {"command", known(winner.provenance.command)}});
+                 {"command", known(winner.provenance.command)},
+                 {"status", status_of(winner)}});
   }
   for (const auto& [target, lines] : lines_by_target) {
     listing.lines.push_back({target + ":"});
@@ -81,7 +81,8 @@ void print_measurements(const db::Database& database, const std::vector<db::Winn
                                                   {"outcome", outcome},
                                                   {"us", known(verdict.us)},
                                                   {"source_hash", source_hash},
-                                                  {"reason", known(verdict.reason)}});
+                                                  {"reason", known(verdict.reason)},
+                                                  {"status", status_of(winner)}});
         }
         take(part);
       }

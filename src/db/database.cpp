@@ -257,13 +257,11 @@ void Database::add_measurements(const Key& key, const Provenance& provenance,
 
 std::vector<Measurement> Database::measurements(const Key& key, const Versions& versions) const {
   return read([&](Connection& sql) {
-    // Older files have times in whole seconds. Within one, a refusal follows the timing that led to the
-    // check.
     Rows rows = sql.query(
         "SELECT config, source_hash, outcome, us, reason FROM measurements "
         "JOIN configs ON configs.id = config_id JOIN provenances ON provenances.id = provenance_id "
         "WHERE key_id = ? AND driver = ? AND compiler = ? AND vendor = ? "
-        "ORDER BY stored_at DESC, outcome = 'timed', config, source_hash, outcome, us, reason",
+        "ORDER BY stored_at DESC, config, source_hash, outcome, us, reason",
         find_key(sql, key), versions.driver, versions.compiler, versions.vendor);
     std::vector<Measurement> found;
     std::set<std::pair<std::string, std::string>> seen;

@@ -65,7 +65,7 @@ void warn_if_stale(const db::Winner& winner, const std::string& driver_version, 
     if (winner.config.starts_with(family->name + ":") && winner.source_hash != family->headers->hash) {
       warnings.once(
           formatted("some {} kernels were built from another version of their source; they are used, but "
-                    "tune again to get this version's",
+                    "lack this version's fixes of results and of speed, so tune again",
                     family->name));
     }
   }
