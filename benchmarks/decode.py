@@ -40,7 +40,7 @@ MODELS = {
     "gemma-2-9b": ("gemma2", 3584, 14336, 42, 16, 8, 256, 256000, True),
     "phi-3-mini": ("phi3", 3072, 8192, 32, 32, 32, 96, 32064, False),
 }
-SHORT, LONG = 8, 72  # New tokens.
+SHORT, LONG = 8, 208  # New tokens.
 
 
 def make_model(name: str) -> Any:
