@@ -5,6 +5,7 @@
 
 #include "base/error.hpp"
 #include "ops/gemm/shape.hpp"
+#include "ops/operation.hpp"
 #include "sources/text.hpp"
 
 namespace tilehound::sources {
@@ -20,7 +21,8 @@ void apply_statement(Product& product, Property property, std::string_view value
   switch (property) {
     case Property::kOp:
       if (is_one_of(lowercase(value), {"gemm", "matmul", "mm", "bmm", "addmm", "linear"})) return;
-      fail(Cause::kBadInput, "op is {}; expected gemm", in_quotes(value));
+      fail(Cause::kBadInput, "op is {}; expected {}", in_quotes(value),
+           join(operations(), " or ", [](const Operation* each) { return std::string(each->name); }));
     case Property::kShape:
       return;
     case Property::kM:

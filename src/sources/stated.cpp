@@ -38,9 +38,10 @@ std::string assignment(const Operation& operation, const std::string& name, cons
   if (field == operation.fields.end()) return formatted("{}={}", name, value);
   if (field->kind == Field::kType) return formatted("{}={}", name, known_dtype(value).value_or(value));
   if (field->kind != Field::kFlag) return formatted("{}={}", name, value);
-  if (!is_one_of(value, {"true", "yes", "1", "false", "no", "0"}))
+  const bool is_set = is_one_of(value, {"true", "yes", "1", "1.0"});  // pandas adds the point beside a blank.
+  if (!is_set && !is_one_of(value, {"false", "no", "0", "0.0"}))
     fail(Cause::kBadInput, "{} is {}; expected true or false", name, in_quotes(value));
-  return formatted("{}={}", name, is_one_of(value, {"true", "yes", "1"}) ? 1 : 0);
+  return formatted("{}={}", name, is_set ? 1 : 0);
 }
 
 // `values` are in lower case. Beside the operation's fields, they may have "calls" and a bare type.

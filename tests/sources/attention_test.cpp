@@ -38,6 +38,8 @@ TEST(AttentionSource, SharesATableWithAnOperationThatHasSomeOfItsFields) {
 TEST(AttentionSource, TakesTrueAndFalseAsATableDoes) {
   EXPECT_EQ(typed_attention("heads=4,q=9,d=64,causal=True,varlen=no"),
             typed_attention("heads=4,q=9,d=64,causal"));
+  EXPECT_EQ(typed_attention("heads=4,q=9,d=64,causal=1.0,varlen=0.0"),
+            typed_attention("heads=4,q=9,d=64,causal"));
 }
 
 TEST(AttentionSource, WarnsOfOptionsThatAreForProducts) {
