@@ -80,9 +80,8 @@ typedef struct tilehound_attention_args {
    * page block_table[b * block_table_stride + j / page_size]. Set query_starts and total_queries too, but not
    * key_starts; `keys` is a hint for speed, and the alignment is always TILEHOUND_BOTTOM_RIGHT.
    *
-   * Tokens past a sequence's end may be NaN. So may pages that lie wholly before its window, and entries of
-   * the table that no query needs may hold anything. Whatever the tables hold, nothing outside the tensors is
-   * read. */
+   * Tokens past a sequence's end or before its window may be NaN, and entries of the table that no query
+   * needs may hold anything. Whatever the tables hold, nothing outside the tensors is read. */
   const int32_t* block_table;
   int64_t block_table_stride;
   int64_t block_table_width; /* The entries of a row. */

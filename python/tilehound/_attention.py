@@ -185,7 +185,9 @@ def _cache_scale(name: str, scale: float | Tensor | None, q: Tensor) -> tuple[fl
     if isinstance(scale, Tensor):
         if scale.numel() != 1:
             raise ValueError(f"{name} is {tuple(scale.shape)}; expected one number")
-        return 1.0, scale.detach().to(q.device, torch.float32).flatten()
+        if scale.device == q.device or torch.compiler.is_compiling():
+            return 1.0, scale.detach().to(q.device, torch.float32).flatten()
+        scale = scale.item()  # A copy from the CPU could not be captured.
     if scale is not None and not 0 < scale < math.inf:
         raise ValueError(f"{name} is {scale}; expected a finite number above 0, or None")
     return 1.0 if scale is None else scale, None

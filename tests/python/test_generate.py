@@ -454,17 +454,35 @@ def test_a_patch_of_the_models_code_takes_effect(simulated, monkeypatch, target)
     assert "is patched" in tilehound.coverage(fused).notes[0]
 
 
-@pytest.mark.parametrize("steps_before", [0, 1, 3])
-def test_a_hook_that_a_logits_processor_adds_takes_effect(simulated, steps_before):
-    fused, seen = fused_copy(make_model("cpu")), []
+def test_a_function_of_another_model_is_a_patch(simulated, monkeypatch):
+    fused, interleaved = fused_copy(make_model("cpu")), transformers.models.cohere.modeling_cohere.rotate_half
+    monkeypatch.setattr("transformers.models.llama.modeling_llama.rotate_half", interleaved)
+    generate(fused, prompts("cpu"), 0, max_new_tokens=3)
 
-    def add_hook(ids, scores):
-        if ids.shape[1] == 12 + steps_before:
-            fused.model.norm.register_forward_hook(lambda *_: seen.append(True))
-        return scores
 
-    generate(fused, prompts("cpu"), steps_before, max_new_tokens=6, logits_processor=[add_hook])
-    assert len(seen) == 5 - steps_before
+def replace_weight(model):
+    weight = model.model.layers[0].mlp.down_proj.weight
+    weight.data = weight.data * -3
+
+
+@pytest.mark.parametrize("change", [steer, replace_weight])
+@pytest.mark.parametrize(("by", "steps_before"), [("processor", 0), ("processor", 3), ("prefix", 1)])
+def test_a_change_in_the_middle_of_a_call_takes_effect(device, change, by, steps_before):
+    def logits(model):
+        def call_back(ids):
+            if ids.shape[-1] == 12 + steps_before:
+                change(model)
+
+        path = Forced(torch.arange(20).expand(1, -1))
+        if by == "processor":
+            options = {"logits_processor": [path, lambda ids, scores: call_back(ids) or scores]}
+        else:
+            options = {"prefix_allowed_tokens_fn": lambda _, ids: call_back(ids) or [7]}
+        options |= {"max_new_tokens": 6, "output_logits": True, "return_dict_in_generate": True}
+        return torch.stack(model.generate(**inputs, **options).logits)
+
+    stock, inputs = make_model(device), prompts(device, (12,))
+    torch.testing.assert_close(logits(fused_copy(stock)), logits(stock), atol=0.5, rtol=0)
 
 
 def test_the_model_saves_copies_and_pickles(simulated, tmp_path):

@@ -149,7 +149,7 @@ extern "C" __global__ void __launch_bounds__(kLaunch.threads, 1)
 
   if (warp >= kConsumerWarps) {
     if constexpr (kPlan.registers.producer > 0) ptx::give_up_registers<kPlan.registers.producer>();
-    // The consumers need not wait as well: they write only what they made of the producers' loads.
+    // Dense consumers need not wait as well: they write only what they made of the producers' loads.
     if constexpr (Config::pdl) ptx::wait_for_previous_kernel();
     if constexpr (kFeatures.paged) {
       produce_from_pages(params, maps, warp - kConsumerWarps);

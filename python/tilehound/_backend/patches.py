@@ -29,7 +29,7 @@ def unfold_patches(convolution: Node) -> None:
         return
     is_plain = not given["transposed"] and not any(given["padding"]) and given["groups"] == 1
     tiles_image = list(given["stride"]) == list(w.shape[2:]) and set(given["dilation"]) == {1}
-    is_padded = x.shape[1] % _ALIGNMENT and y.dtype in (torch.float16, torch.bfloat16)
+    is_padded = x.shape[1] < _ALIGNMENT and y.dtype in (torch.float16, torch.bfloat16)
     if is_plain and tiles_image and is_padded and not len(w) % _ALIGNMENT:
         inputs = filter(None, (given["input"], given["weight"], given["bias"]))
         (embedded,) = insert_traced(convolution, lambda *each: _embed(y.is_contiguous(), *each), *inputs)

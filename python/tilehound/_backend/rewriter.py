@@ -3,10 +3,11 @@
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from typing import Any
 
 from torch.fx import Graph, Node
 
-from .. import _cuda
+from .. import _cuda, _gpus
 from .._coverage import AS_FAST, OWN
 from .._launch import Call, is_constrained, plan
 from .._product import read_product
@@ -84,9 +85,9 @@ def _check_worth(rewrite: Rewrite, launch: Launch) -> None:
         raise Unsupported(_REASONS[winner])
     if not tuned and not _cuda.is_hopper(ordinal):
         raise Unsupported("only tuned kernels are used on this GPU")
-    if not is_constrained(value(rewrite.last).dtype) and not is_worthwhile(
-        call, launch, rewrite.saves_pass, tuned
-    ):
+    first: Any = rewrite.tensors[0]
+    is_bound = is_constrained(first.dtype) if rewrite.read is read_product else any(_gpus.constraints())
+    if not is_bound and not is_worthwhile(call, launch, rewrite.saves_pass, tuned):
         raise Unsupported(AS_FAST)
 
 

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from .._launch import DTYPES, PLAIN_TYPES
 from .._transformers import NAME
-from .stock import GATES, require, stock_modules
+from .stock import GATES, UnfusedError, require, stock_modules
 
 _ATTENTIONS = (NAME, "sdpa", "eager", "flex_attention", *(f"flash_attention_{each}" for each in (2, 3, 4)))
 
@@ -161,3 +161,20 @@ def read_decoder(model: Any, position: int = 0, length: int = 0) -> Decoder:
         torch.stack(frequencies).to(head.device, torch.float32),
         min(steps),
     )
+
+
+class Watch:
+    """Notices that a model has changed in the middle of generate(), as code that steers it makes it do."""
+
+    def __init__(self, model: Any) -> None:
+        self._model, self._first = model, read_decoder(model)
+        # A step may already have been launched on weights that the model has dropped.
+        self._weights = [each.detach() for each in self._first.tensors]
+
+    def sees_change(self) -> bool:
+        try:
+            first, now = self._first, read_decoder(self._model)
+        except UnfusedError:
+            return True
+        is_same = (now.fields, now.embed, now.cap) == (first.fields, first.embed, first.cap)
+        return not (is_same and torch.equal(now.frequencies, first.frequencies))

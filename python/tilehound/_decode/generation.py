@@ -11,9 +11,9 @@ from .. import _cuda
 from .._classes import give_methods, own_class
 from .._dispatch import dtype_of, has_function_mode
 from .._launch import is_constrained, is_watched
-from .decoder import read_decoder
+from .decoder import Watch, read_decoder
 from .steps import Steps, require_kernel
-from .stock import UnfusedError, is_still_stock, require, require_known_class
+from .stock import UnfusedError, require, require_known_class
 from .stopping import Stopping
 
 _log = logging.getLogger("tilehound")
@@ -30,7 +30,7 @@ def _require_gpu(model: Any) -> None:
     first = next(model.parameters())
     is_on_gpu = first.device.type == _cuda.DEVICE_TYPE
     require(is_on_gpu and _cuda.is_hopper(first.get_device()), "it is not on a Hopper GPU")
-    require(not is_constrained(first.dtype), "tilehound is constrained")
+    require(not is_constrained(first.dtype), "tilehound is constrained, or split-K is forbidden")
     require(dtype_of(first) == first.dtype, "autocast changes its type")
 
 
@@ -91,6 +91,15 @@ def _choose(ids: Tensor, logits: Tensor, processors: Any, samples: bool) -> tupl
     return logits, torch.multinomial(logits.softmax(-1), 1).squeeze(1) if samples else logits.argmax(-1)
 
 
+def _calls_back(*helpers: Any) -> bool:
+    """Whether any is the caller's own code, or holds a function of it."""
+    return any(
+        not type(each).__module__.startswith("transformers.") or hasattr(each, "_prefix_allowed_tokens_fn")
+        for each in helpers
+        if each is not None
+    )
+
+
 def _decode(
     steps: Steps,
     model: Any,
@@ -104,10 +113,7 @@ def _decode(
     from transformers.generation import GenerateDecoderOnlyOutput
 
     outputs = inputs.pop(_PREFILLED)
-    # The caller's own code may change the model between two steps, as one that steers it does.
-    may_change = not all(
-        type(each).__module__.startswith("transformers.") for each in (*processors, *stopping.others)
-    )
+    watch = Watch(model) if _calls_back(*processors, *stopping.others, streamer) else None
     as_dict, cache_name = config.return_dict_in_generate, _cache_name(outputs)
     keeps_cache = as_dict or getattr(outputs[cache_name], "_is_user_defined", False)
     scores: Any = () if as_dict and config.output_scores else None
@@ -124,20 +130,20 @@ def _decode(
             tokens = stopping.padded(tokens)
             ids, made = torch.cat([ids, tokens[:, None]], 1), made + 1
             stopping.send(ids, tokens, scores)
-            if may_change and made <= steps.count and not is_still_stock(model):
-                steps.count = made - 1
 
             # A step that turns out to be one too many changes nothing that the caller sees.
             if 1 < made <= steps.count:
                 logits = steps.step(tokens)
             if stopping.receive(ids, streamer):
                 break
+            if watch and made <= steps.count and watch.sees_change():
+                steps.count = made - 1
             if made > steps.count:
                 outputs = _stock_step(model, inputs, ids, outputs, 1 + steps.give_cache_back(steps.count))
                 logits = outputs.logits[:, -1]
             elif made == 1:  # The first token does not wait for this.
                 steps.take_cache(
-                    keeps_cache or may_change or ids.shape[1] + steps.count < stopping.max_length
+                    keeps_cache or watch is not None or ids.shape[1] + steps.count < stopping.max_length
                 )
                 logits = steps.step(tokens)
     finally:

@@ -63,7 +63,7 @@ def _is_idle_adapter(module: Any) -> bool:
     return is_lora and bool(module.merged or module.disable_adapters)
 
 
-def _is_patched(function: Any, name: str) -> bool:
+def _is_patched(function: Any, name: str, source: str) -> bool:
     """Whether it, or a function of its own file that it calls, is not the one that its library named so."""
     if isinstance(function, nn.Module):  # Where it is installed, `kernels` puts some functions in modules.
         function = inspect.getclosurevars(type(function).forward).nonlocals.get("func")
@@ -71,14 +71,14 @@ def _is_patched(function: Any, name: str) -> bool:
     if getattr(function, "__globals__", {}).get("__name__", "").partition(".")[0] not in _LIBRARIES:
         return True
     if hasattr(function, "__wrapped__"):
-        return _is_patched(function.__wrapped__, name)
+        return _is_patched(function.__wrapped__, name, source)
     if function.__qualname__ != name:
         return True
     if not function.__module__.startswith("transformers.models."):
         return False
     called = {each: function.__globals__.get(each) for each in function.__code__.co_names if each != name}
-    return any(
-        _is_patched(found, each)
+    return function.__module__ != source or any(
+        _is_patched(found, each, source)
         for each, found in called.items()
         if callable(found) and not isinstance(found, type)
     )
@@ -88,7 +88,7 @@ def _require_own_code(kind: type) -> None:
     for name in vars(kind).keys() & ("forward", "_norm"):
         whole_name = f"{kind.__name__}.{name}"
         require(
-            not _is_patched(vars(kind)[name], whole_name),
+            not _is_patched(vars(kind)[name], whole_name, kind.__module__),
             f"{whole_name}, or a function that it calls, is patched",
         )
 
@@ -138,10 +138,3 @@ def stock_modules(model: Any) -> list[Any]:
         if kind.__module__ == source or kind.__name__ in GATES:
             _require_own_code(kind)
     return modules
-
-
-def is_still_stock(model: Any) -> bool:
-    try:
-        return bool(stock_modules(model))
-    except UnfusedError:
-        return False
