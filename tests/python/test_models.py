@@ -158,6 +158,71 @@ def test_a_vision_tower_is_read_beside_the_language_model(shapes):
     assert expected.items() <= products(shapes(config, "--tokens=5")).items()
 
 
+def test_an_image_size_that_the_model_refuses_is_replaced(tmp_path):
+    vision = {**SMALL, "hidden_size": 32, "image_size": 224, "patch_size": 32}  # 7 patches do not pair up.
+    config = {"model_type": "idefics3", "text_config": LANGUAGE, "vision_config": vision, "scale_factor": 2}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    model = build(tmp_path / "config.json", trust_remote_code=False)
+    answer = describe(model, find_passes(model))
+    assert answer["remarks"] == ["it takes no image of 224 by 224, so 448 by 448 is assumed"]
+    (connector,) = (layer for layer in answer["layers"] if "connector" in layer["name"])
+    assert connector["rows"] == [7 * 7, 0, 14 * 14]
+
+
+def test_an_image_in_tiles_reaches_the_cross_attention(shapes):
+    vision = {"hidden_size": 32, "attention_heads": 4, "intermediate_size": 40, "image_size": 28}
+    vision |= {"num_hidden_layers": 1, "num_global_layers": 1, "vision_output_dim": 64}
+    config = {
+        "model_type": "mllama",
+        "text_config": LANGUAGE | {"cross_attention_layers": [1], "num_key_value_heads": 4},
+        "vision_config": vision | {"intermediate_layers_indices": [0]},
+    }
+    # Each of four tiles has 5 tokens, which the tower pads to 8. The projector, and K with V, take 4 * 5.
+    expected = {(32, 40, 32): 2, (20, 64, 64): 1, (20, 128, 64): 1}
+    assert expected.items() <= products(shapes(config, "--tokens=5")).items()
+
+
+def test_patches_in_a_strip_are_merged_on_the_way(shapes):
+    config = {"model_type": "minicpmv4_7_vision", **SMALL, "insert_layer_id": 0, "num_hidden_layers": 3}
+    rows = products(shapes(config, "--tokens=36"))
+    assert {(4 * 36, 96, 64): 1, (36, 96, 64): 2}.items() <= rows.items()
+
+
+def test_a_part_of_a_model_takes_features(shapes):
+    config = {"model_type": "blip_2_qformer", **SMALL, "encoder_hidden_size": 40}
+    assert {(5, 128, 40): 1, (5, 96, 64): 2}.items() <= products(shapes(config, "--tokens=5")).items()
+
+
+def test_a_token_of_speech_has_several_codes(shapes):
+    sizes = {**LANGUAGE, "num_hidden_layers": 1}
+    decoder = sizes | {"num_channels": 3, "cross_hidden_size": 64}
+    config = {
+        "model_type": "dia",
+        "encoder_config": sizes,
+        "decoder_config": decoder,
+        "delay_pattern": [0] * 3,
+    }
+    assert products(shapes(config, "--tokens=5"))[5, 3 * 99, 64] == 1
+
+
+def test_a_transducer_joins_each_token_to_each_frame(shapes):
+    config = {"model_type": "parakeet_rnnt", "architectures": ["ParakeetForRNNT"], "decoder_hidden_size": 24}
+    config |= {"encoder_config": SMALL, "vocab_size": 99, "blank_token_id": 98}
+    rows = products(shapes(config, "--tokens=5"))
+    assert {(5, 24, 24): 1, (5 * 200, 99, 24): 1}.items() <= rows.items()  # 1,600 spectra are 200 frames.
+    assert not any(n == 4 * 24 for _, n, k in rows if k == 24)  # The LSTM's gates.
+
+
+def test_a_codec_gets_a_sound_of_whole_frames(shapes):
+    config = {"model_type": "vibevoice_acoustic_tokenizer_encoder", "num_filters": 8}
+    rows = products(shapes(config | {"downsampling_ratios": [7], "depths": [1, 2]}, "--tokens=5"))
+    assert rows == {(35, 32, 8): 1, (35, 8, 32): 1, (5, 64, 16): 2, (5, 16, 64): 2}
+
+
+def test_a_window_may_differ_between_layers(shapes):
+    assert attention(shapes({"model_type": "neomme"}, "--tokens=5", "--attention"))
+
+
 def test_flux_and_wan_are_read(shapes):
     pytest.importorskip("diffusers")
     heads = {"num_attention_heads": 2, "attention_head_dim": 32, "num_layers": 2}

@@ -5,24 +5,31 @@ Each is only a proposal: the model refuses those of the wrong form.
 
 import itertools
 import math
-from collections.abc import Callable, Collection, Iterator, Mapping
+import re
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
+from inspect import Parameter
 from typing import Any
 
 import torch
 from torch import Tensor
 
 IMAGE_SIDE = 224
+LENGTH = 8  # A length that varies is a multiple of this.
 PROMPT_TOKENS = 512
+REGIONS = 36
 
 # The names under which models take the layout of an image's patches.
 _GRIDS = ("grid_thw", "image_grid_thw")
 _SIDES = ("spatial_shapes", "image_grid_hw", "target_sizes")
 _PLACES = ("image_position_ids", "pixel_position_ids")
+# What another model has computed.
+_FEATURES = re.compile(r"latents|audio_mel|(\w+_)?(embeds|hidden_states)")
 
 Arguments = dict[str, Any]
-Shape = tuple[int, ...]  # -1 stands for the length that varies.
+Names = Mapping[str, Parameter]
+Shape = tuple[int, ...]  # -n stands for n times the length that varies.
 
 
 @dataclass(frozen=True)
@@ -37,11 +44,15 @@ class Proposal:
 
 def _floats(shape: Shape, length: int = 0) -> Tensor:
     # Not zeros, which a model may take for padding.
-    return torch.full([length if size < 0 else size for size in shape], 0.5)
+    return torch.full([-size * length if size < 0 else size for size in shape], 0.5)
 
 
 def _ones(*shape: int) -> Tensor:
     return torch.ones(shape, dtype=torch.long)
+
+
+def _required(names: Names) -> list[str]:
+    return [name for name, one in names.items() if one.default is one.empty]
 
 
 class Settings:
@@ -68,9 +79,16 @@ class Settings:
         return (value, value) if value else None
 
 
-def _text(config: Mapping[str, Any], names: Collection[str]) -> Iterator[Proposal]:
+def _scale(setting: Settings, usual: int) -> int:
+    """Samples or spectra to a unit of length, such that the model's strides leave none over."""
+    factor = setting("subsampling_factor", otherwise=1)
+    ratios = setting("downsampling_ratios", "upsampling_ratios", otherwise=[factor])
+    return math.lcm(LENGTH * usual, math.prod(ratios)) // LENGTH
+
+
+def _text(config: Mapping[str, Any], names: Names) -> Iterator[Proposal]:
     setting = Settings(config, "text", "decoder")
-    end = setting("eos_token_id", otherwise=7)
+    end = Settings(config, "text")("eos_token_id", otherwise=7)
 
     def make(length: int) -> Arguments:
         ids = 7 * _ones(1, length)
@@ -81,13 +99,28 @@ def _text(config: Mapping[str, Any], names: Collection[str]) -> Iterator[Proposa
             if "input_ids" in names
             else {}
         )
-        return {**text, "decoder_input_ids": ids, "qformer_input_ids": ids}
+        return {
+            **text,
+            **dict.fromkeys(["decoder_input_ids", "qformer_input_ids"], ids),
+            "lang_ids": 0 * _ones(1),
+            "visual_feats": _floats((1, REGIONS, setting("visual_feat_dim", otherwise=1))),
+            "visual_pos": _floats((1, REGIONS, setting("visual_pos_dim", otherwise=1))),
+        }
 
-    if "input_ids" in names or "decoder_input_ids" in names:
-        yield Proposal("text", make)
+    def codes(channels: int, length: int) -> Arguments:
+        name = "decoder_input_ids" if "decoder_input_ids" in names else "input_ids"
+        return make(length) | {"input_ids": _ones(1, length), name: _ones(1, length, channels)}
+
+    if not {"input_ids", "decoder_input_ids", "qformer_input_ids"} & set(names):
+        return
+    assumption = f"an image is assumed to have {REGIONS} regions" if "visual_feats" in names else ""
+    yield Proposal("text", make, "tokens", assumption)
+    if books := setting("num_codebooks", "num_channels"):  # A token of speech has a code from each book.
+        for channels in (books, books + 1):  # It may have a word too.
+            yield Proposal("text", partial(codes, channels))
 
 
-def _images(config: Mapping[str, Any], names: Collection[str], widths: list[int]) -> Iterator[Proposal]:
+def _images(config: Mapping[str, Any], names: Names, widths: list[int]) -> Iterator[Proposal]:
     name = next(
         (name for name in ("pixel_values", "pixel_values_videos", "flattened_patches") if name in names), ""
     )
@@ -102,7 +135,7 @@ def _images(config: Mapping[str, Any], names: Collection[str], widths: list[int]
     frames = setting("num_frames", "frames_per_clip", otherwise=1)
 
     def patches(shape: Shape, size: int) -> Arguments:
-        rows, columns = 3 * size // 4, 12  # Models merge two or three patches to a side.
+        rows, columns = 3 * size // 2, 12  # Models merge two, three or four patches to a side.
         grid = torch.tensor([[1, rows, columns]])
         places = torch.cartesian_prod(torch.arange(rows), torch.arange(columns))[None]
         return {
@@ -111,36 +144,57 @@ def _images(config: Mapping[str, Any], names: Collection[str], widths: list[int]
             **dict.fromkeys(_SIDES, grid[:, 1:]),
             **dict.fromkeys(_PLACES, places),
             "pixel_attention_mask": _ones(1, rows * columns),
-            "merge_sizes": torch.tensor([2]),
+            **dict.fromkeys(["merge_sizes", "image_merge_sizes"], torch.tensor([2])),
         }
 
-    def whole(shape: Shape, count: int) -> Arguments:
-        return {name: _floats((count, *shape, *sides)), "image_sizes": torch.tensor([sides] * count)}
+    def whole(shape: Shape, sides: Shape, count: int) -> Arguments:
+        large = Settings(config, "high_res").pair("image_size") if "high_res_pixel_values" in names else None
+        return {
+            **dict.fromkeys([name, "prompt_pixel_values", "prompt_masks"], _floats((count, *shape, *sides))),
+            "image_sizes": torch.tensor([sides] * count),
+            "high_res_pixel_values": large and _floats((count, *shape, *large)),
+            "aspect_ratio_ids": _ones(count, 1),
+            "aspect_ratio_mask": _ones(count, *shape[:-1]),
+            "task_inputs": _ones(count, setting("task_seq_len", otherwise=1)),
+        }
 
     area = channels * math.prod(patch)
+    depth, merge = setting("temporal_patch_size", otherwise=1), setting("spatial_merge_size", otherwise=1)
     if {*_GRIDS, *_SIDES, *_PLACES} & set(names):
-        volume = area * setting("temporal_patch_size", otherwise=1)
-        for shape in [(-1, volume), (1, -1, area), (-1, channels, *patch), (1, -1, channels, *patch)]:
+        flat: list[Shape] = [(-1, area * depth), (1, -1, area)]
+        strip, merged = (1, channels, patch[0], -patch[1]), (-1, merge * patch[0], merge * patch[1], channels)
+        for shape in [*flat, strip, (-1, channels, *patch), (1, -1, channels, *patch), merged]:
             yield Proposal("image", partial(patches, shape), "frames")
     assumption = "" if stated else f"its config has no image size, so {IMAGE_SIDE} by {IMAGE_SIDE} is assumed"
     videos: list[Shape] = [(frames, channels), (channels, frames)]
-    for form in [*videos * (frames > 1), (channels,), *videos * (frames == 1), (2, channels), (3, channels)]:
-        yield Proposal("image", partial(whole, form), "inputs", assumption)
-    for width in [*widths, area + 2]:  # Some patches begin with their row and column.
+    forms = [*videos * (frames > 1), (channels,), *videos * (frames == 1), (2, channels), (3, channels)]
+    if tiles := setting("max_num_tiles"):
+        forms.append((1, tiles, channels))
+    for form in forms:
+        yield Proposal("image", partial(whole, form, sides), "inputs", assumption)
+    for width in dict.fromkeys([*widths, area, area + 2]):  # Some patches begin with their row and column.
         for shape in [(1, -1, width), (-1, width)]:
             yield Proposal("image", partial(patches, shape), "frames")
+    yield Proposal("image", partial(patches, (-1, depth, *patch, channels)), "frames")
+    side = 2 * IMAGE_SIDE  # Its patches divide into windows, where those of the stated size may not.
+    assumption = f"it takes no image of {sides[0]} by {sides[1]}, so {side} by {side} is assumed"
+    for form in forms[:2]:
+        yield Proposal("image", partial(whole, form, (side, side)), "inputs", assumption)
 
 
-def _sounds(config: Mapping[str, Any], names: Collection[str], widths: list[int]) -> Iterator[Proposal]:
-    name = next((name for name in ("input_features", "input_values", "inputs") if name in names), "")
-    if not name:
-        return
+def _sounds(config: Mapping[str, Any], names: Names, widths: list[int], name: str) -> Iterator[Proposal]:
     setting = Settings(config, "audio", "encoder", "speech")
     bins = setting("num_mel_bins", "input_feat_per_channel", "input_dim", "feature_size", otherwise=80)
 
     def clips(shape: Shape, length: int, count: int) -> Arguments:
         masks = dict.fromkeys(["input_features_mask", "feature_attention_mask"], _ones(count, length))
-        return {name: _floats((count, *shape), length), **masks}
+        beside = {  # Features come every 10 ms of a sound at 16 kHz, or every 20 ms beside its samples.
+            "padding_mask": lambda: _ones(count, length),
+            "chunk_sample_lengths": lambda: 160 * length * _ones(count),
+            "input_values": lambda: _floats((count, 1, 320 * length)),
+        }
+        wanted = {other: beside[other]() for other in _required(names) if other in beside}
+        return {**wanted, name: _floats((count, *shape), length), **masks}
 
     def clip(shape: Shape, scale: int, size: int) -> Arguments:
         return clips(shape, scale * size, 1)
@@ -151,13 +205,34 @@ def _sounds(config: Mapping[str, Any], names: Collection[str], widths: list[int]
         yield Proposal("sound", partial(clips, (-1, bins), fixed), "inputs")
     if name != "input_features":
         for samples in [(-1,), (setting("audio_channels", otherwise=1), -1)]:
-            yield Proposal("sound", partial(clip, samples, 1920), "frames")
+            yield Proposal("sound", partial(clip, samples, _scale(setting, 1920)), "frames")
     for width in dict.fromkeys([bins, *widths, 128]):
         for shape in [(-1, width), (width, -1), (1, -1, width)]:
-            yield Proposal("sound", partial(clip, shape, 50), "frames")
+            yield Proposal("sound", partial(clip, shape, _scale(setting, 50)), "frames")
 
 
-def _latents(config: Mapping[str, Any], names: Collection[str]) -> Iterator[Proposal]:
+def _features(config: Mapping[str, Any], names: Names, widths: list[int]) -> Iterator[Proposal]:
+    """For a part of a larger model, such as a codec's decoder or a draft model."""
+    setting = Settings(config)
+    wanted = [name for name in names if name in _required(names) or name == "encoder_hidden_states"]
+    wanted = list(filter(_FEATURES.fullmatch, wanted))
+    stated = [setting(name) for name in ("hidden_size", "encoder_hidden_size", "input_feat_size")]
+    widths = list(dict.fromkeys(filter(None, [*widths, *stated])))
+
+    def make(shapes: list[Shape], length: int) -> Arguments:
+        features = {name: _floats(shape, length) for name, shape in zip(wanted, shapes, strict=True)}
+        return {**features, "audio_mel_mask": _ones(1, length) == 0}
+
+    scale = 16 if "audio_mel" in names else 1  # Spectra are subsampled.
+    if 0 < len(wanted) <= 2:
+        for chosen in itertools.product(widths, repeat=len(wanted)):
+            yield Proposal("features", partial(make, [(1, -scale, width) for width in chosen]), "frames")
+        for width in widths:
+            shape = (1, width, -_scale(setting, 1920) if width == 1 else -1)  # One channel is a sound.
+            yield Proposal("features", partial(make, [shape] * len(wanted)), "frames")
+
+
+def _latents(config: Mapping[str, Any], names: Names) -> Iterator[Proposal]:
     """For diffusers, whose models take a noisy sample, a time step and a prompt's embedding."""
     setting = Settings(config)
     channels = setting("in_channels", otherwise=4)
@@ -195,12 +270,14 @@ def _together(text: Proposal, other: Proposal) -> Proposal:
     )
 
 
-def proposals(config: Mapping[str, Any], names: Collection[str], widths: list[int]) -> Iterator[Proposal]:
+def proposals(config: Mapping[str, Any], names: Names, widths: list[int]) -> Iterator[Proposal]:
     """For a function with arguments of these names, whose first layer may have one of these widths."""
     if "_class_name" in config or "_use_default_values" in config:
         yield from _latents(config, names)
         return
     texts = list(_text(config, names))
-    others = [*_images(config, names, widths), *_sounds(config, names, widths)]
-    yield from texts + others
-    yield from itertools.starmap(_together, itertools.product(texts, others))
+    others = list(_images(config, names, widths))
+    for name in filter(names.__contains__, ("input_features", "input_values", "inputs")):
+        others += _sounds(config, names, widths, name)
+    yield from texts + others or _features(config, names, widths)
+    yield from itertools.starmap(_together, itertools.product(texts[:1], others))

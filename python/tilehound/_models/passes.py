@@ -13,11 +13,10 @@ from typing import Any
 from torch import nn
 
 from . import Refusal
-from .inputs import Proposal, proposals
+from .inputs import LENGTH, Proposal, proposals
 from .recorder import Call, Recorder, weight_name
 
-_METHODS = ("forward", "get_text_features", "get_image_features", "get_audio_features")
-_LENGTH = 8
+_METHODS = ("forward", "get_text_features", "get_image_features", "get_video_features", "get_audio_features")
 
 
 @dataclass
@@ -53,12 +52,12 @@ def _towers(model: nn.Module) -> list[tuple[str, Any]]:
 
 
 def _input_widths(model: nn.Module) -> list[int]:
-    """How many features the first layer of each tower takes."""
-    layers = (
-        [one for one in tower.modules() if isinstance(one, nn.Linear | nn.Conv1d)]
-        for _, tower in _towers(model)
-    )
-    return list(dict.fromkeys(some[0].weight.shape[1] for some in layers if some))
+    """How many features the first layer takes, of each tower and of each of the model's own parts."""
+    kinds = nn.Linear | nn.Conv1d | nn.ConvTranspose1d
+    parts = [*(tower for _, tower in _towers(model)), *model.children()]
+    firsts = (next((one for one in part.modules() if isinstance(one, kinds)), None) for part in parts)
+    widths = (one.in_features if isinstance(one, nn.Linear) else one.in_channels for one in firsts if one)
+    return list(dict.fromkeys(widths))
 
 
 def _attempts(prefix: str, tower: Any) -> Iterator[Pass]:
@@ -108,12 +107,12 @@ def _uneven(recorder: Recorder, attempt: Pass, pairs: list[tuple[Call, Call]]) -
 def _measure(recorder: Recorder, attempt: Pass) -> None:
     """Each size becomes [growth, base, step], which stands for `growth * ceil(tokens / step) + base`."""
     unit = attempt.proposal.unit
-    attempt.size = 1 if unit == "inputs" else _LENGTH
+    attempt.size = 1 if unit == "inputs" else LENGTH
     pairs = _record_twice(recorder, attempt)
     rows = [
         (short.sizes["rows"], long.sizes["rows"]) for short, long in pairs if short.facts.get("groups") == 0
     ]
-    if attempt.proposal.kind == "text" and rows and rows[0][0] == rows[0][1] > 2 * _LENGTH:
+    if attempt.proposal.kind == "text" and rows and rows[0][0] == rows[0][1] > 2 * LENGTH:
         attempt.size = rows[0][0]  # The model pads its input to a multiple of this.
         pairs = _record_twice(recorder, attempt)
 

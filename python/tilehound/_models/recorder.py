@@ -95,6 +95,10 @@ class Recorder:
             mask, causal = args[3] if len(args) > 3 else None, len(args) > 5 and args[5]
             self._add_attention(query, key, value, mask, causal, {})
             return _empty(query, *query.shape[:-1], value.shape[-1])
+        if func is aten.lstm.input:  # cuDNN runs it whole. Decomposed, it would be a product for each step.
+            sequence, states, bidirectional = args[0], args[1], args[7]
+            output = _empty(sequence, *sequence.shape[:-1], states[0].shape[-1] * (1 + bidirectional))
+            return output, *(_empty(state, *state.shape) for state in states)
         if operator in _PRODUCTS:
             return self._replace_product(operator, *args[_PRODUCTS[operator] :][:2])
         if operator is aten._softmax and tuple(args[0].shape[-2:]) == self._scores:
@@ -182,8 +186,8 @@ class Recorder:
         config, block = getattr(module, "config", None), getattr(module, "layer_idx", None)
         kinds: dict[object, str] = dict(enumerate(getattr(config, "layer_types", None) or ()))
         kind = kinds.get(block)
-        if kind == "sliding_attention":
-            options.setdefault("sliding_window", getattr(config, "sliding_window", None))
+        if kind == "sliding_attention" and "sliding_window" not in options:
+            options["sliding_window"] = getattr(config, "sliding_window", None)
         options["chunks"] = kind == "chunked_attention" or None
         self._add_attention(query, key, value, attention_mask, causal, options)
         *batch, heads, queries, _size = query.shape
