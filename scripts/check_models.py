@@ -11,6 +11,7 @@ import json
 import math
 import mmap
 import os
+import re
 import shlex
 import subprocess
 import sys
@@ -124,7 +125,8 @@ def difference(model: Any, layers: dict[str, Any], one: Pass, earlier: set[str],
     tokens = one.tokens[0] + (times - 1) * (one.tokens[1] - one.tokens[0])
     own = {**layers, "layers": [call for call in one.calls if "n" in call]}
     listed: Rows = Counter()
-    for row in shapes({"model_type": "traced"}, own, "--separate-layers", f"--tokens={tokens}"):
+    config = {"model_type": "traced", "architectures": ["Traced"]}  # As in the pass, a head takes all tokens.
+    for row in shapes(config, own, "--separate-layers", f"--tokens={tokens}"):
         listed[row["n"], row["k"]] += row["m"] * row["batch"] * row["calls"]
     with torch.no_grad(), WeightProducts(model, earlier) as products:
         one.run(times * one.size)
@@ -137,13 +139,12 @@ def difference(model: Any, layers: dict[str, Any], one: Pass, earlier: set[str],
 
 
 def known_type_difference(model: Any, layers: dict[str, Any]) -> str:
-    """The program reads some types without Python."""
+    """The program reads some types without Python. Under another type's name, it asks the reader."""
     config = {**model.config.to_dict(), "architectures": [type(model).__name__]}
-    config = json.loads(json.dumps(config, default=str))
+    text = json.dumps(config, default=str)
+    configs = json.loads(text), json.loads(re.sub(r'"model_type": "[^"]*"', '"model_type": "traced"', text))
     for options in (["--separate-layers"], ["--attention", "--context=100000"]):
-        readings = [
-            shapes(each, layers, "--tokens=7,9000", *options) for each in (config, {"model_type": "traced"})
-        ]
+        readings = [shapes(each, layers, "--tokens=7,9000", *options) for each in configs]
         keys = ("m", "n", "k", "groups", "epilogue", "heads", "kv_heads", "q", "kv", "d", "mask", "calls")
         known, traced = (
             {
@@ -168,17 +169,10 @@ def check(model: Any) -> tuple[str, str]:
     if not layers["layers"]:
         return "right: it has no linear layer", ""
     for module in model.modules():
-        for table in (module._parameters, module._buffers):
-            table.update(
-                {name: zeros_like(one) for name, one in table.items() if one is not None and one.is_meta}
-            )
-        vars(module).update(
-            {
-                name: zeros_like(one)
-                for name, one in vars(module).items()
-                if getattr(one, "is_meta", None) is True
-            }
-        )
+        # Parameters, buffers and a module's own caches are all in its dictionaries.
+        for table in (vars(module), *(one for one in vars(module).values() if isinstance(one, dict))):
+            on_meta = {name: one for name, one in table.items() if getattr(one, "is_meta", None) is True}
+            table.update({name: zeros_like(one) for name, one in on_meta.items()})
     earlier: set[str] = set()
     if uneven := [name for one in search.passes for name in one.uneven]:
         return "read, with a warning that some rows are rough", uneven[0]
