@@ -56,8 +56,10 @@ Model read_layers(const Json& config, const std::filesystem::path& file, const O
 }
 
 void mark_sampling_head(Model& model, const Json& config) {
-  const bool decodes =
-      model.attention.empty() || std::ranges::any_of(model.attention, &AttentionLayer::decodes);
+  // Masked language models go by "LMHead" too.
+  const bool decodes = model.attention.empty()
+                           ? !contains(architecture_of(config), "LMHead")
+                           : std::ranges::any_of(model.attention, &AttentionLayer::decodes);
   if (!decodes || !has_vocabulary_head(config) || contains(architecture_of(config), "Masked")) return;
   const auto vocabulary = plain_number(scalar_text(member(language_section(config), "vocab_size")));
   Layer* head = nullptr;

@@ -285,6 +285,13 @@ def test_a_decoding_step_is_the_one_that_generate_asks_for(tmp_path, architectur
     }
 
 
+def test_the_head_of_a_masked_language_model_takes_every_token(tmp_path):
+    config = {"model_type": "flaubert", "architectures": ["FlaubertWithLMHeadModel"], "vocab_size": 99}
+    (tmp_path / "config.json").write_text(json.dumps(config | {"emb_dim": 64, "n_layers": 1, "n_heads": 4}))
+    rows, _ = run([sys.executable, "-m", "tilehound", "shapes", tmp_path, "--tokens=2048"])
+    assert [row["m"] for row in rows if row["n"] == 99] == [2048]
+
+
 def test_a_model_whose_layers_do_not_run_is_refused(shapes):
     with pytest.raises(Refusal, match="main layers do not run"):
         shapes({"model_type": "patchtst"})
