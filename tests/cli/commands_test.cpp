@@ -284,7 +284,7 @@ TEST_F(Commands, ListsMeasurementsAsCsv) {
   EXPECT_TRUE(contains(csv, ",config,outcome,us,")) << csv;
   EXPECT_TRUE(contains(csv, ",\"family:a=1,b=2\",timed,8.5,")) << csv;
   EXPECT_TRUE(contains(csv, ",\"family:a=2,b=2\",wrong,,")) << csv;
-  EXPECT_TRUE(contains(run({"db", "list", "--csv"}).out, ",\"'=HYPERLINK(\"\"x\"\")\"\n"));
+  EXPECT_TRUE(contains(run({"db", "list", "--csv"}).out, ",\"'=HYPERLINK(\"\"x\"\")\",measured\n"));
 }
 
 TEST_F(Commands, ExportPacksOneModeWithAGeneralKernelForEachKind) {

@@ -119,7 +119,7 @@ TEST_F(Searching, AReplayIsLabelledEverywhere) {
     command.insert(command.end(), {"--db", database});
     EXPECT_TRUE(contains(run(command).out, "replayed")) << command[1];
     command.emplace_back("--csv");
-    EXPECT_TRUE(contains(run(command).out, ",replayed,")) << command[1];
+    EXPECT_TRUE(contains(run(command).out, ",replayed")) << command[1];
     command.back() = "--json";
     EXPECT_EQ(run(command).rows().at(0)["status"], "replayed") << command[1];
   }
