@@ -13,12 +13,13 @@ test: configure-python
 	cmake --build --preset release
 	@scripts/run-tests.sh --build build
 
-# Host code only: the CUDA driver cannot map its memory under AddressSanitizer.
+# Host code only: the CUDA driver cannot map its memory under AddressSanitizer. Up to GCC 13, the leak check
+# may crash on the thread-local memory of a library that is opened late, as NVRTC is, unless it leaves that alone.
 sanitize:
 	@scripts/setup.sh
 	cmake --preset sanitize
 	cmake --build --preset sanitize
-	@CUDA_VISIBLE_DEVICES= \
+	@CUDA_VISIBLE_DEVICES= ASAN_OPTIONS=intercept_tls_get_addr=0 \
 	  TILEHOUND_CUDA_LIBS="$$TILEHOUND_CUDA_LIBS$$(printf ':%s' "$(CURDIR)"/build/wheels/nvidia/*/lib)" \
 	  scripts/run-tests.sh --build build/sanitize --filter '-Gpu*:*/Gpu*'
 
