@@ -74,7 +74,9 @@ inline std::shared_ptr<void> arguments_of(std::string_view operation, const nb::
       FIELD(alpha), FIELD(beta), FIELD(epilogue), FIELD(scaling), FIELD(fast_accumulation), FIELD(batch_invariant),
       NAMED("a_scales", a_scales.data), FIELD(a_scales.line_stride), FIELD(a_scales.block_stride),
       NAMED("b_scales", b_scales.data), FIELD(b_scales.line_stride), FIELD(b_scales.block_stride),
-      FIELD(b_scales.batch_stride)};
+      FIELD(b_scales.batch_stride),
+      NAMED("b_second", siblings[0].b), NAMED("bias_second", siblings[0].bias), FIELD(siblings[0].first_column),
+      NAMED("b_third", siblings[1].b), NAMED("bias_third", siblings[1].bias), FIELD(siblings[1].first_column)};
   static const Setters<tilehound_attention_args> kAttention{
       FIELD(type), FIELD(head_size), FIELD(batch), FIELD(heads), FIELD(kv_heads), FIELD(queries), FIELD(keys),
       FIELD(q), FIELD(k), FIELD(v), FIELD(o), FIELD(lse),

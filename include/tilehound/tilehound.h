@@ -130,6 +130,13 @@ typedef struct tilehound_scales {
   int64_t batch_stride;
 } tilehound_scales;
 
+/* A layer whose outputs are D's columns from first_column on. All zero for none. */
+typedef struct tilehound_sibling {
+  int64_t first_column; /* A multiple of 64. */
+  const void* b;        /* With the product's ldb. */
+  const void* bias;     /* Null for none. */
+} tilehound_sibling;
+
 enum {
   TILEHOUND_LAYOUT_TN = 0, /* a[m * lda + k], b[n * ldb + k]: x @ w.T */
   TILEHOUND_LAYOUT_NN = 1, /* a[m * lda + k], b[k * ldb + n]: x @ w */
@@ -202,6 +209,12 @@ typedef struct tilehound_gemm_args {
 
   int32_t batch_invariant; /* 1: as the option of that name, for this call alone. K is then never split. */
   int32_t reserved;        /* 0. */
+
+  /* Up to three layers with one input, such as Q, K and V, as one product. N counts the columns of all, and
+   * `b` and `bias` are the first one's. Only for 16-bit weights that are contiguous in K, with no epilogue
+   * but biases, on Hopper. N is a multiple of 64. A plan calls these operands b_second, bias_second, b_third
+   * and bias_third. */
+  tilehound_sibling siblings[2];
 } tilehound_gemm_args;
 
 static inline tilehound_gemm_args tilehound_default_gemm_args(void) {

@@ -42,7 +42,8 @@ struct Epilogue {
 
   const GemmParams& params;
   int batch;
-  int group_end = 0;  // As in Job.
+  int group_end = 0;                   // As in Job.
+  Sibling sibling{0, 0, params.bias};  // That of the tile.
 
   __device__ int rows() const { return Config::kind.grouped ? group_end : params.m; }
   __device__ int columns() const { return kGated ? params.n / 2 : params.n; }
@@ -121,8 +122,9 @@ struct Epilogue {
   }
 
   __device__ u32 bias_bits(i64 index, bool wanted) const {
-    const i64 first = Config::kind.grouped ? batch * params.stride_bias : 0;
-    return wanted ? ptx::load_bits<kOut>(params.bias, first + index) : 0;
+    const i64 first = Config::kind.grouped ? batch * params.stride_bias : -sibling.first;
+    const bool exists = !Config::kind.allows_siblings() || sibling.bias != nullptr;
+    return wanted && exists ? ptx::load_bits<kOut>(sibling.bias, first + index) : 0;
   }
 };
 

@@ -44,6 +44,9 @@ struct GemmKind {
     return !mixed_fp8 ? in : in == Dtype::kE4m3 ? Dtype::kE5m2 : Dtype::kE4m3;
   }
   constexpr bool gated() const { return formula.uses(Op::kGate) || formula.uses(Op::kUp); }
+  constexpr bool allows_siblings() const {
+    return size_of(in) == 2 && b_k_major && !reads_c && !grouped && formula.empty();
+  }
   // Of C, D and the column scales.
   template <class T>
   constexpr T output_columns(T n) const {
@@ -105,6 +108,7 @@ struct GemmLaunch {
   Box c_box;
 
   int separate_halves = 0;  // It heeds up_shift and up_bias_shift.
+  int takes_siblings = 0;   // It heeds GemmParams::siblings, if each is whole tiles wide.
 };
 
 // The work, as a list of jobs (work tiles) that clusters take in turn. A job is a cluster tile, or a part of
@@ -136,6 +140,14 @@ struct Scales {
   int block_stride = 0;  // Along K.
   i64 batch_stride = 0;
 };
+
+// The weights of one of several layers that share their input. They are B's columns from `first` on.
+struct Sibling {
+  int first = 0x7fffffff;
+  int matrix = 0;              // They begin this many times stride_b after `b`.
+  const void* bias = nullptr;  // Its own, or null.
+};
+constexpr int kLaterSiblings = 2;
 
 // Strides are in elements. C and D are row-major, and may be the same matrix. If K is 0, A and B may be null.
 struct GemmParams {
@@ -177,6 +189,17 @@ struct GemmParams {
   i64 up_shift = 0;
   i64 up_bias_shift = 0;
   int up_first = 0;
+
+  // With siblings, `batch` is 1, and the first of them has `bias` and this `matrix`.
+  int first_matrix = 0;
+  Sibling siblings[kLaterSiblings];
+
+  constexpr bool has_siblings() const { return siblings[0].first < n; }
+  constexpr Sibling sibling_at(int column) const {
+    Sibling found{0, first_matrix, bias};
+    for (const Sibling& later : siblings) found = column >= later.first ? later : found;
+    return found;
+  }
 };
 
 // Coordinates are (inner, outer, batch); a matrix whose batch stride is 0 has only batch 0. A box that hangs

@@ -17,6 +17,7 @@ _FLOPS_PER_US = 700e6
 _BYTES_PER_US = 4e6
 _OPERATOR_US = 15  # The host's time for an operator of tilehound's, beyond that for a stock product.
 _NEW_KERNEL_US = 20  # The least gain for which an eager layer waits for the compiler at a new prompt length.
+_SIBLING_US = 5
 _DECODING_ROWS = 16
 
 # A smaller mask does not repay the wait for the GPU that reading it takes in a compiled graph.
@@ -67,6 +68,8 @@ def is_worthwhile(call: Call, launch: Launch, saves_pass: bool = False, tuned: b
     if tuned:
         speedup = max(speedup, _MARGIN)
     stock = time * speedup
+    if speedup:  # Each further launch has a start of its own, and a last wave that leaves SMs idle.
+        stock += _SIBLING_US * sum(name in call.places for name in ("b_second", "b_third"))
     if saves_pass and speedup:
         stock += _microseconds(0, 2 * fields["m"] * fields["n"])
     return stock >= max(time * _MARGIN, time + least_gain)

@@ -45,6 +45,16 @@ def evaluate_gemm(call):
     matrices = 1 if grouped else batch
 
     def halves(dtype, name, shape, strides):
+        if call["b_second"]:
+            ends = [call[f"siblings[{each}].first_column"] or n for each in range(2)]
+            parts = zip(("", "_second", "_third"), [0, *ends], [*ends, n], strict=True)
+            sizes = [
+                (call[name + each], (1, end - first, *shape)) for each, first, end in parts if end > first
+            ]
+            return torch.cat(
+                [_view(dtype, at, size, strides).double() if at else torch.zeros(size) for at, size in sizes],
+                1,
+            )
         if not call[f"{name}_up"]:
             return _view(dtype, call[name], (batch, n, *shape), strides).double()
         parts = [_view(dtype, call[each], (batch, n // 2, *shape), strides) for each in (name, f"{name}_up")]
@@ -63,7 +73,7 @@ def evaluate_gemm(call):
         rows = slice(start, max(start, min(end, m)))
         matrix, start = (0, rows.stop) if grouped else (group, 0)
         result = call["alpha"] * a[matrix, rows] @ (b[group] * _scales(call, "b_scales", group, n, 128)).T
-        if call["bias"]:
+        if call["bias"] or call["bias_second"] or call["bias_third"]:
             result += halves(d_type, "bias", (), (call["stride_bias"], 1))[group]
         for step in (call["epilogue"] or "bias").split("+"):
             if step == "column_scale":

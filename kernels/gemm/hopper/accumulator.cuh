@@ -106,7 +106,7 @@ class Destination {
 
  public:
   __device__ __forceinline__ Destination(const GemmParams& params, const Job& job, u32 warp)
-      : epilogue_{params, job.batch, job.group_end},
+      : epilogue_{params, job.batch, job.group_end, sibling_of(params, job)},
         origin_(corner_of(job) + place_of(warp, 0) + from_wgmma(lane_index() / 4, lane_index() % 4 * 2)),
         room_{epilogue_.rows() - origin_.m, epilogue_.columns() - origin_.n},
         ldd_(params.ldd),

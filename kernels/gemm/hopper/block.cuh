@@ -30,6 +30,10 @@ constexpr ptx::Eviction eviction_of(Evict matrix) {
   return (Config::evict & matrix) != 0 ? ptx::Eviction::kFirst : ptx::Eviction::kNormal;
 }
 
+__device__ __forceinline__ Sibling sibling_of(const GemmParams& params, const Job& job) {
+  return kLaunch.takes_siblings ? params.sibling_at(job.n) : Sibling{0, 0, params.bias};
+}
+
 __device__ __forceinline__ int lane_index() { return threadIdx.x % 32; }
 
 }  // namespace tilehound::hopper

@@ -38,6 +38,11 @@ class Operand {
                    : job.m / u32{Config::tile_m * Config::cluster_m}),
         turn_mask_((kIsA ? params.schedule.a_readers : params.schedule.b_readers) - 1),
         map_(kIsA ? &maps.a : &maps.b) {
+    if constexpr (!kIsA) {
+      const Sibling sibling = sibling_of(params, job);
+      start_ -= sibling.first;
+      batch_ += sibling.matrix;
+    }
     // A group may end anywhere, so its boxes are whole, and reach into the next group.
     if (kIsA && Config::kind.grouped) inside_ = ceil_div<u32>(inside_, kBoxRows) * kBoxRows;
     if (kKMajor && inside_ - own_row() < kBoxRows) map_ = kIsA ? &maps.a_edge : &maps.b_edge;

@@ -201,6 +201,7 @@ struct Plan {
     // stranger's, and read what the kernel two back wrote before its own wait.
     launch.dependent_launch = knobs.pdl == kNextAfterWait || knobs.pdl == kNextAfterLoads;
     launch.separate_halves = kind.gated() && !is_fp8(kind.in);
+    launch.takes_siblings = kind.allows_siblings();
     launch.max_parts = knobs.parts;
     launch.finish_threads = knobs.parts > 1 ? 32 * tile_warps : 0;
     launch.finish_blocks = knobs.parts > 1 ? fragments : 0;

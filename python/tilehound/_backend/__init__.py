@@ -36,7 +36,8 @@ def _problem(call: Call) -> str | None:
         return f"{text.format(**fields)},dtype={_TYPES[fields['type']]}{flags}"
     if fields["a_type"] not in _TYPES:
         return None
-    plain = "+".join(step for step, operand in (("beta", "c"), ("bias", "bias")) if operand in call.places)
+    given = {name.partition("_")[0] for name in call.places}  # A sibling's bias counts.
+    plain = "+".join(step for step, operand in (("beta", "c"), ("bias", "bias")) if operand in given)
     return (
         "gemm:m={m},n={n},k={k},".format(**fields)
         + f"{'groups' if 'group_ends' in call.places else 'batch'}={fields['batch']},"
@@ -62,7 +63,7 @@ def _compile_graph(
                 problems = set()
                 for _, rewrites in (choice for each in rewriters for choice in each.choices()):
                     with suppress(Unsupported):
-                        problems.add(_problem(call_of(rewrites[0])))
+                        problems.add(_problem(call_of(max(rewrites, key=lambda each: each.saves_pass))))
                 if found := sorted(filter(None, problems)):
                     tune(found, **tuning)
             started = set()

@@ -145,14 +145,14 @@ def _halves(product: _Product) -> list[_Product]:
     return [_onward(product._replace(last=user, half=user.args[1] % 2)) for user in users]
 
 
-def _are_the_same(one: Any, other: Any) -> bool:
+def are_the_same(one: Any, other: Any) -> bool:
     """Each layer reshapes and casts its input anew."""
     return one is other or (
         is_call(one, CAST, *RESHAPES)
         and one.target is other.target
         and value(one).dtype == value(other).dtype
         and are_equal(value(one).shape, value(other).shape)
-        and _are_the_same(one.args[0], other.args[0])
+        and are_the_same(one.args[0], other.args[0])
     )
 
 
@@ -181,7 +181,7 @@ def _linear_product_at(last: Any) -> _Product | None:
 def _with_up(gate: _Product) -> _Product | None:
     user, other = _next_step(gate, aten.mul.Tensor)
     up = _linear_product_at(other) if gate.activation and gate.scale_a is gate.offsets is None else None
-    if up is None or up.c is not None or len(other.users) != 1 or not _are_the_same(gate.a, up.a):
+    if up is None or up.c is not None or len(other.users) != 1 or not are_the_same(gate.a, up.a):
         return None
     if not are_equal(value(other).shape, value(user).shape):
         return None
@@ -315,6 +315,19 @@ def split_concatenation(node: Node, before: Node) -> None:
         sums.append(call(aten.addmm.default, bias, *factors) if bias else call(aten.mm.default, *factors))
         start += k
     replace(user, call(aten.add.Tensor, *sums))
+
+
+def plain_layer(node: Node) -> tuple[Node, Node, Node | None] | None:
+    """Its factors and bias, if it is a linear layer of a fixed width."""
+    if not is_call(node, aten.mm.default, aten.addmm.default) or not sample(node).is_contiguous():
+        return None
+    try:
+        product = _read(node)
+    except Unsupported:
+        return None
+    is_vector = product.bias is None or value(product.bias).dim() == 1
+    is_plain = is_vector and product.c is None and isinstance(product.columns, int)
+    return (product.a, product.b, product.bias) if is_plain else None
 
 
 def product_rewrites(node: Node) -> list[Rewrite]:

@@ -11,11 +11,13 @@ from .. import _cuda, _gpus
 from .._coverage import AS_FAST, OWN
 from .._launch import Call, is_constrained, plan
 from .._product import read_product
+from .._siblings import read_siblings
 from .._worth import UNTUNED, Launch, is_worthwhile
 from .attention import ATTENTIONS, Readings, attention_rewrites
 from .graph import Rewrite, Unsupported, aten, is_call, is_own, sample, value
 from .patches import unfold_patches
 from .products import PRODUCTS, product_rewrites, split_concatenation
+from .siblings import sibling_rewrites
 
 _REASONS = {
     "dtype": "no kernel takes the type, or TF32 is allowed",
@@ -24,10 +26,12 @@ _REASONS = {
     "slower": AS_FAST,
 }
 _CONVOLUTIONS = (aten.convolution.default, aten.convolution_backward.default)
+_PRODUCT_READERS = (read_product, read_siblings)
 # Attention drops copies that would hide an epilogue, and an up projection must not be taken without its gate.
 _STAGES: tuple[Callable[[Rewrite], bool], ...] = (
-    lambda rewrite: rewrite.read is not read_product,
+    lambda rewrite: rewrite.read not in _PRODUCT_READERS,
     lambda rewrite: rewrite.saves_pass,
+    lambda rewrite: rewrite.read is read_siblings,
     lambda rewrite: rewrite.read is read_product,
 )
 
@@ -86,7 +90,7 @@ def _check_worth(rewrite: Rewrite, launch: Launch) -> None:
     if not tuned and not _cuda.is_hopper(ordinal):
         raise Unsupported("only tuned kernels are used on this GPU")
     first: Any = rewrite.tensors[0]
-    is_bound = is_constrained(first.dtype) if rewrite.read is read_product else any(_gpus.constraints())
+    is_bound = is_constrained(first.dtype) if rewrite.read in _PRODUCT_READERS else any(_gpus.constraints())
     if not is_bound and not is_worthwhile(call, launch, rewrite.saves_pass, tuned):
         raise Unsupported(AS_FAST)
 
@@ -118,7 +122,9 @@ class Rewriter:
         if not _is_on_gpu(node):
             raise Unsupported("it is not on a GPU")
         found = (
-            product_rewrites(node) if node.target in PRODUCTS else attention_rewrites(node, self._readings)
+            [*sibling_rewrites(node), *product_rewrites(node)]
+            if node.target in PRODUCTS
+            else attention_rewrites(node, self._readings)
         )
         found = [each for each in found if each.last < self._first_write]
         if not found:

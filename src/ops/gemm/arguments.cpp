@@ -20,7 +20,7 @@ GemmKind read_kind(const tilehound_gemm_args& args) {
                 read_type(args.d_type, "d_type"),
                 a_k_major,
                 b_k_major,
-                args.bias != nullptr,
+                args.bias != nullptr || args.siblings[0].bias != nullptr || args.siblings[1].bias != nullptr,
                 args.beta != 0};
   const Dtype b_type = read_type(args.b_type, "b_type");
   kind.mixed_fp8 = is_fp8(kind.in) && is_fp8(b_type) && b_type != kind.in;
@@ -147,6 +147,34 @@ void read_output(const tilehound_gemm_args& args, Purpose purpose, Reading& call
 
 }  // namespace
 
+void GemmCall::read_siblings(const tilehound_gemm_args& args) {
+  int64_t end = 0;
+  for (int number = 0; number < kLaterSiblings; ++number) {
+    const auto& [first, b, bias] = args.siblings[number];
+    if (first == 0 && b == nullptr && bias == nullptr) {
+      end = args.n;  // No later one may follow.
+      continue;
+    }
+    if (first <= end || first >= args.n || b == nullptr || b == args.d) {
+      fail(
+          Cause::kBadInput,
+          "siblings[{}] has the first column {} and the weights {}; expected a column between {} and {}, and "
+          "memory other than d's",
+          number, first, b, end, args.n);
+    }
+    check_alignment(bias, "a sibling's bias", size_of(kind().out));
+    const uintptr_t addresses = reinterpret_cast<uintptr_t>(b) | reinterpret_cast<uintptr_t>(args.b);
+    if (!kind().allows_siblings() || params.batch != 1 || params.k == 0 || addresses % 16 != 0 ||
+        (first | args.n) % 64 != 0) {
+      throw Refusal(TILEHOUND_UNSUPPORTED,
+                    "siblings need one 16-bit product with no epilogue but a bias, and weights that are "
+                    "contiguous in K, aligned to 16 bytes, and a multiple of 64 wide");
+    }
+    siblings_.at(number) = b;
+    params.siblings[number] = {.first = static_cast<int>(end = first), .bias = bias};
+  }
+}
+
 GemmCall::GemmCall(const tilehound_gemm_args* given, Purpose purpose) {
   const auto args = read_struct(given, tilehound_default_gemm_args(), offsetof(tilehound_gemm_args, alpha),
                                 "tilehound_gemm_args");
@@ -172,6 +200,7 @@ GemmCall::GemmCall(const tilehound_gemm_args* given, Purpose purpose) {
   b_up_ = params.k > 0 ? args.b_up : nullptr;
   bias_up_ = args.bias_up;
   problem_ = {call.shape(), {}};
+  read_siblings(args);
   if (has_separate_halves()) params = params_at(pointers(), nullptr);
   problem_ = {call.shape(), alignment_of(call.kind, params)};
 }

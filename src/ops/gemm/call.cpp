@@ -26,16 +26,24 @@ Pointers GemmCall::pointers() const {
           params.b_scales.data,
           params.group_ends,
           b_up_,
-          bias_up_};
+          bias_up_,
+          siblings_[0],
+          params.siblings[0].bias,
+          siblings_[1],
+          params.siblings[1].bias};
 }
 
 GemmParams GemmCall::params_at(const Pointers& at, void* scratch_memory) const {
   GemmParams placed = params;
   const void* b_up = b_up_;
   const void* bias_up = bias_up_;
+  auto [second, third] = siblings_;
   place(at, placed.a, placed.b, placed.c, placed.bias, placed.d, placed.row_scale, placed.column_scale,
-        placed.a_scales.data, placed.b_scales.data, placed.group_ends, b_up, bias_up);
+        placed.a_scales.data, placed.b_scales.data, placed.group_ends, b_up, bias_up, second,
+        placed.siblings[0].bias, third, placed.siblings[1].bias);
   placed.scratch = static_cast<float*>(scratch_memory);
+  if (second != nullptr && !place_siblings(placed, {placed.b, second, third != nullptr ? third : second}))
+    throw Refusal(TILEHOUND_UNSUPPORTED, "the siblings' weights lie too far apart; multiply them one by one");
   const i64 half = placed.n / 2;
   if (bias_up != nullptr) placed.up_bias_shift = elements_between(placed.bias, bias_up, kind().out) - half;
   if (b_up != nullptr) {
@@ -54,9 +62,9 @@ ProblemPtr GemmCall::rounded() const {
 }
 
 uint64_t GemmCall::route_key() const {
-  const auto [a, b, d, c] = problem_.alignment();
+  const auto [a, b, d, c, siblings] = problem_.alignment();
   return hash_of(problem_.signature().series, bucket_of_m(params.m), c << 24 | a << 16 | b << 8 | d,
-                 has_separate_halves());
+                 has_separate_halves(), siblings);
 }
 
 }  // namespace tilehound::gemm

@@ -24,15 +24,18 @@ class GemmCall final : public Call {
   const GemmKind& kind() const { return shape().kind; }
   bool has_separate_halves() const { return b_up_ != nullptr || bias_up_ != nullptr; }
 
-  // Throws a Refusal if a gated pair's halves are too far apart.
+  // Throws a Refusal if a gated pair's halves, or siblings, are too far apart.
   GemmParams params_at(const Pointers& at, void* scratch_memory) const;
 
   GemmParams params;
 
  private:
+  void read_siblings(const tilehound_gemm_args& args);
+
   GemmProblem problem_;
   const void* b_up_ = nullptr;
   const void* bias_up_ = nullptr;
+  std::array<const void*, kLaterSiblings> siblings_{};  // The later ones' weights.
 };
 
 inline const GemmCall& as_gemm(const Call& call) { return static_cast<const GemmCall&>(call); }

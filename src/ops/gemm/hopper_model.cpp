@@ -88,6 +88,7 @@ const char* call_obstacle(const Query& query, const GemmLaunch& launch) {
     return "the rows of D are not aligned well enough for its stores";
   }
   if (query.alignment.c < launch.c_alignment) return "TMA needs C aligned to 16 bytes";
+  if (query.alignment.siblings % launch.tile_n != 0) return "its tiles would straddle two sibling layers";
   if (launch.max_parts > 1 && !query.scratch) return "it needs scratch memory";
   if (const char* reason = gemm::violation(query.constraints, launch, shape)) return reason;
   const int64_t tiles = ceil_div<int64_t>(shape.m, launch.tile_m) * ceil_div<int64_t>(shape.n, launch.tile_n);

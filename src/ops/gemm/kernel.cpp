@@ -26,7 +26,7 @@ bool uses_maps(const GemmLaunch& launch) {
 // All that a schedule and tensor maps depend on, apart from addresses.
 auto geometry_of(const GemmParams& call) {
   return std::tie(call.m, call.n, call.k, call.batch, call.lda, call.ldb, call.ldc, call.ldd, call.stride_c,
-                  call.stride_a, call.stride_b, call.stride_d, call.up_shift);
+                  call.stride_a, call.stride_b, call.stride_d, call.up_shift, call.siblings[0].first);
 }
 
 bool plausible(Box box) {
@@ -66,6 +66,8 @@ const char* cannot_run(const GemmLaunch& launch, const GemmKind& kind, const Gem
   if (alignment.c < launch.c_alignment) return "C is not aligned well enough for it";
   if (!launch.separate_halves && (call.up_shift != 0 || call.up_bias_shift != 0))
     return "it needs a gated pair's halves side by side";
+  if (call.has_siblings() && (launch.takes_siblings == 0 || alignment.siblings % launch.tile_n != 0))
+    return "it cannot take these sibling layers";
   if (is_fp8(kind.in) && call.k % 16 != 0) return "FP8 needs a K that is a multiple of 16";
   if (kind.scaling == Scaling::kBlock && kind.gated() && call.n % (2 * kScaleBlock) != 0)
     return "each half of a gated pair must be whole blocks of scales";

@@ -60,8 +60,8 @@ constexpr Field kFields[] = {{"m", Field::kSize, true},    {"n", Field::kSize, t
                              {"accumulate", Field::kWord}, {"groups"}};
 
 constexpr const char* kOperandNames[] = {
-    "a",        "b",        "c",          "bias", "d",      "row_scale", "column_scale",
-    "a_scales", "b_scales", "group_ends", "b_up", "bias_up"};
+    "a",        "b",          "c",    "bias",    "d",        "row_scale",   "column_scale", "a_scales",
+    "b_scales", "group_ends", "b_up", "bias_up", "b_second", "bias_second", "b_third",      "bias_third"};
 
 // A call with a bias has no "cublas" baseline: frameworks give it to cuBLASLt's heuristic. What cuBLASLt
 // cannot do in one call has only one of the last two.

@@ -2,6 +2,8 @@
 #include "ops/gemm/shape.hpp"
 
 #include <algorithm>
+#include <functional>
+#include <numeric>
 
 namespace tilehound::gemm {
 namespace {
@@ -38,11 +40,32 @@ Alignment alignment_of(const GemmKind& kind, const GemmParams& call) {
   const int half =
       kind.gated() ? matrix_alignment(nullptr, kind.in, 2, kind.b_k_major ? 0 : call.n / 2, 2, call.up_shift)
                    : 16;
+  int siblings = 0;
+  for (const Sibling& later : call.siblings) {
+    if (later.first < call.n) siblings = std::gcd(siblings, std::gcd(later.first, call.n));
+  }
   return {.a = matrix_alignment(call.a, kind.in, a_rows, call.lda, call.batch, call.stride_a),
           .b = std::min(half, matrix_alignment(call.b, kind.in, b_rows, call.ldb, call.batch, call.stride_b)),
           .d = matrix_alignment(call.d, kind.out, call.m, call.ldd, call.batch, call.stride_d),
           .c = kind.reads_c ? matrix_alignment(call.c, kind.out, call.m, call.ldc, call.batch, call.stride_c)
-                            : 16};
+                            : 16,
+          .siblings = siblings};
+}
+
+bool place_siblings(GemmParams& call, const std::array<const void*, 1 + kLaterSiblings>& weights) {
+  call.b = *std::ranges::min_element(weights, std::less{});
+  const auto distance = [&](const void* to) {
+    return reinterpret_cast<uintptr_t>(to) - reinterpret_cast<uintptr_t>(call.b);
+  };
+  // Allocators align to this much, so the step is the same for all layers, and one tensor map serves them.
+  uintptr_t step = 256;
+  for (const void* each : weights) step = std::gcd(step, distance(each));
+  const auto is_near = [&](const void* each) { return distance(each) / step < kMaxExtent; };
+  const auto matrix = [&](int number) { return static_cast<int>(distance(weights.at(number)) / step); };
+  call.stride_b = static_cast<i64>(step / 2);
+  call.first_matrix = matrix(0);
+  for (int later = 0; later < kLaterSiblings; ++later) call.siblings[later].matrix = matrix(1 + later);
+  return std::ranges::all_of(weights, is_near);
 }
 
 GemmParams dense_call(const Shape& shape) {

@@ -145,7 +145,11 @@ std::string GemmProblem::genre() const {
                    kind.gated() ? " gated" : "");
 }
 
-bool GemmProblem::is_tunable() const { return shape_.k > 0 && alignment_ == dense_alignment(shape_); }
+bool GemmProblem::is_tunable() const {
+  Alignment dense = dense_alignment(shape_);
+  dense.siblings = alignment_.siblings;  // They are tuned as one wide product.
+  return shape_.k > 0 && alignment_ == dense;
+}
 
 std::unique_ptr<Trial> GemmProblem::trial(Workbench& workbench) const {
   return make_trial(shape_, workbench);

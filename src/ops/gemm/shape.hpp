@@ -1,6 +1,7 @@
 // A GEMM problem as plain data, and the names of its types, layouts and epilogues.
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <string>
 #include <string_view>
@@ -58,6 +59,7 @@ struct Alignment {
   int b = 16;
   int d = 16;
   int c = 16;
+  int siblings = 0;  // In columns: what divides the width of each. 0 without any.
 
   bool operator==(const Alignment&) const = default;
 };
@@ -67,6 +69,10 @@ Alignment alignment_of(const GemmKind& kind, const GemmParams& call);
 
 // From the gate's half of a K-major B to the up half, in elements.
 inline i64 up_distance(const GemmParams& call) { return call.n / 2 * call.ldb + call.up_shift; }
+
+// Makes B of weights that lie anywhere, each aligned to 16 bytes. The siblings' first columns must be set.
+// False if they lie too far apart.
+bool place_siblings(GemmParams& call, const std::array<const void*, 1 + kLaterSiblings>& weights);
 
 // The sizes and strides of a call on matrices without padding. Pointers are null; beta is 1 if C is read.
 // Block scales lie as cuBLASLt wants them: A's contiguous along M, and B's along K, padded to a multiple

@@ -105,8 +105,9 @@ void encode_maps(const GemmLaunch& launch, const GemmParams& call, AllMaps& maps
   encode_operand(maps.a, kind.grouped ? nullptr : &maps.a_edge,
                  {call.a, kind.in, call.k, call.m, call.lda, call.batch, call.stride_a}, kind.a_k_major,
                  launch.a_box);
+  const int b_matrices = call.has_siblings() ? static_cast<int>(kMaxExtent) : call.batch;
   encode_operand(maps.b, &maps.b_edge,
-                 {lower_half(call), kind.in, call.k, call.n, call.ldb, call.batch, call.stride_b,
+                 {lower_half(call), kind.in, call.k, call.n, call.ldb, b_matrices, call.stride_b,
                   kind.gated(), std::abs(up_distance(call))},
                  kind.b_k_major, launch.b_box);
   const int columns = kind.output_columns(call.n);

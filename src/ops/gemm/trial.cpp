@@ -89,8 +89,9 @@ class GemmTrial final : public TensorTrial {
     const auto enqueue = [&](const GemmParams& call) {
       kernel.launch(call, workbench_.stream(), constraints_.sms);
     };
-    return checker_.run(
-        check, {enqueue, kernel.scratch_bytes(params(0)), kernel.description().separate_halves != 0});
+    const GemmLaunch& launch = kernel.description();
+    return checker_.run(check, {enqueue, kernel.scratch_bytes(params(0)), launch.separate_halves != 0,
+                                launch.takes_siblings != 0 ? launch.tile_n : 0});
   }
 
   TensorViews tensors(int set) const override { return tensors_of(shape_.kind, params(set)); }

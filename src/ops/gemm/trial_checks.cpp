@@ -107,7 +107,8 @@ std::string Checker::run(Check check, const Examinee& examinee) {
       return check_integers(/*spikes=*/true, set + 3 * kAddressStep,
                             exact_gemm(set + 3 * kAddressStep, examinee), examinee);
     case Check::kExtremes:
-      return shape_.kind.formula.empty() ? "" : check_extremes(set + 4 * kAddressStep, examinee);
+      return shape_.kind.formula.empty() ? check_siblings(set + 4 * kAddressStep, examinee)
+                                         : check_extremes(set + 4 * kAddressStep, examinee);
     case Check::kNewValues:
       return check_new_values(set, examinee);
     case Check::kLateWriter:
@@ -134,6 +135,25 @@ std::string Checker::check_extremes(std::byte* set, const Examinee& examinee) {
     examinee.enqueue(call);
   };
   return check_integers(/*spikes=*/false, set, gemm, {enqueue, examinee.scratch_bytes});
+}
+
+// The same product as two siblings, after a first one without columns that has other weights and another
+// bias.
+std::string Checker::check_siblings(std::byte* set, const Examinee& examinee) {
+  const int width = examinee.sibling_width;
+  if (width == 0 || shape_.batch > 1 || shape_.n % width != 0 || shape_.n == width) return "";
+  const auto enqueue = [&](GemmParams call) {
+    const i64 first = call.n / width / 2 * width;
+    const auto* b = static_cast<const std::byte*>(call.b);
+    const auto* bias = static_cast<const std::byte*>(call.bias);
+    call.siblings[0] = {.first = 0, .bias = bias};
+    call.siblings[1] = {.first = static_cast<int>(first),
+                        .bias = bias == nullptr ? nullptr : bias + first * size_of(shape_.kind.out)};
+    call.bias = call.a;
+    place_siblings(call, {call.a, b, b + 2 * first * call.ldb});
+    examinee.enqueue(call);
+  };
+  return check_integers(/*spikes=*/false, set, exact_gemm(set, examinee), {enqueue, examinee.scratch_bytes});
 }
 
 std::string Checker::check_integers(bool spikes, std::byte* set, const check::DenseGemm& gemm,

@@ -24,6 +24,7 @@ struct Examinee {
   std::function<void(const GemmParams&)> enqueue;  // On the workbench's stream.
   size_t scratch_bytes = 0;
   bool separate_halves = false;  // As in GemmLaunch.
+  int sibling_width = 0;         // What each must be a multiple of. 0 if it takes none.
   bool takes_alpha = true;       // Otherwise alpha is 1.
 };
 
@@ -42,6 +43,7 @@ class Checker {
  private:
   std::string check_integers(bool spikes, std::byte* set, const check::DenseGemm& gemm,
                              const Examinee& examinee);
+  std::string check_siblings(std::byte* set, const Examinee& examinee);
   std::string check_extremes(std::byte* set, const Examinee& examinee);
   std::string check_random(std::byte* set, const Examinee& examinee);
   std::string check_new_values(std::byte* set, const Examinee& examinee);
