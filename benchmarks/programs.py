@@ -337,6 +337,8 @@ def run_together(names: list[str], arguments: argparse.Namespace) -> bool:
             stack.callback(side.close)
         for side in everyone:  # Compiling uses the GPU too, so nothing is timed until all have finished.
             side.connection.poll(None)
+        if arguments.pause:
+            input("All have compiled. Press Enter to time them.\n")
         for name, sides in remotes.items():
             try:
                 passed &= compare(name, sides, arguments)
@@ -363,6 +365,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--jobs", type=int, default=8, help="programs that compile side by side")
     parser.add_argument("--rounds", type=int, default=9, help="timings of each side")
     parser.add_argument("--kernels", type=int, default=0, help="print this many of each side's top kernels")
+    parser.add_argument("--pause", action="store_true", help="wait for Enter between compiling and timing")
     parser.add_argument("--backend-only", action="store_true", help="leave out `optimize`")
     parser.add_argument("--mode", help="torch.compile's mode for both sides, in place of each program's own")
     parser.add_argument(

@@ -24,8 +24,11 @@ _IS_RANGE = "tilehound_is_range"  # Of a mask for one query: each sequence's key
 _WAY_OUT = 'use attn_implementation="eager"'
 _SPARSE = ("indices", "block_indices")  # Arguments that change the result, and that "sdpa" would drop.
 _CAPS_OR_SINKS = ("gemma2", "gpt_oss")  # Models that lack "sdpa" for no other reason.
-# Code that does one thing under "sdpa" and another under any other name, or that passes one of _SPARSE.
-_ASKS_FOR_SDPA = re.compile(rf"""_attn_implementation\b.*["']sdpa["']|\n +({"|".join(_SPARSE)})=""")
+# Code that does one thing under "sdpa" and another under any other name, or that passes one of _SPARSE or a
+# bias.
+_ASKS_FOR_SDPA = re.compile(
+    rf"""_attn_implementation\b.*["']sdpa["']|\n +({"|".join(_SPARSE)}|position_bias)="""
+)
 
 
 @dataclass
@@ -202,7 +205,7 @@ def _why_left(part: Any) -> str | None:
         return f'it runs on "{name}"'
     sources = {own_class(module).__module__ for module in part.modules()}
     if not part._can_set_attn_implementation() or any(map(_asks_for_sdpa, sources)):
-        return "its code is written for one attention, or a sparse one"
+        return "its code is written for one attention, or one that is sparse or has a bias"
     return None
 
 

@@ -17,7 +17,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 import tilehound
 from tilehound import _backend, _worth
-from tilehound._backend import attention, products, rewriter
+from tilehound._backend import attention, products, rewriter, tables
 from tilehound._coverage import AS_FAST
 
 GRAPHS = {"mode": "reduce-overhead"}
@@ -373,3 +373,60 @@ def test_each_of_pytorchs_attention_kernels_is_replaced(cuda, monkeypatch, kerne
     with torch.nn.attention.sdpa_kernel(getattr(torch.nn.attention.SDPBackend, kernel)), counting(own=2):
         result = torch.compile(layer, backend="tilehound", fullgraph=True)(q, k, mask)
     assert_right(result, layer, q, k, mask)
+
+
+@pytest.mark.parametrize(("heads", "stored"), [(16, 2), (2, 0)])
+def test_a_rotations_tables_are_computed_once_for_all_heads(gpu, monkeypatch, heads, stored):
+    def rotate(x, angles):
+        cos, sin = ((each * 1.5).to(x.dtype)[:, None] for each in (angles.cos(), angles.sin()))
+        return x * cos + x.flip(-1) * sin
+
+    monkeypatch.setattr(tables, "_LEAST_PRODUCT", 0)
+    compiled, inputs = (
+        check(rotate, normal(4, heads, 8), torch.randn(4, 8)),
+        (normal(4, heads, 8), torch.randn(4, 8)),
+    )
+    with torch.profiler.profile() as profile:
+        compiled(*inputs)
+    assert sum("force_stride" in each.name for each in profile.events()) == stored
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.q, self.k, self.out = nn.Linear(64, 128), nn.Linear(64, 128), nn.Linear(128, 64)
+
+    def forward(self, x):
+        return x + self.out(self.q(x) * self.k(x))
+
+
+def test_a_sharded_model_trains_as_stock_does(device, request, monkeypatch):
+    from torch.distributed.fsdp import fully_shard
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    if device == "cpu":
+        request.getfixturevalue("uncompiled")
+
+    monkeypatch.setattr(_worth, "_OPERATOR_US", 0)
+
+    def gradients(backend, dtype):
+        torch.manual_seed(2)
+        blocks = [Block() for _ in range(2)]
+        model, x = nn.Sequential(*blocks).to(device).bfloat16().to(dtype), normal(16, 64, device=device)
+        for block in blocks if backend else ():
+            block.compile(backend=backend)
+            fully_shard(block, mesh=mesh)
+        model(x.to(dtype)).square().sum().backward()
+        return [each.grad.to_local() if backend else each.grad for each in model.parameters()]
+
+    torch.distributed.init_process_group("fake", store=FakeStore(), rank=0, world_size=1)
+    try:
+        mesh, before = torch.distributed.init_device_mesh(device, (1,)), tilehound.stats()["own"]
+        own = gradients("tilehound", torch.bfloat16)
+    finally:
+        torch.distributed.destroy_process_group()
+    assert tilehound.stats()["own"] > before
+    for found, stock, exact in zip(
+        own, gradients(None, torch.bfloat16), gradients(None, torch.float64), strict=True
+    ):
+        assert (found - exact).norm() <= 2 * (stock - exact).norm()

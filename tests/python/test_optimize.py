@@ -88,6 +88,13 @@ def test_a_decoder_stays_right_and_keeps_its_parameters(device, kind, own, atten
     assert any("keeps its attention" in note for note in report.notes) == attention_is_left
 
 
+def test_attention_with_a_bias_stays_as_it_is():
+    model = tilehound.optimize(
+        transformers.T5Model(transformers.T5Config(num_layers=1, vocab_size=8)).bfloat16()
+    )
+    assert model.config._attn_implementation != "tilehound"
+
+
 @pytest.mark.parametrize("kind", ["gemma2", "mixtral"])
 def test_gradients_are_stock_ones(simulated, kind):
     stock, inputs = in_fp32(decoder(kind, "cpu")), {"input_ids": torch.randint(96, (2, 7))}

@@ -1,5 +1,6 @@
 """Reads and edits an ATen graph, without adding a guard on any symbolic size."""
 
+import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -62,6 +63,10 @@ def are_equal(sizes: Any, others: Any) -> bool:
 
 def is_call(node: object, *targets: object) -> bool:
     return isinstance(node, Node) and node.op == "call_function" and node.target in targets
+
+
+def is_view(node: Node) -> bool:
+    return getattr(node.target, "is_view", False) or is_call(node, operator.getitem, *RESHAPES)
 
 
 def is_own(node: Node) -> bool:

@@ -26,6 +26,7 @@ from .graph import (
     insert,
     is_call,
     is_own,
+    is_view,
     only_user,
     replace,
     sample,
@@ -226,7 +227,7 @@ def _is_only_stored(node: Node) -> bool:
     """Whether no user is one into which Inductor could fuse the work that makes it."""
     return all(
         _is_only_stored(user)
-        if getattr(user.target, "is_view", False) or is_call(user, operator.getitem, *RESHAPES)
+        if is_view(user)
         else user.op == "output"
         or is_own(user)
         or is_call(user, *PRODUCTS, *ATTENTIONS, aten.convolution.default)

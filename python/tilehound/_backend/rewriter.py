@@ -18,6 +18,7 @@ from .graph import Rewrite, Unsupported, aten, is_call, is_own, sample, value
 from .patches import unfold_patches
 from .products import PRODUCTS, product_rewrites, split_concatenation
 from .siblings import sibling_rewrites
+from .tables import TABLE_SOURCES, store_table
 
 _REASONS = {
     "dtype": "no kernel takes the type, or TF32 is allowed",
@@ -106,6 +107,10 @@ class Rewriter:
             with suppress(Unsupported):
                 if not node._erased:
                     split_concatenation(node, self._first_write)
+        for node in [node for node in graph.nodes if is_call(node, *TABLE_SOURCES)]:
+            with suppress(Unsupported):
+                if value(node).device.type == _cuda.DEVICE_TYPE:
+                    store_table(node)
         self._work: dict[Node, int] = {}
         for node in graph.nodes:
             with suppress(Unsupported):

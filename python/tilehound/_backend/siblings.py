@@ -1,6 +1,5 @@
 """Finds linear layers that share their input, such as Q, K and V, so that they become one launch."""
 
-import operator
 from functools import partial
 from typing import Any
 
@@ -8,7 +7,7 @@ import torch
 from torch.fx import Node
 
 from .._siblings import MOST_SIBLINGS, read_siblings, siblings, tensors_of
-from .graph import CAST, RESHAPES, Rewrite, aten, insert, is_call, replace, sample, value
+from .graph import CAST, RESHAPES, Rewrite, aten, insert, is_call, is_view, replace, sample, value
 from .products import are_the_same, plain_layer
 
 _WIDTH_MULTIPLE = 64
@@ -35,13 +34,9 @@ def _shows_its_strides(node: Node) -> bool:
         user.op == "output"
         or "as_strided" in str(user.target)
         or is_call(user, aten.view.dtype, aten.view_as_complex.default)
-        or (_is_view(user) and _shows_its_strides(user))
+        or (is_view(user) and _shows_its_strides(user))
         for user in node.users
     )
-
-
-def _is_view(node: Node) -> bool:
-    return getattr(node.target, "is_view", False) or is_call(node, operator.getitem, *RESHAPES)
 
 
 def _apply(a: Node, layers: dict[Node, tuple[Node, Node | None]]) -> None:
