@@ -41,6 +41,7 @@ MODELS = {
     "phi-3-mini": ("phi3", 3072, 8192, 32, 32, 32, 96, 32064, False),
 }
 SHORT, LONG = 8, 208  # New tokens.
+LEAST_CACHE = 256  # Keys.
 
 
 def make_model(name: str) -> Any:
@@ -79,6 +80,16 @@ def step_bytes(model: Any, batch: int, context: int) -> int:
         * config.head_dim
         * sum(min(each, context) for each in windows)
     )
+
+
+def extra_memory(model: Any, batch: int) -> int:
+    """The most that the steps of a short generate() hold beside the model and their cache, in bytes."""
+    ids, config = torch.full((batch, 1), 5, device="cuda"), model.config
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    model.generate(ids, attention_mask=torch.ones_like(ids), do_sample=False, max_new_tokens=LEAST_CACHE)
+    cache = 4 * batch * LEAST_CACHE * config.num_hidden_layers * config.num_key_value_heads * config.head_dim
+    return int(torch.cuda.max_memory_allocated() - before - cache)
 
 
 class Side:
@@ -125,7 +136,9 @@ def main() -> None:
     arguments = parser.parse_args()
 
     stock = make_model(arguments.model)
+    weights = torch.cuda.memory_allocated()
     optimized = tilehound.optimize(copy.deepcopy(stock, {id(each): each for each in stock.parameters()}))
+    added = torch.cuda.memory_allocated() - weights + extra_memory(optimized, arguments.batch)
     ids = torch.randint(3, 30000, (arguments.batch, arguments.context), device="cuda")
     sides = {"tilehound": Side(optimized, ids)}
     if not arguments.alone:
@@ -145,6 +158,7 @@ def main() -> None:
         print(f"  {name}: {side}")
     share = step_bytes(stock, arguments.batch, arguments.context + (SHORT + LONG) // 2) / step / rate
     print(f"  tilehound's step reads at {share:.1%} of {rate / 1e12:.2f} TB/s")
+    print(f"  it adds {added / 1e6:.0f} MB, {added / weights:.1%} of the model, beside its cache")
     if "stock" in sides:
         print(f"  speedup {statistics.median(sides['stock'].steps) / step:.2f}")
 

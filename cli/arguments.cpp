@@ -120,6 +120,15 @@ Exit on_workload(const Arguments& arguments) {
   return exit_status(workload, sharded ? Exit::kDone : Exit::kFailed);
 }
 
+// A model's decoding steps are tuned beside its products, wherever generate() would run on them.
+Exit tune_with_steps(const Arguments& given) {
+  Arguments arguments = given;
+  const bool is_plain = given.search.replay.empty() && given.families.empty() &&
+                        !given.source_options.training && !given.objective_or_default().constraints.any();
+  arguments.source_options.decode_if_any = is_plain && device_to_predict_for(given).compute == 90;
+  return on_workload<tune_command>(arguments);
+}
+
 // Its rows are the lineage that it leaves.
 template <Command kCommand>
 Exit with_lineage(const Arguments& arguments) {
@@ -221,7 +230,7 @@ class Parser {
     command.add_flag("--trust-remote-code", options.trust_remote_code,
                      "Run the code that comes with a model");
     command.add_flag("--attention", options.attention, "Add a model's attention");
-    command.add_flag("--decode", options.decode, "Add a model's whole decoding steps, for up to 16 tokens");
+    command.add_flag("--decode", options.decode, "Add a model's whole decoding steps, for up to 64 tokens");
     add_parsed(command, "--context", "LIST",
                "Cache lengths for both (default 4096); alone, it implies --attention",
                [&](const std::string& text) { options.contexts = sources::parse_contexts(text); });
@@ -299,8 +308,8 @@ class Parser {
   }
 
   void add_tune() {
-    CLI::App& tune = add_search_command("tune", "Search for the fastest kernels, verify and store them",
-                                        on_workload<tune_command>);
+    CLI::App& tune =
+        add_search_command("tune", "Search for the fastest kernels, verify and store them", tune_with_steps);
     add_text(tune, "--budget", "TIME", budget_, "Stop after 90s, 10m or 1h, or after 2000candidates in all");
     add_number(tune, "--candidates", arguments_.candidates, 1, kMostCandidates,
                "Kernels to try for each problem (default 32)");

@@ -91,7 +91,8 @@ inline std::shared_ptr<void> arguments_of(std::string_view operation, const nb::
       {"layers", assign_layers}, FIELD(x), FIELD(y), FIELD(cursors), FIELD(k_cache), FIELD(v_cache), FIELD(capacity),
       FIELD(layer_stride), FIELD(sequence_stride), FIELD(head_stride), FIELD(activation), FIELD(norm_offset),
       FIELD(epsilon), FIELD(scale), FIELD(softcap), FIELD(rotary_size), FIELD(rotary_scale), FIELD(frequencies),
-      FIELD(vocabulary), FIELD(final_norm), FIELD(head), FIELD(logits)};
+      FIELD(vocabulary), FIELD(final_norm), FIELD(head), FIELD(logits),
+      FIELD(page_table), FIELD(page_table_stride), FIELD(pages), FIELD(page_size)};
   if (operation == "decode") return filled({tilehound_default_decode_args()}, kDecode, fields);
   if (operation == "gemm") return filled(tilehound_default_gemm_args(), kGemm, fields);
   if (operation == "attention") return filled(tilehound_default_attention_args(), kAttention, fields);

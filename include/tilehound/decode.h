@@ -50,10 +50,10 @@ enum { TILEHOUND_GATE_SILU = 0, TILEHOUND_GATE_GELU_TANH = 1 };
  * and `frequencies` are aligned to 16 bytes. If tokens is 0, nothing is launched. */
 typedef struct tilehound_decode_args {
   size_t struct_size;
-  int32_t type;         /* F16 or BF16, of all but frequencies and cursors. */
-  int32_t head_size;    /* A multiple of 32, up to 256. */
-  int64_t tokens;       /* Up to 16. */
-  int64_t hidden;       /* A multiple of 32, up to 8,192. */
+  int32_t type;      /* F16 or BF16, of all but frequencies and cursors. */
+  int32_t head_size; /* A multiple of 32, up to 256. */
+  int64_t tokens;    /* Up to 64. Above 16, hidden, intermediate and heads * head_size are multiples of 64. */
+  int64_t hidden;    /* A multiple of 32, up to 8,192. */
   int64_t intermediate; /* A multiple of 32. */
   int64_t heads;
   int64_t kv_heads;    /* Divides heads. */
@@ -88,6 +88,16 @@ typedef struct tilehound_decode_args {
   const void* final_norm;
   const void* head;
   void* logits;
+
+  /* With a page table, the cache is paged as vLLM's is. k_cache is then [layer, page, kv_head, page_size, 2 *
+   * head_size], with each key followed by its value, and v_cache is not used. sequence_stride is the pages'
+   * stride, and a cursor's first_key and slot count a sequence's keys. `capacity` is how many a row of the
+   * table covers. Entries outside 0 to pages - 1 are clamped, and only those of the keys that a token sees
+   * are read. */
+  const int32_t* page_table; /* [tokens, page_table_stride] */
+  int64_t page_table_stride;
+  int64_t pages;
+  int64_t page_size; /* A multiple of 16. */
 } tilehound_decode_args;
 
 static inline tilehound_decode_args tilehound_default_decode_args(void) {

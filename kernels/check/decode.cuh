@@ -18,23 +18,34 @@ struct Seen {
   int first;
   int end;
   bool has_slot;
-  i64 start;
-  i64 head_stride;
-  int head_size;
+  const DecodeParams& call;
+  const DecodeKind& kind;
+  int layer;
+  int token;
 
   __device__ Seen(const DecodeCase& test, int layer, int token)
-      : head_stride(test.call.cache_strides.head), head_size(test.results.kind.head_size) {
-    const DecodeParams& call = test.call;
+      : call(test.call), kind(test.results.kind), layer(layer), token(token) {
     const DecodeCursor cursor = call.cursors[token];
     const int window = static_cast<int>(call.layers[layer].window);
     has_slot = cursor.slot >= 0 && cursor.slot < call.capacity;
     end = has_slot ? cursor.slot : 0;
     first = max(cursor.first_key, window > 0 ? end + 1 - window : 0);
-    start = layer * call.cache_strides.layer + token * call.cache_strides.sequence;
+  }
+
+  __device__ int page_size() const { return kind.paged ? call.page_table.page_size.value : call.capacity; }
+  __device__ int page(int key) const {
+    return kind.paged ? call.page_table.entries[token * call.page_table.stride + key / page_size()] : token;
+  }
+
+  __device__ u16* cache(bool values) const {
+    if (kind.paged) return static_cast<u16*>(call.k_cache) + (values ? kind.head_size : 0);
+    return static_cast<u16*>(values ? call.v_cache : call.k_cache);
   }
 
   __device__ i64 index(int head, int key, int element) const {
-    return start + head * head_stride + i64{key} * head_size + element;
+    const CacheStrides& strides = call.cache_strides;
+    return layer * strides.layer + page(key) * strides.sequence + head * strides.head +
+           i64{key % page_size()} * kind.key_stride() + element;
   }
 };
 
@@ -163,7 +174,8 @@ class Reference {
           return at_key < seen.end ? at(cache, seen.index(shared, at_key, i)) : own[shared * size + i];
         };
         double logit = 0;
-        for (int i = lane; i < size; i += 32) logit += q[head * size + i] * element(call_.k_cache, key, i);
+        for (int i = lane; i < size; i += 32)
+          logit += q[head * size + i] * element(seen.cache(false), key, i);
         logit = warp_sum(logit) * call_.scale;
         if (call_.softcap > 0) logit = call_.softcap * tanh(logit / call_.softcap);
         const double kept = exp(fmin(row_max - logit, 0.0));
@@ -171,7 +183,7 @@ class Reference {
         const double p = exp(logit - row_max);
         row_sum = row_sum * kept + p;
         for (int i = lane; i < size; i += 32)
-          o[i] = o[i] * kept + round(p) * element(call_.v_cache, value, i);
+          o[i] = o[i] * kept + round(p) * element(seen.cache(true), value, i);
       }
       for (int i = lane; i < size; i += 32) o[i] = round(o[i] / row_sum);
     });
@@ -197,9 +209,10 @@ extern "C" __global__ void hide_keys(const __grid_constant__ DecodeCase test) {
   const Seen seen(test, blockIdx.x / test.call.tokens, blockIdx.x % test.call.tokens);
   for (int key = 0; key < test.call.capacity; ++key) {
     if (key >= seen.first && key < seen.end) continue;
+    if (kind.paged && static_cast<u32>(seen.page(key)) >= test.call.page_table.pages) continue;
     for (int i = threadIdx.x; i < kind.key_width(); i += blockDim.x) {
       const i64 index = seen.index(i / kind.head_size, key, i % kind.head_size);
-      static_cast<u16*>(test.call.k_cache)[index] = static_cast<u16*>(test.call.v_cache)[index] = 0xffff;
+      seen.cache(false)[index] = seen.cache(true)[index] = 0xffff;
     }
   }
 }
@@ -214,12 +227,11 @@ extern "C" __global__ void compare_results(const __grid_constant__ DecodeCase te
   const int size = layout.size(result);
   const Seen seen(test, max(result / 2 - 1, 0), token);
   if (size == 0 || (result >= 2 && !seen.has_slot)) return;
-  u16* const output = static_cast<u16*>(result == 0       ? call.y
-                                        : result == 1     ? call.logits
-                                        : result % 2 == 0 ? call.k_cache
-                                                          : call.v_cache);
+  u16* const output =
+      result < 2 ? static_cast<u16*>(result == 0 ? call.y : call.logits) : seen.cache(result % 2 == 1);
   const auto place = [&](int i) {
-    return result < 2 ? i64{token} * size + i : seen.index(i / seen.head_size, seen.end, i % seen.head_size);
+    return result < 2 ? i64{token} * size + i
+                      : seen.index(i / layout.kind.head_size, seen.end, i % layout.kind.head_size);
   };
   const double* exact = test.references + i64{2 * token} * layout.doubles() + layout.start(result);
   const double* plain = exact + layout.doubles();

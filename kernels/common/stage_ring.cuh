@@ -76,6 +76,12 @@ class StageRing {
     }
   }
 
+  // The same in the place of several warps, where the others skip the stage.
+  static __device__ void release_for(int stage, u32 warps) {
+    static_assert(kPeers == 1);
+    if (threadIdx.x % 32 < warps) ptx::arrive(empty_barrier(stage));
+  }
+
  private:
   static __device__ u32 full_barrier(int stage) { return shared_address(kBarrierOffset + 8 * stage); }
   static __device__ u32 empty_barrier(int stage) { return full_barrier(kStages + stage); }

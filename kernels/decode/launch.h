@@ -27,14 +27,16 @@ struct DecodeKind {
   int head_size = 0;
   int gelu = 0;          // The activation is GELU in its tanh form, and not SiLU.
   int output_norms = 0;  // The results of o and down are normalised before they are added.
+  int paged = 0;         // The cache is in pages, with each key followed by its value.
 
   constexpr int query_width() const { return heads * head_size; }
   constexpr int key_width() const { return kv_heads * head_size; }
+  constexpr int key_stride() const { return paged ? 2 * head_size : head_size; }
 
   bool operator==(const DecodeKind&) const = default;
 };
 
-constexpr int kMaxDecodeTokens = 16;
+constexpr int kMaxDecodeTokens = 64;
 constexpr int kMaxDecodeLayers = 128;
 constexpr int kMaxDecodeBlocks = 192;
 constexpr int kMaxDecodeRows = 1 << 22;  // Of any weight.
@@ -49,6 +51,7 @@ struct DecodeLaunch {
   int shared_bytes = 0;
   int tokens = 0;  // The most that it takes.
   int scratch_bytes = 0;
+  int least_blocks = 1;
 };
 
 // Matrices are dense, with a row for each output. Every pointer is aligned to 16 bytes.
@@ -80,15 +83,30 @@ struct DecodeCursor {
   int position;
 };
 
-// In elements. A head's keys, or values, are dense.
+// In elements. A head's keys, or values, are dense. Paged, `sequence` is from one page to the next.
 struct CacheStrides {
   i64 layer = 0;
   i64 sequence = 0;
   i64 head = 0;
 };
 
+// Entries outside 0 to pages - 1 are clamped.
+struct PageTable {
+  const int* entries = nullptr;
+  i64 stride = 0;
+  int pages = 0;
+  Divisor page_size;  // A multiple of 16.
+};
+
 // The launcher zeroes this much at the start of scratch. The rest has arbitrary bytes on entry.
 constexpr int kZeroedScratchBytes = 1024;
+
+// A weight map reaches every matrix with one K, wherever it lies. Its coordinates are an address's place in
+// its span, in elements; a row from there on; and the span's number. Its boxes are swizzled by 128 bytes.
+enum WeightMap { kOfHidden, kOfQueryWidth, kOfIntermediate, kWeightMaps };
+constexpr int kWeightSpanBits = 30;
+constexpr int kWeightBoxRows = 16;
+constexpr int kWeightBoxK = 64;
 
 struct DecodeParams {
   int tokens = 0;
@@ -114,8 +132,10 @@ struct DecodeParams {
   const void* final_norm = nullptr;  // Null without logits.
   const void* head = nullptr;
   CacheStrides cache_strides;
+  PageTable page_table;
 
   DecodeLayer layers[kMaxDecodeLayers] = {};
+  TensorMap weight_maps[kWeightMaps] = {};  // The launcher's.
 };
 
 }  // namespace tilehound

@@ -28,6 +28,17 @@ __device__ __forceinline__ void store_relaxed(u32* place, u32 value) {
   asm volatile("st.relaxed.gpu.global.u32 [%0], %1;" ::"l"(place), "r"(value) : "memory");
 }
 
+__device__ __forceinline__ void store_relaxed(uint2* place, uint2 value) {
+  asm volatile("st.relaxed.gpu.global.v2.u32 [%0], {%1, %2};" ::"l"(place), "r"(value.x), "r"(value.y)
+               : "memory");
+}
+
+__device__ __forceinline__ void store_relaxed(uint4* place, uint4 value) {
+  asm volatile("st.relaxed.gpu.global.v4.u32 [%0], {%1, %2, %3, %4};" ::"l"(place), "r"(value.x),
+               "r"(value.y), "r"(value.z), "r"(value.w)
+               : "memory");
+}
+
 __device__ __forceinline__ u32 load_relaxed(const u32* place) {
   u32 value;
   asm volatile("ld.relaxed.gpu.global.u32 %0, [%1];" : "=r"(value) : "l"(place) : "memory");

@@ -109,27 +109,40 @@ class ModelProblems {
 
   void add_decoding_steps() {
     decode::Shape step;
-    if (const std::string obstacle = describe_step(step); !obstacle.empty())
-      return collector_.add_unsupported({{{"op", "decode"}}, 1, obstacle});
-    if (std::ranges::min(collector_.token_counts()) > kMaxDecodeTokens)
+    if (const std::string obstacle = describe_step(step); !obstacle.empty()) {
+      if (options_.decode) collector_.add_unsupported({{{"op", "decode"}}, 1, obstacle});
+      return;
+    }
+    if (options_.decode && std::ranges::min(collector_.token_counts()) > kMaxDecodeTokens)
       collector_.warn(
           formatted("--decode adds nothing, since a step takes at most {} tokens", kMaxDecodeTokens));
     const std::string blocks = for_any_block(parent_of(model_.attention.front().name));
     for (const int64_t tokens : collector_.token_counts()) {
-      if (tokens > kMaxDecodeTokens) continue;
+      step.tokens = static_cast<int>(std::min<int64_t>(tokens, INT_MAX));
+      if (!decode::unsupported(step).empty()) continue;
       std::set<int64_t> added;
       for (const int64_t context : contexts()) {
         const int64_t keys = std::ranges::max(
             mapped(model_.attention, [&](const auto& layer) { return cached_keys(layer, context); }));
-        step.tokens = static_cast<int>(tokens);
         step.context = static_cast<int>(std::min<int64_t>(keys, decode::kMaxContext));
-        collector_.add(std::make_shared<decode::DecodeProblem>(step), 1, "",
+        const decode::Shape timed = part_to_time(step);
+        collector_.add(std::make_shared<decode::DecodeProblem>(timed), step.layers / timed.layers, "",
                        {blocks, {tokens, true, context}, !added.insert(keys).second});
       }
     }
   }
 
  private:
+  // The most of its layers that divide all, and fit into any GPU beside their checks.
+  static decode::Shape part_to_time(const decode::Shape& step) {
+    constexpr double kMostBytes = 8e9;
+    decode::Shape part = step;
+    while (part.layers > 1 &&
+           (step.layers % part.layers != 0 || decode::DecodeProblem(part).bytes() > kMostBytes))
+      --part.layers;
+    return part;
+  }
+
   // Fills in its kind and its layers, or else says why the model has no such step.
   std::string describe_step(decode::Shape& step) const {
     if (!model_.decoding.obstacle.empty()) return model_.decoding.obstacle;
@@ -313,7 +326,7 @@ void add_model(const Model& model, const Quantization& quantization, Collector& 
   }
   problems.add_products();
   if (collector.options().attention) problems.add_attention();
-  if (collector.options().decode) problems.add_decoding_steps();
+  if (collector.options().decode || collector.options().decode_if_any) problems.add_decoding_steps();
 }
 
 }  // namespace tilehound::sources

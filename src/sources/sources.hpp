@@ -27,6 +27,7 @@ struct Options {
   std::vector<int64_t> contexts;   // The keys in its cache while it decodes.
   bool trust_remote_code = false;  // Lets the Python code that comes with a model run.
   bool decode = false;             // Adds a model's whole decoding steps.
+  bool decode_if_any = false;      // The same, without a word if it has none.
 };
 
 // "1,16,512" or "serving". Throws Cause::kBadInput.

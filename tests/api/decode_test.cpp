@@ -67,6 +67,17 @@ TEST_F(Decoding, EachFaultIsNamed) {
   with(layers[1].q_bias, at_page(9, 2), TILEHOUND_UNSUPPORTED, "layer 1: q_bias is not aligned");
   with(layers[1].mlp_output_norm, at_page(9), TILEHOUND_BAD_ARGUMENT, "every layer needs both");
   with(layers[0].window, -1, TILEHOUND_BAD_ARGUMENT, "layer 0: window is -1");
+
+  args.page_table = static_cast<int32_t*>(at_page(10));
+  args.page_table_stride = args.pages = 3;
+  args.page_size = 16;
+  args.layer_stride = 3 * (args.sequence_stride = 1024);
+  args.v_cache = nullptr;
+  EXPECT_EQ(tilehound_check("decode", &args), TILEHOUND_OK);
+  with(args.page_size, 24, TILEHOUND_BAD_ARGUMENT, "page_size is 24");
+  with(args.pages, 0, TILEHOUND_BAD_ARGUMENT, "pages is 0");
+  with(args.capacity, 49, TILEHOUND_BAD_ARGUMENT, "page_table_stride is 3");
+  with(args.sequence_stride, 512, TILEHOUND_BAD_ARGUMENT, "page_size * 2");
 }
 
 }  // namespace

@@ -36,7 +36,8 @@ TEST(DecodeProblem, EachFaultIsNamed) {
       {"hidden=16384,intermediate=64,heads=1,d=64", "up to 8192"},
       {"hidden=64,intermediate=64,heads=1,d=80", "the head size is 80"},
       {"hidden=64,intermediate=64,heads=4,kv_heads=3,d=64", "kv_heads, which is 3"},
-      {"hidden=64,intermediate=64,heads=1,d=64,tokens=17", "tokens is 17"},
+      {"hidden=64,intermediate=64,heads=1,d=64,tokens=65", "tokens is 65"},
+      {"hidden=96,intermediate=64,heads=1,d=64,tokens=17", "multiples of 64"},
       {"hidden=64,intermediate=64,heads=1,d=64,dtype=f32", "only f16 or bf16"},
       {"hidden=64,intermediate=64,heads=1,d=64,activation=relu", "silu or gelu_tanh"}};
   for (const auto& [fields, message] : faults)
@@ -48,11 +49,14 @@ TEST(DecodeProblem, EachFaultIsNamed) {
 ProblemPtr random_step(std::mt19937& random, int most_hidden) {
   const auto up_to = [&](int most) { return 1 + static_cast<int>(random() % most); };
   const int kv_heads = up_to(8);
+  const bool wide = up_to(2) == 1;
+  const int unit = wide ? 64 : 32;
   return step(formatted(
       "tokens={},hidden={},intermediate={},heads={},kv_heads={},d={},context={},layers=2,dtype={},activation="
-      "{},output_norms={}",
-      up_to(16), 32 * up_to(most_hidden / 32), 32 * up_to(200), kv_heads * up_to(10), kv_heads, 32 * up_to(8),
-      up_to(3000), up_to(2) == 1 ? "f16" : "bf16", up_to(2) == 1 ? "silu" : "gelu_tanh", up_to(2) - 1));
+      "{},output_norms={},paged={}",
+      wide ? 16 + up_to(48) : up_to(16), unit * up_to(most_hidden / unit), unit * up_to(6400 / unit),
+      kv_heads * up_to(10), kv_heads, unit * up_to(256 / unit), up_to(3000), up_to(2) == 1 ? "f16" : "bf16",
+      up_to(2) == 1 ? "silu" : "gelu_tanh", up_to(2) - 1, up_to(2) - 1));
 }
 
 TEST(StreamingFamily, EveryStepHasAConfigThatCanRunIt) {
@@ -69,19 +73,22 @@ TEST(StreamingFamily, FirstChoicesCompileWithoutSpills) {
   const gpu::Device device = gpu::named_device("h200");
   jit::CompilePool pool(2);
   std::vector<std::shared_future<jit::CubinPtr>> cubins;
-  for (const char* fields : {"tokens=16,hidden=4096,intermediate=14336,heads=32,kv_heads=8,d=128,dtype=bf16",
-                             "hidden=1152,intermediate=6912,heads=4,kv_heads=1,d=256,dtype=f16,activation="
-                             "gelu_tanh,output_norms"}) {
+  for (const char* fields :
+       {"tokens=16,hidden=4096,intermediate=14336,heads=32,kv_heads=8,d=128,dtype=bf16",
+        "hidden=1152,intermediate=6912,heads=4,kv_heads=1,d=256,dtype=f16,activation="
+        "gelu_tanh,output_norms",
+        "tokens=64,hidden=4096,intermediate=14336,heads=32,kv_heads=8,d=128,dtype=bf16,paged"}) {
     cubins.push_back(pool.submit(step(fields)->program(device, first_choice(*step(fields), device))));
   }
   EXPECT_EQ(read_launch(*cubins[0].get()).tokens, 16);
   EXPECT_EQ(read_launch(*cubins[1].get()).kind.head_size, 256);
+  EXPECT_EQ(read_launch(*cubins[2].get()).tokens, 64);
 }
 
 const SourceEdit kFlaws[] = {
-    {"decode/streaming/work.cuh", "static_cast<int>(layer.window) - 1", "static_cast<int>(layer.window)"},
-    {"decode/streaming/work.cuh", ".has_new_key = split + 1 == splits_", ".has_new_key = true"},
-    {"decode/streaming/attention.cuh", "v[2] & lower", "v[2]"},
+    {"decode/streaming/jobs.cuh", "static_cast<int>(layer.window) - 1", "static_cast<int>(layer.window)"},
+    {"decode/streaming/jobs.cuh", ".has_new_key = split + 1 == splits.count", ".has_new_key = true"},
+    {"decode/streaming/attention.cuh", "if (!rows.are_all())", "if (false)"},
     {"decode/streaming/new_token.cuh", "cursor.slot >= 0 && ", ""},
     {"decode/streaming/new_token.cuh", "normed_ ? params.norm_offset : 0", "0"},
     {"decode/streaming/block.cuh", " + params.epsilon", ""},
@@ -123,13 +130,17 @@ class GpuStreaming : public ::testing::Test {
 
 TEST_F(GpuStreaming, RealAndRandomLayersPassTheReferee) {
   std::vector<std::pair<ProblemPtr, std::string>> cases;
-  for (const char* fields : {"hidden=4096,intermediate=14336,heads=32,kv_heads=8,d=128,dtype=bf16",
-                             "tokens=16,hidden=4096,intermediate=14336,heads=32,kv_heads=8,d=128,dtype=bf16",
-                             "tokens=9,hidden=8192,intermediate=4096,heads=64,kv_heads=8,d=128,dtype=bf16",
-                             "tokens=16,hidden=3072,intermediate=8192,heads=32,d=96,dtype=f16"})
+  for (const char* fields :
+       {"hidden=4096,intermediate=14336,heads=32,kv_heads=8,d=128,dtype=bf16",
+        "tokens=16,hidden=4096,intermediate=14336,heads=32,kv_heads=8,d=128,dtype=bf16",
+        "tokens=9,hidden=8192,intermediate=4096,heads=64,kv_heads=8,d=128,dtype=bf16",
+        "tokens=16,hidden=3072,intermediate=8192,heads=32,d=96,dtype=f16",
+        "tokens=64,hidden=4096,intermediate=14336,heads=32,kv_heads=8,d=128,dtype=bf16",
+        "tokens=5,hidden=4096,intermediate=1024,heads=32,kv_heads=8,d=128,dtype=bf16,paged",
+        "tokens=17,hidden=3072,intermediate=8192,heads=32,d=96,dtype=f16"})
     cases.emplace_back(step(formatted("{},layers=2", fields)), "");
   std::mt19937 random(2);
-  for (int i = 0; i < 10; ++i) cases.emplace_back(random_step(random, 5120), "");
+  for (int i = 0; i < 14; ++i) cases.emplace_back(random_step(random, 5120), "");
   expect_right(cases);
 }
 
@@ -149,7 +160,7 @@ TEST_F(GpuStreaming, TheRefereeRefusesAFlawedKernel) {
 TEST_F(GpuStreaming, AStepGivesTheSameBitsAThousandTimesWhileAnotherStreamTakesAThirdOfTheSms) {
   Workbench workbench(0);
   const gpu::Stream other = gpu::make_stream();
-  for (const int tokens : {1, 16}) {
+  for (const int tokens : {1, 16, 64}) {
     const DecodeProblem problem(
         {.kind = {Dtype::kBf16, 2048, 8192, 32, 8, 64}, .tokens = tokens, .layers = 3});
     const Kernel kernel(*pool.submit(problem.program(device, first_choice(problem, device))).get(), device);

@@ -244,6 +244,11 @@ def test_steps_are_fused_while_the_rotation_stays_the_same(device, kind, rotatio
     generate(fused_copy(model), prompts(device), steps_taken, max_new_tokens=9)  # It need not keep a cache.
 
 
+def test_a_batch_of_more_than_16_is_one_launch(device):
+    model = make_model(device, intermediate_size=192)
+    require_logits_as_good_as_stock(model, prompts(device, [1 + each % 19 for each in range(40)]), 3)
+
+
 def test_a_batch_too_large_for_one_launch_takes_two(device):
     model, inputs = make_model(device), prompts(device, range(1, 20))
     require_logits_as_good_as_stock(model, inputs, 3)

@@ -1,6 +1,7 @@
 // The constants of this config, a block's shared memory, and how its roles wait for one another.
 #pragma once
 
+#include "common/activations.cuh"
 #include "common/stage_ring.cuh"
 #include "decode/streaming/plan.h"
 #include "ptx/convert.cuh"
@@ -12,6 +13,9 @@ using common::warp_index;
 constexpr DecodeKind kKind = Config::kind;
 constexpr Plan kPlan(Config{}, kKind);
 constexpr Dtype kType = kKind.type;
+constexpr bool kWide = kPlan.wide;
+constexpr bool kSeparateNorms = kPlan.separate_norms;
+constexpr bool kPaged = kKind.paged;
 constexpr int kHeadSize = kKind.head_size;
 constexpr int kQueryWidth = kKind.query_width();
 constexpr int kKeyWidth = kKind.key_width();
@@ -20,12 +24,24 @@ constexpr int kQkvWidth = kQueryWidth + 2 * kKeyWidth;
 // Weights, keys and values, in the order of their use, across phases and layers.
 using Ring = common::StageRing<Config::stages, kStageBytes, kPlan.barrier_offset, 1>;
 
+// How a token's keys are divided among attention's jobs.
+struct TokenSplits {
+  u16 count;
+  u16 first_job;
+  u16 first_part;  // Only the jobs of split tokens have one.
+};
+
 struct SmallShared {
   u16 queries[kPlan.pack][kHeadSize + 8];
   float new_value[kHeadSize];
   float new_logit[kTileColumns];
   float squares[kConsumerWarps];
   DecodeCursor cursors[Config::tile_tokens];
+  TokenSplits splits[Config::tile_tokens];
+  unsigned char split_tokens[Config::tile_tokens];  // Those with more than one split.
+  int split_token_count;
+  int most_splits;
+  int jobs;
   volatile u32 unread;
 };
 static_assert(kPlan.small_offset + sizeof(SmallShared) <= kPlan.barrier_offset);
@@ -37,10 +53,19 @@ __device__ __forceinline__ T* in_shared(int offset) {
 
 __device__ __forceinline__ SmallShared& shared() { return *in_shared<SmallShared>(kPlan.small_offset); }
 
+// What the compiler derives from it, it would keep in registers through all phases, and a wide product has
+// none to spare.
+__device__ __forceinline__ u32 thread_index() {
+  u32 index = threadIdx.x;
+  if constexpr (kWide) asm volatile("" : "+r"(index));
+  __builtin_assume(index < kPlan.launch.threads);
+  return index;
+}
+
 // In the tensor instruction's matrices, four lanes share a row, or a column of its second operand.
-__device__ __forceinline__ int lane_index() { return threadIdx.x % 32; }
+__device__ __forceinline__ int lane_index() { return thread_index() % 32; }
 __device__ __forceinline__ int lane_group() { return lane_index() / 4; }
-__device__ __forceinline__ int lane_in_group() { return threadIdx.x % 4; }
+__device__ __forceinline__ int lane_in_group() { return thread_index() % 4; }
 
 // Among the lanes that differ in the bits from kLowest up, and below kEnd.
 template <int kLowest = 1, int kEnd = 32, class Join>
@@ -64,14 +89,19 @@ __device__ __forceinline__ void sync_consumers() { ptx::sync_group<1, kConsumerT
 
 // An arrival can overtake the warp's loads from the stage, and a proxy fence would wait for its loads from
 // global memory too. Storing something that depends on all that was `loaded` waits for just that.
-__device__ __forceinline__ void release_stage(int stage, u32 loaded) {
+__device__ __forceinline__ void release_stage(int stage, u32 loaded, int for_warps = 1) {
   shared().unread = loaded;
   __syncwarp();
-  Ring::release(stage);
+  Ring::release_for(stage, for_warps);
 }
 
 __device__ __forceinline__ float inverse_rms(float squares, int count, const DecodeParams& params) {
   return rsqrtf(squares * (1.0F / count) + params.epsilon);
+}
+
+__device__ __forceinline__ float gated(float gate, float up) {
+  using Activations = common::Activations<Dtype::kF32>;
+  return (kKind.gelu ? Activations::gelu_tanh(gate) : Activations::silu(gate)) * up;
 }
 
 }  // namespace tilehound::streaming

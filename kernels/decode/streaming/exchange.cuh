@@ -19,12 +19,26 @@ __device__ __forceinline__ T* in_area(const DecodeParams& params, int layer, int
                               layer % 2 * kPlan.area_bytes + offset);
 }
 
+// Each of these has one reader, which fills it again at once. So one set serves all layers.
+template <class T>
+__device__ __forceinline__ T* norm_sums(const DecodeParams& params, int sublayer) {
+  return in_area<T>(params, 0, 2 * kPlan.area_bytes + sublayer % 2 * kPlan.sums_bytes);
+}
+
+__device__ __forceinline__ void refill(void* sixteen_bytes) {
+  *static_cast<uint4*>(sixteen_bytes) = {kUnwritten, kUnwritten, kUnwritten, kUnwritten};
+}
+
 // By the consumers of all blocks.
-__device__ __forceinline__ void refill_area(const DecodeParams& params, int layer) {
+__device__ __forceinline__ void refill(uint4* first, int bytes) {
 #pragma unroll 1
-  for (int i = blockIdx.x * kConsumerThreads + threadIdx.x; i < kPlan.gated_offset / 16;
+  for (int i = blockIdx.x * kConsumerThreads + thread_index(); i < bytes / 16;
        i += gridDim.x * kConsumerThreads)
-    in_area<uint4>(params, layer, 0)[i] = {kUnwritten, kUnwritten, kUnwritten, kUnwritten};
+    refill(first + i);
+}
+
+__device__ __forceinline__ void refill_area(const DecodeParams& params, int layer) {
+  refill(in_area<uint4>(params, layer, 0), kPlan.gated_offset);
 }
 
 // `value` is the result of arithmetic.
@@ -36,7 +50,25 @@ __device__ __forceinline__ void send(u16* place, float value) {
   ptx::store_relaxed(place, ptx::narrow<kType>(value));
 }
 
-// One try at reading floats that were sent.
+// Eight elements of one token.
+using Piece = float[8];
+
+__device__ __forceinline__ uint4 narrow_piece(const Piece& values) {
+  const auto pair = [&](int i) { return ptx::narrow_pair<kType>(values[i], values[i + 1]); };
+  return {pair(0), pair(2), pair(4), pair(6)};
+}
+
+__device__ __forceinline__ void add_piece(Piece& values, uint4 bits) {
+  const u32 pairs[] = {bits.x, bits.y, bits.z, bits.w};
+#pragma unroll
+  for (int i = 0; i < 8; ++i) values[i] += ptx::widen<kType>(pairs[i / 2] >> i % 2 * 16);
+}
+
+__device__ __forceinline__ void send(u16* place, const Piece& values) {
+  ptx::store_relaxed(reinterpret_cast<uint4*>(place), narrow_piece(values));
+}
+
+// One try at reading what was sent, four bytes or more at a time.
 class Receiver {
  public:
   __device__ float one(const float* place) {
@@ -51,6 +83,20 @@ class Receiver {
   __device__ float4 four(const float* place) {
     const uint4 bits = ptx::load_relaxed(reinterpret_cast<const uint4*>(place));
     return {noted(bits.x), noted(bits.y), noted(bits.z), noted(bits.w)};
+  }
+
+  // The sum of a piece's splits, which have `width` columns each.
+  template <int kSplits>
+  __device__ __forceinline__ void add_splits(Piece& sum, const u16* place, int width) {
+#pragma unroll
+    for (float& each : sum) each = 0;
+#pragma unroll
+    for (int split = 0; split < kSplits; ++split) {
+      const uint4 bits =
+          ptx::load_relaxed(reinterpret_cast<const uint4*>(place + split * width * Config::tile_tokens));
+      largest_ = __vimax3_u32(__vimax3_u32(largest_, bits.x, bits.y), bits.z, bits.w);
+      add_piece(sum, bits);
+    }
   }
 
   __device__ bool has_all() const { return largest_ != kUnwritten; }
@@ -105,7 +151,7 @@ class GridBarrier {
 
  private:
   // The last warp has the least to do around a barrier.
-  static __device__ bool is_delegate() { return threadIdx.x == kConsumerThreads - 1; }
+  static __device__ bool is_delegate() { return thread_index() == kConsumerThreads - 1; }
 
   u32* arrivals_;
   u32 expected_ = 0;

@@ -11,9 +11,19 @@ constexpr int kTokenTiles = kPlan.token_tiles;
 // The chunks of K go to the warps in turn, so a warp's lie this far apart.
 constexpr int kRoundK = kConsumerWarps * kChunkK;
 
-// Chunk by chunk, and within one token by token.
+// Chunk by chunk, and within one token by token, in four pieces.
+__device__ __forceinline__ int piece_index(u32 token, u32 piece) {
+  return (piece / 4 * Config::tile_tokens + token) * kChunkK + piece % 4 * 8;
+}
+
+// Wide, a piece is what a lane has of a row in wgmma's matrices: every fourth pair of its chunk.
+__device__ __forceinline__ int column_of(u32 piece, int element) {
+  return kWide ? piece / 4 * kChunkK + element / 2 * 8 + piece % 4 * 2 + element % 2 : 8 * piece + element;
+}
+
 __device__ __forceinline__ int input_index(u32 token, u32 k) {
-  return (k / kChunkK * Config::tile_tokens + token) * kChunkK + k % kChunkK;
+  return kWide ? piece_index(token, k / kChunkK * 4 + k / 2 % 4) + k / 8 % 4 * 2 + k % 2
+               : piece_index(token, k / 8) + k % 8;
 }
 
 // A lane's part of kBatchK elements of every token.
@@ -26,7 +36,7 @@ struct InputBatch {
 #pragma unroll
     for (int tile = 0; tile < kTokenTiles; ++tile) {
       const int token = min(tile * kTileColumns + lane_group(), tokens - 1);
-      const u16* first = input + input_index(token, threadIdx.x / 32 * kChunkK + 8 * lane_in_group()) +
+      const u16* first = input + input_index(token, thread_index() / 32 * kChunkK + 8 * lane_in_group()) +
                          k * Config::tile_tokens;
 #pragma unroll
       for (int i = 0; i < kBatchK / kRoundK; ++i)
@@ -42,7 +52,7 @@ struct InputBatch {
 #pragma unroll
     for (int i = 0; i < kBatchK / kRoundK * kTokenTiles; ++i) {
       const uint4 x = chunks[i / kTokenTiles][i % kTokenTiles];
-      if (kMultiple % kBatchK == 0 || i / kTokenTiles * kRoundK + int(threadIdx.x / 32) * kChunkK < left)
+      if (kMultiple % kBatchK == 0 || i / kTokenTiles * kRoundK + int(thread_index() / 32) * kChunkK < left)
         largest = __vimax3_u16x2(__vimax3_u16x2(largest, x.x, x.y), x.z, x.w);
     }
     return !__any_sync(~0U, largest >> 16 == 0xffff || (largest & 0xffff) == 0xffff);

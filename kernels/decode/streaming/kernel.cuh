@@ -8,20 +8,21 @@
 #include "decode/streaming/attention.cuh"
 #include "decode/streaming/epilogues.cuh"
 #include "decode/streaming/load.cuh"
-#include "ptx/wgmma.cuh"
+#include "decode/streaming/norm.cuh"
+#include "decode/streaming/wide.cuh"
 
 namespace tilehound::streaming {
 
 __device__ __forceinline__ void consume(const DecodeParams& params) {
-  const AttentionJobs jobs(params);
   Ring ring;
   GridBarrier grid(params);
   refill_area(params, 0);
+  refill(norm_sums<uint4>(params, 0), 2 * kPlan.sums_bytes);
   grid.arrive(true);
 #pragma unroll 1
   for (Sublayer sublayer{params, 0};; ++sublayer.number) {
     const int layer = sublayer.layer_number();
-    if (has_norm_phase(sublayer)) {
+    if (sublayer.has_norm_phase()) {
       grid.wait();
       normalise(sublayer);
     }
@@ -29,25 +30,14 @@ __device__ __forceinline__ void consume(const DecodeParams& params) {
     grid.hold_back();
     if (sublayer.is_mlp()) refill_area(params, layer + 1);
 
-    NormedEpilogue normed(sublayer);
-    multiply<kKind.hidden>(sublayer.normed_product(), sublayer.normed_input(), params.tokens, ring, grid,
-                           normed);
+    kWide ? wide::multiply_normed(sublayer, ring, grid) : multiply_normed(sublayer, ring, grid);
     if (sublayer.is_head()) return;
     if (!sublayer.is_mlp()) {
-      attend(params, layer, jobs, ring);
-      if (jobs.splits() > 1) join_splits(params, layer, jobs);
+      attend(params, layer, ring);
+      if (shared().most_splits > 1) join_splits(params, layer);
     }
     sublayer.is_mlp() ? grid.arrive(true) : grid.hold_back();
-
-    ResidualEpilogue residual(sublayer);
-    const u16* input = sublayer.in_area<u16>(sublayer.is_mlp() ? kPlan.gated_offset : kPlan.attended_offset);
-    // A power of two that divides the union of their bits divides both.
-    multiply<kQueryWidth | kKind.intermediate>(sublayer.residual_product(), input, params.tokens, ring, grid,
-                                               residual);
-    if constexpr (!kSeparateNorms) {
-      grid.wait();  // A block without rows has not, and the next area may not be ready.
-      residual.send_squares();
-    }
+    kWide ? wide::multiply_residual(sublayer, ring, grid) : multiply_residual(sublayer, ring, grid);
   }
 }
 
@@ -57,15 +47,15 @@ extern "C" __global__ void __launch_bounds__(kPlan.launch.threads, 1)
     tilehound_kernel(const __grid_constant__ DecodeParams params) {
   const int warp = warp_index();
   if (warp == kConsumerWarps && ptx::elect_one()) {
-    Ring::init_barriers(kTileRows, kConsumerWarps);
+    Ring::init_barriers(kProducerWarps, kConsumerWarps);
     ptx::publish_barriers();
   }
-  read_cursors(params);
+  if (warp == 0) divide_attention(params);
   __syncthreads();
 
   if (warp >= kConsumerWarps) {
     ptx::give_up_registers<kProducerRegisters>();
-    if (lane_index() < kWarpRows) produce(params, warp - kConsumerWarps);
+    if (ptx::elect_one()) produce(params, warp - kConsumerWarps);
   } else {
     ptx::claim_registers<kConsumerRegisters>();
     consume(params);

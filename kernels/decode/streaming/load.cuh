@@ -2,26 +2,49 @@
 // consumers, from phase to phase and from layer to layer.
 #pragma once
 
+#include "decode/streaming/jobs.cuh"
 #include "decode/streaming/work.cuh"
 #include "ptx/bulk_copy.cuh"
 
 namespace tilehound::streaming {
 
-// Each row of a stage has a thread of its own. A warp starts its lanes' copies one after another, so the rows
-// are spread over several.
-constexpr int kWarpRows = kTileRows / kProducerWarps;
-
-__device__ __forceinline__ int row_of(int producer) { return producer * kWarpRows + lane_index(); }
-
+// A producer is one lane of a warp, and loads a quarter of each stage. A stage takes half a microsecond, and
+// one lane, or several of one warp, could not start all its copies in that time.
 class Loader {
  public:
   __device__ explicit Loader(int producer)
-      : row_(row_of(producer)),
-        room_((kPlan.rows_in_flight + kTileRows - kWarpRows * (producer + 1)) / kTileRows) {}
+      : producer_(producer),
+        room_((kPlan.rows_in_flight + kTileRows - kProducerRows * (producer + 1)) / kTileRows) {}
 
-  // weights_of(output) are those that this thread's row takes.
+  // weights_of(output) are those of this producer's first row. Its others follow them.
   template <class WeightsOf>
-  __device__ __forceinline__ void load_product(const Product& product, WeightsOf weights_of) {
+  __device__ __forceinline__ void load_product(const Product& product, const TensorMap* map,
+                                               WeightsOf weights_of) {
+    kWide ? load_boxes(product, map, weights_of) : load_rows(product, weights_of);
+  }
+
+  __device__ __forceinline__ void load_cache(const DecodeParams& params, int layer) {
+#pragma unroll 1
+    for (int index = blockIdx.x; index < shared().jobs; index += gridDim.x) {
+      const AttentionJob job = attention_job(index, params.layers[layer]);
+      const auto page_of = [&](int key) { return key < job.end_key ? job.page_of(params, key) : 0; };
+      const int own_key = producer_ * kProducerKeys;
+      int next_page = page_of(job.first_key + own_key);
+#pragma unroll 1
+      for (int key = job.first_key + own_key; key - own_key < job.end_key; key += kBlockKeys) {
+        const int page = next_page;
+        next_page = page_of(key + kBlockKeys);
+        const int keys = min(max(job.end_key - key, 0), kProducerKeys);
+#pragma unroll
+        for (int stage = 0; stage < kBlockStages; ++stage)
+          load_keys(job.cached(params, layer, page, key, stage == 1), keys);
+      }
+    }
+  }
+
+ private:
+  template <class WeightsOf>
+  __device__ __forceinline__ void load_rows(const Product& product, WeightsOf weights_of) {
     const int group_outputs = kGroupTiles * product.tile_outputs;
 #pragma unroll 1
     for (int group = product.first; group < product.end; group += group_outputs) {
@@ -29,47 +52,103 @@ class Loader {
       for (int batch = 0; batch < product.k; batch += kBatchK) {
 #pragma unroll 1
         for (int tile = group; tile < min(group + group_outputs, product.end); tile += product.tile_outputs) {
-          const int output = tile + (row_ & (product.tile_outputs - 1));
-          const u16* weights = weights_of(output);
+          const int output = tile + (producer_ * kProducerRows & (product.tile_outputs - 1));
+          const int rows = min(max(product.end - output, 0), kProducerRows);
+          const u16* weights = weights_of(output) + batch;
 #pragma unroll 1
-          for (int k = batch; k < min(batch + kBatchK, product.k); k += kTileK)
-            load_row(weights + k, output < product.end ? min(product.k - k, kTileK) : 0, kWeightPitch);
+          for (int left = min(product.k - batch, kBatchK); left > 0; left -= kTileK, weights += kTileK) {
+            const int bytes = 2 * min(left, kTileK);
+            rows == kProducerRows&& left >= kTileK
+                ? load_whole_rows(weights, product.k, kWeightPitch, 2 * kTileK)
+                : load_some_rows(weights, product.k, kWeightPitch, bytes, rows * bytes);
+          }
         }
       }
     }
   }
 
-  __device__ __forceinline__ void load_cache(const DecodeParams& params, int layer) {
-    const AttentionJobs jobs(params);
+  // A stage has two chunks, in two slabs of K. A producer loads the first or the second half of one chunk.
+  // Where the rows of a head end within a box, it begins earlier.
+  template <class WeightsOf>
+  __device__ __forceinline__ void load_boxes(const Product& product, const TensorMap* map,
+                                             WeightsOf weights_of) {
+    const int chunk = producer_ % 2;
+    const int row = producer_ / 2 * kWeightBoxRows;
+    const int place = 2 * kWeightBoxK * (chunk * kChunkRows + row);
+    const int own_output = chunk * product.tile_outputs + (row & (product.tile_outputs - 1));
+    const int group_outputs = kGroupChunks * product.tile_outputs;
 #pragma unroll 1
-    for (int index = blockIdx.x; index < jobs.count(); index += gridDim.x) {
-      const AttentionJob job = jobs.job(index, params.layers[layer]);
+    for (int group = product.first; group < product.end; group += group_outputs) {
 #pragma unroll 1
-      for (int first = job.first_key; first < job.end_key; first += kBlockKeys) {
-        const int key = first + row_ * kPlan.row_keys;
+      for (int batch = product.first_k; batch < product.end_k; batch += kWideBatchK) {
 #pragma unroll 1
-        for (int values = 0; values < 2; ++values) {
-          load_row(job.cached(params, values ? params.v_cache : params.k_cache, layer, key),
-                   min(max(job.end_key - key, 0), kPlan.row_keys) * kHeadSize, kPlan.key_pitch);
+        for (int tile = group; tile < min(group + group_outputs, product.end);
+             tile += 2 * product.tile_outputs) {
+          const auto address =
+              reinterpret_cast<u64>(weights_of(min(tile + own_output, product.end - kWeightBoxRows)) + batch);
+          const int inner = address % (1 << kWeightSpanBits) / 2;
+          const int span = address >> kWeightSpanBits;
+#pragma unroll
+          for (int k = 0; k < kWideBatchK; k += kWideStageK) {
+            const int left =
+                (kKind.hidden | kResidualMultiple) % kWideBatchK == 0 ? kWideBatchK : product.end_k - batch;
+            if (k >= left) break;
+            const int slabs = tile + own_output >= product.end ? 0 : min(left - k, kWideStageK) / kWeightBoxK;
+            fill(slabs * 2 * kWeightBoxRows * kWeightBoxK, [&](u32 stage, u32 barrier) {
+#pragma unroll
+              for (int slab = 0; slab < 2; ++slab) {
+                if (slab < slabs) {
+                  ptx::load_box<ptx::Eviction::kFirst>(stage + place + slab * 2 * kWideRows * kWeightBoxK,
+                                                       map, {inner + k + slab * kWeightBoxK, 0, span},
+                                                       barrier);
+                }
+              }
+            });
+          }
         }
       }
     }
   }
 
- private:
-  __device__ __forceinline__ void load_row(const u16* source, int elements, int pitch) {
+  __device__ __forceinline__ void load_keys(const u16* first, int keys) {
+    constexpr int kRow = kPlan.row_keys * kKind.key_stride();
+    if (keys == kProducerKeys) return load_whole_rows(first, kRow, kPlan.key_pitch, 2 * kRow);
+    load_some_rows(first, kRow, kPlan.key_pitch, 2 * kRow, 2 * keys * kKind.key_stride());
+  }
+
+  // The rows lie `stride` elements apart.
+  __device__ __forceinline__ void load_whole_rows(const u16* first, int stride, int pitch, int row_bytes) {
+    fill(kProducerRows * row_bytes, [&](u32 stage, u32 barrier) {
+#pragma unroll
+      for (int row = 0; row < kProducerRows; ++row)
+        ptx::load_bytes_once(stage + (producer_ * kProducerRows + row) * pitch, first + row * stride,
+                             row_bytes, barrier);
+    });
+  }
+
+  __device__ __forceinline__ void load_some_rows(const u16* first, int stride, int pitch, int row_bytes,
+                                                 int bytes) {
+    fill(bytes, [&](u32 stage, u32 barrier) {
+#pragma unroll 1
+      for (u32 to = stage + producer_ * kProducerRows * pitch; bytes > 0;
+           bytes -= row_bytes, to += pitch, first += stride)
+        ptx::load_bytes_once(to, first, min(bytes, row_bytes), barrier);
+    });
+  }
+
+  template <class Load>
+  __device__ __forceinline__ void fill(int bytes, Load load) {
     if (room_ == 0) {
       oldest_.take();
     } else {
       --room_;
     }
-    const u32 barrier = ring_.acquire(2 * elements);
-    if (elements > 0)
-      ptx::load_bytes_once(ring_.stage_address() + row_ * pitch, source, 2 * elements, barrier);
+    const u32 barrier = ring_.acquire(bytes);
+    load(ring_.stage_address(), barrier);
     ring_.advance();
   }
 
-  int row_;
+  int producer_;
   Ring ring_;
   Ring oldest_;  // Of the stages that may still be on their way.
   int room_;     // For more of them.
@@ -80,7 +159,7 @@ __device__ __forceinline__ void prefetch_vectors(const DecodeParams& params, int
   const DecodeLayer& layer = params.layers[number];
   const auto prefetch = [&](const void* vector, int bytes) {
 #pragma unroll 1
-    for (int byte = 128 * thread; vector != nullptr && byte < bytes; byte += 128 * kTileRows * gridDim.x)
+    for (int byte = 128 * thread; vector != nullptr && byte < bytes; byte += 128 * kProducerWarps * gridDim.x)
       ptx::prefetch_line(static_cast<const char*>(vector) + byte);
   };
   prefetch(layer.q_bias, 2 * kQueryWidth);
@@ -96,7 +175,6 @@ __device__ __forceinline__ void prefetch_vectors(const DecodeParams& params, int
 }
 
 __device__ __forceinline__ void produce(const DecodeParams& params, int producer) {
-  const int row = row_of(producer);
   Loader loader(producer);
 #pragma unroll 1
   for (Sublayer sublayer{params, 0}; sublayer.exists(); ++sublayer.number) {
@@ -105,13 +183,13 @@ __device__ __forceinline__ void produce(const DecodeParams& params, int producer
     };
     const bool attends = !sublayer.is_head() && !sublayer.is_mlp();
     const DecodeLayer& layer = params.layers[min(sublayer.layer_number(), params.layer_count - 1)];
-    if (attends) prefetch_vectors(params, sublayer.layer_number(), blockIdx.x * kTileRows + row);
+    if (attends) prefetch_vectors(params, sublayer.layer_number(), blockIdx.x * kProducerWarps + producer);
 
-    const void* first = attends               ? layer.q
-                        : sublayer.is_head()  ? params.head
-                        : row < kTileRows / 2 ? layer.gate
-                                              : layer.up;
-    loader.load_product(sublayer.normed_product(), [&](int output) {
+    const void* first = attends                         ? layer.q
+                        : sublayer.is_head()            ? params.head
+                        : producer < kProducerWarps / 2 ? layer.gate
+                                                        : layer.up;
+    loader.load_product(sublayer.normed_product(), &params.weight_maps[kOfHidden], [&](int output) {
       const int key = attends ? output - kQueryWidth : -1;
       const int value = key - kKeyWidth;
       return weights_of(key < 0     ? first
@@ -127,7 +205,8 @@ __device__ __forceinline__ void produce(const DecodeParams& params, int producer
     if (attends) loader.load_cache(params, sublayer.layer_number());
     const Product product = sublayer.residual_product();
     const void* weights = attends ? layer.o : layer.down;
-    loader.load_product(product, [&](int output) { return weights_of(weights, output, product.k); });
+    loader.load_product(product, &params.weight_maps[attends ? kOfQueryWidth : kOfIntermediate],
+                        [&](int output) { return weights_of(weights, output, product.k); });
   }
 }
 

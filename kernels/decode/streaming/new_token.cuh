@@ -2,17 +2,25 @@
 // cache write. A warp does one head of a job, and a lane every 32nd element.
 #pragma once
 
-#include "decode/streaming/work.cuh"
+#include "decode/streaming/input.cuh"
+#include "decode/streaming/jobs.cuh"
 
 namespace tilehound::streaming {
 
 constexpr int kLaneElements = kHeadSize / 32;
 constexpr float kLog2E = 1.44269504F;
 
-// Logits are in base 2.
-__device__ __forceinline__ float logit_of(float score, const DecodeParams& params) {
-  const float scaled = score * params.scale;
-  return kLog2E * (params.softcap > 0 ? params.softcap * tanhf(__fdividef(scaled, params.softcap)) : scaled);
+// From scores to logits, which are in base 2.
+template <int kCount>
+__device__ __forceinline__ void to_logits(float (&values)[kCount], const DecodeParams& params) {
+  float factor = params.scale;
+  if (params.softcap > 0) {
+#pragma unroll
+    for (float& value : values) value = tanhf(__fdividef(value * params.scale, params.softcap));
+    factor = params.softcap;
+  }
+#pragma unroll
+  for (float& value : values) value *= kLog2E * factor;
 }
 
 // An element becomes cosine * itself + sine * its partner.
@@ -65,11 +73,12 @@ class RotatedHead {
     }
   }
 
-  __device__ __forceinline__ void read_sums(Receiver& receiver, const float* sums, const Rotation& rotation) {
+  template <class SumOf>
+  __device__ __forceinline__ void read_sums(const Rotation& rotation, SumOf sum_of) {
 #pragma unroll
     for (int i = 0; i < kLaneElements; ++i) {
-      own_[i] = own_bias_[i] + receiver.one(sums + 32 * i + lane_index());
-      partner_[i] = partner_bias_[i] + receiver.one(sums + rotation.partner[i]);
+      own_[i] = own_bias_[i] + sum_of(32 * i + lane_index());
+      partner_[i] = partner_bias_[i] + sum_of(rotation.partner[i]);
     }
   }
 
@@ -94,6 +103,26 @@ class RotatedHead {
   float partner_factor_[kLaneElements];
 };
 
+// A warp adds up the splits of three heads, which begin at these columns, in shared memory of its own.
+__device__ __forceinline__ const float* add_up_splits(const u16* splits, int token, const int (&firsts)[3]) {
+  constexpr int kPieces = kHeadSize / 8;
+  float* const sums = in_shared<float>(kPlan.reduction_offset) + warp_index() * 3 * kHeadSize;
+  Piece pieces[3];
+  if (lane_index() < kPieces) {
+    receive([&](Receiver& receiver) {
+#pragma unroll
+      for (int i = 0; i < 3; ++i)
+        receiver.add_splits<kPlan.qkv_splits>(
+            pieces[i], splits + piece_index(token, firsts[i] / 8 + lane_index()), kQkvWidth);
+    });
+#pragma unroll
+    for (int i = 0; i < 3 * 8; ++i)
+      sums[i / 8 * kHeadSize + column_of(lane_index(), i % 8)] = pieces[i / 8][i % 8];
+  }
+  __syncwarp();
+  return sums;
+}
+
 // Leaves the job's queries in shared memory, and the token's own logits and value.
 __device__ __forceinline__ void prepare_token(const DecodeParams& params, int number,
                                               const AttentionJob& job) {
@@ -102,6 +131,8 @@ __device__ __forceinline__ void prepare_token(const DecodeParams& params, int nu
   const int warp = warp_index();
   if (warp >= kPlan.pack) return;
   const int head = job.head + warp;
+  const bool writes = job.has_new_key && cursor.slot >= 0 && head % (kKind.heads / kKind.kv_heads) == 0;
+  const int page = writes ? job.page_of(params, cursor.slot) : 0;
   const Rotation rotation(params, number, cursor.position);
   RotatedHead query(params, rotation, layer.q_bias, layer.q_norm, head);
   RotatedHead key(params, rotation, layer.k_bias, layer.k_norm, job.kv_head());
@@ -110,22 +141,29 @@ __device__ __forceinline__ void prepare_token(const DecodeParams& params, int nu
   for (int i = 0; i < kLaneElements; ++i)
     value_bias[i] = element_or(layer.v_bias, job.kv_head() * kHeadSize + 32 * i + lane_index(), 0);
 
-  const float* sums = in_area<float>(params, number, kPlan.qkv_offset) + job.token * kQkvWidth;
-  const float* key_sums = sums + kQueryWidth + job.kv_head() * kHeadSize;
+  const int first_key = kQueryWidth + job.kv_head() * kHeadSize;
+  const int firsts[] = {head * kHeadSize, first_key, first_key + kKeyWidth};
   float value[kLaneElements];
-  receive([&](Receiver& receiver) {
-    query.read_sums(receiver, sums + head * kHeadSize, rotation);
-    key.read_sums(receiver, key_sums, rotation);
+  const auto read = [&](auto sum_of) {
+    query.read_sums(rotation, [&](int element) { return sum_of(0, element); });
+    key.read_sums(rotation, [&](int element) { return sum_of(1, element); });
 #pragma unroll
-    for (int i = 0; i < kLaneElements; ++i)
-      value[i] = value_bias[i] + receiver.one(key_sums + kKeyWidth + 32 * i + lane_index());
-  });
+    for (int i = 0; i < kLaneElements; ++i) value[i] = value_bias[i] + sum_of(2, 32 * i + lane_index());
+  };
+  if constexpr (kWide) {
+    const float* sums = add_up_splits(in_area<u16>(params, number, kPlan.qkv_offset), job.token, firsts);
+    read([&](int which, int element) { return sums[which * kHeadSize + element]; });
+  } else {
+    const float* sums = in_area<float>(params, number, kPlan.qkv_offset) + job.token * kQkvWidth;
+    receive([&](Receiver& receiver) {
+      read([&](int which, int element) { return receiver.one(sums + firsts[which] + element); });
+    });
+  }
   u16 q[kLaneElements];
   u16 k[kLaneElements];
   query.finish(params, q);
   key.finish(params, k);
 
-  const bool writes = job.has_new_key && cursor.slot >= 0 && head % (kKind.heads / kKind.kv_heads) == 0;
   float score = 0;
 #pragma unroll
   for (int i = 0; i < kLaneElements; ++i) {
@@ -134,14 +172,15 @@ __device__ __forceinline__ void prepare_token(const DecodeParams& params, int nu
     shared().queries[warp][element] = q[i];
     if (warp == 0) shared().new_value[element] = ptx::widen<kType>(v);
     if (writes) {
-      job.cached(params, params.k_cache, number, cursor.slot)[element] = k[i];
-      job.cached(params, params.v_cache, number, cursor.slot)[element] = v;
+      job.cached(params, number, page, cursor.slot, false)[element] = k[i];
+      job.cached(params, number, page, cursor.slot, true)[element] = v;
     }
     score = fmaf(ptx::widen<kType>(q[i]), ptx::widen<kType>(k[i]), score);
   }
   if (!job.has_new_key) return;
-  score = sum_across_lanes(score);
-  if (lane_index() == 0) shared().new_logit[warp] = logit_of(score, params);
+  float logit[] = {sum_across_lanes(score)};
+  to_logits(logit, params);
+  if (lane_index() == 0) shared().new_logit[warp] = logit[0];
 }
 
 }  // namespace tilehound::streaming

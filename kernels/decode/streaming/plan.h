@@ -15,6 +15,7 @@ constexpr int kProducerRegisters = 40;
 // The tensor instruction's shape. Weights or keys are its rows, and tokens or heads its columns.
 constexpr int kTileRows = 16;
 constexpr int kTileColumns = 8;
+constexpr int kProducerRows = kTileRows / kProducerWarps;
 
 constexpr int kChunkK = 32;    // Of an input, four lanes read 16 bytes each.
 constexpr int kTileK = 512;    // In a stage.
@@ -26,15 +27,33 @@ constexpr int kWeightPitch = 2 * kTileK + 64;
 constexpr int kStageBytes = kTileRows * kWeightPitch;
 constexpr int kSumPitch = kTileRows + 4;
 
+// With this many tokens, they are wgmma's rows, and a stage's weights its columns. A chunk of those is
+// finished at a time, and a block has accumulators for a group of chunks.
+constexpr int kWideTokens = 64;
+constexpr int kWideRows = 64;
+constexpr int kWideStageK = 2 * kWeightBoxK;
+constexpr int kWideBatchK = 2 * kWideStageK;
+constexpr int kChunkRows = 32;
+constexpr int kGroupChunks = 8;
+
+// As many as leave each block of a whole GPU at most one group.
+constexpr int splits_of(int outputs, int k, int most) {
+  while (most > 1 && (most * outputs > 128 * kGroupChunks * kChunkRows || most * kWideBatchK > k)) most /= 2;
+  return most;
+}
+
 constexpr int largest_divisor(int number, int most) {
   while (number % most != 0) --most;
   return most;
 }
 
 struct Plan {
+  bool wide;
+  int qkv_splits;  // Of K, among blocks. Their sums are added up by whoever reads them.
+  int residual_splits;
   int token_tiles;
   int rows_in_flight;
-  int row_keys = 1;  // A stage's row holds this many neighbouring keys, or values.
+  int row_keys = 1;  // A stage's row holds this many neighbouring keys, or values, or paged both.
   int key_pitch;
   int pack;         // Heads that share their keys in one job.
   int part_floats;  // A head's unnormalised output is followed by its row max and row sum.
@@ -45,8 +64,8 @@ struct Plan {
   int barrier_offset;
 
   // A layer's area of scratch, in bytes. Each of its two sublayers begins with a normalised input, and with
-  // the sums or the squares that its norm takes.
-  int norm_sums_offset;
+  // the squares that a folded norm takes.
+  int squares_offset;
   int sublayer_bytes;
   int qkv_offset;
   int parts_offset;
@@ -54,31 +73,41 @@ struct Plan {
   int gated_offset;
   int area_bytes;
   bool separate_norms;  // Each is a phase of its own.
+  int sums_bytes;       // What such a phase adds to h. Each sublayer's follow the areas.
 
   DecodeLaunch launch;
 
   template <class Knobs>
   constexpr Plan(const Knobs& knobs, const DecodeKind& kind)
-      : token_tiles(knobs.tile_tokens / kTileColumns),
+      : wide(knobs.tile_tokens == kWideTokens),
+        qkv_splits(splits_of(kind.query_width() + 2 * kind.key_width(), kind.hidden, knobs.split_k)),
+        residual_splits(splits_of(kind.hidden, kind.query_width(),
+                                  splits_of(kind.hidden, kind.intermediate, knobs.split_k))),
+        token_tiles(wide ? 2 : knobs.tile_tokens / kTileColumns),
         rows_in_flight(512 * knobs.in_flight / kTileK),
         pack(largest_divisor(kind.heads / kind.kv_heads, kTileColumns)),
         part_floats(kind.head_size + 4),
         reduction_offset(knobs.stages * kStageBytes) {
-    while (2 * row_keys * kind.head_size <= kTileK) row_keys *= 2;
-    key_pitch = 2 * row_keys * kind.head_size + 16;
+    // A producer's keys must lie in one page.
+    while (2 * row_keys * kind.key_stride() <= kTileK && !(kind.paged && kProducerRows * row_keys == 16))
+      row_keys *= 2;
+    key_pitch = 2 * row_keys * kind.key_stride() + 16;
 
-    const int of_products = 2 * kSumPitch * knobs.tile_tokens;
+    // A warp's floats. Wide, it also adds up the splits of three heads there.
+    const int of_products = !wide ? 2 * kSumPitch * knobs.tile_tokens : kind.head_size > 160 ? 768 : 512;
     const int of_attention = pack * part_floats;
     small_offset =
         reduction_offset + 4 * kConsumerWarps * (of_products > of_attention ? of_products : of_attention);
-    barrier_offset = small_offset + 2 * pack * (kind.head_size + 8) + 4 * kind.head_size + 512;
+    barrier_offset =
+        small_offset + 2 * pack * (kind.head_size + 8) + 4 * kind.head_size + 20 * knobs.tile_tokens + 128;
 
-    separate_norms = kind.type == Dtype::kF16 || kind.output_norms;
-    norm_sums_offset = 2 * knobs.tile_tokens * kind.hidden;
-    sublayer_bytes =
-        norm_sums_offset + 4 * knobs.tile_tokens * (separate_norms ? kind.hidden : kMaxDecodeBlocks);
+    separate_norms = kind.type == Dtype::kF16 || kind.output_norms || wide;
+    const auto sum_bytes = [&](int splits) { return (wide ? 2 * splits : 4) * knobs.tile_tokens; };
+    sums_bytes = separate_norms ? sum_bytes(residual_splits) * kind.hidden : 0;
+    squares_offset = 2 * knobs.tile_tokens * kind.hidden;
+    sublayer_bytes = squares_offset + (separate_norms ? 0 : 4 * knobs.tile_tokens * kMaxDecodeBlocks);
     qkv_offset = 2 * sublayer_bytes;
-    parts_offset = qkv_offset + 4 * knobs.tile_tokens * (kind.query_width() + 2 * kind.key_width());
+    parts_offset = qkv_offset + sum_bytes(qkv_splits) * (kind.query_width() + 2 * kind.key_width());
     attended_offset = parts_offset + 4 * kMaxDecodeBlocks * pack * part_floats;
     gated_offset = attended_offset + 2 * knobs.tile_tokens * kind.query_width();
     area_bytes = gated_offset + 2 * knobs.tile_tokens * (kind.intermediate + kBatchK);
@@ -86,7 +115,8 @@ struct Plan {
               .threads = kConsumerThreads + 32 * kProducerWarps,
               .shared_bytes = barrier_offset + 16 * knobs.stages,
               .tokens = knobs.tile_tokens,
-              .scratch_bytes = kZeroedScratchBytes + 2 * area_bytes};
+              .scratch_bytes = kZeroedScratchBytes + 2 * (area_bytes + sums_bytes),
+              .least_blocks = qkv_splits > residual_splits ? qkv_splits : residual_splits};
   }
 };
 

@@ -9,8 +9,8 @@
 namespace tilehound::streaming {
 
 // After the warps have added up a tile, a thread has the sum of this row for this token.
-__device__ __forceinline__ int own_row() { return threadIdx.x % kTileRows; }
-__device__ __forceinline__ int own_token() { return threadIdx.x / kTileRows; }
+__device__ __forceinline__ int own_row() { return thread_index() % kTileRows; }
+__device__ __forceinline__ int own_token() { return thread_index() / kTileRows; }
 
 // A warp's sums of one tile. Two chains in all, because a product has to wait for the one before it.
 class TileSums {
@@ -22,7 +22,7 @@ class TileSums {
   template <int kMultiple>
   __device__ __forceinline__ void add_stage(Ring& ring, const InputBatch& input, int step, int left) {
     const int stage = ring.take();
-    const int first = threadIdx.x / 32 * kChunkK;
+    const int first = thread_index() / 32 * kChunkK;
     const char* rows =
         in_shared<char>(stage * kStageBytes + lane_group() * kWeightPitch + 2 * first + 16 * lane_in_group());
     u32 loaded = 0;
@@ -48,7 +48,7 @@ class TileSums {
   __device__ __forceinline__ const float* share(int& turn, int tokens) const {
     float* buffer = in_shared<float>(kPlan.reduction_offset) + turn * kConsumerWarps * kWarpFloats;
     turn ^= 1;
-    float* own = buffer + threadIdx.x / 32 * kWarpFloats + 2 * lane_in_group() * kSumPitch + lane_group();
+    float* own = buffer + thread_index() / 32 * kWarpFloats + 2 * lane_in_group() * kSumPitch + lane_group();
 #pragma unroll
     for (int i = 0; i < 4 * kTokenTiles; ++i) {
       float sum = sums_[0][i / 4][i % 4];
@@ -56,7 +56,7 @@ class TileSums {
       own[(i / 4 * kTileColumns + i % 2) * kSumPitch + i / 2 % 2 * 8] = sum;
     }
     sync_consumers();
-    return threadIdx.x / 32 * 2 < tokens ? buffer : nullptr;
+    return thread_index() / 32 * 2 < tokens ? buffer : nullptr;
   }
 
   static __device__ __forceinline__ float add_up(const float* buffer) {

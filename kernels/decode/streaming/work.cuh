@@ -11,12 +11,34 @@ struct Product {
   int tile_outputs;
   int first;
   int end;
+  int split = 0;
+  int first_k = 0;
+  int end_k = 0;
 
-  __device__ Product(u32 outputs, int k, int tile_outputs = kTileRows)
-      : k(k),
-        tile_outputs(tile_outputs),
-        first(outputs * blockIdx.x / gridDim.x),
-        end(outputs * (blockIdx.x + 1) / gridDim.x) {}
+  // Wide, shares are whole chunks, and neighbouring blocks divide their K. `splits` is a power of two.
+  // Otherwise they are multiples of 1 << unit_bits.
+  __device__ Product(u32 outputs, int k, bool gated, u32 splits, int unit_bits = 0)
+      : k(k), tile_outputs((kWide ? kChunkRows : kTileRows) >> int{gated}) {
+    if constexpr (kWide) {
+      const int bits = 31 - __clz(splits);
+      const u32 teams = gridDim.x >> bits;
+      const u32 chunks = ceil_div<u32>(outputs << int{gated}, kChunkRows);
+      const auto share = [&](u32 team) {
+        return min(chunks * min(team, teams) / teams * tile_outputs, outputs);
+      };
+      const auto slice = [&](int split) {
+        return (ceil_div<u32>(k, kWideBatchK) * split >> bits) * kWideBatchK;
+      };
+      first = share(blockIdx.x >> bits);
+      end = share((blockIdx.x >> bits) + 1);
+      split = blockIdx.x & (splits - 1);
+      first_k = slice(split);
+      end_k = min(static_cast<int>(slice(split + 1)), k);
+    } else {
+      first = (outputs >> unit_bits) * blockIdx.x / gridDim.x << unit_bits;
+      end = (outputs >> unit_bits) * (blockIdx.x + 1) / gridDim.x << unit_bits;
+    }
+  }
 };
 
 // Tiles go through K in groups of this many. On a whole GPU that is all of a block's share of h, if the
@@ -34,6 +56,7 @@ struct Sublayer {
   __device__ bool exists() const { return number < 2 * params.layer_count + int{params.vocabulary > 0}; }
   __device__ bool is_head() const { return number == 2 * params.layer_count; }
   __device__ bool is_mlp() const { return number % 2 == 1; }
+  __device__ bool has_norm_phase() const { return kSeparateNorms || number == 0; }
   __device__ int layer_number() const { return number / 2; }
   __device__ const DecodeLayer& layer() const { return params.layers[layer_number()]; }
 
@@ -46,8 +69,11 @@ struct Sublayer {
     return streaming::in_area<T>(params, layer_number(), offset);
   }
   __device__ u16* normed_input() const { return in_area<u16>(is_mlp() * kPlan.sublayer_bytes); }
-  __device__ float* norm_sums() const {
-    return in_area<float>(is_mlp() * kPlan.sublayer_bytes + kPlan.norm_sums_offset);
+  __device__ float* squares() const {
+    return in_area<float>(is_mlp() * kPlan.sublayer_bytes + kPlan.squares_offset);
+  }
+  __device__ const u16* residual_input() const {
+    return in_area<u16>(is_mlp() ? kPlan.gated_offset : kPlan.attended_offset);
   }
 
   // Null after the last layer, if there is no head.
@@ -58,80 +84,20 @@ struct Sublayer {
     return is_mlp() ? layer().mlp_output_norm : layer().attention_output_norm;
   }
 
-  // A gated tile has 8 rows of the gate, and then the same of up.
+  // The first half of a gated tile, or chunk, is rows of the gate, and the second the same of up.
   __device__ Product normed_product() const {
+    const bool is_qkv = !is_head() && !is_mlp();  // A producer's four rows must be of one matrix.
     return Product(is_head()  ? params.vocabulary
                    : is_mlp() ? kKind.intermediate
                               : kQkvWidth,
-                   kKind.hidden, is_mlp() ? kTileRows / 2 : kTileRows);
+                   kKind.hidden, is_mlp(), is_qkv ? kPlan.qkv_splits : 1, is_qkv ? 2 : 0);
   }
   __device__ Product residual_product() const {
-    return Product(kKind.hidden, is_mlp() ? kKind.intermediate : kQueryWidth);
+    return Product(kKind.hidden, is_mlp() ? kKind.intermediate : kQueryWidth, false, kPlan.residual_splits);
   }
 };
 
-// Some of the cached keys of one token, for kPlan.pack of its heads.
-struct AttentionJob {
-  int token;
-  int head;
-  int first_key;
-  int end_key;
-  bool has_new_key;  // The token's own, which is not in the cache yet.
-
-  __device__ int kv_head() const { return head / (kKind.heads / kKind.kv_heads); }
-
-  __device__ u16* cached(const DecodeParams& params, void* cache, int layer, int key) const {
-    const CacheStrides& strides = params.cache_strides;
-    return static_cast<u16*>(cache) + layer * strides.layer + token * strides.sequence +
-           kv_head() * strides.head + i64{key} * kHeadSize;
-  }
-};
-
-// Keys and values pass through the ring in blocks: a stage of keys, and then one of their values.
-constexpr int kBlockKeys = kTileRows * kPlan.row_keys;
-
-class AttentionJobs {
-  static constexpr u32 kPacks = kKind.heads / kPlan.pack;
-  static constexpr u32 kMostSplits = 32;  // One warp joins them.
-
- public:
-  __device__ explicit AttentionJobs(const DecodeParams& params)
-      : splits_(min(max(gridDim.x / (params.tokens * kPacks), 1U), kMostSplits)),
-        count_(params.tokens * kPacks * splits_) {}
-
-  __device__ int splits() const { return splits_; }
-  __device__ int count() const { return count_; }
-  __device__ int first_of(int token, int head) const {
-    return (token * kPacks + head / kPlan.pack) * splits_;
-  }
-
-  __device__ AttentionJob job(u32 index, const DecodeLayer& layer) const {
-    const u32 pack = index / splits_;
-    const u32 split = index % splits_;
-    const DecodeCursor& cursor = shared().cursors[pack / kPacks];
-    const int end = max(cursor.slot, 0);
-    const int reach = layer.window > 0 ? static_cast<int>(layer.window) - 1 : end;
-    const int first = max(cursor.first_key, end - reach);
-    const u32 share = ceil_div<u32>(end - first, splits_);
-    return {.token = static_cast<int>(pack / kPacks),
-            .head = static_cast<int>(pack % kPacks * kPlan.pack),
-            .first_key = first + static_cast<int>(split * share),
-            .end_key = min(first + static_cast<int>((split + 1) * share), end),
-            .has_new_key = split + 1 == splits_};
-  }
-
- private:
-  u32 splits_;
-  u32 count_;
-};
-
-// Whatever the cursors hold, the keys that they name lie in the cache. A slot outside it becomes -1.
-__device__ __forceinline__ void read_cursors(const DecodeParams& params) {
-  if (threadIdx.x >= params.tokens) return;
-  DecodeCursor cursor = params.cursors[threadIdx.x];
-  if (cursor.slot < 0 || cursor.slot >= params.capacity) cursor.slot = -1;
-  cursor.first_key = max(min(cursor.first_key, cursor.slot), 0);
-  shared().cursors[threadIdx.x] = cursor;
-}
+// A power of two that divides the union of their bits divides both.
+constexpr int kResidualMultiple = kQueryWidth | kKind.intermediate;
 
 }  // namespace tilehound::streaming

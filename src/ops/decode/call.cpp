@@ -49,7 +49,8 @@ DecodeCall::DecodeCall(const tilehound_decode_args* given, Purpose purpose) {
                                      .kv_heads = size(args.kv_heads, "kv_heads"),
                                      .head_size = size(args.head_size, "head_size"),
                                      .gelu = read_switch(args.activation, "activation"),
-                                     .output_norms = int{args.layers[0].mlp_output_norm != nullptr}},
+                                     .output_norms = int{args.layers[0].mlp_output_norm != nullptr},
+                                     .paged = int{args.page_size != 0 || args.page_table != nullptr}},
                             .tokens = params_.tokens});
   if (const std::string reason = unsupported(problem_.shape()); !reason.empty())
     throw Refusal(TILEHOUND_UNSUPPORTED, reason);
@@ -66,10 +67,14 @@ DecodeCall::DecodeCall(const tilehound_decode_args* given, Purpose purpose) {
   params_.scale = read_factor(args.scale, "scale", 1 / std::sqrt(static_cast<float>(args.head_size)));
   params_.softcap = read_factor(args.softcap, "softcap", 0);
   params_.vocabulary = size(args.vocabulary, "vocabulary");
+  if (params_.tokens > kFewTokens && params_.vocabulary > 0 && params_.vocabulary < kWeightBoxRows) {
+    throw Refusal(TILEHOUND_UNSUPPORTED, formatted("vocabulary is {}; above {} tokens it must be at least {}",
+                                                   params_.vocabulary, kFewTokens, kWeightBoxRows));
+  }
   if (empty()) return;
 
   read_weights(args, purpose);
-  read_cache(args);
+  read_cache(args, purpose);
   params_.x = args.x;
   params_.cursors = reinterpret_cast<const DecodeCursor*>(args.cursors);
   params_.frequencies = params_.rotary_size > 0 ? args.frequencies : nullptr;
@@ -78,8 +83,6 @@ DecodeCall::DecodeCall(const tilehound_decode_args* given, Purpose purpose) {
   check_pointer(args.x, "x", kAlignment, purpose);
   check_pointer(args.cursors, "cursors", sizeof(int), purpose);
   if (params_.rotary_size > 0) check_pointer(args.frequencies, "frequencies", sizeof(float), purpose);
-  check_pointer(args.k_cache, "k_cache", kAlignment, purpose);
-  check_pointer(args.v_cache, "v_cache", kAlignment, purpose);
   check_pointer(args.y, "y", kAlignment, purpose);
   if (params_.vocabulary > 0) check_pointer(args.logits, "logits", kAlignment, purpose);
   scratch = read_scratch(args.scratch, args.scratch_bytes, purpose);
@@ -122,28 +125,49 @@ void DecodeCall::read_weights(const tilehound_decode_args& args, Purpose purpose
   check_weight(params_.head = args.head, "head", true, purpose);
 }
 
-void DecodeCall::read_cache(const tilehound_decode_args& args) {
-  params_.k_cache = args.k_cache;
-  params_.v_cache = args.v_cache;
+void DecodeCall::read_pages(const tilehound_decode_args& args, Purpose purpose) {
+  const int page_size = read_extent(args.page_size, "page_size", kMaxContext);
+  if (page_size == 0 || page_size % 16 != 0)
+    fail(Cause::kBadInput, "page_size is {}; expected a multiple of 16", page_size);
+  const int pages = read_extent(args.pages, "pages", kMaxContext);
+  if (pages == 0) fail(Cause::kBadInput, "pages is 0; a paged cache needs at least one");
+  const int width = ceil_div(params_.capacity, page_size);
+  if (read_extent(args.page_table_stride, "page_table_stride", kMaxContext) < width && args.tokens > 1) {
+    fail(Cause::kBadInput, "page_table_stride is {}; a capacity of {} keys needs at least {}",
+         args.page_table_stride, args.capacity, width);
+  }
+  check_pointer(args.page_table, "page_table", sizeof(int), purpose);
+  params_.page_table = {args.page_table, args.page_table_stride, pages, Divisor(page_size)};
+}
+
+void DecodeCall::read_cache(const tilehound_decode_args& args, Purpose purpose) {
+  const DecodeKind& kind = problem_.shape().kind;
+  const bool paged = kind.paged != 0;
   params_.capacity = read_extent(args.capacity, "capacity", kMaxContext);
+  check_pointer(params_.k_cache = args.k_cache, "k_cache", kAlignment, purpose);
+  if (paged) {
+    read_pages(args, purpose);
+  } else {
+    check_pointer(params_.v_cache = args.v_cache, "v_cache", kAlignment, purpose);
+  }
   params_.cache_strides = {args.layer_stride, args.sequence_stride, args.head_stride};
-  const int64_t least = args.capacity * args.head_size;
+  const int64_t least = (paged ? args.page_size : args.capacity) * kind.key_stride();
   const std::tuple<const char*, int64_t, int64_t> strides[] = {
       {"layer_stride", args.layer_stride, args.layer_count},
-      {"sequence_stride", args.sequence_stride, args.tokens},
+      {"sequence_stride", args.sequence_stride, paged ? args.pages : args.tokens},
       {"head_stride", args.head_stride, args.kv_heads}};
   for (const auto& [name, stride, count] : strides) {
     if (count > 1 && (stride < least || stride % 8 != 0 || stride >= kMaxSpanBytes)) {
       fail(Cause::kBadInput,
-           "{} is {}; expected a multiple of 8 that is at least capacity * head_size, which is {}", name,
-           stride, least);
+           "{} is {}; expected a multiple of 8 that is at least {} * head_size, which is {}", name, stride,
+           paged ? "page_size * 2" : "capacity", least);
     }
   }
 }
 
 Pointers DecodeCall::pointers() const {
   return {params_.x,       params_.cursors, params_.frequencies, params_.k_cache,
-          params_.v_cache, params_.y,       params_.logits};
+          params_.v_cache, params_.y,       params_.logits,      params_.page_table.entries};
 }
 
 uint64_t DecodeCall::route_key() const { return hash_of(problem_.signature().series, params_.tokens); }
@@ -151,7 +175,7 @@ uint64_t DecodeCall::route_key() const { return hash_of(problem_.signature().ser
 DecodeParams DecodeCall::params_at(const Pointers& at, void* scratch_memory) const {
   DecodeParams placed = params_;
   place(at, placed.x, placed.cursors, placed.frequencies, placed.k_cache, placed.v_cache, placed.y,
-        placed.logits);
+        placed.logits, placed.page_table.entries);
   placed.scratch = scratch_memory;
   return placed;
 }

@@ -21,7 +21,8 @@ class DecodeCall final : public Call {
 
  private:
   void read_weights(const tilehound_decode_args& args, Purpose purpose);
-  void read_cache(const tilehound_decode_args& args);
+  void read_cache(const tilehound_decode_args& args, Purpose purpose);
+  void read_pages(const tilehound_decode_args& args, Purpose purpose);
 
   DecodeParams params_;
   DecodeProblem problem_;

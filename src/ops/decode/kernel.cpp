@@ -1,13 +1,34 @@
 #include "ops/decode/kernel.hpp"
 
+#include <bit>
+
 #include "ops/description.hpp"
 #include "tilehound/tilehound.h"
 
 namespace tilehound::decode {
+namespace {
+
+TensorMap weight_map(int k) {
+  constexpr cuuint64_t kSpan = cuuint64_t{1} << kWeightSpanBits;
+  const cuuint64_t sizes[] = {kSpan, kWeightBoxRows, (cuuint64_t{1} << 57) / kSpan};
+  const cuuint64_t strides[] = {cuuint64_t{2} * k, kSpan};
+  const cuuint32_t box[] = {kWeightBoxK, kWeightBoxRows, 1};
+  const cuuint32_t every_element[] = {1, 1, 1};
+  CUtensorMap encoded;
+  gpu::check(gpu::driver().cuTensorMapEncodeTiled(
+                 &encoded, CU_TENSOR_MAP_DATA_TYPE_UINT16, 3, nullptr, sizes, strides, box, every_element,
+                 CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+                 CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
+             "describing weights to TMA");
+  return std::bit_cast<TensorMap>(encoded);
+}
+
+}  // namespace
 
 DecodeLaunch read_launch(const jit::Cubin& cubin) {
   return read_description<DecodeLaunch>(cubin, sizeof(DecodeLaunch), [](const DecodeLaunch& launch) {
-    return all_within({launch.threads, launch.tokens}, 1, 1024) && launch.shared_bytes >= 0 &&
+    return all_within({launch.threads, launch.tokens, launch.least_blocks}, 1, 1024) &&
+           launch.shared_bytes >= 0 &&
            all_within({launch.scratch_bytes}, kZeroedScratchBytes, TILEHOUND_MAX_SCRATCH_BYTES);
   });
 }
@@ -21,13 +42,19 @@ Kernel::Kernel(const jit::Cubin& cubin, const gpu::Device& device)
     : launch_(read_launch(cubin)),
       module_(gpu::load_module(cubin.image)),
       function_(module_, "tilehound_kernel", launch_.threads, launch_.shared_bytes),
-      blocks_(std::min({function_.resident_clusters(device), device.sms, kMaxDecodeBlocks})) {}
+      blocks_(std::min({function_.resident_clusters(device), device.sms, kMaxDecodeBlocks})),
+      maps_{weight_map(launch_.kind.hidden), weight_map(launch_.kind.query_width()),
+            weight_map(launch_.kind.intermediate)} {
+  if (blocks_ < launch_.least_blocks)
+    fail(Cause::kUnavailable, "the kernel needs {} SMs, and has {}", launch_.least_blocks, blocks_);
+}
 
-void Kernel::launch(const DecodeParams& call, CUstream stream) const {
+void Kernel::launch(DecodeParams call, CUstream stream) const {
+  std::ranges::copy(maps_, call.weight_maps);
   gpu::check(gpu::driver().cuMemsetD8Async(reinterpret_cast<CUdeviceptr>(call.scratch), 0,
                                            kZeroedScratchBytes, stream),
              "clearing scratch memory");
-  void* arguments[] = {const_cast<DecodeParams*>(&call)};
+  void* arguments[] = {&call};
   function_.launch_together(blocks_, arguments, stream);
 }
 

@@ -19,13 +19,14 @@ class Kernel {
   Kernel(const jit::Cubin& cubin, const gpu::Device& device);
 
   const DecodeLaunch& description() const { return launch_; }
-  void launch(const DecodeParams& call, CUstream stream) const;
+  void launch(DecodeParams call, CUstream stream) const;
 
  private:
   DecodeLaunch launch_;
   gpu::Module module_;
   gpu::Function function_;
   int blocks_;
+  std::array<TensorMap, kWeightMaps> maps_;
 };
 
 }  // namespace tilehound::decode

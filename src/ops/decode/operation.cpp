@@ -27,9 +27,10 @@ class DecodeSolution final : public Solution {
  public:
   explicit DecodeSolution(jit::CubinPtr cubin) : cubin_(std::move(cubin)), launch_(read_launch(*cubin_)) {}
 
-  bool can_run(const Call& call, const Demands& /*demands*/, const gpu::Device& /*device*/) const override {
+  bool can_run(const Call& call, const Demands& /*demands*/, const gpu::Device& device) const override {
     const Shape& shape = as_decode(call).problem().shape();
-    return cannot_run(launch_, shape.kind, shape.tokens) == nullptr;
+    return cannot_run(launch_, shape.kind, shape.tokens) == nullptr && launch_.least_blocks <= device.sms &&
+           (launch_.tokens > kFewTokens) == (shape.tokens > kFewTokens);
   }
 
   std::unique_ptr<Launcher> load(const gpu::Device& device) const override {
@@ -46,7 +47,7 @@ std::vector<ProblemPtr> llama_suite() {
   std::vector<ProblemPtr> problems;
   for (const auto& [kind, layers] : {std::pair(DecodeKind{Dtype::kBf16, 4096, 14336, 32, 8, 128}, 32),
                                      std::pair(DecodeKind{Dtype::kBf16, 2048, 8192, 32, 8, 64}, 16)}) {
-    for (const int tokens : {1, 4, 16})
+    for (const int tokens : {1, 4, 16, 64})
       problems.push_back(std::make_shared<DecodeProblem>(Shape{kind, tokens, 1024, layers}));
   }
   return problems;
@@ -62,9 +63,11 @@ constexpr Field kFields[] = {{"tokens"},
                              {"layers"},
                              {"dtype", Field::kType},
                              {"activation", Field::kWord},
-                             {"output_norms", Field::kFlag}};
+                             {"output_norms", Field::kFlag},
+                             {"paged", Field::kFlag}};
 
-constexpr const char* kOperandNames[] = {"x", "cursors", "frequencies", "k_cache", "v_cache", "y", "logits"};
+constexpr const char* kOperandNames[] = {"x",       "cursors", "frequencies", "k_cache",
+                                         "v_cache", "y",       "logits",      "page_table"};
 
 constexpr Suite kSuites[] = {{"decode", llama_suite}};
 

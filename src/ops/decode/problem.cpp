@@ -31,6 +31,13 @@ std::string unsupported(const Shape& shape) {
   }
   if (shape.tokens > kMaxDecodeTokens)
     return formatted("tokens is {}; a step takes at most {}", shape.tokens, kMaxDecodeTokens);
+  if (shape.tokens > kFewTokens &&
+      (kind.hidden | kind.query_width() | kind.intermediate) % kWeightBoxK != 0) {
+    return formatted(
+        "tokens is {}; above {}, the hidden size, the intermediate size and the queries' width must be "
+        "multiples of {}",
+        shape.tokens, kFewTokens, kWeightBoxK);
+  }
   return "";
 }
 
@@ -49,22 +56,24 @@ std::vector<Problem::Value> DecodeProblem::fields() const {
           {"layers", shape_.layers},
           {"dtype", std::string(to_string(kind.type))},
           {"activation", kind.gelu != 0 ? "gelu_tanh" : "silu"},
-          {"output_norms", kind.output_norms}};
+          {"output_norms", kind.output_norms},
+          {"paged", kind.paged}};
 }
 
 std::string DecodeProblem::label() const {
   const DecodeKind& kind = shape_.kind;
-  return formatted("decode t{} {}x{} h{}/{} d{} kv{} l{} {}{}{}", shape_.tokens, kind.hidden,
+  return formatted("decode t{} {}x{} h{}/{} d{} kv{} l{} {}{}{}{}", shape_.tokens, kind.hidden,
                    kind.intermediate, kind.heads, kind.kv_heads, kind.head_size, shape_.context,
                    shape_.layers, to_string(kind.type), kind.gelu != 0 ? " gelu_tanh" : "",
-                   kind.output_norms != 0 ? " output_norms" : "");
+                   kind.output_norms != 0 ? " output_norms" : "", kind.paged != 0 ? " paged" : "");
 }
 
 Signature DecodeProblem::signature() const {
-  const auto& [type, hidden, intermediate, heads, kv_heads, head_size, gelu, output_norms] = shape_.kind;
-  // A kernel for more tokens than its instruction's 8 columns is slower with few.
+  const auto& [type, hidden, intermediate, heads, kv_heads, head_size, gelu, output_norms, paged] =
+      shape_.kind;
+  // A kernel for more tokens is slower with few.
   return {hash_of(kDecodeLaunchVersion, type, hidden, intermediate, heads, kv_heads, head_size, gelu,
-                  output_norms, shape_.tokens > 8),
+                  output_norms, paged, tile_tokens_for(shape_.tokens)),
           shape_.tokens,
           {shape_.tokens, shape_.context}};
 }
@@ -97,12 +106,13 @@ const char* DecodeProblem::why_infeasible(const Target& target, const Config& co
 }
 
 jit::Program DecodeProblem::program(const gpu::Device& device, const Config& config) const {
-  const auto& [type, hidden, intermediate, heads, kv_heads, head_size, gelu, output_norms] = shape_.kind;
+  const auto& [type, hidden, intermediate, heads, kv_heads, head_size, gelu, output_norms, paged] =
+      shape_.kind;
   const std::string constants = formatted(
       "  static constexpr DecodeKind kind{{.type = Dtype::{}, .hidden = {}, .intermediate = {}, .heads = {}, "
-      ".kv_heads = {}, .head_size = {}, .gelu = {}, .output_norms = {}}};\n",
+      ".kv_heads = {}, .head_size = {}, .gelu = {}, .output_norms = {}, .paged = {}}};\n",
       type == Dtype::kBf16 ? "kBf16" : "kF16", hidden, intermediate, heads, kv_heads, head_size, gelu,
-      output_norms);
+      output_norms, paged);
   return instantiate(config, "decode/launch.h", constants, gpu::architecture(device));
 }
 
@@ -129,7 +139,8 @@ ProblemPtr problem_of_fields(const FieldValues& given) {
                              .kv_heads = size("kv_heads", kMaxDecodeRows, heads),
                              .head_size = size("d", kMaxDecodeRows),
                              .gelu = int{activation == "gelu_tanh"},
-                             .output_norms = int{given.flag("output_norms")}},
+                             .output_norms = int{given.flag("output_norms")},
+                             .paged = int{given.flag("paged")}},
                     .tokens = size("tokens", kMaxDecodeTokens, Shape{}.tokens),
                     .context = size("context", kMaxContext, Shape{}.context),
                     .layers = size("layers", kMaxDecodeLayers, Shape{}.layers)};

@@ -8,6 +8,11 @@
 namespace tilehound::decode {
 
 constexpr int kMaxContext = 1 << 29;
+constexpr int kFewTokens = 16;  // With more, weights are loaded in boxes.
+
+constexpr int tile_tokens_for(int tokens) {
+  return tokens <= 8 ? 8 : tokens <= kFewTokens ? kFewTokens : kMaxDecodeTokens;
+}
 
 // The context and the layers say only what is timed. A kernel takes any of either.
 struct Shape {

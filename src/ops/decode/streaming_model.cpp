@@ -5,6 +5,7 @@
 
 #include "decode/streaming/plan.h"
 #include "knobs/streaming.hpp"
+#include "tilehound/tilehound.h"
 
 namespace tilehound::decode {
 namespace {
@@ -20,16 +21,20 @@ const std::vector<int>& values_of(std::string_view knob) {
 
 const char* infeasibility(const Shape& shape, const gpu::Device& device, const Knobs& knobs) {
   if (shape.tokens > knobs.tile_tokens) return "it takes fewer tokens";
-  return Plan(knobs, shape.kind).launch.shared_bytes > device.shared_per_block
-             ? "it needs too much shared memory"
-             : nullptr;
+  const Plan plan(knobs, shape.kind);
+  if (plan.wide != (shape.tokens > kFewTokens)) return "64 tokens are only for more than 16";
+  if (!plan.wide && knobs.split_k > 1) return "split_k is for 64 tokens";
+  if (plan.launch.least_blocks > device.sms) return "the GPU has too few SMs for split_k";
+  if (plan.launch.scratch_bytes > int{TILEHOUND_MAX_SCRATCH_BYTES}) return "it needs too much scratch memory";
+  return plan.launch.shared_bytes > device.shared_per_block ? "it needs too much shared memory" : nullptr;
 }
 
 // Of one layer. DRAM idles once the ring is full while the blocks wait for one another.
 double layer_us(const Shape& shape, const gpu::Device& device, const Knobs& knobs, double stream_us) {
   constexpr double kExchangeUs = 1.7;
   constexpr double kHoldUs = 1;
-  constexpr double kLatencyUs = 1.4;  // Of a load, with DRAM just saturated.
+  constexpr double kLatencyUs = 1.4;   // Of a load, with DRAM just saturated.
+  constexpr double kInputShare = 0.1;  // What unsplit products lose by reading a wide input from L2.
   const double block_bytes_per_us = device.sustained_bandwidth / 1e6 / device.sms;
   const double in_flight = 1024.0 * knobs.in_flight;
   const double window = in_flight / (kLatencyUs * block_bytes_per_us);
@@ -42,7 +47,8 @@ double layer_us(const Shape& shape, const gpu::Device& device, const Knobs& knob
   const double holding_us = kHoldUs * (knobs.hold != 0 ? 1 : polling);
   // Too small a window leaves DRAM short of requests, and too large a one makes every exchange wait behind
   // them.
-  return stream_us * (1 + std::max(1 - window, 0.0) / 4) + holding_us +
+  const double inputs = shape.tokens > kFewTokens ? kInputShare / knobs.split_k : 0;
+  return stream_us * (1 + inputs + std::max(1 - window, 0.0) / 4) + holding_us +
          exchanges * kExchangeUs * std::sqrt(window) / (1 + ring_us / 5);
 }
 
@@ -64,14 +70,19 @@ std::vector<Candidate> rank_streaming(const Shape& shape, const gpu::Device& dev
   std::vector<Candidate> ranked;
   for (const int in_flight : values_of("in_flight")) {
     for (const int hold : values_of("hold")) {
-      Knobs knobs{.tile_tokens = shape.tokens > 8 ? 16 : 8, .in_flight = in_flight, .hold = hold};
-      const auto fits = [&](int stages) {
-        knobs.stages = stages;
-        return infeasibility(shape, device, knobs) == nullptr;
-      };
-      if (std::ranges::any_of(depths, fits))
-        ranked.push_back({config_of(streaming_family(), knobs),
-                          shape.layers * layer_us(shape, device, knobs, stream_us / shape.layers)});
+      for (const int split_k : values_of("split_k")) {
+        Knobs knobs{.tile_tokens = tile_tokens_for(shape.tokens),
+                    .in_flight = in_flight,
+                    .hold = hold,
+                    .split_k = split_k};
+        const auto fits = [&](int stages) {
+          knobs.stages = stages;
+          return infeasibility(shape, device, knobs) == nullptr;
+        };
+        if (std::ranges::any_of(depths, fits))
+          ranked.push_back({config_of(streaming_family(), knobs),
+                            shape.layers * layer_us(shape, device, knobs, stream_us / shape.layers)});
+      }
     }
   }
   std::ranges::stable_sort(ranked, {}, &Candidate::predicted_us);

@@ -1,6 +1,9 @@
 #include "ops/decode/trial_operands.hpp"
 
+#include <climits>
 #include <cmath>
+#include <numeric>
+#include <random>
 
 #include "gpu/driver.hpp"
 
@@ -9,14 +12,23 @@ namespace {
 
 float root(int number) { return std::sqrt(static_cast<float>(number)); }
 
+template <class T>
+void upload(const T* to, const std::vector<T>& values, const Workbench& workbench) {
+  gpu::check(gpu::driver().cuMemcpyHtoDAsync(reinterpret_cast<CUdeviceptr>(to), values.data(),
+                                             values.size() * sizeof(T), workbench.stream()),
+             "writing a step's cursors or pages");
+}
+
 }  // namespace
 
 Operands::Operands(const Shape& shape, const Variation& variation, std::byte* start)
     : shape_(shape), variation_(variation), start_(reinterpret_cast<uintptr_t>(start)) {
   const DecodeKind& kind = shape.kind;
   const bool options = variation.options;
-  const int capacity = shape.context + 1;
-  const i64 head_stride = i64{capacity} * kind.head_size;
+  const int page_size = kind.paged == 0 ? shape.context + 1 : options ? 48 : 16;
+  const int own_pages = ceil_div(shape.context + 1, page_size);
+  const int capacity = own_pages * page_size;
+  const i64 head_stride = i64{page_size} * kind.key_stride();
   call_ = {.tokens = shape.tokens,
            .layer_count = shape.layers,
            .capacity = capacity,
@@ -28,8 +40,8 @@ Operands::Operands(const Shape& shape, const Variation& variation, std::byte* st
            .norm_offset = options ? 1.0F : 0,
            .scale = 2 / root(kind.head_size),  // A few keys get most of the weight, so that each one counts.
            .softcap = options ? 3.0F : 0,
-           .cache_strides = {head_stride * kind.kv_heads * shape.tokens, head_stride * kind.kv_heads,
-                             head_stride}};
+           .cache_strides = {head_stride * kind.kv_heads * own_pages * shape.tokens,
+                             head_stride * kind.kv_heads, head_stride}};
   for (DecodeLayer& layer : std::span(call_.layers, shape.layers)) lay_out_layer(layer);
   if (options) call_.layers[0].window = 37;
   if (variation.vocabulary > 0) {
@@ -39,7 +51,12 @@ Operands::Operands(const Shape& shape, const Variation& variation, std::byte* st
   }
   const double cached = static_cast<double>(call_.cache_strides.layer) * shape.layers;
   call_.k_cache = normal(cached, 0, 1, kind.type);
-  call_.v_cache = normal(cached, 0, 1, kind.type);
+  if (kind.paged != 0) {
+    const int pages = own_pages * shape.tokens;
+    call_.page_table = {static_cast<int*>(reserve(4.0 * pages)), own_pages, pages, Divisor(page_size)};
+  } else {
+    call_.v_cache = normal(cached, 0, 1, kind.type);
+  }
   call_.cursors = static_cast<DecodeCursor*>(reserve(1.0 * shape.tokens * sizeof(DecodeCursor)));
   call_.frequencies =
       static_cast<float*>(normal(0.5 * shape.layers * call_.rotary_size, 0, 0.5F, Dtype::kF32));
@@ -105,7 +122,9 @@ void Operands::lay_out_layer(DecodeLayer& layer) {
 
 DecodeCursor Operands::cursor(int token, u32 random) const {
   if (variation_.ragged_up_to == 0) return {0, shape_.context, shape_.context};
-  const int keys = static_cast<int>(random % (std::min(variation_.ragged_up_to, shape_.context) + 1));
+  // In a large batch, a few sequences have most of the keys.
+  const int longest = std::min(variation_.ragged_up_to, shape_.context) / (token < 3 ? 1 : token);
+  const int keys = static_cast<int>(random % (longest + 1));
   const int first = static_cast<int>(check::mix(random) % (shape_.context - keys + 1));
   if (!variation_.extreme) return {first, first + keys, keys};
   return {first, token == 1 ? -1 : first + keys, 1'000'000 + keys};
@@ -116,12 +135,26 @@ void Operands::fill(Workbench& workbench) const {
     fill.seed = workbench.next_seed();
     workbench.fill_normal(fill);
   }
-  std::array<DecodeCursor, kMaxDecodeTokens> cursors;
-  for (int token = 0; token < shape_.tokens; ++token)
-    cursors.at(token) = cursor(token, workbench.next_seed());
-  gpu::check(gpu::driver().cuMemcpyHtoDAsync(reinterpret_cast<CUdeviceptr>(call_.cursors), cursors.data(),
-                                             shape_.tokens * sizeof(DecodeCursor), workbench.stream()),
-             "writing a step's cursors");
+  std::vector<DecodeCursor> cursors(shape_.tokens);
+  for (int token = 0; token < shape_.tokens; ++token) cursors[token] = cursor(token, workbench.next_seed());
+  upload(call_.cursors, cursors, workbench);
+  if (shape_.kind.paged != 0)
+    upload(call_.page_table.entries, page_table(cursors, workbench.next_seed()), workbench);
+}
+
+// Pages in any order, and nonsense where a token has no key.
+std::vector<int> Operands::page_table(const std::vector<DecodeCursor>& cursors, u32 seed) const {
+  const PageTable& table = call_.page_table;
+  std::vector<int> entries(table.pages);
+  std::iota(entries.begin(), entries.end(), 0);
+  std::ranges::shuffle(entries, std::minstd_rand(seed));
+  const int size = static_cast<int>(table.page_size.value);
+  for (int i = 0; i < table.pages; ++i) {
+    const DecodeCursor& own = cursors[i / table.stride];
+    const i64 first = i % table.stride * size;
+    if (first > own.slot || first + size <= own.first_key) entries[i] = i % 2 == 0 ? -1 : INT_MAX;
+  }
+  return entries;
 }
 
 }  // namespace tilehound::decode

@@ -33,6 +33,7 @@ class Operands {
   void* normal(double elements, float mean, float deviation, Dtype type);
   void lay_out_layer(DecodeLayer& layer);
   DecodeCursor cursor(int token, u32 random) const;
+  std::vector<int> page_table(const std::vector<DecodeCursor>& cursors, u32 seed) const;
 
   Shape shape_;
   Variation variation_;
