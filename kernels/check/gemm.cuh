@@ -4,10 +4,17 @@
 #include "check/elements.cuh"
 #include "check/formula.h"
 #include "check/gemm.h"
+#include "check/packed.cuh"
 #include "ptx/grid.cuh"
 #include "ptx/timer.cuh"
 
 namespace tilehound::check {
+
+#ifdef TILEHOUND_CHECKS_PACKED
+constexpr bool kPacked = true;
+#else
+constexpr bool kPacked = false;
+#endif
 
 // Calls visit(matrix, outer, inner, index) for every element of a dense batch. A warp takes a stretch of one
 // line at a time, which keeps divisions out of the inner loop.
@@ -94,7 +101,7 @@ __device__ __forceinline__ void write_lines(const DenseGemm& gemm, const Integer
   const int lines = is_a ? gemm.m : gemm.n;
   const auto write = [&](u64 matrix, int line, int k, u64 index) {
     float value = inputs.element(side, inputs.line(side, matrix * lines + line), k);
-    if (inputs.fp8) value /= inputs.input_scale(side, gemm.scale_index(is_a, matrix, line, k));
+    if (is_fp8(type)) value /= inputs.input_scale(side, gemm.scale_index(is_a, matrix, line, k));
     store(type, array, index, value);
   };
   if (is_a ? gemm.kind.a_k_major : gemm.kind.b_k_major) {
@@ -118,7 +125,7 @@ __device__ __forceinline__ void write_inputs(const DenseGemm& gemm, const Intege
   const u64 rows = u64{1} * gemm.matrices() * gemm.m;
   const u64 biases = gemm.n + (gemm.batch - 1) * gemm.stride_bias;
   write_lines(gemm, inputs, kA);
-  write_lines(gemm, inputs, kB);
+  kPacked ? write_weights(gemm) : write_lines(gemm, inputs, kB);
   write_array(gemm.kind.out, gemm.c, rows * gemm.ldd, [&](u64 i) { return inputs.c(i); });
   write_array(gemm.kind.out, gemm.bias, biases, [&](u64 i) { return inputs.bias(i); });
   write_array(kF32, gemm.row_scale, rows, [&](u64 i) { return inputs.output_scale(kA, i); });
@@ -129,12 +136,13 @@ __device__ __forceinline__ void write_inputs(const DenseGemm& gemm, const Intege
     writable(gemm.group_ends)[i] = gemm.true_group_ends[i];
 }
 
-extern "C" __global__ void write_integers(DenseGemm gemm, IntegerInputs inputs) {
+extern "C" __global__ void write_integers(const __grid_constant__ DenseGemm gemm, IntegerInputs inputs) {
   write_inputs(gemm, inputs);
 }
 
 // A kernel that does not wait for this one reads old inputs, or has its early output overwritten.
-extern "C" __global__ void __launch_bounds__(1024) write_integers_late(DenseGemm gemm, IntegerInputs inputs) {
+extern "C" __global__ void __launch_bounds__(kPacked ? kPackedWriterThreads : 1024, 1)
+    write_integers_late(const __grid_constant__ DenseGemm gemm, IntegerInputs inputs) {
   constexpr u64 kDelayNs = 50'000;
   ptx::let_next_kernel_start();
   for (const u64 start = ptx::nanoseconds(); ptx::nanoseconds() - start < kDelayNs;) {
@@ -250,15 +258,22 @@ struct Feeder {
       const int k = first_k + depth(i);
       const bool inside = line >= shift && k < gemm.k;
       const i64 index = start + (k_major ? line * leading + k : k * leading + line);
-      bits[i] = inside ? load_bits(type, is_a ? gemm.a : gemm.b, index) : 0;
       scales[i] = inside && is_fp8(type) ? all_scales[gemm.scale_index(is_a, matrix, line, k)] : 1.0F;
+      if (kPacked && !is_a) {
+        const float2 weight = inside ? weight_at(gemm, matrix, line, k) : float2{};
+        bits[i] = __float_as_uint(weight.x);
+        scales[i] *= weight.y;
+      } else {
+        bits[i] = inside ? load_bits(type, is_a ? gemm.a : gemm.b, index) : 0;
+      }
     }
   }
 
   __device__ __forceinline__ void publish() const {
 #pragma unroll
     for (int i = 0; i < kShare; ++i)
-      panel.values[depth(i)][slot(i)] = double{from_bits(type, bits[i])} * scales[i];
+      panel.values[depth(i)][slot(i)] =
+          double{from_bits(kPacked && !is_a ? Dtype::kF32 : type, bits[i])} * scales[i];
   }
 };
 

@@ -3,6 +3,7 @@
 
 #include "check/workbench.h"
 #include "gemm/launch.h"
+#include "packed/codec.h"
 
 namespace tilehound::check {
 
@@ -13,25 +14,6 @@ inline int count_bits(u32 bits) {
   return __builtin_popcount(bits);
 #endif
 }
-
-// A call on matrices without padding.
-struct DenseGemm : GemmParams {
-  GemmKind kind;
-  u64 a_scale_count = 0;
-  u64 b_scale_count = 0;
-  const int* true_group_ends = nullptr;  // The checks' own copy, which the examinee is not given.
-  bool halves_exchanged = false;         // The examinee was given the second half of a pair as the gate.
-
-  constexpr int matrices() const { return kind.grouped ? 1 : batch; }  // Of A, C and D.
-
-  // Where the scale of element `index` of a row of A, or of a column of B, is among that operand's.
-  constexpr i64 scale_index(bool of_a, i64 matrix, int line, int index) const {
-    const Scales& scales = of_a ? a_scales : b_scales;
-    const i64 scale_line = !of_a && kind.scaling == Scaling::kBlock ? line / kScaleBlock : line;
-    return matrix * scales.batch_stride + scale_line * scales.line_stride +
-           i64{index / kScaleBlock} * scales.block_stride;
-  }
-};
 
 // Integer inputs whose product is known for every element without multiplying the matrices.
 //
@@ -56,7 +38,8 @@ struct IntegerInputs {
   bool spikes = false;
   // FP8's tensor cores add 128 products in about 14 bits. So its spikes have the first and the last whole
   // block of 128 to themselves: 16 smaller ones in each, and zeros. Needs three such blocks.
-  bool fp8 = false;
+  bool fp8 = false;     // Also for a packed B whose groups share a scale, or that is sparse.
+  bool sparse = false;  // Two of every four elements of B are 0.
 
   // Lines are numbered through the whole batch.
   constexpr Line line(Side side, u64 index) const {
@@ -75,7 +58,15 @@ struct IntegerInputs {
     return !spikes || (index >= width && index / width != k / width - 1);
   }
 
+  // Whether a sparse vector has this element.
+  constexpr bool keeps(u32 vector, int index) const {
+    constexpr u32 kPairs = 0xca9653;
+    const u32 pair = counts(index) ? hash(seed + 3, u64{vector} << 32 | index / 4) % 6 : 0;
+    return (kPairs >> (4 * pair + index % 4) & 1) != 0;
+  }
+
   constexpr int element(Side side, Line line, int index) const {
+    if (sparse && side == kB && !keeps(line.vector, index)) return 0;
     if (!counts(index)) {
       const int spike = !fp8 ? kSpike : index % kScaleBlock < 16 ? kSpike / 4 : 0;
       return line.scale * (side == kA || index < (fp8 ? kScaleBlock : 1) ? spike : -spike);
@@ -90,6 +81,7 @@ struct IntegerInputs {
     for (int word = 0; word < ceil_div(end, 32); ++word) {
       u32 counted = end - 32 * word >= 32 ? ~0U : (1U << end % 32) - 1;
       if (!counts(32 * word)) counted &= fp8 ? 0 : ~1U;
+      for (int i = 0; sparse && i < 32; ++i) counted &= keeps(b_vector, 32 * word + i) ? ~0U : ~(1U << i);
       const u32 negative = signs(kA, a_vector, word) ^ signs(kB, b_vector, word);
       sum += count_bits(counted) - 2 * count_bits(counted & negative);
     }
@@ -104,6 +96,33 @@ struct IntegerInputs {
 
   // 2, 4 or 8. An FP8 operand holds its elements divided by their scales, so the sums stay the same.
   constexpr int input_scale(Side side, u64 index) const { return 2 << hash(seed + 2, 2 * index + side) % 3; }
+};
+
+// What a packed B holds. Awkward weights are random too, with the rare cases that would spoil a timing.
+enum class Weights { kIntegers, kRandom, kAwkward };
+constexpr int kListWordsOfStrip = 64;      // For a lossless B's exceptions.
+constexpr int kPackedWriterThreads = 512;  // A block of 1,024 would have too few registers.
+
+// A call on matrices without padding.
+struct DenseGemm : GemmParams {
+  GemmKind kind;
+  u64 a_scale_count = 0;
+  u64 b_scale_count = 0;
+  const int* true_group_ends = nullptr;  // The checks' own copy, which the examinee is not given.
+  bool halves_exchanged = false;         // The examinee was given the second half of a pair as the gate.
+  Weights weights = Weights::kIntegers;
+  IntegerInputs integers;  // Of a packed B. Random ones take only the seed.
+
+  constexpr packed::Tiling tiling() const { return {kind.format, batch, n, k}; }
+  constexpr int matrices() const { return kind.grouped ? 1 : batch; }  // Of A, C and D.
+
+  // Where the scale of element `index` of a row of A, or of a column of B, is among that operand's.
+  constexpr i64 scale_index(bool of_a, i64 matrix, int line, int index) const {
+    const Scales& scales = of_a ? a_scales : b_scales;
+    const i64 scale_line = !of_a && kind.scaling == Scaling::kBlock ? line / kScaleBlock : line;
+    return matrix * scales.batch_stride + scale_line * scales.line_stride +
+           i64{index / kScaleBlock} * scales.block_stride;
+  }
 };
 
 // The reference computes `rows` x `columns` elements of each matrix, in square tiles.

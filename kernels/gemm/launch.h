@@ -13,6 +13,7 @@
 
 #include "common/types.h"
 #include "gemm/formula.h"
+#include "packed/format.h"
 
 namespace tilehound {
 
@@ -39,13 +40,15 @@ struct GemmKind {
   bool mixed_fp8 = false;  // B is of the other FP8 type.
   bool grouped = false;    // Each matrix of B's batch multiplies its own rows of one A; see group_ends.
   Formula formula;
+  packed::Format format = packed::Format::kDense;  // B's. A packed B expands to b_type().
 
+  constexpr bool is_packed() const { return format != packed::Format::kDense; }
   constexpr Dtype b_type() const {
     return !mixed_fp8 ? in : in == Dtype::kE4m3 ? Dtype::kE5m2 : Dtype::kE4m3;
   }
   constexpr bool gated() const { return formula.uses(Op::kGate) || formula.uses(Op::kUp); }
   constexpr bool allows_siblings() const {
-    return size_of(in) == 2 && b_k_major && !reads_c && !grouped && formula.empty();
+    return size_of(in) == 2 && b_k_major && !reads_c && !grouped && formula.empty() && !is_packed();
   }
   // Of C, D and the column scales.
   template <class T>
@@ -63,7 +66,7 @@ struct Box {
   int outer = 0;
 };
 
-constexpr int kGemmLaunchVersion = 2;
+constexpr int kGemmLaunchVersion = 3;  // Version 2, whose kind has no format, is still read.
 constexpr int kMaxGroups = 512;
 
 struct GemmLaunch {
@@ -109,6 +112,10 @@ struct GemmLaunch {
 
   int separate_halves = 0;  // It heeds up_shift and up_bias_shift.
   int takes_siblings = 0;   // It heeds GemmParams::siblings, if each is whole tiles wide.
+
+  int k_multiple = 1;
+  int sums_in_own_order =
+      0;  // Even with K in one block, its bits may differ from those of the family's others.
 };
 
 // The work, as a list of jobs (work tiles) that clusters take in turn. A job is a cluster tile, or a part of
@@ -150,6 +157,7 @@ struct Sibling {
 constexpr int kLaterSiblings = 2;
 
 // Strides are in elements. C and D are row-major, and may be the same matrix. If K is 0, A and B may be null.
+// A packed B's are in bytes, as is up_shift, and ldb leads from one strip to the next.
 struct GemmParams {
   GemmSchedule schedule;
   int m = 0;
@@ -194,6 +202,7 @@ struct GemmParams {
   int first_matrix = 0;
   Sibling siblings[kLaterSiblings];
 
+  constexpr i64 packed_up_distance() const { return n / (2 * packed::kStripRows) * ldb + up_shift; }
   constexpr bool has_siblings() const { return siblings[0].first < n; }
   constexpr Sibling sibling_at(int column) const {
     Sibling found{0, first_matrix, bias};

@@ -46,7 +46,9 @@ struct Arrays : Tiling {
   void* packed = nullptr;
   Survey* survey = nullptr;
 
-  constexpr int code_bytes() const { return format == Format::kLossless || format == Format::kSparse ? 2 : 1; }
+  constexpr int code_bytes() const {
+    return format == Format::kLossless || format == Format::kSparse ? 2 : 1;
+  }
   constexpr int scale_bytes() const { return is_int4(format) ? 2 : is_fp4(format) ? 1 : 4; }
 
   constexpr i64 scale_index(i64 matrix, int row, int column) const {
@@ -72,7 +74,9 @@ class ArraySource : public Tiling::Corner {
   ArraySource(const Arrays& arrays, i64 tile) : Corner(arrays.corner(tile)), arrays_(arrays) {}
 
   u32 code(int i, int j) const { return Arrays::load(arrays_.codes, arrays_.code_bytes(), element(i, j)); }
-  u32 scale(int i, int j) const { return Arrays::load(arrays_.scales, arrays_.scale_bytes(), scale_index(i, j)); }
+  u32 scale(int i, int j) const {
+    return Arrays::load(arrays_.scales, arrays_.scale_bytes(), scale_index(i, j));
+  }
   u32 zero(int i, int j) const { return arrays_.zeros[scale_index(i, j)]; }
   float row_scale(int i) const { return arrays_.row_scales[line(i)]; }
 
@@ -96,12 +100,14 @@ class ArraySource : public Tiling::Corner {
   }
 
   u32* list(u32 words) const {
-    return reinterpret_cast<u32*>(static_cast<char*>(arrays_.packed) + arrays_.bytes()) + arrays_.survey->list(words);
+    return reinterpret_cast<u32*>(static_cast<char*>(arrays_.packed) + arrays_.bytes()) +
+           arrays_.survey->list(words);
   }
 
   void survey() const {
     if (arrays_.format == Format::kLossless) {
-      if (const u32 listed = Exceptions::listed(Tile::count_exceptions(*this)); listed > 0) arrays_.survey->list(listed);
+      if (const u32 listed = Exceptions::listed(Tile::count_exceptions(*this)); listed > 0)
+        arrays_.survey->list(listed);
       return;
     }
     for (int i = 0; i < rows; ++i) {
@@ -121,7 +127,7 @@ class ArraySource : public Tiling::Corner {
     int largest = -1;
     for (int j = 0; j < columns; ++j) {
       const u32 high = code(i, j) >> 8 & 0x7f;
-      if (high < limit && static_cast<int>(high) > largest) largest = static_cast<int>(high);
+      if (high<limit&& static_cast<int>(high)> largest) largest = static_cast<int>(high);
     }
     return static_cast<u32>(largest);
   }
@@ -148,11 +154,14 @@ class ArraySource : public Tiling::Corner {
       return found(values > 2, Fault::kTooDense);
     }
     const bool begins_group = layout.group > 0 && j % layout.group == 0;
-    return (has_fp8_codes(format) ? found(has_all(code(i, j), format == Format::kE5m2 ? 0x7c : 0x7f), Fault::kNotFinite)
-                                  : found(code(i, j) > 15, Fault::kCode)) ||
+    return (has_fp8_codes(format)
+                ? found(has_all(code(i, j), format == Format::kE5m2 ? 0x7c : 0x7f), Fault::kNotFinite)
+                : found(code(i, j) > 15, Fault::kCode)) ||
            found(begins_group && is_bad_scale(scale(i, j)), Fault::kScale) ||
            found(begins_group && layout.zeros && zero(i, j) > 15, Fault::kZero) ||
-           found(layout.row_scales && j == 0 && has_all(Arrays::load(arrays_.row_scales, 4, line(i)), 0x7f800000), Fault::kRowScale);
+           found(layout.row_scales && j == 0 &&
+                     has_all(Arrays::load(arrays_.row_scales, 4, line(i)), 0x7f800000),
+                 Fault::kRowScale);
   }
 
   const Arrays& arrays_;
@@ -174,7 +183,8 @@ inline void unpack_element(const Arrays& arrays, i64 element) {
   if (layout.group == 0 || column % arrays.group != 0) return;
   const i64 index = arrays.scale_index(matrix, row, column);
   if (arrays.scales != nullptr) Arrays::store(arrays.scales, arrays.scale_bytes(), index, tile.scale(i, j));
-  if (layout.zeros && arrays.zeros != nullptr) arrays.zeros[index] = static_cast<unsigned char>(tile.zero(i, j));
+  if (layout.zeros && arrays.zeros != nullptr)
+    arrays.zeros[index] = static_cast<unsigned char>(tile.zero(i, j));
 }
 
 }  // namespace tilehound::packed

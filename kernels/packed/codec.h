@@ -8,7 +8,8 @@ namespace tilehound::packed {
 // Rows and columns count from the tile's corner.
 class Tile {
  public:
-  constexpr Tile(Format format, void* bytes) : format_(format), layout_(format), words_(static_cast<u32*>(bytes)) {}
+  constexpr Tile(Format format, void* bytes)
+      : format_(format), layout_(format), words_(static_cast<u32*>(bytes)) {}
 
   // A Source has, for the `rows` and `columns` of the tile that lie within the weight:
   //
@@ -41,19 +42,24 @@ class Tile {
   static constexpr u32 kHighestBase = 0x78;
 
   // The bits of a high byte that a row with this base gets wrong.
-  static constexpr u32 misfit(u32 code, u32 base) { return (code >> 8 & 0x7f) ^ (base + (((code >> 8) - base) & 7)); }
+  static constexpr u32 misfit(u32 code, u32 base) {
+    return (code >> 8 & 0x7f) ^ (base + (((code >> 8) - base) & 7));
+  }
 
   template <class Source>
   static u32 count_exceptions(const Source& source) {
     u32 count = 0;
     for (int row = 0; row < source.rows; ++row) {
       const u32 base = source.base(row);
-      for (int column = 0; column < source.columns; ++column) count += misfit(source.code(row, column), base) != 0;
+      for (int column = 0; column < source.columns; ++column)
+        count += misfit(source.code(row, column), base) != 0;
     }
     return count;
   }
 
-  static constexpr bool is_zero(Format format, u32 code) { return (code & (format == Format::kSparse ? 0x7fff : 0x7f)) == 0; }
+  static constexpr bool is_zero(Format format, u32 code) {
+    return (code & (format == Format::kSparse ? 0x7fff : 0x7f)) == 0;
+  }
 
   u32 code(int row, int column) const {
     const Seat seat(row, column);
@@ -80,16 +86,23 @@ class Tile {
     int half;
 
     constexpr Seat(int row, int column)
-        : lane(row / 2 * 4 + column % 8 / 2), fragment(column / 16), reg(row % 2 + column % 16 / 8 * 2), half(column % 2) {}
+        : lane(row / 2 * 4 + column % 8 / 2),
+          fragment(column / 16),
+          reg(row % 2 + column % 16 / 8 * 2),
+          half(column % 2) {}
 
-    constexpr int lossless_place() const { return 32 * lane + 8 * fragment + reg % 2 * 4 + reg / 2 * 2 + half; }
+    constexpr int lossless_place() const {
+      return 32 * lane + 8 * fragment + reg % 2 * 4 + reg / 2 * 2 + half;
+    }
   };
 
   void put(Bits bits, u32 value) const { words_[bits.first / 32] |= value << bits.first % 32; }
   u32 get(Bits bits) const { return words_[bits.first / 32] >> bits.first % 32 & ~0U >> (32 - bits.count); }
 
   // `word` counts a lane's through all planes.
-  static constexpr int in_planes(int lane, int word) { return 8 * (word / 4 * kPlaneBytes + 16 * lane + word % 4 * 4); }
+  static constexpr int in_planes(int lane, int word) {
+    return 8 * (word / 4 * kPlaneBytes + 16 * lane + word % 4 * 4);
+  }
   constexpr int after_planes(int byte) const { return 8 * (layout_.scales_offset() + byte); }
 
   // Of an FP4 code all but the sign, and of a lossless one the low byte.
@@ -97,7 +110,8 @@ class Tile {
     const auto [lane, fragment, reg, half] = seat;
     if (is_int4(format_)) return {in_planes(lane, fragment) + 16 * half + 4 * reg, 4};
     if (is_fp4(format_)) return {in_planes(lane, fragment) + 16 * half + fp4_magnitude_bit(reg), 3};
-    if (has_fp8_codes(format_)) return {in_planes(lane, 2 * fragment + reg / 2) + 16 * half + 8 - reg % 2 * 8, 8};
+    if (has_fp8_codes(format_))
+      return {in_planes(lane, 2 * fragment + reg / 2) + 16 * half + 8 - reg % 2 * 8, 8};
     return {in_planes(lane, 2 * fragment + reg % 2) + 8 * (seat.lossless_place() % 4), 8};
   }
 
@@ -125,12 +139,16 @@ class Tile {
     return {in_planes(seat.lane, 8 + seat.fragment) + rotated % 32, bit == 0 ? 3 : 1};
   }
 
-  Exceptions& exceptions() const { return *reinterpret_cast<Exceptions*>(words_ + after_planes(kStripRows) / 32); }
+  Exceptions& exceptions() const {
+    return *reinterpret_cast<Exceptions*>(words_ + after_planes(kStripRows) / 32);
+  }
 
   u32& exception(u32 index) const {
     constexpr u32 kLast = Exceptions::kInline - 1;
     Exceptions& all = exceptions();
-    return index < kLast || all.count <= Exceptions::kInline ? all.entries[index] : words_[u64{all.entries[kLast]} + index - kLast];
+    return index < kLast || all.count <= Exceptions::kInline
+               ? all.entries[index]
+               : words_[u64{all.entries[kLast]} + index - kLast];
   }
 
   template <class Source>
@@ -148,7 +166,8 @@ class Tile {
         put(code_bits(seat), code & 0xff);
         put(high_bits(seat, 0), ((code >> 8) - base) & 7);
         put(high_bits(seat, 7), code >> 15);
-        if (const u32 flipped = misfit(code, base); flipped != 0) exception(next++) = 256 * seat.lossless_place() + flipped;
+        if (const u32 flipped = misfit(code, base); flipped != 0)
+          exception(next++) = 256 * seat.lossless_place() + flipped;
       }
     }
   }
@@ -169,7 +188,8 @@ class Tile {
   }
 
   constexpr Bits sparse_index_bits(int row, int column) const {
-    if (format_ == Format::kSparse) return {after_planes(4 * (row / 2 * 4 + column / 16)) + row % 2 * 16 + column % 16 / 4 * 4, 4};
+    if (format_ == Format::kSparse)
+      return {after_planes(4 * (row / 2 * 4 + column / 16)) + row % 2 * 16 + column % 16 / 4 * 4, 4};
     const int lane = row / 2 * 4 + row % 2 + column % 64 / 32 * 2;
     return {after_planes(column / 64 * 128 + 4 * lane) + column % 32 / 4 * 4, 4};
   }
@@ -193,7 +213,8 @@ class Tile {
   u32 sparse_code(int row, int column) const {
     const u32 indices = get(sparse_index_bits(row, column));
     for (int kept = 0; kept < 2; ++kept) {
-      if (static_cast<int>(indices >> 2 * kept & 3) == column % 4) return get(sparse_value_bits(row, column, kept));
+      if (static_cast<int>(indices >> 2 * kept & 3) == column % 4)
+        return get(sparse_value_bits(row, column, kept));
     }
     return 0;
   }
@@ -228,7 +249,8 @@ struct Tiling {
     const i64 strip = tile / layout().tiles(k);
     const int row = static_cast<int>(strip % strips()) * kStripRows;
     const int column = static_cast<int>(tile % layout().tiles(k)) * depth;
-    return {strip / strips(), row, column, n - row < kStripRows ? n - row : kStripRows, k - column < depth ? k - column : depth};
+    return {strip / strips(), row, column, n - row < kStripRows ? n - row : kStripRows,
+            k - column < depth ? k - column : depth};
   }
 
   char* strip_at(void* packed, i64 matrix, int row) const {

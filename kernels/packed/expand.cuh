@@ -48,7 +48,8 @@ struct Halves {
   static constexpr u32 shifted(u32 bits, int left) { return left >= 0 ? bits << left : bits >> -left; }
 
   static __device__ __forceinline__ u32 scaled(u32 pair, int exponent) {
-    return exponent == 0 ? pair : ptx::multiply_pairs<kType>(pair, twice((kBias + exponent) << kFractionBits));
+    return exponent == 0 ? pair
+                         : ptx::multiply_pairs<kType>(pair, twice((kBias + exponent) << kFractionBits));
   }
 
   // In each half of `word`, a sign at one bit, and `width` bits from another that end in `fraction` bits.
@@ -65,8 +66,7 @@ class Chunk;
 
 // A code under a constant exponent is that constant plus the code, exactly. f16 has room for two nibbles.
 template <Format kFormat, Dtype kType>
-  requires(is_int4(kFormat))
-class Chunk<kFormat, kType> {
+requires(is_int4(kFormat)) class Chunk<kFormat, kType> {
   static constexpr Layout kLayout{kFormat};
   static constexpr int kGroups = kLayout.group == 32 ? 2 : 1;
   static constexpr int kOddShift = kType == Dtype::kF16 ? 4 : 0;
@@ -75,7 +75,8 @@ class Chunk<kFormat, kType> {
  public:
   static constexpr int kFragments = 4;
 
-  __device__ __forceinline__ Chunk(const char* tile, int index, const char* /*origin*/) : codes_(tile, index) {
+  __device__ __forceinline__ Chunk(const char* tile, int index, const char* /*origin*/)
+      : codes_(tile, index) {
 #pragma unroll
     for (int i = 0; i < kGroups; ++i) {
       const int slot = (index * 64 / kLayout.group + i) * 8 + own_pair_of_rows();
@@ -96,8 +97,8 @@ class Chunk<kFormat, kType> {
       const int place = odd ? kOddShift : 0;
       const u32 codes = ptx::mask_and_merge(codes_.words[fragment] >> (4 * i - place), 0x000f000f << place,
                                             (odd ? kOffsets >> 16 : kOffsets & 0xffff) * 0x10001);
-      registers[i] = ptx::multiply_pairs<kType>(ptx::subtract_pairs<kType>(codes, ptx::both_halves(offsets, odd)),
-                                                ptx::both_halves(scales, odd));
+      registers[i] = ptx::multiply_pairs<kType>(
+          ptx::subtract_pairs<kType>(codes, ptx::both_halves(offsets, odd)), ptx::both_halves(scales, odd));
     }
   }
 
@@ -116,8 +117,7 @@ __device__ __forceinline__ float row_factor(const char* strip, int k, int row) {
 }
 
 template <Format kFormat, Dtype kType>
-  requires(is_fp4(kFormat))
-class Chunk<kFormat, kType> {
+requires(is_fp4(kFormat)) class Chunk<kFormat, kType> {
   static constexpr Layout kLayout{kFormat};
   static constexpr int kGroups = 64 / kLayout.group;
   // f16 lacks the range of mxfp4's scales.
@@ -127,10 +127,12 @@ class Chunk<kFormat, kType> {
  public:
   static constexpr int kFragments = 4;
 
-  __device__ __forceinline__ Chunk(const char* tile, int index, const char* /*origin*/) : codes_(tile, index) {
+  __device__ __forceinline__ Chunk(const char* tile, int index, const char* /*origin*/)
+      : codes_(tile, index) {
 #pragma unroll
     for (int i = 0; i < kGroups / 2; ++i)
-      scales_[i] = read_at<u32>(tile, kLayout.scales_offset() + 32 * (index * kGroups / 2 + i) + 4 * own_pair_of_rows());
+      scales_[i] = read_at<u32>(
+          tile, kLayout.scales_offset() + 32 * (index * kGroups / 2 + i) + 4 * own_pair_of_rows());
   }
 
   __device__ __forceinline__ void expand(int fragment, u32 (&registers)[4]) const {
@@ -157,7 +159,8 @@ class Chunk<kFormat, kType> {
     }
     constexpr int kOwn = Pair::kBias - 7;
     constexpr int kOfCodes = Pair::kBias - 1 - kNvfp4Shift;
-    return kType == Dtype::kF16 ? Pair::scaled(bits, kOwn + kOfCodes) : Pair::scaled(Pair::scaled(bits, kOwn), kOfCodes);
+    return kType == Dtype::kF16 ? Pair::scaled(bits, kOwn + kOfCodes)
+                                : Pair::scaled(Pair::scaled(bits, kOwn), kOfCodes);
   }
 
   Planes<1> codes_;
@@ -166,8 +169,7 @@ class Chunk<kFormat, kType> {
 
 // The codes are finite.
 template <Format kFormat, Dtype kType>
-  requires(has_fp8_codes(kFormat))
-class Chunk<kFormat, kType> {
+requires(has_fp8_codes(kFormat)) class Chunk<kFormat, kType> {
   static constexpr int kFractionBits = kFormat == Format::kE5m2 ? 2 : 3;
   static constexpr int kBias = kFormat == Format::kE5m2 ? 15 : 7;
   using Pair = Halves<kType>;
@@ -182,11 +184,13 @@ class Chunk<kFormat, kType> {
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const int first = i % 2 == 0 ? 8 : 0;
-      const u32 pair = Pair::scaled(
-          Pair::placed(codes_.words[2 * fragment + i / 2], first + 7, first, 7, kFractionBits), Pair::kBias - kBias);
-      registers[i] = kFormat != Format::kE4m3Blocks ? pair
-                                                    : ptx::narrow_pair<kType>(scale_ * ptx::widen<kType>(pair),
-                                                                              scale_ * ptx::widen<kType>(pair >> 16));
+      const u32 pair =
+          Pair::scaled(Pair::placed(codes_.words[2 * fragment + i / 2], first + 7, first, 7, kFractionBits),
+                       Pair::kBias - kBias);
+      registers[i] = kFormat != Format::kE4m3Blocks
+                         ? pair
+                         : ptx::narrow_pair<kType>(scale_ * ptx::widen<kType>(pair),
+                                                   scale_ * ptx::widen<kType>(pair >> 16));
     }
   }
 
@@ -216,7 +220,8 @@ class Chunk<Format::kLossless, kType> {
     for (u32 i = 0; i < count; ++i) {
       constexpr u32 kLast = Exceptions::kInline - 1;
       u32 entry = exceptions->entries[min(i, kLast)];
-      if (i >= kLast && count > Exceptions::kInline) entry = reinterpret_cast<const u32*>(origin)[u64{entry} + i - kLast];
+      if (i >= kLast && count > Exceptions::kInline)
+        entry = reinterpret_cast<const u32*>(origin)[u64{entry} + i - kLast];
       const u32 word = entry / 1024 - threadIdx.x % 32 * 8;
       const u32 flipped = entry % 256 << entry / 256 % 4 * 8;
 #pragma unroll
@@ -239,16 +244,17 @@ class Chunk<Format::kLossless, kType> {
 
 // A fragment's registers and metadata are as the sparse instructions take them, with the selector given.
 template <Format kFormat, Dtype kType>
-  requires(is_sparse(kFormat))
-class Chunk<kFormat, kType> {
+requires(is_sparse(kFormat)) class Chunk<kFormat, kType> {
   static constexpr int kWords = kFormat == Format::kSparse ? 1 : 2;
 
  public:
   static constexpr int kFragments = 2;
 
-  __device__ __forceinline__ Chunk(const char* tile, int /*index*/, const char* /*origin*/) : values_(tile, 0) {
+  __device__ __forceinline__ Chunk(const char* tile, int /*index*/, const char* /*origin*/)
+      : values_(tile, 0) {
 #pragma unroll
-    for (int i = 0; i < kWords; ++i) metadata_[i] = read_at<u32>(tile, 2 * kPlaneBytes + 128 * i + threadIdx.x % 32 * 4);
+    for (int i = 0; i < kWords; ++i)
+      metadata_[i] = read_at<u32>(tile, 2 * kPlaneBytes + 128 * i + threadIdx.x % 32 * 4);
   }
 
   __device__ __forceinline__ void expand(int fragment, u32 (&registers)[4]) const {

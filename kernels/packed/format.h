@@ -18,9 +18,11 @@
 //   mxfp4      The same planes, with a code's bits where the fp4_ functions say, in each half of the
 //   nvfp4      word. Each two groups have a word for each pair of rows: the first group's scales are bytes 0
 //              and 2. nvfp4's global scale is among the row scales.
-//   FP8        Two words are a fragment. Each is two registers: the even row in bytes 1 and 3, and the odd row
+//   FP8        Two words are a fragment. Each is two registers: the even row in bytes 1 and 3, and the odd
+//   row
 //              in bytes 0 and 2. With block scales, one float follows.
-//   lossless   Two planes have the low bytes, in a word for each row of each fragment. A high byte is its sign,
+//   lossless   Two planes have the low bytes, in a word for each row of each fragment. A high byte is its
+//   sign,
 //              and up to 7 more than its row's base. The third plane has these four bits, in a word for each
 //              fragment: kHighBits for the even row, and for the odd row the same after a left rotation by 4.
 //              16 bases follow, and then the Exceptions.
@@ -77,9 +79,13 @@ struct alignas(16) Exceptions {
   static constexpr u32 listed(u32 count) { return count > kInline ? count - kInline + 1 : 0; }
 };
 
-constexpr bool is_int4(Format format) { return format >= Format::kInt4G32 && format <= Format::kInt4G128Zeros; }
+constexpr bool is_int4(Format format) {
+  return format >= Format::kInt4G32 && format <= Format::kInt4G128Zeros;
+}
 constexpr bool is_fp4(Format format) { return format == Format::kMxfp4 || format == Format::kNvfp4; }
-constexpr bool has_fp8_codes(Format format) { return format >= Format::kE4m3 && format <= Format::kE4m3Blocks; }
+constexpr bool has_fp8_codes(Format format) {
+  return format >= Format::kE4m3 && format <= Format::kE4m3Blocks;
+}
 constexpr bool is_sparse(Format format) { return format == Format::kSparse || format == Format::kSparseFp8; }
 
 struct Layout {

@@ -4,7 +4,7 @@ What tilehound cannot take goes to PyTorch unchanged, and so does a malformed ca
 """
 
 import math
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
@@ -12,9 +12,11 @@ from torch.fx.experimental.symbolic_shapes import has_static_value
 from torch.nn import functional
 
 from ._dispatch import autocast, count_fallback, dtype_of, is_ordinary, needs_gradient, why_not_taken
-from ._epilogues import Activation, activate, check_activation, output_columns
+from ._epilogues import FUNCTIONS, GATED_PAIRS, Activation, activate, check_activation, output_columns
 from ._gpus import plans
 from ._launch import PLAIN_TYPES, SETTINGS, Call, is_watched, launch, plan, remember
+from ._packed import PackedWeight
+from ._packed_product import can_fuse_pair, packed_linear, packed_product
 from ._product import Operands, Recipe, checked_shape, read_product, transposed
 from ._product_operators import fused_product, gemm
 
@@ -165,10 +167,30 @@ def linear_by_operator(
     return result if residual is None else result + residual
 
 
+Weight: TypeAlias = Tensor | PackedWeight
+
+
+def _linear_of_pair(x: Tensor, pair: tuple[Weight, Weight], bias: Any, activation: str | None) -> Tensor:
+    gate, up = pair
+    if activation not in GATED_PAIRS:
+        raise ValueError(
+            f"activation is {activation!r}; a pair of weights needs one of {', '.join(GATED_PAIRS)}"
+        )
+    biases = bias if isinstance(bias, tuple) else (None, None) if bias is None else tuple(bias.chunk(2))
+    if not (
+        isinstance(gate, PackedWeight) and isinstance(up, PackedWeight) and can_fuse_pair(x, gate, up, biases)
+    ):
+        return FUNCTIONS[GATED_PAIRS[activation]](linear(x, gate, biases[0])) * linear(x, up, biases[1])
+    first, second = (None if each is None else autocast(each) for each in biases)
+    return packed_product(
+        Operands(autocast(x), gate.data, None, first, w_up=up.data, bias_up=second), gate, Recipe(activation)
+    )
+
+
 def linear(
     x: Tensor,
-    w: Tensor,
-    bias: Tensor | None = None,
+    w: Weight | tuple[Weight, Weight],
+    bias: Any = None,
     *,
     activation: Activation | None = None,
     residual: Tensor | None = None,
@@ -176,7 +198,15 @@ def linear(
     """activation(x @ w.T + bias) + residual, in one kernel unless the activation needs a gradient.
 
     For a gated activation such as "swiglu", `w` and `bias` hold the gate's half and then the up projection's.
+    Each may also be a tuple of the two halves. `w` may be packed.
     """
+    if not isinstance(w, Tensor):
+        if isinstance(w, tuple):
+            result = _linear_of_pair(x, w, bias, activation)
+            return result if residual is None else result + residual
+        if isinstance(w, PackedWeight) and not w.is_dense:
+            return packed_linear(x, w, bias, activation, residual)
+        w = w.data if isinstance(w, PackedWeight) else w
     result = launch(read_product, (activation,), (x, w, residual, bias)) if w.ndim == 2 else None
     if type(result) is Tensor:
         return result
@@ -197,7 +227,7 @@ def _fused(operands: Operands, recipe: Recipe) -> Tensor:
 
 def scaled_matmul(
     a: Tensor,
-    b: Tensor,
+    b: Weight,
     scale_a: Tensor,
     scale_b: Tensor,
     *,
@@ -210,14 +240,17 @@ def scaled_matmul(
 
     The scales are float32: one value each; [M, 1] and [1, N]; or [M, K/128] and [K/128, N/128], rounded up.
     `b` should be a transposed weight, since one that is not contiguous in K is copied. There is no gradient.
+    `b` may also be a 2:4 weight [N, K].
     """
-    operands = Operands(a, transposed(b), None, bias, scale_a, scale_b)
-    return _fused(operands, Recipe(activation, False, out_dtype, fast_accumulation))
+    recipe = Recipe(activation, False, out_dtype, fast_accumulation)
+    if isinstance(b, PackedWeight):
+        return packed_product(Operands(a, b.data, None, bias, scale_a, scale_b), b, recipe)
+    return _fused(Operands(a, transposed(b), None, bias, scale_a, scale_b), recipe)
 
 
 def grouped_matmul(
     a: Tensor,
-    b: Tensor,
+    b: Weight,
     offsets: Tensor,
     *,
     bias: Tensor | None = None,
@@ -230,13 +263,19 @@ def grouped_matmul(
     """Multiplies the rows of `a` [T, K] from offsets[g - 1], or 0, up to offsets[g] by b[g] [K, N].
 
     `offsets` is int32, on the GPU. Rows after the last offset hold arbitrary values. `bias` is [G, N]. FP8
-    operands take the options of scaled_matmul, with a `scale_b` for each group.
+    operands take the options of scaled_matmul, with a `scale_b` for each group. `b` may also be a packed
+    weight [G, N, K].
     """
     if scale_a is None:
-        a, b, bias = autocast(a), autocast(b), None if bias is None else autocast(bias)
-    operands = Operands(a, transposed(b), None, bias, scale_a, scale_b, offsets)
+        a, bias = autocast(a), None if bias is None else autocast(bias)
     out_dtype = out_dtype or (a.dtype if scale_a is None else torch.bfloat16)
     recipe = Recipe(activation, False, out_dtype, fast_accumulation)
+    if isinstance(b, PackedWeight):
+        if not b.is_dense:
+            return packed_product(Operands(a, b.data, None, bias, scale_a, scale_b, offsets), b, recipe)
+        b = b.data.mT
+    b = autocast(b) if scale_a is None else b
+    operands = Operands(a, transposed(b), None, bias, scale_a, scale_b, offsets)
     if scale_a is not None or not needs_gradient(a, b, bias):
         return _fused(operands, recipe)
 

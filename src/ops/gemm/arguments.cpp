@@ -7,6 +7,7 @@
 #include <tuple>
 
 #include "ops/gemm/fused_arguments.hpp"
+#include "ops/gemm/packing.hpp"
 
 namespace tilehound::gemm {
 namespace {
@@ -29,6 +30,7 @@ GemmKind read_kind(const tilehound_gemm_args& args) {
                                                    to_string(kind.in), to_string(b_type)));
   }
   read_fused_kind(args, kind);
+  kind.format = read_format(args.b_format, "b_format");
   if (const std::string why = unsupported(kind); !why.empty()) throw Refusal(TILEHOUND_UNSUPPORTED, why);
   return kind;
 }
@@ -88,6 +90,28 @@ bool batches_collide(const Matrices& d) {
   return false;
 }
 
+// A is read by then.
+void read_packed_weight(const tilehound_gemm_args& args, Purpose purpose, Reading& call) {
+  GemmParams& params = call.params;
+  const GemmParams dense = dense_call(call.shape());
+  check_pointer(args.b, "b", 16, purpose);
+  check_alignment(args.b_up, "b_up", 16);
+  if (args.b != nullptr && args.b == args.d)
+    fail(Cause::kBadInput, "d is the same memory as b; only c may be");
+  if (params.batch > 1 &&
+      (args.stride_b < 0 || args.stride_b % 16 != 0 || args.stride_b > kMaxSpanBytes / params.batch)) {
+    fail(Cause::kBadInput,
+         "stride_b is {}; expected the bytes from one packed matrix to the next, a multiple of 16",
+         args.stride_b);
+  }
+  std::tie(params.b, params.ldb) = std::tie(args.b, dense.ldb);
+  params.stride_b = params.batch > 1 ? args.stride_b : dense.stride_b;
+  if (alignment_of(call.kind, params).a < 16) {
+    throw Refusal(TILEHOUND_UNSUPPORTED,
+                  "packed weights need the pointer and stride of a to be multiples of 16 bytes");
+  }
+}
+
 void read_factors(const tilehound_gemm_args& args, Purpose purpose, Reading& call) {
   GemmParams& params = call.params;
   const auto factor = [&](std::string_view name, const void* pointer, bool k_major, int64_t other, int64_t ld,
@@ -101,10 +125,11 @@ void read_factors(const tilehound_gemm_args& args, Purpose purpose, Reading& cal
   };
   const Matrices a =
       factor("a", args.a, call.kind.a_k_major, params.m, args.lda, call.matrices(), args.stride_a);
-  const Matrices b = factor("b", args.b, call.kind.b_k_major, args.b_up != nullptr ? params.n / 2 : params.n,
-                            args.ldb, params.batch, args.stride_b);
   params.alpha = args.alpha;
   std::tie(params.a, params.lda, params.stride_a) = std::tie(a.pointer, a.ld, a.stride);
+  if (call.kind.is_packed()) return read_packed_weight(args, purpose, call);
+  const Matrices b = factor("b", args.b, call.kind.b_k_major, args.b_up != nullptr ? params.n / 2 : params.n,
+                            args.ldb, params.batch, args.stride_b);
   std::tie(params.b, params.ldb, params.stride_b) = std::tie(b.pointer, b.ld, b.stride);
 }
 
@@ -186,8 +211,9 @@ GemmCall::GemmCall(const tilehound_gemm_args* given, Purpose purpose) {
   if (empty()) return;
 
   // Without a product alpha keeps its default, so that an infinite one cannot turn the empty sum into NaN.
-  if (args.alpha == 0 && is_fp8(call.kind.in))
-    throw Refusal(TILEHOUND_UNSUPPORTED, "alpha is 0, which is not supported with FP8 inputs");
+  if (args.alpha == 0 && (is_fp8(call.kind.in) || call.kind.is_packed()))
+    throw Refusal(TILEHOUND_UNSUPPORTED,
+                  "alpha is 0, which is not supported with FP8 inputs or packed weights");
   if (args.alpha == 0) call.params.k = 0;
   if (const std::string why = unsupported(call.shape()); !why.empty())
     throw Refusal(TILEHOUND_UNSUPPORTED, why);

@@ -8,8 +8,8 @@ namespace {
 // 8, 16, 24, 32, 48, 64, 96, 128 and so on.
 int bucket_of_m(int64_t m) { return bucket_of(m, 8, kMaxExtent); }
 
-i64 elements_between(const void* first, const void* second, Dtype type) {
-  return (reinterpret_cast<intptr_t>(second) - reinterpret_cast<intptr_t>(first)) / size_of(type);
+i64 elements_between(const void* first, const void* second, int bytes) {
+  return (reinterpret_cast<intptr_t>(second) - reinterpret_cast<intptr_t>(first)) / bytes;
 }
 
 }  // namespace
@@ -45,12 +45,13 @@ GemmParams GemmCall::params_at(const Pointers& at, void* scratch_memory) const {
   if (second != nullptr && !place_siblings(placed, {placed.b, second, third != nullptr ? third : second}))
     throw Refusal(TILEHOUND_UNSUPPORTED, "the siblings' weights lie too far apart; multiply them one by one");
   const i64 half = placed.n / 2;
-  if (bias_up != nullptr) placed.up_bias_shift = elements_between(placed.bias, bias_up, kind().out) - half;
+  if (bias_up != nullptr)
+    placed.up_bias_shift = elements_between(placed.bias, bias_up, size_of(kind().out)) - half;
   if (b_up != nullptr) {
-    const i64 distance = elements_between(placed.b, b_up, kind().in);
-    if (std::abs(distance) * size_of(kind().in) >= kMaxSpanBytes)
+    const i64 distance = elements_between(placed.b, b_up, b_unit(kind()));
+    if (std::abs(distance) * b_unit(kind()) >= kMaxSpanBytes)
       throw Refusal(TILEHOUND_UNSUPPORTED, "b and b_up lie 1 TiB or more apart; multiply them one by one");
-    placed.up_shift = distance - half * (kind().b_k_major ? placed.ldb : 1);
+    placed.up_shift = distance - half_of_b(kind(), placed);
   }
   return placed;
 }

@@ -22,6 +22,7 @@ const char* sm_violation(int sms, const GemmLaunch& launch, const Shape& shape) 
 // leaves TMA only an A whose stride is not M.
 std::string_view invariant_family(const Shape& shape, const gpu::Device& device) {
   const GemmKind& kind = shape.kind;
+  if (kind.is_packed()) return "packed";
   if (size_of(kind.in) == 4)
     return "simt";  // One chain in the order of K too, and the only family for these.
   if (kind.in != Dtype::kF16 && kind.in != Dtype::kBf16) return "";
@@ -34,7 +35,8 @@ std::string_view invariant_family(const Shape& shape, const gpu::Device& device)
 }  // namespace
 
 const char* violation(const Constraints& constraints, const GemmLaunch& launch, const Shape& shape) {
-  if (constraints.batch_invariant && (launch.cluster_k > 1 || launch.max_parts > 1))
+  if (constraints.batch_invariant &&
+      (launch.cluster_k > 1 || launch.max_parts > 1 || launch.sums_in_own_order != 0))
     return "it splits K, which is not batch-invariant";
   return constraints.sms > 0 ? sm_violation(constraints.sms, launch, shape) : nullptr;
 }

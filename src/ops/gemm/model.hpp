@@ -35,11 +35,13 @@ class Model {
 };
 
 const Model& hopper_model();
+const Model& packed_model();
 const Model& portable_model();
 const Model& simt_model();
 
 // Their loads and stores work at any alignment.
 Config portable_general_config(const GemmKind& kind, const gpu::Device& device);
 Config simt_general_config();
+Config packed_general_config();
 
 }  // namespace tilehound::gemm

@@ -57,7 +57,8 @@ constexpr Field kFields[] = {{"m", Field::kSize, true},    {"n", Field::kSize, t
                              {"dtype", Field::kType},      {"out", Field::kType},
                              {"layout", Field::kWord},     {"epilogue", Field::kWord},
                              {"b_dtype", Field::kType},    {"scales", Field::kWord},
-                             {"accumulate", Field::kWord}, {"groups"}};
+                             {"accumulate", Field::kWord}, {"groups"},
+                             {"weights", Field::kWord}};
 
 constexpr const char* kOperandNames[] = {
     "a",        "b",          "c",    "bias",    "d",        "row_scale",   "column_scale", "a_scales",

@@ -8,10 +8,10 @@
 namespace tilehound::gemm {
 namespace {
 
-int matrix_alignment(const void* pointer, Dtype type, int rows, i64 leading, int batch, i64 stride) {
+int matrix_alignment(const void* pointer, int unit, int rows, i64 leading, int batch, i64 stride) {
   u64 bits = reinterpret_cast<uintptr_t>(pointer) | 16U;
-  if (rows > 1) bits |= static_cast<u64>(leading) * size_of(type);
-  if (batch > 1) bits |= static_cast<u64>(stride) * size_of(type);
+  if (rows > 1) bits |= static_cast<u64>(leading) * unit;
+  if (batch > 1) bits |= static_cast<u64>(stride) * unit;
   return static_cast<int>(bits & -bits);
 }
 
@@ -37,18 +37,20 @@ Alignment alignment_of(const GemmKind& kind, const GemmParams& call) {
   const int a_rows = kind.a_k_major ? call.m : call.k;
   const int b_rows = kind.b_k_major ? call.n : call.k;
   // Where N is contiguous, a gated pair's second half begins within a row.
-  const int half =
-      kind.gated() ? matrix_alignment(nullptr, kind.in, 2, kind.b_k_major ? 0 : call.n / 2, 2, call.up_shift)
-                   : 16;
+  const int half = kind.gated() ? matrix_alignment(nullptr, b_unit(kind), 2, kind.b_k_major ? 0 : call.n / 2,
+                                                   2, call.up_shift)
+                                : 16;
   int siblings = 0;
   for (const Sibling& later : call.siblings) {
     if (later.first < call.n) siblings = std::gcd(siblings, std::gcd(later.first, call.n));
   }
-  return {.a = matrix_alignment(call.a, kind.in, a_rows, call.lda, call.batch, call.stride_a),
-          .b = std::min(half, matrix_alignment(call.b, kind.in, b_rows, call.ldb, call.batch, call.stride_b)),
-          .d = matrix_alignment(call.d, kind.out, call.m, call.ldd, call.batch, call.stride_d),
-          .c = kind.reads_c ? matrix_alignment(call.c, kind.out, call.m, call.ldc, call.batch, call.stride_c)
-                            : 16,
+  return {.a = matrix_alignment(call.a, size_of(kind.in), a_rows, call.lda, call.batch, call.stride_a),
+          .b = std::min(half,
+                        matrix_alignment(call.b, b_unit(kind), b_rows, call.ldb, call.batch, call.stride_b)),
+          .d = matrix_alignment(call.d, size_of(kind.out), call.m, call.ldd, call.batch, call.stride_d),
+          .c = kind.reads_c
+                   ? matrix_alignment(call.c, size_of(kind.out), call.m, call.ldc, call.batch, call.stride_c)
+                   : 16,
           .siblings = siblings};
 }
 
@@ -84,6 +86,11 @@ GemmParams dense_call(const Shape& shape) {
                   .stride_c = shape.m * columns,
                   .stride_d = shape.m * columns};
   set_dense_scales(shape, call);
+  if (shape.kind.is_packed()) {
+    const packed::Layout layout(shape.kind.format);
+    call.ldb = layout.strip_bytes(call.k);
+    call.stride_b = layout.matrix_bytes(call.n, call.k);
+  }
   if (shape.kind.grouped) {
     call.stride_a = call.stride_c = call.stride_d = call.a_scales.batch_stride = 0;
     call.stride_bias = shape.n;

@@ -7,6 +7,7 @@
 #include "base/hash.hpp"
 #include "ops/gemm/groups.hpp"
 #include "ops/gemm/operation.hpp"
+#include "ops/gemm/packing.hpp"
 #include "ops/gemm/trial.hpp"
 
 namespace tilehound::gemm {
@@ -19,7 +20,7 @@ double elements(const Shape& shape, int64_t columns) {
 
 Alignment dense_alignment(const Shape& shape) { return alignment_of(shape.kind, dense_call(shape)); }
 
-// What only FP8 and grouped problems have.
+// What only FP8, grouped and packed problems have.
 std::vector<Problem::Value> rare_fields(const Shape& shape) {
   const GemmKind& kind = shape.kind;
   std::vector<Problem::Value> fields;
@@ -27,6 +28,7 @@ std::vector<Problem::Value> rare_fields(const Shape& shape) {
   if (is_fp8(kind.in)) fields.emplace_back("scales", std::string(to_string(kind.scaling)));
   if (kind.fast_sums) fields.emplace_back("accumulate", "fast");
   if (kind.grouped) fields.emplace_back("groups", shape.batch);
+  if (kind.is_packed()) fields.emplace_back("weights", std::string(to_string(kind.format)));
   return fields;
 }
 
@@ -84,6 +86,7 @@ std::vector<Problem::Value> GemmProblem::fields() const {
 double GemmProblem::flops() const { return 2 * elements(shape_, shape_.n) * static_cast<double>(shape_.k); }
 
 double GemmProblem::relative_rate(const gpu::Device& device) const {
+  if (packed::is_sparse(shape_.kind.format)) return is_fp8(shape_.kind.in) ? 4 : 2;
   if (is_fp8(shape_.kind.in)) return 2;
   // GPUs for data centres have few CUDA cores beside their tensor cores.
   const bool few_cores = device.compute == 80 || (device.compute >= 90 && device.compute < 120);
@@ -94,8 +97,8 @@ double GemmProblem::relative_rate(const gpu::Device& device) const {
 double GemmProblem::bytes() const {
   const GemmKind& kind = shape_.kind;
   const int64_t weights = kind.grouped ? busy_groups(shape_) : shape_.batch;
-  const double b = static_cast<double>(shape_.n * shape_.k) * static_cast<double>(weights);
-  return (elements(shape_, shape_.k) + b) * size_of(kind.in) +
+  const double b = static_cast<double>(dense_call(shape_).stride_b) * static_cast<double>(weights);
+  return elements(shape_, shape_.k) * size_of(kind.in) + b * b_unit(kind) +
          elements(shape_, kind.output_columns(shape_.n)) * size_of(kind.out) * (kind.reads_c ? 2 : 1);
 }
 
@@ -141,8 +144,8 @@ Profile GemmProblem::profile(const Target& target, const Config& config) const {
 
 std::string GemmProblem::genre() const {
   const GemmKind& kind = shape_.kind;
-  return formatted("{}-to-{}-bit{}{}", bits_of(kind.in), bits_of(kind.out), kind.grouped ? " grouped" : "",
-                   kind.gated() ? " gated" : "");
+  return formatted("{}-to-{}-bit{}{}{}", bits_of(kind.in), bits_of(kind.out), kind.grouped ? " grouped" : "",
+                   kind.gated() ? " gated" : "", kind.is_packed() ? " packed" : "");
 }
 
 bool GemmProblem::is_tunable() const {
@@ -177,6 +180,7 @@ ProblemPtr problem_of_fields(const FieldValues& given) {
   set_layout(kind, given.word("layout", "tn"));
   set_epilogue(kind, given.word("epilogue", "none"));
   set_b_type(kind, parse_dtype(given.word("b_dtype", to_string(kind.in))));
+  kind.format = parse_format(given.word("weights", "dense"), kind.in);
   if (given.has("groups")) set_groups(shape, given.size("groups", kMaxExtent));
   return make_problem(shape);
 }

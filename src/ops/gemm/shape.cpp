@@ -6,6 +6,7 @@
 #include "base/error.hpp"
 #include "base/hash.hpp"
 #include "ops/fields.hpp"
+#include "ops/gemm/packing.hpp"
 
 namespace tilehound::gemm {
 namespace {
@@ -83,6 +84,7 @@ Dtype default_output(Dtype in) { return is_fp8(in) ? Dtype::kBf16 : in == Dtype:
 std::string unsupported(const GemmKind& kind) {
   if (std::string reason = unsupported_types(kind); !reason.empty()) return reason;
   if (std::string reason = is_fp8(kind.in) ? unsupported_fp8(kind) : ""; !reason.empty()) return reason;
+  if (std::string reason = unsupported_packing(kind); !reason.empty()) return reason;
   if (kind.grouped && !kind.a_k_major)
     return formatted("groups need the tn or nn layout, not {}", layout_name(kind));
   return "";
@@ -94,6 +96,7 @@ std::string unsupported(const Shape& shape) {
     return formatted("there are {} groups; the limit is {}", shape.batch, kMaxGroups);
   if (is_fp8(kind.in) && (shape.k % 16 != 0 || shape.k == 0))
     return formatted("K is {}; FP8 needs a positive multiple of 16", shape.k);
+  if (std::string reason = unsupported_packing(shape); !reason.empty()) return reason;
   // Each half must be whole groups of 8 columns, or whole blocks of scales.
   const int multiple = !is_fp8(kind.in) ? 2 : kind.scaling == Scaling::kBlock ? 2 * kScaleBlock : 16;
   if (kind.gated() && shape.n % multiple != 0)
@@ -102,7 +105,7 @@ std::string unsupported(const Shape& shape) {
 }
 
 uint64_t hash_of_kind(const GemmKind& kind) {
-  return hash_of(formula_number(kind.formula), kind.in, kind.out, kind.scaling,
+  return hash_of(formula_number(kind.formula), kind.in, kind.out, kind.scaling, kind.format,
                  kind.fast_sums | kind.mixed_fp8 << 1 | kind.grouped << 2 | kind.a_k_major << 3 |
                      kind.b_k_major << 4 | kind.bias << 5 | kind.reads_c << 6);
 }

@@ -67,6 +67,15 @@ struct Alignment {
 // Strides that are never stepped over, such as that of a single row, do not count.
 Alignment alignment_of(const GemmKind& kind, const GemmParams& call);
 
+// The bytes in which B's strides count.
+constexpr int b_unit(const GemmKind& kind) { return kind.is_packed() ? 1 : size_of(kind.in); }
+
+// In those, from the gate's half of B to where the up half follows it.
+inline i64 half_of_b(const GemmKind& kind, const GemmParams& call) {
+  return kind.is_packed() ? call.n / (2 * packed::kStripRows) * call.ldb
+                          : call.n / 2 * (kind.b_k_major ? call.ldb : 1);
+}
+
 // From the gate's half of a K-major B to the up half, in elements.
 inline i64 up_distance(const GemmParams& call) { return call.n / 2 * call.ldb + call.up_shift; }
 

@@ -12,7 +12,9 @@ namespace {
 
 constexpr size_t kShortList = 32;
 
-std::array<const Model*, 3> builtin_models() { return {&hopper_model(), &portable_model(), &simt_model()}; }
+std::array<const Model*, 4> builtin_models() {
+  return {&hopper_model(), &portable_model(), &simt_model(), &packed_model()};
+}
 
 const Model* model_of(const Family& family) {
   for (const Model* model : builtin_models()) {
@@ -38,6 +40,9 @@ Query moved_to(const gpu::Device& device, const Query& query) {
 }
 
 const char* family_violation(const Query& query, const Family& family) {
+  const Model* model = model_of(family);
+  if (query.shape.kind.is_packed() && model != nullptr && model != &packed_model())
+    return "it takes no packed weight";
   return violation(query.constraints, family.name, query.shape, query.device);
 }
 
@@ -69,8 +74,10 @@ std::vector<Candidate> rank(const Query& asked, size_t count) {
     if (query.device.compute >= 80) {
       fail(Cause::kUnavailable, "no kernel takes this {} product on {}{}", to_string(query.shape.kind.in),
            query.device.name,
-           is_fp8(query.shape.kind.in) ? "; FP8 needs compute capability 9.0, and A and B aligned to 16 bytes"
-                                       : "");
+           query.shape.kind.is_packed() ? "; packed weights need compute capability 9.0"
+           : is_fp8(query.shape.kind.in)
+               ? "; FP8 needs compute capability 9.0, and A and B aligned to 16 bytes"
+               : "");
     }
     fail(Cause::kUnavailable, "{} has compute capability {}.{}; tilehound needs 8.0 or later",
          query.device.name, query.device.compute / 10, query.device.compute % 10);
@@ -121,6 +128,7 @@ Profile profile(const Query& asked, const Config& config) {
 }
 
 Config general_config(const GemmKind& kind, const gpu::Device& device) {
+  if (kind.is_packed()) return packed_general_config();
   if (size_of(kind.in) == 4) return simt_general_config();
   if (!is_fp8(kind.in)) return portable_general_config(kind, device);
   // TMA is FP8's only loader. Swapped, a direct store takes any D.
@@ -139,6 +147,8 @@ std::string kind_source(const GemmKind& kind) {
   }
   if (kind.grouped) fields += ", .grouped = true";
   if (!kind.formula.empty()) fields += formatted(", .formula = {}", formula_source(kind.formula));
+  if (kind.is_packed())
+    fields += formatted(", .format = packed::Format{{{}}}", static_cast<int>(kind.format));
   return formatted("  static constexpr GemmKind kind{{{}}};\n", fields);
 }
 

@@ -66,6 +66,9 @@ class GemmTrial final : public TensorTrial {
     layout.fill_inputs(first_set_, sets);
     for (int set = 0; shape_.kind.grouped && set < sets; ++set)
       layout.copy_group_ends(typical_group_ends(shape_), params(set).group_ends);
+    for (int set = 0; shape_.kind.is_packed() && set < sets; ++set)
+      checker_.write_weights(layout.dense_gemm(first_set_ + set * layout.bytes(), 1, 1),
+                             check::Weights::kRandom);
     // cublasGemmEx reads its C from D.
     if (shape_.kind.reads_c) layout.fill_normal(OperandLayout::kD, first_set_, sets);
   }
@@ -77,6 +80,7 @@ class GemmTrial final : public TensorTrial {
   }
 
   std::vector<BaselineChoices> baselines() override {
+    if (shape_.kind.is_packed()) return {};
     vendor::Matmul matmul = vendor_matmul(shape_.kind, params(0));
     matmul.sm_target = constraints_.sms;
     if (const vendor::Blas* blas = workbench_.blas()) blas->set_sm_target(constraints_.sms);

@@ -9,7 +9,14 @@
 namespace tilehound::gemm {
 namespace {
 
-constexpr const char* kCheckKernels = "check/gemm.cuh";
+const char* check_kernels(const Shape& shape) {
+  return shape.kind.is_packed() ? "check/packed_gemm.cuh" : "check/gemm.cuh";
+}
+
+// Whether the spikes of the cancellation check need whole blocks of K to themselves.
+bool has_block_spikes(const GemmKind& kind) {
+  return is_fp8(kind.in) || (kind.is_packed() && kind.format != packed::Format::kLossless);
+}
 
 // The arena starts with the table of dot products and the true ends of groups. Operand sets follow them.
 constexpr size_t kDotProducts = size_t{check::IntegerInputs::kVectors} * check::IntegerInputs::kVectors;
@@ -78,13 +85,13 @@ Checker::Checker(const Shape& shape, Workbench& workbench)
     : shape_(shape),
       workbench_(workbench),
       layout_(shape, workbench),
-      write_(workbench.check_kernel(kCheckKernels, "write_integers")),
-      write_late_(workbench.check_kernel(kCheckKernels, "write_integers_late")),
-      tabulate_(workbench.check_kernel(kCheckKernels, "tabulate_dot_products")),
-      compare_exactly_(workbench.check_kernel(kCheckKernels, "compare_exactly")),
-      compare_closely_(workbench.check_kernel(kCheckKernels, "compare_closely")),
-      compare_with_reference_(workbench.check_kernel(kCheckKernels, "compare_with_reference")),
-      require_finite_(workbench.check_kernel(kCheckKernels, "require_finite")) {
+      write_(workbench.check_kernel(check_kernels(shape), "write_integers")),
+      write_late_(workbench.check_kernel(check_kernels(shape), "write_integers_late")),
+      tabulate_(workbench.check_kernel(check_kernels(shape), "tabulate_dot_products")),
+      compare_exactly_(workbench.check_kernel(check_kernels(shape), "compare_exactly")),
+      compare_closely_(workbench.check_kernel(check_kernels(shape), "compare_closely")),
+      compare_with_reference_(workbench.check_kernel(check_kernels(shape), "compare_with_reference")),
+      require_finite_(workbench.check_kernel(check_kernels(shape), "require_finite")) {
   reserve(1);
 }
 
@@ -103,7 +110,8 @@ std::string Checker::run(Check check, const Examinee& examinee) {
       return check_random(set + 2 * kAddressStep, examinee);
     case Check::kCancellation:
       // A single product has nothing to cancel against, and fast accumulation does not promise to.
-      if (shape_.k < (is_fp8(shape_.kind.in) ? 3 * kScaleBlock : 2) || shape_.kind.fast_sums) return "";
+      if (shape_.k < (has_block_spikes(shape_.kind) ? 3 * kScaleBlock : 2) || shape_.kind.fast_sums)
+        return "";
       return check_integers(/*spikes=*/true, set + 3 * kAddressStep,
                             exact_gemm(set + 3 * kAddressStep, examinee), examinee);
     case Check::kExtremes:
@@ -125,8 +133,8 @@ std::string Checker::check_extremes(std::byte* set, const Examinee& examinee) {
   const auto enqueue = [&](GemmParams call) {
     if (gemm.halves_exchanged) {
       const i64 half = call.n / 2;
-      const i64 in_b = half * (shape_.kind.b_k_major ? call.ldb : 1);
-      call.b = static_cast<const std::byte*>(call.b) + in_b * size_of(shape_.kind.in);
+      const i64 in_b = half_of_b(shape_.kind, call);
+      call.b = static_cast<const std::byte*>(call.b) + in_b * b_unit(shape_.kind);
       call.up_shift = -2 * in_b;
       if (shape_.kind.bias)
         call.bias = static_cast<const std::byte*>(call.bias) + half * size_of(shape_.kind.out);
@@ -173,11 +181,12 @@ std::string Checker::check_random(std::byte* set, const Examinee& examinee) {
   const double spread = shape_.kind.formula.empty() ? 4096 : 4;
   const double alpha =
       examinee.takes_alpha ? -0.7 * std::min(1.0, spread / std::sqrt(static_cast<double>(shape_.k))) : 1;
-  const check::DenseGemm gemm = new_gemm(set, static_cast<float>(alpha), 1.3F);
+  check::DenseGemm gemm = new_gemm(set, static_cast<float>(alpha), 1.3F);
   check::Findings* findings = workbench_.clear_findings();
   poison(set, examinee);
   if (shape_.kind.grouped) write_integers(gemm, new_integers(/*spikes=*/false));  // For the ends of groups.
   layout_.fill_inputs(set, 1);
+  if (shape_.kind.is_packed()) gemm = write_weights(gemm, check::Weights::kAwkward);
   call_watched(set, gemm, examinee, findings);
 
   check::Sample sample = reference_sample(shape_);
@@ -204,14 +213,15 @@ std::string Checker::check_new_values(std::byte* set, const Examinee& examinee) 
 }
 
 std::string Checker::check_late_writer(std::byte* set, const Examinee& examinee) {
-  const check::DenseGemm gemm = exact_gemm(set, examinee);
-  const check::IntegerInputs inputs = new_integers(/*spikes=*/false);
+  check::DenseGemm gemm = exact_gemm(set, examinee);
+  const check::IntegerInputs inputs = gemm.integers = new_integers(/*spikes=*/false);
   check::Findings* findings = workbench_.clear_findings();
   poison(set, examinee);
   // The writer leaves most SMs empty: a block that needs a whole SM could not start early otherwise.
   const unsigned writers = std::max(workbench_.device().sms / 4, 1);
   workbench_.enqueue_at_once([&] {
-    gpu::launch(write_late_, writers, 1024, workbench_.stream(), gemm, inputs);
+    gpu::launch(write_late_, writers, shape_.kind.is_packed() ? check::kPackedWriterThreads : 1024,
+                workbench_.stream(), gemm, inputs);
     examinee.enqueue(gemm);
   });
   compare_exactly(gemm, inputs, findings);
@@ -238,10 +248,21 @@ check::IntegerInputs Checker::new_integers(bool spikes) {
   return {.seed = workbench_.next_seed(),
           .k = static_cast<int>(shape_.k),
           .spikes = spikes,
-          .fp8 = is_fp8(shape_.kind.in)};
+          .fp8 = has_block_spikes(shape_.kind),
+          .sparse = packed::is_sparse(shape_.kind.format)};
 }
 
-void Checker::write_integers(const check::DenseGemm& gemm, const check::IntegerInputs& inputs) {
+check::DenseGemm Checker::write_weights(check::DenseGemm gemm, check::Weights weights) {
+  gemm.weights = weights;
+  gemm.integers = new_integers(/*spikes=*/false);
+  gpu::launch(workbench_.check_kernel(check_kernels(shape_), "write_random_weights"),
+              workbench_.blocks_for(static_cast<double>(gemm.tiling().tiles())), check::kThreads,
+              workbench_.stream(), gemm);
+  return gemm;
+}
+
+void Checker::write_integers(check::DenseGemm gemm, const check::IntegerInputs& inputs) {
+  gemm.integers = inputs;
   gpu::launch(write_, workbench_.blocks_for(static_cast<double>(layout_.bytes()) / 4), check::kThreads,
               workbench_.stream(), gemm, inputs);
 }

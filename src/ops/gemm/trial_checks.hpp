@@ -37,6 +37,9 @@ class Checker {
   // The first of `sets` sets of operands in the arena.
   std::byte* reserve(int sets);
 
+  // Enqueues new values for a packed B, and returns the call that knows them.
+  check::DenseGemm write_weights(check::DenseGemm gemm, check::Weights weights);
+
   // What the examinee got wrong; empty if nothing.
   std::string run(Check check, const Examinee& examinee);
 
@@ -52,7 +55,7 @@ class Checker {
   check::DenseGemm new_gemm(std::byte* set, float alpha, float beta);
   check::DenseGemm exact_gemm(std::byte* set, const Examinee& examinee);
   check::IntegerInputs new_integers(bool spikes);
-  void write_integers(const check::DenseGemm& gemm, const check::IntegerInputs& inputs);
+  void write_integers(check::DenseGemm gemm, const check::IntegerInputs& inputs);
   void compare_exactly(const check::DenseGemm& gemm, const check::IntegerInputs& inputs,
                        check::Findings* findings);
 

@@ -10,6 +10,13 @@ double count_scales(const GemmKind& kind, const Scales& scales, int64_t batch) {
   return scales.batch_stride == 0 ? 1 : static_cast<double>(scales.batch_stride) * static_cast<double>(batch);
 }
 
+// Of one matrix.
+double packed_bytes(const Shape& shape) {
+  const int lists = shape.kind.format == packed::Format::kLossless ? 4 * check::kListWordsOfStrip : 0;
+  return static_cast<double>(ceil_div<int64_t>(shape.n, packed::kStripRows)) *
+         static_cast<double>(dense_call(shape).ldb + lists);
+}
+
 }  // namespace
 
 OperandLayout::OperandLayout(const Shape& shape, Workbench& workbench)
@@ -24,7 +31,8 @@ OperandLayout::OperandLayout(const Shape& shape, Workbench& workbench)
   one_group.kind.grouped = false;
   const std::array<std::pair<Dtype, double>, kOperands> operands = {{
       {kind.in, rows * k},
-      {kind.b_type(), batch * k * n},
+      kind.is_packed() ? std::pair{Dtype::kE4m3, batch * packed_bytes(shape)}
+                       : std::pair{kind.b_type(), batch * k * n},
       {kind.out, kind.reads_c ? rows * columns : 0},
       {kind.out, !kind.bias     ? 0
                  : kind.grouped ? batch * n
@@ -82,7 +90,7 @@ check::DenseGemm OperandLayout::dense_gemm(std::byte* set, float alpha, float be
 
 void OperandLayout::fill_normal(Operand operand, std::byte* first_set, int sets) const {
   const Region& region = regions_[operand];
-  if (region.elements == 0) return;
+  if (region.elements == 0 || (operand == kB && shape_.kind.is_packed())) return;
   const bool scales = operand == kScalesOfA || operand == kScalesOfB;
   workbench_.fill_normal({.first = address(operand, first_set),
                           .elements = region.elements,

@@ -50,7 +50,7 @@ class OperandLayout {
 
   // Enqueues standard normal values for one operand of `sets` consecutive sets.
   void fill_normal(Operand operand, std::byte* first_set, int sets) const;
-  // The same for all inputs but the group ends. FP8's scales lie between 0.5 and 1.
+  // The same for all inputs but the group ends and a packed B. FP8's scales lie between 0.5 and 1.
   void fill_inputs(std::byte* first_set, int sets) const;
   // Enqueues a copy to device memory, of which the caller need not keep the source.
   void copy_group_ends(const std::vector<int>& ends, const int* target) const;
