@@ -188,8 +188,9 @@ requires(kWgmma) __device__ __forceinline__
     if (previous != kNone) Ring::release(previous);
     previous = kNone;
   };
+  int step = job.first_step;
 #pragma unroll 1
-  for (int step = job.first_step; step < job.first_step + job.steps; ++step) {
+  do {
     previous = stage;
     stage = ring.take();
 #pragma unroll 1
@@ -201,7 +202,7 @@ requires(kWgmma) __device__ __forceinline__
         start_column(sums, column, release_previous);
       }
     }
-  }
+  } while (++step < job.first_step + job.steps);
   ptx::wait_for_products<0>();
 #pragma unroll
   for (int i = 0; i < Config::strips * 4 * kTokenGroups; ++i)

@@ -1,6 +1,7 @@
 // The GEMM's ladder, and its kernels in words.
 #include "ops/gemm/guide.hpp"
 
+#include "base/error.hpp"
 #include "base/format.hpp"
 #include "ops/gemm/groups.hpp"
 #include "ops/gemm/kernel.hpp"
@@ -54,6 +55,16 @@ void climb_on_hopper(LadderBuilder& ladder) {
   ladder.add("multicast", "Two blocks share each tile of B, which halves its reads from L2.", "cluster_m=2");
 }
 
+void climb_with_packed_weights(LadderBuilder& ladder) {
+  ladder.start("expanding in registers",
+               "Each warp expands the weight straight into the operand of mma.sync.",
+               "packed:tile_m=32,tile_n=256,stages=2,wgmma=0,strips=2,pairs=0,band=1");
+  ladder.add("deeper pipeline", "Two steps are on their way, not one.", "stages=3");
+  ladder.add("wgmma", "Products run while the next weights are expanded.", "wgmma=1");
+  ladder.add("larger tile", "An expanded weight meets 128 tokens, not 32.", "tile_m=128");
+  ladder.add("paired stores", "One store writes two neighbours.", "pairs=1");
+}
+
 class GemmGuide final : public Guide {
  public:
   Footprint footprint(const Problem& problem, const jit::Cubin& kernel) const override {
@@ -74,6 +85,10 @@ class GemmGuide final : public Guide {
 
   std::vector<LadderStep> ladder(const Problem& problem, const Target& target) const override {
     LadderBuilder ladder(problem, target);
+    if (shape_of(problem)->kind.is_packed()) {
+      climb_with_packed_weights(ladder);
+      return ladder.steps();
+    }
     climb_to_shared_memory(ladder);
     if (const GemmKind& kind = shape_of(problem)->kind; size_of(kind.in) == 4) {
       climb_on_cuda_cores(ladder, kind);
@@ -91,6 +106,9 @@ class GemmGuide final : public Guide {
 
   std::map<std::string, std::string> standalone_values(const Problem& problem) const override {
     const Shape& shape = *shape_of(problem);
+    if (shape.kind.is_packed())
+      fail(Cause::kUnavailable,
+           "a kernel for packed weights cannot be emitted; its folder would have no way to pack them");
     std::vector<std::string> ends;
     if (shape.kind.grouped) {
       for (const int end : typical_group_ends(shape)) ends.push_back(std::to_string(end));
