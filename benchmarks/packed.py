@@ -12,10 +12,11 @@ import importlib
 import itertools
 import statistics
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
+import timing
 import torch
-from grouped import Timer
 from torch import Tensor
 
 import tilehound
@@ -33,7 +34,6 @@ TOKENS = {
     "2:4": (16, 4096),
 }
 GROUP = 128
-COLD_BYTES = 200 << 20
 UINT4B8 = 4 << 8 | 8 << 17 | 1 << 50  # vLLM's number for a 4-bit code with a zero point of 8.
 
 
@@ -134,32 +134,23 @@ def compare(format: str, n: int, k: int, token_counts: list[int], rounds: int) -
         if format == "2:4"
         else {}
     )
-    copies = {
-        name: [each.weight.clone() for _ in range(-(-COLD_BYTES // each.weight.nbytes))]
-        for name, each in (own | peers).items()
-    }
+    contestants = own | peers
+    sets = timing.cold_sets(packed.nbytes)
+    copies = {name: [each.weight.clone() for _ in range(sets)] for name, each in contestants.items()}
     speedups = []
     for tokens in token_counts:
         x = torch.randn(tokens, k, device="cuda", dtype=torch.bfloat16)
         expected = (x @ dense.T).float()
-        calls = len(copies["packed"]) if tokens <= 256 else 4
-        timers = {"nothing": Timer(tuple, calls)}
-        for name, each in (own | peers).items():
+        calls = {}
+        for name, each in contestants.items():
             if name == "pytorch" and tokens > 16:
                 continue  # It takes several times as long as the others.
-            product, weights = each.prepare(x), itertools.cycle(copies[name])
+            product = each.prepare(x)
             error = float(torch.dist(product(each.weight), expected) / expected.norm())
             if not error < 2**-7:
                 raise SystemExit(f"{name} differs from the unpacked weight's product by {error:.3g}")
-            timers[name] = Timer(lambda product=product, weights=weights: product(next(weights)), calls)  # type: ignore[misc]
-        names = list(timers)
-        times: dict[str, list[float]] = {name: [] for name in names}
-        for turn in range(rounds):
-            for name in names[turn % len(names) :] + names[: turn % len(names)]:
-                times[name].append(timers[name].microseconds())
-        us = {
-            name: statistics.median(times[name]) - statistics.median(times["nothing"]) for name in names[1:]
-        }
+            calls[name] = [partial(product, w) for w in copies[name][: sets if tokens <= 256 else 4]]
+        us = timing.compare(calls, rounds)
         speedups.append(min([us[name] for name in peers if name in us] or [us["bf16"]]) / us["packed"])
         columns = "".join(f"  {name} {each:.2f}" for name, each in us.items())
         print(f"{format:<9}{f'{tokens}x{n}x{k}':<18}{speedups[-1]:.3f}{columns}", flush=True)
@@ -195,14 +186,13 @@ def main() -> None:
         tilehound.tune(problems, budget=arguments.budget)
 
     print("format, M x N x K, speedup over the fastest peer or else over bf16, and microseconds")
-    with torch.cuda.stream(torch.cuda.Stream()):  # The default stream cannot be captured.
-        for format, counts in tokens.items():
-            speedups = [compare(format, n, k, counts, arguments.rounds) for n, k in shapes]
-            for count, each in zip(counts, zip(*speedups, strict=True), strict=True):
-                print(
-                    f"{format} at {count} tokens: {statistics.geometric_mean(each):.3f} (geometric mean)",
-                    flush=True,
-                )
+    for format, counts in tokens.items():
+        speedups = [compare(format, n, k, counts, arguments.rounds) for n, k in shapes]
+        for count, each in zip(counts, zip(*speedups, strict=True), strict=True):
+            print(
+                f"{format} at {count} tokens: {statistics.geometric_mean(each):.3f} (geometric mean)",
+                flush=True,
+            )
 
 
 if __name__ == "__main__":

@@ -22,14 +22,15 @@ enum {
   TILEHOUND_PACKED_INT4_G32_ZEROS = 4,
   TILEHOUND_PACKED_INT4_G64_ZEROS = 5,
   TILEHOUND_PACKED_INT4_G128_ZEROS = 6,
-  TILEHOUND_PACKED_MXFP4 = 7, /* A byte for each e2m1 code, and an E8M0 scale for each 32. */
+  TILEHOUND_PACKED_MXFP4 = 7, /* A byte for each e2m1 code, and an E8M0 scale of at most 128 for each 32. */
   TILEHOUND_PACKED_NVFP4 = 8, /* The same codes, an e4m3 scale for each 16, and row scales. */
   TILEHOUND_PACKED_E4M3 = 9,  /* Finite FP8 codes, and row scales. */
   TILEHOUND_PACKED_E5M2 = 10,
   TILEHOUND_PACKED_E4M3_BLOCKS = 11, /* A float scale for each square of 128. */
   TILEHOUND_PACKED_LOSSLESS = 12,    /* The codes are any 16-bit numbers. */
   TILEHOUND_PACKED_SPARSE = 13,      /* 16-bit numbers, with at least two zeros in every four. */
-  TILEHOUND_PACKED_SPARSE_FP8 = 14   /* The same in FP8, for FP8 activations. */
+  TILEHOUND_PACKED_SPARSE_FP8 = 14,  /* The same in FP8, for FP8 activations. */
+  TILEHOUND_PACKED_MXFP4_WIDE = 15   /* MXFP4 with any scales, which is slower. */
 };
 
 /* All arrays are dense and row-major, and begin with the matrices. What a format lacks is null. */

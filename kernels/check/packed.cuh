@@ -34,7 +34,7 @@ class WeightSource : public packed::Tiling::Corner {
     const float power = spike * (1 << bits % 3) / 2;
     if (packed::is_int4(format_))
       return bits_of(is_random() ? (1 + fraction(bits)) / 8 : spike / (1 + bits % 2));
-    if (format_ == Format::kMxfp4) return __float_as_uint(is_random() ? power / 4 : power) >> 23;
+    if (packed::is_mxfp4(format_)) return __float_as_uint(is_random() ? power / 4 : power) >> 23;
     if (format_ == Format::kNvfp4)
       return is_random() ? bits % 0x48 : to_fp8(Dtype::kE4m3, power / row_scale(i));
     return __float_as_uint(is_random() ? (1 + fraction(bits)) / 64 : 1 << bits % 3);
@@ -95,7 +95,7 @@ class WeightSource : public packed::Tiling::Corner {
 
   __device__ float scale_value(int i, int j) const {
     if (packed::is_int4(format_)) return from_bits(type(), scale(i, j));
-    if (format_ == Format::kMxfp4) return __uint_as_float(scale(i, j) << 23);
+    if (packed::is_mxfp4(format_)) return __uint_as_float(scale(i, j) << 23);
     if (format_ == Format::kNvfp4) return from_bits(Dtype::kE4m3, scale(i, j));
     return format_ == Format::kE4m3Blocks ? __uint_as_float(scale(i, j)) : 1;
   }

@@ -113,7 +113,6 @@ struct GemmLaunch {
   int separate_halves = 0;  // It heeds up_shift and up_bias_shift.
   int takes_siblings = 0;   // It heeds GemmParams::siblings, if each is whole tiles wide.
 
-  int k_multiple = 1;
   int sums_in_own_order =
       0;  // Even with K in one block, its bits may differ from those of the family's others.
 };

@@ -135,7 +135,9 @@ class ArraySource : public Tiling::Corner {
   static constexpr bool has_all(u32 bits, u32 mask) { return (bits & mask) == mask; }
 
   bool is_bad_scale(u32 bits) const {
-    if (is_int4(arrays_.format)) return has_all(bits, arrays_.type == Dtype::kF16 ? 0x7c00 : 0x7f80);
+    if (is_int4(arrays_.format))
+      return (bits & 0x7fff) >= (arrays_.type == Dtype::kF16 ? 0x7c00 : (127 + 26) << 7);
+    if (arrays_.format == Format::kMxfp4) return bits > kLargestNarrowScale;
     if (arrays_.format == Format::kNvfp4) return bits >= 0x7f;
     return arrays_.format == Format::kE4m3Blocks && has_all(bits, 0x7f800000);
   }

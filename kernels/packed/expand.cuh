@@ -4,7 +4,8 @@
 //   chunk.expand(fragment, registers);                         // for each of its kFragments, with a constant
 //
 // `tile` may be in shared memory, and `origin` is where it lies in global memory. A weight is its code times
-// its group's scale, rounded once to kType. With row scales, a sum must then be multiplied by row_factor().
+// its group's scale, rounded once to kType. Every sum must then be multiplied by row_factor(), which for some
+// formats is a constant other than 1.
 #pragma once
 
 #include "packed/format.h"
@@ -18,16 +19,38 @@ __device__ __forceinline__ T read_at(const char* tile, int offset) {
   return *reinterpret_cast<const T*>(tile + offset);
 }
 
-__device__ __forceinline__ int own_pair_of_rows() { return threadIdx.x % 32 / 4; }
+// Where a lane reads, in bytes. A kernel may work these out once, for a tile that lies at an offset.
+template <Format kFormat>
+struct Places {
+  static constexpr int kPairBytes = Layout(kFormat).zeros ? 8 : kFormat == Format::kLossless ? 2 : 4;
+
+  int tile = 0;
+  int plane = tile + threadIdx.x % 32 * 16;
+  int rest = tile + Layout(kFormat).scales_offset() +
+             (is_sparse(kFormat) ? threadIdx.x % 32 * 4 : threadIdx.x % 32 / 4 * kPairBytes);
+};
+
+// Some weights come out smaller by a power of two, which saves an instruction for each.
+constexpr int kInt4Shift = 32;
+constexpr int kNvfp4Shift = 7;
+
+// Of a strip's row, if the strip begins at `strip`. Only formats with row scales read it.
+template <Format kFormat, Dtype kType>
+__device__ __forceinline__ float row_factor(const char* strip, int k, int row) {
+  if constexpr (!Layout(kFormat).row_scales)
+    return is_int4(kFormat) && kType == Dtype::kBf16 ? 1ULL << kInt4Shift : 1;
+  const float scale = reinterpret_cast<const float*>(strip + Layout(kFormat).row_scales_offset(k))[row];
+  return kFormat == Format::kNvfp4 ? scale * (1 << kNvfp4Shift) : scale;
+}
 
 template <int kPlanes>
 struct Planes {
   u32 words[4 * kPlanes];
 
-  __device__ __forceinline__ Planes(const char* tile, int first) {
+  __device__ __forceinline__ Planes(const char* own, int first) {
 #pragma unroll
     for (int i = 0; i < kPlanes; ++i) {
-      const auto [x, y, z, w] = read_at<uint4>(tile, (first + i) * kPlaneBytes + threadIdx.x % 32 * 16);
+      const auto [x, y, z, w] = read_at<uint4>(own, (first + i) * kPlaneBytes);
       words[4 * i] = x;
       words[4 * i + 1] = y;
       words[4 * i + 2] = z;
@@ -61,78 +84,83 @@ struct Halves {
   }
 };
 
-template <Format kFormat, Dtype kType>
+template <bool kCondition>
+struct When {};
+
+template <Format kFormat, Dtype kType, class = When<true>>
 class Chunk;
 
-// A code under a constant exponent is that constant plus the code, exactly. f16 has room for two nibbles.
+// In bf16, a code in the lowest bits is a subnormal number: the code times 2^-133. f16 lacks the range for
+// that, and puts it under a constant exponent. The odd row's codes stay 4 bits further up.
 template <Format kFormat, Dtype kType>
-requires(is_int4(kFormat)) class Chunk<kFormat, kType> {
+class Chunk<kFormat, kType, When<is_int4(kFormat)>> {
   static constexpr Layout kLayout{kFormat};
   static constexpr int kGroups = kLayout.group == 32 ? 2 : 1;
-  static constexpr int kOddShift = kType == Dtype::kF16 ? 4 : 0;
-  static constexpr u32 kOffsets = kType == Dtype::kF16 ? 0x54006400 : 0x43004300;  // 64 and 1,024, or 128.
+  static constexpr bool kSubnormal = kType == Dtype::kBf16;
+  static constexpr u32 kExponents = kSubnormal ? 0 : 0x54006400;  // 64 and 1,024.
 
  public:
   static constexpr int kFragments = 4;
 
-  __device__ __forceinline__ Chunk(const char* tile, int index, const char* /*origin*/)
-      : codes_(tile, index) {
+  __device__ __forceinline__ Chunk(const char* tile, int index, const char* /*origin*/,
+                                   Places<kFormat> at = {})
+      : codes_(tile + at.plane, index) {
 #pragma unroll
     for (int i = 0; i < kGroups; ++i) {
-      const int slot = (index * 64 / kLayout.group + i) * 8 + own_pair_of_rows();
-      if constexpr (kLayout.zeros) {
-        groups_[i] = read_at<uint2>(tile, kLayout.scales_offset() + 8 * slot);
-      } else {
-        groups_[i] = {read_at<u32>(tile, kLayout.scales_offset() + 4 * slot), 0x10001 * kDefaultZero};
-      }
+      const int offset = at.rest + (index * 64 / kLayout.group + i) * 8 * at.kPairBytes;
+      groups_[i] = kLayout.zeros ? read_at<uint2>(tile, offset)
+                                 : uint2{read_at<u32>(tile, offset), 0x10001 * kDefaultZero};
     }
   }
 
   __device__ __forceinline__ void expand(int fragment, u32 (&registers)[4]) const {
     const auto [scales, zeros] = groups_[fragment * kGroups / kFragments];
-    const u32 offsets = kOffsets | (kOddShift == 0 ? zeros : (zeros & 0xffff) | zeros >> 16 << 20);
+    const u32 factors =
+        kSubnormal ? ptx::multiply_pairs<kType>(scales, power(133) | power(129) << 16) : scales;
+    // 8 times a scale is exact, so one fused instruction rounds as two would.
+    constexpr bool kFused = kSubnormal && !kLayout.zeros;
+    const u32 offsets = kFused ? ptx::multiply_pairs<kType>(scales, 0x10001 * (0x8000 | power(3)))
+                               : kExponents | __byte_perm(zeros, zeros << 4, 0x7610);
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const bool odd = i % 2 == 1;
-      const int place = odd ? kOddShift : 0;
-      const u32 codes = ptx::mask_and_merge(codes_.words[fragment] >> (4 * i - place), 0x000f000f << place,
-                                            (odd ? kOffsets >> 16 : kOffsets & 0xffff) * 0x10001);
-      registers[i] = ptx::multiply_pairs<kType>(
-          ptx::subtract_pairs<kType>(codes, ptx::both_halves(offsets, odd)), ptx::both_halves(scales, odd));
+      const u32 word = codes_.words[fragment] >> i / 2 * 8;
+      const u32 mask = odd ? 0x00f000f0 : 0x000f000f;
+      const u32 codes =
+          kSubnormal
+              ? word & mask
+              : ptx::mask_and_merge(word, mask, 0x10001 * (odd ? kExponents >> 16 : kExponents & 0xffff));
+      const u32 factor = ptx::both_halves(factors, odd);
+      const u32 offset = ptx::both_halves(offsets, odd);
+      registers[i] = kFused ? ptx::fuse_bf16_pairs(codes, factor, offset)
+                            : ptx::multiply_pairs<kType>(ptx::subtract_pairs<kType>(codes, offset), factor);
     }
   }
 
  private:
+  static constexpr u32 power(u32 exponent) { return (127 + exponent - kInt4Shift) << 7; }
+
   Planes<1> codes_;
   uint2 groups_[kGroups];
 };
 
-// nvfp4's weights come out smaller by this power of two, which saves a multiplication for each.
-constexpr int kNvfp4Shift = 7;
-
-template <Format kFormat>
-__device__ __forceinline__ float row_factor(const char* strip, int k, int row) {
-  const float scale = reinterpret_cast<const float*>(strip + Layout(kFormat).row_scales_offset(k))[row];
-  return kFormat == Format::kNvfp4 ? scale * (1 << kNvfp4Shift) : scale;
-}
-
 template <Format kFormat, Dtype kType>
-requires(is_fp4(kFormat)) class Chunk<kFormat, kType> {
+class Chunk<kFormat, kType, When<is_fp4(kFormat)>> {
   static constexpr Layout kLayout{kFormat};
   static constexpr int kGroups = 64 / kLayout.group;
   // f16 lacks the range of mxfp4's scales.
-  static constexpr Dtype kWorking = kFormat == Format::kMxfp4 ? Dtype::kBf16 : kType;
+  static constexpr Dtype kWorking = is_mxfp4(kFormat) ? Dtype::kBf16 : kType;
   using Pair = Halves<kWorking>;
 
  public:
   static constexpr int kFragments = 4;
 
-  __device__ __forceinline__ Chunk(const char* tile, int index, const char* /*origin*/)
-      : codes_(tile, index) {
+  __device__ __forceinline__ Chunk(const char* tile, int index, const char* /*origin*/,
+                                   Places<kFormat> at = {})
+      : codes_(tile + at.plane, index) {
 #pragma unroll
     for (int i = 0; i < kGroups / 2; ++i)
-      scales_[i] = read_at<u32>(
-          tile, kLayout.scales_offset() + 32 * (index * kGroups / 2 + i) + 4 * own_pair_of_rows());
+      scales_[i] = read_at<u32>(tile, at.rest + 32 * (index * kGroups / 2 + i));
   }
 
   __device__ __forceinline__ void expand(int fragment, u32 (&registers)[4]) const {
@@ -140,7 +168,7 @@ requires(is_fp4(kFormat)) class Chunk<kFormat, kType> {
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       u32 pair = Pair::placed(codes_.words[fragment], fp4_sign_bit(i), fp4_magnitude_bit(i), 3, 1);
-      if constexpr (kFormat == Format::kMxfp4) pair = Pair::scaled(pair, Pair::kBias - 1);
+      if constexpr (kFormat == Format::kMxfp4Wide) pair = Pair::scaled(pair, Pair::kBias - 1);
       pair = ptx::multiply_pairs<kWorking>(pair, ptx::both_halves(scales, i % 2 == 1));
       registers[i] = kWorking == kType ? pair
                                        : ptx::narrow_pair<kType>(ptx::widen<kWorking>(pair),
@@ -150,9 +178,11 @@ requires(is_fp4(kFormat)) class Chunk<kFormat, kType> {
 
  private:
   __device__ __forceinline__ u32 scales_of(int group) const {
-    constexpr int kPlace = Pair::kFractionBits - (kFormat == Format::kMxfp4 ? 0 : 3);
+    constexpr int kPlace = Pair::kFractionBits - (is_mxfp4(kFormat) ? 0 : 3);
     const u32 bits = Pair::shifted(scales_[group / 2], kPlace - group % 2 * 8) & Pair::twice(0xff << kPlace);
-    if constexpr (kFormat == Format::kMxfp4) {
+    // Up to 2, a scale has room for the power of two that the codes lack.
+    if constexpr (kFormat == Format::kMxfp4) return bits + Pair::twice((Pair::kBias - 1) << kPlace);
+    if constexpr (kFormat == Format::kMxfp4Wide) {
       // The byte 0 is a subnormal number. The byte 255 is NaN, and so is 0 times infinity.
       const u32 powers = ptx::larger_pairs(bits, Pair::twice(0x40));
       return ptx::fuse_bf16_pairs(powers, 0, powers);
@@ -169,7 +199,7 @@ requires(is_fp4(kFormat)) class Chunk<kFormat, kType> {
 
 // The codes are finite.
 template <Format kFormat, Dtype kType>
-requires(has_fp8_codes(kFormat)) class Chunk<kFormat, kType> {
+class Chunk<kFormat, kType, When<has_fp8_codes(kFormat)>> {
   static constexpr int kFractionBits = kFormat == Format::kE5m2 ? 2 : 3;
   static constexpr int kBias = kFormat == Format::kE5m2 ? 15 : 7;
   using Pair = Halves<kType>;
@@ -177,8 +207,10 @@ requires(has_fp8_codes(kFormat)) class Chunk<kFormat, kType> {
  public:
   static constexpr int kFragments = 4;
 
-  __device__ __forceinline__ Chunk(const char* tile, int /*index*/, const char* /*origin*/)
-      : codes_(tile, 0), scale_(kFormat == Format::kE4m3Blocks ? read_at<float>(tile, 2 * kPlaneBytes) : 1) {}
+  __device__ __forceinline__ Chunk(const char* tile, int /*index*/, const char* /*origin*/,
+                                   Places<kFormat> at = {})
+      : codes_(tile + at.plane, 0),
+        scale_(kFormat == Format::kE4m3Blocks ? read_at<float>(tile, at.tile + 2 * kPlaneBytes) : 1) {}
 
   __device__ __forceinline__ void expand(int fragment, u32 (&registers)[4]) const {
 #pragma unroll
@@ -206,15 +238,17 @@ class Chunk<Format::kLossless, kType> {
  public:
   static constexpr int kFragments = 4;
 
-  __device__ __forceinline__ Chunk(const char* tile, int /*index*/, const char* origin) : low_(tile, 0) {
-    const Planes<1> nibbles(tile, 2);
-    const u32 bases = read_at<u16>(tile, kBases + 2 * own_pair_of_rows());
+  __device__ __forceinline__ Chunk(const char* tile, int /*index*/, const char* origin,
+                                   Places<Format::kLossless> at = {})
+      : low_(tile + at.plane, 0) {
+    const Planes<1> nibbles(tile + at.plane, 2);
+    const u32 bases = read_at<u16>(tile, at.rest);
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
       const u32 word = nibbles.words[i / 2];
       high_[i] = (__funnelshift_l(word, word, i % 2 * 4) & kHighBits) + __byte_perm(bases, 0, i % 2 * 0x1111);
     }
-    const auto* exceptions = reinterpret_cast<const Exceptions*>(tile + kBases + kStripRows);
+    const auto* exceptions = reinterpret_cast<const Exceptions*>(tile + at.tile + kBases + kStripRows);
     const u32 count = exceptions->count;
 #pragma unroll 1
     for (u32 i = 0; i < count; ++i) {
@@ -244,17 +278,17 @@ class Chunk<Format::kLossless, kType> {
 
 // A fragment's registers and metadata are as the sparse instructions take them, with the selector given.
 template <Format kFormat, Dtype kType>
-requires(is_sparse(kFormat)) class Chunk<kFormat, kType> {
+class Chunk<kFormat, kType, When<is_sparse(kFormat)>> {
   static constexpr int kWords = kFormat == Format::kSparse ? 1 : 2;
 
  public:
   static constexpr int kFragments = 2;
 
-  __device__ __forceinline__ Chunk(const char* tile, int /*index*/, const char* /*origin*/)
-      : values_(tile, 0) {
+  __device__ __forceinline__ Chunk(const char* tile, int /*index*/, const char* /*origin*/,
+                                   Places<kFormat> at = {})
+      : values_(tile + at.plane, 0) {
 #pragma unroll
-    for (int i = 0; i < kWords; ++i)
-      metadata_[i] = read_at<u32>(tile, 2 * kPlaneBytes + 128 * i + threadIdx.x % 32 * 4);
+    for (int i = 0; i < kWords; ++i) metadata_[i] = read_at<u32>(tile, at.rest + 128 * i);
   }
 
   __device__ __forceinline__ void expand(int fragment, u32 (&registers)[4]) const {

@@ -44,7 +44,7 @@ enum class Format : int {
   kInt4G32Zeros,
   kInt4G64Zeros,
   kInt4G128Zeros,
-  kMxfp4,
+  kMxfp4,  // With scale bytes up to kLargestNarrowScale.
   kNvfp4,
   kE4m3,
   kE5m2,
@@ -52,13 +52,15 @@ enum class Format : int {
   kLossless,
   kSparse,
   kSparseFp8,
+  kMxfp4Wide,
 };
-constexpr int kFormats = static_cast<int>(Format::kSparseFp8) + 1;
+constexpr int kFormats = static_cast<int>(Format::kMxfp4Wide) + 1;
 
 constexpr int kStripRows = 16;
 constexpr int kPlaneBytes = 512;
 constexpr int kChunkBytes = 128;  // Of an activation's row.
 constexpr int kDefaultZero = 8;
+constexpr u32 kLargestNarrowScale = 128;
 
 // By register, within half a word.
 constexpr int fp4_sign_bit(int reg) { return reg == 0 ? 15 : reg == 1 ? 12 : reg == 2 ? 14 : 13; }
@@ -82,7 +84,8 @@ struct alignas(16) Exceptions {
 constexpr bool is_int4(Format format) {
   return format >= Format::kInt4G32 && format <= Format::kInt4G128Zeros;
 }
-constexpr bool is_fp4(Format format) { return format == Format::kMxfp4 || format == Format::kNvfp4; }
+constexpr bool is_mxfp4(Format format) { return format == Format::kMxfp4 || format == Format::kMxfp4Wide; }
+constexpr bool is_fp4(Format format) { return is_mxfp4(format) || format == Format::kNvfp4; }
 constexpr bool has_fp8_codes(Format format) {
   return format >= Format::kE4m3 && format <= Format::kE4m3Blocks;
 }
@@ -103,7 +106,7 @@ struct Layout {
       const int variant = static_cast<int>(format) - static_cast<int>(Format::kInt4G32);
       depth = 128;
       chunks = 2;
-      group = is_int4(format) ? 32 << variant % 3 : format == Format::kMxfp4 ? 32 : 16;
+      group = is_int4(format) ? 32 << variant % 3 : is_mxfp4(format) ? 32 : 16;
       zeros = is_int4(format) && variant >= 3;
       rest = depth / group * kStripRows * (zeros ? 4 : is_int4(format) ? 2 : 1);
     } else if (format == Format::kE4m3Blocks) {

@@ -15,16 +15,4 @@ __device__ __forceinline__ void load_span(u32 destination, const void* source, u
                : "memory");
 }
 
-// Into L2 only.
-template <Eviction kEviction>
-__device__ __forceinline__ void prefetch_span(const void* source, u32 bytes) {
-  if constexpr (kEviction == Eviction::kNormal) {
-    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(source), "r"(bytes) : "memory");
-  } else {
-    asm volatile("cp.async.bulk.prefetch.L2.global.L2::cache_hint [%0], %1, %2;" ::"l"(source), "r"(bytes),
-                 "l"(evict_first())
-                 : "memory");
-  }
-}
-
 }  // namespace tilehound::ptx

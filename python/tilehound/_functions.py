@@ -202,8 +202,8 @@ def linear(
     """
     if not isinstance(w, Tensor):
         if isinstance(w, tuple):
-            result = _linear_of_pair(x, w, bias, activation)
-            return result if residual is None else result + residual
+            product = _linear_of_pair(x, w, bias, activation)
+            return product if residual is None else product + residual
         if isinstance(w, PackedWeight) and not w.is_dense:
             return packed_linear(x, w, bias, activation, residual)
         w = w.data if isinstance(w, PackedWeight) else w

@@ -212,7 +212,10 @@ def _pack_fp4(w: Tensor, format: Format, scales: Tensor, global_scale: Tensor | 
     _check("scales", scales, w, (torch.uint8, torch.float8_e8m0fnu if is_mx else torch.float8_e4m3fn))
     _check_shape("scales", scales, form.scales_shape(), w)
     if is_mx:
-        return _packed(format, form, Arrays(w, scales))
+        is_wide = int(scales.view(torch.uint8).max()) > 128
+        return _packed(
+            format, form._replace(layout=_native.PACKED_MXFP4_WIDE) if is_wide else form, Arrays(w, scales)
+        )
     given = torch.as_tensor(1.0 if global_scale is None else global_scale).to(
         w.device, torch.float32, copy=True
     )

@@ -37,6 +37,7 @@ class Parts(NamedTuple):
 PARTS = {
     **{layout: Parts(torch.uint8, group, None, zeros) for (group, zeros), layout in INT4_LAYOUTS.items()},
     _native.PACKED_MXFP4: Parts(torch.uint8, 32, torch.uint8),
+    _native.PACKED_MXFP4_WIDE: Parts(torch.uint8, 32, torch.uint8),
     _native.PACKED_NVFP4: Parts(torch.uint8, 16, torch.float8_e4m3fn, row_scales=True),
     _native.PACKED_E4M3: Parts(torch.float8_e4m3fn, row_scales=True),
     _native.PACKED_E5M2: Parts(torch.float8_e5m2, row_scales=True),
@@ -142,7 +143,7 @@ def expand(form: Form, data: Tensor, dtype: torch.dtype) -> Tensor:
             weight.masked_fill_(codes % 8 == code, value)
         weight = torch.where(codes < 8, weight, -weight)
     if scales is not None:
-        is_power = form.layout == _native.PACKED_MXFP4
+        is_power = scales.dtype == torch.uint8
         weight *= spread((scales.view(torch.float8_e8m0fnu) if is_power else scales).to(wide))
     if row_scales is not None:
         weight *= row_scales.unsqueeze(-1)

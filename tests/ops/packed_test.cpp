@@ -172,7 +172,6 @@ TEST(GemmLaunch, OfVersion2IsReadAsADenseKind) {
   EXPECT_EQ(launch.threads, 288);
   EXPECT_EQ(launch.tile_n, 256);
   EXPECT_EQ(launch.n_multiple, 2);
-  EXPECT_EQ(launch.k_multiple, 1);
 }
 
 class GpuPackedFamily : public ::testing::Test {

@@ -4,8 +4,8 @@ import torch
 
 FP4 = [0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6]
 VARIANTS = (
-    "int4", "int4 32 zeros", "int4 64", "int4 96 zeros", "int4 row zeros", "mxfp4", "nvfp4",
-    "fp8", "fp8 e5m2", "fp8 block", "lossless", "2:4",
+    "int4", "int4 32 zeros", "int4 64", "int4 96 zeros", "int4 row zeros", "mxfp4", "mxfp4 wide",
+    "nvfp4", "fp8", "fp8 e5m2", "fp8 block", "lossless", "2:4",
 )  # fmt: skip
 
 
@@ -37,7 +37,7 @@ def random_case(variant, shape, device, dtype=torch.bfloat16):
         return {"w": codes, "format": name, "scales": scales, "zeros": zeros}, weight
     values = torch.tensor(FP4, device=device).double()[codes.long()]
     if name == "mxfp4":
-        scales = 122 + draw(5, *rows, -(-k // 32))
+        scales = (126 if "wide" in words else 122) + draw(7, *rows, -(-k // 32))
         return {"w": codes, "format": name, "scales": scales}, values * torch.exp2(spread(scales, 32) - 127)
     if name == "nvfp4":
         scales = draw(0x7F, *rows, -(-k // 16)).view(torch.float8_e4m3fn)

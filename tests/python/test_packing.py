@@ -87,7 +87,12 @@ def with_value(tensor, place, value):
 @pytest.mark.parametrize(
     ("variant", "name", "change", "message"),
     [
-        ("int4", "w", lambda w: with_value(with_value(w, (17, 1), 99), (3, 200), 16), r"code at \[3, 200\] is above 15"),
+        (
+            "int4",
+            "w",
+            lambda w: with_value(with_value(w, (17, 1), 99), (3, 200), 16),
+            r"code at \[3, 200\] is above 15",
+        ),
         ("int4", "w", lambda w: w.int(), "w is torch.int32"),
         ("int4", "w", lambda w: w[0], r"w is \(256,\)"),
         ("int4", "format", lambda _: "int3", "format is 'int3'"),
@@ -97,16 +102,26 @@ def with_value(tensor, place, value):
         ("int4", "scales", lambda s: s.repeat(1, 8), "16 groups for a K of 256"),
         ("int4", "scales", lambda s: with_value(s, (5, 1), torch.inf), r"scale at \[5, 1\] is not finite"),
         ("int4 32 zeros", "zeros", lambda z: with_value(z, (2, 7), 16), r"zero point at \[2, 7\]"),
-        ("int4 32 zeros", "zeros", lambda z: with_value(z.float(), (2, 7), 1.5), r"zero point at \[2, 7\] is 1.5"),
+        (
+            "int4 32 zeros",
+            "zeros",
+            lambda z: with_value(z.float(), (2, 7), 1.5),
+            r"zero point at \[2, 7\] is 1.5",
+        ),
         ("int4 32 zeros", "g_idx", lambda _: torch.arange(256) // 16, r"g_idx\[128\] is 8"),
         ("mxfp4", "zeros", lambda _: torch.zeros(1), "zeros is given, but mxfp4 has none"),
         ("mxfp4", "scales", lambda s: s[:, :4], r"expected \(20, 8\)"),
-        ("nvfp4", "scales", lambda s: with_value(s, (19, 15), 0x7F), r"scale at \[19, 15\] is negative or NaN"),
+        (
+            "nvfp4",
+            "scales",
+            lambda s: with_value(s, (19, 15), 0x7F),
+            r"scale at \[19, 15\] is negative or NaN",
+        ),
         ("nvfp4", "global_scale", lambda _: float("nan"), r"scale of row \[0\] is not finite"),
         ("fp8", "w", lambda w: with_value(w, (4, 9), 0xFF), r"code at \[4, 9\] is not finite"),
         ("2:4", "w", lambda w: with_value(with_value(w, (6, slice(8, 11)), 1), 18, 1), r"not 2:4.*\[6, 8\]"),
     ],
-)  # fmt: skip
+)
 def test_an_error_names_what_is_wrong(place, variant, name, change, message):
     given, _ = random_case(variant, (20, 256), place)
     changed = change(given.get(name))

@@ -24,6 +24,8 @@ using Ring = common::StageRing<Config::stages, kPlan.stage_bytes, kPlan.barrier_
 constexpr int kReductionBarrierOffset = kPlan.barrier_offset + 16 * Config::stages;
 constexpr int kUnreadOffset = kReductionBarrierOffset + 8;
 
+enum NamedBarrier { kProducersSetUp, kConsumersSetUp, kSumsShared };
+
 __device__ __forceinline__ int lane_index() { return threadIdx.x % 32; }
 
 // A consumer warp's share of a tile: Config::strips slots, and every Config::slices-th tile of their K.

@@ -20,13 +20,21 @@ __device__ __forceinline__ void wait_for_operands() {
   }
 }
 
-// The first loads must wait for the barriers and the previous kernel. A prefetch into L2 waits for neither.
-__device__ __forceinline__ void prefetch(const GemmParams& params, const GemmMaps& maps, int producer) {
-  const Job job = Tiles::job(params.schedule, Tiles::first_index());
-  const Loader loader(params, maps, job, producer);
-  loader.prefetch_map();
-#pragma unroll 1
-  for (int step = 0; step < min(job.steps, Config::prefetch); ++step) loader.prefetch(job.first_step + step);
+// Warp 0 makes the barriers. The producers need not wait for the consumers to start.
+__device__ __forceinline__ void set_up(int warp) {
+  constexpr int kConsumersAndMaker = 32 * (kPlan.consumer_warps + 1);
+  if (warp == 0) {
+    if (ptx::elect_one()) {
+      Ring::init_barriers(kProducerWarps, kPlan.consumer_warps);
+      if constexpr (kSplits) Reduction::init_barrier();
+      ptx::publish_barriers();
+    }
+    __syncwarp();
+    ptx::pass_group<kConsumersSetUp, kConsumersAndMaker>();
+  }
+  warp < kProducerWarps ? ptx::sync_group<kProducersSetUp, 32 * kProducerWarps>()
+                        : ptx::sync_group<kConsumersSetUp, kConsumersAndMaker>();
+  if constexpr (kSplits) ptx::cluster_arrive();
 }
 
 __device__ __forceinline__ void produce(const GemmParams& params, const GemmMaps& maps, int producer) {
@@ -35,26 +43,36 @@ __device__ __forceinline__ void produce(const GemmParams& params, const GemmMaps
     Jobs().for_each(params, [&](const Job& job) {
       const Loader loader(params, maps, job, producer);
       if constexpr (!Config::kind.grouped) wait_for_operands();
+      int step = job.first_step;
 #pragma unroll 1
-      for (int step = job.first_step; step < job.first_step + job.steps; ++step, ring.advance())
+      do {
         loader.fill(ring, step);
+        ring.advance();
+      } while (++step < job.first_step + job.steps);
     });
   }
   __syncwarp();
   if constexpr (kSplits) ptx::cluster_wait();
 }
 
+// A rehearsal multiplies whatever stage 0 holds, and stores nothing.
 template <class Store>
 __device__ __forceinline__ void consume(const GemmParams& params, int warp) {
+  const Reader reader{Share(warp)};
   Ring ring;
+  bool rehearsal = Config::rehearse && common::uniform(1);  // Known, it would get a copy of the code.
   Jobs().for_each(params, [&](const Job& job) {
     const Strips strips(params, job);
     const Destination tile(params, job);
     if constexpr (!Config::kind.grouped) wait_for_operands();
-    Store store(tile, strips, warp);
-    Sums sums;
-    multiply<bool{Config::wgmma}>(sums, ring, strips, job, Share(warp));
-    store.finish(sums, tile, strips);
+#pragma unroll 1
+    for (bool again = true; again; rehearsal = false) {
+      again = Config::rehearse && rehearsal;
+      Store store(tile, strips, warp);
+      Sums sums;
+      multiply(sums, {ring, strips, reader, job, again});
+      if (!kSplits || !again) store.finish(sums, again ? tile.without_rows() : tile, strips);
+    }
   });
 }
 
@@ -63,15 +81,9 @@ extern "C" __device__ const GemmLaunch tilehound_launch = kLaunch;
 extern "C" __global__ void __launch_bounds__(kLaunch.threads, Config::blocks)
     tilehound_kernel(const __grid_constant__ GemmParams params, const __grid_constant__ GemmMaps maps) {
   const int warp = common::warp_index();
-  if (warp < kProducerWarps) {
-    if (!Config::kind.grouped && ptx::elect_one()) prefetch(params, maps, warp);
-  } else if (warp == kProducerWarps && ptx::elect_one()) {
-    Ring::init_barriers(kProducerWarps, kPlan.consumer_warps);
-    if constexpr (kSplits) Reduction::init_barrier();
-    ptx::publish_barriers();
-  }
-  __syncthreads();
-  if constexpr (kSplits) ptx::cluster_arrive();
+  if (warp == 1 && ptx::elect_one())
+    ptx::prefetch_map(params.m < Config::tile_m && !Config::kind.grouped ? &maps.a_edge : &maps.a);
+  set_up(warp);
   if constexpr (Config::kind.grouped) {  // Its jobs depend on an operand.
     wait_for_operands();
     GroupWalk<kLaunch>::prefetch(params);

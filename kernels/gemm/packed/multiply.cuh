@@ -20,31 +20,85 @@ __device__ __forceinline__ void repeat(Work work) {
   }
 }
 
-// One column of tiles in a stage, as a warp sees it.
-struct Column {
+// Where a lane reads its first column of tiles in stage 0. The shuffles keep the assembler from working this
+// out again after each wait for a stage.
+struct Reader {
+  Share share;
+  Places<kFormat> weights;
+  u32 a[2];  // For mma, the rows that it names in both halves of a chunk. For wgmma, a descriptor's low word.
+
+  __device__ __forceinline__ explicit Reader(Share own)
+      : share(own), weights{kPlan.a_bytes + own.first_slot * kPlan.slot_bytes + own.slice * kLayout.bytes} {
+    const auto hidden = [](int value) { return __shfl_sync(~0U, value, lane_index()); };
+    weights.plane = hidden(weights.plane);
+    weights.rest = hidden(weights.rest);
+    const u32 slab = shared_address(own.slice * kLayout.chunks * kPlan.slab_bytes);
+    const u32 row = lane_index() % 8;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      a[half] = Config::wgmma ? common::uniform(ptx::matrix_descriptor<kChunkBytes, 0>(slab))
+                              : hidden(slab + row * kChunkBytes + 16 * ((4 * half + lane_index() / 8) ^ row));
+    }
+  }
+};
+
+// A warp's way through a job's stages.
+struct Walk {
+  Ring& ring;
   const Strips& strips;
-  int first_slot;
+  const Reader& reader;
+  const Job& job;
+  bool rehearsal;
+
+  __device__ __forceinline__ int take() const { return rehearsal ? 0 : ring.take(); }
+  __device__ __forceinline__ void release(int stage) const {
+    if (!rehearsal) Ring::release(stage);
+  }
+  __device__ __forceinline__ bool has(int step) const {
+    return step < job.first_step + job.steps && !rehearsal;
+  }
+};
+
+// A warp's tiles that have the same part of K.
+struct Column {
+  const Walk& walk;
   int step;
   int stage;
-  int tile;
+  int tile;  // From the warp's first of the stage.
 
   // Past the weight's edge, stale bytes could send a lossless tile's reader anywhere.
   __device__ __forceinline__ Chunk<kFormat, kType> load(int chunk, int strip) const {
-    const int slot =
-        kFormat == Format::kLossless ? min(first_slot + strip, strips.slots() - 1) : first_slot + strip;
-    const int offset =
-        stage * kPlan.stage_bytes + kPlan.a_bytes + slot * kPlan.slot_bytes + tile * kLayout.bytes;
-    return {common::shared_memory + offset, chunk, strips.address(slot, step) + tile * kLayout.bytes};
+    const auto [first_slot, slice] = walk.reader.share;
+    if constexpr (kFormat == Format::kLossless) strip = min(strip, walk.strips.slots() - 1 - first_slot);
+    const int offset = stage * kPlan.stage_bytes + strip * kPlan.slot_bytes + tile * kLayout.bytes;
+    return {common::shared_memory + offset, chunk,
+            walk.strips.address(first_slot + strip, step) + (slice + tile) * kLayout.bytes,
+            walk.reader.weights};
   }
 
-  // Of A, from the start of the stages.
-  __device__ __forceinline__ u32 a_offset() const {
-    return stage * kPlan.stage_bytes + tile * kLayout.chunks * (Config::wgmma ? kPlan.a_pitch : kChunkBytes);
+  __device__ __forceinline__ u32 rows_of_a(int half) const {
+    return walk.reader.a[half] + stage * kPlan.stage_bytes + tile * kLayout.chunks * kPlan.slab_bytes;
   }
+
   __device__ __forceinline__ u64 slabs() const {
-    return ptx::moved_descriptor(ptx::matrix_descriptor<kChunkBytes, 0>(shared_address(0)), a_offset() / 16);
+    const u32 low =
+        walk.reader.a[0] + stage * (kPlan.stage_bytes / 16) + tile * (kLayout.chunks * kPlan.slab_bytes / 16);
+    return ptx::moved_descriptor(ptx::matrix_descriptor<kChunkBytes, 0>(0), low);
   }
 };
+
+// Waits for a step's stage, and returns it once work(column) has been called for each of the warp's.
+template <class Work>
+__device__ __forceinline__ int for_each_column(const Walk& walk, int step, Work work) {
+  const int tiles = walk.strips.tiles(step) - walk.reader.share.slice;
+  const int stage = walk.take();
+#pragma unroll 1
+  for (int tile = 0; tile < tiles; tile += Config::slices) {
+    work(Column{walk, step, stage, tile});
+    if constexpr (kPlan.stage_tiles == Config::slices) break;
+  }
+  return stage;
+}
 
 // ---- With mma
 
@@ -66,16 +120,15 @@ __device__ __forceinline__ void multiply_fragment(float* sums, const Weights& we
   }
 }
 
+template <class Sums>
 __device__ __forceinline__ void multiply_column(Sums& sums, const Column& column) {
-  const u32 own_row =
-      shared_address(lane_index() % 8 * kPlan.a_pitch + lane_index() / 8 * 16) + column.a_offset();
 #pragma unroll
   for (int chunk = 0; chunk < kLayout.chunks; ++chunk) {
     u32 x[kTokenGroups][2][4];
 #pragma unroll
     for (int i = 0; i < 2 * kTokenGroups; ++i)
       ptx::load_matrices<false>(x[i / 2][i % 2],
-                                own_row + i / 2 * 8 * kPlan.a_pitch + chunk * kChunkBytes + i % 2 * 64);
+                                column.rows_of_a(i % 2) + i / 2 * 8 * kChunkBytes + chunk * kPlan.slab_bytes);
 #pragma unroll
     for (int strip = 0; strip < Config::strips; ++strip) {
       const auto weights = column.load(chunk, strip);
@@ -86,27 +139,25 @@ __device__ __forceinline__ void multiply_column(Sums& sums, const Column& column
 }
 
 // An arrival can overtake the warp's loads from the stage. It cannot overtake a store that depends on them.
-__device__ __forceinline__ void release_after(const Sums& sums, int stage) {
+__device__ __forceinline__ void wait_for_loads(const Sums& sums) {
   u32 bits = 0;
 #pragma unroll
   for (int i = 0; i < Config::strips * kTokenGroups; ++i)
     bits ^= __float_as_uint(sums.fragment(i / kTokenGroups, i % kTokenGroups).x);
   *reinterpret_cast<volatile u32*>(common::shared_memory + kUnreadOffset) = bits;
   __syncwarp();
-  Ring::release(stage);
 }
 
-template <bool kWgmma>
-requires(!kWgmma) __device__ __forceinline__
-    void multiply(Sums& sums, Ring& ring, const Strips& strips, const Job& job, Share share) {
+template <class Sums>
+__device__ __forceinline__ void multiply_with_mma(Sums& sums, const Walk& walk) {
+  int step = walk.job.first_step;
 #pragma unroll 1
-  for (int step = job.first_step; step < job.first_step + job.steps; ++step) {
-    const int stage = ring.take();
-#pragma unroll 1
-    for (int tile = share.slice; tile < strips.tiles(step); tile += Config::slices)
-      multiply_column(sums, {strips, share.first_slot, step, stage, tile});
-    release_after(sums, stage);
-  }
+  do {
+    const int stage =
+        for_each_column(walk, step, [&](const Column& column) { multiply_column(sums, column); });
+    wait_for_loads(sums);
+    walk.release(stage);
+  } while (walk.has(++step));
 }
 
 // ---- With wgmma
@@ -134,7 +185,7 @@ __device__ __forceinline__ void start_column(Sums& sums, const Column& column, A
     const auto weights = next;
     if constexpr (kPiece + 1 < kPieces)
       next = column.load((kPiece + 1) / Config::strips, (kPiece + 1) % Config::strips);
-    const u64 slab = ptx::moved_descriptor(column.slabs(), kPiece / Config::strips * kPlan.a_pitch / 16);
+    const u64 slab = ptx::moved_descriptor(column.slabs(), kPiece / Config::strips * kPlan.slab_bytes / 16);
     repeat<kBatches>([&]<int kNumber>() {
       u32 a[kBatch][4];
 #pragma unroll
@@ -178,9 +229,8 @@ __device__ __forceinline__ void promote_column(Sums& sums, const Column& column,
   }
 }
 
-template <bool kWgmma>
-requires(kWgmma) __device__ __forceinline__
-    void multiply(Sums& sums, Ring& ring, const Strips& strips, const Job& job, Share share) {
+template <class Sums>
+__device__ __forceinline__ void multiply_with_wgmma(Sums& sums, const Walk& walk) {
   constexpr int kNone = -1;
   int previous = kNone;  // A stage that products may still read.
   int stage = kNone;
@@ -188,27 +238,34 @@ requires(kWgmma) __device__ __forceinline__
     if (previous != kNone) Ring::release(previous);
     previous = kNone;
   };
-  int step = job.first_step;
+  int step = walk.job.first_step;
 #pragma unroll 1
   do {
     previous = stage;
-    stage = ring.take();
-#pragma unroll 1
-    for (int tile = share.slice; tile < strips.tiles(step); tile += Config::slices) {
-      const Column column{strips, share.first_slot, step, stage, tile};
+    stage = for_each_column(walk, step, [&](const auto& column) {
       if constexpr (is_fp8(kType) && !Config::kind.fast_sums) {
         promote_column(sums, column, release_previous);
       } else {
         start_column(sums, column, release_previous);
       }
-    }
-  } while (++step < job.first_step + job.steps);
+    });
+  } while (walk.has(++step));
   ptx::wait_for_products<0>();
 #pragma unroll
   for (int i = 0; i < Config::strips * 4 * kTokenGroups; ++i)
     ptx::pin(sums.values[i / (4 * kTokenGroups)][i % (4 * kTokenGroups)]);
   release_previous();  // The last step may have had no tile for this slice.
-  Ring::release(stage);
+  walk.release(stage);
+}
+
+// These are templates, because each config can compile only its own instructions.
+template <class Sums>
+__device__ __forceinline__ void multiply(Sums& sums, const Walk& walk) {
+  if constexpr (Config::wgmma) {
+    multiply_with_wgmma(sums, walk);
+  } else {
+    multiply_with_mma(sums, walk);
+  }
 }
 
 }  // namespace tilehound::packed

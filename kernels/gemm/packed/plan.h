@@ -19,10 +19,9 @@ struct Plan {
   int consumer_warps = 0;
   int token_groups = 0;  // Of 8.
 
-  // A stage is A, and then each slot's tiles. For wgmma, A is a swizzled slab for each chunk. Otherwise it is
-  // rows, padded against bank conflicts.
+  // A stage is A, as a swizzled slab for each chunk, and then each slot's tiles.
   int stage_tiles = 0;
-  int a_pitch = 0;  // From slab to slab, or from row to row.
+  int slab_bytes = 0;
   int a_bytes = 0;
   int slot_bytes = 0;
   int stage_bytes = 0;
@@ -52,14 +51,13 @@ struct Plan {
         consumer_warps(slice_warps * knobs.slices),
         token_groups(knobs.tile_m / 8),
         stage_tiles(knobs.tile_k / layout.depth),
-        a_pitch(knobs.wgmma ? knobs.tile_m * kChunkBytes : 2 * knobs.tile_k + 16),
-        a_bytes(a_pitch * (knobs.wgmma ? stage_tiles * layout.chunks : knobs.tile_m)),
+        slab_bytes(knobs.tile_m * kChunkBytes),
+        a_bytes(slab_bytes * stage_tiles * layout.chunks),
         slot_bytes(stage_tiles * layout.bytes),
         parts(knobs.slices * knobs.split_k),
         units(slots / halves * token_groups),
         own_units(ceil_div(units, knobs.split_k)) {
-    const int alignment = knobs.wgmma ? 1024 : 128;
-    stage_bytes = ceil_div(a_bytes + slots * slot_bytes, alignment) * alignment;
+    stage_bytes = ceil_div(a_bytes + slots * slot_bytes, 1024) * 1024;
     reduction_offset = knobs.stages * stage_bytes;
     barrier_offset = reduction_offset + (parts > 1 ? parts * own_units * halves * kFragmentBytes : 0);
     // The reduction has a barrier too, and a word follows that nobody reads.
@@ -74,7 +72,7 @@ struct Plan {
     const int sums = 4 * token_groups * knobs.strips;
     const int chunk = kind.format == Format::kLossless ? 20 : 10;
     const int operands =
-        knobs.wgmma ? (knobs.strips * layout.chunks > 1 ? 32 : 16) + 2 * chunk : 8 * token_groups + chunk + 8;
+        knobs.wgmma ? (knobs.strips * layout.chunks > 1 ? 32 : 16) + chunk : 8 * token_groups + chunk + 8;
     const int of_column =
         int{kind.bias} + int{layout.row_scales || is_fp8(kind.in)} + int{kind.formula.uses(Op::kColumnScale)};
     const int terms = 2 * of_column * (parts > 1 ? halves : knobs.strips) + (kind.reads_c ? 4 : 0);
@@ -84,7 +82,7 @@ struct Plan {
     // Each quarter of an SM has 512 registers for a lane, and takes every fourth warp.
     const int even_share = 512 / ceil_div((consumer_warps + kProducerWarps) * knobs.blocks, 4) / 8 * 8;
     const int consumers = consumer_warps / 4;
-    moves_registers = knobs.wgmma && registers > even_share - 8 && consumers > 1 && knobs.blocks == 1;
+    moves_registers = knobs.wgmma && registers > even_share - 24 && consumers > 1 && knobs.blocks == 1;
     producer_registers = consumers == 2 ? 40 : 32;
     register_limit = moves_registers ? (even_share * (consumers + 1) - producer_registers) / consumers / 8 * 8
                      : even_share < 255 ? even_share
@@ -103,13 +101,12 @@ struct Plan {
     // A cluster's reduction buffer is filled only once.
     launch.blocks_per_sm = knobs.split_k == 1 ? knobs.blocks : 0;
     launch.dependent_launch = knobs.pdl;
-    if (knobs.wgmma) launch.a_box = {kChunkBytes / 2, knobs.tile_m};
+    launch.a_box = {kChunkBytes / 2, knobs.tile_m};
     launch.a_alignment = 16;
     launch.b_alignment = 16;
     launch.d_alignment = (knobs.pairs ? 2 : 1) * size_of(kind.out);
     launch.n_multiple = kind.gated() ? 2 * kStripRows : knobs.pairs ? 2 : 1;
     launch.min_k = 1;
-    launch.k_multiple = knobs.wgmma ? 1 : layout.depth;  // Only a tensor map pads A with zeros.
     launch.separate_halves = kind.gated() && !is_fp8(kind.in);
     launch.sums_in_own_order = knobs.slices > 1 || !knobs.wgmma;
   }

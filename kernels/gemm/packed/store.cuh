@@ -51,7 +51,13 @@ class Destination {
     return copy;
   }
 
-  // The same in all lanes.
+  __device__ __forceinline__ Destination without_rows() const {
+    Destination copy = *this;
+    copy.rows_left_ = 0;
+    return copy;
+  }
+
+  // Whether any lane has some.
   __device__ __forceinline__ bool has_rows(int group) const {
     return 8 * group < rows_left_ + lane_index() % 4 * 2;
   }
@@ -61,10 +67,10 @@ class Destination {
 #pragma unroll
     for (int j = 0; j < 2; ++j) {
       pair.terms[j] = epilogue_.column_terms(column(strip) + j);
-      if (!kLayout.row_scales || kHalves * strip >= strips.slots()) continue;
+      if (is_fp8(kType) || (kLayout.row_scales && kHalves * strip >= strips.slots())) continue;
       const auto factor = [&](int half) {
-        return row_factor<kFormat>(strips.address(kHalves * strip + half, 0), epilogue_.params.k,
-                                   lane_index() / 4 * 2 + j);
+        return row_factor<kFormat, kType>(strips.address(kHalves * strip + half, 0), epilogue_.params.k,
+                                          lane_index() / 4 * 2 + j);
       };
       pair.terms[j].factor = factor(0);
       if constexpr (kGated) pair.terms[j].up_factor = factor(1);
@@ -202,7 +208,7 @@ class Reduction {
 
   static __device__ u32 own_unit(u32 place) { return place * kSplit + Tiles::own_seat().k; }
   static __device__ u32 barrier() { return shared_address(kReductionBarrierOffset); }
-  static __device__ void sync_consumers() { ptx::sync_group<1, 32 * kWarps>(); }
+  static __device__ void sync_consumers() { ptx::sync_group<kSumsShared, 32 * kWarps>(); }
 
   static __device__ int offset(u32 part, u32 place, int half) {
     return kPlan.reduction_offset + ((part * kPlan.own_units + place) * kHalves + half) * kFragmentBytes +

@@ -41,8 +41,8 @@ bool plausible(const GemmLaunch& launch) {
          all_within({launch.a_alignment, launch.b_alignment, launch.d_alignment}, 1, 16) &&
          cluster_size(launch) <= kMaxClusterSize && all_within({launch.threads}, 1, 1024) &&
          launch.shared_bytes >= 0 && all_within({launch.blocks_per_sm}, 0, 32) && launch.n_multiple >= 1 &&
-         launch.k_multiple >= 1 && cuts_soundly && plausible(launch.a_box) && plausible(launch.b_box) &&
-         plausible(launch.d_box) && plausible(launch.c_box);
+         cuts_soundly && plausible(launch.a_box) && plausible(launch.b_box) && plausible(launch.d_box) &&
+         plausible(launch.c_box);
 }
 
 // Version 2 lacks only the kind's format.
@@ -70,7 +70,6 @@ GemmLaunch read_launch(const jit::Cubin& cubin) {
 const char* cannot_run(const GemmLaunch& launch, const GemmKind& kind, const GemmParams& call) {
   if (launch.kind != kind) return "it was compiled for other types, another layout or another epilogue";
   if (call.k < launch.min_k) return "K is too small for it";
-  if (call.k % launch.k_multiple != 0) return "K is not a multiple of the depth of its loads";
   if (call.n % launch.n_multiple != 0) return "N is not a multiple of the width of its stores";
   const Alignment alignment = alignment_of(kind, call);
   if (call.k > 0 && alignment.a < launch.a_alignment) return "A is not aligned well enough for it";

@@ -44,89 +44,134 @@ const char* why_infeasible(const Query& query, const Knobs& knobs) {
   if (knobs.split_k > 1 && query.shape.kind.grouped) return "groups cannot split K";
   if (knobs.split_k > 1 && device.clusters.at(knobs.split_k) == 0)
     return "the GPU has no room for its clusters";
-  if (query.shape.k % plan.launch.k_multiple != 0) return "without wgmma, K must be whole tiles";
+  // It would take any bytes for a count of exceptions, or for metadata.
+  if (knobs.rehearse != 0 &&
+      (query.shape.kind.format == Format::kLossless || is_sparse(query.shape.kind.format)))
+    return "this format cannot be rehearsed";
   return gemm::launch_obstacle(query, plan.launch);
 }
 
-// ---- Time. The rates are fitted to an H200.
+// ---- Time
 
-constexpr double kLaunchUs = 2.0;
-constexpr double kCyclesPerUs = 1850;
+// Fitted to an H200. Unless a name says otherwise, they are cycles.
+struct Rates {
+  double launch_us = 1.9;
+  double cycles_per_us = 1950;
+  double throttling = 0.2;  // The share of that rate which full tensor cores cost, through their power.
+  double mma = 8.7;         // For 8 tokens. A scheduler issues nothing else meanwhile.
+  double wgmma = 6;
+  double wgmma_per_token = 0.3;
+  double per_instruction = 1;  // Of the expansion.
+  double per_column = 15;
+  double per_stage = 20;
+  double fragment_latency = 6;  // These two show if a scheduler has few warps.
+  double stage_latency = 180;
+  double latency_shown = 0.25;
+  double l2_bytes_per_cycle = 48;
+  double copy = 25;    // To start one.
+  double load = 1400;  // From DRAM, when it is busy.
+  double loads_shown = 0.1;
+  double first_stage = 1;  // In stages of the whole GPU, at DRAM's rate.
+  double last_stage = 1;
+  double store = 100;
+  double store_per_unit = 8;
+  double reduction = 200;
+  double reduction_per_part = 10;
+  double cluster = 700;
+  double cluster_per_part = 10;
+  double next_cluster = 1400;  // An SM starts one only after the one before it has ended.
+  double dram_share = 1;
+  double dram_shown = 0.15;
+};
+constexpr Rates kRates;
+
 constexpr double kSchedulers = 4;
-constexpr double kSharedBytesPerCycle = 128;
-constexpr double kL2BytesPerCycle = 48;
-constexpr double kLoadCycles = 1400;  // From DRAM, when it is busy.
-constexpr double kCopyCycles = 25;    // That an SM takes to start one.
 
 // For 16 of K in a strip.
-double expansion_cycles(const GemmKind& kind) {
-  if (is_int4(kind.format)) return 17;
-  if (kind.format == Format::kMxfp4 && kind.in == Dtype::kF16) return 38;
-  if (is_fp4(kind.format)) return 23;
-  if (kind.format == Format::kE4m3Blocks) return 42;
-  if (has_fp8_codes(kind.format)) return 22;
-  return kind.format == Format::kLossless ? 20 : 2;
+double expansion_instructions(const GemmKind& kind) {
+  const Layout layout(kind.format);
+  const double conversion = is_mxfp4(kind.format) && kind.in == Dtype::kF16 ? 12 : 0;
+  if (is_int4(kind.format)) return (layout.zeros || kind.in == Dtype::kF16 ? 13 : 9) + 80.0 / layout.group;
+  if (is_fp4(kind.format)) return conversion + (kind.format == Format::kMxfp4 ? 17 : 21);
+  if (has_fp8_codes(kind.format)) return layout.group > 0 ? 38 : 19;
+  return kind.format == Format::kLossless ? 16 : 1;
 }
 
-// A block's stage, in cycles of its SM.
+// A block's stage.
 struct StageCost {
-  double multiplying = 0;
-  double alone = 0;  // The same, if no other block fills its stalls.
+  double tensor = 0;
+  double multiplying = 0;  // How long it keeps an SM busy,
+  double latency = 0;      // and how long a warp would take with the SM to itself.
   double loading = 0;
 };
 
 StageCost stage_cost(const Query& query, const Knobs& knobs, const Plan& plan) {
   const GemmKind& kind = query.shape.kind;
-  const double fragments = knobs.tile_k / 16.0 * plan.slots;
-  const double density = (is_sparse(kind.format) ? 0.5 : 1) * (is_fp8(kind.in) ? 0.5 : 1);
-  const double tensor = density * (knobs.wgmma != 0 ? std::max(knobs.tile_m / 2, 16) : 7 * plan.token_groups);
-  const double issue =
-      expansion_cycles(kind) + (knobs.wgmma != 0 ? 3 : plan.token_groups * (1 + 1.0 / knobs.strips));
+  const double density = (is_sparse(kind.format) ? 0.6 : 1) * (is_fp8(kind.in) ? 0.5 : 1);
+  const double tensor = density * knobs.tile_m / 2;
+  const double product = knobs.wgmma != 0 ? kRates.wgmma + kRates.wgmma_per_token * knobs.tile_m
+                                          : kRates.mma * plan.token_groups;
+  const double fragment =
+      std::max(tensor, density * product + kRates.per_instruction * expansion_instructions(kind));
   const double warps = std::ceil(plan.consumer_warps / kSchedulers);
-  const double per_warp = fragments / plan.consumer_warps;
-  const double stalls = 60 + (knobs.wgmma != 0 ? 10 : 5) * per_warp;
+  const double fragments = knobs.tile_k / 16.0 * knobs.strips / knobs.slices;  // Of a warp.
+  const double overhead = kRates.per_stage + kRates.per_column * plan.stage_tiles / knobs.slices;
 
   const double rows = std::min<double>(knobs.tile_m, static_cast<double>(query.shape.m));
-  const double weight_bytes = 1.0 * plan.slots * plan.slot_bytes;
-  const double bytes = weight_bytes + rows * knobs.tile_k * size_of(kind.in);
-  const double token_reads =
-      fragments * knobs.tile_m * 16 * size_of(kind.in) / (knobs.wgmma != 0 ? 4 : knobs.strips);
-  const double shared = (bytes + weight_bytes + token_reads) / kSharedBytesPerCycle;
-  const double busy = gemm::side_by_side({warps * per_warp * tensor, warps * per_warp * issue, shared}, 0.15);
-  const double copies = plan.slots + (knobs.wgmma != 0 ? plan.stage_tiles * plan.layout.chunks : rows);
-  return {busy + stalls / warps / 2, std::max(busy, per_warp * issue + stalls) + stalls / warps,
-          std::max(bytes / kL2BytesPerCycle, copies * kCopyCycles)};
+  const double bytes = 1.0 * plan.slots * plan.slot_bytes + rows * knobs.tile_k * size_of(kind.in);
+  const double copies = plan.slots + plan.stage_tiles * plan.layout.chunks;
+  return {warps * fragments * tensor, warps * (fragments * fragment + overhead),
+          fragments * (fragment + kRates.fragment_latency) + kRates.stage_latency,
+          std::max(bytes / kRates.l2_bytes_per_cycle, copies * kRates.copy)};
+}
+
+double finishing_cycles(const Knobs& knobs, const Plan& plan) {
+  const double units = 1.0 * plan.own_units * plan.halves;
+  const double stores = kRates.store + kRates.store_per_unit * units;
+  if (knobs.split_k > 1) return stores + kRates.cluster + kRates.cluster_per_part * units * plan.parts;
+  return stores + (plan.parts > 1 ? kRates.reduction + kRates.reduction_per_part * units * plan.parts : 0);
 }
 
 double time_us(const Query& query, const Knobs& knobs) {
   const gemm::Shape& shape = query.shape;
   const gpu::Device& device = query.device;
   const Plan plan(knobs, shape.kind);
-  const int64_t sms = knobs.split_k == 1 ? device.sms : device.clusters.at(knobs.split_k) * knobs.split_k;
-  const gemm::Division division =
-      gemm::expected_division(plan.launch, shape, sms * knobs.blocks / knobs.split_k);
+  const int64_t sms =
+      knobs.split_k == 1 ? device.sms : int64_t{device.clusters.at(knobs.split_k)} * knobs.split_k;
+  const int64_t jobs =
+      gemm::expected_division(plan.launch, shape, sms * knobs.blocks / knobs.split_k).jobs * knobs.split_k;
   const StageCost stage = stage_cost(query, knobs, plan);
-  const double whole_steps = static_cast<double>(shape.k) / knobs.tile_k;
-  const double steps = knobs.split_k == 1 ? whole_steps : std::ceil(whole_steps / knobs.split_k);
-
-  const double units = 1.0 * plan.own_units * plan.halves;
-  const double finishing =
-      plan.parts == 1 ? 100 + 8 * units : (knobs.split_k > 1 ? 700 : 200) + units * (8 + 10 * plan.parts);
+  const auto steps = static_cast<double>(ceil_div<int64_t>(shape.k, int64_t{knobs.tile_k} * knobs.split_k));
+  const double finishing = finishing_cycles(knobs, plan);
   const double in_flight = knobs.stages - (knobs.wgmma != 0 ? 1.3 : 0.7);
-  const double cycles = gemm::in_waves(division.jobs * knobs.split_k, sms, knobs.blocks, [&](int64_t blocks) {
-    const auto together = static_cast<double>(blocks);
-    const double multiplying = std::max(stage.alone, together * stage.multiplying);
-    const double waiting = steps > knobs.stages ? kLoadCycles / in_flight : 0;
-    return steps * gemm::side_by_side({multiplying, together * stage.loading, waiting}, 0.1) + finishing +
-           (knobs.split_k > 1 ? kLoadCycles / 2 : 0);
-  });
+  const double waiting = steps > knobs.stages || jobs > sms * knobs.blocks ? kRates.load / in_flight : 0;
+  const double restart = knobs.split_k > 1 ? kRates.next_cluster : 0;
+  const double cycles =
+      gemm::in_waves(jobs, sms, knobs.blocks,
+                     [&](int64_t blocks) {
+                       const auto together = static_cast<double>(blocks);
+                       const double multiplying = gemm::side_by_side(
+                           {together * stage.multiplying, stage.latency},
+                           kRates.latency_shown * stage.latency / (stage.latency + stage.tensor));
+                       return steps * gemm::side_by_side({multiplying, together * stage.loading, waiting},
+                                                         kRates.loads_shown) +
+                              finishing + restart;
+                     }) -
+      restart;
+  const double tensor_load = static_cast<double>(jobs) / device.sms * steps * stage.tensor / cycles;
+  const double cycles_per_us = kRates.cycles_per_us * (1 - kRates.throttling * tensor_load);
 
+  // The first stage must land before any product, and the last is multiplied after all loads.
+  const double bytes_per_us = kRates.dram_share * device.sustained_bandwidth / 1e6;
   const double weights = shape.kind.grouped ? gemm::expected_busy_groups(shape) : 1;
-  const double bytes = weights * static_cast<double>(plan.layout.matrix_bytes(static_cast<int>(shape.n),
-                                                                              static_cast<int>(shape.k))) +
-                       2.0 * static_cast<double>(shape.m * (shape.n + shape.k));
-  const double dram_us = 1e6 * bytes / device.sustained_bandwidth + (stage.alone + finishing) / kCyclesPerUs;
-  return kLaunchUs + gemm::side_by_side({(cycles + stage.loading) / kCyclesPerUs, dram_us}, 0.15);
+  const auto matrix =
+      static_cast<double>(plan.layout.matrix_bytes(static_cast<int>(shape.n), static_cast<int>(shape.k)));
+  const double bytes = weights * matrix + 2.0 * static_cast<double>(shape.m * (shape.n + shape.k));
+  const double first_bytes = static_cast<double>(std::min(jobs, sms * knobs.blocks)) * plan.stage_bytes;
+  const double sm_us = kRates.first_stage * first_bytes / bytes_per_us + cycles / cycles_per_us;
+  const double dram_us =
+      bytes / bytes_per_us + (kRates.last_stage * stage.multiplying + finishing) / cycles_per_us;
+  return kRates.launch_us + gemm::side_by_side({sm_us, dram_us}, kRates.dram_shown);
 }
 
 // ---- The search space
@@ -153,7 +198,7 @@ std::vector<Knobs> blocks_for(const Family& family, const Query& query) {
   const bool paired =
       shape.kind.output_columns(shape.n) % 2 == 0 && query.alignment.d >= 2 * size_of(shape.kind.out);
   std::vector<Knobs> blocks;
-  Knobs knobs{.pairs = static_cast<int>(paired), .pdl = 1, .prefetch = shape.kind.grouped ? 0 : 2};
+  Knobs knobs{.pairs = static_cast<int>(paired), .pdl = static_cast<int>(query.mode == Mode::kOffline)};
   const auto add_ways_to_share = [&] {
     for (const int strips : values_of(family, "strips")) {
       for (const int slices : values_of(family, "slices")) {
@@ -247,7 +292,7 @@ class PackedModel final : public gemm::Model {
       }
     };
     vary(&Knobs::tile_k, {knobs.tile_k / 2, knobs.tile_k * 2}, true);
-    vary(&Knobs::prefetch, {0, 1, 2, 4, 8});
+    vary(&Knobs::rehearse, {1 - knobs.rehearse});
     vary(&Knobs::pdl, {1 - knobs.pdl});
     vary(&Knobs::evict, {1 - knobs.evict});
     vary(&Knobs::stages, {knobs.stages - 1, knobs.stages - 2, knobs.stages + 1, knobs.stages + 2});

@@ -46,6 +46,12 @@ int read_group(const tilehound_pack_args& args, Format format) {
   return static_cast<int>(std::min(args.group, args.k));
 }
 
+const char* scale_fault(Format format) {
+  if (format == Format::kMxfp4) return "a byte above 128, which needs TILEHOUND_PACKED_MXFP4_WIDE";
+  if (format == Format::kNvfp4) return "negative or NaN";
+  return packed::is_int4(format) ? "not finite, or is 2^26 or more" : "not finite";
+}
+
 }  // namespace
 
 Packer::Packer(const tilehound_pack_args* given, CUstream stream)
@@ -188,7 +194,7 @@ void Packer::report(u64 fault) const {
            matrix, row, column);
     case packed::Fault::kScale:
       fail(Cause::kBadInput, "the scale at [{}{}, {}] is {}", matrix, scale_row, column / arrays_.group,
-           arrays_.format == Format::kNvfp4 ? "negative or NaN" : "not finite");
+           scale_fault(arrays_.format));
     case packed::Fault::kZero:
       fail(Cause::kBadInput, "the zero point at [{}{}, {}] is above 15", matrix, row, column / arrays_.group);
     case packed::Fault::kRowScale:

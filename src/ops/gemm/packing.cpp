@@ -11,11 +11,11 @@ namespace {
 using packed::Format;
 
 constexpr std::array<std::string_view, packed::kFormats> kFormatNames = {
-    "dense",          "int4_g32",   "int4_g64", "int4",  "int4_g32_zeros",
-    "int4_g64_zeros", "int4_zeros", "mxfp4",    "nvfp4", "fp8",
-    "fp8_e5m2",       "fp8_block",  "lossless", "2:4",   "2:4"};
+    "dense",      "int4_g32", "int4_g64", "int4",      "int4_g32_zeros", "int4_g64_zeros",
+    "int4_zeros", "mxfp4",    "nvfp4",    "fp8",       "fp8_e5m2",       "fp8_block",
+    "lossless",   "2:4",      "2:4",      "mxfp4_wide"};
 
-static_assert(TILEHOUND_PACKED_SPARSE_FP8 == static_cast<int>(Format::kSparseFp8));
+static_assert(TILEHOUND_PACKED_MXFP4_WIDE == packed::kFormats - 1);
 
 }  // namespace
 
@@ -24,8 +24,9 @@ std::string_view to_string(Format format) { return kFormatNames.at(static_cast<s
 Format parse_format(std::string_view text, Dtype in) {
   const auto* const found = std::ranges::find(kFormatNames, lowercase(text));
   if (found == kFormatNames.end()) {
-    fail(Cause::kBadInput, "the weights are \"{}\"; expected one of {}", text,
-         join(std::vector<std::string>(kFormatNames.begin(), kFormatNames.end() - 1), ", "));
+    std::vector<std::string> names(kFormatNames.begin(), kFormatNames.end());
+    names.erase(names.begin() + static_cast<int>(Format::kSparseFp8));
+    fail(Cause::kBadInput, "the weights are \"{}\"; expected one of {}", text, join(names, ", "));
   }
   const auto format = static_cast<Format>(found - kFormatNames.begin());
   return format == Format::kSparse && is_fp8(in) ? Format::kSparseFp8 : format;

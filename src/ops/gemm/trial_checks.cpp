@@ -109,6 +109,8 @@ std::string Checker::run(Check check, const Examinee& examinee) {
     case Check::kRandom:
       return check_random(set + 2 * kAddressStep, examinee);
     case Check::kCancellation:
+      // Narrow MXFP4 has no scale that is large enough for a spike.
+      if (shape_.kind.format == packed::Format::kMxfp4) return "";
       // A single product has nothing to cancel against, and fast accumulation does not promise to.
       if (shape_.k < (has_block_spikes(shape_.kind) ? 3 * kScaleBlock : 2) || shape_.kind.fast_sums)
         return "";
