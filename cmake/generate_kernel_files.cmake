@@ -2,6 +2,7 @@
 # struct of knobs for each family into KNOBS.
 include("${CMAKE_CURRENT_LIST_DIR}/wgmma_shapes.cmake")
 include("${CMAKE_CURRENT_LIST_DIR}/wgmma_register_shapes.cmake")
+include("${CMAKE_CURRENT_LIST_DIR}/wgmma_sparse_shapes.cmake")
 
 function(embed name text)
   set(entries "${entries}      {\"${name}\", R\"embedded(${text})embedded\"},\n" PARENT_SCOPE)
@@ -33,6 +34,8 @@ wgmma_shapes(text)
 embed("ptx/wgmma_shapes.cuh" "${text}")
 wgmma_register_shapes(text)
 embed("ptx/wgmma_register_shapes.cuh" "${text}")
+wgmma_sparse_shapes(text)
+embed("ptx/wgmma_sparse_shapes.cuh" "${text}")
 
 file(WRITE "${OUTPUT}" "#include \"jit/program.hpp\"
 std::map<std::string, std::string, std::less<>>& tilehound::jit::embedded_files() {

@@ -69,7 +69,7 @@ inline std::shared_ptr<void> arguments_of(std::string_view operation, const nb::
   static const Setters<tilehound_gemm_args> kGemm{
       FIELD(a_type), FIELD(b_type), FIELD(d_type), FIELD(layout), FIELD(m), FIELD(n), FIELD(k), FIELD(batch),
       FIELD(a), FIELD(b), FIELD(c), FIELD(d), FIELD(bias), FIELD(b_up), FIELD(bias_up), FIELD(group_ends),
-      FIELD(column_scale), FIELD(lda), FIELD(ldb), FIELD(ldc), FIELD(ldd),
+      FIELD(column_scale), FIELD(b_format), FIELD(lda), FIELD(ldb), FIELD(ldc), FIELD(ldd),
       FIELD(stride_a), FIELD(stride_b), FIELD(stride_c), FIELD(stride_d), FIELD(stride_bias),
       FIELD(alpha), FIELD(beta), FIELD(epilogue), FIELD(scaling), FIELD(fast_accumulation), FIELD(batch_invariant),
       NAMED("a_scales", a_scales.data), FIELD(a_scales.line_stride), FIELD(a_scales.block_stride),
@@ -93,6 +93,10 @@ inline std::shared_ptr<void> arguments_of(std::string_view operation, const nb::
       FIELD(epsilon), FIELD(scale), FIELD(softcap), FIELD(rotary_size), FIELD(rotary_scale), FIELD(frequencies),
       FIELD(vocabulary), FIELD(final_norm), FIELD(head), FIELD(logits),
       FIELD(page_table), FIELD(page_table_stride), FIELD(pages), FIELD(page_size)};
+  static const Setters<tilehound_pack_args> kPack{
+      FIELD(format), FIELD(scale_type), FIELD(gpu), FIELD(matrices), FIELD(n), FIELD(k), FIELD(group), FIELD(codes),
+      FIELD(scales), FIELD(zeros), FIELD(row_scales), FIELD(packed), FIELD(packed_bytes)};
+  if (operation == "pack") return filled(tilehound_default_pack_args(), kPack, fields);
   if (operation == "decode") return filled({tilehound_default_decode_args()}, kDecode, fields);
   if (operation == "gemm") return filled(tilehound_default_gemm_args(), kGemm, fields);
   if (operation == "attention") return filled(tilehound_default_attention_args(), kAttention, fields);

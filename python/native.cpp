@@ -8,6 +8,7 @@
 #include <utility>
 #include <vector>
 
+#include "packing.hpp"
 #include "route.hpp"
 #include "tilehound/tilehound.hpp"
 
@@ -100,6 +101,7 @@ constexpr std::array kConstants{
 NB_MODULE(_native, module) {
   nb::set_leak_warnings(false);  // A Gpu that has launched is never destroyed.
   bind_refusals(module);
+  bind_packing(module);
   for (const auto& [name, value] : kConstants) module.attr(name) = value;
 
   module.def("check", [](const char* operation, const nb::dict& fields) {

@@ -215,6 +215,13 @@ typedef struct tilehound_gemm_args {
    * but biases, on Hopper. N is a multiple of 64. A plan calls these operands b_second, bias_second, b_third
    * and bias_third. */
   tilehound_sibling siblings[2];
+
+  /* TILEHOUND_PACKED_...: `b` and `b_up` come from tilehound_pack. b_type is what they expand to, ldb is
+   * ignored, and stride_b is in bytes. It needs Hopper, the TN layout, a K that is a positive multiple of 8,
+   * an A that is aligned to 16 bytes, and groups or a batch of 1. A gated pair's halves are multiples of 16.
+   */
+  int32_t b_format;
+  int32_t reserved_too; /* 0. */
 } tilehound_gemm_args;
 
 static inline tilehound_gemm_args tilehound_default_gemm_args(void) {
@@ -353,5 +360,6 @@ TILEHOUND_API tilehound_status tilehound_get_stats(const tilehound_context* cont
 
 #include <tilehound/attention.h>
 #include <tilehound/decode.h>
+#include <tilehound/packed.h>
 
 #endif

@@ -8,6 +8,7 @@ from ._gpus import constrain, stats
 from ._tune import TuneError, tune
 
 __all__ = [
+    "PackedWeight",
     "TuneError",
     "addmm",
     "constrain",
@@ -17,6 +18,7 @@ __all__ = [
     "linear",
     "matmul",
     "optimize",
+    "pack_weight",
     "paged_attention",
     "patch",
     "register_transformers",
@@ -35,6 +37,7 @@ if TYPE_CHECKING or sys.modules.get("torch") is not None:
     from ._functions import addmm, grouped_matmul, linear, matmul, scaled_matmul
     from ._judge import judge
     from ._optimize import optimize
+    from ._packed import PackedWeight, pack_weight
     from ._patch import patch
     from ._transformers import register_transformers
 else:
@@ -42,6 +45,7 @@ else:
         "coverage": "._coverage",
         "judge": "._judge",
         "optimize": "._optimize",
+        "pack_weight": "._packed",
         "paged_attention": "._attention",
         "patch": "._patch",
         "register_transformers": "._transformers",

@@ -30,6 +30,22 @@ MISS_SLOWER: int
 GATE_SILU: int
 GATE_GELU_TANH: int
 MAX_SMS: int
+PACKED_NONE: int
+PACKED_INT4_G32: int
+PACKED_INT4_G64: int
+PACKED_INT4_G128: int
+PACKED_INT4_G32_ZEROS: int
+PACKED_INT4_G64_ZEROS: int
+PACKED_INT4_G128_ZEROS: int
+PACKED_MXFP4: int
+PACKED_MXFP4_WIDE: int
+PACKED_NVFP4: int
+PACKED_E4M3: int
+PACKED_E5M2: int
+PACKED_E4M3_BLOCKS: int
+PACKED_LOSSLESS: int
+PACKED_SPARSE: int
+PACKED_SPARSE_FP8: int
 
 class Refusal(RuntimeError):
     """A sound call for which there is no GPU or no kernel."""
@@ -39,6 +55,12 @@ class Unsupported(Refusal):
 
 def check(operation: str, fields: Mapping[str, object]) -> None:
     """Raises as a plan for these fields of the operation's struct would, but needs no GPU."""
+
+def measure_packed(fields: Mapping[str, int], stream: int) -> tuple[int, int, bool]:
+    """The bytes of all matrices and of one, and whether the weight shrinks."""
+
+def pack(fields: Mapping[str, int], stream: int) -> None: ...
+def unpack(fields: Mapping[str, int], stream: int) -> None: ...
 
 class Route:
     def __init__(self, rules: ModuleType) -> None: ...

@@ -14,8 +14,10 @@ namespace tilehound {
 // its default. `is_plausible` keeps a stranger's from dividing by zero or overflowing in the launcher. Needs
 // no GPU. Throws Cause::kCompile.
 template <class Launch>
-Launch read_description(const jit::Cubin& cubin, size_t least_bytes, bool (*is_plausible)(const Launch&)) {
-  const std::string bytes = jit::read_variable(cubin, "tilehound_launch").value_or("");
+Launch read_description(const jit::Cubin& cubin, size_t least_bytes, bool (*is_plausible)(const Launch&),
+                        void (*upgrade)(std::string& bytes) = nullptr) {
+  std::string bytes = jit::read_variable(cubin, "tilehound_launch").value_or("");
+  if (upgrade != nullptr) upgrade(bytes);  // From an earlier version.
   Launch launch;
   if (bytes.size() < sizeof launch.version)
     fail(Cause::kCompile, "the kernel does not define tilehound_launch");

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "ops/gemm/groups.hpp"
+#include "ops/gemm/packing.hpp"
 #include "ops/gemm/problem.hpp"
 #include "ops/operation.hpp"
 #include "sources/model.hpp"
@@ -211,6 +212,7 @@ void Collector::merge(const Product& product) {
   shape.kind.scaling =
       product.scales.empty() ? gemm::default_scaling(shape.kind.in) : gemm::parse_scaling(product.scales);
   shape.kind.fast_sums = !product.accumulate.empty() && gemm::parse_fast_sums(product.accumulate);
+  if (!product.weights.empty()) shape.kind.format = gemm::parse_format(product.weights, shape.kind.in);
   if (product.groups > 0) gemm::set_groups(shape, product.groups);
   if (const std::string reason = gemm::unsupported(shape); !reason.empty()) {
     return merge_unsupported(product, reason);

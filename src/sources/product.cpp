@@ -61,6 +61,9 @@ void apply_statement(Product& product, Property property, std::string_view value
     case Property::kAccumulate:
       product.accumulate = value;
       return;
+    case Property::kWeights:
+      product.weights = value;
+      return;
     case Property::kGroups:
       product.groups = size("groups");
       return;
@@ -73,7 +76,7 @@ Statement named_statement(std::string_view word) {
   if (!property || property == Property::kShape) {
     fail(Cause::kBadInput,
          "{} is unknown; expected m, n, k, batch, dtype, out, layout, epilogue, calls, b_dtype, scales, "
-         "accumulate or groups",
+         "accumulate, groups or weights",
          in_quotes(word.substr(0, equals)));
   }
   return {*property, std::string(word.substr(equals + 1))};
@@ -249,6 +252,7 @@ std::optional<Property> property_named(std::string_view name) {
   if (key == "bdtype") return Property::kBDtype;
   if (key == "scales") return Property::kScales;
   if (key == "accumulate") return Property::kAccumulate;
+  if (key == "weights") return Property::kWeights;
   if (key == "groups") return Property::kGroups;
   if (is_one_of(key, {"calls", "count", "callcount"})) return Property::kCalls;
   return {};

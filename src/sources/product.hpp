@@ -29,6 +29,7 @@ struct Product {
   std::string b_dtype;   // These three are for FP8.
   std::string scales;
   std::string accumulate;
+  std::string weights;           // The format of a packed B.
   int64_t groups = 0;            // 0 if it is not grouped. M then counts the rows of all groups.
   bool epilogue_placed = false;  // The importer has given --epilogue to those products that it is for.
   std::string planned_config;    // In a row that `plan` printed.
@@ -81,6 +82,7 @@ enum class Property {
   kBDtype,
   kScales,
   kAccumulate,
+  kWeights,
   kGroups
 };
 

@@ -12,7 +12,7 @@ import simulated_decode
 import torch
 from checks import plain_activation, plain_attention
 
-from tilehound import _native
+from tilehound import _native, _packed_layouts
 
 TYPES = {1: torch.float16, 2: torch.bfloat16, 3: torch.float32, 5: torch.float8_e4m3fn, 6: torch.float8_e5m2}
 
@@ -39,12 +39,22 @@ def _scales(call, name, group, lines, width):
     return _view(3, call[name], (int(places.max()) + 1,), (1,))[places].double()
 
 
+def _unpacked(call, address, shape):
+    form = _packed_layouts.Form(call["b_format"], shape, TYPES[call["b_type"]])
+    data = _view(5, address, (shape[0] * call["stride_b"],), (1,)).view(torch.uint8)
+    is_rounded = not _packed_layouts.PARTS[form.layout].row_scales
+    return _packed_layouts.expand(form, data, form.dtype if is_rounded else torch.float64).double()
+
+
 def evaluate_gemm(call):
     m, n, k, batch, layout, d_type = (call[each] for each in ("m", "n", "k", "batch", "layout", "d_type"))
     grouped = call["group_ends"]
     matrices = 1 if grouped else batch
 
     def halves(dtype, name, shape, strides):
+        if name == "b" and call["b_format"]:
+            places = [call[each] for each in ("b", "b_up") if call[each]]
+            return torch.cat([_unpacked(call, at, (batch, n // len(places), k)) for at in places], 1)
         if call["b_second"]:
             ends = [call[f"siblings[{each}].first_column"] or n for each in range(2)]
             parts = zip(("", "_second", "_third"), [0, *ends], [*ends, n], strict=True)
