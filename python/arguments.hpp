@@ -92,7 +92,8 @@ inline std::shared_ptr<void> arguments_of(std::string_view operation, const nb::
       FIELD(layer_stride), FIELD(sequence_stride), FIELD(head_stride), FIELD(activation), FIELD(norm_offset),
       FIELD(epsilon), FIELD(scale), FIELD(softcap), FIELD(rotary_size), FIELD(rotary_scale), FIELD(frequencies),
       FIELD(vocabulary), FIELD(final_norm), FIELD(head), FIELD(logits),
-      FIELD(page_table), FIELD(page_table_stride), FIELD(pages), FIELD(page_size)};
+      FIELD(page_table), FIELD(page_table_stride), FIELD(pages), FIELD(page_size), FIELD(weight_format),
+      FIELD(packed_head)};
   static const Setters<tilehound_pack_args> kPack{
       FIELD(format), FIELD(scale_type), FIELD(gpu), FIELD(matrices), FIELD(n), FIELD(k), FIELD(group), FIELD(codes),
       FIELD(scales), FIELD(zeros), FIELD(row_scales), FIELD(packed), FIELD(packed_bytes)};

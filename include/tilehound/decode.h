@@ -98,6 +98,11 @@ typedef struct tilehound_decode_args {
   int64_t page_table_stride;
   int64_t pages;
   int64_t page_size; /* A multiple of 16. */
+
+  /* The layers' seven matrices may be packed, all in one format other than 2:4. It then takes up to 16
+   * tokens, and hidden, intermediate and heads * head_size are multiples of 64. */
+  int32_t weight_format; /* TILEHOUND_PACKED_... */
+  int32_t packed_head;   /* 1: the head has that format too. */
 } tilehound_decode_args;
 
 static inline tilehound_decode_args tilehound_default_decode_args(void) {

@@ -10,7 +10,7 @@
 // any other change needs a new kDecodeLaunchVersion.
 #pragma once
 
-#include "common/types.h"
+#include "packed/format.h"
 
 namespace tilehound {
 
@@ -28,9 +28,12 @@ struct DecodeKind {
   int gelu = 0;          // The activation is GELU in its tanh form, and not SiLU.
   int output_norms = 0;  // The results of o and down are normalised before they are added.
   int paged = 0;         // The cache is in pages, with each key followed by its value.
+  packed::Format format = packed::Format::kDense;  // Of the layers' matrices.
+  int packed_head = 0;                             // The head has that format too.
 
   constexpr int query_width() const { return heads * head_size; }
   constexpr int key_width() const { return kv_heads * head_size; }
+  constexpr bool is_packed() const { return format != packed::Format::kDense; }
   constexpr int key_stride() const { return paged ? 2 * head_size : head_size; }
 
   bool operator==(const DecodeKind&) const = default;
@@ -54,7 +57,7 @@ struct DecodeLaunch {
   int least_blocks = 1;
 };
 
-// Matrices are dense, with a row for each output. Every pointer is aligned to 16 bytes.
+// Matrices are dense or packed, with a row for each output. Every pointer is aligned to 16 bytes.
 struct DecodeLayer {
   const void* attention_norm;
   const void* q;

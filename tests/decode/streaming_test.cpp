@@ -144,6 +144,18 @@ TEST_F(GpuStreaming, RealAndRandomLayersPassTheReferee) {
   expect_right(cases);
 }
 
+TEST_F(GpuStreaming, PackedWeightsPassTheReferee) {
+  std::vector<std::pair<ProblemPtr, std::string>> cases;
+  for (const char* fields :
+       {"weights=int4_zeros,dtype=bf16", "weights=int4_g32_zeros,tokens=9,dtype=f16,packed_head",
+        "weights=int4_g64,tokens=3,dtype=bf16,paged", "weights=mxfp4,tokens=16,dtype=bf16",
+        "weights=nvfp4,tokens=2,dtype=bf16,packed_head,output_norms", "weights=fp8,tokens=5,dtype=bf16",
+        "weights=lossless,tokens=4,dtype=bf16,packed_head"})
+    cases.emplace_back(
+        step(formatted("hidden=2624,intermediate=4544,heads=9,kv_heads=3,d=64,context=99,{}", fields)), "");
+  expect_right(cases);
+}
+
 TEST_F(GpuStreaming, TheKnobsEndsPassTheReferee) {
   expect_right({{step(kSmall), "tile_tokens=16,stages=8,in_flight=56,hold=1"},
                 {step(kSmall), "stages=11,in_flight=32,hold=0"}});

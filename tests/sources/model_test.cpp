@@ -253,7 +253,8 @@ TEST(Model, GivesADecodingStepForEachFewTokensAndEachContext) {
   };
   EXPECT_EQ(lines_of(steps(dense_with(R"("sliding_window": 150)"),
                            {.tokens = {16, 65}, .contexts = {100, 200, 300}})),
-            (Lines{"16 256 704 8 2 64 100 3 bf16 silu 0 0 *1", "16 256 704 8 2 64 150 3 bf16 silu 0 0 *1"}));
+            (Lines{"16 256 704 8 2 64 100 3 bf16 silu 0 0 dense 0 *1",
+                   "16 256 704 8 2 64 150 3 bf16 silu 0 0 dense 0 *1"}));
   EXPECT_TRUE(mentions(steps(kDense, {.tokens = {65}}).warnings, "at most 64 tokens"));
   const Workload unasked =
       read_bytes(replaced(kDense, "llama", "olmo2"), {.tokens = {1}, .decode_if_any = true});

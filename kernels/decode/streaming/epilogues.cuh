@@ -43,13 +43,17 @@ class NormedEpilogue {
     factor_ = inverse_rms(sum_across_rows(squares), kKind.hidden, params);
   }
 
+  __device__ WeightRow weights(int output) const { return sublayer_.normed_row(output); }
   __device__ Fetched fetch(int, bool) const { return {}; }
 
-  __device__ __forceinline__ void finish(float sum, Fetched, int output, bool exists) const {
+  __device__ __forceinline__ void finish(float sum, Fetched, int output, bool exists) {
     const DecodeParams& params = sublayer_.params;
     sum *= factor_;
-    if (sublayer_.is_mlp()) {
-      const float value = gated(sum, __shfl_xor_sync(~0U, sum, kTileRows / 2));
+    if (kPacked && sublayer_.is_mlp() && output / kTileRows % 2 == 0) {
+      gate_ = sum;
+    } else if (sublayer_.is_mlp()) {
+      const float value = kPacked ? gated(gate_, sum) : gated(sum, __shfl_xor_sync(~0U, sum, kTileRows / 2));
+      if constexpr (kPacked) output = weights(output).row;
       if (exists) send(sublayer_.in_area<u16>(kPlan.gated_offset) + input_index(own_token(), output), value);
     } else if (exists && sublayer_.is_head()) {
       ptx::store_element<kType>(params.logits, own_token() * params.vocabulary + output, sum);
@@ -61,6 +65,7 @@ class NormedEpilogue {
  private:
   const Sublayer& sublayer_;
   float factor_ = 1;
+  float gate_ = 0;  // Packed, it waits for the next tile.
 };
 
 // Adds to h, or leaves that to the next norm's phase. Either way, one thread alone touches an element of y.
@@ -74,6 +79,7 @@ class ResidualEpilogue {
   __device__ explicit ResidualEpilogue(const Sublayer& sublayer) : sublayer_(sublayer) {}
 
   __device__ void prepare() const {}
+  __device__ WeightRow weights(int output) const { return sublayer_.residual_row(output); }
 
   __device__ __forceinline__ Fetched fetch(int output, bool exists) const {
     if (kSeparateNorms || !exists) return {};
@@ -86,7 +92,7 @@ class ResidualEpilogue {
     const int index = own_token() * kKind.hidden + output;
     if (!exists) return;
     if constexpr (kSeparateNorms)
-      return send(norm_sums<float>(sublayer_.params, sublayer_.number + 1) + index, sum);
+      return send(norm_sums<float>(sublayer_.params, sublayer_.number + 1) + position_of(index), sum);
     const u16 rounded = ptx::narrow<kType>(sum + ptx::widen<kType>(fetched.h));
     const float h = ptx::widen<kType>(rounded);
     send(sublayer_.next().normed_input() + input_index(own_token(), output),
@@ -109,16 +115,17 @@ class ResidualEpilogue {
   float squares_ = 0;
 };
 
+template <class Tiles = LayerTiles>
 __device__ __forceinline__ void multiply_normed(const Sublayer& sublayer, Ring& ring, GridBarrier& grid) {
   NormedEpilogue epilogue(sublayer);
-  multiply<kKind.hidden>(sublayer.normed_product(), sublayer.normed_input(), sublayer.params.tokens, ring,
-                         grid, epilogue);
+  multiply<kKind.hidden, Tiles>(sublayer.normed_product(), sublayer.normed_input(), sublayer.params.tokens,
+                                ring, grid, epilogue);
 }
 
 __device__ __forceinline__ void multiply_residual(const Sublayer& sublayer, Ring& ring, GridBarrier& grid) {
   ResidualEpilogue epilogue(sublayer);
-  multiply<kResidualMultiple>(sublayer.residual_product(), sublayer.residual_input(), sublayer.params.tokens,
-                              ring, grid, epilogue);
+  multiply<kResidualMultiple, LayerTiles>(sublayer.residual_product(), sublayer.residual_input(),
+                                          sublayer.params.tokens, ring, grid, epilogue);
   if constexpr (!kSeparateNorms) {
     grid.wait();  // A block without rows has not, and the next area may not be ready.
     epilogue.send_squares();

@@ -8,22 +8,35 @@ namespace tilehound::streaming {
 
 constexpr int kTokenTiles = kPlan.token_tiles;
 
-// The chunks of K go to the warps in turn, so a warp's lie this far apart.
+// The tensor instructions want every fourth pair of a chunk in a lane. Only dense weights that a lane reads
+// for itself can do without that order.
+constexpr bool kPermuted = kWide || kPacked;
+
+// The chunks of K go to the warps in turn, and packed two at a time.
 constexpr int kRoundK = kConsumerWarps * kChunkK;
+
+__device__ __forceinline__ int own_chunk_k(int i) {
+  const int warp = thread_index() / 32;
+  return kPacked ? i / 2 * 2 * kRoundK + (2 * warp + i % 2) * kChunkK : i * kRoundK + warp * kChunkK;
+}
 
 // Chunk by chunk, and within one token by token, in four pieces.
 __device__ __forceinline__ int piece_index(u32 token, u32 piece) {
   return (piece / 4 * Config::tile_tokens + token) * kChunkK + piece % 4 * 8;
 }
 
-// Wide, a piece is what a lane has of a row in wgmma's matrices: every fourth pair of its chunk.
 __device__ __forceinline__ int column_of(u32 piece, int element) {
-  return kWide ? piece / 4 * kChunkK + element / 2 * 8 + piece % 4 * 2 + element % 2 : 8 * piece + element;
+  return kPermuted ? piece / 4 * kChunkK + element / 2 * 8 + piece % 4 * 2 + element % 2
+                   : 8 * piece + element;
+}
+
+// The other way: 8 times its piece, plus its element.
+__device__ __forceinline__ u32 position_of(u32 k) {
+  return kPermuted ? k / kChunkK * kChunkK + k / 2 % 4 * 8 + k / 8 % 4 * 2 + k % 2 : k;
 }
 
 __device__ __forceinline__ int input_index(u32 token, u32 k) {
-  return kWide ? piece_index(token, k / kChunkK * 4 + k / 2 % 4) + k / 8 % 4 * 2 + k % 2
-               : piece_index(token, k / 8) + k % 8;
+  return (k / kChunkK * Config::tile_tokens + token) * kChunkK + position_of(k % kChunkK);
 }
 
 // A lane's part of kBatchK elements of every token.
@@ -36,12 +49,12 @@ struct InputBatch {
 #pragma unroll
     for (int tile = 0; tile < kTokenTiles; ++tile) {
       const int token = min(tile * kTileColumns + lane_group(), tokens - 1);
-      const u16* first = input + input_index(token, thread_index() / 32 * kChunkK + 8 * lane_in_group()) +
-                         k * Config::tile_tokens;
+      const u16* first =
+          input + piece_index(token, lane_in_group()) + (k + own_chunk_k(0)) * Config::tile_tokens;
 #pragma unroll
       for (int i = 0; i < kBatchK / kRoundK; ++i)
-        chunks[i][tile] =
-            ptx::load_relaxed(reinterpret_cast<const uint4*>(first + i * kRoundK * Config::tile_tokens));
+        chunks[i][tile] = ptx::load_relaxed(
+            reinterpret_cast<const uint4*>(first + (own_chunk_k(i) - own_chunk_k(0)) * Config::tile_tokens));
     }
   }
 
@@ -52,7 +65,7 @@ struct InputBatch {
 #pragma unroll
     for (int i = 0; i < kBatchK / kRoundK * kTokenTiles; ++i) {
       const uint4 x = chunks[i / kTokenTiles][i % kTokenTiles];
-      if (kMultiple % kBatchK == 0 || i / kTokenTiles * kRoundK + int(thread_index() / 32) * kChunkK < left)
+      if (kMultiple % kBatchK == 0 || own_chunk_k(i / kTokenTiles) < left)
         largest = __vimax3_u16x2(__vimax3_u16x2(largest, x.x, x.y), x.z, x.w);
     }
     return !__any_sync(~0U, largest >> 16 == 0xffff || (largest & 0xffff) == 0xffff);

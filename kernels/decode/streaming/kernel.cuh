@@ -30,6 +30,8 @@ __device__ __forceinline__ void consume(const DecodeParams& params) {
     grid.hold_back();
     if (sublayer.is_mlp()) refill_area(params, layer + 1);
 
+    if (kPacked && !kKind.packed_head && sublayer.is_head())
+      return multiply_normed<MatrixTiles>(sublayer, ring, grid);
     kWide ? wide::multiply_normed(sublayer, ring, grid) : multiply_normed(sublayer, ring, grid);
     if (sublayer.is_head()) return;
     if (!sublayer.is_mlp()) {

@@ -16,11 +16,12 @@ class Loader {
       : producer_(producer),
         room_((kPlan.rows_in_flight + kTileRows - kProducerRows * (producer + 1)) / kTileRows) {}
 
-  // weights_of(output) are those of this producer's first row. Its others follow them.
-  template <class WeightsOf>
-  __device__ __forceinline__ void load_product(const Product& product, const TensorMap* map,
-                                               WeightsOf weights_of) {
-    kWide ? load_boxes(product, map, weights_of) : load_rows(product, weights_of);
+  // row_of(output) is this producer's first row. Its others follow it.
+  template <class RowOf>
+  __device__ __forceinline__ void load_product(const Product& product, const TensorMap* map, RowOf row_of) {
+    kWide     ? load_boxes(product, map, row_of)
+    : kPacked ? load_strips(product, row_of)
+              : load_rows<kWeightPitch>(product, row_of);
   }
 
   __device__ __forceinline__ void load_cache(const DecodeParams& params, int layer) {
@@ -42,36 +43,59 @@ class Loader {
     }
   }
 
+  template <int kPitch, class RowOf>
+  __device__ __forceinline__ void load_rows(const Product& product, RowOf row_of) {
+    for_each_tile(product, [&](int tile, int batch, int left) {
+      const int output = tile + (producer_ * kProducerRows & (product.tile_outputs - 1));
+      const int rows = min(max(product.end - output, 0), kProducerRows);
+      const u16* weights = row_of(output).dense(product.k) + batch;
+#pragma unroll 1
+      for (; left > 0; left -= kTileK, weights += kTileK) {
+        const int bytes = 2 * min(left, kTileK);
+        rows == kProducerRows&& left >= kTileK
+            ? load_whole_rows(weights, product.k, kPitch, 2 * kTileK)
+            : load_some_rows(weights, product.k, kPitch, bytes, rows * bytes);
+      }
+    });
+  }
+
  private:
-  template <class WeightsOf>
-  __device__ __forceinline__ void load_rows(const Product& product, WeightsOf weights_of) {
+  // Calls load(first output, first k, depth) in the order of the consumers, with up to 16 tokens.
+  template <class Load>
+  static __device__ __forceinline__ void for_each_tile(const Product& product, Load load) {
     const int group_outputs = kGroupTiles * product.tile_outputs;
 #pragma unroll 1
     for (int group = product.first; group < product.end; group += group_outputs) {
 #pragma unroll 1
       for (int batch = 0; batch < product.k; batch += kBatchK) {
 #pragma unroll 1
-        for (int tile = group; tile < min(group + group_outputs, product.end); tile += product.tile_outputs) {
-          const int output = tile + (producer_ * kProducerRows & (product.tile_outputs - 1));
-          const int rows = min(max(product.end - output, 0), kProducerRows);
-          const u16* weights = weights_of(output) + batch;
-#pragma unroll 1
-          for (int left = min(product.k - batch, kBatchK); left > 0; left -= kTileK, weights += kTileK) {
-            const int bytes = 2 * min(left, kTileK);
-            rows == kProducerRows&& left >= kTileK
-                ? load_whole_rows(weights, product.k, kWeightPitch, 2 * kTileK)
-                : load_some_rows(weights, product.k, kWeightPitch, bytes, rows * bytes);
-          }
-        }
+        for (int tile = group; tile < min(group + group_outputs, product.end); tile += product.tile_outputs)
+          load(tile, batch, min(product.k - batch, kBatchK));
       }
     }
   }
 
+  template <class RowOf>
+  __device__ __forceinline__ void load_strips(const Product& product, RowOf row_of) {
+    constexpr int kOwnK = kPlan.strip_k / kProducerWarps;
+    const int place = kOwnK / kLayout.depth * kLayout.bytes * producer_;
+    for_each_tile(product, [&](int tile, int batch, int left) {
+      const char* tiles = row_of(tile).strip(product.k) + batch / kLayout.depth * kLayout.bytes + place;
+#pragma unroll 1
+      for (; left > 0; left -= kPlan.strip_k, tiles += kPlan.strip_k / kLayout.depth * kLayout.bytes) {
+        const int bytes =
+            packed::Layout(kKind.format).tiles(min(max(left - producer_ * kOwnK, 0), kOwnK)) * kLayout.bytes;
+        fill(bytes, [&](u32 stage, u32 barrier) {
+          if (bytes > 0) ptx::load_bytes_once(stage + place, tiles, bytes, barrier);
+        });
+      }
+    });
+  }
+
   // A stage has two chunks, in two slabs of K. A producer loads the first or the second half of one chunk.
   // Where the rows of a head end within a box, it begins earlier.
-  template <class WeightsOf>
-  __device__ __forceinline__ void load_boxes(const Product& product, const TensorMap* map,
-                                             WeightsOf weights_of) {
+  template <class RowOf>
+  __device__ __forceinline__ void load_boxes(const Product& product, const TensorMap* map, RowOf row_of) {
     const int chunk = producer_ % 2;
     const int row = producer_ / 2 * kWeightBoxRows;
     const int place = 2 * kWeightBoxK * (chunk * kChunkRows + row);
@@ -84,8 +108,8 @@ class Loader {
 #pragma unroll 1
         for (int tile = group; tile < min(group + group_outputs, product.end);
              tile += 2 * product.tile_outputs) {
-          const auto address =
-              reinterpret_cast<u64>(weights_of(min(tile + own_output, product.end - kWeightBoxRows)) + batch);
+          const auto address = reinterpret_cast<u64>(
+              row_of(min(tile + own_output, product.end - kWeightBoxRows)).dense(product.k) + batch);
           const int inner = address % (1 << kWeightSpanBits) / 2;
           const int span = address >> kWeightSpanBits;
 #pragma unroll
@@ -178,35 +202,21 @@ __device__ __forceinline__ void produce(const DecodeParams& params, int producer
   Loader loader(producer);
 #pragma unroll 1
   for (Sublayer sublayer{params, 0}; sublayer.exists(); ++sublayer.number) {
-    const auto weights_of = [](const void* weights, int output, int k) {
-      return static_cast<const u16*>(weights) + i64{output} * k;
-    };
     const bool attends = !sublayer.is_head() && !sublayer.is_mlp();
-    const DecodeLayer& layer = params.layers[min(sublayer.layer_number(), params.layer_count - 1)];
     if (attends) prefetch_vectors(params, sublayer.layer_number(), blockIdx.x * kProducerWarps + producer);
 
-    const void* first = attends                         ? layer.q
-                        : sublayer.is_head()            ? params.head
-                        : producer < kProducerWarps / 2 ? layer.gate
-                                                        : layer.up;
-    loader.load_product(sublayer.normed_product(), &params.weight_maps[kOfHidden], [&](int output) {
-      const int key = attends ? output - kQueryWidth : -1;
-      const int value = key - kKeyWidth;
-      return weights_of(key < 0     ? first
-                        : value < 0 ? layer.k
-                                    : layer.v,
-                        key < 0     ? output
-                        : value < 0 ? key
-                                    : value,
-                        kKind.hidden);
-    });
+    const auto normed_row = [&](int output) {
+      return sublayer.normed_row(output, producer >= kProducerWarps / 2);
+    };
+    if (kPacked && !kKind.packed_head && sublayer.is_head())
+      return loader.load_rows<kMatrixPitch>(sublayer.normed_product(), normed_row);
+    loader.load_product(sublayer.normed_product(), &params.weight_maps[kOfHidden], normed_row);
     if (sublayer.is_head()) return;
 
     if (attends) loader.load_cache(params, sublayer.layer_number());
-    const Product product = sublayer.residual_product();
-    const void* weights = attends ? layer.o : layer.down;
-    loader.load_product(product, &params.weight_maps[attends ? kOfQueryWidth : kOfIntermediate],
-                        [&](int output) { return weights_of(weights, output, product.k); });
+    loader.load_product(sublayer.residual_product(),
+                        &params.weight_maps[attends ? kOfQueryWidth : kOfIntermediate],
+                        [&](int output) { return sublayer.residual_row(output); });
   }
 }
 

@@ -24,7 +24,8 @@ constexpr int kBatchK = 2048;  // In one set of registers.
 // The padding spreads rows over the banks of shared memory. ldmatrix would want 16 bytes of it, but TMA then
 // reads 4% slower.
 constexpr int kWeightPitch = 2 * kTileK + 64;
-constexpr int kStageBytes = kTileRows * kWeightPitch;
+constexpr int kMatrixPitch = 2 * kTileK + 16;
+constexpr int kMostStageBytes = 20 << 10;
 constexpr int kSumPitch = kTileRows + 4;
 
 // With this many tokens, they are wgmma's rows, and a stage's weights its columns. A chunk of those is
@@ -52,8 +53,10 @@ struct Plan {
   int qkv_splits;  // Of K, among blocks. Their sums are added up by whoever reads them.
   int residual_splits;
   int token_tiles;
-  int rows_in_flight;
-  int row_keys = 1;  // A stage's row holds this many neighbouring keys, or values, or paged both.
+  int stage_bytes = kTileRows * kWeightPitch;
+  int strip_k = kBatchK;  // Packed, a stage has this much of one strip.
+  int rows_in_flight;     // Sixteenths of a stage.
+  int row_keys = 1;       // A stage's row holds this many neighbouring keys, or values, or paged both.
   int key_pitch;
   int pack;         // Heads that share their keys in one job.
   int part_floats;  // A head's unnormalised output is followed by its row max and row sum.
@@ -86,8 +89,17 @@ struct Plan {
         token_tiles(wide ? 2 : knobs.tile_tokens / kTileColumns),
         rows_in_flight(512 * knobs.in_flight / kTileK),
         pack(largest_divisor(kind.heads / kind.kv_heads, kTileColumns)),
-        part_floats(kind.head_size + 4),
-        reduction_offset(knobs.stages * kStageBytes) {
+        part_floats(kind.head_size + 4) {
+    if (kind.is_packed()) {
+      const packed::Layout layout(kind.format);
+      while (layout.tiles(strip_k) * layout.bytes > kMostStageBytes) strip_k /= 2;
+      const int bytes = layout.tiles(strip_k) * layout.bytes;
+      stage_bytes = bytes > stage_bytes ? bytes : stage_bytes;
+      rows_in_flight =
+          (knobs.in_flight * 1024 * kTileRows / kProducerRows + bytes / 2) / bytes * kProducerRows;
+    }
+    reduction_offset = knobs.stages * stage_bytes;
+
     // A producer's keys must lie in one page.
     while (2 * row_keys * kind.key_stride() <= kTileK && !(kind.paged && kProducerRows * row_keys == 16))
       row_keys *= 2;

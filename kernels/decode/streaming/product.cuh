@@ -2,9 +2,7 @@
 // and they add up their sums through shared memory.
 #pragma once
 
-#include "decode/streaming/input.cuh"
-#include "decode/streaming/work.cuh"
-#include "ptx/mma.cuh"
+#include "decode/streaming/tiles.cuh"
 
 namespace tilehound::streaming {
 
@@ -13,47 +11,38 @@ __device__ __forceinline__ int own_row() { return thread_index() % kTileRows; }
 __device__ __forceinline__ int own_token() { return thread_index() / kTileRows; }
 
 // A warp's sums of one tile. Two chains in all, because a product has to wait for the one before it.
+template <class Tiles>
 class TileSums {
-  static constexpr int kChunks = kTileK / kRoundK;
+  static constexpr int kChunks = Tiles::kStageK / kRoundK;
   static constexpr int kChains = 2 / kTokenTiles;  // Of each tile of tokens.
 
  public:
   // The stage is the input's `step`-th. `left` elements of K begin with it, a multiple of kMultiple.
   template <int kMultiple>
-  __device__ __forceinline__ void add_stage(Ring& ring, const InputBatch& input, int step, int left) {
+  __device__ __forceinline__ void add_stage(Ring& ring, const InputBatch& input, int step, int left,
+                                            const char* origin) {
     const int stage = ring.take();
-    const int first = thread_index() / 32 * kChunkK;
-    const char* rows =
-        in_shared<char>(stage * kStageBytes + lane_group() * kWeightPitch + 2 * first + 16 * lane_in_group());
-    u32 loaded = 0;
-#pragma unroll
-    for (int chunk = 0; chunk < kChunks; ++chunk) {
-      if (kMultiple % kTileK != 0 && chunk * kRoundK + first >= left) break;
-      const uint4 upper = *reinterpret_cast<const uint4*>(rows + 2 * chunk * kRoundK);
-      const uint4 lower = *reinterpret_cast<const uint4*>(rows + 2 * chunk * kRoundK + 8 * kWeightPitch);
-      loaded ^= upper.x ^ lower.x;
-      // Weights and input alike come in another order of K than the instruction's, which is the same to a
-      // sum.
+    const auto has = [&](int chunk) { return kMultiple % Tiles::kStageK == 0 || own_chunk_k(chunk) < left; };
+    const auto multiply = [&](int chunk, int half, const u32(&weights)[4]) {
 #pragma unroll
       for (int i = 0; i < kTokenTiles; ++i) {
         const uint4 x = input.chunks[step * kChunks + chunk][i];
-        ptx::mma<kType>(sums_[0][i], {upper.x, lower.x, upper.y, lower.y}, x.x, x.y);
-        ptx::mma<kType>(sums_[kChains - 1][i], {upper.z, lower.z, upper.w, lower.w}, x.z, x.w);
+        ptx::mma<kType>(sums_[half % kChains][i], weights, half == 0 ? x.x : x.z, half == 0 ? x.y : x.w);
       }
-    }
-    release_stage(stage, loaded);
+    };
+    release_stage(stage, Tiles::read(in_shared<char>(stage * kStageBytes), origin, has, multiply));
   }
 
   // Two buffers take turns, so one barrier is enough. Returns null to the warps that have no token.
   __device__ __forceinline__ const float* share(int& turn, int tokens) const {
     float* buffer = in_shared<float>(kPlan.reduction_offset) + turn * kConsumerWarps * kWarpFloats;
     turn ^= 1;
-    float* own = buffer + thread_index() / 32 * kWarpFloats + 2 * lane_in_group() * kSumPitch + lane_group();
+    float* own = buffer + thread_index() / 32 * kWarpFloats + 2 * lane_in_group() * kSumPitch;
 #pragma unroll
     for (int i = 0; i < 4 * kTokenTiles; ++i) {
       float sum = sums_[0][i / 4][i % 4];
       if constexpr (kChains == 2) sum += sums_[1][i / 4][i % 4];
-      own[(i / 4 * kTileColumns + i % 2) * kSumPitch + i / 2 % 2 * 8] = sum;
+      own[(i / 4 * kTileColumns + i % 2) * kSumPitch + Tiles::row_of(i / 2 % 2)] = sum;
     }
     sync_consumers();
     return thread_index() / 32 * 2 < tokens ? buffer : nullptr;
@@ -76,12 +65,13 @@ class TileSums {
 // The input passes through two sets of registers, one being loaded while the other is used. If all of it
 // fits, it stays for all tiles.
 //
-// epilogue.fetch(output, exists) gives what it will need for a sum, and must not read the previous phase's
-// results. epilogue.prepare() may. Whole warps call epilogue.finish(sum, fetched, output, exists).
-template <int kMultiple, class Epilogue>
+// epilogue.weights(output) is a WeightRow. epilogue.fetch(output, exists) gives what it will need for a sum,
+// and must not read the previous phase's results. epilogue.prepare() may. Whole warps call
+// epilogue.finish(sum, fetched, output, exists).
+template <int kMultiple, class Tiles, class Epilogue>
 __device__ __forceinline__ void multiply(const Product& product, const u16* input, int tokens, Ring& ring,
                                          GridBarrier& grid, Epilogue& epilogue) {
-  constexpr int kSteps = kBatchK / kTileK;
+  constexpr int kSteps = kBatchK / Tiles::kStageK;
   InputBatch batches[2] = {};
   const auto load = [&](InputBatch& batch, int k) {
     if (k < product.k) batch.load(input, k, tokens);
@@ -93,7 +83,7 @@ __device__ __forceinline__ void multiply(const Product& product, const u16* inpu
     const auto exists = [&](int tile) {
       return own_row() < min(product.end - first(tile), product.tile_outputs) && own_token() < tokens;
     };
-    TileSums sums[kGroupTiles];
+    TileSums<Tiles> sums[kGroupTiles];
     // A warp's loads are waited for all together, so the next batch's start only once this one's have landed.
     const auto use = [&](InputBatch& batch, InputBatch& next, int k) {
       ptx::spin_until([&] {
@@ -104,16 +94,22 @@ __device__ __forceinline__ void multiply(const Product& product, const u16* inpu
       if (k > 0) load(next, k + kBatchK);
 #pragma unroll
       for (int i = 0; i < kGroupTiles * kSteps; ++i) {
-        const int left = product.k - k - i % kSteps * kTileK;
-        if (i == 0 || (left > 0 && first(i / kSteps) < product.end))
-          sums[i / kSteps].template add_stage<kMultiple>(ring, batch, i % kSteps, left);
+        const int from = k + i % kSteps * Tiles::kStageK;
+        if (i > 0 && (from >= product.k || first(i / kSteps) >= product.end)) continue;
+        const char* origin =
+            epilogue.weights(first(i / kSteps)).strip(product.k) + from / kLayout.depth * kLayout.bytes;
+        sums[i / kSteps].template add_stage<kMultiple>(ring, batch, i % kSteps, product.k - from, origin);
       }
     };
 
     typename Epilogue::Fetched fetched[kGroupTiles];
+    float factors[kGroupTiles];
 #pragma unroll
-    for (int tile = 0; tile < kGroupTiles; ++tile)
+    for (int tile = 0; tile < kGroupTiles; ++tile) {
       fetched[tile] = epilogue.fetch(first(tile) + own_row(), exists(tile));
+      factors[tile] =
+          Tiles::factor(epilogue.weights(min(first(tile) + own_row(), product.end - 1)), product.k);
+    }
     grid.wait();
     if (group == product.first || product.k > 2 * kBatchK) {
       batches[0].load(input, 0, tokens);
@@ -129,7 +125,8 @@ __device__ __forceinline__ void multiply(const Product& product, const u16* inpu
     for (int tile = 0; tile < kGroupTiles; ++tile) {
       if (first(tile) >= product.end) break;
       if (const float* buffer = sums[tile].share(turn, tokens))
-        epilogue.finish(TileSums::add_up(buffer), fetched[tile], first(tile) + own_row(), exists(tile));
+        epilogue.finish(factors[tile] * TileSums<Tiles>::add_up(buffer), fetched[tile],
+                        first(tile) + own_row(), exists(tile));
     }
   }
 }

@@ -35,8 +35,9 @@ struct Product {
       first_k = slice(split);
       end_k = min(static_cast<int>(slice(split + 1)), k);
     } else {
-      first = (outputs >> unit_bits) * blockIdx.x / gridDim.x << unit_bits;
-      end = (outputs >> unit_bits) * (blockIdx.x + 1) / gridDim.x << unit_bits;
+      const u32 units = (outputs + (1 << unit_bits) - 1) >> unit_bits;
+      first = units * blockIdx.x / gridDim.x << unit_bits;
+      end = min(units * (blockIdx.x + 1) / gridDim.x << unit_bits, outputs);
     }
   }
 };
@@ -45,6 +46,18 @@ struct Product {
 // registers allow.
 constexpr int kOwnTiles = ceil_div(kKind.hidden, 128 * kTileRows);
 constexpr int kGroupTiles = kOwnTiles * kPlan.token_tiles > 6 ? 3 : kOwnTiles;
+
+// Where an output's weights are.
+struct WeightRow {
+  const void* matrix;
+  int row;
+
+  __device__ const u16* dense(int k) const { return static_cast<const u16*>(matrix) + i64{row} * k; }
+  __device__ const char* strip(int k) const {
+    return static_cast<const char*>(matrix) +
+           i64{row / packed::kStripRows} * static_cast<int>(packed::Layout(kKind.format).strip_bytes(k));
+  }
+};
 
 // Half a layer: a norm and a product, attention or the gate, and a product that is added to the residual. The
 // head is a last one with only the first of these. All take the same code, which so fits the instruction
@@ -84,16 +97,38 @@ struct Sublayer {
     return is_mlp() ? layer().mlp_output_norm : layer().attention_output_norm;
   }
 
-  // The first half of a gated tile, or chunk, is rows of the gate, and the second the same of up.
+  // The first half of a gated tile, or chunk, is rows of the gate, and the second the same of up. Packed,
+  // their strips take turns, and both count as outputs.
   __device__ Product normed_product() const {
+    if (kPacked && is_mlp()) return Product(2 * kKind.intermediate, kKind.hidden, false, 1, 5);
     const bool is_qkv = !is_head() && !is_mlp();  // A producer's four rows must be of one matrix.
     return Product(is_head()  ? params.vocabulary
                    : is_mlp() ? kKind.intermediate
                               : kQkvWidth,
-                   kKind.hidden, is_mlp(), is_qkv ? kPlan.qkv_splits : 1, is_qkv ? 2 : 0);
+                   kKind.hidden, is_mlp(), is_qkv ? kPlan.qkv_splits : 1,
+                   kPacked  ? 4
+                   : is_qkv ? 2
+                            : 0);
   }
   __device__ Product residual_product() const {
-    return Product(kKind.hidden, is_mlp() ? kKind.intermediate : kQueryWidth, false, kPlan.residual_splits);
+    return Product(kKind.hidden, is_mlp() ? kKind.intermediate : kQueryWidth, false, kPlan.residual_splits,
+                   kPacked ? 4 : 0);
+  }
+
+  __device__ WeightRow normed_row(int output, bool is_up = false) const {
+    if (is_head()) return {params.head, output};
+    if (kPacked && is_mlp())
+      return {output / kTileRows % 2 == 1 ? layer().up : layer().gate,
+              output / (2 * kTileRows) * kTileRows + output % kTileRows};
+    if (is_mlp()) return {is_up ? layer().up : layer().gate, output};
+    const int key = output - kQueryWidth;
+    const int value = key - kKeyWidth;
+    return key < 0     ? WeightRow{layer().q, output}
+           : value < 0 ? WeightRow{layer().k, key}
+                       : WeightRow{layer().v, value};
+  }
+  __device__ WeightRow residual_row(int output) const {
+    return {is_mlp() ? layer().down : layer().o, output};
   }
 };
 

@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "base/hash.hpp"
+#include "ops/gemm/packing.hpp"
 
 namespace tilehound::decode {
 namespace {
@@ -50,7 +51,9 @@ DecodeCall::DecodeCall(const tilehound_decode_args* given, Purpose purpose) {
                                      .head_size = size(args.head_size, "head_size"),
                                      .gelu = read_switch(args.activation, "activation"),
                                      .output_norms = int{args.layers[0].mlp_output_norm != nullptr},
-                                     .paged = int{args.page_size != 0 || args.page_table != nullptr}},
+                                     .paged = int{args.page_size != 0 || args.page_table != nullptr},
+                                     .format = gemm::read_format(args.weight_format, "weight_format"),
+                                     .packed_head = read_switch(args.packed_head, "packed_head")},
                             .tokens = params_.tokens});
   if (const std::string reason = unsupported(problem_.shape()); !reason.empty())
     throw Refusal(TILEHOUND_UNSUPPORTED, reason);

@@ -64,7 +64,9 @@ constexpr Field kFields[] = {{"tokens"},
                              {"dtype", Field::kType},
                              {"activation", Field::kWord},
                              {"output_norms", Field::kFlag},
-                             {"paged", Field::kFlag}};
+                             {"paged", Field::kFlag},
+                             {"weights", Field::kWord},
+                             {"packed_head", Field::kFlag}};
 
 constexpr const char* kOperandNames[] = {"x",       "cursors", "frequencies", "k_cache",
                                          "v_cache", "y",       "logits",      "page_table"};

@@ -4,6 +4,7 @@
 #include "ops/decode/operation.hpp"
 #include "ops/decode/streaming_model.hpp"
 #include "ops/decode/trial.hpp"
+#include "ops/gemm/packing.hpp"
 #include "ops/types.hpp"
 
 namespace tilehound::decode {
@@ -31,10 +32,15 @@ std::string unsupported(const Shape& shape) {
   }
   if (shape.tokens > kMaxDecodeTokens)
     return formatted("tokens is {}; a step takes at most {}", shape.tokens, kMaxDecodeTokens);
-  if (shape.tokens > kFewTokens &&
+  if (packed::is_sparse(kind.format)) return "a decoding step takes no 2:4 weights";
+  if (kind.is_packed() && shape.tokens > kFewTokens)
+    return formatted("tokens is {}; a step on packed weights takes at most {}", shape.tokens, kFewTokens);
+  if (!kind.is_packed() && kind.packed_head != 0) return "only a step on packed weights has a packed head";
+  if ((shape.tokens > kFewTokens || kind.is_packed()) &&
       (kind.hidden | kind.query_width() | kind.intermediate) % kWeightBoxK != 0) {
     return formatted(
-        "tokens is {}; above {}, the hidden size, the intermediate size and the queries' width must be "
+        "tokens is {}; above {}, or on packed weights, the hidden size, the intermediate size and the "
+        "queries' width must be "
         "multiples of {}",
         shape.tokens, kFewTokens, kWeightBoxK);
   }
@@ -57,23 +63,27 @@ std::vector<Problem::Value> DecodeProblem::fields() const {
           {"dtype", std::string(to_string(kind.type))},
           {"activation", kind.gelu != 0 ? "gelu_tanh" : "silu"},
           {"output_norms", kind.output_norms},
-          {"paged", kind.paged}};
+          {"paged", kind.paged},
+          {"weights", std::string(gemm::to_string(kind.format))},
+          {"packed_head", kind.packed_head}};
 }
 
 std::string DecodeProblem::label() const {
   const DecodeKind& kind = shape_.kind;
-  return formatted("decode t{} {}x{} h{}/{} d{} kv{} l{} {}{}{}{}", shape_.tokens, kind.hidden,
+  return formatted("decode t{} {}x{} h{}/{} d{} kv{} l{} {}{}{}{}{}{}", shape_.tokens, kind.hidden,
                    kind.intermediate, kind.heads, kind.kv_heads, kind.head_size, shape_.context,
                    shape_.layers, to_string(kind.type), kind.gelu != 0 ? " gelu_tanh" : "",
-                   kind.output_norms != 0 ? " output_norms" : "", kind.paged != 0 ? " paged" : "");
+                   kind.output_norms != 0 ? " output_norms" : "", kind.paged != 0 ? " paged" : "",
+                   kind.is_packed() ? formatted(" weights={}", gemm::to_string(kind.format)) : "",
+                   kind.packed_head != 0 ? " packed_head" : "");
 }
 
 Signature DecodeProblem::signature() const {
-  const auto& [type, hidden, intermediate, heads, kv_heads, head_size, gelu, output_norms, paged] =
-      shape_.kind;
+  const auto& [type, hidden, intermediate, heads, kv_heads, head_size, gelu, output_norms, paged, format,
+               packed_head] = shape_.kind;
   // A kernel for more tokens is slower with few.
   return {hash_of(kDecodeLaunchVersion, type, hidden, intermediate, heads, kv_heads, head_size, gelu,
-                  output_norms, paged, tile_tokens_for(shape_.tokens)),
+                  output_norms, paged, format, packed_head, tile_tokens_for(shape_.tokens)),
           shape_.tokens,
           {shape_.tokens, shape_.context}};
 }
@@ -85,7 +95,9 @@ double DecodeProblem::flops() const {
 
 double DecodeProblem::bytes() const {
   const double cached = 2.0 * shape_.tokens * shape_.context * shape_.kind.key_width();
-  return size_of(shape_.kind.type) * shape_.layers * (layer_weights(shape_.kind) + cached);
+  const packed::Layout layout(shape_.kind.format);
+  const double weight = shape_.kind.is_packed() ? 1.0 * layout.bytes / packed::kStripRows / layout.depth : 2;
+  return shape_.layers * (weight * layer_weights(shape_.kind) + 2 * cached);
 }
 
 ProblemPtr DecodeProblem::with_tokens(int64_t tokens) const {
@@ -106,13 +118,14 @@ const char* DecodeProblem::why_infeasible(const Target& target, const Config& co
 }
 
 jit::Program DecodeProblem::program(const gpu::Device& device, const Config& config) const {
-  const auto& [type, hidden, intermediate, heads, kv_heads, head_size, gelu, output_norms, paged] =
-      shape_.kind;
+  const auto& [type, hidden, intermediate, heads, kv_heads, head_size, gelu, output_norms, paged, format,
+               packed_head] = shape_.kind;
   const std::string constants = formatted(
       "  static constexpr DecodeKind kind{{.type = Dtype::{}, .hidden = {}, .intermediate = {}, .heads = {}, "
-      ".kv_heads = {}, .head_size = {}, .gelu = {}, .output_norms = {}, .paged = {}}};\n",
+      ".kv_heads = {}, .head_size = {}, .gelu = {}, .output_norms = {}, .paged = {}, .format = "
+      "packed::Format{{{}}}, .packed_head = {}}};\n",
       type == Dtype::kBf16 ? "kBf16" : "kF16", hidden, intermediate, heads, kv_heads, head_size, gelu,
-      output_norms, paged);
+      output_norms, paged, static_cast<int>(format), packed_head);
   return instantiate(config, "decode/launch.h", constants, gpu::architecture(device));
 }
 
@@ -132,7 +145,8 @@ ProblemPtr problem_of_fields(const FieldValues& given) {
   if (!is_one_of(activation, {"silu", "gelu_tanh"}))
     fail(Cause::kBadInput, "activation is \"{}\"; expected silu or gelu_tanh", activation);
   const int heads = size("heads", kMaxDecodeRows);
-  const Shape shape{.kind = {.type = parse_dtype(given.word("dtype", "f16")),
+  const Dtype type = parse_dtype(given.word("dtype", "f16"));
+  const Shape shape{.kind = {.type = type,
                              .hidden = size("hidden", kMaxDecodeRows),
                              .intermediate = size("intermediate", kMaxDecodeRows),
                              .heads = heads,
@@ -140,7 +154,9 @@ ProblemPtr problem_of_fields(const FieldValues& given) {
                              .head_size = size("d", kMaxDecodeRows),
                              .gelu = int{activation == "gelu_tanh"},
                              .output_norms = int{given.flag("output_norms")},
-                             .paged = int{given.flag("paged")}},
+                             .paged = int{given.flag("paged")},
+                             .format = gemm::parse_format(given.word("weights", "dense"), type),
+                             .packed_head = int{given.flag("packed_head")}},
                     .tokens = size("tokens", kMaxDecodeTokens, Shape{}.tokens),
                     .context = size("context", kMaxContext, Shape{}.context),
                     .layers = size("layers", kMaxDecodeLayers, Shape{}.layers)};

@@ -24,6 +24,8 @@ const char* infeasibility(const Shape& shape, const gpu::Device& device, const K
   const Plan plan(knobs, shape.kind);
   if (plan.wide != (shape.tokens > kFewTokens)) return "64 tokens are only for more than 16";
   if (!plan.wide && knobs.split_k > 1) return "split_k is for 64 tokens";
+  if (ceil_div(plan.rows_in_flight, streaming::kTileRows) + 4 > knobs.stages)
+    return "it has too few stages for in_flight";
   if (plan.launch.least_blocks > device.sms) return "the GPU has too few SMs for split_k";
   if (plan.launch.scratch_bytes > int{TILEHOUND_MAX_SCRATCH_BYTES}) return "it needs too much scratch memory";
   return plan.launch.shared_bytes > device.shared_per_block ? "it needs too much shared memory" : nullptr;
@@ -39,12 +41,14 @@ double layer_us(const Shape& shape, const gpu::Device& device, const Knobs& knob
   const double in_flight = 1024.0 * knobs.in_flight;
   const double window = in_flight / (kLatencyUs * block_bytes_per_us);
 
-  const double ring_us = knobs.stages * streaming::kStageBytes / block_bytes_per_us;
+  const double ring_us = knobs.stages * Plan(knobs, shape.kind).stage_bytes / block_bytes_per_us;
   const int exchanges = Plan(knobs, shape.kind).separate_norms ? 8 : 6;
   // Reading an input over and over costs in step with its size, and with how long the blocks wait for the
   // last.
   const double polling = shape.tokens * std::pow(shape.kind.hidden / 2048.0, 3) / 5;
-  const double holding_us = kHoldUs * (knobs.hold != 0 ? 1 : polling);
+  // A wide product polls only its first batch. With packed weights, the blocks finish close together.
+  const bool polls_little = shape.tokens > kFewTokens || shape.kind.is_packed();
+  const double holding_us = kHoldUs * (knobs.hold != 0 ? 1 : polls_little ? 0 : polling);
   // Too small a window leaves DRAM short of requests, and too large a one makes every exchange wait behind
   // them.
   const double inputs = shape.tokens > kFewTokens ? kInputShare / knobs.split_k : 0;

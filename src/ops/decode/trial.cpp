@@ -70,7 +70,8 @@ class DecodeTrial final : public Trial {
 
   std::string check(Check check, const jit::Cubin& cubin) override {
     const Kernel& kernel = workbench_.loaded<Kernel>(cubin);
-    const Variation variation = variation_of(check);
+    Variation variation = variation_of(check);
+    variation.checked = true;
     Shape shape = shape_;
     shape.layers = std::min(shape.layers, kCheckedLayers);
     const check::DecodeResults results{shape.kind, shape.layers, variation.vocabulary};
@@ -78,15 +79,16 @@ class DecodeTrial final : public Trial {
     std::byte* const set = workbench_.arena(static_cast<double>(bytes) +
                                             2.0 * sizeof(double) * shape.tokens * results.doubles());
     const Operands operands(shape, variation, set);
-    check::DecodeCase test{results, reinterpret_cast<double*>(set + bytes), operands.call()};
-    test.call.scratch = workbench_.workspace();
+    check::DecodeCase test{results, reinterpret_cast<double*>(set + bytes), operands.dense_call()};
+    DecodeParams call = operands.call();
+    call.scratch = workbench_.workspace();
     const size_t scratch_bytes = kernel.description().scratch_bytes;
 
     workbench_.poison(workbench_.workspace() - kGuardBytes, scratch_bytes + 2 * kGuardBytes);
     if (check == Check::kNewValues) {
       // This gives the kernel something to remember.
       operands.fill(workbench_);
-      kernel.launch(test.call, workbench_.stream());
+      kernel.launch(call, workbench_.stream());
     }
     workbench_.poison(set, bytes);
     operands.fill(workbench_);
@@ -98,7 +100,7 @@ class DecodeTrial final : public Trial {
                               {workbench_.workspace() - kGuardBytes, kGuardBytes},
                               {workbench_.workspace() + scratch_bytes, kGuardBytes}}};
     workbench_.add_checksums(spans, findings->checksums_before);
-    kernel.launch(test.call, workbench_.stream());
+    kernel.launch(call, workbench_.stream());
     run("compare_results", shape.tokens * results.count(), 32, test, findings);
     workbench_.add_checksums(spans, findings->checksums_after);
     return describe(workbench_.read_findings(), results);

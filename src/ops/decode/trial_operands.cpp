@@ -45,8 +45,8 @@ Operands::Operands(const Shape& shape, const Variation& variation, std::byte* st
   for (DecodeLayer& layer : std::span(call_.layers, shape.layers)) lay_out_layer(layer);
   if (options) call_.layers[0].window = 37;
   if (variation.vocabulary > 0) {
-    call_.final_norm = normal(kind.hidden, 1 - call_.norm_offset, 0.25F, kind.type);
-    call_.head = normal(1.0 * variation.vocabulary * kind.hidden, 0, 1 / root(kind.hidden), kind.type);
+    call_.final_norm = norm(kind.hidden, kind.packed_head != 0 ? 1 / root(kind.hidden) : 1);
+    call_.head = matrix(variation.vocabulary, kind.hidden, kind.packed_head != 0);
     call_.logits = reserve(2.0 * shape.tokens * variation.vocabulary);
   }
   const double cached = static_cast<double>(call_.cache_strides.layer) * shape.layers;
@@ -61,7 +61,8 @@ Operands::Operands(const Shape& shape, const Variation& variation, std::byte* st
   call_.frequencies =
       static_cast<float*>(normal(0.5 * shape.layers * call_.rotary_size, 0, 0.5F, Dtype::kF32));
   call_.y = reserve(2.0 * shape.tokens * kind.hidden);
-  call_.x = normal(shape.tokens * kind.hidden, 0, 1, kind.type);
+  call_.x = normal(shape.tokens * kind.hidden, 0,
+                   kind.is_packed() && kind.output_norms == 0 ? root(kind.hidden) : 1, kind.type);
   if (!variation.extreme) return;
   // A token near the bottom of f16's range, one of zeros, and one whose first values are near the top.
   const std::tuple<int, float, float> rows[] = {{kind.hidden, 0, 1e-4F}, {kind.hidden, 0, 0}, {2, 5e4F, 0}};
@@ -93,21 +94,50 @@ void* Operands::normal(double elements, float mean, float deviation, Dtype type)
   return first;
 }
 
+// Packed weights are about 1, whatever their K, and the norms before them make up for that.
+const void* Operands::matrix(int n, int k, bool is_packed, float gain) {
+  const DecodeKind& kind = shape_.kind;
+  if (!is_packed) return normal(1.0 * n * k, 0, gain / root(k), kind.type);
+  check::DenseGemm gemm;
+  gemm.n = n;
+  gemm.k = k;
+  gemm.kind = {.in = kind.type, .format = kind.format};
+  gemm.weights = variation_.checked ? check::Weights::kAwkward : check::Weights::kRandom;
+  const packed::Tiling tiling = gemm.tiling();
+  gemm.b = reserve(static_cast<double>(tiling.bytes() + 4 * tiling.strips() * check::kListWordsOfStrip));
+  return packed_.emplace_back(gemm, variation_.checked ? reserve(2.0 * n * k) : nullptr).first.b;
+}
+
+const void* Operands::norm(int size, float gain) {
+  return normal(size, gain - call_.norm_offset, gain / 4, shape_.kind.type);
+}
+
+DecodeParams Operands::dense_call() const {
+  DecodeParams dense = call_;
+  const auto replace = [&](const void*& weights) {
+    for (const auto& [gemm, twin] : packed_) weights = weights == gemm.b ? twin : weights;
+  };
+  for (DecodeLayer& layer : std::span(dense.layers, shape_.layers)) {
+    for (const void** weights : {&layer.q, &layer.k, &layer.v, &layer.o, &layer.gate, &layer.up, &layer.down})
+      replace(*weights);
+  }
+  replace(dense.head);
+  return dense;
+}
+
 void Operands::lay_out_layer(DecodeLayer& layer) {
   const DecodeKind& kind = shape_.kind;
-  const auto matrix = [&](int n, int k, float gain = 1) {
-    return normal(1.0 * n * k, 0, gain / root(k), kind.type);
-  };
-  const auto norm = [&](int size) { return normal(size, 1 - call_.norm_offset, 0.25F, kind.type); };
-  layer.attention_norm = norm(kind.hidden);
-  layer.q = matrix(kind.query_width(), kind.hidden);
-  layer.k = matrix(kind.key_width(), kind.hidden);
-  layer.v = matrix(kind.key_width(), kind.hidden);
-  layer.o = matrix(kind.hidden, kind.query_width(), 2);
-  layer.mlp_norm = norm(kind.hidden);
-  layer.gate = matrix(kind.intermediate, kind.hidden);
-  layer.up = matrix(kind.intermediate, kind.hidden);
-  layer.down = matrix(kind.hidden, kind.intermediate);
+  const bool packed = kind.is_packed();
+  const float gain = packed ? 1 / root(kind.hidden) : 1;
+  layer.attention_norm = norm(kind.hidden, gain);
+  layer.q = matrix(kind.query_width(), kind.hidden, packed);
+  layer.k = matrix(kind.key_width(), kind.hidden, packed);
+  layer.v = matrix(kind.key_width(), kind.hidden, packed);
+  layer.o = matrix(kind.hidden, kind.query_width(), packed, 2);
+  layer.mlp_norm = norm(kind.hidden, gain);
+  layer.gate = matrix(kind.intermediate, kind.hidden, packed);
+  layer.up = matrix(kind.intermediate, kind.hidden, packed);
+  layer.down = matrix(kind.hidden, kind.intermediate, packed);
   if (kind.output_norms != 0) {
     layer.attention_output_norm = norm(kind.hidden);
     layer.mlp_output_norm = norm(kind.hidden);
@@ -134,6 +164,11 @@ void Operands::fill(Workbench& workbench) const {
   for (check::NormalFill fill : fills_) {
     fill.seed = workbench.next_seed();
     workbench.fill_normal(fill);
+  }
+  for (auto [gemm, twin] : packed_) {
+    gemm.integers.seed = workbench.next_seed();
+    gpu::launch(workbench.check_kernel("check/packed_decode.cuh", "write_matrix"), workbench.device().sms,
+                check::kPackedWriterThreads, workbench.stream(), gemm, twin);
   }
   std::vector<DecodeCursor> cursors(shape_.tokens);
   for (int token = 0; token < shape_.tokens; ++token) cursors[token] = cursor(token, workbench.next_seed());

@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "check/decode.h"
+#include "check/gemm.h"
 #include "ops/decode/problem.hpp"
 #include "ops/workbench.hpp"
 
@@ -15,6 +16,7 @@ struct Variation {
   int vocabulary = 0;
   int ragged_up_to = 0;  // Sequences have at most this many keys, each its own number.
   bool extreme = false;  // Inputs of very different sizes, far positions, and a token without a slot.
+  bool checked = false;  // Packed matrices have dense twins.
 };
 
 class Operands {
@@ -25,12 +27,17 @@ class Operands {
   size_t bytes() const { return bytes_; }
   const DecodeParams& call() const { return call_; }
 
+  // The same with the twins in the place of packed matrices.
+  DecodeParams dense_call() const;
+
   // Everything but the outputs.
   void fill(Workbench& workbench) const;
 
  private:
   void* reserve(double bytes);
   void* normal(double elements, float mean, float deviation, Dtype type);
+  const void* matrix(int n, int k, bool is_packed, float gain = 1);
+  const void* norm(int size, float gain = 1);
   void lay_out_layer(DecodeLayer& layer);
   DecodeCursor cursor(int token, u32 random) const;
   std::vector<int> page_table(const std::vector<DecodeCursor>& cursors, u32 seed) const;
@@ -41,6 +48,7 @@ class Operands {
   size_t bytes_ = kGuardBytes;
   DecodeParams call_;
   std::vector<check::NormalFill> fills_;
+  std::vector<std::pair<check::DenseGemm, void*>> packed_;  // Each with its twin, or null.
 };
 
 }  // namespace tilehound::decode
