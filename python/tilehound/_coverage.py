@@ -12,6 +12,10 @@ from ._diffusers import processors_left
 from ._experts import is_experts, is_taken_experts
 from ._layer import OptimizedLinear, TunedLinear, is_plain_linear
 from ._library_layers import is_taken_layer
+from ._packed import HALF_TYPES
+from ._quantized.experts import PackedExperts
+from ._quantized.holder import Holder
+from ._quantized.taking import why_unpacked
 from ._transformers import attention_left
 
 OWN = "own"
@@ -58,6 +62,10 @@ def _weights(module: Any) -> int:
         return 0
     if not module._modules and hasattr(module, "in_features") and hasattr(module, "out_features"):
         return int(module.in_features * module.out_features)  # Packed weights have other shapes.
+    if isinstance(module, PackedExperts):
+        top = getattr(module.stock.config, "num_experts_per_tok", None)
+        shapes = module.packed_up.shape, module.packed_down.shape
+        return sum(n * k * (top or count) for count, n, k in shapes)
     tensors = {name: each for name, each in module.named_parameters(recurse=False) if each.dim() > 1}
     if is_experts(module):
         top = getattr(module.config, "num_experts_per_tok", None)
@@ -67,6 +75,10 @@ def _weights(module: Any) -> int:
 
 
 def _fate(module: nn.Module) -> str:
+    if isinstance(module, Holder):
+        return OWN if module.compute_dtype in HALF_TYPES else "packed layers need a 16-bit type"
+    if reason := why_unpacked(module):
+        return reason
     is_taken = is_taken_layer(module) or (is_plain_linear(module) and isinstance(module, TunedLinear))
     if not is_taken and not is_taken_experts(module):
         return f"{type(module).__name__} layers were not replaced"

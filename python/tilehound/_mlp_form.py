@@ -12,6 +12,7 @@ from torch.nn import functional
 
 from ._classes import own_class
 from ._layer import is_plain_linear
+from ._quantized.layer import is_packed_linear
 
 _FUNCTION_PATHS = {"nn", "functional", "silu", "gelu", "relu", "mul"}
 # Their activations read settings, which do not change once they are made.
@@ -26,6 +27,10 @@ class GatedMlp(NamedTuple):
     down: str
     activation: str  # Among GATED_PAIRS.
     inner: tuple[tuple[str, Any, Any], ...]  # Name, class and `forward` of each child that is passed over.
+
+
+def _is_linear(module: nn.Module) -> bool:
+    return is_plain_linear(module) or is_packed_linear(module)
 
 
 def _gated_pair(node: Any) -> str | None:
@@ -82,7 +87,7 @@ def _steps(module: nn.Module) -> list[Any]:
         return tracer.create_proxy("call_module", name, (x,), {})
 
     children = {
-        name: functools.partial(note, name) if is_plain_linear(child) else child.forward
+        name: functools.partial(note, name) if _is_linear(child) else child.forward
         for name, child in module.named_children()
     }
     stand_in: Any = SimpleNamespace(**children)
@@ -101,7 +106,7 @@ def _steps(module: nn.Module) -> list[Any]:
 
 def recognise(module: nn.Module) -> GatedMlp | None:
     children = dict(module.named_children())
-    others = [child for child in children.values() if not is_plain_linear(child)]
+    others = [child for child in children.values() if not _is_linear(child)]
     if len(children) - len(others) != 3 or len(others) > 1 or "forward" in vars(module):
         return None
     if not (all(map(_may_be_activation, others)) and _names_only(own_class(module).forward, children)):
