@@ -160,6 +160,14 @@ def test_a_state_dict_loads_in_the_checkpoints_format():
         model.load_state_dict(stored)
 
 
+def test_gptqs_second_layout_holds_the_zero_points_themselves(tmp_path):
+    tensors = tensors_of(FOLDER / "gptqmodel")
+    tensors |= {key: each + 0x11111111 for key, each in tensors.items() if key.endswith("qzeros")}
+    model = load(edited("gptqmodel", tmp_path, tensors, checkpoint_format="gptq_v2"))
+    assert_as_its_tool(model, "gptqmodel")
+    assert_same_tensors(model.state_dict(), tensors)
+
+
 def test_a_model_without_a_head_loads_the_layers_that_it_has():
     body = transformers.AutoModel.from_pretrained(FOLDER / "awq")
     assert torch.equal(body(TOKENS).last_hidden_state, load(FOLDER / "awq").model(TOKENS).last_hidden_state)

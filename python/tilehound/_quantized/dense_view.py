@@ -45,7 +45,7 @@ class DenseView(Tensor):
         raise RuntimeError("this layer's weight is packed, so it has no address; use weight.clone()")
 
     __setitem__ = refuse_change
-    data = property(lambda self: self, refuse_change)  # type: ignore[assignment]
+    data = property(lambda self: self, refuse_change)
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

@@ -62,10 +62,10 @@ class SeparateExperts(nn.Module):
     stock: Any
     names: tuple[str, ...]
 
-    @torch.compiler.disable
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         total = torch.zeros_like(hidden_states, dtype=torch.float32)
-        for number in top_k_index.unique().tolist():  # type: ignore[no-untyped-call]
+        for number in top_k_index.unique().tolist():
             if (expert := self._modules.get(str(number))) is not None:
                 *ups, down = (getattr(expert, name) for name in self.names)
                 tokens, places = torch.where(top_k_index == number)
@@ -119,7 +119,7 @@ def pack_experts(experts: Any, scheme: Scheme, dtype: torch.dtype) -> None:
         raise UnpackableError("each of its experts ends in a norm")
     tensors, shapes = dict(experts.named_buffers()), _shapes(experts)
     if "0" not in experts._modules:
-        prefixes = [(f"{name}_",) for name in stack_names(experts)]
+        prefixes: list[tuple[str, ...]] = [(f"{name}_",) for name in stack_names(experts)]
         _hold(experts, tensors, [Plan(scheme, *each) for each in zip(shapes, prefixes, strict=True)], dtype)
         for name in tensors:
             if name.startswith((*prefixes[0], *prefixes[1])):

@@ -114,7 +114,7 @@ def _write_gptq(sources: Sources, _: Tensors, scheme: Scheme) -> dict[str, Tenso
 
 
 def _shuffled(nibbles: Tensor, order: list[int]) -> Tensor:
-    return nibbles.unflatten(-1, (-1, 8))[..., order].flatten(-2)
+    return torch.unflatten(nibbles, -1, (-1, 8))[..., order].flatten(-2)
 
 
 def _read_awq(tensors: Tensors, layer: Layer) -> Sources:

@@ -50,7 +50,7 @@ class Holder(nn.Module):
         self.compute_dtype = dtype
         held = {each: self._buffers.pop(each) for each in map(_buffer_name, self._records)}
         try:
-            return super()._apply(fn, recurse)  # type: ignore[no-any-return, no-untyped-call]
+            return super()._apply(fn, recurse)  # type: ignore[no-any-return]
         finally:
             self._buffers.update(held)
 
@@ -62,7 +62,7 @@ class Holder(nn.Module):
             destination.update(
                 {prefix + key: each.to(device) for key, each in restore(packed, record).items()}
             )
-        super()._save_to_state_dict(destination, prefix, keep_vars)  # type: ignore[no-untyped-call]
+        super()._save_to_state_dict(destination, prefix, keep_vars)
 
     def _load(self, name: str, given: dict[str, Tensor]) -> None:
         old, record = getattr(self, name), self._records[name]
@@ -90,4 +90,4 @@ class Holder(nn.Module):
                     self._load(name, given)
                 except ValueError as error:
                     errors.append(f"cannot pack {prefix.rstrip('.') or 'the layer'}: {error}")
-        super()._load_from_state_dict(others, prefix, *arguments)  # type: ignore[no-untyped-call]
+        super()._load_from_state_dict(others, prefix, *arguments)

@@ -28,7 +28,7 @@ _HUB_OPTIONS = (
 )
 
 
-class StatedConfig(QuantizationConfigMixin):
+class StatedConfig(QuantizationConfigMixin):  # type: ignore[misc]
     """It is saved as the checkpoint stated it."""
 
     def __init__(self, quant_method: Any, stated: dict[str, Any]) -> None:
@@ -38,7 +38,7 @@ class StatedConfig(QuantizationConfigMixin):
         return copy.deepcopy(self.stated)
 
 
-class Quantizer(HfQuantizer):
+class Quantizer(HfQuantizer):  # type: ignore[misc]
     requires_calibration = True
     is_trainable = True  # With adapters: a packed product has a gradient for its input.
     is_compileable = True
@@ -79,14 +79,15 @@ class Quantizer(HfQuantizer):
         return read_scheme(self.quantization_config.to_dict())
 
     def _process_model_after_weight_loading(self, model: Any, **_: Any) -> None:
-        vars(self).pop("_loading").pack(model.config.dtype)
+        self._loading.pack(model.config.dtype)
+        self._loading = None
         if (scheme := self._scheme()).is_sparse:
             pack_dense_layers(model, scheme, "2:4")
 
 
 def _choose_for_quantised_checkpoints() -> None:
     """transformers lets no quantizer be registered for a method that it knows, so this renames the method."""
-    stock = modeling_utils.get_hf_quantizer  # type: ignore[attr-defined]
+    stock = modeling_utils.get_hf_quantizer
 
     @functools.wraps(stock)
     def choose(config: Any, quantization_config: Any, *arguments: Any, **options: Any) -> Any:
@@ -104,7 +105,7 @@ def _choose_for_quantised_checkpoints() -> None:
                     ) from None
         return stock(config, quantization_config, *arguments, **options)
 
-    modeling_utils.get_hf_quantizer = choose  # type: ignore[attr-defined]
+    modeling_utils.get_hf_quantizer = choose
 
 
 def _modelopt_settings(model: Any, options: dict[str, Any]) -> dict[str, Any] | None:
@@ -113,6 +114,7 @@ def _modelopt_settings(model: Any, options: dict[str, Any]) -> dict[str, Any] | 
     file = cached_file(
         model,
         _MODELOPT_FILE,
+        _raise_exceptions_for_gated_repo=False,
         _raise_exceptions_for_missing_entries=False,
         _raise_exceptions_for_connection_errors=False,
         **options,
@@ -138,12 +140,12 @@ def _read_modelopt_files() -> None:
             config["quantization_config"] = settings
         return config, others
 
-    PreTrainedConfig.get_config_dict = classmethod(read)  # type: ignore[method-assign, assignment]
+    PreTrainedConfig.get_config_dict = classmethod(read)  # type: ignore[arg-type]
 
 
 @functools.cache
 def register() -> None:
-    register_quantization_config(NAME)(StatedConfig)  # type: ignore[no-untyped-call]
+    register_quantization_config(NAME)(StatedConfig)
     register_quantizer(NAME)(Quantizer)
     _choose_for_quantised_checkpoints()
     _read_modelopt_files()

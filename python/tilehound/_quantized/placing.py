@@ -90,7 +90,7 @@ class Placing:
 
     def _name(self, owner: str, leaf: str) -> str:
         """The model's, for what the checkpoint calls `owner`."""
-        name = rename_source_key(f"{owner}.{leaf}", self._renamings, [])[0].rpartition(".")[0]
+        name: str = rename_source_key(f"{owner}.{leaf}", self._renamings, [])[0].rpartition(".")[0]
         base = f"{self._model.base_model_prefix}."
         names = (name, name.removeprefix(base), base + name)
         return next((each for each in names if each in self._modules or self._experts_of(each)), name)
@@ -101,7 +101,7 @@ class Placing:
             match[1] if match and match[1] in self._modules and is_experts(self._modules[match[1]]) else None
         )
 
-    def _dense_target(self, owner: str) -> tuple[str, str | None]:
+    def _dense_target(self, owner: str) -> Any:
         """Where a dense weight would go, and the pattern of the converter that it would go through."""
         prefix = self._model.base_model_prefix
         return rename_source_key(f"{owner}.weight", self._renamings, self._converters, prefix, self._keys)

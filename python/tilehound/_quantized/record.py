@@ -72,7 +72,7 @@ def _join(parts: list[Any], plan: Plan) -> Sources:
 
     def stacked(tensors: list[Tensor]) -> Tensor:
         joined = torch.cat([as_integers(each) for each in tensors]).view(tensors[0].dtype)
-        return joined.unflatten(0, (plan.shape[0], -1))
+        return torch.unflatten(joined, 0, (plan.shape[0], -1))
 
     joined = Sources(stacked([each.w for each in parts]), parts[0].format)
     if first.scales is not None:

@@ -33,13 +33,18 @@ def _is_offloaded(module: nn.Module) -> bool:
 
 def _scheme_of(module: Any) -> Scheme | None:
     """None unless one of the quantisation libraries made it."""
-    if isinstance(module, nn.Linear) and hasattr(module, "quantization_scheme"):
-        weights = module.quantization_scheme.weights
+    stated: Any = getattr(module, "quantization_scheme", None)
+    if stated is not None and isinstance(module, nn.Linear):
+        if module._modules:
+            raise UnpackableError("it has transforms or observers")
+        weights = stated.weights
         groups = compressed_groups(weights and weights.model_dump())
         if getattr(module, "quantization_status", None) != "compressed":
             raise UnpackableError(f"compressed-tensors holds its weight decompressed; {_WAY_OUT}")
         return Scheme("compressed-tensors", groups)
     name, library = type(module).__name__, type(module).__module__.partition(".")[0]
+    if name == "Mxfp4GptOssExperts":
+        raise UnpackableError(f"it has a layout of its own; {_WAY_OUT}")
     if library not in ("gptqmodel", "awq") or not hasattr(module, "qweight"):
         return None
     if (bits := getattr(module, "bits", 4)) != 4:
