@@ -6,6 +6,7 @@
 #include <nlohmann/json.hpp>
 #include <regex>
 
+#include "ops/gemm/shape.hpp"
 #include "sources/text.hpp"
 
 namespace tilehound::sources {
@@ -41,8 +42,90 @@ std::vector<std::string> checkpoint_names(const Layer& layer) {
   const std::string_view experts = parent_of(layer.name);
   const bool is_down = contains(leaf_of(layer.name), "down");
   return {
-      layer.name, formatted("{}.0.{}", experts, is_down ? "down_proj" : "up_proj"),
+      layer.name, std::string(experts), formatted("{}.0.{}", experts, is_down ? "down_proj" : "up_proj"),
       formatted("{}.block_sparse_moe.experts.0.{}", parent_of(parent_of(experts)), is_down ? "w2" : "w1")};
+}
+
+// As first_text, also of a boolean or a number. 4.0 is "4".
+std::string first_scalar(const Json& object, std::initializer_list<std::string_view> keys) {
+  for (const std::string_view key : keys) {
+    const std::string text = lowercase(scalar_text(member(object, key)));
+    if (!text.empty()) return text.substr(0, text.size() - (text.ends_with(".0") ? 2 : 0));
+  }
+  return "";
+}
+
+// A group of -1 is a whole row. Empty `bits` are 4, and an empty `group` is a row or 128.
+WeightFormat integer_weights(const std::string& bits, const std::string& group, bool has_zeros) {
+  if (!is_one_of(bits, {"", "4"})) return {formatted("{}-bit integer", bits)};
+  const int64_t size =
+      is_one_of(group, {"", "-1"}) ? 128 : parse_count("group_size", group, gemm::kMaxExtent);
+  if (size % 32 != 0) return {formatted("int4 (in groups of {})", size)};
+  const char* grain = size % 128 == 0 ? "" : size % 64 == 0 ? "_g64" : "_g32";
+  return {.packing = formatted("int4{}{}", grain, has_zeros ? "_zeros" : "")};
+}
+
+WeightFormat fp8_factors(const Json& block_sizes, const std::string& dtype, const char* other_scales) {
+  if (block_sizes.is_null()) return {dtype, other_scales};
+  const bool is_square = block_sizes == Json::array({128, 128});
+  return {is_square ? dtype : dtype + " (in blocks other than 128 by 128)", "block"};
+}
+
+WeightFormat gptq_weights(const Json& settings) {
+  return integer_weights(first_scalar(settings, {"bits"}), first_scalar(settings, {"group_size"}),
+                         first_scalar(settings, {"sym"}) == "false");
+}
+
+WeightFormat awq_weights(const Json& settings) {
+  return integer_weights(first_scalar(settings, {"bits", "w_bit"}),
+                         first_scalar(settings, {"group_size", "q_group_size"}),
+                         first_scalar(settings, {"zero_point"}) != "false");
+}
+
+// One of compressed-tensors' config groups. Only FP8 weights are multiplied by quantised inputs.
+WeightFormat compressed_weights(const Json& group, bool is_sparse) {
+  const auto type_of = [](const Json& part) {
+    return first_text(part, {"type"}) + first_scalar(part, {"num_bits"});
+  };
+  const Json& weights = member(group, "weights");
+  const Json& inputs = member(group, "input_activations");
+  if (!weights.is_object()) return {group.is_object() ? "" : "compressed-tensors"};
+  const std::string size = first_scalar(weights, {"group_size"});
+  if (first_text(weights, {"type"}) != "float")
+    return integer_weights(weights.contains("num_bits") ? first_scalar(weights, {"num_bits"}) : "8", size,
+                           member(weights, "symmetric") == false);
+  if (type_of(weights) == "float4" && is_one_of(size, {"16", "32"}))
+    return {.packing = size == "16" ? "nvfp4" : "mxfp4"};
+  const std::string strategy = first_text(weights, {"strategy"});
+  if (type_of(weights) != "float8" || !is_one_of(strategy, {"", "tensor", "channel", "block"}))
+    return {formatted("{} (by {})", type_of(weights), strategy)};
+
+  const bool by_row = strategy == "channel" || first_text(inputs, {"strategy"}) == "token";
+  WeightFormat format = fp8_factors(strategy == "block" ? member(weights, "block_structure") : Json(), "e4m3",
+                                    by_row ? "row" : "tensor");
+  if (format.dtype != "e4m3") return format;
+  if (type_of(inputs) != "float8") return {.packing = strategy == "block" ? "fp8_block" : "fp8"};
+  if (is_sparse && strategy != "block") format.packing = "2:4";
+  return format;
+}
+
+WeightFormat modelopt_weights(const Json& settings) {
+  const std::string algorithm = first_text(settings, {"quant_algo"});
+  if (algorithm == "fp8_per_channel_per_token") return {"e4m3", "row"};
+  if (algorithm == "fp8_pb_wo") return {.packing = "fp8_block"};
+  if (is_one_of(algorithm, {"nvfp4", "w4a16_nvfp4", "nvfp4_awq"})) return {.packing = "nvfp4"};
+  if (is_one_of(algorithm, {"mxfp4", "w4a16_mxfp4", "w4a8_mxfp4_fp8"})) return {.packing = "mxfp4"};
+  if (algorithm == "w4a16_awq") return integer_weights("4", first_scalar(settings, {"group_size"}), false);
+  return {algorithm == "fp8" ? "e4m3" : algorithm};
+}
+
+WeightFormat other_weights(const Json& settings) {
+  const std::string method = first_text(settings, {"fmt", "quant_method"});
+  if (method == "awq") return awq_weights(settings);
+  if (is_one_of(method, {"mxfp4", "nvfp4"})) return {.packing = method};
+  if (method == "fbgemm_fp8") return {"e4m3", "row"};
+  const std::string dtype = known_dtype(method).value_or(method.empty() ? "quantised" : method);
+  return fp8_factors(is_fp8_name(dtype) ? member(settings, "weight_block_size") : Json(), dtype, "");
 }
 
 }  // namespace
@@ -50,87 +133,105 @@ std::vector<std::string> checkpoint_names(const Layer& layer) {
 Quantization::Quantization(const Json& config, const std::filesystem::path& folder) {
   const Json settings = quantization_settings(config, folder);
   if (!settings.is_object()) return;
-  read_format(settings);
-  expert_format_ = known_dtype(first_text(config, {"expert_dtype"})).value_or(format_);
   for (const char* list :
        {"modules_to_not_convert", "ignore", "ignored_layers", "exclude_modules", "llm_int8_skip_modules"}) {
-    for (const Json& item : member(settings, list)) add_exemption(scalar_text(item));
+    for (const Json& item : member(settings, list)) add_rule(scalar_text(item), {});
+  }
+  if (!member(settings, "quant_algo").is_null()) {
+    read_modelopt(settings);
+  } else if (first_text(settings, {"quant_method"}) == "gptq") {
+    read_gptq(settings);
+  } else if (settings.contains("config_groups") || settings.contains("sparsity_config")) {
+    read_compressed_tensors(settings);
+  } else {
+    format_ = other_weights(settings);
+  }
+  // DeepSeek's FP4 experts have a power of two for each 32 values.
+  if (const auto dtype = known_dtype(first_text(config, {"expert_dtype"})); dtype && *dtype != format_.dtype)
+    expert_format_ = *dtype == "e2m1" ? WeightFormat{.packing = "mxfp4"} : WeightFormat{*dtype};
+}
+
+// GPTQModel's `dynamic` maps regular expressions to other settings, and those after "-:" to none.
+void Quantization::read_gptq(const Json& settings) {
+  format_ = gptq_weights(settings);
+  has_head_ = member(settings, "lm_head") == true;
+  for (const auto& [pattern, changes] : member(settings, "dynamic").items()) {
+    if (pattern.starts_with("-:")) add_rule("re:" + pattern.substr(2), {});
+  }
+  for (const auto& [pattern, changes] : member(settings, "dynamic").items()) {
+    if (pattern.starts_with("-:") || !changes.is_object()) continue;
+    Json changed = settings;
+    changed.update(changes);
+    add_rule("re:" + pattern.substr(pattern.starts_with("+:") ? 2 : 0), gptq_weights(changed));
   }
 }
 
-void Quantization::read_blocks(const Json& sizes) {
-  scales_ = "block";
-  if (sizes != Json::array({128, 128})) format_ += " (in blocks other than 128 by 128)";
+void Quantization::read_compressed_tensors(const Json& settings) {
+  const Json& sparsity = member(settings, "sparsity_config");
+  const bool is_sparse = first_text(sparsity, {"sparsity_structure"}) == "2:4";
+  const Json& groups = member(settings, "config_groups");
+  if (is_sparse && groups.empty()) {
+    format_ = {.packing = "2:4"};
+    for (const Json& item : member(sparsity, "ignore")) add_rule(scalar_text(item), {});
+  }
+  for (const Json& group : groups) {
+    const WeightFormat format = compressed_weights(group, is_sparse);
+    if (member(group, "targets").empty()) format_ = format;
+    for (const Json& target : member(group, "targets")) {
+      if (target == "Linear") {
+        format_ = format;
+      } else {
+        add_rule(scalar_text(target), format);
+      }
+    }
+  }
 }
 
-// compressed-tensors gives each group of layers a scheme. It is FP8 only if all have the same one.
-void Quantization::read_compressed_tensors(const Json& groups) {
-  const auto scheme_of = [](const Json& group) {
-    return std::tie(member(group, "weights"), member(group, "input_activations"));
-  };
-  const auto is_float8 = [](const Json& part) {
-    return first_text(part, {"type"}) == "float" && scalar_text(member(part, "num_bits")) == "8";
-  };
-  if (!groups.is_object() || groups.empty()) return;
-  const auto scheme = scheme_of(groups.front());
-  const auto& [weights, inputs] = scheme;
-  if (!is_float8(weights) || !is_float8(inputs) ||
-      std::ranges::any_of(groups, [&](const Json& group) { return scheme_of(group) != scheme; })) {
-    return;
-  }
-  const std::string strategy = first_text(weights, {"strategy"});
-  if (!is_one_of(strategy, {"", "tensor", "channel", "block"})) return;
-  format_ = "e4m3";
-  scales_ = strategy == "channel" || first_text(inputs, {"strategy"}) == "token" ? "row" : "tensor";
-  if (strategy == "block") read_blocks(member(weights, "block_structure"));
-}
-
-void Quantization::read_format(const Json& settings) {
-  const std::string method = first_text(settings, {"fmt", "quant_algo", "quant_method"});
-  format_ = known_dtype(method).value_or(method.empty() ? "quantised" : method);
-  if (is_one_of(method, {"fbgemm_fp8", "fp8_per_channel_per_token"})) {
-    format_ = "e4m3";
-    scales_ = "row";
-  } else if (!is_fp8_name(format_)) {
-    read_compressed_tensors(member(settings, "config_groups"));
-  } else if (const Json& sizes = member(settings, "weight_block_size"); !sizes.is_null()) {
-    read_blocks(sizes);
-  }
+void Quantization::read_modelopt(const Json& settings) {
+  const Json& layers = member(settings, "quantized_layers");
+  if (layers.empty()) format_ = modelopt_weights(settings);
+  for (const auto& [name, own] : layers.items()) named_[dotted(name)] = modelopt_weights(own);
 }
 
 // A module's name or a part of it, a glob, or a regular expression.
-void Quantization::add_exemption(const std::string& pattern) {
+void Quantization::add_rule(const std::string& pattern, const WeightFormat& format) {
   constexpr size_t kLongest = 2000;
   if (!pattern.starts_with("re:") && pattern.find_first_of("\\(|^$") == kNowhere) {
     if (dotted(pattern) == ".") return;
-    exemptions_.emplace_back([glob = "*" + dotted(pattern) + "*"](const std::string& name) {
-      return fnmatch(glob.c_str(), dotted(name).c_str(), 0) == 0;
-    });
-    return;
+    const auto matches = [glob = "*" + dotted(pattern) + "*"](const Name& name) {
+      return fnmatch(glob.c_str(), name.dotted.c_str(), 0) == 0;
+    };
+    return rules_.push_back({matches, format});
   }
   try {
     if (pattern.size() > kLongest) throw std::regex_error(std::regex_constants::error_complexity);
     const std::regex expression(pattern.substr(pattern.starts_with("re:") ? 3 : 0));
-    exemptions_.emplace_back([expression](const std::string& name) {
-      return std::regex_search(name, expression, std::regex_constants::match_continuous);
-    });
+    const auto matches = [expression](const Name& name) {
+      return std::regex_search(name.whole, expression, std::regex_constants::match_continuous);
+    };
+    rules_.push_back({matches, format});
   } catch (const std::regex_error&) {
-    fail(Cause::kBadInput,
-         "the layers that are not quantised include {}, which is no regular expression; correct it",
+    fail(Cause::kBadInput, "its quantisation names the layers {}, which is no regular expression; correct it",
          in_quotes(pattern));
   }
 }
 
-std::string Quantization::format_of(const Layer& layer) const {
+WeightFormat Quantization::format_of(const Layer& layer) const {
   if (!layer.stored_format.empty())
-    return format_.empty() || layer.stored_format != "e4m3" ? layer.stored_format : format_;
+    return format_.empty() || layer.stored_format != "e4m3" ? WeightFormat{layer.stored_format} : format_;
   const bool is_router =
       is_one_of(leaf_of(layer.name), {"gate", "shared_expert_gate"}) || contains(layer.name, "router");
-  if (format_.empty() || !layer.quantizable || is_router) return "";
-  for (const std::string& name : checkpoint_names(layer)) {
-    if (std::ranges::any_of(exemptions_, [&](const auto& matches) { return matches(name); })) return "";
+  if (is_router || !(layer.quantizable || (has_head_ && leaf_of(layer.name) == "lm_head"))) return {};
+  const std::vector<Name> names = mapped(checkpoint_names(layer), [](const std::string& name) {
+    return Name{name, dotted(name)};
+  });
+  for (const Name& name : names) {
+    if (const auto found = named_.find(name.dotted); found != named_.end()) return found->second;
   }
-  return layer.groups > 0 ? expert_format_ : format_;
+  for (const Rule& rule : rules_) {
+    if (std::ranges::any_of(names, rule.matches)) return rule.format;
+  }
+  return layer.groups > 0 && !expert_format_.empty() ? expert_format_ : format_;
 }
 
 }  // namespace tilehound::sources

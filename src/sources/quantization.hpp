@@ -3,6 +3,7 @@
 
 #include <filesystem>
 #include <functional>
+#include <map>
 #include <string>
 #include <vector>
 
@@ -10,27 +11,46 @@
 
 namespace tilehound::sources {
 
+// All empty for a layer that keeps the model's type.
+struct WeightFormat {
+  std::string dtype;    // Of both factors, such as "e4m3". Any but FP8 is only a name for a message.
+  std::string scales;   // Of FP8 factors; empty if the config leaves them open.
+  std::string packing;  // A product's `weights`, such as "int4_zeros".
+
+  bool empty() const { return dtype.empty() && packing.empty(); }
+  std::string key() const { return dtype + " " + scales + " " + packing; }
+};
+
 class Quantization {
  public:
   // From the config's quantization_config, or else the folder's hf_quant_config.json. Throws
   // Cause::kBadInput.
   Quantization(const Json& config, const std::filesystem::path& folder);
 
-  // Such as "e4m3". Empty if the layer keeps the model's type.
-  std::string format_of(const Layer& layer) const;
-  // Of FP8 weights; empty if the config leaves them open.
-  const std::string& scales() const { return scales_; }
+  WeightFormat format_of(const Layer& layer) const;
 
  private:
-  void read_format(const Json& settings);
-  void read_compressed_tensors(const Json& groups);
-  void read_blocks(const Json& sizes);
-  void add_exemption(const std::string& pattern);
+  // A layer's, also without the wrappers that a checkpoint and a library name differently.
+  struct Name {
+    std::string whole;
+    std::string dotted;
+  };
+  struct Rule {
+    std::function<bool(const Name&)> matches;
+    WeightFormat format;
+  };
 
-  std::string format_;
-  std::string expert_format_;
-  std::string scales_;
-  std::vector<std::function<bool(const std::string&)>> exemptions_;  // Each takes a module's name.
+  void read_gptq(const Json& settings);
+  void read_compressed_tensors(const Json& settings);
+  void read_modelopt(const Json& settings);
+  void add_rule(const std::string& pattern, const WeightFormat& format);
+
+  // The first of these that has a layer gives its format. Exemptions are the first rules.
+  std::map<std::string, WeightFormat> named_;  // By the dotted name.
+  std::vector<Rule> rules_;
+  WeightFormat expert_format_;
+  WeightFormat format_;
+  bool has_head_ = false;  // The head is quantised too.
 };
 
 }  // namespace tilehound::sources

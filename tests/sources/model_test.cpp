@@ -114,8 +114,7 @@ TEST(Model, Fp8WeightsGetTheScalesOfTheirScheme) {
            {R"("fp8", "weight_block_size": [64, 64])", ""},
            {R"("fbgemm_fp8")", "row"},
            {compressed("channel", fp8), "row"},
-           {compressed("block", fp8), "block"},
-           {compressed("channel", "null"), ""}}) {
+           {compressed("block", fp8), "block"}}) {
     const Lines layers =
         layers_of(dense_with(formatted(R"("quantization_config": {{"quant_method": {}}})", scheme).c_str()));
     EXPECT_TRUE(
@@ -133,8 +132,71 @@ TEST(Model, OtherQuantisedLayersAreUnsupportedUnlessADtypeIsGiven) {
   EXPECT_EQ(layers_of(int8, {.dtype = "bf16"}), kDenseLayers);
   const std::string spared =
       replaced(int8, "\"int8\"", R"("mxfp4", "modules_to_not_convert": ["layers.*.self_attn"])");
-  EXPECT_EQ(read_bytes(spared, {.tokens = {7}}).entries.size(), 3);
+  EXPECT_EQ(layers_of(spared), (Lines{kDenseLayers[0], kDenseLayers[1], "7 1408 256 1 bf16 bf16 tn mxfp4 *3",
+                                      "7 256 704 1 bf16 bf16 tn mxfp4 *3", kDenseLayers[4]}));
   EXPECT_EQ(layers_of(replaced(kDense, "bfloat16", "float32"))[0], "7 576 256 1 f32 f32 tn *3");
+}
+
+Lines layers_quantised_by(const std::string& settings) {
+  return layers_of(dense_with(R"("quantization_config": {)" + settings + "}"));
+}
+
+std::string compressed_group(const char* weights, const char* target = "Linear") {
+  return formatted(R"({{"targets": ["{}"], "input_activations": null, "weights": {{{}}}}})", target, weights);
+}
+
+TEST(Model, QuantisedWeightsArePackedProducts) {
+  const auto compressed = [](const char* weights) {
+    return R"("quant_method": "compressed-tensors", "config_groups": {"a": )" + compressed_group(weights) +
+           "}";
+  };
+  for (const auto& [settings, weights] : std::vector<std::pair<std::string, std::string>>{
+           {R"("quant_method": "awq", "bits": 4, "group_size": 128, "zero_point": true)", "int4_zeros"},
+           {R"("quant_method": "awq", "w_bit": 4.0, "q_group_size": 64.0)", "int4_g64_zeros"},
+           {R"("quant_method": "gptq", "bits": 4, "group_size": -1, "desc_act": true)", "int4"},
+           {R"("quant_method": "gptq", "bits": 4, "group_size": 96, "sym": false)", "int4_g32_zeros"},
+           {R"("quant_method": "gptq", "bits": 8)", ""},
+           {R"("quant_method": "gptq", "bits": 4, "group_size": 16)", ""},
+           {compressed(R"("type": "int", "num_bits": 4, "group_size": 32, "symmetric": true)"), "int4_g32"},
+           {compressed(R"("type": "int", "num_bits": 4, "group_size": null, "symmetric": false)"),
+            "int4_zeros"},
+           {compressed(R"("type": "int", "num_bits": 8)"), ""},
+           {compressed(R"("type": "float", "num_bits": 4, "group_size": 16)"), "nvfp4"},
+           {compressed(R"("type": "float", "num_bits": 4, "group_size": 32)"), "mxfp4"},
+           {compressed(R"("type": "float", "num_bits": 8, "strategy": "channel")"), "fp8"},
+           {compressed(R"("type": "float", "num_bits": 8, "strategy": "block")"), "fp8_block"},
+           {compressed(R"("type": "float", "num_bits": 8, "strategy": "group", "group_size": 32)"), ""},
+           {R"("quant_method": "compressed-tensors", "sparsity_config": {"sparsity_structure": "2:4"})",
+            "2:4"},
+           {R"("quant_method": "modelopt", "quant_algo": "NVFP4")", "nvfp4"},
+           {R"("quant_method": "modelopt", "quant_algo": "W4A16_AWQ", "group_size": 64)", "int4_g64"},
+           {R"("quant_method": "modelopt", "quant_algo": "W8A8_SQ_PER_CHANNEL")", ""}}) {
+    const Lines layers = layers_quantised_by(settings);
+    EXPECT_TRUE(
+        mentions(layers, weights.empty() ? "!7 576 256" : "7 576 256 1 bf16 bf16 tn " + weights + " *3"))
+        << settings;
+    EXPECT_TRUE(mentions(layers, kDenseLayers[4])) << settings;
+  }
+  EXPECT_TRUE(mentions(layers_quantised_by(R"("quant_method": "gptq", "group_size": "many")"), "group_size"));
+}
+
+TEST(Model, EachLayerHasTheFormatThatItsConfigGivesIt) {
+  const Lines expected = {kDenseLayers[0], kDenseLayers[1], "7 1408 256 1 bf16 bf16 tn int4 *3",
+                          "7 256 704 1 bf16 bf16 tn int4_g32 *3", kDenseLayers[4]};
+  EXPECT_EQ(layers_quantised_by(R"("quant_method": "gptq", "bits": 4, "group_size": 128,
+      "dynamic": {"+:.*(down|o)_proj": {"group_size": 32}, "-:.*self_attn": {}})"),
+            expected);
+  EXPECT_EQ(layers_quantised_by(formatted(
+                R"("ignore": ["re:.*self_attn"], "config_groups": {{"a": {}, "b": {}}})",
+                compressed_group(R"("type": "int", "num_bits": 4, "group_size": 32)", "re:.*down_proj"),
+                compressed_group(R"("type": "int", "num_bits": 4, "group_size": 128)"))),
+            expected);
+  const Lines mixed = layers_quantised_by(R"("quant_algo": "MIXED_PRECISION", "quantized_layers": {
+      "model.layers.1.mlp.down_proj": {"quant_algo": "NVFP4"}, "model.layers.2.mlp.down_proj": {"quant_algo": "FP8"}})");
+  for (const char* down : {"bf16 bf16 tn *1", "bf16 bf16 tn nvfp4 *1", "e4m3 bf16 tn tensor *1"})
+    EXPECT_TRUE(mentions(mixed, formatted("7 256 704 1 {}", down)));
+  EXPECT_EQ(layers_quantised_by(R"("quant_method": "gptq", "lm_head": true)").back(),
+            "7 1000 256 1 bf16 bf16 tn int4 *1");
 }
 
 TEST(Model, ModulesThatAreNotQuantisedKeepTheModelsType) {
