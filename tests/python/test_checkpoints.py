@@ -9,8 +9,8 @@ from typing import Any
 
 import pytest
 import torch
+from checkpoint_cases import FOLDER, TOKENS, assert_close, assert_same_tensors, config_of, load, tensors_of
 from checks import counting
-from state_checks import assert_same_tensors
 from torch import Tensor
 
 import tilehound
@@ -19,8 +19,6 @@ from tilehound._quantized.layer import PackedLinear
 transformers = pytest.importorskip("transformers", minversion="5")
 safetensors = pytest.importorskip("safetensors.torch")
 
-FOLDER = Path(__file__).parent / "checkpoints"
-TOKENS = torch.tensor([[3, 14, 1, 5]])
 FORMATS = {
     **dict.fromkeys(("awq", "gptq", "gptq_act_order", "gptqmodel", "modelopt_int4_awq"), "int4"),
     **dict.fromkeys(("compressed_int4", "compressed_int4_zeros", "compressed_act_order"), "int4"),
@@ -37,22 +35,6 @@ def registered():
         yield
 
 
-def load(folder: Path, device: str = "cpu", **options: Any) -> Any:
-    model, report = transformers.AutoModelForCausalLM.from_pretrained(
-        folder, device_map=device, output_loading_info=True, **options
-    )
-    assert not any(report.values())
-    return model
-
-
-def tensors_of(folder: Path) -> dict[str, Tensor]:
-    return safetensors.load_file(folder / "model.safetensors")
-
-
-def config_of(folder: Path) -> dict[str, Any]:
-    return json.loads((folder / "config.json").read_text())
-
-
 def edited(name: str, folder: Path, tensors: dict[str, Tensor] | None = None, **stated: Any) -> Path:
     folder = Path(shutil.copytree(FOLDER / name, folder / name))
     config = config_of(folder)
@@ -61,13 +43,6 @@ def edited(name: str, folder: Path, tensors: dict[str, Tensor] | None = None, **
     if tensors is not None:
         safetensors.save_file(tensors, folder / "model.safetensors", {"format": "pt"})
     return folder
-
-
-def assert_close(result: Tensor, expected: Tensor, dtype: torch.dtype) -> None:
-    error = (
-        result.float().cpu().flatten() - expected.float().cpu().flatten()
-    ).norm() / expected.float().norm().cpu()
-    assert error < (0.004 if dtype == torch.float16 else 0.03)
 
 
 def assert_as_its_tool(model: Any, name: str, dtype: torch.dtype | None = None) -> None:
@@ -254,90 +229,6 @@ def test_lora_trains_over_packed_layers(device):
     assert all(each.grad.any() for name, each in model.named_parameters() if "lora_B" in name)
 
 
-def with_experts(name: str, kind: str, folder: Path) -> tuple[Path, Any]:
-    """A checkpoint whose two experts are made of this one's MLP, and the same model with dense weights."""
-    small, stored, mlp = load(FOLDER / name), tensors_of(FOLDER / name), "model.layers.0.mlp"
-    block, layers = ("block_sparse_moe", ("w1", "w3", "w2")) if kind == "mixtral" else ("mlp", None)
-    sources = [("gate_proj", "up_proj", "down_proj"), ("up_proj", "gate_proj", "down_proj")]
-    sizes = ("hidden_size", "intermediate_size", "num_hidden_layers", "vocab_size", "head_dim")
-    config = transformers.AutoConfig.for_model(
-        kind,
-        **{
-            size: getattr(small.config, size)
-            for size in (*sizes, "num_attention_heads", "num_key_value_heads")
-        },
-        **{"num_local_experts": 2, "num_experts_per_tok": 2, "initializer_range": 0.2},
-        moe_intermediate_size=small.config.intermediate_size,
-    )
-    dense = transformers.AutoModelForCausalLM.from_config(config, dtype=small.dtype)
-    experts = dense.get_submodule(f"{mlp}.experts")
-    for number, names in enumerate(sources):
-        gate, up, down = (small.get_submodule(f"{mlp}.{each}").weight for each in names)
-        experts.gate_up_proj[number], experts.down_proj[number] = torch.cat([gate, up]), down
-    dense.save_pretrained(folder)
-    tensors = {key: each for key, each in tensors_of(folder).items() if ".experts." not in key}
-    for number, names in enumerate(sources):
-        for source, target in zip(names, layers or sources[0], strict=True):
-            prefix = f"model.layers.0.{block}.experts.{number}.{target}."
-            found = {key: each for key, each in stored.items() if key.startswith(f"{mlp}.{source}.")}
-            tensors |= {prefix + key.rpartition(".")[2]: each.clone() for key, each in found.items()}
-    safetensors.save_file(tensors, folder / "model.safetensors", {"format": "pt"})
-    stated = {"quantization_config": config_of(FOLDER / name)["quantization_config"]}
-    (folder / "config.json").write_text(json.dumps(config_of(folder) | stated))
-    return folder, dense
-
-
-@pytest.mark.parametrize(
-    ("name", "kind", "holder"),
-    [
-        ("awq", "qwen3_moe", "PackedExperts"),
-        ("gptq", "mixtral", "PackedExperts"),
-        ("gptq_act_order", "mixtral", "SeparateExperts"),
-        ("modelopt_nvfp4", "qwen3_moe", "PackedExperts"),
-        ("compressed_fp8", "mixtral", "PackedExperts"),
-        ("compressed_fp8_block", "qwen3_moe", "PackedExperts"),
-    ],
-)
-def test_experts_that_are_stored_one_by_one(name, kind, holder, device, tmp_path):
-    folder, dense = with_experts(name, kind, tmp_path / "given")
-    model = copy.deepcopy(tilehound.optimize(load(folder, device)))
-    assert type(model.model.layers[0].mlp.experts).__name__ == holder
-    assert tilehound.coverage(model).own > 0.95
-    assert_close(model(TOKENS.to(device)).logits, dense.float()(TOKENS).logits, model.dtype)
-    model.save_pretrained(tmp_path / "saved")
-    assert_same_tensors(tensors_of(tmp_path / "saved"), tensors_of(folder))
-
-
-def test_gpt_oss_is_as_transformers_dequantises_it(device, tmp_path):
-    config = transformers.GptOssConfig(
-        **{"hidden_size": 96, "intermediate_size": 32, "num_hidden_layers": 1, "vocab_size": 16},
-        **{
-            "num_attention_heads": 1,
-            "num_key_value_heads": 1,
-            "num_local_experts": 3,
-            "num_experts_per_tok": 2,
-        },
-        initializer_range=0.2,
-    )
-    tensors = transformers.GptOssForCausalLM(config).bfloat16().state_dict()
-    for key in [key for key in tensors if key.endswith("_proj")]:
-        count, k, n = tensors.pop(key).shape
-        tensors[f"{key}_blocks"] = torch.randint(256, (count, n, k // 32, 16), dtype=torch.uint8)
-        tensors[f"{key}_scales"] = torch.randint(121, 126, (count, n, k // 32), dtype=torch.uint8)
-        tensors[f"{key}_bias"].normal_()
-    config.quantization_config, config.dtype = {"quant_method": "mxfp4"}, torch.bfloat16
-    config.save_pretrained(tmp_path)
-    safetensors.save_file(tensors, tmp_path / "model.safetensors", {"format": "pt"})
-
-    dense = load(tmp_path, quantization_config=transformers.Mxfp4Config(dequantize=True))
-    model = tilehound.optimize(load(tmp_path, device))
-    mlp, x = model.model.layers[0].mlp, torch.randn(1, 5, 96, dtype=torch.bfloat16)
-    assert mlp.experts.packed_up.format == "mxfp4"
-    assert_close(mlp(x.to(device))[0], dense.model.layers[0].mlp(x)[0], torch.bfloat16)
-    model.save_pretrained(tmp_path / "saved")
-    assert_same_tensors(tensors_of(tmp_path / "saved"), tensors)
-
-
 @pytest.mark.parametrize(
     "name", ["compressed_int4_zeros", "compressed_fp8", "compressed_nvfp4", "compressed_mxfp4"]
 )
@@ -350,3 +241,22 @@ def test_optimize_repacks_what_compressed_tensors_loaded(name, device):
     assert model.model.layers[0].mlp.up_proj.packed.format == FORMATS[name]
     assert_as_its_tool(model, name)
     assert_same_tensors(model.state_dict(), before)
+
+
+def test_optimize_repacks_a_librarys_layer_only_if_it_has_the_checkpoints_layout(device):
+    name, model = "model.layers.0.mlp.up_proj", torch.nn.ModuleList()
+    stored = {leaf: tensors_of(FOLDER / "awq")[f"{name}.{leaf}"] for leaf in ("qweight", "qzeros", "scales")}
+    for kind in ("AwqGEMMLinear", "AwqMarlinLinear"):
+        layer = type(kind, (torch.nn.Module,), {"__module__": "gptqmodel.nn_modules"})()
+        vars(layer).update(bits=4, group_size=32, in_features=64, out_features=64, bias=None)
+        for leaf, tensor in stored.items():
+            layer.register_buffer(leaf, tensor)
+        model.append(layer)
+    tilehound.optimize(model.to(device))
+    assert torch.equal(model[0].weight.cpu(), load(FOLDER / "awq").get_submodule(name).weight)
+    assert_same_tensors(model[1].state_dict(), stored)
+    ((reason, share),) = tilehound.coverage(model).left.items()
+    assert share == 0.5
+    assert reason.startswith(
+        "AwqMarlinLinear layers were not packed: it has a layout or an adapter of its own"
+    )

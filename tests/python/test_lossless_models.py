@@ -6,8 +6,8 @@ import weakref
 
 import pytest
 import torch
+from checkpoint_cases import assert_same_tensors
 from checks import counting
-from state_checks import assert_same_tensors
 from torch import nn
 
 import tilehound

@@ -50,7 +50,7 @@ class Holder(nn.Module):
         self.compute_dtype = dtype
         held = {each: self._buffers.pop(each) for each in map(_buffer_name, self._records)}
         try:
-            return super()._apply(fn, recurse)  # type: ignore[no-any-return]
+            return super()._apply(fn, recurse)  # type: ignore[no-any-return, no-untyped-call]
         finally:
             self._buffers.update(held)
 
