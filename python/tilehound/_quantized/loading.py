@@ -97,6 +97,8 @@ def _choose_for_quantised_checkpoints() -> None:
         if isinstance(stated, dict) and quantization_config is None:
             try:
                 read_scheme(stated)
+                if text.model_type == "llama4_text":
+                    raise UnpackableError("Llama 4's experts are a kind of their own")
                 config.quantization_config = {"quant_method": NAME, "stated": stated}
             except UnpackableError as error:
                 if method_of(stated) == "modelopt":  # transformers would load it without its scales.
