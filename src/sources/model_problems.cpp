@@ -75,7 +75,7 @@ class ModelProblems {
       product.epilogue_placed = placed;
       const auto [place, is_new] =
           places.try_emplace(formatted("{} {} {} {} {} {} {} {} {}", product.origin.layer, product.n,
-                                       product.k, product.batch, product.groups, product.dtype,
+                                       product.k, product.batch, product.groups, matrix.format.key(),
                                        product.layout, product.epilogue, extent_key(matrix.layer.rows)),
                              products.size());
       if (is_new) products.emplace_back(std::move(product), &matrix.layer);
@@ -179,7 +179,7 @@ class ModelProblems {
   // One layer, or several that run as one product.
   struct Matrix {
     Layer layer;
-    std::string format;
+    WeightFormat format;
     bool gated = false;  // It is a gate and its up projection.
   };
 
@@ -222,7 +222,7 @@ class ModelProblems {
     std::vector<Matrix> matrices;
     std::map<std::string, size_t> siblings;
     for (const Layer& whole : model_.layers) {
-      Matrix matrix{share_of(whole), options_.dtype.empty() ? quantization_.format_of(whole) : "",
+      Matrix matrix{share_of(whole), options_.dtype.empty() ? quantization_.format_of(whole) : WeightFormat(),
                     contains(whole.name, "gate_up")};
       const Layer& layer = matrix.layer;
       const bool of_mlp = has_word(layer.name, {"gate", "up", "w1", "w3", "wi"});
@@ -233,7 +233,7 @@ class ModelProblems {
           (options_.separate_layers ? of_mlp && asked.gated() : of_mlp || of_attention)) {
         const std::string key =
             formatted("{} {} {} {} {} {} {}", parent_of(layer.name), layer.input, of_mlp ? layer.n : 0,
-                      static_cast<int>(layer.split), layer.transposed, layer.batch, matrix.format);
+                      static_cast<int>(layer.split), layer.transposed, layer.batch, matrix.format.key());
         place = siblings.try_emplace(key, place).first->second;
       }
       if (place == matrices.size() || (!layer.joined && matrices[place].layer.name == layer.name)) {
@@ -263,14 +263,16 @@ class ModelProblems {
                     .epilogue = epilogue_of(false, layer.bias),
                     .groups = layer.groups,
                     .origin = {for_any_block(layer.name)}};
-    if (!matrix.format.empty()) {
+    product.weights = matrix.format.packing;
+    if (!product.weights.empty()) product.layout = "tn";  // However the checkpoint has it.
+    if (!matrix.format.dtype.empty()) {
       product.out_dtype = known_dtype(dtype_).value_or("f16");
-      product.dtype = matrix.format;
+      product.dtype = matrix.format.dtype;
       if (is_fp8_name(product.dtype)) {
-        product.scales = quantization_.scales();
+        product.scales = matrix.format.scales;
       } else {
         product.obstacle = formatted("{} weights are not supported; --dtype bf16 reads the model unquantised",
-                                     matrix.format);
+                                     product.dtype);
       }
     }
     return product;

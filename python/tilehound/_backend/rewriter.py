@@ -44,6 +44,9 @@ def _multiply_adds(node: Node) -> int:
     if is_call(node, *PRODUCTS) or (is_own(node) and name in ("gemm", "fused_gemm")):
         a, b = map(sample, inputs[PRODUCTS.get(node.target, 0) :][:2])
         return int(a.numel() * b.shape[-1])
+    if is_own(node) and name == "packed_product":
+        a, w_up, shape = sample(inputs[0]), node.args[7], node.args[10]
+        return int(a.numel() * shape[-2] * (1 if w_up is None else 2))  # type: ignore[index]
     if name.startswith("_scaled_dot_product_") or (is_own(node) and name.startswith("attention")):
         backward = name.endswith("backward")
         q, k = map(sample, inputs[backward:][:2])
