@@ -1,4 +1,7 @@
-"""Reads a transformers model as the decoder that tilehound_decode computes, or says why it is not one."""
+"""Reads a transformers model as the decoder that tilehound_decode computes, or says why it is not one.
+
+The vLLM plugin reads its models' layers and rotations with the same functions.
+"""
 
 import json
 import sys
@@ -12,6 +15,7 @@ from .._transformers import NAME
 from .stock import GATES, UnfusedError, require, stock_modules
 
 _ATTENTIONS = (NAME, "sdpa", "eager", "flex_attention", *(f"flash_attention_{each}" for each in (2, 3, 4)))
+_NOT_DENSE = "its weights are not all dense, of one type on one GPU"
 
 
 class Decoder(NamedTuple):
@@ -29,25 +33,31 @@ class Decoder(NamedTuple):
     steps: int  # After so many, the rotation changes.
 
 
-def _one(values: list[Any], what: str) -> Any:
+def one(values: list[Any], what: str) -> Any:
     require(len(set(values)) == 1, f"the layers differ in {what}")
     return values[0]
 
 
 def _layer_tensors(layer: Any, key_width: int) -> dict[str, Tensor | None]:
+    """vLLM's layers have the same names as transformers', with Q, K and V joined, and gate and up too."""
     attention, mlp = layer.self_attn, layer.mlp
     tensors = {"attention_norm": layer.input_layernorm.weight, "o": attention.o_proj.weight}
     plain = [attention.o_proj, mlp.down_proj]
     if "qkv_proj" in attention._modules:
-        plain += [attention.qkv_proj, mlp.gate_up_proj]
-        qkv = attention.qkv_proj.weight
-        tensors |= zip("qkv", qkv.split([len(qkv) - 2 * key_width, key_width, key_width]), strict=True)
-        tensors |= zip(("gate", "up"), mlp.gate_up_proj.weight.chunk(2), strict=True)
+        qkv = attention.qkv_proj
+        widths = [len(qkv.weight) - 2 * key_width, key_width, key_width]
+        tensors |= zip("qkv", qkv.weight.split(widths), strict=True)
+        if qkv.bias is not None:
+            tensors |= zip(("q_bias", "k_bias", "v_bias"), qkv.bias.split(widths), strict=True)
     else:
-        plain += [mlp.gate_proj, mlp.up_proj]
         for name in "qkv":
             linear = attention._modules[f"{name}_proj"]
             tensors |= {name: linear.weight, f"{name}_bias": linear.bias}
+    if "gate_up_proj" in mlp._modules:
+        plain += [mlp.gate_up_proj]
+        tensors |= zip(("gate", "up"), mlp.gate_up_proj.weight.chunk(2), strict=True)
+    else:
+        plain += [mlp.gate_proj, mlp.up_proj]
         tensors |= {"gate": mlp.gate_proj.weight, "up": mlp.up_proj.weight}
     require(all(linear.bias is None for linear in plain), "only q, k and v may have a bias")
     if "q_norm" in attention._modules:
@@ -92,6 +102,55 @@ def _addresses(named: dict[str, Tensor | None]) -> dict[str, int]:
     return {name: each.data_ptr() for name, each in named.items() if each is not None}
 
 
+def transformers_rotations(
+    body: Any, position: int = 0, length: int = 0
+) -> tuple[list[tuple[Tensor, float]], int]:
+    """Each layer's frequencies and scale, and for how many steps all of them hold."""
+    rotary = body.rotary_emb
+    layer_types = body.config.layer_types if isinstance(rotary.rope_type, dict) else [None] * len(body.layers)
+    distinct = {each: _rotation(rotary, each, position, length) for each in set(layer_types)}
+    of_layers = [distinct[layer_types[number]] for number in range(len(body.layers))]
+    return [each[:2] for each in of_layers], min(steps for *_, steps in of_layers)
+
+
+def rotation_fields(
+    rotations: list[tuple[Tensor, float]], device: torch.device
+) -> tuple[dict[str, Any], Tensor]:
+    """Those of tilehound_decode_args, and its frequencies."""
+    frequencies, scales = zip(*rotations, strict=True)
+    fields = {
+        "rotary_size": 2 * one([each.shape[0] for each in frequencies], "what they rotate"),
+        "rotary_scale": float(one(list(scales), "the scale of their rotation")),
+    }
+    return fields, torch.stack(frequencies).to(device, torch.float32)
+
+
+def layer_fields(
+    layers: list[Any], head_size: int, kv_heads: int, windows: list[int], others: list[Tensor]
+) -> tuple[dict[str, Any], list[Tensor]]:
+    """Those of tilehound_decode_args that the weights decide, and the weights. `others` must be alike."""
+    of_layers = [_layer_tensors(layer, kv_heads * head_size) for layer in layers]
+    one([tuple([each is None or each.shape for each in layer.values()]) for layer in of_layers], "shape")
+    first: dict[str, Any] = of_layers[0]
+    tensors = [each for named in of_layers for each in named.values() if each is not None]
+    dtype, device = others[0].dtype, others[0].device
+    require(dtype in DTYPES, f"its weights are {dtype}")
+    kinds = {(each.is_contiguous(), each.dtype, each.device) for each in (*tensors, *others)}
+    require(kinds == {(True, dtype, device)}, _NOT_DENSE)
+    fields = {
+        "type": DTYPES[dtype],
+        "hidden": first["q"].shape[1],
+        "intermediate": len(first["gate"]),
+        "head_size": head_size,
+        "heads": len(first["q"]) // head_size,
+        "kv_heads": len(first["k"]) // head_size,
+        "layers": [
+            _addresses(each) | {"window": window} for each, window in zip(of_layers, windows, strict=True)
+        ],
+    }
+    return fields, tensors
+
+
 def read_decoder(model: Any, position: int = 0, length: int = 0) -> Decoder:
     """After a prefill of `length` tokens, which the next follows at `position`. Raises UnfusedError."""
     modules = stock_modules(model)
@@ -105,52 +164,32 @@ def read_decoder(model: Any, position: int = 0, length: int = 0) -> Decoder:
     require(is_causal, "it is not causal")
     require(model.lm_head.bias is None, "only q, k and v may have a bias")
 
-    size = _one([attention.head_dim for attention in attentions], "their head size")
-    key_width = attentions[0].config.num_key_value_heads * size
-    of_layers = [_layer_tensors(layer, key_width) for layer in layers]
-    _one([tuple([each is None or each.shape for each in layer.values()]) for layer in of_layers], "shape")
-    first: dict[str, Any] = of_layers[0]
+    size = one([attention.head_dim for attention in attentions], "their head size")
+    windows = [_window(attention) for attention in attentions]
     of_model = {"final_norm": body.norm.weight, "head": head}
-    tensors = [each for named in (*of_layers, of_model) for each in named.values() if each is not None]
-    require(head.dtype in DTYPES, f"its weights are {head.dtype}")
-    kinds = {
-        (type(each) in PLAIN_TYPES and each.is_contiguous(), each.dtype, each.device)
-        for each in (*tensors, body.embed_tokens.weight)
-    }
-    require(
-        kinds == {(True, head.dtype, head.device)}, "its weights are not all dense, of one type on one GPU"
-    )
+    others = [head, body.norm.weight, body.embed_tokens.weight]
+    # A subclass, such as a quantised tensor, may have no address to ask for.
+    weights = [each for module in modules for each in module._parameters.values() if each is not None]
+    require(all(type(each) in PLAIN_TYPES for each in (*weights, *others)), _NOT_DENSE)
+    fields, tensors = layer_fields(layers, size, attentions[0].config.num_key_value_heads, windows, others)
+    rotations, steps = transformers_rotations(body, position, length)
+    rotation, frequencies = rotation_fields(rotations, head.device)
 
-    rotary, windows = body.rotary_emb, [_window(attention) for attention in attentions]
-    layer_types = config.layer_types if isinstance(rotary.rope_type, dict) else [None] * len(layers)
-    rotations = {each: _rotation(rotary, each, position, length) for each in set(layer_types)}
-    frequencies, scales, steps = zip(*(rotations[layer_types[number]] for number in numbers), strict=True)
     is_gemma = config.model_type.startswith("gemma")
     norms = [module for module in modules if type(module).__name__.endswith("RMSNorm")]
     gates = [GATES[name] for module in modules if (name := type(module).__name__) in GATES]
     caps = [each.attn_logit_softcapping for each in attentions] if config.model_type == "gemma2" else [None]
-    fields = {
-        "type": DTYPES[head.dtype],
-        "hidden": head.shape[1],
+    fields |= rotation | {
         "vocabulary": head.shape[0],
-        "intermediate": len(first["gate"]),
-        "head_size": size,
-        "heads": len(first["q"]) // size,
-        "kv_heads": len(first["k"]) // size,
-        "activation": _one(gates, "their activation"),
+        "activation": one(gates, "their activation"),
         "norm_offset": int(is_gemma),
-        "epsilon": _one([norm.eps if is_gemma else norm.variance_epsilon for norm in norms], "their epsilon"),
-        "scale": _one([attention.scaling for attention in attentions], "their scale"),
-        "softcap": _one(caps, "their cap") or 0.0,
-        "rotary_size": 2 * _one([len(each) for each, *_ in rotations.values()], "what they rotate"),
-        "rotary_scale": _one(list(scales), "the scale of their rotation"),
-        "layers": [
-            _addresses(each) | {"window": window} for each, window in zip(of_layers, windows, strict=True)
-        ],
+        "epsilon": one([norm.eps if is_gemma else norm.variance_epsilon for norm in norms], "their epsilon"),
+        "scale": one([attention.scaling for attention in attentions], "their scale"),
+        "softcap": one(caps, "their cap") or 0.0,
     }
     return Decoder(
         json.dumps(fields | _addresses(of_model), default=float),
-        tensors,
+        [*tensors, *of_model.values()],
         body.embed_tokens,
         head,
         # Gemma3ForConditionalGeneration applies none.
@@ -158,8 +197,8 @@ def read_decoder(model: Any, position: int = 0, length: int = 0) -> Decoder:
         fields["kv_heads"],
         size,
         windows,
-        torch.stack(frequencies).to(head.device, torch.float32),
-        min(steps),
+        frequencies,
+        steps,
     )
 
 

@@ -40,13 +40,17 @@ def require(condition: object, reason: str) -> None:
         raise UnfusedError(reason)
 
 
+def require_transformers_version() -> None:
+    version = sys.modules["transformers"].__version__
+    is_compared = _VERSIONS[0] <= tuple(map(int, version.split(".")[:2])) < _VERSIONS[1]
+    require(is_compared, f"there is no fused step for transformers {version}")
+
+
 def require_known_class(model: nn.Module) -> None:
     own = own_class(model)
     is_known = own.__name__ in MODELS and own.__module__.startswith("transformers.models.")
     require(is_known, f"there is no fused step for {own.__module__}.{own.__name__}")
-    version = sys.modules["transformers"].__version__
-    is_compared = _VERSIONS[0] <= tuple(map(int, version.split(".")[:2])) < _VERSIONS[1]
-    require(is_compared, f"there is no fused step for transformers {version}")
+    require_transformers_version()
 
 
 def _is_replaced(module: nn.Module, method: str) -> bool:
@@ -106,13 +110,18 @@ def _is_stock(module: nn.Module, source: str) -> bool:
     )
 
 
+def has_hook(module: nn.Module) -> bool:
+    if not module._forward_hooks and not module._forward_pre_hooks:
+        return False
+    hooks = (*module._forward_hooks.values(), *module._forward_pre_hooks.values())
+    # transformers leaves its own in place, for the calls that ask for hidden states.
+    return any(getattr(hook, "__module__", "") != "transformers.utils.output_capturing" for hook in hooks)
+
+
 def _fault(module: nn.Module, source: str) -> str | None:
     state = vars(module)
-    if module._forward_hooks or module._forward_pre_hooks:
-        hooks = (*module._forward_hooks.values(), *module._forward_pre_hooks.values())
-        # transformers leaves its own in place, for the calls that ask for hidden states.
-        if any(getattr(hook, "__module__", "") != "transformers.utils.output_capturing" for hook in hooks):
-            return "has a hook"
+    if has_hook(module):
+        return "has a hook"
     if module.training and any(map(state.get, _TRAINING_SETTINGS)):
         return "is in training mode"
     for method in _STEP_METHODS:

@@ -1,0 +1,102 @@
+"""vLLM's FP8 linear layers. It still rounds their inputs, and keeps their weights as they are."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from vllm import _custom_ops
+from vllm.model_executor.kernels.linear.fp8.cutlass import CutlassFp8BlockLinearKernel, CutlassFp8LinearKernel
+from vllm.model_executor.kernels.linear.fp8.deep_gemm import DeepGemmFp8BlockLinearKernel
+
+from .._decode.stock import require
+from .._launch import Call
+from .._library import define
+from .._product import BLOCK, Recipe
+from .preparing import plain
+from .products import prepare_product, try_product
+
+
+def _compute(
+    a: Tensor,
+    b: Tensor,
+    scale_a: Tensor,
+    scale_b: Tensor,
+    bias: Tensor | None,
+    out_dtype: torch.dtype,
+    deep_gemm_e8m0: bool | None,
+) -> Tensor:
+    """As scaled_matmul. What tilehound leaves goes to CUTLASS, or with `deep_gemm_e8m0` to DeepGEMM."""
+    b, scale_a, scale_b, bias = map(plain, (b, scale_a, scale_b, bias))
+    by_column = scale_b.T if scale_b.shape == (b.shape[1], 1) else scale_b
+    result = try_product(Recipe(None, True, out_dtype), (a, b.T, None, bias, scale_a, by_column))
+    if result is None and deep_gemm_e8m0 is None:
+        result = _custom_ops.cutlass_scaled_mm(a, b, scale_a, scale_b, out_dtype, bias)
+    if result is None:
+        result = a.new_empty(len(a), b.shape[1], dtype=out_dtype)
+        torch.ops.vllm.fp8_gemm_nt_op(a, scale_a, b.T, scale_b.T, result, deep_gemm_e8m0)
+    return result
+
+
+_product = define(
+    "vllm_fp8_product(Tensor a, Tensor b, Tensor scale_a, Tensor scale_b, Tensor? bias, ScalarType out_dtype, "
+    "bool? deep_gemm_e8m0) -> Tensor",
+    _compute,
+    lambda a, b, scale_a, scale_b, bias, out_dtype, _: a.new_empty(a.shape[0], b.shape[1], dtype=out_dtype),
+)
+
+
+class _Rows(CutlassFp8LinearKernel):  # type: ignore[misc]
+    def apply_scaled_mm(self, *, out_dtype: torch.dtype, output_shape: list[int], **operands: Any) -> Tensor:
+        tensors = [operands[name] for name in ("A", "B", "As", "Bs", "bias")]
+        return _product(*tensors, out_dtype, None).view(output_shape)
+
+
+def _apply_blocks(kernel: Any, A: Tensor, B: Tensor, As: Tensor, Bs: Tensor) -> Tensor:
+    return _product(A, B.T, As, Bs.T, None, kernel.config.out_dtype, getattr(kernel, "use_deep_gemm_e8m0", None))
+
+
+class _CutlassBlocks(CutlassFp8BlockLinearKernel):  # type: ignore[misc]
+    apply_block_scaled_mm = _apply_blocks
+
+
+class _DeepGemmBlocks(DeepGemmFp8BlockLinearKernel):  # type: ignore[misc]
+    apply_block_scaled_mm = _apply_blocks
+
+
+_KERNELS = {
+    CutlassFp8LinearKernel: _Rows,
+    CutlassFp8BlockLinearKernel: _CutlassBlocks,
+    DeepGemmFp8BlockLinearKernel: _DeepGemmBlocks,
+}
+
+
+def kernel_of(layer: Any) -> Any:
+    """None unless it is an FP8 layer. compressed-tensors keeps the kernel in a scheme."""
+    return getattr(getattr(layer, "scheme", layer.quant_method), "fp8_linear", None)
+
+
+def take(layer: Any) -> None:
+    """Raises UnfusedError."""
+    kernel = kernel_of(layer)
+    require(type(kernel) in _KERNELS, f"it runs on {type(kernel).__name__}")
+    if type(kernel) is CutlassFp8LinearKernel:
+        require(layer.weight.T.shape == tuple(kernel.config.weight_shape), "vLLM has padded its weight")
+    else:
+        scales = kernel._get_layer_params(layer).block_scale
+        squares = tuple(-(-size // BLOCK) for size in layer.weight.shape)
+        require((scales.shape, scales.dtype) == (squares, torch.float32), "its scales are not f32 for each 128 x 128")
+    kernel.__class__ = _KERNELS[type(kernel)]
+
+
+def prepare(layer: Any, tokens: int) -> Call | str | None:
+    kernel, weight, bias = kernel_of(layer), plain(layer.weight), None
+    if type(kernel) is not _Rows:
+        scale_b = plain(kernel._get_layer_params(layer).block_scale).T
+        scale_a = scale_b.new_empty(len(scale_b), tokens, device="meta").T
+    else:
+        weight, bias, scale_b = weight.T, plain(layer.bias), plain(layer.weight_scale).reshape(1, -1)
+        is_by_row = kernel.config.activation_quant_key.scale.group_shape.is_per_token()
+        scale_a = scale_b.new_empty(tokens if is_by_row else 1, 1, device="meta")
+    a = weight.new_empty(tokens, weight.shape[1], device="meta")
+    recipe = Recipe(None, True, kernel.config.out_dtype or layer.params_dtype)
+    return prepare_product(recipe, (a, weight, None, bias, scale_a, scale_b))

@@ -1,0 +1,64 @@
+"""vLLM's CUDA platform, with tilehound's worker and a compile cache of its own."""
+
+import hashlib
+import os
+from pathlib import Path
+from typing import Any
+
+from vllm import envs
+from vllm.platforms.cuda import CudaPlatform
+
+from . import VARIABLE, decline
+
+PARTS = ("step", "attention", "products")
+KEY = "tilehound"  # In vLLM's additional_config, which reaches every worker and is part of each cache key.
+WORKER = f"{__package__}.worker.Worker"
+_STOCK_WORKER = "vllm.v1.worker.gpu_worker.Worker"
+
+
+def chosen_parts() -> list[str]:
+    text = os.environ.get(VARIABLE, "1")
+    names = PARTS if text == "1" else [name.strip() for name in text.split(",")]
+    if not set(names) <= set(PARTS):
+        raise ValueError(f"{VARIABLE} is {text!r}; expected 0, 1, or some of {','.join(PARTS)}")
+    return [name for name in PARTS if name in names]
+
+
+def _source_hash() -> str:
+    """These files decide what is in a graph. Tuning does not, as operators choose their kernels later."""
+    sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
+    return hashlib.sha256(sources).hexdigest()[:16]
+
+
+def _why_not(platform: Any, config: Any) -> str | None:
+    if not platform.is_device_capability(90):
+        return f"it needs a Hopper GPU, and this is {platform.get_device_name()}"
+    if config.parallel_config.worker_cls not in (_STOCK_WORKER, WORKER):
+        return f"the worker class is {config.parallel_config.worker_cls}"
+    if not isinstance(config.additional_config, dict):
+        return "additional_config is not a dictionary, so the compile caches could not be kept apart"
+    if envs.VLLM_BATCH_INVARIANT:
+        return "VLLM_BATCH_INVARIANT is set"
+    return None
+
+
+class Platform(CudaPlatform):  # type: ignore[misc]
+    @classmethod
+    def check_and_update_config(cls, vllm_config: Any) -> None:
+        """vLLM calls it again for each copy that it makes of a config."""
+        super().check_and_update_config(vllm_config)
+        parts = chosen_parts()
+        if vllm_config.model_config is None:
+            return
+        if reason := _why_not(cls, vllm_config):
+            decline(reason)
+            return
+        vllm_config.parallel_config.worker_cls = WORKER
+        if KEY in vllm_config.additional_config:
+            return
+        source, compilation = _source_hash(), vllm_config.compilation_config
+        vllm_config.additional_config = vllm_config.additional_config | {
+            KEY: {"parts": parts, "source": source}
+        }
+        if compilation.cache_dir:  # vLLM uses a folder that the user names without looking at any key.
+            compilation.cache_dir = str(Path(compilation.cache_dir, "-".join([KEY, *parts, source])))

@@ -1,0 +1,129 @@
+"""What test_vllm.py runs in its second process: small random models, served by vLLM and by transformers."""
+
+import json
+import tempfile
+from functools import cache, partial
+from pathlib import Path
+from collections import Counter
+from types import SimpleNamespace
+
+import vllm_host as host  # isort: split
+
+import safetensors.torch
+import torch
+import transformers
+
+from tilehound._vllm import platform
+
+SIZES = {
+    "hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 3, "num_attention_heads": 4,
+    "num_key_value_heads": 2, "head_dim": 32, "vocab_size": 192, "max_position_embeddings": 512,
+    "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2,
+}  # fmt: skip
+# Each sequence's new tokens, the rows of padding, and the kind of graph.
+BATCHES = (
+    ((35, 14), 0, "NONE"),
+    ((1, 1), 0, "FULL"),
+    ((1, 3, 20), 1, "PIECEWISE"),
+    ((1, 1, 1), 0, "PIECEWISE"),
+    ((1, 1, 1), 1, "FULL"),
+    ((2, 2), 0, "FULL"),
+    ((1,), 0, "FULL"),
+)
+
+
+def saved_model(kind, **settings):
+    """In fp32, with weights that bf16 holds, and the folder that it is in."""
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(kind, **SIZES | settings)
+    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager")
+    for name, weight in model.named_parameters():
+        centre = float(name.endswith("norm.weight") and not kind.startswith("gemma"))
+        weight.data = (centre + torch.randn_like(weight) / weight.shape[-1] ** 0.5).bfloat16()
+    folder = tempfile.mkdtemp()
+    model.save_pretrained(folder)
+    for weight in model.parameters():
+        weight.data = weight.data.float()
+    return model.eval(), folder
+
+
+def in_fp8(weight, block):
+    """The checkpoint's tensors for it, and the weight that they stand for."""
+    rows, columns = block or weight.shape
+    squares = weight.view(-1, rows, weight.shape[1] // columns, columns)
+    scales = squares.abs().amax((1, 3), keepdim=True) / 448
+    codes = (squares / scales).to(torch.float8_e4m3fn)
+    scale = {"weight_scale_inv": scales[:, 0, :, 0]} if block else {"weight_scale": scales.view(())}
+    return {"weight": codes.view_as(weight)} | scale, (codes.float() * scales).view_as(weight)
+
+
+def quantise(model, folder, method):
+    """Rewrites the checkpoint, and gives the model the same rounded weights."""
+    config, convert = QUANTISATIONS[method]
+    tensors = safetensors.torch.load_file(path := f"{folder}/model.safetensors")
+    for name, layer in model.model.named_modules(prefix="model"):
+        if isinstance(layer, torch.nn.Linear):
+            del tensors[f"{name}.weight"]
+            stored, layer.weight.data = convert(layer.weight.data)
+            tensors |= {f"{name}.{key}": each.contiguous() for key, each in stored.items()}
+    safetensors.torch.save_file(tensors, path)
+    Path(folder, "config.json").write_text(json.dumps(model.config.to_dict() | {"quantization_config": config}))
+
+
+_FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic"}
+QUANTISATIONS = {
+    "fp8": (_FP8, partial(in_fp8, block=None)),
+    "fp8-block": (_FP8 | {"weight_block_size": [128, 128]}, partial(in_fp8, block=(128, 128))),
+}
+
+
+def serve(kind, settings, options, quantisation=None):
+    """The logits' relative error in each batch, its launches, and the plugin's report."""
+    reference, folder = saved_model(kind, **settings)
+    if quantisation is not None:
+        quantise(reference, folder, quantisation)
+    engine = host.Engine(host.make_config(folder, type(reference).__name__, **{"dtype": "bfloat16"} | options))
+    sequences, errors, launches = [[], [], []], [], []
+    for counts, padding, graph in BATCHES:
+        new = [torch.randint(3, SIZES["vocab_size"], (count,)).tolist() for count in counts]
+        host.gpu.launches.clear()
+        host.stock_attentions.clear()
+        logits = engine.logits(new, padding, graph)
+        for sequence, tokens in zip(sequences, new, strict=False):
+            sequence += tokens
+        with torch.no_grad():
+            expected = torch.cat([reference(torch.tensor([each])).logits[:, -1] for each in sequences[: len(new)]])
+        errors.append(float((logits - expected).norm() / expected.norm()))
+        launches.append(Counter(map(_name, host.gpu.launches)) + Counter(stock=len(host.stock_attentions)))
+    caches = [each.kv_cache for each in engine.config.compilation_config.static_forward_context.values() if hasattr(each, "kv_cache")]
+    return SimpleNamespace(
+        errors=errors,
+        launches=launches,
+        report=engine.takeover.report(),
+        wrote_null_page=any(bool(each[0].any()) for each in caches),
+    )
+
+
+def _name(launch):
+    fields = vars(launch)
+    if "layers" in fields or "block_table" in fields:
+        return "step" if "layers" in fields else "attention"
+    return fields.get("epilogue", "product")
+
+
+def configured(variable, capability=(9, 0), **options):
+    """The worker's class, vLLM's key for its compile cache, and the cache's folder if the user names one."""
+    from vllm.compilation.caching import aot_compile_hash_factors
+
+    with host.pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TILEHOUND_VLLM", variable)
+        patch.setattr(host.Host, "capability", capability)
+        config = host.make_config(_llama(), "LlamaForCausalLM", **options)
+        platform.Platform.check_and_update_config.__func__(host.Host, config)  # As for a copy of it.
+    folder = config.compilation_config.cache_dir
+    return config.parallel_config.worker_cls, aot_compile_hash_factors(config), folder
+
+
+@cache
+def _llama():
+    return saved_model("llama")[1]
