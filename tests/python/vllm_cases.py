@@ -1,19 +1,27 @@
 """What test_vllm.py runs in its second process: small random models, served by vLLM and by transformers."""
 
+import copy
 import json
+import os
 import tempfile
-from functools import cache, partial
-from pathlib import Path
 from collections import Counter
+from functools import cache, partial
+from importlib.metadata import EntryPoint
+from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
 import vllm_host as host  # isort: split
-
 import safetensors.torch
+import tomllib
 import torch
 import transformers
+from vllm.compilation.caching import aot_compile_hash_factors
+from vllm.platforms import resolve_current_platform_cls_qualname
+from vllm.utils.import_utils import resolve_obj_by_qualname
 
-from tilehound._vllm import platform
+from tilehound import _gpus
+from tilehound._vllm import gates, products
 
 SIZES = {
     "hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 3, "num_attention_heads": 4,
@@ -77,12 +85,18 @@ QUANTISATIONS = {
 }
 
 
-def serve(kind, settings, options, quantisation=None):
+def serve(kind, settings, options, quantisation=None, is_worthwhile=True):
     """The logits' relative error in each batch, its launches, and the plugin's report."""
     reference, folder = saved_model(kind, **settings)
     if quantisation is not None:
         quantise(reference, folder, quantisation)
-    engine = host.Engine(host.make_config(folder, type(reference).__name__, **{"dtype": "bfloat16"} | options))
+    config = host.make_config(folder, type(reference).__name__, **options)
+    _gpus.plans.clear()
+    with mock.patch.object(products, "is_worthwhile", return_value=is_worthwhile):
+        return _run_batches(host.Engine(config), reference)
+
+
+def _run_batches(engine, reference):
     sequences, errors, launches = [[], [], []], [], []
     for counts, padding, graph in BATCHES:
         new = [torch.randint(3, SIZES["vocab_size"], (count,)).tolist() for count in counts]
@@ -111,19 +125,58 @@ def _name(launch):
     return fields.get("epilogue", "product")
 
 
-def configured(variable, capability=(9, 0), **options):
-    """The worker's class, vLLM's key for its compile cache, and the cache's folder if the user names one."""
-    from vllm.compilation.caching import aot_compile_hash_factors
-
-    with host.pytest.MonkeyPatch.context() as patch:
-        patch.setenv("TILEHOUND_VLLM", variable)
-        patch.setattr(host.Host, "capability", capability)
-        config = host.make_config(_llama(), "LlamaForCausalLM", **options)
-        platform.Platform.check_and_update_config.__func__(host.Host, config)  # As for a copy of it.
-    folder = config.compilation_config.cache_dir
-    return config.parallel_config.worker_cls, aot_compile_hash_factors(config), folder
-
-
 @cache
-def _llama():
-    return saved_model("llama")[1]
+def _qwen():
+    return saved_model("qwen3")[1]
+
+
+def configured(variable, capability=(9, 0), **options):
+    with mock.patch.dict(os.environ, TILEHOUND_VLLM=variable), mock.patch.object(host.Host, "capability", capability):
+        config = host.make_config(_qwen(), "Qwen3ForCausalLM", **options)
+        host.Host.check_and_update_config(config)  # As for a copy of it.
+    return SimpleNamespace(
+        worker=config.parallel_config.worker_cls,
+        key=str(aot_compile_hash_factors(config)),
+        folder=config.compilation_config.cache_dir,
+    )
+
+
+def resolved():
+    """The classes that vLLM would use on an NVIDIA GPU, given the entry points in pyproject.toml."""
+    project = tomllib.loads((Path(__file__).resolve().parents[2] / "pyproject.toml").read_text())["project"]
+
+    def entry_points(group):
+        return [EntryPoint(*each, group) for each in project["entry-points"].get(group, {}).items()]
+
+    with (
+        mock.patch("importlib.metadata.entry_points", entry_points),
+        mock.patch("vllm.platforms.cuda_platform_plugin", return_value="vllm.platforms.cuda.CudaPlatform"),
+    ):
+        names = [resolve_current_platform_cls_qualname(), configured("1").worker]
+    for own in map(resolve_obj_by_qualname, names):
+        for name in filter(lambda name: callable(getattr(own, name, None)), vars(own)):
+            assert hasattr(own.__base__, name), f"vLLM has no {name} to override"
+    return names
+
+
+def fused_gates():
+    forwards = {
+        "plain": lambda self, x: self.act_fn(self.gate_up_proj(x)[0]),
+        "twice": lambda self, x: self.act_fn(pair := self.gate_up_proj(x)[0]) + pair[:, :256],
+        "scaled": lambda self, x: self.act_fn(2 * self.gate_up_proj(x)[0]),
+        "branching": lambda self, x: self.act_fn(self.gate_up_proj(x)[0]) if x.shape[0] > 1 else x,
+    }
+    with mock.patch.dict(os.environ, TILEHOUND_VLLM="attention"):
+        stock = host.Engine(host.make_config(_qwen(), "Qwen3ForCausalLM")).model.model.layers[0].mlp
+    found = {}
+    for name, forward in forwards.items():
+        mlp = type(name, (torch.nn.Module,), {"forward": forward})()
+        mlp.gate_up_proj, mlp.act_fn = copy.copy(stock.gate_up_proj), stock.act_fn
+        gates.fuse_gate(mlp, [mlp.gate_up_proj])
+        found[name] = gates.fused_gate(mlp.gate_up_proj)
+    return found
+
+
+def record(path):
+    with mock.patch.dict(os.environ, TILEHOUND_VLLM_RECORD=str(path)):
+        host.Engine(host.make_config(_qwen(), "Qwen3ForCausalLM")).takeover.record()

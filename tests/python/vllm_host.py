@@ -12,7 +12,7 @@ from types import ModuleType
 
 os.environ |= {
     "VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1", "HF_HUB_OFFLINE": "1", "VLLM_HOST_IP": "127.0.0.1",
-    "GLOO_SOCKET_IFNAME": "lo", "VLLM_LOGGING_LEVEL": "ERROR",
+    "GLOO_SOCKET_IFNAME": "lo", "VLLM_LOGGING_LEVEL": "ERROR", "TILEHOUND_VLLM": "1",
 }  # fmt: skip
 for library in ("_C_stable_libtorch", "_moe_C_stable_libtorch", "vllm_flash_attn._vllm_fa3_C"):
     sys.modules[f"vllm.{library}"] = ModuleType(library)
@@ -122,7 +122,7 @@ for schema, kernel in _KERNELS.items():
     name, _, arguments = schema.partition("(")
     torch.library.define(name, f"({arguments} -> ()")
     torch.library.impl(name, "CPU", kernel)
-torch.ops._C.per_token_group_fp8_quant = _round_blocks_to_fp8
+torch.ops._C.per_token_group_fp8_quant = _round_blocks_to_fp8.default = _round_blocks_to_fp8
 for question in ("scaled_mm_supports_fp8", "scaled_mm_supports_block_fp8"):
     setattr(torch.ops._C, f"cutlass_{question}", lambda capability: True)
 
@@ -154,7 +154,7 @@ def make_config(folder, architecture, **options):
     compilation = {"mode": 0, "custom_ops": ["none"], "cudagraph_mode": "FULL_DECODE_ONLY"}
     compilation["pass_config"] = {"fuse_norm_quant": False, "fuse_act_quant": False}
     defaults = {
-        "max_model_len": 256, "max_num_seqs": 4, "max_num_batched_tokens": 256, "block_size": PAGE,
+        "max_model_len": 256, "max_num_seqs": 4, "max_num_batched_tokens": 256, "block_size": PAGE, "dtype": "bfloat16",
         "compilation_config": compilation | options.pop("compilation_config", {}),
     }  # fmt: skip
     return EngineArgs(str(folder), skip_tokenizer_init=True, **defaults | options).create_engine_config()

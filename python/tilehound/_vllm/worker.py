@@ -9,11 +9,16 @@ from vllm.v1.worker import gpu_worker
 from . import attention, log, preparing
 from .takeover import Takeover
 
+_BACKEND = f"{attention.__name__}.{attention.Backend.__name__}"
+
 
 def register_attention(config: Any) -> None:
-    """A backend that the user has named stays what it is."""
-    if config.attention_config.backend is None:
-        register_backend(AttentionBackendEnum.FLASH_ATTN)(attention.Backend)
+    """A backend that the user has named, or that another plugin has replaced, stays what it is."""
+    stock = AttentionBackendEnum.FLASH_ATTN
+    if stock.get_path() == _BACKEND:  # From an earlier engine in this process.
+        stock.clear_override()
+    if config.attention_config.backend is None and not stock.is_overridden():
+        register_backend(stock, _BACKEND)
 
 
 class Worker(gpu_worker.Worker):  # type: ignore[misc]
