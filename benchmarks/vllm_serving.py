@@ -10,6 +10,7 @@ preempted.
 """
 
 import argparse
+import contextlib
 import json
 import math
 import multiprocessing
@@ -25,11 +26,11 @@ from typing import Any
 
 Prompts = list[list[int]]
 
-_LLAMA = {"architectures": ["LlamaForCausalLM"], "model_type": "llama", "vocab_size": 128256}
-_HEADS = {"num_attention_heads": 32, "num_key_value_heads": 8}
+_LLAMA: dict[str, Any] = {"architectures": ["LlamaForCausalLM"], "model_type": "llama", "vocab_size": 128256}
+_LLAMA |= {"num_attention_heads": 32, "num_key_value_heads": 8}
 MODELS: dict[str, dict[str, Any]] = {
-    "llama-3.1-8b": _LLAMA | _HEADS | {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32},
-    "llama-3.2-1b": _LLAMA | _HEADS | {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16},
+    "llama-3.1-8b": _LLAMA | {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32},
+    "llama-3.2-1b": _LLAMA | {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16},
     "qwen3-30b-a3b": {
         "architectures": ["Qwen3MoeForCausalLM"], "model_type": "qwen3_moe", "vocab_size": 151936,
         "hidden_size": 2048, "intermediate_size": 6144, "num_hidden_layers": 48, "head_dim": 128,
@@ -46,10 +47,10 @@ CONTEXT, PREFILL = 1024, 8192
 SHORT, LONG = 8, 72  # New tokens.
 SPEED_OPTIONS = {
     "load_format": "dummy", "max_model_len": PREFILL + 256, "max_num_batched_tokens": PREFILL,
-    "max_num_seqs": 256, "kv_cache_memory_bytes": 9 << 30, "gpu_memory_utilization": 0.2,
+    "max_num_seqs": 256, "kv_cache_memory_bytes": 10 << 30, "gpu_memory_utilization": 0.2,
 }  # fmt: skip
 ACCURACY_OPTIONS = {
-    "max_model_len": 512, "max_num_batched_tokens": 256, "max_num_seqs": 64, "num_gpu_blocks_override": 200,
+    "max_model_len": 512, "max_num_batched_tokens": 256, "max_num_seqs": 64, "num_gpu_blocks_override": 48,
     "kv_cache_memory_bytes": 1 << 30, "gpu_memory_utilization": 0.03, "disable_log_stats": False,
 }  # fmt: skip
 NGRAM = {"speculative_config": {"method": "ngram", "num_speculative_tokens": 3}}
@@ -74,6 +75,10 @@ class Server:
         extension = {"worker_extension_cls": f"{Path(__file__).stem}.Counts"}
         self._vllm, self.llm = vllm, vllm.LLM(model, skip_tokenizer_init=True, **extension | options)
         self._start_up = time.perf_counter() - start
+
+    def close(self) -> None:
+        """This process could not end before vLLM's own has."""
+        self.llm.llm_engine.engine_core.shutdown()
 
     def facts(self) -> dict[str, Any]:
         cache = self.llm.llm_engine.vllm_config.cache_config
@@ -117,7 +122,10 @@ class Server:
     def continuations(self, prompts: Prompts, tokens: int) -> list[list[tuple[int, float]]]:
         """Each new token, and its log-probability."""
         return [
-            [(token, of_token[token].logprob) for token, of_token in zip(each.token_ids, each.logprobs, strict=True)]
+            [
+                (token, of_token[token].logprob)
+                for token, of_token in zip(each.token_ids, each.logprobs, strict=True)
+            ]
             for each in self._generate(prompts, self._greedy(tokens, logprobs=0))
         ]
 
@@ -125,9 +133,9 @@ class Server:
 def _answer(pipe: Any, server: type[Server], model: str, plugin: str, options: dict[str, Any]) -> None:
     os.environ["TILEHOUND_VLLM"] = plugin
     try:
-        started = server(model, options)
-        while (request := pipe.recv()) is not None:
-            pipe.send(getattr(started, request[0])(*request[1:]))
+        with contextlib.closing(server(model, options)) as started:
+            while (request := pipe.recv()) is not None:
+                pipe.send(getattr(started, request[0])(*request[1:]))
     except Exception:
         pipe.send(RuntimeError(traceback.format_exc()))
 
@@ -135,7 +143,9 @@ def _answer(pipe: Any, server: type[Server], model: str, plugin: str, options: d
 class Engine:
     """A Server in another process, which starts while this one goes on."""
 
-    def __init__(self, model: str, plugin: str, options: dict[str, Any], server: type[Server] = Server) -> None:
+    def __init__(
+        self, model: str, plugin: str, options: dict[str, Any], server: type[Server] = Server
+    ) -> None:
         context = multiprocessing.get_context("spawn")
         self._pipe, theirs = context.Pipe()
         self._process = context.Process(target=_answer, args=(theirs, server, model, plugin, options))
@@ -149,7 +159,7 @@ class Engine:
         return result
 
     def close(self) -> None:
-        if self._process.is_alive():
+        with contextlib.suppress(OSError):  # It has failed.
             self._pipe.send(None)
         self._process.join()
 
@@ -170,7 +180,8 @@ def random_prompts(lengths: Sequence[int], seed: object) -> Prompts:
 
 
 def mixed_requests(seed: int) -> tuple[Prompts, list[int]]:
-    """256, with one of four prefixes of 128 tokens, 32 to 1,024 tokens of their own, and 16 to 256 new ones."""
+    """256, with one of four prefixes of 128 tokens, 32 to 1,024 tokens of their own, and 16 to 256 new
+    ones."""
     generator, prefixes = random.Random(0), random_prompts([128] * 4, ("prefixes", seed))
 
     def lengths(least: int, most: int) -> list[int]:
@@ -194,7 +205,9 @@ def compare_steps(engines: Sequence[Engine], batch: int, rounds: int) -> None:
     prompts = random_prompts([CONTEXT] * batch, "step")
     for engine in engines:
         engine("milliseconds", prompts, SHORT)
-    _show(f"a step at batch {batch}, ms", *_in_turn(engines, rounds, lambda engine, _: engine("step", prompts)))
+    _show(
+        f"a step at batch {batch}, ms", *_in_turn(engines, rounds, lambda engine, _: engine("step", prompts))
+    )
 
 
 def compare_prefills(engines: Sequence[Engine], rounds: int) -> None:
@@ -226,9 +239,13 @@ def errors(reference: Any, prompts: Prompts, continuations: list[list[tuple[int,
 
     found = []
     for prompt, continuation in zip(prompts, continuations, strict=True):
-        tokens, theirs = (torch.tensor(each, device=reference.device) for each in zip(*continuation, strict=True))
+        tokens, theirs = (
+            torch.tensor(each, device=reference.device) for each in zip(*continuation, strict=True)
+        )
         with torch.no_grad():
-            logits = reference(torch.cat([tokens.new_tensor(prompt), tokens])[None, :-1]).logits[0, -len(tokens) :]
+            logits = reference(torch.cat([tokens.new_tensor(prompt), tokens])[None, :-1]).logits[
+                0, -len(tokens) :
+            ]
         found += (logits.log_softmax(-1).gather(1, tokens[:, None])[:, 0] - theirs).abs().tolist()
     return found
 
@@ -260,7 +277,10 @@ def accuracy(arguments: argparse.Namespace) -> None:
             engine = Engine(arguments.model, plugin, ACCURACY_OPTIONS | options | arguments.options)
             try:
                 found = errors(reference, prompts, engine("continuations", prompts, 48))
-                print(f"{name}{label}: mean {statistics.mean(found):.5f}, most {max(found):.4f}", engine("facts"))
+                print(
+                    f"{name}{label}: mean {statistics.mean(found):.5f}, most {max(found):.4f}",
+                    engine("facts"),
+                )
             finally:
                 engine.close()
 

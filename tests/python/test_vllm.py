@@ -20,7 +20,10 @@ STOCK_WORKER = "vllm.v1.worker.gpu_worker.Worker"
 ROUNDING = 0.025  # Three layers in bf16 give about half of it. A wrong window or rotation gives 0.1 or more.
 FP8_ROUNDING = 0.25
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128, "rope_theta": 1e4}
-MIXED_WINDOWS = {"sliding_window": 16, "layer_types": ["sliding_attention", "full_attention", "sliding_attention"]}
+MIXED_WINDOWS = {
+    "sliding_window": 16,
+    "layer_types": ["sliding_attention", "full_attention", "sliding_attention"],
+}
 
 
 def _call(name, *arguments, **options):
@@ -54,9 +57,13 @@ def steps(result):
         ("1", "0.36.1", False, "there is no NVIDIA GPU"),
     ],
 )
-def test_the_entry_point_is_inert_unless_it_is_asked_for_and_fits(monkeypatch, caplog, value, version, has_gpu, warning):
+def test_the_entry_point_is_inert_unless_it_is_asked_for_and_fits(
+    monkeypatch, caplog, value, version, has_gpu, warning
+):
     monkeypatch.setitem(sys.modules, "vllm.version", SimpleNamespace(__version__=version))
-    monkeypatch.setitem(sys.modules, "vllm.platforms", SimpleNamespace(cuda_platform_plugin=lambda: has_gpu or None))
+    monkeypatch.setitem(
+        sys.modules, "vllm.platforms", SimpleNamespace(cuda_platform_plugin=lambda: has_gpu or None)
+    )
     monkeypatch.delenv("TILEHOUND_VLLM", raising=False)
     if value is not None:
         monkeypatch.setenv("TILEHOUND_VLLM", value)
@@ -69,7 +76,9 @@ def test_vllm_finds_the_platform_and_the_worker_through_the_entry_point(in_vllm)
 
 
 def test_graphs_made_with_other_parts_or_none_have_other_cache_keys(in_vllm):
-    whole, again, part = (in_vllm("configured", each, compilation_config={"cache_dir": "/c"}) for each in ("1", "1", "step"))
+    whole, again, part = (
+        in_vllm("configured", each, compilation_config={"cache_dir": "/c"}) for each in ("1", "1", "step")
+    )
     stock = in_vllm("configured", "1", capability=(8, 9), compilation_config={"cache_dir": "/c"})
     assert whole == again
     assert len({whole.key, part.key, stock.key}) == len({whole.folder, part.folder, stock.folder}) == 3
@@ -103,7 +112,9 @@ def test_full_graphs_of_one_token_a_request_are_one_kernel(in_vllm, kind, settin
     assert [each["attention"] for each in result.launches] == [3, 0, 3, 3, 0, 3, 0]
     assert result.launches[0]["swiglu"] + result.launches[0]["geglu_tanh"] == (0 if kind == "phi3" else 3)
     assert not result.wrote_null_page
-    assert "step: one kernel, in the graphs of up to 4 requests\n  attention: 3 on tilehound\n" in result.report
+    assert (
+        "step: one kernel, in the graphs of up to 4 requests\n  attention: 3 on tilehound\n" in result.report
+    )
 
 
 @pytest.mark.parametrize(
@@ -111,7 +122,12 @@ def test_full_graphs_of_one_token_a_request_are_one_kernel(in_vllm, kind, settin
     [
         ("gemma2", MIXED_WINDOWS, {}, "its layers have several page tables"),
         ("qwen3", {}, {"attention_backend": "FLASH_ATTN"}, "the cache's layout is not LBHNC"),
-        ("granite", {"residual_multiplier": 0.5, "attention_multiplier": 0.2}, {"model_impl": "transformers"}, "there is no fused step for transformers.models.granite"),
+        (
+            "granite",
+            {"residual_multiplier": 0.5, "attention_multiplier": 0.2},
+            {"model_impl": "transformers"},
+            "there is no fused step for transformers.models.granite",
+        ),
     ],
 )
 def test_what_the_step_does_not_compute_runs_layer_by_layer(in_vllm, kind, settings, options, reason):
@@ -133,6 +149,21 @@ def test_fp8_weights_are_multiplied_with_their_scales(in_vllm, kind, method):
     result = in_vllm("serve", kind, {"head_dim": 64}, {}, method)
     assert max(result.errors) < FP8_ROUNDING
     assert result.launches[1]["product"] == 13
+
+
+@pytest.mark.parametrize("method", ["gptq", "awq", "compressed-tensors"])
+def test_a_4_bit_checkpoint_is_packed_as_it_loads(in_vllm, method):
+    result = in_vllm("serve", "qwen2", {}, {}, method)
+    assert max(result.errors) < ROUNDING
+    assert result.launches[1] == {"product": 10, "swiglu": 3, "attention": 3}
+
+
+def test_experts_are_one_call(in_vllm):
+    """Every token goes to all of them, so that rounding cannot change its routing."""
+    settings = {"num_experts": 4, "num_experts_per_tok": 4, "moe_intermediate_size": 128}
+    result = in_vllm("serve", "qwen3_moe", settings, {})
+    assert max(result.errors) < ROUNDING
+    assert all(each["experts"] == 3 for each in result.launches)
 
 
 def test_products_that_no_guess_would_win_stay_vllms(in_vllm):

@@ -12,6 +12,7 @@ from types import SimpleNamespace
 from unittest import mock
 
 import vllm_host as host  # isort: split
+
 import safetensors.torch
 import tomllib
 import torch
@@ -65,6 +66,37 @@ def in_fp8(weight, block):
     return {"weight": codes.view_as(weight)} | scale, (codes.float() * scales).view_as(weight)
 
 
+def _words(codes, order=range(8)):
+    """Eight of a row in each int32."""
+    eights = codes.long().unflatten(1, (-1, 8))[..., list(order)]
+    return (eights << 4 * torch.arange(8)).sum(-1).to(torch.int32)
+
+
+def in_int4(weight, method):
+    groups = weight.unflatten(1, (-1, 128))
+    scales = (groups.abs().amax(-1, keepdim=True) / 6).bfloat16().float()
+    zeros = torch.full_like(scales, 8) if method == "gptq" else torch.randint_like(scales, 6, 10)
+    codes = (groups / scales + zeros).round().clamp(0, 15)
+    rounded = ((codes - zeros) * scales).flatten(1)
+    codes, scales, zeros = codes.flatten(1), scales[..., 0].bfloat16(), zeros[..., 0]
+    if method == "gptq":
+        return {"qweight": _words(codes).T, "scales": scales.T, "qzeros": _words(zeros.T - 1)}, rounded
+    if method == "awq":
+        order = (0, 2, 4, 6, 1, 3, 5, 7)
+        return {
+            "qweight": _words(codes.T, order),
+            "scales": scales.T,
+            "qzeros": _words(zeros.T, order),
+        }, rounded
+    stored = {
+        "packed": _words(codes),
+        "scale": scales,
+        "zero_point": _words(zeros.T).T,
+        "shape": torch.tensor(weight.shape),
+    }
+    return {f"weight_{name}": each for name, each in stored.items()}, rounded
+
+
 def quantise(model, folder, method):
     """Rewrites the checkpoint, and gives the model the same rounded weights."""
     config, convert = QUANTISATIONS[method]
@@ -75,11 +107,27 @@ def quantise(model, folder, method):
             stored, layer.weight.data = convert(layer.weight.data)
             tensors |= {f"{name}.{key}": each.contiguous() for key, each in stored.items()}
     safetensors.torch.save_file(tensors, path)
-    Path(folder, "config.json").write_text(json.dumps(model.config.to_dict() | {"quantization_config": config}))
+    Path(folder, "config.json").write_text(
+        json.dumps(model.config.to_dict() | {"quantization_config": config})
+    )
 
 
 _FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic"}
+_INT4 = {"num_bits": 4, "type": "int", "symmetric": False, "strategy": "group", "group_size": 128}
+_COMPRESSED = {
+    "quant_method": "compressed-tensors", "format": "pack-quantized", "ignore": ["lm_head"],
+    "config_groups": {"all": {"targets": ["Linear"], "weights": _INT4}},
+}  # fmt: skip
 QUANTISATIONS = {
+    "gptq": (
+        {"quant_method": "gptq", "bits": 4, "group_size": 128, "sym": True, "desc_act": False},
+        partial(in_int4, method="gptq"),
+    ),
+    "awq": (
+        {"quant_method": "awq", "bits": 4, "group_size": 128, "zero_point": True, "version": "gemm"},
+        partial(in_int4, method="awq"),
+    ),
+    "compressed-tensors": (_COMPRESSED, partial(in_int4, method="compressed-tensors")),
     "fp8": (_FP8, partial(in_fp8, block=None)),
     "fp8-block": (_FP8 | {"weight_block_size": [128, 128]}, partial(in_fp8, block=(128, 128))),
 }
@@ -106,10 +154,16 @@ def _run_batches(engine, reference):
         for sequence, tokens in zip(sequences, new, strict=False):
             sequence += tokens
         with torch.no_grad():
-            expected = torch.cat([reference(torch.tensor([each])).logits[:, -1] for each in sequences[: len(new)]])
+            expected = torch.cat(
+                [reference(torch.tensor([each])).logits[:, -1] for each in sequences[: len(new)]]
+            )
         errors.append(float((logits - expected).norm() / expected.norm()))
         launches.append(Counter(map(_name, host.gpu.launches)) + Counter(stock=len(host.stock_attentions)))
-    caches = [each.kv_cache for each in engine.config.compilation_config.static_forward_context.values() if hasattr(each, "kv_cache")]
+    caches = [
+        each.kv_cache
+        for each in engine.config.compilation_config.static_forward_context.values()
+        if hasattr(each, "kv_cache")
+    ]
     return SimpleNamespace(
         errors=errors,
         launches=launches,
@@ -122,7 +176,7 @@ def _name(launch):
     fields = vars(launch)
     if "layers" in fields or "block_table" in fields:
         return "step" if "layers" in fields else "attention"
-    return fields.get("epilogue", "product")
+    return "experts" if "experts" in fields else fields.get("epilogue", "product")
 
 
 @cache
@@ -131,7 +185,10 @@ def _qwen():
 
 
 def configured(variable, capability=(9, 0), **options):
-    with mock.patch.dict(os.environ, TILEHOUND_VLLM=variable), mock.patch.object(host.Host, "capability", capability):
+    with (
+        mock.patch.dict(os.environ, TILEHOUND_VLLM=variable),
+        mock.patch.object(host.Host, "capability", capability),
+    ):
         config = host.make_config(_qwen(), "Qwen3ForCausalLM", **options)
         host.Host.check_and_update_config(config)  # As for a copy of it.
     return SimpleNamespace(

@@ -4,6 +4,8 @@ Only what needs a GPU is stood in for: vLLM's compiled libraries here, and tileh
 simulation.py. Importing vLLM changes PyTorch's settings, so test_vllm.py gives this a process of its own.
 """
 
+# ruff: noqa: E402
+
 import os
 import sys
 import tempfile
@@ -98,6 +100,11 @@ def _scaled_product(out, a, b, scale_a, scale_b, bias):
     out.copy_(scaled(a, scale_a) @ scaled(b, by_column) + (0 if bias is None else bias))
 
 
+def _route(weights, ids, _, logits, *__):
+    best = logits.float().softmax(-1).topk(ids.shape[1])
+    weights[:], ids[:] = best
+
+
 def _flash_attention(*, q, k, v, out, cu_seqlens_q, seqused_k, block_table, softmax_scale, **options):
     stock_attentions.append(q.dtype)
     assert q.dtype == k.dtype
@@ -113,8 +120,12 @@ _GATES = {"silu_and_mul": "swiglu", "gelu_and_mul": "geglu", "gelu_tanh_and_mul"
 _KERNELS = {
     **{f"_C::{name}(Tensor! out, Tensor x)": _gate(activation) for name, activation in _GATES.items()},
     "_C::static_scaled_fp8_quant(Tensor! out, Tensor x, Tensor scale, int[]? group_shape)": _round_to_fp8,
-    "_C::dynamic_per_token_scaled_fp8_quant(Tensor! out, Tensor x, Tensor! scales, Tensor? most)": _round_rows_to_fp8,
-    "_C::cutlass_scaled_mm(Tensor! out, Tensor a, Tensor b, Tensor sa, Tensor sb, Tensor? bias)": _scaled_product,
+    "_C::dynamic_per_token_scaled_fp8_quant(Tensor! out, Tensor x, Tensor! scales, Tensor? most)": (
+        _round_rows_to_fp8
+    ),
+    "_C::cutlass_scaled_mm(Tensor! out, Tensor a, Tensor b, Tensor sa, Tensor sb, Tensor? bias)": (
+        _scaled_product
+    ),
     "_C_cache_ops::reshape_and_cache_flash(Tensor key, Tensor value, Tensor! key_cache, Tensor! value_cache, "
     "Tensor slots, str kind, Tensor k_scale, Tensor v_scale)": _write_cache,
 }
@@ -123,6 +134,7 @@ for schema, kernel in _KERNELS.items():
     torch.library.define(name, f"({arguments} -> ()")
     torch.library.impl(name, "CPU", kernel)
 torch.ops._C.per_token_group_fp8_quant = _round_blocks_to_fp8.default = _round_blocks_to_fp8
+torch.ops._moe_C.topk_softmax = _route
 for question in ("scaled_mm_supports_fp8", "scaled_mm_supports_block_fp8"):
     setattr(torch.ops._C, f"cutlass_{question}", lambda capability: True)
 
@@ -136,12 +148,19 @@ from vllm.v1.attention.backends import utils as layouts
 from vllm.v1.core import kv_cache_config_builder, kv_cache_planning
 from vllm.v1.worker.gpu import attn_utils
 
-from tilehound._vllm import worker
-from tilehound._vllm.takeover import Takeover
+from tilehound._vllm.takeover import Takeover, before_loading
 
 # vLLM's compiler names these as it is imported, for fusions that are off here.
 for name in (
-    'rotary_embedding', 'dynamic_scaled_fp8_quant', 'fused_add_rms_norm', 'rms_norm_static_fp8_quant', 'fused_add_rms_norm_static_fp8_quant', 'rms_norm_dynamic_per_token_quant', 'fused_qk_norm_rope', 'silu_and_mul_quant', 'silu_and_mul_per_block_quant'
+    "rotary_embedding",
+    "dynamic_scaled_fp8_quant",
+    "fused_add_rms_norm",
+    "rms_norm_static_fp8_quant",
+    "fused_add_rms_norm_static_fp8_quant",
+    "rms_norm_dynamic_per_token_quant",
+    "fused_qk_norm_rope",
+    "silu_and_mul_quant",
+    "silu_and_mul_per_block_quant",
 ):
     setattr(torch.ops._C, name, torch.ops.aten.alias)
 flash_attn.flash_attn_varlen_func = _flash_attention
@@ -154,8 +173,8 @@ def make_config(folder, architecture, **options):
     compilation = {"mode": 0, "custom_ops": ["none"], "cudagraph_mode": "FULL_DECODE_ONLY"}
     compilation["pass_config"] = {"fuse_norm_quant": False, "fuse_act_quant": False}
     defaults = {
-        "max_model_len": 256, "max_num_seqs": 4, "max_num_batched_tokens": 256, "block_size": PAGE, "dtype": "bfloat16",
-        "compilation_config": compilation | options.pop("compilation_config", {}),
+        "max_model_len": 256, "max_num_seqs": 4, "max_num_batched_tokens": 256, "block_size": PAGE,
+        "dtype": "bfloat16", "compilation_config": compilation | options.pop("compilation_config", {}),
     }  # fmt: skip
     return EngineArgs(str(folder), skip_tokenizer_init=True, **defaults | options).create_engine_config()
 
@@ -170,7 +189,7 @@ class Engine:
                 store = f"file://{tempfile.mkdtemp()}/store"
                 distributed.init_distributed_environment(1, 0, store, 0, backend="gloo")
                 distributed.initialize_model_parallel()
-            worker.register_attention(config)
+            before_loading(config)
             self.model = get_model(vllm_config=config)
             self.takeover = Takeover(self.model, config)
 
@@ -194,7 +213,9 @@ class Engine:
         self.lengths[: len(spans)] = [each.stop for each in spans]
         positions = torch.tensor([at for span in spans for at in span] + [7] * padding)
         owners = torch.arange(len(spans)).repeat_interleave(torch.tensor(counts))
-        first_table = torch.arange(1, 65, dtype=torch.int32).view(16, 4).T.contiguous()[: len(spans) + padding]
+        first_table = (
+            torch.arange(1, 65, dtype=torch.int32).view(16, 4).T.contiguous()[: len(spans) + padding]
+        )
         tables = [first_table + 65 * group for group in range(len(self.groups))]
         real = positions[: len(owners)]
         slots = torch.stack([table[owners, real // PAGE].long() * PAGE + real % PAGE for table in tables])
@@ -202,8 +223,8 @@ class Engine:
         starts = torch.tensor([0, *accumulate(counts + [0] * padding)], dtype=torch.int32)
         lengths = torch.tensor([each.stop for each in spans] + [0] * padding, dtype=torch.int32)
         metadata = attn_utils.build_attn_metadata(
-            self.groups, len(lengths), len(positions), starts, starts, max(counts), lengths, 256, tables, slots,
-            self.caches,
+            self.groups, len(lengths), len(positions), starts, starts, max(counts), lengths, 256, tables,
+            slots, self.caches,
         )  # fmt: skip
         ids = torch.tensor([token for each in new_tokens for token in each] + [0] * padding)
         with forward_context.set_forward_context(
@@ -213,5 +234,7 @@ class Engine:
             cudagraph_runtime_mode=CUDAGraphMode[mode],
             slot_mapping=attn_utils.build_slot_mappings_by_layer(slots, self.caches),
         ):
-            hidden = self.model(input_ids=ids, positions=positions, inputs_embeds=None, intermediate_tensors=None)
+            hidden = self.model(
+                input_ids=ids, positions=positions, inputs_embeds=None, intermediate_tensors=None
+            )
         return self.model.compute_logits(hidden[starts[1 : len(spans) + 1] - 1]).float()

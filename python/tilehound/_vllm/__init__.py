@@ -1,7 +1,7 @@
 """The vLLM plugin. vLLM imports this in each of its processes, whether or not it is switched on.
 
 It enters through three of vLLM's extension points: a platform (platform.py), which names a worker class
-(worker.py), which registers an attention backend (attention.py).
+(worker.py), which registers an attention backend and hands over the loaded model (takeover.py).
 """
 
 import logging

@@ -10,6 +10,7 @@ from torch import Tensor
 from vllm import _custom_ops
 from vllm.model_executor.layers.attention import Attention as Layer
 from vllm.v1.attention.backends import flash_attn
+from vllm.v1.attention.backends.registry import AttentionBackendEnum, register_backend
 from vllm.v1.kv_cache_layout import KVCacheLayout
 
 from .._attention_operator import Attention, options_of, read_attention, tensors_of
@@ -150,6 +151,15 @@ class Backend(flash_attn.FlashAttentionBackend):  # type: ignore[misc]
         if not cls.serves_step:
             return None
         return tuple(sorted(KVCacheLayout, key=lambda layout: layout is not KVCacheLayout.LBHNC))
+
+
+def register(config: Any) -> None:
+    """A backend that the user has named, or that another plugin has replaced, stays what it is."""
+    stock, path = AttentionBackendEnum.FLASH_ATTN, f"{__name__}.{Backend.__name__}"
+    if stock.get_path() == path:  # From an earlier engine in this process.
+        stock.clear_override()
+    if config.attention_config.backend is None and not stock.is_overridden():
+        register_backend(stock, path)
 
 
 def take(layer: Any, config: Any) -> None:

@@ -38,8 +38,8 @@ def _compute(
 
 
 _product = define(
-    "vllm_fp8_product(Tensor a, Tensor b, Tensor scale_a, Tensor scale_b, Tensor? bias, ScalarType out_dtype, "
-    "bool? deep_gemm_e8m0) -> Tensor",
+    "vllm_fp8_product(Tensor a, Tensor b, Tensor scale_a, Tensor scale_b, Tensor? bias, "
+    "ScalarType out_dtype, bool? deep_gemm_e8m0) -> Tensor",
     _compute,
     lambda a, b, scale_a, scale_b, bias, out_dtype, _: a.new_empty(a.shape[0], b.shape[1], dtype=out_dtype),
 )
@@ -52,7 +52,9 @@ class _Rows(CutlassFp8LinearKernel):  # type: ignore[misc]
 
 
 def _apply_blocks(kernel: Any, A: Tensor, B: Tensor, As: Tensor, Bs: Tensor) -> Tensor:
-    return _product(A, B.T, As, Bs.T, None, kernel.config.out_dtype, getattr(kernel, "use_deep_gemm_e8m0", None))
+    return _product(
+        A, B.T, As, Bs.T, None, kernel.config.out_dtype, getattr(kernel, "use_deep_gemm_e8m0", None)
+    )
 
 
 class _CutlassBlocks(CutlassFp8BlockLinearKernel):  # type: ignore[misc]
@@ -84,7 +86,10 @@ def take(layer: Any) -> None:
     else:
         scales = kernel._get_layer_params(layer).block_scale
         squares = tuple(-(-size // BLOCK) for size in layer.weight.shape)
-        require((scales.shape, scales.dtype) == (squares, torch.float32), "its scales are not f32 for each 128 x 128")
+        require(
+            (scales.shape, scales.dtype) == (squares, torch.float32),
+            "its scales are not f32 for each 128 x 128",
+        )
     kernel.__class__ = _KERNELS[type(kernel)]
 
 

@@ -16,10 +16,12 @@ from .._decode.stock import GATES, MODELS, has_hook, require, require_transforme
 from .gates import Fused, gate_of
 from .products import is_dense
 
-_PACKAGE = "vllm.model_executor.models"
+PACKAGE = "vllm.model_executor.models"
 # vLLM's own classes whose every line is known. It runs other architectures on transformers' classes.
-_NATIVE = {f"{_PACKAGE}.{name.lower()}.{name}ForCausalLM" for name in ("Mistral", "Qwen3", "Gemma2", "Gemma3")}
-_WRAPPER = f"{_PACKAGE}.transformers.TransformersForCausalLM"
+_NATIVE = {
+    f"{PACKAGE}.{name.lower()}.{name}ForCausalLM" for name in ("Mistral", "Qwen3", "Gemma2", "Gemma3")
+}
+_WRAPPER = f"{PACKAGE}.transformers.TransformersForCausalLM"
 _GATES: dict[str | None, int] = {"swiglu": _native.GATE_SILU, "geglu_tanh": _native.GATE_GELU_TANH}
 _POSITIONS_TO_CHECK = 64
 

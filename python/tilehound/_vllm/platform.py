@@ -10,7 +10,7 @@ from vllm.platforms.cuda import CudaPlatform
 
 from . import VARIABLE, decline
 
-PARTS = ("step", "attention", "products")
+PARTS = ("step", "attention", "products", "experts")
 KEY = "tilehound"  # In vLLM's additional_config, which reaches every worker and is part of each cache key.
 WORKER = f"{__package__}.worker.Worker"
 _STOCK_WORKER = "vllm.v1.worker.gpu_worker.Worker"
@@ -42,6 +42,21 @@ def _why_not(platform: Any, config: Any) -> str | None:
     return None
 
 
+def _has_plain_experts(config: Any) -> bool:
+    """Whether the plugin expects to take a model's experts, and the user has chosen no kernel for them."""
+    model, parallel = config.model_config, config.parallel_config
+    return (
+        model.is_moe
+        and model.quantization is None
+        and getattr(model.hf_text_config, "hidden_act", None) == "silu"
+        and not getattr(model.hf_text_config, "swiglu_limit", None)
+        and config.kernel_config.moe_backend == "auto"
+        and config.lora_config is None
+        and not parallel.enable_expert_parallel
+        and parallel.data_parallel_size == 1
+    )
+
+
 class Platform(CudaPlatform):  # type: ignore[misc]
     @classmethod
     def check_and_update_config(cls, vllm_config: Any) -> None:
@@ -56,6 +71,8 @@ class Platform(CudaPlatform):  # type: ignore[misc]
         vllm_config.parallel_config.worker_cls = WORKER
         if KEY in vllm_config.additional_config:
             return
+        if "experts" in parts and _has_plain_experts(vllm_config):
+            vllm_config.kernel_config.moe_backend = "triton"  # Only it leaves the weights in their order.
         source, compilation = _source_hash(), vllm_config.compilation_config
         vllm_config.additional_config = vllm_config.additional_config | {
             KEY: {"parts": parts, "source": source}

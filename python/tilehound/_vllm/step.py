@@ -21,7 +21,7 @@ from .models import read_layers
 _PLACES = {
     name: place for place, name in enumerate(("x", "cursors", "frequencies", "k_cache", "page_table", "y"))
 }
-_PAGE = 16  # For the plans that are made before there is a cache.
+_PAGE = 64  # For the plans that are made before there is a cache.
 
 
 def _call(options: tuple[str, int], tensors: Any) -> Call:
@@ -108,7 +108,9 @@ class Step:
         flags = ",activation=gelu_tanh" * fields["activation"]
         flags += ",output_norms" * ("mlp_output_norm" in fields["layers"][0])
         dtype = "f16" if self._layers.final_norm.weight.dtype == torch.float16 else "bf16"
-        return [f"decode:tokens={size},{text.format(**fields)},dtype={dtype},paged{flags}" for size in self._sizes]
+        return [
+            f"decode:tokens={size},{text.format(**fields)},dtype={dtype},paged{flags}" for size in self._sizes
+        ]
 
     def attach(self, model: Any) -> None:
         """Once the layers have their caches. Raises UnfusedError."""
@@ -135,7 +137,9 @@ class Step:
         if tokens not in self._sizes or not is_forward_context_available():
             return None
         context = get_forward_context()
-        if context.cudagraph_runtime_mode != CUDAGraphMode.FULL or not isinstance(context.attn_metadata, dict):
+        if context.cudagraph_runtime_mode != CUDAGraphMode.FULL or not isinstance(
+            context.attn_metadata, dict
+        ):
             return None
         first, *others = [context.attn_metadata[each.layer_name] for each in self._layers.attentions]
         is_step = first.max_query_len == 1 and len(first.block_table) == tokens and first.causal is True
@@ -160,7 +164,13 @@ class Step:
         # A token's slot is its position. vLLM maps a padding row to -1, whose sign makes both -1.
         cursors, signs = self._cursors[:tokens], metadata.slot_mapping[:tokens] >> 63
         torch.bitwise_or(signs.unsqueeze(1), positions.unsqueeze(1).expand(-1, 2), out=cursors[:, 1:])
-        tensors = x.contiguous(), cursors, layers.frequencies, layers.attentions[0].kv_cache, metadata.block_table
+        tensors = (
+            x.contiguous(),
+            cursors,
+            layers.frequencies,
+            layers.attentions[0].kv_cache,
+            metadata.block_table,
+        )
         y = _launch.launch(_read, (self._fields, self._stride), tensors, eager=False)
         if isinstance(y, str):
             return None

@@ -7,14 +7,16 @@ from pathlib import Path
 from typing import Any
 
 from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
+from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 from vllm.model_executor.layers.linear import LinearBase
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 
 from .._backend import problem_text
 from .._decode.stock import UnfusedError, require
 from .._launch import Call
-from . import VARIABLE, attention, fp8, preparing, products
+from . import VARIABLE, attention, experts, fp8, int4, preparing, products
 from .gates import fuse_gate, fused_gate
+from .models import PACKAGE
 from .platform import KEY
 from .step import Step
 
@@ -26,19 +28,41 @@ def _kind(layer: Any) -> Any:
     """The module that serves it. Raises UnfusedError."""
     if products.is_dense(layer):
         return products
+    if int4.kernel_of(layer) is not None:
+        return int4
     require(fp8.kernel_of(layer) is not None, f"it runs on {type(layer.quant_method).__name__}")
     return fp8
 
 
 def _take_linear(layer: Any, config: Any) -> None:
-    require(config.kernel_config.linear_backend == "auto", "--linear-backend is given")
     _kind(layer).take(layer)
 
 
-def _signature(layer: Any) -> object:
-    """Layers that share it share their kernels."""
-    parameters = [(name, each.shape, each.dtype) for name, each in layer.named_parameters()]
-    return fused_gate(layer), *parameters
+def _distinct(layers: list[Any]) -> Iterable[Any]:
+    """One of each set of layers that share their kernels."""
+
+    def signature(layer: Any) -> object:
+        parameters = [(name, each.shape, each.dtype) for name, each in layer.named_parameters()]
+        return fused_gate(layer), getattr(layer, "output_size", None), *parameters
+
+    return {signature(each): each for each in layers}.values()
+
+
+def _require_part(config: Any, part: str) -> None:
+    require(part in config.additional_config[KEY]["parts"], f"{VARIABLE} does not name it")
+    require(part == "attention" or config.lora_config is None, "LoRA is on")
+    require(part != "products" or config.kernel_config.linear_backend == "auto", "--linear-backend is given")
+
+
+def before_loading(config: Any) -> None:
+    """Registers what vLLM chooses as it builds its layers."""
+    attention.register(config)
+    try:
+        _require_part(config, "products")
+    except UnfusedError:
+        int4.register(is_wanted=False)
+    else:
+        int4.register(is_wanted=True)
 
 
 class Takeover:
@@ -50,7 +74,7 @@ class Takeover:
         self._why_no_step = "vLLM captured no graph that it could serve"
         self._problems: list[str | None] = []
         try:
-            self._require("step")
+            _require_part(config, "step")
             self._step = Step(model, config)
             self._problems += self._step.problems()
         except UnfusedError as reason:
@@ -60,33 +84,41 @@ class Takeover:
         # An encoder of images or sound sees more tokens than the scheduler's limit.
         is_multimodal = config.model_config.is_multimodal_model and hasattr(model, "get_language_model")
         modules = list((model.get_language_model() if is_multimodal else model).modules())
-        attentions = [each for each in modules if isinstance(each, AttentionLayerBase) and hasattr(each, "impl")]
+        attentions = [
+            each for each in modules if isinstance(each, AttentionLayerBase) and hasattr(each, "impl")
+        ]
         self._take("attention", attentions, attention.take)
+        self._sizes = preparing.sizes_up_to(config.scheduler_config.max_num_batched_tokens)
         self._take_products(modules)
+        routed = self._take(
+            "experts", [each for each in modules if isinstance(each, RoutedExperts)], experts.take
+        )
+        for layer in _distinct(routed):
+            for size in self._sizes:
+                experts.prepare(layer, size)
 
     def _take_products(self, modules: list[Any]) -> None:
         linears = [each for each in modules if isinstance(each, LinearBase | ParallelLMHead)]
-        taken = self._take("products", [each for each in linears if hasattr(each, "quant_method")], _take_linear)
+        taken = self._take(
+            "products", [each for each in linears if hasattr(each, "quant_method")], _take_linear
+        )
         able = {each for each in taken if _kind(each) is not fp8}
-        for module in modules:
-            fuse_gate(module, able)
-        sizes = preparing.sizes_up_to(self._config.scheduler_config.max_num_batched_tokens)
-        for layer in {_signature(each): each for each in taken}.values():
-            for size in sizes:
+        # The models in vllm.models, and those of other plugins, may call an MLP's layers from outside it.
+        if type(self._model).__module__.startswith(PACKAGE):
+            for module in modules:
+                fuse_gate(module, able)
+        for layer in _distinct(taken):
+            for size in self._sizes:
                 call = _kind(layer).prepare(layer, size)
                 self._problems.append(problem_text(call) if isinstance(call, Call) else None)
-            for size in sizes[:-1]:  # A winner that serves the top of a range may not reach its bottom.
+            for size in self._sizes[:-1]:  # A winner that serves the top of a range may not reach its bottom.
                 _kind(layer).prepare(layer, size + 1)
-
-    def _require(self, part: str) -> None:
-        require(part in self._config.additional_config[KEY]["parts"], f"{VARIABLE} does not name it")
-        require(part == "attention" or self._config.lora_config is None, "LoRA is on")
 
     def _take(self, part: str, layers: Iterable[Any], take: Callable[[Any, Any], None]) -> list[Any]:
         fates, taken = self._fates.setdefault(part, Counter()), []
         for layer in layers:
             try:
-                self._require(part)
+                _require_part(self._config, part)
                 take(layer, self._config)
             except UnfusedError as reason:
                 fates[f"left to vLLM, as {reason}"] += 1

@@ -3,27 +3,15 @@
 from typing import Any
 
 from vllm.config import set_current_vllm_config
-from vllm.v1.attention.backends.registry import AttentionBackendEnum, register_backend
 from vllm.v1.worker import gpu_worker
 
-from . import attention, log, preparing
-from .takeover import Takeover
-
-_BACKEND = f"{attention.__name__}.{attention.Backend.__name__}"
-
-
-def register_attention(config: Any) -> None:
-    """A backend that the user has named, or that another plugin has replaced, stays what it is."""
-    stock = AttentionBackendEnum.FLASH_ATTN
-    if stock.get_path() == _BACKEND:  # From an earlier engine in this process.
-        stock.clear_override()
-    if config.attention_config.backend is None and not stock.is_overridden():
-        register_backend(stock, _BACKEND)
+from . import log, preparing
+from .takeover import Takeover, before_loading
 
 
 class Worker(gpu_worker.Worker):  # type: ignore[misc]
     def load_model(self, **options: Any) -> None:
-        register_attention(self.vllm_config)
+        before_loading(self.vllm_config)
         super().load_model(**options)
         with set_current_vllm_config(self.vllm_config):
             self.tilehound = Takeover(self.get_model(), self.vllm_config)

@@ -1,0 +1,88 @@
+"""vLLM's experts, from the router's choice to their weighted sum. Routing and shared experts stay vLLM's."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from vllm.model_executor.layers.fused_moe.activation import ApplyMoEActivationConfig
+from vllm.model_executor.layers.fused_moe.experts.triton_moe import TritonExperts
+from vllm.model_executor.layers.fused_moe.prepare_finalize.no_dp_ep import MoEPrepareAndFinalizeNoDPEPModular
+
+from .._classes import give_methods
+from .._decode.stock import require
+from .._fp8 import FP8
+from .._gpus import fallbacks
+from .._launch import Call, launch, plan, supported_call
+from .._moe import read_moe
+from .._moe_formula import Gate, Layer
+from .._product import BLOCK
+from . import preparing
+from .preparing import plain
+
+_ACTIVATIONS = {"silu": "swiglu", "gelu": "geglu", "gelu_tanh": "geglu_tanh", "relu2_no_mul": "relu2"}
+_OPTIONS = {name: (*Gate(activation), 1) for name, activation in _ACTIVATIONS.items()}
+
+
+def _tensors(layer: Any, x: Tensor, ids: Tensor, weights: Tensor) -> tuple[Any, ...]:
+    own = layer.quant_method.moe_kernel.fused_experts.quant_config
+    extras = map(plain, (own.w1_bias, own.w2_bias, own.w1_scale, own.w2_scale))
+    return tuple(Layer(x, plain(layer.w13_weight), plain(layer.w2_weight), ids, weights, *extras))
+
+
+def _methods(base: Any) -> dict[str, Any]:
+    def forward_modular(self: Any, x: Tensor, topk_weights: Tensor, topk_ids: Tensor, **shared: Any) -> Any:
+        tensors = _tensors(self, x, topk_ids, topk_weights)
+        result = launch(read_moe, _OPTIONS[self.activation.value], tensors, eager=False)
+        if not isinstance(result, str):
+            return result
+        fallbacks[result] += 1
+        return base.forward_modular(self, x, topk_weights, topk_ids, **shared)
+
+    return {"forward_modular": forward_modular}
+
+
+def _sample(layer: Any, tokens: int) -> tuple[Any, ...]:
+    config = layer.moe_config
+    x = torch.empty(tokens, layer.w2_weight.shape[1], dtype=config.in_dtype, device="meta")
+    ids, weights = (
+        x.new_empty(tokens, config.experts_per_token, dtype=each) for each in (torch.int32, torch.float32)
+    )
+    return _tensors(layer, x, ids, weights)
+
+
+def take(layer: Any, config: Any) -> None:
+    """Raises UnfusedError."""
+    kernel: Any = getattr(layer.quant_method, "moe_kernel", None)
+    require(kernel is not None, f"they run on {type(layer.quant_method).__name__}")
+    stock = kernel.fused_experts
+    # The other kernels keep the weights in orders of their own.
+    require(type(stock) is TritonExperts, f"they run on {type(stock).__name__}; try --moe-backend triton")
+    require(
+        type(kernel.prepare_finalize) is MoEPrepareAndFinalizeNoDPEPModular and layer.expert_map is None,
+        "they are spread over several GPUs",
+    )
+    require(
+        layer.activation.value in _OPTIONS and stock.activation_config == ApplyMoEActivationConfig(),
+        f"their activation is {layer.activation.value}, or has a limit",
+    )
+    require(
+        not layer.apply_router_weight_on_input and not stock.defer_finalize and stock.post_gemm2_hook is None,
+        "the model weighs or sums their results in its own way",
+    )
+    types = stock.quant_config.quant_dtype, layer.w2_weight.dtype, stock.quant_config.block_shape
+    require(
+        types in ((None, layer.moe_config.in_dtype, None), (FP8, FP8, [BLOCK, BLOCK])),
+        "they are neither 16-bit nor FP8 with a scale for each 128 x 128",
+    )
+    most = _sample(layer, config.scheduler_config.max_num_batched_tokens)
+    try:
+        call = supported_call(read_moe, _OPTIONS[layer.activation.value], most)
+    except ValueError:
+        call = None
+    require(isinstance(call, Call), "no kernel takes their sizes")
+    give_methods(layer, _methods)
+
+
+def prepare(layer: Any, tokens: int) -> None:
+    ordinal = layer.w2_weight.get_device()
+    preparing.start(plan, read_moe, _OPTIONS[layer.activation.value], _sample(layer, tokens), ordinal)

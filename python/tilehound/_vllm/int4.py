@@ -1,0 +1,127 @@
+"""A kernel for vLLM's 4-bit linear layers (GPTQ, AWQ and compressed-tensors), which packs them as they
+load."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from vllm.model_executor.kernels import linear as registry
+from vllm.model_executor.kernels.linear.mixed_precision.MPLinearKernel import MPLinearKernel
+from vllm.model_executor.utils import replace_parameter
+from vllm.platforms import PlatformEnum
+from vllm.scalar_type import scalar_types
+
+from .._epilogues import output_columns
+from .._launch import Call, launch, plan
+from .._library import define
+from .._packed import HALF_TYPES, pack_weight
+from .._packed_layouts import Form
+from .._packed_product import read_packed
+from .._product import Recipe
+from . import VARIABLE, preparing
+from .gates import fused_gate
+from .preparing import plain
+
+_MULTIPLE = 32  # Of a group's columns, and of the rows, so that a gated pair can be fused.
+
+
+def _options(x: Tensor, layout: int, rows: int, activation: str | None) -> tuple[Form, Recipe]:
+    return Form(layout, (rows, x.shape[-1]), x.dtype), Recipe(activation)
+
+
+def _compute(x: Tensor, data: Tensor, bias: Tensor | None, *weight: Any) -> Tensor:
+    if x.numel() == 0:
+        return _allocate(x, data, bias, *weight)
+    tensors = x, plain(data), None, plain(bias)
+    result: Tensor | str = launch(read_packed, _options(x, *weight), tensors, eager=False)
+    if isinstance(result, str):  # vLLM's own kernels cannot read the packed weight.
+        raise RuntimeError(
+            f"tilehound cannot multiply a 4-bit layer ({result}); leave products out of {VARIABLE}"
+        )
+    return result
+
+
+def _allocate(x: Tensor, data: Tensor, bias: Tensor | None, *weight: Any) -> Tensor:
+    return x.new_empty(*x.shape[:-1], output_columns(*weight[1:]))
+
+
+_linear = define(
+    "vllm_packed_linear(Tensor x, Tensor data, Tensor? bias, int layout, int rows, str? gate) -> Tensor",
+    _compute,
+    _allocate,
+)
+
+
+def _by_output(parameter: Any) -> Tensor:
+    """Checkpoints differ in which dimension has the layer's outputs."""
+    data: Tensor = plain(parameter)
+    return data if parameter.output_dim == 0 else data.T
+
+
+def _codes(words: Tensor) -> Tensor:
+    """Each int32 of a row has eight, the first in its lowest bits."""
+    pairs = words.contiguous().view(torch.uint8)
+    return torch.stack([pairs & 15, pairs >> 4], -1).flatten(1)
+
+
+class Kernel(MPLinearKernel):  # type: ignore[misc]
+    @classmethod
+    def get_min_capability(cls) -> int:
+        return 90
+
+    @classmethod
+    def can_implement(cls, config: Any) -> tuple[bool, str | None]:
+        columns, rows = config.partition_weight_shape
+        group = columns if config.group_size == -1 else config.group_size
+        if config.weight_type != (scalar_types.uint4 if config.zero_points else scalar_types.uint4b8):
+            return False, "its weights are not int4"
+        if config.act_type not in HALF_TYPES or config.out_type not in (None, config.act_type):
+            return False, "its inputs and outputs are not of one 16-bit type"
+        if rows % _MULTIPLE or group % _MULTIPLE or columns % group:
+            return False, f"its rows and groups are not multiples of {_MULTIPLE}"
+        return True, None
+
+    def process_weights_after_loading(self, layer: Any) -> None:
+        weight, scales, zeros = self._get_weight_params(layer)
+        packed = pack_weight(
+            _codes(_by_output(weight)),
+            "int4",
+            _by_output(scales).to(self.config.act_type),
+            _codes(_by_output(zeros).T).T if self.config.zero_points else None,
+        )
+        self.layout = packed.layout
+        replace_parameter(layer, self.w_q_name, packed.data)
+        for name in (self.w_s_name, *[self.w_zp_name] * self.config.zero_points):  # It holds them too.
+            replace_parameter(layer, name, packed.data.new_empty(0))
+
+    def weight(self, layer: Any) -> tuple[int, int, str | None]:
+        return self.layout, self.config.partition_weight_shape[1], fused_gate(layer)
+
+    def apply_weights(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
+        return _linear(x, getattr(layer, self.w_q_name), bias, *self.weight(layer))
+
+
+def register(is_wanted: bool) -> None:
+    """Before a model is built. register_linear_kernel would put it behind kernels that take every layer."""
+    kernels = registry._POSSIBLE_KERNELS[PlatformEnum.CUDA]
+    kernels[:] = [Kernel] * is_wanted + [each for each in kernels if each is not Kernel]
+
+
+def kernel_of(layer: Any) -> Kernel | None:
+    kernel = getattr(getattr(layer, "scheme", layer.quant_method), "kernel", None)
+    return kernel if isinstance(kernel, Kernel) else None
+
+
+def take(layer: Any) -> None:
+    """It was taken as it loaded."""
+
+
+def prepare(layer: Any, tokens: int) -> Call | str | None:
+    kernel: Any = kernel_of(layer)
+    data = plain(getattr(layer, kernel.w_q_name))
+    x = torch.empty(
+        tokens, kernel.config.partition_weight_shape[0], dtype=kernel.config.act_type, device="meta"
+    )
+    options, tensors = _options(x, *kernel.weight(layer)), (x, data, None, plain(layer.bias))
+    preparing.start(plan, read_packed, options, tensors, data.get_device())
+    return None
