@@ -1,0 +1,239 @@
+"""What test_vllm.py runs in its second process: small random models, served by vLLM and by transformers."""
+
+import copy
+import json
+import os
+import tempfile
+from collections import Counter
+from functools import cache, partial
+from importlib.metadata import EntryPoint
+from pathlib import Path
+from types import SimpleNamespace
+from unittest import mock
+
+import vllm_host as host  # isort: split
+
+import safetensors.torch
+import tomllib
+import torch
+import transformers
+from vllm.compilation.caching import aot_compile_hash_factors
+from vllm.platforms import resolve_current_platform_cls_qualname
+from vllm.utils.import_utils import resolve_obj_by_qualname
+
+from tilehound import _gpus
+from tilehound._vllm import gates, products
+
+SIZES = {
+    "hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 3, "num_attention_heads": 4,
+    "num_key_value_heads": 2, "head_dim": 32, "vocab_size": 192, "max_position_embeddings": 512,
+    "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2,
+}  # fmt: skip
+# Each sequence's new tokens, the rows of padding, and the kind of graph.
+BATCHES = (
+    ((35, 14), 0, "NONE"),
+    ((1, 1), 0, "FULL"),
+    ((1, 3, 20), 1, "PIECEWISE"),
+    ((1, 1, 1), 0, "PIECEWISE"),
+    ((1, 1, 1), 1, "FULL"),
+    ((2, 2), 0, "FULL"),
+    ((1,), 0, "FULL"),
+)
+
+
+def saved_model(kind, **settings):
+    """In fp32, with weights that bf16 holds, and the folder that it is in."""
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(kind, **SIZES | settings)
+    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager")
+    for name, weight in model.named_parameters():
+        centre = float(name.endswith("norm.weight") and not kind.startswith("gemma"))
+        weight.data = (centre + torch.randn_like(weight) / weight.shape[-1] ** 0.5).bfloat16()
+    folder = tempfile.mkdtemp()
+    model.save_pretrained(folder)
+    for weight in model.parameters():
+        weight.data = weight.data.float()
+    return model.eval(), folder
+
+
+def in_fp8(weight, block):
+    """The checkpoint's tensors for it, and the weight that they stand for."""
+    rows, columns = block or weight.shape
+    squares = weight.view(-1, rows, weight.shape[1] // columns, columns)
+    scales = squares.abs().amax((1, 3), keepdim=True) / 448
+    codes = (squares / scales).to(torch.float8_e4m3fn)
+    scale = {"weight_scale_inv": scales[:, 0, :, 0]} if block else {"weight_scale": scales.view(())}
+    return {"weight": codes.view_as(weight)} | scale, (codes.float() * scales).view_as(weight)
+
+
+def _words(codes, order=range(8)):
+    """Eight of a row in each int32."""
+    eights = codes.long().unflatten(1, (-1, 8))[..., list(order)]
+    return (eights << 4 * torch.arange(8)).sum(-1).to(torch.int32)
+
+
+def in_int4(weight, method):
+    groups = weight.unflatten(1, (-1, 128))
+    scales = (groups.abs().amax(-1, keepdim=True) / 6).bfloat16().float()
+    zeros = torch.full_like(scales, 8) if method == "gptq" else torch.randint_like(scales, 6, 10)
+    codes = (groups / scales + zeros).round().clamp(0, 15)
+    rounded = ((codes - zeros) * scales).flatten(1)
+    codes, scales, zeros = codes.flatten(1), scales[..., 0].bfloat16(), zeros[..., 0]
+    if method == "gptq":
+        return {"qweight": _words(codes).T, "scales": scales.T, "qzeros": _words(zeros.T - 1)}, rounded
+    if method == "awq":
+        order = (0, 2, 4, 6, 1, 3, 5, 7)
+        return {
+            "qweight": _words(codes.T, order),
+            "scales": scales.T,
+            "qzeros": _words(zeros.T, order),
+        }, rounded
+    stored = {
+        "packed": _words(codes),
+        "scale": scales,
+        "zero_point": _words(zeros.T).T,
+        "shape": torch.tensor(weight.shape),
+    }
+    return {f"weight_{name}": each for name, each in stored.items()}, rounded
+
+
+def quantise(model, folder, method):
+    """Rewrites the checkpoint, and gives the model the same rounded weights."""
+    config, convert = QUANTISATIONS[method]
+    tensors = safetensors.torch.load_file(path := f"{folder}/model.safetensors")
+    for name, layer in model.model.named_modules(prefix="model"):
+        if isinstance(layer, torch.nn.Linear):
+            del tensors[f"{name}.weight"]
+            stored, layer.weight.data = convert(layer.weight.data)
+            tensors |= {f"{name}.{key}": each.contiguous() for key, each in stored.items()}
+    safetensors.torch.save_file(tensors, path)
+    Path(folder, "config.json").write_text(
+        json.dumps(model.config.to_dict() | {"quantization_config": config})
+    )
+
+
+_FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic"}
+_INT4 = {"num_bits": 4, "type": "int", "symmetric": False, "strategy": "group", "group_size": 128}
+_COMPRESSED = {
+    "quant_method": "compressed-tensors", "format": "pack-quantized", "ignore": ["lm_head"],
+    "config_groups": {"all": {"targets": ["Linear"], "weights": _INT4}},
+}  # fmt: skip
+QUANTISATIONS = {
+    "gptq": (
+        {"quant_method": "gptq", "bits": 4, "group_size": 128, "sym": True, "desc_act": False},
+        partial(in_int4, method="gptq"),
+    ),
+    "awq": (
+        {"quant_method": "awq", "bits": 4, "group_size": 128, "zero_point": True, "version": "gemm"},
+        partial(in_int4, method="awq"),
+    ),
+    "compressed-tensors": (_COMPRESSED, partial(in_int4, method="compressed-tensors")),
+    "fp8": (_FP8, partial(in_fp8, block=None)),
+    "fp8-block": (_FP8 | {"weight_block_size": [128, 128]}, partial(in_fp8, block=(128, 128))),
+}
+
+
+def serve(kind, settings, options, quantisation=None, is_worthwhile=True):
+    """The logits' relative error in each batch, its launches, and the plugin's report."""
+    reference, folder = saved_model(kind, **settings)
+    if quantisation is not None:
+        quantise(reference, folder, quantisation)
+    config = host.make_config(folder, type(reference).__name__, **options)
+    _gpus.plans.clear()
+    with mock.patch.object(products, "is_worthwhile", return_value=is_worthwhile):
+        return _run_batches(host.Engine(config), reference)
+
+
+def _run_batches(engine, reference):
+    sequences, errors, launches = [[], [], []], [], []
+    for counts, padding, graph in BATCHES:
+        new = [torch.randint(3, SIZES["vocab_size"], (count,)).tolist() for count in counts]
+        host.gpu.launches.clear()
+        host.stock_attentions.clear()
+        logits = engine.logits(new, padding, graph)
+        for sequence, tokens in zip(sequences, new, strict=False):
+            sequence += tokens
+        with torch.no_grad():
+            expected = torch.cat(
+                [reference(torch.tensor([each])).logits[:, -1] for each in sequences[: len(new)]]
+            )
+        errors.append(float((logits - expected).norm() / expected.norm()))
+        launches.append(Counter(map(_name, host.gpu.launches)) + Counter(stock=len(host.stock_attentions)))
+    caches = [
+        each.kv_cache
+        for each in engine.config.compilation_config.static_forward_context.values()
+        if hasattr(each, "kv_cache")
+    ]
+    return SimpleNamespace(
+        errors=errors,
+        launches=launches,
+        report=engine.takeover.report(),
+        wrote_null_page=any(bool(each[0].any()) for each in caches),
+    )
+
+
+def _name(launch):
+    fields = vars(launch)
+    if "layers" in fields or "block_table" in fields:
+        return "step" if "layers" in fields else "attention"
+    return "experts" if "experts" in fields else fields.get("epilogue", "product")
+
+
+@cache
+def _qwen():
+    return saved_model("qwen3")[1]
+
+
+def configured(variable, capability=(9, 0), **options):
+    with (
+        mock.patch.dict(os.environ, TILEHOUND_VLLM=variable),
+        mock.patch.object(host.Host, "capability", capability),
+    ):
+        config = host.make_config(_qwen(), "Qwen3ForCausalLM", **options)
+        host.Host.check_and_update_config(config)  # As for a copy of it.
+    return SimpleNamespace(
+        worker=config.parallel_config.worker_cls,
+        key=str(aot_compile_hash_factors(config)),
+        folder=config.compilation_config.cache_dir,
+    )
+
+
+def resolved():
+    """The classes that vLLM would use on an NVIDIA GPU, given the entry points in pyproject.toml."""
+    project = tomllib.loads((Path(__file__).resolve().parents[2] / "pyproject.toml").read_text())["project"]
+
+    def entry_points(group):
+        return [EntryPoint(*each, group) for each in project["entry-points"].get(group, {}).items()]
+
+    with (
+        mock.patch("importlib.metadata.entry_points", entry_points),
+        mock.patch("vllm.platforms.cuda_platform_plugin", return_value="vllm.platforms.cuda.CudaPlatform"),
+    ):
+        names = [resolve_current_platform_cls_qualname(), configured("1").worker]
+    for own in map(resolve_obj_by_qualname, names):
+        for name in filter(lambda name: callable(getattr(own, name, None)), vars(own)):
+            assert hasattr(own.__base__, name), f"vLLM has no {name} to override"
+    return names
+
+
+def fused_gates():
+    forwards = {
+        "plain": lambda self, x: self.act_fn(self.gate_up_proj(x)[0]),
+        "twice": lambda self, x: self.act_fn(pair := self.gate_up_proj(x)[0]) + pair[:, :256],
+        "scaled": lambda self, x: self.act_fn(2 * self.gate_up_proj(x)[0]),
+        "branching": lambda self, x: self.act_fn(self.gate_up_proj(x)[0]) if x.shape[0] > 1 else x,
+    }
+    with mock.patch.dict(os.environ, TILEHOUND_VLLM="attention"):
+        stock = host.Engine(host.make_config(_qwen(), "Qwen3ForCausalLM")).model.model.layers[0].mlp
+    found = {}
+    for name, forward in forwards.items():
+        mlp = type(name, (torch.nn.Module,), {"forward": forward})()
+        mlp.gate_up_proj, mlp.act_fn = copy.copy(stock.gate_up_proj), stock.act_fn
+        gates.fuse_gate(mlp, [mlp.gate_up_proj])
+        found[name] = gates.fused_gate(mlp.gate_up_proj)
+    return found
+
+
+def record(path):
+    with mock.patch.dict(os.environ, TILEHOUND_VLLM_RECORD=str(path)):
+        host.Engine(host.make_config(_qwen(), "Qwen3ForCausalLM")).takeover.record()
