@@ -1,6 +1,10 @@
 // The functions that take the place of cuBLAS's. Each serves its call, or hands it on with the same
 // arguments.
 #include <pthread.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include <csignal>
 
 #include "dropin/server.hpp"
 
@@ -21,9 +25,14 @@ Server& server() {
   return process_server.compare_exchange_strong(existing, made.get()) ? *made.release() : *existing;
 }
 
+pid_t forked_as = 0;  // A child of vfork shares its parent's memory, but not this id.
+
 // A forked child starts afresh: the counts, rows, kernels and perhaps held locks are its parent's.
 __attribute__((constructor)) void on_load() {
-  pthread_atfork(nullptr, nullptr, [] { process_server = nullptr; });
+  pthread_atfork(nullptr, nullptr, [] {
+    process_server = nullptr;
+    forked_as = getpid();
+  });
 }
 
 __attribute__((destructor)) void on_unload() {
@@ -84,6 +93,16 @@ cublasStatus_t change_workspace(const std::optional<vendor::Workspace>& workspac
 }  // namespace tilehound::dropin
 
 using namespace tilehound::dropin;
+
+// Python's forked workers, such as vLLM's engine, end here and run no destructor. A signal's handler, which
+// has that signal blocked, must not allocate.
+extern "C" __attribute__((visibility("default"))) void _exit(
+    int status) {  // NOLINT(bugprone-reserved-identifier)
+  sigset_t blocked{};
+  pthread_sigmask(SIG_BLOCK, nullptr, &blocked);
+  if (getpid() == forked_as && sigisemptyset(&blocked) != 0) on_unload();
+  while (true) syscall(SYS_exit_group, status);
+}
 
 // For a program that wants the counts before it exits: its calls so far on tilehound's own kernels, and in
 // all.

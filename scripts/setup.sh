@@ -103,6 +103,7 @@ install_python() {
 
 if [[ ${1:-} == --python ]]; then
   install_python
+  scripts/fetch-vllm.sh
 elif [[ ${1:-} == --lint ]]; then
   # Other versions format and warn differently.
   need_command clang-format-14 clang-format-14

@@ -17,7 +17,7 @@ def _is_hopper(ordinal: int) -> bool:
     return _cuda.is_hopper(ordinal)
 
 
-def _takes_heads(dtype: torch.dtype, size: int) -> bool:
+def takes_heads(dtype: torch.dtype, size: int) -> bool:
     if (key := (read_attention, dtype, size)) not in _gpus.plans:
         q = torch.empty((1, 1, 1, size), dtype=dtype, device="meta")
         call = Attention(q, q, q, None, False, False, 0, False)
@@ -25,7 +25,7 @@ def _takes_heads(dtype: torch.dtype, size: int) -> bool:
     return bool(_gpus.plans.get(key))
 
 
-for _constant in (_is_hopper, _takes_heads):
+for _constant in (_is_hopper, takes_heads):
     torch.compiler.assume_constant_result(_constant)  # The compiler calls it once, while it traces.
 
 
@@ -43,7 +43,7 @@ def why_not_hopper(first: Tensor, *others: Tensor | None) -> str | None:
 def why_not_attention(q: Tensor, k: Tensor, v: Tensor) -> str | None:
     reason = why_not_hopper(q, k, v) or why_not_taken(q, k, v)
     if reason is None and (
-        v.shape[-1] != q.shape[-1] or not _takes_heads(dtype_of(q), int(guard_scalar(q.shape[-1])))
+        v.shape[-1] != q.shape[-1] or not takes_heads(dtype_of(q), int(guard_scalar(q.shape[-1])))
     ):
         return "dtype" if dtype_of(q) == torch.float32 else "shape"
     return reason

@@ -33,7 +33,7 @@ def _as_dense(operands: Operands, form: Form) -> Operands:
     return operands._replace(w=w, w_up=None if operands.w_up is None else w)
 
 
-def _read(options: tuple[Form, Recipe], tensors: Tensors) -> Call | str | None:
+def read_packed(options: tuple[Form, Recipe], tensors: Tensors) -> Call | str | None:
     form, recipe = options
     operands = Operands(*tensors)  # type: ignore[arg-type]
     call = read_product(recipe, _as_dense(operands, form)[: len(tensors)])
@@ -63,7 +63,7 @@ def _allocate(*arguments: Any) -> Tensor:
 
 def _run(*arguments: Any) -> Tensor:
     operands, form, recipe = _arguments(*arguments)
-    result = launch(_read, (form, recipe), tuple(operands), eager=False)
+    result = launch(read_packed, (form, recipe), tuple(operands), eager=False)
     if isinstance(result, Tensor):
         return result
     d = _allocate(*arguments)
@@ -117,7 +117,7 @@ def packed_product(operands: Operands, packed: PackedWeight, recipe: Recipe) -> 
         a = functional.pad(a, (0, padding))
     shape = (*shape[:-1], shape[-1] + padding if packed.order is None else a.shape[-1])
     tensors = (a, *operands[1:9])
-    result = launch(_read, (Form(packed.layout, shape, dtype), recipe), tensors)
+    result = launch(read_packed, (Form(packed.layout, shape, dtype), recipe), tensors)
     if type(result) is Tensor:
         return result
     return _product(

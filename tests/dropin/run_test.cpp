@@ -182,7 +182,7 @@ TEST(Record, ForkedWorkersShareOneFile) {
   const TempFolder folder;
   expect_summary(
       run_with_drop_in(with_fake({"linear", "fork", "linear"}), {"--record", folder / "shapes.csv"}),
-      {"served 0 of 2 "});
+      {"served 0 of 2 ", "served 0 of 200 "});  // The parent's counts, and each worker's.
   const std::map<std::string, int> calls = recorded(folder / "shapes.csv");
   EXPECT_EQ(calls.size(), 1 + 8 * 50);
   EXPECT_EQ(calls.at(R"([64,192,2048,1,"tn",""])"), 2 + 8 * 150);

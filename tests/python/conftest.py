@@ -29,8 +29,7 @@ def fresh_state() -> None:
     _gpus.constrain()
 
 
-@pytest.fixture
-def simulated(monkeypatch: pytest.MonkeyPatch) -> SimulatedGpu:
+def simulate(monkeypatch: pytest.MonkeyPatch) -> SimulatedGpu:
     """Makes the package take CPU tensors for a GPU's."""
     gpu = SimulatedGpu()
     monkeypatch.setattr(_native, "open_gpu", lambda *_: gpu)
@@ -41,6 +40,11 @@ def simulated(monkeypatch: pytest.MonkeyPatch) -> SimulatedGpu:
     monkeypatch.setattr(_cuda, "current_stream", lambda _: 0)
     monkeypatch.setattr(_cuda, "empty", vars(torch._C._dynamo.guards)["_empty_strided_cpu"])
     return gpu
+
+
+@pytest.fixture
+def simulated(monkeypatch: pytest.MonkeyPatch) -> SimulatedGpu:
+    return simulate(monkeypatch)
 
 
 @pytest.fixture

@@ -29,9 +29,28 @@ def evaluate(call, view):
 
     layers = [defaultdict(int, layer) for layer in call["layers"]]
     frequencies = dense(call["frequencies"], len(layers), rotary // 2, dtype=3)
-    shape = (len(layers), tokens, call["kv_heads"], call["capacity"], size)
-    strides = (call["layer_stride"], call["sequence_stride"], call["head_stride"], size, 1)
-    keys, values = (view(call["type"], call[name], shape, strides) for name in ("k_cache", "v_cache"))
+    strides = (call["layer_stride"], call["sequence_stride"], call["head_stride"])
+    if page_size := call["page_size"]:
+        shape = (len(layers), call["pages"], call["kv_heads"], page_size, 2 * size)
+        keys, values = view(call["type"], call["k_cache"], shape, (*strides, 2 * size, 1)).chunk(2, -1)
+    else:
+        shape = (len(layers), tokens, call["kv_heads"], call["capacity"], size)
+        keys, values = (
+            view(call["type"], call[name], shape, (*strides, size, 1)) for name in ("k_cache", "v_cache")
+        )
+
+    def with_new(cache, new, token, first, slot):
+        """[head, key, element], from the first that the token sees."""
+        if slot < 0:
+            return new.unsqueeze(1)
+        rows, at = torch.tensor([token]).repeat(slot + 1 - first), torch.arange(first, slot + 1)
+        if page_size:
+            row = call["page_table"] + 4 * token * call["page_table_stride"]
+            pages = torch.tensor((ctypes.c_int32 * (slot // page_size + 1)).from_address(row)[:])
+            rows, at = pages[at // page_size], at % page_size
+        cache[rows[-1], :, at[-1]] = new
+        return cache[rows, :, at].transpose(0, 1).float()
+
     for token, (first, slot, position) in enumerate(
         (ctypes.c_int32 * 3 * tokens).from_address(call["cursors"])
     ):
@@ -43,15 +62,13 @@ def evaluate(call, view):
                 for name, heads in (("q", "heads"), ("k", "kv_heads"), ("v", "kv_heads"))
             )
             q = rotate(norm(q, layer["q_norm"]), position * frequencies[number])
-            keys[number, token, :, slot] = rotate(norm(k, layer["k_norm"]), position * frequencies[number])
-            values[number, token, :, slot] = v
-            seen = slice(max(first, slot + 1 - layer["window"]) if layer["window"] else first, slot + 1)
-            logits = (
-                q.view(call["kv_heads"], -1, size) @ keys[number, token, :, seen].float().mT * call["scale"]
-            )
+            k = rotate(norm(k, layer["k_norm"]), position * frequencies[number])
+            seen = token, max(first, slot + 1 - layer["window"]) if layer["window"] else first, slot
+            k, v = with_new(keys[number], k, *seen), with_new(values[number], v, *seen)
+            logits = q.view(call["kv_heads"], -1, size) @ k.mT * call["scale"]
             if cap := call["softcap"]:
                 logits = cap * torch.tanh(logits / cap)
-            attended = (logits.softmax(-1) @ values[number, token, :, seen].float()).flatten()
+            attended = (logits.softmax(-1) @ v).flatten()
             h = h + norm(linear(attended, layer["o"], hidden), layer["attention_output_norm"])
 
             x = norm(h, layer["mlp_norm"])
@@ -59,5 +76,6 @@ def evaluate(call, view):
             gate = functional.gelu(gate, approximate="tanh") if call["activation"] else functional.silu(gate)
             h = h + norm(linear(gate * up, layer["down"], hidden), layer["mlp_output_norm"])
         dense(call["y"], tokens, hidden)[token] = h
-        logits = linear(norm(h, call["final_norm"]), call["head"], call["vocabulary"])
-        dense(call["logits"], tokens, call["vocabulary"])[token] = logits
+        if call["vocabulary"]:
+            logits = linear(norm(h, call["final_norm"]), call["head"], call["vocabulary"])
+            dense(call["logits"], tokens, call["vocabulary"])[token] = logits

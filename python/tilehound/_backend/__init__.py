@@ -25,7 +25,7 @@ _TYPES = {_native.F16: "f16", _native.BF16: "bf16", _native.F32: "f32"}
 _LAYOUTS = {getattr(_native, f"LAYOUT_{name.upper()}"): name for name in ("tn", "nn", "nt", "tt")}
 
 
-def _problem(call: Call) -> str | None:
+def problem_text(call: Call) -> str | None:
     """As `tune` reads it. None for FP8, and for attention that is more than causal."""
     fields: dict[str, Any] = call.fields
     if call.operation == "attention":
@@ -63,7 +63,7 @@ def _compile_graph(
                 problems = set()
                 for _, rewrites in (choice for each in rewriters for choice in each.choices()):
                     with suppress(Unsupported):
-                        problems.add(_problem(call_of(max(rewrites, key=lambda each: each.saves_pass))))
+                        problems.add(problem_text(call_of(max(rewrites, key=lambda each: each.saves_pass))))
                 if found := sorted(filter(None, problems)):
                     tune(found, **tuning)
             started = set()
