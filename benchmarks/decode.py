@@ -19,6 +19,7 @@ import torch
 import transformers
 
 import tilehound
+from tilehound._quantized.layer import become_packed
 
 SIZES = (
     "hidden_size",
@@ -51,6 +52,22 @@ def make_model(name: str) -> Any:
     )
     with torch.device("cuda"):
         return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
+
+
+def packed_copy(model: Any, format: str) -> Any:
+    """int4 is rounded to the nearest code, in groups of 128 with zero points. Its head stays dense, as in
+    checkpoints."""
+    twin = copy.deepcopy(model, {id(each): each for each in model.parameters()})
+    if format == "lossless":
+        return tilehound.optimize(twin, pack="lossless")
+    for layer in [each for each in twin.model.layers.modules() if isinstance(each, torch.nn.Linear)]:
+        groups = layer.weight.detach().unflatten(1, (-1, 128))
+        scales = groups.abs().amax(2) / 7
+        codes = (groups / scales.unsqueeze(2) + 8).round().clamp(0, 15).flatten(1).byte()
+        packed = tilehound.pack_weight(codes, "int4", scales, torch.full_like(scales, 8, dtype=torch.uint8))
+        unsaved: Any = None
+        become_packed(layer, packed, unsaved, scales.dtype, layer.bias)
+    return tilehound.optimize(twin)
 
 
 def seconds(work: Callable[[], object]) -> float:
@@ -129,6 +146,9 @@ def main() -> None:
     parser.add_argument("--batch", type=int, default=1)
     parser.add_argument("--context", type=int, default=1024)
     parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument(
+        "--packed", nargs="*", default=[], choices=("int4", "lossless"), help="time such copies too"
+    )
     parser.add_argument("--alone", action="store_true", help="leave out stock, which compiles for a minute")
     parser.add_argument(
         "--pause", action="store_true", help="wait for a line of input between compiling and timing"
@@ -141,6 +161,7 @@ def main() -> None:
     added = torch.cuda.memory_allocated() - weights + extra_memory(optimized, arguments.batch)
     ids = torch.randint(3, 30000, (arguments.batch, arguments.context), device="cuda")
     sides = {"tilehound": Side(optimized, ids)}
+    sides |= {each: Side(packed_copy(stock, each), ids) for each in arguments.packed}
     if not arguments.alone:
         sides["stock"] = Side(
             stock, ids, cache_implementation="static", max_cache_len=arguments.context + LONG
@@ -159,6 +180,8 @@ def main() -> None:
     share = step_bytes(stock, arguments.batch, arguments.context + (SHORT + LONG) // 2) / step / rate
     print(f"  tilehound's step reads at {share:.1%} of {rate / 1e12:.2f} TB/s")
     print(f"  it adds {added / 1e6:.0f} MB, {added / weights:.1%} of the model, beside its cache")
+    for each in arguments.packed:
+        print(f"  {each} over 16 bits {step / statistics.median(sides[each].steps):.2f}")
     if "stock" in sides:
         print(f"  speedup {statistics.median(sides['stock'].steps) / step:.2f}")
 

@@ -7,7 +7,7 @@ import torch
 from torch.nn import functional
 
 
-def evaluate(call, view):
+def evaluate(call, view, unpacked):
     tokens, hidden, size, rotary = (call[each] for each in ("tokens", "hidden", "head_size", "rotary_size"))
 
     def dense(address, *shape, dtype=call["type"]):
@@ -19,8 +19,10 @@ def evaluate(call, view):
         scaled = x * (x.square().mean(-1, keepdim=True) + call["epsilon"]).rsqrt()
         return scaled * (dense(weights, x.shape[-1]).float() + call["norm_offset"])
 
-    def linear(x, weights, n, bias=0):
-        return x @ dense(weights, n, len(x)).float().T + (dense(bias, n) if bias else 0)
+    def linear(x, weights, n, bias=0, is_packed=call["weight_format"]):
+        form = {"b_format": call["weight_format"], "b_type": call["type"], "stride_b": 2 * n * len(x)}
+        matrix = unpacked(form, weights, (1, n, len(x)))[0] if is_packed else dense(weights, n, len(x))
+        return x @ matrix.float().T + (dense(bias, n) if bias else 0)
 
     def rotate(x, angles):
         first, second = x[:, :rotary].chunk(2, -1)
@@ -77,5 +79,7 @@ def evaluate(call, view):
             h = h + norm(linear(gate * up, layer["down"], hidden), layer["mlp_output_norm"])
         dense(call["y"], tokens, hidden)[token] = h
         if call["vocabulary"]:
-            logits = linear(norm(h, call["final_norm"]), call["head"], call["vocabulary"])
+            logits = linear(
+                norm(h, call["final_norm"]), call["head"], call["vocabulary"], is_packed=call["packed_head"]
+            )
             dense(call["logits"], tokens, call["vocabulary"])[token] = logits

@@ -143,7 +143,7 @@ def evaluate_attention(call):
 
 
 def evaluate_decode(call):
-    simulated_decode.evaluate(call, _view)
+    simulated_decode.evaluate(call, _view, _unpacked)
 
 
 class SimulatedPlan:

@@ -249,6 +249,21 @@ def test_a_batch_of_more_than_16_is_one_launch(device):
     require_logits_as_good_as_stock(model, prompts(device, [1 + each % 19 for each in range(40)]), 3)
 
 
+@pytest.mark.parametrize("kind", ["llama", "phi3"])
+def test_a_packed_model_is_fused(device, kind):
+    model, inputs = (
+        make_model(device, kind, intermediate_size=192, tie_word_embeddings=kind == "phi3"),
+        prompts(device),
+    )
+    packed = tilehound.optimize(copy.deepcopy(model), pack="lossless")
+    assert packed.model.layers[0].mlp.down_proj.packed.layout
+    options = {"max_new_tokens": 4, "output_logits": True, "return_dict_in_generate": True}
+    own, dense = (
+        torch.stack(generate(each, inputs, 3, **options).logits)[:2] for each in (packed, fused_copy(model))
+    )
+    assert (own - dense).norm() < 0.02 * dense.norm()
+
+
 def test_a_batch_too_large_for_one_launch_takes_two(device):
     model, inputs = make_model(device), prompts(device, range(1, 20))
     require_logits_as_good_as_stock(model, inputs, 3)

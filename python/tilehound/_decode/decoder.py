@@ -5,6 +5,7 @@ The vLLM plugin reads its models' layers and rotations with the same functions.
 
 import json
 import sys
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -12,6 +13,7 @@ from torch import Tensor, nn
 
 from .._launch import DTYPES, PLAIN_TYPES
 from .._transformers import NAME
+from .matrices import Matrix, common_layout, matrix_of
 from .stock import GATES, UnfusedError, require, stock_modules
 
 _ATTENTIONS = (NAME, "sdpa", "eager", "flex_attention", *(f"flash_attention_{each}" for each in (2, 3, 4)))
@@ -24,7 +26,7 @@ class Decoder(NamedTuple):
     fields: str
     tensors: list[Tensor]  # Those whose addresses it has.
     embed: nn.Module
-    head: Tensor
+    like: Tensor  # Its embeddings, for their width, type and GPU.
     cap: float | None  # Of the logits.
     kv_heads: int
     head_size: int
@@ -38,27 +40,28 @@ def one(values: list[Any], what: str) -> Any:
     return values[0]
 
 
-def _layer_tensors(layer: Any, key_width: int) -> dict[str, Tensor | None]:
+def _matrices(layer: Any, key_width: int, read: Callable[[Any], Matrix]) -> dict[str, Matrix]:
     """vLLM's layers have the same names as transformers', with Q, K and V joined, and gate and up too."""
-    attention, mlp = layer.self_attn, layer.mlp
-    tensors = {"attention_norm": layer.input_layernorm.weight, "o": attention.o_proj.weight}
-    plain = [attention.o_proj, mlp.down_proj]
-    if "qkv_proj" in attention._modules:
-        qkv = attention.qkv_proj
-        widths = [len(qkv.weight) - 2 * key_width, key_width, key_width]
-        tensors |= zip("qkv", qkv.weight.split(widths), strict=True)
-        if qkv.bias is not None:
-            tensors |= zip(("q_bias", "k_bias", "v_bias"), qkv.bias.split(widths), strict=True)
-    else:
-        for name in "qkv":
-            linear = attention._modules[f"{name}_proj"]
-            tensors |= {name: linear.weight, f"{name}_bias": linear.bias}
-    if "gate_up_proj" in mlp._modules:
-        plain += [mlp.gate_up_proj]
-        tensors |= zip(("gate", "up"), mlp.gate_up_proj.weight.chunk(2), strict=True)
-    else:
-        plain += [mlp.gate_proj, mlp.up_proj]
-        tensors |= {"gate": mlp.gate_proj.weight, "up": mlp.up_proj.weight}
+    linears = layer.self_attn._modules | layer.mlp._modules
+    found = {
+        name.removesuffix("_proj"): read(each) for name, each in linears.items() if name.endswith("_proj")
+    }
+    if qkv := found.pop("qkv", None):
+        found |= zip("qkv", qkv.split([qkv.shape[0] - 2 * key_width, key_width, key_width]), strict=True)
+    if pair := found.pop("gate_up", None):
+        found |= zip(("gate", "up"), pair.split([pair.shape[0] // 2] * 2), strict=True)
+    return found
+
+
+def _vectors(layer: Any, key_width: int) -> dict[str, Tensor | None]:
+    attention = layer.self_attn
+    tensors = {"attention_norm": layer.input_layernorm.weight}
+    if "qkv_proj" not in attention._modules:
+        tensors |= {f"{name}_bias": attention._modules[f"{name}_proj"].bias for name in "qkv"}
+    elif (bias := attention.qkv_proj.bias) is not None:
+        parts = bias.split([len(bias) - 2 * key_width, key_width, key_width])
+        tensors |= zip(("q_bias", "k_bias", "v_bias"), parts, strict=True)
+    plain = [attention.o_proj, *(each for name, each in layer.mlp._modules.items() if name.endswith("_proj"))]
     require(all(linear.bias is None for linear in plain), "only q, k and v may have a bias")
     if "q_norm" in attention._modules:
         tensors |= {"q_norm": attention.q_norm.weight, "k_norm": attention.k_norm.weight}
@@ -66,7 +69,7 @@ def _layer_tensors(layer: Any, key_width: int) -> dict[str, Tensor | None]:
         tensors["attention_output_norm"] = layer.post_attention_layernorm.weight
         tensors["mlp_output_norm"] = layer.post_feedforward_layernorm.weight
     mlp_norm = layer._modules.get("pre_feedforward_layernorm", layer.post_attention_layernorm)
-    return tensors | {"mlp_norm": mlp_norm.weight, "down": mlp.down_proj.weight}
+    return tensors | {"mlp_norm": mlp_norm.weight}
 
 
 def _window(attention: Any) -> int:
@@ -126,26 +129,40 @@ def rotation_fields(
 
 
 def layer_fields(
-    layers: list[Any], head_size: int, kv_heads: int, windows: list[int], others: list[Tensor]
+    layers: list[Any],
+    head_size: int,
+    kv_heads: int,
+    windows: list[int],
+    others: list[Tensor],
+    read: Callable[[Any], Matrix] = matrix_of,
 ) -> tuple[dict[str, Any], list[Tensor]]:
     """Those of tilehound_decode_args that the weights decide, and the weights. `others` must be alike."""
-    of_layers = [_layer_tensors(layer, kv_heads * head_size) for layer in layers]
-    one([tuple([each is None or each.shape for each in layer.values()]) for layer in of_layers], "shape")
-    first: dict[str, Any] = of_layers[0]
-    tensors = [each for named in of_layers for each in named.values() if each is not None]
+    matrices = [_matrices(layer, kv_heads * head_size, read) for layer in layers]
+    vectors = [_vectors(layer, kv_heads * head_size) for layer in layers]
+    for group in (matrices, vectors):
+        one([tuple([each is None or each.shape for each in layer.values()]) for layer in group], "shape")
+    all_matrices = [each for named in matrices for each in named.values()]
+    all_vectors = [each for named in vectors for each in named.values() if each is not None]
     dtype, device = others[0].dtype, others[0].device
     require(dtype in DTYPES, f"its weights are {dtype}")
-    kinds = {(each.is_contiguous(), each.dtype, each.device) for each in (*tensors, *others)}
-    require(kinds == {(True, dtype, device)}, _NOT_DENSE)
+    tensors = [*all_vectors, *(each.data for each in all_matrices)]
+    require({each.dtype for each in (*all_vectors, *all_matrices, *others)} == {dtype}, _NOT_DENSE)
+    require(
+        {(each.is_contiguous(), each.device) for each in (*tensors, *others)} == {(True, device)}, _NOT_DENSE
+    )
+    first = matrices[0]
     fields = {
         "type": DTYPES[dtype],
+        "weight_format": common_layout(all_matrices),
         "hidden": first["q"].shape[1],
-        "intermediate": len(first["gate"]),
+        "intermediate": first["gate"].shape[0],
         "head_size": head_size,
-        "heads": len(first["q"]) // head_size,
-        "kv_heads": len(first["k"]) // head_size,
+        "heads": first["q"].shape[0] // head_size,
+        "kv_heads": first["k"].shape[0] // head_size,
         "layers": [
-            _addresses(each) | {"window": window} for each, window in zip(of_layers, windows, strict=True)
+            _addresses(of_vectors | {name: each.data for name, each in of_matrices.items()})
+            | {"window": window}
+            for of_matrices, of_vectors, window in zip(matrices, vectors, windows, strict=True)
         ],
     }
     return fields, tensors
@@ -155,7 +172,7 @@ def read_decoder(model: Any, position: int = 0, length: int = 0) -> Decoder:
     """After a prefill of `length` tokens, which the next follows at `position`. Raises UnfusedError."""
     modules = stock_modules(model)
     body = model.model._modules.get("language_model", model.model)
-    config, layers, head = body.config, list(body.layers), model.lm_head.weight
+    config, layers, head = body.config, list(body.layers), matrix_of(model.lm_head)
     attentions = [layer.self_attn for layer in layers]
     numbers = [attention.layer_idx for attention in attentions]
     require(numbers == list(range(config.num_hidden_layers)), "layers have been moved or removed")
@@ -166,14 +183,20 @@ def read_decoder(model: Any, position: int = 0, length: int = 0) -> Decoder:
 
     size = one([attention.head_dim for attention in attentions], "their head size")
     windows = [_window(attention) for attention in attentions]
-    of_model = {"final_norm": body.norm.weight, "head": head}
-    others = [head, body.norm.weight, body.embed_tokens.weight]
+    of_model = {"final_norm": body.norm.weight, "head": head.data}
+    others = [body.embed_tokens.weight, body.norm.weight, *[head.data] * (not head.layout)]
     # A subclass, such as a quantised tensor, may have no address to ask for.
     weights = [each for module in modules for each in module._parameters.values() if each is not None]
     require(all(type(each) in PLAIN_TYPES for each in (*weights, *others)), _NOT_DENSE)
     fields, tensors = layer_fields(layers, size, attentions[0].config.num_key_value_heads, windows, others)
+    is_alike = (head.layout, head.dtype, head.data.device) == (
+        fields["weight_format"],
+        others[0].dtype,
+        others[0].device,
+    )
+    require(not head.layout or is_alike, "its head is packed otherwise than its layers")
     rotations, steps = transformers_rotations(body, position, length)
-    rotation, frequencies = rotation_fields(rotations, head.device)
+    rotation, frequencies = rotation_fields(rotations, others[0].device)
 
     is_gemma = config.model_type.startswith("gemma")
     norms = [module for module in modules if type(module).__name__.endswith("RMSNorm")]
@@ -181,6 +204,7 @@ def read_decoder(model: Any, position: int = 0, length: int = 0) -> Decoder:
     caps = [each.attn_logit_softcapping for each in attentions] if config.model_type == "gemma2" else [None]
     fields |= rotation | {
         "vocabulary": head.shape[0],
+        "packed_head": int(bool(head.layout)),
         "activation": one(gates, "their activation"),
         "norm_offset": int(is_gemma),
         "epsilon": one([norm.eps if is_gemma else norm.variance_epsilon for norm in norms], "their epsilon"),
@@ -191,7 +215,7 @@ def read_decoder(model: Any, position: int = 0, length: int = 0) -> Decoder:
         json.dumps(fields | _addresses(of_model), default=float),
         [*tensors, *of_model.values()],
         body.embed_tokens,
-        head,
+        others[0],
         # Gemma3ForConditionalGeneration applies none.
         getattr(config, "final_logit_softcapping", None) if is_gemma and body is model.model else None,
         fields["kv_heads"],

@@ -38,9 +38,9 @@ def read_step(model_fields: str, tensors: Tensors) -> Call:
 
 def require_kernel(decoder: Decoder, batch: int, compiles: bool = True) -> None:
     if (key := (read_step, decoder.fields, batch)) not in _gpus.plans:
-        head = decoder.head
+        like = decoder.like
         shape = (len(decoder.windows), batch, decoder.kv_heads, _LEAST_ROOM, decoder.head_size)
-        x, cache = (head.new_empty(each, device="meta") for each in ((batch, head.shape[1]), shape))
+        x, cache = (like.new_empty(each, device="meta") for each in ((batch, like.shape[1]), shape))
         tensors = (x, None, None, cache, cache)
         try:
             _launch.check(read_step(decoder.fields, tensors), tensors)
@@ -48,7 +48,7 @@ def require_kernel(decoder: Decoder, batch: int, compiles: bool = True) -> None:
             raise UnfusedError(str(refusal)) from refusal
         if not compiles:
             return
-        _launch.remember(key, _launch.plan(read_step, decoder.fields, tensors, head.get_device()))
+        _launch.remember(key, _launch.plan(read_step, decoder.fields, tensors, like.get_device()))
     require(isinstance(_gpus.plans.get(key), tuple), "its kernel cannot run on this GPU")
 
 
@@ -58,7 +58,7 @@ def _parts(decoder: Decoder, batch: int, is_eager: bool) -> list[slice]:
         require_kernel(decoder, batch)
         return [slice(None)]
     except UnfusedError:
-        if batch > 1 and is_eager and decoder.head.shape[1] <= _WIDEST_TO_SPLIT:
+        if batch > 1 and is_eager and decoder.like.shape[1] <= _WIDEST_TO_SPLIT:
             with suppress(UnfusedError):
                 require_kernel(decoder, batch - batch // 2)
                 require_kernel(decoder, batch // 2)
@@ -79,7 +79,7 @@ def _room(decoder: Decoder, cache: Any, batch: int, length: int) -> int:
         and not cache.offloading,
         "the cache is of another kind",
     )
-    room, expected = decoder.steps, (batch, decoder.kv_heads, decoder.head_size, decoder.head.dtype)
+    room, expected = decoder.steps, (batch, decoder.kv_heads, decoder.head_size, decoder.like.dtype)
     for layer, window in zip(cache.layers, decoder.windows, strict=True):
         keys = layer.keys
         require((*keys.shape[:2], keys.shape[3], keys.dtype) == expected, "the cache is of another shape")
@@ -96,17 +96,17 @@ class Steps:
     def __init__(self, decoder: Decoder, cache: Any, cursors: Tensor, length: int, most: int) -> None:
         """`cache` is transformers', with `length` tokens. At `most` so many steps follow, and `count` of them
         can be taken here. Raises UnfusedError."""
-        batch, head = len(cursors), decoder.head
+        batch, like = len(cursors), decoder.like
         self.count = min(most, _room(decoder, cache, batch, length))
         require(self.count > 0, "its rotation changes with each token, or its cache is full")
         self._parts = _parts(decoder, batch, not cache.is_compileable)
         self._decoder, self._stock = decoder, cache
         self._start = self._length = length
-        self._cursors = cursors.to(head.device, torch.int32)
-        self._advance = torch.arange(3, dtype=torch.int32, device=head.device).clamp(max=1)
+        self._cursors = cursors.to(like.device, torch.int32)
+        self._advance = torch.arange(3, dtype=torch.int32, device=like.device).clamp(max=1)
         shape = (len(decoder.windows), batch, decoder.kv_heads, self._capacity(), decoder.head_size)
         try:
-            self._keys, self._values = head.new_empty(shape), head.new_empty(shape)
+            self._keys, self._values = like.new_empty(shape), like.new_empty(shape)
         except torch.OutOfMemoryError as error:
             raise UnfusedError("the GPU has no room for a second cache") from error
 

@@ -6,21 +6,20 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 from vllm.model_executor.layers.layernorm import GemmaRMSNorm, RMSNorm
-from vllm.model_executor.layers.linear import LinearBase
 from vllm.model_executor.layers.rotary_embedding import RotaryEmbedding
 
 from .. import _native
 from .._classes import own_class
 from .._decode.decoder import layer_fields, one, rotation_fields, transformers_rotations
+from .._decode.matrices import Matrix, matrix_of
 from .._decode.stock import GATES, MODELS, has_hook, require, require_transformers_version
 from .gates import Fused, gate_of
+from .int4 import kernel_of
 from .products import is_dense
 
 PACKAGE = "vllm.model_executor.models"
 # vLLM's own classes whose every line is known. It runs other architectures on transformers' classes.
-_NATIVE = {
-    f"{PACKAGE}.{name.lower()}.{name}ForCausalLM" for name in ("Mistral", "Qwen3", "Gemma2", "Gemma3")
-}
+_NATIVE = {f"{PACKAGE}.{name.lower()}.{name}ForCausalLM" for name in ("Mistral", "Qwen3", "Gemma2", "Gemma3")}
 _WRAPPER = f"{PACKAGE}.transformers.TransformersForCausalLM"
 _GATES: dict[str | None, int] = {"swiglu": _native.GATE_SILU, "geglu_tanh": _native.GATE_GELU_TANH}
 _POSITIONS_TO_CHECK = 64
@@ -53,8 +52,6 @@ def _require_known(model: Any) -> None:
         is_stock = kind is Fused or kind.__module__.partition(".")[0] in ("vllm", "transformers", "torch")
         require(is_stock, f"{path} is a {_name(kind)}")
         require(not has_hook(module), f"{path} has a hook")
-        if isinstance(module, LinearBase):
-            require(is_dense(module), "its weights are quantised")
         require(
             not getattr(module, "do_llama_4_scaling", False)
             and getattr(module, "ada_rms_norm_t_cond", None) is None,
@@ -102,6 +99,15 @@ def _gate(mlp: nn.Module) -> int:
     return found[0]
 
 
+def _matrix_of(linear: Any) -> Matrix:
+    if is_dense(linear):
+        return matrix_of(linear)
+    kernel: Any = kernel_of(linear)
+    require(kernel is not None, "its weights are quantised, and not packed by tilehound")
+    shape = kernel.config.partition_weight_shape[::-1]
+    return Matrix(getattr(linear, kernel.w_q_name).data, tuple(shape), kernel.config.act_type, kernel.layout)
+
+
 def read_layers(model: Any) -> Layers:
     """Raises UnfusedError."""
     _require_known(model)
@@ -114,7 +120,7 @@ def read_layers(model: Any) -> Layers:
     norms = [each for name, each in body.named_modules() if name.endswith("norm")]
     require(all(isinstance(each, RMSNorm | GemmaRMSNorm) for each in norms), "it has a norm of another kind")
     windows = [each.sliding_window or 0 for each in attentions]
-    fields, _ = layer_fields(layers, size, kv_heads, windows, [body.norm.weight.data])
+    fields, _ = layer_fields(layers, size, kv_heads, windows, [body.norm.weight.data], _matrix_of)
     rotation, frequencies = rotation_fields(_rotations(body), body.norm.weight.device)
     fields |= rotation | {
         "activation": one([_gate(layer.mlp) for layer in layers], "their activation"),

@@ -1,0 +1,47 @@
+"""The weights of linear layers as a decoding step takes them: dense, or packed."""
+
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .. import _native
+from .._packed_layouts import Form, matrix_bytes
+from .._quantized.layer import is_packed_linear, multiplies
+from .stock import require
+
+_MXFP4 = {_native.PACKED_MXFP4, _native.PACKED_MXFP4_WIDE}  # The second reads the bytes of both.
+
+
+class Matrix(NamedTuple):
+    data: Tensor  # From its first byte on.
+    shape: tuple[int, ...]
+    dtype: torch.dtype  # Of its inputs.
+    layout: int = _native.PACKED_NONE
+
+    def split(self, heights: list[int]) -> list["Matrix"]:
+        """Packed, each must be whole strips."""
+        parts, data, k = [], self.data, self.shape[1]
+        for rows in heights:
+            parts.append(self._replace(data=data, shape=(rows, k)))
+            data = data[matrix_bytes(Form(self.layout, (rows, k), self.dtype)) if self.layout else rows :]
+        return parts
+
+
+def matrix_of(linear: Any) -> Matrix:
+    """Raises UnfusedError."""
+    if not is_packed_linear(linear):
+        return Matrix(linear.weight, tuple(linear.weight.shape), linear.weight.dtype)
+    packed = linear.packed
+    require(packed.order is None, "a layer reads its input in another order, as GPTQ's may")
+    require(multiplies(packed, linear.compute_dtype), f"its packed weights take no {linear.compute_dtype}")
+    return Matrix(packed.data, packed.shape, linear.compute_dtype, packed.layout)
+
+
+def common_layout(matrices: Iterable[Matrix]) -> int:
+    layouts = {each.layout for each in matrices}
+    if layouts == _MXFP4:
+        return int(_native.PACKED_MXFP4_WIDE)
+    require(len(layouts) == 1, "its weights are not all of one format")
+    return layouts.pop()
