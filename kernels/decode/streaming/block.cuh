@@ -56,11 +56,11 @@ __device__ __forceinline__ T* in_shared(int offset) {
 
 __device__ __forceinline__ SmallShared& shared() { return *in_shared<SmallShared>(kPlan.small_offset); }
 
-// What the compiler derives from it, it would keep in registers through all phases, and a wide product has
-// none to spare.
+// What the compiler derives from it, it would keep in registers through all phases, and a wide product or
+// head has none to spare.
 __device__ __forceinline__ u32 thread_index() {
   u32 index = threadIdx.x;
-  if constexpr (kWide) asm volatile("" : "+r"(index));
+  if constexpr (kWide || kHeadSize > 128) asm volatile("" : "+r"(index));
   __builtin_assume(index < kPlan.launch.threads);
   return index;
 }
