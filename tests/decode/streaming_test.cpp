@@ -69,6 +69,14 @@ TEST(StreamingFamily, EveryStepHasAConfigThatCanRunIt) {
   }
 }
 
+TEST(StreamingFamily, TheLargestHeadsFitBesideEveryFormatsStages) {
+  for (const char* format : {"int4_g32_zeros", "int4_g64_zeros", "nvfp4", "fp8", "lossless"}) {
+    const ProblemPtr problem =
+        step(formatted("tokens=16,hidden=2048,intermediate=64,heads=8,kv_heads=1,d=256,weights={}", format));
+    EXPECT_FALSE(problem->rank({gpu::named_device("h100")}, 1).empty()) << format;
+  }
+}
+
 TEST(StreamingFamily, FirstChoicesCompileWithoutSpills) {
   const gpu::Device device = gpu::named_device("h200");
   jit::CompilePool pool(2);

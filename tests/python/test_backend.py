@@ -391,6 +391,16 @@ def test_a_rotations_tables_are_computed_once_for_all_heads(gpu, monkeypatch, he
     assert sum("force_stride" in each.name for each in profile.events()) == stored
 
 
+def test_a_table_does_not_fix_a_dynamic_length(gpu, monkeypatch):
+    def rotate(x, angles):
+        return x * angles.cos().unsqueeze(1)
+
+    monkeypatch.setattr(tables, "_LEAST_PRODUCT", 0)
+    compiled = check(rotate, torch.randn(2, 16, 5, 8), torch.randn(2, 5, 8), dynamic=True)
+    with torch.compiler.set_stance("fail_on_recompile"):
+        compiled(torch.randn(2, 16, 7, 8), torch.randn(2, 7, 8))
+
+
 class Block(nn.Module):
     def __init__(self):
         super().__init__()

@@ -25,7 +25,7 @@ constexpr int kBatchK = 2048;  // In one set of registers.
 // reads 4% slower.
 constexpr int kWeightPitch = 2 * kTileK + 64;
 constexpr int kMatrixPitch = 2 * kTileK + 16;
-constexpr int kMostStageBytes = 20 << 10;
+constexpr int kMostStageBytes = 18 << 10;
 constexpr int kSumPitch = kTileRows + 4;
 
 // With this many tokens, they are wgmma's rows, and a stage's weights its columns. A chunk of those is

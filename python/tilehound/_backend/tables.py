@@ -4,7 +4,7 @@ layer."""
 from torch._inductor.inductor_prims import force_stride_order
 from torch.fx import Node
 
-from .graph import CAST, aten, insert, is_call, is_view, only_user, sample, value
+from .graph import CAST, are_equal, aten, insert, is_call, is_view, only_user, sample, value
 
 TABLE_SOURCES = (aten.cos.default, aten.sin.default, aten.cat.default)
 _LEAST_REPEATS = 8
@@ -27,6 +27,12 @@ def store_table(node: Node) -> None:
     """After the scales and casts that follow it."""
     while (user := only_user(node, CAST, aten.mul.Tensor)) and user.all_input_nodes == [node]:
         node = user
-    if _is_repeated(node):
+    # Naming a stride that is symbolic would tie the graph to this call's sizes.
+    steps = [
+        step
+        for step, size in zip(value(node).stride(), value(node).shape, strict=True)
+        if not are_equal([size], [1])
+    ]
+    if all(isinstance(step, int) for step in steps) and _is_repeated(node):
         stored = insert(node.next, force_stride_order, node, list(sample(node).stride()))
         node.replace_all_uses_with(stored, lambda user: user is not stored)

@@ -31,6 +31,8 @@ class Matrix(NamedTuple):
 
 def matrix_of(linear: Any) -> Matrix:
     """Raises UnfusedError."""
+    while "base_layer" in linear._modules:  # Of an adapter that is idle.
+        linear = linear.base_layer
     if not is_packed_linear(linear):
         return Matrix(linear.weight, tuple(linear.weight.shape), linear.weight.dtype)
     packed = linear.packed
