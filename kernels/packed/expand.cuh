@@ -167,7 +167,7 @@ class Chunk<kFormat, kType, When<is_fp4(kFormat)>> {
     const u32 scales = scales_of(fragment * kGroups / kFragments);
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      u32 pair = Pair::placed(codes_.words[fragment], fp4_sign_bit(i), fp4_magnitude_bit(i), 3, 1);
+      u32 pair = placed(codes_.words[fragment], i);
       if constexpr (kFormat == Format::kMxfp4Wide) pair = Pair::scaled(pair, Pair::kBias - 1);
       pair = ptx::multiply_pairs<kWorking>(pair, ptx::both_halves(scales, i % 2 == 1));
       registers[i] = kWorking == kType ? pair
@@ -177,6 +177,12 @@ class Chunk<kFormat, kType, When<is_fp4(kFormat)>> {
   }
 
  private:
+  static __device__ __forceinline__ u32 placed(u32 word, int reg) {
+    // One multiplication moves this one's sign by 1 and its magnitude by 6. The stray copies land on zeros.
+    if (kWorking == Dtype::kBf16 && reg == 2) return (word & Pair::twice(0x4007)) * 66 & Pair::twice(0x81c0);
+    return Pair::placed(word, fp4_sign_bit(reg), fp4_magnitude_bit(reg), 3, 1);
+  }
+
   __device__ __forceinline__ u32 scales_of(int group) const {
     constexpr int kPlace = Pair::kFractionBits - (is_mxfp4(kFormat) ? 0 : 3);
     const u32 bits = Pair::shifted(scales_[group / 2], kPlace - group % 2 * 8) & Pair::twice(0xff << kPlace);

@@ -55,24 +55,18 @@ __device__ __forceinline__ void produce(const GemmParams& params, const GemmMaps
   if constexpr (kSplits) ptx::cluster_wait();
 }
 
-// A rehearsal multiplies whatever stage 0 holds, and stores nothing.
 template <class Store>
 __device__ __forceinline__ void consume(const GemmParams& params, int warp) {
   const Reader reader{Share(warp)};
   Ring ring;
-  bool rehearsal = Config::rehearse && common::uniform(1);  // Known, it would get a copy of the code.
   Jobs().for_each(params, [&](const Job& job) {
     const Strips strips(params, job);
     const Destination tile(params, job);
     if constexpr (!Config::kind.grouped) wait_for_operands();
-#pragma unroll 1
-    for (bool again = true; again; rehearsal = false) {
-      again = Config::rehearse && rehearsal;
-      Store store(tile, strips, warp);
-      Sums sums;
-      multiply(sums, {ring, strips, reader, job, again});
-      if (!kSplits || !again) store.finish(sums, again ? tile.without_rows() : tile, strips);
-    }
+    Store store(tile, strips, warp);
+    Sums sums;
+    multiply(sums, {ring, strips, reader, job});
+    store.finish(sums, tile, strips);
   });
 }
 

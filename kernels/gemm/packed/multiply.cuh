@@ -48,15 +48,8 @@ struct Walk {
   const Strips& strips;
   const Reader& reader;
   const Job& job;
-  bool rehearsal;
 
-  __device__ __forceinline__ int take() const { return rehearsal ? 0 : ring.take(); }
-  __device__ __forceinline__ void release(int stage) const {
-    if (!rehearsal) Ring::release(stage);
-  }
-  __device__ __forceinline__ bool has(int step) const {
-    return step < job.first_step + job.steps && !rehearsal;
-  }
+  __device__ __forceinline__ bool has(int step) const { return step < job.first_step + job.steps; }
 };
 
 // A warp's tiles that have the same part of K.
@@ -91,7 +84,7 @@ struct Column {
 template <class Work>
 __device__ __forceinline__ int for_each_column(const Walk& walk, int step, Work work) {
   const int tiles = walk.strips.tiles(step) - walk.reader.share.slice;
-  const int stage = walk.take();
+  const int stage = walk.ring.take();
 #pragma unroll 1
   for (int tile = 0; tile < tiles; tile += Config::slices) {
     work(Column{walk, step, stage, tile});
@@ -156,7 +149,7 @@ __device__ __forceinline__ void multiply_with_mma(Sums& sums, const Walk& walk) 
     const int stage =
         for_each_column(walk, step, [&](const Column& column) { multiply_column(sums, column); });
     wait_for_loads(sums);
-    walk.release(stage);
+    Ring::release(stage);
   } while (walk.has(++step));
 }
 
@@ -255,7 +248,7 @@ __device__ __forceinline__ void multiply_with_wgmma(Sums& sums, const Walk& walk
   for (int i = 0; i < Config::strips * 4 * kTokenGroups; ++i)
     ptx::pin(sums.values[i / (4 * kTokenGroups)][i % (4 * kTokenGroups)]);
   release_previous();  // The last step may have had no tile for this slice.
-  walk.release(stage);
+  Ring::release(stage);
 }
 
 // These are templates, because each config can compile only its own instructions.

@@ -71,8 +71,9 @@ struct Plan {
   constexpr void budget_registers(const Knobs& knobs, const GemmKind& kind) {
     const int sums = 4 * token_groups * knobs.strips;
     const int chunk = kind.format == Format::kLossless ? 20 : 10;
-    const int operands =
-        knobs.wgmma ? (knobs.strips * layout.chunks > 1 ? 32 : 16) + chunk : 8 * token_groups + chunk + 8;
+    const int operands = !knobs.wgmma             ? 8 * token_groups + chunk + 8
+                         : is_sparse(kind.format) ? 18
+                                                  : (knobs.strips * layout.chunks > 1 ? 32 : 16) + chunk;
     const int of_column =
         int{kind.bias} + int{layout.row_scales || is_fp8(kind.in)} + int{kind.formula.uses(Op::kColumnScale)};
     const int terms = 2 * of_column * (parts > 1 ? halves : knobs.strips) + (kind.reads_c ? 4 : 0);
@@ -83,7 +84,7 @@ struct Plan {
     const int even_share = 512 / ceil_div((consumer_warps + kProducerWarps) * knobs.blocks, 4) / 8 * 8;
     const int consumers = consumer_warps / 4;
     moves_registers = knobs.wgmma && registers > even_share - 24 && consumers > 1 && knobs.blocks == 1;
-    producer_registers = consumers == 2 ? 40 : 32;
+    producer_registers = consumers == 2 && registers <= 232 ? 40 : consumers == 2 && !kind.grouped ? 24 : 32;
     register_limit = moves_registers ? (even_share * (consumers + 1) - producer_registers) / consumers / 8 * 8
                      : even_share < 255 ? even_share
                                         : 255;

@@ -51,13 +51,7 @@ class Destination {
     return copy;
   }
 
-  __device__ __forceinline__ Destination without_rows() const {
-    Destination copy = *this;
-    copy.rows_left_ = 0;
-    return copy;
-  }
-
-  // Whether any lane has some.
+  // The same in all lanes.
   __device__ __forceinline__ bool has_rows(int group) const {
     return 8 * group < rows_left_ + lane_index() % 4 * 2;
   }

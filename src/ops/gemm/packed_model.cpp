@@ -44,10 +44,6 @@ const char* why_infeasible(const Query& query, const Knobs& knobs) {
   if (knobs.split_k > 1 && query.shape.kind.grouped) return "groups cannot split K";
   if (knobs.split_k > 1 && device.clusters.at(knobs.split_k) == 0)
     return "the GPU has no room for its clusters";
-  // It would take any bytes for a count of exceptions, or for metadata.
-  if (knobs.rehearse != 0 &&
-      (query.shape.kind.format == Format::kLossless || is_sparse(query.shape.kind.format)))
-    return "this format cannot be rehearsed";
   return gemm::launch_obstacle(query, plan.launch);
 }
 
@@ -55,33 +51,36 @@ const char* why_infeasible(const Query& query, const Knobs& knobs) {
 
 // Fitted to an H200. Unless a name says otherwise, they are cycles.
 struct Rates {
-  double launch_us = 1.9;
+  double launch_us = 2.39;
   double cycles_per_us = 1950;
-  double throttling = 0.2;  // The share of that rate which full tensor cores cost, through their power.
-  double mma = 8.7;         // For 8 tokens. A scheduler issues nothing else meanwhile.
-  double wgmma = 6;
-  double wgmma_per_token = 0.3;
-  double per_instruction = 1;  // Of the expansion.
-  double per_column = 15;
-  double per_stage = 20;
-  double fragment_latency = 6;  // These two show if a scheduler has few warps.
-  double stage_latency = 180;
-  double latency_shown = 0.25;
-  double l2_bytes_per_cycle = 48;
-  double copy = 25;    // To start one.
-  double load = 1400;  // From DRAM, when it is busy.
-  double loads_shown = 0.1;
-  double first_stage = 1;  // In stages of the whole GPU, at DRAM's rate.
-  double last_stage = 1;
-  double store = 100;
-  double store_per_unit = 8;
-  double reduction = 200;
-  double reduction_per_part = 10;
-  double cluster = 700;
-  double cluster_per_part = 10;
-  double next_cluster = 1400;  // An SM starts one only after the one before it has ended.
-  double dram_share = 1;
-  double dram_shown = 0.15;
+  double throttling = 0.0213;  // The share of that rate which full tensor cores cost, through their power.
+  double mma = 6.82;           // For 8 tokens. A scheduler issues nothing else meanwhile.
+  double wgmma = 8.21;
+  double wgmma_per_token = 0.278;
+  double per_instruction = 0.922;  // Of the expansion.
+  double per_column = 19.9;
+  double per_stage = 2.43;
+  double fragment_latency = 4.08;  // These two show if a scheduler has few warps.
+  double stage_latency = 172;
+  double latency_shown = 0.29;
+  double shared_bytes_per_cycle = 166;
+  double l2_bytes_per_cycle = 62;
+  double copy = 22.9;  // To start one.
+  double load = 1560;  // From DRAM, when it is busy.
+  double loads_shown = 0.06;
+  double first_stage = 0.035;  // In stages of the whole GPU, at DRAM's rate.
+  double last_stage = 1.32;
+  double store = 170;
+  double store_per_unit = 3.28;
+  double reduction = 38.9;
+  double reduction_per_part = 1.3;
+  double cluster = 678;
+  double cluster_per_part = 24.8;
+  double next_cluster = 3020;  // An SM starts one only after the one before it has ended.
+  double dram_share = 1.07;
+  double dram_shown = 0.241;
+  double crowding = 0.0354;  // What blocks that share an SM lose to uneven ends, if they have several jobs.
+  double exceptions = 18.8;  // A lossless tile's loop over them keeps wgmma's operands from being made early.
 };
 constexpr Rates kRates;
 
@@ -111,16 +110,19 @@ StageCost stage_cost(const Query& query, const Knobs& knobs, const Plan& plan) {
   const double tensor = density * knobs.tile_m / 2;
   const double product = knobs.wgmma != 0 ? kRates.wgmma + kRates.wgmma_per_token * knobs.tile_m
                                           : kRates.mma * plan.token_groups;
-  const double fragment =
-      std::max(tensor, density * product + kRates.per_instruction * expansion_instructions(kind));
+  const double exceptions = knobs.wgmma != 0 && kind.format == Format::kLossless ? kRates.exceptions : 0;
+  const double fragment = std::max(
+      tensor, density * product + exceptions + kRates.per_instruction * expansion_instructions(kind));
   const double warps = std::ceil(plan.consumer_warps / kSchedulers);
   const double fragments = knobs.tile_k / 16.0 * knobs.strips / knobs.slices;  // Of a warp.
   const double overhead = kRates.per_stage + kRates.per_column * plan.stage_tiles / knobs.slices;
 
   const double rows = std::min<double>(knobs.tile_m, static_cast<double>(query.shape.m));
   const double bytes = 1.0 * plan.slots * plan.slot_bytes + rows * knobs.tile_k * size_of(kind.in);
+  const double token_reads = 1.0 * plan.a_bytes * plan.slots / (knobs.wgmma != 0 ? 4 : knobs.strips);
+  const double shared = (bytes + plan.slots * plan.slot_bytes + token_reads) / kRates.shared_bytes_per_cycle;
   const double copies = plan.slots + plan.stage_tiles * plan.layout.chunks;
-  return {warps * fragments * tensor, warps * (fragments * fragment + overhead),
+  return {warps * fragments * tensor, std::max(warps * (fragments * fragment + overhead), shared),
           fragments * (fragment + kRates.fragment_latency) + kRates.stage_latency,
           std::max(bytes / kRates.l2_bytes_per_cycle, copies * kRates.copy)};
 }
@@ -171,7 +173,8 @@ double time_us(const Query& query, const Knobs& knobs) {
   const double sm_us = kRates.first_stage * first_bytes / bytes_per_us + cycles / cycles_per_us;
   const double dram_us =
       bytes / bytes_per_us + (kRates.last_stage * stage.multiplying + finishing) / cycles_per_us;
-  return kRates.launch_us + gemm::side_by_side({sm_us, dram_us}, kRates.dram_shown);
+  const double crowding = knobs.blocks > 1 && jobs > sms * knobs.blocks ? kRates.crowding : 0;
+  return kRates.launch_us + gemm::side_by_side({sm_us, dram_us}, kRates.dram_shown) * (1 + crowding);
 }
 
 // ---- The search space
@@ -225,13 +228,15 @@ std::vector<Knobs> blocks_for(const Family& family, const Query& query) {
   return blocks;
 }
 
-// The deepest ring that is feasible, and of use.
+// The deepest ring that is feasible, and of use: more bytes in flight only delay the first stage.
 bool choose_stages(const Query& query, Knobs& knobs) {
-  constexpr int kEnoughBytes = 128 * 1024;
+  constexpr int kEnoughBytes = 88 * 1024;
   const Plan plan(knobs, query.shape.kind);
-  for (const int stages : {12, 10, 8, 6, 5, 4, 3, 2}) {
+  for (const int stages : {12, 10, 8, 6, 5, 4, 3}) {
     knobs.stages = stages;
-    if (stages > 4 && (stages - 2) * plan.slots * plan.slot_bytes * knobs.blocks > kEnoughBytes) continue;
+    if (stages > (knobs.wgmma != 0 ? 4 : 3) &&
+        stages * plan.slots * plan.slot_bytes * knobs.blocks > kEnoughBytes)
+      continue;
     if (stages * plan.stage_bytes > query.device.shared_per_block) continue;
     if (why_infeasible(query, knobs) == nullptr) return true;
   }
@@ -292,7 +297,6 @@ class PackedModel final : public gemm::Model {
       }
     };
     vary(&Knobs::tile_k, {knobs.tile_k / 2, knobs.tile_k * 2}, true);
-    vary(&Knobs::rehearse, {1 - knobs.rehearse});
     vary(&Knobs::pdl, {1 - knobs.pdl});
     vary(&Knobs::evict, {1 - knobs.evict});
     vary(&Knobs::stages, {knobs.stages - 1, knobs.stages - 2, knobs.stages + 1, knobs.stages + 2});
