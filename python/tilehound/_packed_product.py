@@ -67,6 +67,8 @@ def _run(*arguments: Any) -> Tensor:
     if isinstance(result, Tensor):
         return result
     d = _allocate(*arguments)
+    if d.numel() == 0:
+        return d
     fallbacks[result or "tensor"] += 1
     w, w_up = (
         None if data is None else expand(form, data, form.dtype) for data in (operands.w, operands.w_up)

@@ -134,6 +134,7 @@ def test_the_input_has_a_gradient(device):
     assert_exact(bias.grad, (result > 0).sum(0))
 
 
+@pytest.mark.usefixtures("uncompiled")
 def test_compiled_with_any_number_of_tokens(device):
     given, _ = random_case("int4 32 zeros", (48, 384), device)
     packed = tilehound.pack_weight(**given, g_idx=torch.randperm(384, device=device) // 32)
@@ -141,10 +142,17 @@ def test_compiled_with_any_number_of_tokens(device):
     def layer(x):
         return tilehound.linear(x, packed) + 1
 
-    compiled = torch.compile(layer, backend="aot_eager", fullgraph=True, dynamic=True)
+    compiled = torch.compile(layer, backend="tilehound", fullgraph=True, dynamic=True)
     for tokens in (3, 5):
         x = torch.randn(tokens, 384, device=device).bfloat16()
         assert torch.equal(compiled(x), layer(x))
+
+
+def test_with_batch_invariance_a_row_keeps_its_bits(cuda):
+    packed, _ = packed_case("int4", (512, 2048), cuda)
+    x = torch.randn(300, 2048, device=cuda).bfloat16()
+    tilehound.constrain(batch_invariant=True)
+    assert torch.equal(tilehound.linear(x[299:], packed), tilehound.linear(x, packed)[299:])
 
 
 def test_a_cuda_graph_reads_new_inputs(cuda):
@@ -162,6 +170,11 @@ def test_pytorch_multiplies_by_the_unpacked_weight_without_a_gpu():
     packed, weight = packed_case("int4 32 zeros", (20, 100), "cpu")
     x = torch.randn(3, 100).bfloat16()
     assert_rounded(tilehound.linear(x, packed), x.double() @ weight.T, 2)
+
+
+def test_no_tokens_give_an_empty_result(device):
+    packed, _ = packed_case("int4", (16, 128), device)
+    assert tilehound.linear(torch.zeros(2, 0, 128, device=device).bfloat16(), packed).shape == (2, 0, 16)
 
 
 def test_an_input_that_does_not_fit_is_refused(device):

@@ -1,5 +1,6 @@
 #include "ops/gemm/packing.hpp"
 
+#include <algorithm>
 #include <array>
 
 #include "base/error.hpp"
