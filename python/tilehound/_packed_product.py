@@ -92,14 +92,14 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
 
 _product = define(
     "packed_product(Tensor a, Tensor w, Tensor? c, Tensor? bias, Tensor? scale_a, Tensor? scale_b, "
-    "Tensor? offsets, Tensor? w_up, Tensor? bias_up, int layout, SymInt[] shape, ScalarType dtype, "
+    "Tensor? offsets, Tensor? w_up, Tensor? bias_up, int layout, int[] shape, ScalarType dtype, "
     "str? activation, ScalarType out_dtype, bool fast_accumulation) -> Tensor",
     _run,
     _allocate,
     gradient=(_save, _backward),
 )
 _expand = define(
-    "expand_packed(Tensor data, int layout, SymInt[] shape, ScalarType dtype) -> Tensor",
+    "expand_packed(Tensor data, int layout, int[] shape, ScalarType dtype) -> Tensor",
     lambda data, layout, shape, dtype: expand(Form(layout, tuple(shape), dtype), data, dtype),
     lambda data, layout, shape, dtype: data.new_empty(shape, dtype=dtype),
 )
