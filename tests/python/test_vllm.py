@@ -155,7 +155,7 @@ def test_fp8_weights_are_multiplied_with_their_scales(in_vllm, kind, method):
 def test_a_4_bit_checkpoint_is_packed_as_it_loads(in_vllm, method):
     result = in_vllm("serve", "qwen2", {}, {}, method)
     assert max(result.errors) < ROUNDING
-    assert result.launches[1] == {"product": 10, "swiglu": 3, "attention": 3}
+    assert result.launches[:2] == [{"product": 10, "swiglu": 3, "attention": 3}, {"step": 1, "product": 1}]
 
 
 def test_experts_are_one_call(in_vllm):
@@ -176,12 +176,16 @@ def test_only_an_activation_that_alone_reads_its_layer_is_fused(in_vllm):
     assert in_vllm("fused_gates") == {"plain": "swiglu", "twice": None, "scaled": None, "branching": None}
 
 
-def test_tune_reads_the_recorded_problems(in_vllm, tmp_path):
-    in_vllm("record", tmp_path / "problems.txt")
+@pytest.mark.parametrize(("method", "weights"), [(None, "dense"), ("awq", "int4_zeros")])
+def test_tune_reads_the_recorded_problems(in_vllm, tmp_path, method, weights):
+    in_vllm("record", tmp_path / "problems.txt", method)
     listed = subprocess.run(
         [PROGRAM, "shapes", "--json", tmp_path / "problems.txt"], capture_output=True, text=True, check=True
     )
     rows = json.loads(listed.stdout)
     assert listed.stderr == ""
-    assert {row["m"] for row in rows if row.get("epilogue") == "swiglu"} >= {1, 48, 256}
-    assert {row["tokens"] for row in rows if row.get("paged")} == {1, 2, 4}
+    assert {row["m"] for row in rows if row.get("n") == 192} >= {1, 48, 256}
+    assert {(row["tokens"], row["weights"]) for row in rows if row.get("paged")} == {
+        (n, weights) for n in (1, 2, 4)
+    }
+    assert any(row.get("epilogue") == "swiglu" for row in rows) == (method is None)

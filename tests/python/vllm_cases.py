@@ -234,6 +234,9 @@ def fused_gates():
     return found
 
 
-def record(path):
+def record(path, quantisation):
+    model, folder = saved_model("qwen3")
+    if quantisation is not None:
+        quantise(model, folder, quantisation)
     with mock.patch.dict(os.environ, TILEHOUND_VLLM_RECORD=str(path)):
-        host.Engine(host.make_config(_qwen(), "Qwen3ForCausalLM")).takeover.record()
+        host.Engine(host.make_config(folder, "Qwen3ForCausalLM")).takeover.record()

@@ -188,7 +188,8 @@ class Engine:
             if not distributed.model_parallel_is_initialized():
                 store = f"file://{tempfile.mkdtemp()}/store"
                 distributed.init_distributed_environment(1, 0, store, 0, backend="gloo")
-                distributed.initialize_model_parallel()
+            distributed.destroy_model_parallel()  # Only a model with experts gets a group for them.
+            distributed.initialize_model_parallel()
             before_loading(config)
             self.model = get_model(vllm_config=config)
             self.takeover = Takeover(self.model, config)

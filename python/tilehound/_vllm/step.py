@@ -15,11 +15,16 @@ from .. import _launch
 from .._classes import give_forward
 from .._decode.stock import UnfusedError, require
 from .._launch import Call, Output
+from .._packed_layouts import INT4_LAYOUTS
 from . import preparing
 from .models import read_layers
 
 _PLACES = {
     name: place for place, name in enumerate(("x", "cursors", "frequencies", "k_cache", "page_table", "y"))
+}
+_FORMATS = {
+    layout: "int4" + f"_g{group}" * (group != 128) + "_zeros" * has_zeros
+    for (group, has_zeros), layout in INT4_LAYOUTS.items()
 }
 _PAGE = 64  # For the plans that are made before there is a cache.
 
@@ -107,6 +112,7 @@ class Step:
         text = "hidden={hidden},intermediate={intermediate},heads={heads},kv_heads={kv_heads},d={head_size}"
         flags = ",activation=gelu_tanh" * fields["activation"]
         flags += ",output_norms" * ("mlp_output_norm" in fields["layers"][0])
+        flags += f",weights={_FORMATS[fields['weight_format']]}" if fields["weight_format"] else ""
         dtype = "f16" if self._layers.final_norm.weight.dtype == torch.float16 else "bf16"
         return [
             f"decode:tokens={size},{text.format(**fields)},dtype={dtype},paged{flags}" for size in self._sizes
