@@ -1,15 +1,17 @@
-"""tilehound as an experts implementation of transformers: two grouped products over the sorted tokens."""
+"""tilehound as an experts implementation of transformers."""
 
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from . import _gpus
 from ._dispatch import count_fallback, dtype_of, needs_gradient
 from ._fp8 import has_block_scales, quantise
 from ._functions import grouped_matmul
 from ._hopper import why_not_hopper
-from ._mlp_form import gated_pair_of
+from ._moe import moe
+from ._moe_gate import note_gate, noted_gate
 
 NAME = "tilehound"
 _DEFAULTS = ("auto", "grouped_mm")  # Those that it stands in for.
@@ -48,6 +50,36 @@ def _by_default(experts: Any, *inputs: Tensor) -> Any:
     return functions["auto" if "auto" in functions else "grouped_mm"](experts, *inputs)
 
 
+def _by_grouped_products(experts: Any, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+    """With the module's own activation between them."""
+    up, down = _projections(experts)
+    count, (tokens, top) = up[0].shape[0], ids.shape
+    counted = (ids >= 0) & (ids < count)
+    chosen, order = torch.where(counted, ids, count).flatten().sort()
+    each = torch.arange(count, device=x.device, dtype=chosen.dtype)
+    ends = torch.searchsorted(chosen, each, right=True, out_int32=True)
+
+    def project(rows: Tensor, weight: Tensor, bias: Any, scales: Any) -> Tensor:
+        if scales is None:
+            return grouped_matmul(rows, weight if experts.is_transposed else weight.mT, ends, bias=bias)
+        rows, row_scales = quantise(rows)
+        return grouped_matmul(rows, weight.mT, ends, scale_a=row_scales, scale_b=scales.mT, out_dtype=x.dtype)
+
+    inner = project(x[order // top], *up)
+    rows = project(experts._apply_gate(inner) if experts.has_gate else experts.act_fn(inner), *down)
+    rows = torch.empty_like(rows).index_copy_(0, order, rows).view(tokens, top, rows.shape[1])
+    # The rows of another GPU's experts are unset.
+    return torch.where(counted[..., None], rows * weights[..., None], 0).sum(1).to(x.dtype)
+
+
+def _ranks(experts: Any, count: int) -> int:
+    """Of expert parallelism."""
+    for name in ("num_local_experts", "num_experts", "n_routed_experts"):
+        if isinstance(total := getattr(experts.config, name, None), int):
+            return max(total // count, 1)
+    return 1
+
+
 def _forward(experts: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Any:
     x, (up, down) = hidden_states, _projections(experts)
     reason = why_not_hopper(x, *up, *down)
@@ -60,28 +92,26 @@ def _forward(experts: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_wei
         count_fallback(reason)
         return _by_default(experts, x, top_k_index, top_k_weights)
 
-    count, (tokens, top) = up[0].shape[0], top_k_index.shape
-    chosen, order = top_k_index.flatten().sort()
-    each = torch.arange(count, device=x.device, dtype=chosen.dtype)
-    ends = torch.searchsorted(chosen, each, right=True, out_int32=True)
-
-    def project(rows: Tensor, weight: Tensor, bias: Any, scales: Any, activation: Any = None) -> Tensor:
-        if scales is None:
-            b = weight if experts.is_transposed else weight.mT
-            return grouped_matmul(rows, b, ends, bias=bias, activation=activation)
-        rows, row_scales = quantise(rows)
-        return grouped_matmul(rows, weight.mT, ends, scale_a=row_scales, scale_b=scales.mT, out_dtype=x.dtype)
-
-    noted = getattr(experts, "_tilehound_pair", None)
-    pair = noted[1] if noted is not None and noted[0] is type(experts.act_fn) else None
-    inner = project(x[order // top], *up, pair)
-    if pair is None:
-        inner = experts._apply_gate(inner) if experts.has_gate else experts.act_fn(inner)
-    rows = project(inner, *down)
-    rows = torch.empty_like(rows).index_copy_(0, order, rows).view(tokens, top, rows.shape[1])
-    # Expert parallelism gives another GPU's experts a number past the last, and their rows are unset.
-    rows = torch.where((top_k_index < count)[..., None], rows, 0)
-    return (rows * top_k_weights[..., None]).sum(1).to(x.dtype)
+    gate: Any = noted_gate(experts)
+    if gate is None or _gpus.constraints().sms:
+        return _by_grouped_products(experts, x, top_k_index, top_k_weights)
+    return moe(
+        x,
+        up[0].mT if experts.is_transposed else up[0],
+        down[0].mT if experts.is_transposed else down[0],
+        top_k_index,
+        top_k_weights,
+        activation=gate.activation,
+        gate_up_bias=up[1],
+        down_bias=down[1],
+        gate_up_scales=up[2],
+        down_scales=down[2],
+        interleaved=gate.interleaved,
+        limit=gate.limit,
+        gate_scale=gate.gate_scale,
+        up_offset=gate.up_offset,
+        ranks=_ranks(experts, up[0].shape[0]),
+    )
 
 
 def take_experts(model: nn.Module) -> None:
@@ -89,9 +119,10 @@ def take_experts(model: nn.Module) -> None:
     found: list[Any] = [module for module in model.modules() if is_experts(module)]
     if not found:
         return
-    from transformers.integrations import finegrained_fp8, moe
+    from transformers.integrations import finegrained_fp8
+    from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
-    moe.ALL_EXPERTS_FUNCTIONS.register(NAME, _forward)
+    ALL_EXPERTS_FUNCTIONS.register(NAME, _forward)
     finegrained_fp8.ALL_FP8_EXPERTS_FUNCTIONS.register(NAME, _forward)
     for experts in found:
         config = experts.config
@@ -99,14 +130,7 @@ def take_experts(model: nn.Module) -> None:
             _has_kernels(other) for other in found if other.config is config
         ):
             config._experts_implementation_internal = NAME
-        is_plain = getattr(experts._apply_gate, "__func__", None) is moe._default_apply_gate
-        if (
-            is_plain
-            and experts.has_gate
-            and not experts.is_transposed
-            and isinstance(experts.act_fn, nn.Module)
-        ):
-            experts._tilehound_pair = type(experts.act_fn), gated_pair_of(experts.act_fn)
+        note_gate(experts, _projections(experts)[0][0].shape[2 if experts.is_transposed else 1])
 
 
 def is_taken_experts(module: Any) -> bool:

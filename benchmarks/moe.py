@@ -1,0 +1,151 @@
+#!/usr/bin/env python3
+"""tilehound.moe against vLLM's fused_experts, with the tuned tables that vLLM ships.
+
+Tokens are routed at random to experts of uneven popularity. Both are timed in turn under CUDA graphs, with a
+small kernel before each call, whose time is subtracted. Each call of a graph takes other experts, so that their
+weights are cold.
+"""
+
+import argparse
+import statistics
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from timing import Timer
+from torch import Tensor
+from vllm.model_executor.layers.fused_moe.config import fp8_w8a8_moe_quant_config
+from vllm.model_executor.layers.fused_moe.fused_moe import fused_experts
+
+import tilehound
+
+Layer = Callable[[Tensor, Tensor, Tensor], Tensor]  # Of x, the ids and their weights.
+
+
+class Model(NamedTuple):
+    experts: int  # On this GPU.
+    top: int
+    hidden: int
+    inner: int
+    fp8: bool = False
+    ranks: int = 1
+
+
+MODELS = {
+    "qwen3": Model(128, 8, 2048, 768),
+    "mixtral": Model(8, 2, 4096, 14336),
+    "qwen3-fp8": Model(128, 8, 2048, 768, True),
+    "deepseek-fp8": Model(32, 8, 7168, 2048, True, 8),
+}
+
+
+def make_weight(model: Model, n: int, k: int) -> tuple[Tensor, Tensor | None]:
+    weight = torch.randn(model.experts, n, k, device="cuda", dtype=torch.bfloat16)
+    if not model.fp8:
+        return weight.mul_(k**-0.5), None
+    scales = (0.5 + torch.rand(model.experts, n // 128, k // 128, device="cuda")) * k**-0.5 / 64
+    return weight.mul_(64).to(torch.float8_e4m3fn), scales
+
+
+def make_layers(model: Model) -> dict[str, Layer]:
+    """Both take the ids of all ranks, of which this is the first."""
+    gate_up, up_scales = make_weight(model, 2 * model.inner, model.hidden)
+    down, down_scales = make_weight(model, model.hidden, model.inner)
+    options: dict[str, Any] = {}
+    if model.fp8:
+        options["quant_config"] = fp8_w8a8_moe_quant_config(up_scales, down_scales, block_shape=[128, 128])
+    if model.ranks > 1:
+        ids = torch.arange(model.experts * model.ranks, device="cuda", dtype=torch.int32)
+        options |= {"global_num_experts": len(ids), "expert_map": torch.where(ids < model.experts, ids, -1)}
+    own = partial(tilehound.moe, gate_up_scales=up_scales, down_scales=down_scales, ranks=model.ranks)
+    return {
+        "tilehound": lambda x, ids, weights: own(x, gate_up, down, ids, weights),
+        "vLLM": lambda x, ids, weights: fused_experts(x, gate_up, down, weights, ids, **options),
+    }
+
+
+def route(model: Model, tokens: int, calls: int) -> list[Tensor]:
+    """The ids of each call. The experts' popularity spans a factor of seven."""
+    generator, everywhere = torch.Generator().manual_seed(tokens), model.experts * model.ranks
+    popularity = torch.exp(2 * torch.rand(everywhere, generator=generator)).expand(tokens, -1)
+    ids = torch.multinomial(popularity, model.top, generator=generator)
+    if not (ids < model.experts).any():
+        ids[0, 0] = 0
+    is_here = ids < model.experts
+    chosen, renumbered = ids[is_here].unique(return_inverse=True)
+    return [
+        ids.masked_scatter(is_here, (renumbered + call * len(chosen)) % model.experts).int().cuda()
+        for call in range(calls)
+    ]
+
+
+def peak_mib(work: Callable[[], Tensor]) -> float:
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_stats()["requested_bytes.all.current"]
+    work()
+    return float(torch.cuda.memory_stats()["requested_bytes.all.peak"] - before) / 2**20
+
+
+def compare(name: str, layers: dict[str, Layer], tokens: int, rounds: int) -> float:
+    """Prints the medians, and returns tilehound's speedup."""
+    model, calls = MODELS[name], 16 if tokens < 16 else 4 if tokens <= 1024 else 2
+    x = torch.randn(tokens, model.hidden, device="cuda", dtype=torch.bfloat16)
+    routings, weights = route(model, tokens, calls), torch.rand(tokens, model.top, device="cuda")
+    works = [[partial(layer, x, ids, weights) for ids in routings] for layer in layers.values()]
+    own, peer = (each[0]().float() for each in works)
+    if not (error := float(torch.dist(own, peer) / peer.norm())) < (2**-4 if model.fp8 else 2**-6):
+        raise SystemExit(f"on {name} with {tokens} tokens, the two differ by {error:.3g}")
+    memory = "".join(f"{peak_mib(each[0]):>11.2f}" for each in works)
+
+    timers = [*map(Timer, works), Timer([tuple] * 100)]
+    times: list[list[float]] = [[], [], []]
+    for turn in range(rounds):
+        for lane in (turn % 2, 1 - turn % 2, 2):
+            times[lane].append(timers[lane].microseconds())
+    own_us, peer_us = (statistics.median(each) - statistics.median(times[2]) for each in times[:2])
+    lower, _, upper = statistics.quantiles((b / a for a, b in zip(*times[:2], strict=True)), n=4)
+    figures = f"{own_us:>11.1f}{peer_us:>11.1f}{peer_us / own_us:>9.3f}{(upper - lower) / lower:>8.1%}"
+    print(f"{name:<14}{tokens:>7}{figures}{memory}", flush=True)
+    return peer_us / own_us
+
+
+def tune(arguments: argparse.Namespace) -> None:
+    problems = [
+        f"moe:tokens={tokens},experts={model.experts},top={model.top},hidden={model.hidden},"
+        f"intermediate={model.inner},ranks={model.ranks},dtype=bf16,format={'fp8' if model.fp8 else 'plain'}"
+        for model in map(MODELS.__getitem__, arguments.models)
+        for tokens in arguments.tokens
+    ]
+    tilehound.tune(problems, budget=arguments.budget)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
+    parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS), help="whose experts")
+    parser.add_argument("--tokens", type=int, nargs="+", default=[1, 16, 128, 1024, 8192], help="token counts")
+    parser.add_argument("--budget", default="none", help="the time to tune for, such as 60s")
+    parser.add_argument("--rounds", type=int, default=10, help="timings of each in a case, at least 2")
+    arguments = parser.parse_args()
+    if not torch.cuda.is_available():
+        raise SystemExit("this benchmark needs a GPU, and a PyTorch built for CUDA")
+    print(f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}")
+    if arguments.budget != "none":
+        tune(arguments)
+
+    print(f"{'':<21}{'microseconds':>22}{'':>17}{'MiB at most':>22}")
+    print(f"{'':<14}{'tokens':>7}{'tilehound':>11}{'vLLM':>11}{'speedup':>9}{'spread':>8}{'tilehound':>11}{'vLLM':>11}")
+    speedups: dict[str, list[float]] = {}
+    for name in arguments.models:
+        layers = make_layers(MODELS[name])
+        speedups.setdefault("FP8" if MODELS[name].fp8 else "bf16", []).extend(
+            compare(name, layers, tokens, arguments.rounds) for tokens in arguments.tokens
+        )
+    for kind, each in speedups.items():
+        print(f"speedup in {kind}: {statistics.geometric_mean(each):.3f} (geometric mean)")
+    if fallbacks := tilehound.stats()["fallback"]:
+        raise SystemExit(f"{fallbacks} of tilehound's calls ran PyTorch's operators")
+
+
+if __name__ == "__main__":
+    main()

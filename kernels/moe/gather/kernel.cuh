@@ -1,0 +1,90 @@
+// A mixture of experts for Hopper, as a chain of dependent launches. Its two products are one persistent kernel
+// each, with the weights as wgmma's rows, so that a tile may have any few tokens. One warp takes jobs and loads
+// their weights, others gather their tokens, and one or two warpgroups multiply. A result depends only on its
+// own token and on fixed orders of summation, so neither the sort nor the schedule has to repeat. family.json
+// has the knobs, and plan.h what follows from them.
+#pragma once
+
+#include "moe/combine.cuh"
+#include "moe/gather/store.cuh"
+#include "moe/gather/tokens.cuh"
+#include "moe/gather/weights.cuh"
+#include "moe/sort.cuh"
+
+namespace tilehound::gather {
+
+template <class P>
+__device__ __forceinline__ void consume(const MoeParams& params, int warp) {
+  const int steps = P::steps(P::of(params));
+  typename P::Ring ring;
+  JobQueue<P> queue;
+  Store<P> output(params, warp);
+  for (Job job; queue.pop(job);) {
+    const auto biases = output.fetch_biases(job);
+    Accumulator<P> accumulator(warp);
+    accumulator.multiply(ring, job.tokens, steps, [&] { output.send_one_deferred(); });
+    output.store(accumulator, biases, job);
+  }
+  output.send_all_deferred();
+}
+
+template <class P>
+__device__ __forceinline__ void run_product(const MoeParams& params, const MoeMaps& maps) {
+  constexpr Plan kPlan = P::kPlan;
+  const int warp = common::warp_index();
+  const int producer = warp - P::kConsumerWarps;
+  if (producer == 0 && ptx::elect_one()) {
+    ptx::prefetch_map(&maps.weights);
+    if constexpr (kPlan.input_by_tma) ptx::prefetch_map(&maps.input);
+    // A thread that starts TMA arrives, and so does each lane of a warp that copies.
+    constexpr int kCopyingWarps = kKind.fp8() ? 1 + kPlan.token_warps : kPlan.input_by_tma ? 0 : kPlan.token_warps;
+    P::Ring::init_barriers(1 + kPlan.input_by_tma + 32 * kCopyingWarps, P::kConsumerWarps);
+    P::Queue::init_barriers(1, P::kConsumerWarps + kPlan.token_warps);
+    ptx::publish_barriers();
+  }
+  count_pairs<P>(params);
+
+  if (producer >= 0) {
+    if constexpr (kPlan.moves_registers) ptx::give_up_registers<kProducerRegisters>();
+    if (producer == 0) {
+      produce_weights<P>(params, maps);
+    } else if (producer <= kPlan.token_warps) {
+      produce_tokens<P>(params, maps, producer - 1);
+    }
+  } else {
+    if constexpr (kPlan.moves_registers) ptx::claim_registers<kConsumerRegisters>();
+    consume<P>(params, warp);
+  }
+}
+
+using Up = Product<false>;
+using Down = Product<true>;
+
+extern "C" __device__ const MoeLaunch tilehound_launch = launch_of(Config{}, kKind);
+
+extern "C" __global__ void __launch_bounds__(Up::kPlan.launch.threads, Up::kPlan.residents)
+    tilehound_kernel(const __grid_constant__ MoeParams params, const __grid_constant__ MoeMaps maps) {
+  run_product<Up>(params, maps);
+}
+
+extern "C" __global__ void __launch_bounds__(Down::kPlan.launch.threads, Down::kPlan.residents)
+    tilehound_down(const __grid_constant__ MoeParams params, const __grid_constant__ MoeMaps maps) {
+  run_product<Down>(params, maps);
+}
+
+extern "C" __global__ void __launch_bounds__(kMoeSortThreads)
+    tilehound_sort(const __grid_constant__ MoeParams params) {
+  if constexpr (Config::sort) moe::sort_pairs<!Config::spread>(params);
+}
+
+extern "C" __global__ void __launch_bounds__(kMoeRowThreads)
+    tilehound_prepare(const __grid_constant__ MoeParams params, int second) {
+  if constexpr (Up::kPlan.launch.prepared) moe::prepare_input<kType, kKind.fp8(), Config::spread>(params, second);
+}
+
+extern "C" __global__ void __launch_bounds__(kMoeRowThreads)
+    tilehound_combine(const __grid_constant__ MoeParams params) {
+  moe::combine<kType>(params);
+}
+
+}  // namespace tilehound::gather

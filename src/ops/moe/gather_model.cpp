@@ -1,0 +1,190 @@
+#include "ops/moe/gather_model.hpp"
+
+#include <algorithm>
+#include <cmath>
+
+#include "knobs/gather.hpp"
+#include "moe/gather/plan.h"
+#include "ops/moe/timed_routing.hpp"
+
+namespace tilehound::moe {
+namespace {
+
+using gather::Knobs;
+using gather::Plan;
+
+// Fitted to an H200, in microseconds. A unit tile is 256 rows by 128 tokens.
+constexpr double kTensorUs = 0.347;  // A slab of a unit tile.
+constexpr double kPromotion = 1.24;  // What FP8's scales make of that.
+constexpr double kFeedUs = 0.00092;  // A slab of one row, or of one token, from L2.
+constexpr double kGathering = 1.72;  // What cp.async makes of that.
+constexpr double kStarving = 1.47;   // The stalls of a ring with one stage on its way.
+constexpr double kStoreUs = 0.39;    // A unit tile.
+constexpr double kJobUs = 0.28;
+constexpr double kLatencyUs = 1.1;
+constexpr double kSmBytesPerUs = 97'000;
+constexpr double kSharedWeights = 0.25;  // DRAM's loss on weights that do not leave L2 first.
+constexpr double kOverlap = 6.9;         // The norm by which the times of the SMs and of DRAM add up.
+constexpr double kTail = 0.18;           // Of a job.
+constexpr double kPassOverBytes = 1.8;   // The time of a kernel that only moves rows, over that of its bytes.
+constexpr double kChainUs = 4.5;
+constexpr double kSortUs = 2.4;
+constexpr double kPrepareUs = 0.87;
+constexpr double kHeadStartUs = 2;  // Of a second product that finds idle SMs.
+
+const Family& gather_family() { return find_family("gather"); }
+
+const char* infeasibility(const Shape& shape, const gpu::Device& device, const Knobs& knobs, bool second) {
+  const Plan plan(knobs, shape.kind, second);
+  if (knobs.sort == 0 && shape.pairs() > gather::kMostUnsortedPairs) return "it takes fewer tokens";
+  if (knobs.sort == 0 && knobs.spread != 0) return "spreading needs the kernel that sorts";
+  if (knobs.blocks > plan.residents) return "two blocks do not fit on an SM";
+  if (plan.tokens % knobs.trim != 0) return "trim must divide a tile's tokens";
+  if (plan.stages < 2 || plan.launch.shared_bytes > device.shared_per_block) return "it needs too much shared memory";
+  return plan.sums + (shape.kind.fp8() ? plan.tokens / 2 : 0) > plan.free_registers ? "it needs too many registers"
+                                                                                      : nullptr;
+}
+
+class Model {
+ public:
+  Model(const Shape& shape, const gpu::Device& device)
+      : shape_(shape),
+        device_(device),
+        counts_(timed_counts(shape)),
+        pairs_(timed_load(shape).pairs),
+        dram_(device.sustained_bandwidth / 1e6) {
+    std::erase(counts_, 0);
+  }
+
+  int largest_count() const { return std::ranges::max(counts_); }
+
+  double product_us(const Knobs& knobs, bool second) const {
+    const Plan plan(knobs, shape_.kind, second);
+    const int n = second ? shape_.hidden : shape_.up_outputs();
+    const int k = second ? shape_.intermediate : shape_.hidden;
+    const int input_bytes = shape_.kind.fp8() ? 1 : 2;
+    double tiles = 0;
+    double padded = 0;
+    double experts = 0;
+    for (const int count : counts_) {
+      tiles += ceil_div(count, plan.tokens);
+      padded += ceil_div(count, knobs.trim) * knobs.trim;
+      experts += count > knobs.evict * plan.tokens ? 1 + kSharedWeights : 1;
+    }
+    const double tokens = padded / tiles;
+    const double units = plan.rows * tokens / (256 * 128);
+    const double slabs = ceil_div(k * input_bytes, knobs.slabs * gather::kSlabBytes) * knobs.slabs;
+    const double slab_us = kTensorUs * units * (shape_.kind.fp8() ? kPromotion : 1) +
+                           kFeedUs * (plan.rows + tokens * (plan.input_by_tma ? 1 : kGathering));
+    const double busy_us = slabs * slab_us * (1 + kStarving / std::pow(plan.stages - 1, 2)) +
+                           kStoreUs * units * (plan.defers ? 0.5 : 1) + kJobUs;
+    const double job_bytes = 1.0 * plan.rows * k * shape_.weight_bytes();
+    const double in_flight = job_bytes / slabs * knobs.slabs * (plan.stages - 1) * knobs.blocks;
+    const double job_us = std::max(busy_us, job_bytes / std::min(in_flight / kLatencyUs, kSmBytesPerUs));
+
+    const double waves = tiles * ceil_div(n, plan.rows) / device_.sms;
+    const double row_bytes = input_bytes * (shape_.intermediate + (second ? 0 : knobs.spread * shape_.hidden)) +
+                             (second ? 2 * shape_.hidden : 0);
+    const double dram_us = (experts * n * k * shape_.weight_bytes() + pairs_ * row_bytes) / dram_;
+    const double both_us = std::pow(std::pow(waves * busy_us, kOverlap) + std::pow(dram_us, kOverlap), 1 / kOverlap);
+    const double gain_us = !second && knobs.lead > 0 ? kHeadStartUs * std::clamp(4 * (1 - waves), 0.0, 1.0) : 0;
+    return std::max(both_us + kTail * job_us, std::ceil(waves) * job_us) + preparing_us(knobs, plan, k) - gain_us;
+  }
+
+  double others_us(const Knobs& knobs) const {
+    return kChainUs + kSortUs * knobs.sort + kPassOverBytes * 2 * (pairs_ + shape_.tokens) * shape_.hidden / dram_;
+  }
+
+ private:
+  double preparing_us(const Knobs& knobs, const Plan& plan, int k) const {
+    if (plan.launch.prepared == 0) return 0;
+    const double read = plan.second ? pairs_ : shape_.tokens;
+    const double written = knobs.spread != 0 ? pairs_ : read;
+    return kPrepareUs + kPassOverBytes * k * (2 * read + (shape_.kind.fp8() ? 1 : 2) * written) / dram_;
+  }
+
+  const Shape& shape_;
+  const gpu::Device& device_;
+  std::vector<int> counts_;  // Of the experts that have any.
+  double pairs_;
+  double dram_;  // Bytes in a microsecond.
+};
+
+// The knobs that both products share.
+std::vector<Knobs> chains_for(const Shape& shape, int largest_count) {
+  std::vector<Knobs> chains;
+  if (largest_count <= 128) {
+    for (const int sort : {0, 1}) {
+      const int lead = sort == 0 ? 2 : 0;
+      chains.push_back({.sort = sort, .slabs = 2, .lead = lead});
+      chains.push_back({.sort = sort, .slabs = 4, .lead = lead});
+      chains.push_back({.sort = sort, .slabs = 2, .shared = 113, .blocks = 2, .lead = lead});
+    }
+  }
+  for (const int spread : {0, 1}) {
+    for (const int defer : {0, 1}) {
+      if (largest_count > 32 && (defer == 0 || !shape.kind.fp8())) chains.push_back({.spread = spread, .defer = defer});
+    }
+  }
+  return chains;
+}
+
+struct Tile {
+  int rows;
+  int tokens;
+  double us;
+};
+
+// The best few for one product.
+std::vector<Tile> tiles_for(const Shape& shape, const gpu::Device& device, const Model& model, Knobs knobs,
+                            bool second) {
+  constexpr size_t kKept = 3;
+  std::vector<Tile> tiles;
+  for (const int rows : {64, 128, 256}) {
+    for (const int tokens : {16, 32, 64, 96, 112, 128, 160}) {
+      // A call's routing may be less even than the one that is timed.
+      if (tokens < std::min({2 * model.largest_count(), shape.tokens, 64})) continue;
+      (second ? knobs.down_rows : knobs.up_rows) = rows;
+      (second ? knobs.down_tokens : knobs.up_tokens) = tokens;
+      if (infeasibility(shape, device, knobs, second) == nullptr)
+        tiles.push_back({rows, tokens, model.product_us(knobs, second)});
+      if (tokens >= std::min(2 * model.largest_count(), shape.tokens)) break;
+    }
+  }
+  std::ranges::stable_sort(tiles, {}, &Tile::us);
+  tiles.resize(std::min(tiles.size(), kKept));
+  return tiles;
+}
+
+}  // namespace
+
+const char* gather_cannot_run(const Shape& shape, const gpu::Device& device, const Config& config) {
+  if (config.family != &gather_family()) return nullptr;
+  const char* reason = infeasibility(shape, device, knobs_of<Knobs>(config), false);
+  return reason != nullptr ? reason : infeasibility(shape, device, knobs_of<Knobs>(config), true);
+}
+
+std::vector<Candidate> rank_gather(const Shape& shape, const gpu::Device& device) {
+  if (!runs_on(gather_family(), device.compute)) {
+    fail(Cause::kUnavailable, "{} has compute capability {}.{}; a mixture of experts needs 9.0, as in an H100 or H200",
+         device.name, device.compute / 10, device.compute % 10);
+  }
+  const Model model(shape, device);
+  std::vector<Candidate> ranked;
+  for (Knobs knobs : chains_for(shape, model.largest_count())) {
+    const std::vector<Tile> downs = tiles_for(shape, device, model, knobs, true);
+    for (const Tile& up : tiles_for(shape, device, model, knobs, false)) {
+      for (const Tile& down : downs) {
+        std::tie(knobs.up_rows, knobs.up_tokens, knobs.down_rows, knobs.down_tokens) =
+            std::tie(up.rows, up.tokens, down.rows, down.tokens);
+        ranked.push_back({config_of(gather_family(), knobs), up.us + down.us + model.others_us(knobs)});
+      }
+    }
+  }
+  std::ranges::stable_sort(ranked, {}, &Candidate::predicted_us);
+  return ranked;
+}
+
+Config general_gather_config() { return config_of(gather_family(), Knobs{.up_tokens = 64, .down_tokens = 64}); }
+
+}  // namespace tilehound::moe

@@ -1,0 +1,59 @@
+#include "ops/moe/trial_operands.hpp"
+
+#include <cmath>
+
+namespace tilehound::moe {
+
+void* Operands::reserve(double bytes) {
+  constexpr double kNoGpuHas = 1e15;  // Keeps an absurd problem's sum an integer.
+  const size_t offset = bytes_;
+  bytes_ += (ceil_div(static_cast<size_t>(std::min(bytes, kNoGpuHas)), kGuardBytes) + 1) * kGuardBytes;
+  return reinterpret_cast<void*>(start_ + offset);
+}
+
+void* Operands::normal(double elements, Dtype type, float deviation, float mean) {
+  void* const first = reserve(elements * size_of(type));
+  fills_.push_back(
+      {.first = first, .elements = static_cast<u64>(elements), .type = type, .mean = mean, .deviation = deviation});
+  return first;
+}
+
+void Operands::add_weights(Layer& layer, bool biases) {
+  constexpr float kFp8Deviation = 64;
+  const Shape& shape = layer.shape;
+  const auto add = [&](Experts& experts, double n, int k) {
+    const float deviation = 1 / std::sqrt(static_cast<float>(k));
+    const double elements = shape.experts * n * k;
+    if (shape.kind.fp8()) {
+      experts.data = normal(elements, Dtype::kE4m3, kFp8Deviation);
+      experts.scales = static_cast<float*>(normal(elements / kMoeScaleBlock / kMoeScaleBlock, Dtype::kF32,
+                                                  deviation / kFp8Deviation / 3, deviation / kFp8Deviation));
+    } else {
+      experts.data = normal(elements, shape.kind.type, deviation);
+    }
+    if (biases) experts.bias = normal(shape.experts * n, shape.kind.type, 0.5F);
+  };
+  add(layer.gate_up, shape.up_outputs(), shape.hidden);
+  add(layer.down, shape.hidden, shape.intermediate);
+}
+
+void Operands::add_tokens(Layer& layer) {
+  MoeParams& params = layer.params;
+  params.x = normal(0.5 * params.tokens * params.x_pitch, layer.shape.kind.type, 1);
+  params.ids = reserve(params.pairs() * (params.wide_ids != 0 ? 8.0 : 4.0));
+  params.weights = normal(params.pairs(), params.weight_type, 0.1F, 0.5F);
+}
+
+void Operands::fill(Workbench& workbench) const {
+  for (check::NormalFill fill : fills_) {
+    fill.seed = workbench.next_seed();
+    workbench.fill_normal(fill);
+  }
+}
+
+void upload(const void* target, std::span<const std::byte> source, const Workbench& workbench) {
+  gpu::check(gpu::driver().cuMemcpyHtoDAsync(gpu::address(target), source.data(), source.size(), workbench.stream()),
+             "writing a layer's routing");
+}
+
+}  // namespace tilehound::moe
