@@ -12,6 +12,7 @@ from ._functions import grouped_matmul
 from ._hopper import why_not_hopper
 from ._moe import moe
 from ._moe_gate import note_gate, noted_gate
+from ._moe_routers import take_router
 
 NAME = "tilehound"
 _DEFAULTS = ("auto", "grouped_mm")  # Those that it stands in for.
@@ -124,6 +125,8 @@ def take_experts(model: nn.Module) -> None:
 
     ALL_EXPERTS_FUNCTIONS.register(NAME, _forward)
     finegrained_fp8.ALL_FP8_EXPERTS_FUNCTIONS.register(NAME, _forward)
+    for module in model.modules():
+        take_router(module)
     for experts in found:
         config = experts.config
         if config._experts_implementation in _DEFAULTS and all(

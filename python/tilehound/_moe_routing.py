@@ -55,7 +55,7 @@ def _best(merits: Tensor, count: int) -> Tensor:
     return (-merits).argsort(dim=-1, stable=True)[..., :count]
 
 
-def _with_pytorch(logits: Tensor, bias: Tensor | None, choice: Choice) -> tuple[Tensor, Tensor]:
+def choose_with_pytorch(logits: Tensor, bias: Tensor | None, choice: Choice) -> tuple[Tensor, Tensor]:
     logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
     scores = logits.sigmoid() if choice.scoring == "sigmoid" else logits.softmax(-1)
     merits = (scores + bias if bias is not None else scores if choice.groups > 1 else logits).detach()
@@ -103,7 +103,7 @@ def _run(logits: Tensor, bias: Tensor | None, *options: Any) -> tuple[Tensor, ..
     if isinstance(result, list):
         return tuple(result)
     _gpus.fallbacks[result or "tensor"] += 1
-    return _with_pytorch(logits, bias, Choice(*options))
+    return choose_with_pytorch(logits, bias, Choice(*options))
 
 
 def _allocate(logits: Tensor, _: Tensor | None, *options: Any) -> tuple[Tensor, ...]:
@@ -145,6 +145,6 @@ def route(
         _check(logits, bias, Choice(*options))
         if not is_ordinary(logits, bias) or needs_gradient(logits) or logits.device.type != _cuda.DEVICE_TYPE:
             count_fallback("tensor" if logits.device.type == _cuda.DEVICE_TYPE else "device")
-            return _with_pytorch(logits, bias, Choice(*options))
+            return choose_with_pytorch(logits, bias, Choice(*options))
         result = _operator(logits, None if bias is None else bias.detach().float(), *options)
     return result[0], result[1]
