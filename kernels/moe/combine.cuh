@@ -3,6 +3,7 @@
 
 #include "moe/gate.cuh"
 #include "moe/pairs.cuh"
+#include "ptx/counter.cuh"
 #include "ptx/grid.cuh"
 
 namespace tilehound::moe {
@@ -13,8 +14,22 @@ __device__ __forceinline__ float weight_of(const MoeParams& params, int pair) {
   return params.weight_type == Dtype::kF16 ? ptx::widen<Dtype::kF16>(bits) : ptx::widen<Dtype::kBf16>(bits);
 }
 
+// No conversion gives this NaN.
+constexpr u32 kUnwritten = ~0U;
+
+// By the first `threads` of each block of the first product.
+__device__ __forceinline__ void mark_unwritten(const MoeParams& params, int threads) {
+  const u32 units = params.pairs() * (params.down.n / 8);
+#pragma unroll 1
+  for (u32 unit = blockIdx.x * threads + threadIdx.x; unit < units; unit += gridDim.x * threads)
+    static_cast<uint4*>(params.down.output)[unit] = {kUnwritten, kUnwritten, kUnwritten, kUnwritten};
+}
+
+// With kPolls it reads the results until they are there. That cannot deadlock, since all blocks of the second
+// product are running by then.
+//
 // The grid has a row of blocks for each piece of y's rows. It starts once all but the second product is complete.
-template <Dtype kType>
+template <Dtype kType, bool kPolls>
 __device__ __forceinline__ void combine(const MoeParams& params) {
   constexpr int kBatch = 8;
   const int top = params.top.value;
@@ -26,15 +41,23 @@ __device__ __forceinline__ void combine(const MoeParams& params) {
     const int slot = first + lane_index() % kBatch;
     const int own_row = slot < top ? __ldcg(&params.pair_rows[blockIdx.x * top + slot]) : -1;
     const float own_weight = slot < top ? weight_of(params, blockIdx.x * top + slot) : 0;
-    ptx::wait_for_previous_kernel();
-    ptx::let_next_kernel_start();
-    uint4 results[kBatch] = {};
+    int rows[kBatch];
 #pragma unroll
-    for (int i = 0; i < kBatch; ++i) {
-      const int row = __shfl_sync(~0U, own_row, i);
-      if (row >= 0 && unit < units)
-        results[i] = __ldcs(static_cast<const uint4*>(params.down.output) + u64{units} * row + unit);
-    }
+    for (int i = 0; i < kBatch; ++i) rows[i] = __shfl_sync(~0U, own_row, i);
+    if constexpr (!kPolls) ptx::wait_for_previous_kernel();
+    if constexpr (!kPolls) ptx::let_next_kernel_start();
+    uint4 results[kBatch] = {};
+    ptx::spin_until([&] {
+      u32 largest = 0;
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i) {
+        const uint4* place = static_cast<const uint4*>(params.down.output) + u64{units} * rows[i] + unit;
+        if (rows[i] >= 0 && unit < units) results[i] = kPolls ? ptx::load_relaxed(place) : __ldcs(place);
+      }
+#pragma unroll
+      for (const uint4& result : results) largest = max(max(largest, max(result.x, result.y)), max(result.z, result.w));
+      return !kPolls || largest != kUnwritten;
+    });
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
       const float weight = __shfl_sync(~0U, own_row >= 0 ? own_weight : 0, i);

@@ -6,6 +6,7 @@
 namespace tilehound::moe {
 
 __device__ __forceinline__ int lane_index() { return threadIdx.x % 32; }
+__device__ __forceinline__ u32 lanes_before() { return (1U << lane_index()) - 1; }
 
 // -1 if the pair's id is no expert's. It bypasses L1, as must all that is read before the previous kernel has
 // been waited for.

@@ -50,7 +50,7 @@ TEST(MoeProblem, EachFaultIsNamed) {
 TEST(MoeProblem, ScratchHoldsLittleMoreThanEachPairsTwoResults) {
   const size_t pairs = 8192 * 8;
   const size_t results = pairs * 2 * (768 + 2048);
-  const size_t bytes = scratch_bytes(shape_of(layer(kQwen)->with_tokens(8192)));
+  const size_t bytes = scratch_bytes(shape_of(layer(kQwen)->with_tokens(8192)), {});
   EXPECT_GT(bytes, results);
   EXPECT_LT(bytes, results + 4 * pairs + 4096);
 }
@@ -160,7 +160,7 @@ TEST_F(GpuExperts, RealAndRandomLayersPassTheReferee) {
 }
 
 TEST_F(GpuExperts, TheKnobsEndsPassTheReferee) {
-  expect_right({{layer(kFew), "gather:sort=0,up_rows=64,up_tokens=16,down_tokens=48,shared=113,blocks=2,lead=4"},
+  expect_right({{layer(kFew), "gather:pairs=1024,up_rows=64,up_tokens=16,down_tokens=48,shared=113,blocks=2,lead=4"},
                 {layer(kFew), "gather:up_rows=64,up_tokens=16,down_rows=64,down_tokens=16,slabs=4,band=4"},
                 {layer(kMany), "gather:up_tokens=256,down_rows=256,trim=32,defer=1,spread=1"},
                 {layer(kFp8), "gather:up_rows=256,up_tokens=64,down_tokens=32,spread=1"}});

@@ -13,6 +13,8 @@ using moe::lane_index;
 
 constexpr MoeKind kKind = Config::kind;
 constexpr Dtype kType = kKind.type;
+constexpr bool kSorted = Config::pairs == 0;
+constexpr bool kFewPairs = Config::pairs == kWarpPairs;
 constexpr int kInputBytes = kKind.fp8() ? 1 : 2;  // Of an element of a product's input.
 constexpr int kStepBytes = Config::slabs * kSlabBytes;
 

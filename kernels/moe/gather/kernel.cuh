@@ -31,6 +31,7 @@ __device__ __forceinline__ void consume(const MoeParams& params, int warp) {
 template <class P>
 __device__ __forceinline__ void run_product(const MoeParams& params, const MoeMaps& maps) {
   constexpr Plan kPlan = P::kPlan;
+  if (!kSorted && threadIdx.x == 0) ptx::prefetch_line(params.ids);
   const int warp = common::warp_index();
   const int producer = warp - P::kConsumerWarps;
   if (producer == 0 && ptx::elect_one()) {
@@ -42,7 +43,12 @@ __device__ __forceinline__ void run_product(const MoeParams& params, const MoeMa
     P::Queue::init_barriers(1, P::kConsumerWarps + kPlan.token_warps);
     ptx::publish_barriers();
   }
-  count_pairs<P>(params);
+  if constexpr (kFewPairs) {
+    __syncthreads();
+    wait_for_routing<P>();
+  } else {
+    count_pairs<P>(params);
+  }
 
   if (producer >= 0) {
     if constexpr (kPlan.moves_registers) ptx::give_up_registers<kProducerRegisters>();
@@ -53,6 +59,7 @@ __device__ __forceinline__ void run_product(const MoeParams& params, const MoeMa
     }
   } else {
     if constexpr (kPlan.moves_registers) ptx::claim_registers<kConsumerRegisters>();
+    if constexpr (Config::poll && !P::kSecond) moe::mark_unwritten(params, 32 * P::kConsumerWarps);
     consume<P>(params, warp);
   }
 }
@@ -74,7 +81,7 @@ extern "C" __global__ void __launch_bounds__(Down::kPlan.launch.threads, Down::k
 
 extern "C" __global__ void __launch_bounds__(kMoeSortThreads)
     tilehound_sort(const __grid_constant__ MoeParams params) {
-  if constexpr (Config::sort) moe::sort_pairs<!Config::spread>(params);
+  if constexpr (kSorted) moe::sort_pairs<!Config::spread>(params);
 }
 
 extern "C" __global__ void __launch_bounds__(kMoeRowThreads)
@@ -84,7 +91,7 @@ extern "C" __global__ void __launch_bounds__(kMoeRowThreads)
 
 extern "C" __global__ void __launch_bounds__(kMoeRowThreads)
     tilehound_combine(const __grid_constant__ MoeParams params) {
-  moe::combine<kType>(params);
+  moe::combine<kType, Config::poll>(params);
 }
 
 }  // namespace tilehound::gather

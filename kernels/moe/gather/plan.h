@@ -6,7 +6,8 @@
 
 namespace tilehound::gather {
 
-constexpr int kMostUnsortedPairs = 1024;
+constexpr int kWarpPairs = 32;
+constexpr int kBlockPairs = 1024;
 constexpr int kSlabBytes = 128;    // Of K: one span of the swizzle.
 constexpr int kWgmmaRows = 64;     // Weights are wgmma's rows, and tokens its columns.
 constexpr int kGroupTokens = 16;   // Loaded, and stored, by one round of a warp's instructions.
@@ -71,7 +72,7 @@ struct Plan {
         stage_bytes(knobs.slabs * slab_bytes),
         slab_scale_bytes(kind.fp8() ? 4 * (tokens + 256 / kScaleRows) : 0) {
     const int chunk_bytes = 2 * consumers * kChunkBytes;
-    const int id_bytes = knobs.sort != 0 || second ? 0 : 2 * kMostUnsortedPairs;
+    const int id_bytes = knobs.pairs == kBlockPairs && !second ? 2 * kBlockPairs : 0;
     const int list_bytes = input_by_tma ? 0 : 4 * tokens;
     const int fixed = chunk_bytes + 4 * kMaxExperts + list_bytes + id_bytes + kQueuedJobs * (kJobBytes + 16);
     stages = (1024 * knobs.shared - fixed) / (stage_bytes + knobs.slabs * slab_scale_bytes + 16);
@@ -107,7 +108,7 @@ struct Plan {
 template <class Knobs>
 constexpr MoeLaunch launch_of(const Knobs& knobs, const MoeKind& kind) {
   return {.kind = kind,
-          .most_pairs = knobs.sort != 0 ? 0 : kMostUnsortedPairs,
+          .most_pairs = knobs.pairs,
           .batch_invariant = 1,
           .up = Plan(knobs, kind, false).launch,
           .down = Plan(knobs, kind, true).launch};

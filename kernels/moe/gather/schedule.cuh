@@ -3,23 +3,32 @@
 
 #include "moe/gather/block.cuh"
 #include "ptx/grid.cuh"
-#include "ptx/tma.cuh"
 
 namespace tilehound::gather {
 
-// By the whole block. It leaves each expert's count of pairs in shared memory. Only a kernel that comes
-// first, or right after the sort, has to wait: the others start once what they read here is complete.
+// Only a kernel that comes first, or right after the sort, has to wait before it reads the routing. The others
+// start once that is complete.
+template <class P>
+__device__ __forceinline__ void wait_for_routing() {
+  if constexpr (!P::kSecond && !P::kPlan.launch.prepared) ptx::wait_for_previous_kernel();
+}
+
+// With a lane for each pair.
+__device__ __forceinline__ int own_expert(const MoeParams& params) {
+  return lane_index() < params.pairs() ? moe::expert_of(params, lane_index()) : -1;
+}
+
+// By the whole block. It leaves each expert's count of pairs in shared memory.
 template <class P>
 __device__ __forceinline__ void count_pairs(const MoeParams& params) {
   constexpr int kThreads = P::kPlan.launch.threads;
   int* counts = in_shared<int>(P::kPlan.count_offset);
-  if constexpr (!Config::sort) {
-    if (threadIdx.x == 0) ptx::prefetch_line(params.ids);
+  if constexpr (!kSorted) {
     for (int expert = threadIdx.x; expert < kMaxExperts; expert += kThreads) counts[expert] = 0;
     __syncthreads();
   }
-  if constexpr (!P::kSecond && !P::kPlan.launch.prepared) ptx::wait_for_previous_kernel();
-  if constexpr (Config::sort) {
+  wait_for_routing<P>();
+  if constexpr (kSorted) {
 #pragma unroll
     for (int first = 0; first < kMaxExperts; first += kThreads) {
       const int expert = first + threadIdx.x;
@@ -46,7 +55,7 @@ class Schedule {
   static constexpr int kGroup = kMaxExperts / 32;
 
  public:
-  __device__ explicit Schedule(const MoeProduct& product) : row_tiles_(ceil_div<u32>(product.n, P::kRows)) {
+  __device__ explicit Schedule(const MoeParams& params) : row_tiles_(ceil_div<u32>(P::of(params).n, P::kRows)) {
     int pairs = 0;
     int tiles = 0;
 #pragma unroll
@@ -113,6 +122,52 @@ class Schedule {
   int row_end_;
   u32 ticket_end_;
 };
+
+// The same for so few pairs that each has a lane, which spares the first load a microsecond. Experts come in the
+// order of their first pairs.
+template <class P>
+class WarpSchedule {
+ public:
+  __device__ explicit WarpSchedule(const MoeParams& params)
+      : row_tiles_(ceil_div<u32>(P::of(params).n, P::kRows)), expert_(own_expert(params)) {
+    const u32 same = __match_any_sync(~0U, expert_);
+    first_ = expert_ >= 0 ? __ffs(same) - 1 : kWarpPairs;
+    pairs_ = __popc(same);
+    rank_ = __popc(same & moe::lanes_before());
+    heads_ = __ballot_sync(~0U, expert_ >= 0 && rank_ % P::kTokens == 0);
+  }
+
+  __device__ int rows() const { return __popc(__ballot_sync(~0U, expert_ >= 0)); }
+  __device__ u32 tickets() const { return __popc(heads_) * row_tiles_; }
+
+  __device__ __forceinline__ Job find(u32 ticket, bool& evicts) const {
+    const u32 tile = ticket - __popc(heads_ & moe::lanes_before()) * row_tiles_;
+    const int head = __ffs(heads_ & __ballot_sync(~0U, tile < row_tiles_)) - 1;
+    if (head < 0) return {};
+    const auto of_head = [&](int value) { return __shfl_sync(~0U, value, head); };
+    const int rank = of_head(rank_);
+    evicts = true;
+    return {of_head(expert_), __popc(__ballot_sync(~0U, first_ < of_head(first_))) + rank, rank,
+            min(of_head(pairs_) - rank, P::kTokens), of_head(tile)};
+  }
+
+ private:
+  u32 row_tiles_;
+  int expert_;
+  int first_;  // Of the lanes that have this one's expert,
+  int pairs_;  // their number,
+  u32 rank_;   // and this one's place among them.
+  u32 heads_;  // The lanes that begin a tile of tokens.
+};
+
+template <class P>
+__device__ __forceinline__ auto make_schedule(const MoeParams& params) {
+  if constexpr (kFewPairs) {
+    return WarpSchedule<P>(params);
+  } else {
+    return Schedule<P>(params);
+  }
+}
 
 // Each role's warps walk the queue with an object of their own.
 template <class P>

@@ -4,6 +4,7 @@
 
 #include "moe/gather/multiply.cuh"
 #include "moe/prepare.cuh"
+#include "ptx/counter.cuh"
 
 namespace tilehound::gather {
 
@@ -140,7 +141,9 @@ class Store {
         const moe::InputUnit<kType, true> quantised(values);
         if (token < left_) quantised.store(params_.down, place);
       } else {
-        if (token < left_ && unit < units) static_cast<uint4*>(product_.output)[place] = values;
+        uint4* target = static_cast<uint4*>(product_.output) + place;
+        if (token < left_ && unit < units)
+          Config::poll && P::kSecond ? ptx::store_relaxed(target, values) : void(*target = values);
       }
     }
     turn_ ^= 1;

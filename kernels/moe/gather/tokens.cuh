@@ -18,7 +18,12 @@ class TokenLoader {
 
  public:
   __device__ TokenLoader(const MoeParams& params, const TensorMap& map, int warp)
-      : params_(params), product_(P::of(params)), map_(&map), first_(warp * kGroupTokens) {}
+      : params_(params), product_(P::of(params)), map_(&map), first_(warp * kGroupTokens) {
+    if constexpr (kFewPairs && !P::kSecond) {
+      expert_ = own_expert(params);
+      if (expert_ < 0 && lane_index() < params.pairs() && blockIdx.x == 0) params.pair_rows[lane_index()] = -1;
+    }
+  }
 
   // Lists the input's row for each of this warp's tokens, and -1 to the end of their group.
   __device__ __forceinline__ void list_rows(const Job& job) const {
@@ -27,11 +32,11 @@ class TokenLoader {
 #pragma unroll
     for (int round = 0; round < kRounds; round += 2) {
       const int token = own_token(round);
-      const int row = Config::sort && token < job.tokens ? __ldcg(&params_.row_tokens[job.row + token]) : -1;
+      const int row = kSorted && token < job.tokens ? __ldcg(&params_.row_tokens[job.row + token]) : -1;
       if (token < P::kTokens) list()[token] = row;
     }
     __syncwarp();
-    if constexpr (!Config::sort && !kPlan.input_by_tma) search_ids(job);
+    if constexpr (!kSorted && !kPlan.input_by_tma) search_ids(job);
   }
 
   __device__ __forceinline__ void load(const Job& job, int step) {
@@ -60,9 +65,10 @@ class TokenLoader {
 #pragma unroll 1
     for (int first = 0; found < job.tokens; first += 32) {
       const int pair = first + lane_index();
-      const bool chosen = pair < params_.pairs() && in_shared<short>(kPlan.id_offset)[pair] == job.expert;
+      const bool chosen = kFewPairs ? expert_ == job.expert
+                                    : pair < params_.pairs() && in_shared<short>(kPlan.id_offset)[pair] == job.expert;
       const u32 lanes = __ballot_sync(~0U, chosen);
-      const u32 token = found + __popc(lanes & ((1U << lane_index()) - 1));
+      const u32 token = found + __popc(lanes & moe::lanes_before());
       if (chosen && token < job.tokens && token % kRound - first_ < kGroupTokens) {
         list()[token] = params_.top.quotient(pair);
         if (job.tile == 0) params_.pair_rows[pair] = job.row + token;
@@ -139,6 +145,7 @@ class TokenLoader {
   const MoeProduct& product_;
   const TensorMap* map_;
   int first_;
+  int expert_ = -1;  // With few pairs, that of this lane's.
   typename P::Ring ring_;
 };
 

@@ -76,7 +76,7 @@ template <class P>
 __device__ __forceinline__ void produce_weights(const MoeParams& params, const MoeMaps& maps) {
   constexpr int kTicketLead = 4;  // Steps in which a ticket arrives.
   const MoeProduct& product = P::of(params);
-  const Schedule<P> schedule(product);
+  const auto schedule = make_schedule<P>(params);
   const int steps = P::steps(product);
   WeightLoader<P> loader(product, maps.weights);
   JobQueue<P> queue;
@@ -85,10 +85,10 @@ __device__ __forceinline__ void produce_weights(const MoeParams& params, const M
     const Job job = schedule.find(ticket, evicts);
     queue.push(job);
     if (job.tokens == 0) break;
-    const bool is_last = !Config::sort && ticket + gridDim.x >= schedule.tickets();
+    const bool is_last = !kSorted && ticket + gridDim.x >= schedule.tickets();
 #pragma unroll 1
     for (int step = 0; step < steps; ++step) {
-      if (Config::sort && step == max(steps - kTicketLead, 0) && lane_index() == 0)
+      if (kSorted && step == max(steps - kTicketLead, 0) && lane_index() == 0)
         ticket = atomicAdd(&params.counts->tickets[P::kSecond], 1);
       if (!P::kSecond && Config::lead > 0 && is_last && step + Config::lead >= steps)
         ptx::let_next_kernel_start();
@@ -98,7 +98,7 @@ __device__ __forceinline__ void produce_weights(const MoeParams& params, const M
   if constexpr (!P::kSecond) ptx::let_next_kernel_start();
   if constexpr (kKind.fp8()) {
     const int rows = schedule.rows();
-    if (!P::kSecond && !Config::sort && blockIdx.x == 0) params.counts->rows = rows;
+    if (!P::kSecond && !kSorted && blockIdx.x == 0) params.counts->rows = rows;
     ptx::wait_for_all_copies();
   }
 }

@@ -36,8 +36,9 @@ const Family& gather_family() { return find_family("gather"); }
 
 const char* infeasibility(const Shape& shape, const gpu::Device& device, const Knobs& knobs, bool second) {
   const Plan plan(knobs, shape.kind, second);
-  if (knobs.sort == 0 && shape.pairs() > gather::kMostUnsortedPairs) return "it takes fewer tokens";
-  if (knobs.sort == 0 && knobs.spread != 0) return "spreading needs the kernel that sorts";
+  if (knobs.pairs != 0 && shape.pairs() > knobs.pairs) return "it takes fewer tokens";
+  if (knobs.pairs != 0 && knobs.spread != 0) return "spreading needs the kernel that sorts";
+  if (knobs.pairs == 0 && knobs.poll != 0) return "polling is for the kernels that do not sort";
   if (knobs.blocks > plan.residents) return "two blocks do not fit on an SM";
   if (plan.tokens % knobs.trim != 0) return "trim must divide a tile's tokens";
   if (plan.stages < 2 || plan.launch.shared_bytes > device.shared_per_block) return "it needs too much shared memory";
@@ -92,7 +93,7 @@ class Model {
   }
 
   double others_us(const Knobs& knobs) const {
-    return kChainUs + kSortUs * knobs.sort + kPassOverBytes * 2 * (pairs_ + shape_.tokens) * shape_.hidden / dram_;
+    return kChainUs + (knobs.pairs == 0 ? kSortUs : 0) + kPassOverBytes * 2 * (pairs_ + shape_.tokens) * shape_.hidden / dram_;
   }
 
  private:
@@ -114,11 +115,11 @@ class Model {
 std::vector<Knobs> chains_for(const Shape& shape, int largest_count) {
   std::vector<Knobs> chains;
   if (largest_count <= 128) {
-    for (const int sort : {0, 1}) {
-      const int lead = sort == 0 ? 2 : 0;
-      chains.push_back({.sort = sort, .slabs = 2, .lead = lead});
-      chains.push_back({.sort = sort, .slabs = 4, .lead = lead});
-      chains.push_back({.sort = sort, .slabs = 2, .shared = 113, .blocks = 2, .lead = lead});
+    for (const int pairs : {shape.pairs() <= gather::kWarpPairs ? gather::kWarpPairs : gather::kBlockPairs, 0}) {
+      const int lead = pairs != 0 ? 2 : 0;
+      chains.push_back({.pairs = pairs, .slabs = 2, .lead = lead});
+      chains.push_back({.pairs = pairs, .slabs = 4, .lead = lead});
+      chains.push_back({.pairs = pairs, .slabs = 2, .shared = 113, .blocks = 2, .lead = lead});
     }
   }
   for (const int spread : {0, 1}) {

@@ -8,7 +8,8 @@
 namespace tilehound::moe {
 namespace {
 
-// Offsets in scratch memory. What only the first product reads lies where the second one's results will.
+// Offsets in scratch memory. After a sort, what only the first product reads lies where the second one's results
+// will.
 struct ScratchPlan {
   size_t bytes = 0;
   size_t counts = take(sizeof(MoeCounts));
@@ -21,7 +22,9 @@ struct ScratchPlan {
   size_t prepared_x = 0;
   size_t x_scales = 0;
 
-  ScratchPlan(const Shape& shape, bool spread) {
+  ScratchPlan(const Shape& shape, const MoeLaunch& launch) {
+    const bool sorted = launch.most_pairs == 0;
+    const bool spread = launch.up.input_box_rows > 0;
     const auto pairs = static_cast<size_t>(shape.pairs());
     const size_t fp8_rows = shape.kind.fp8() ? pairs : 0;
     const size_t x_rows = spread ? pairs : shape.kind.fp8() ? shape.tokens : 0;
@@ -29,7 +32,8 @@ struct ScratchPlan {
     activated = take(2 * pairs * shape.intermediate);
     quantised = take(fp8_rows * shape.intermediate);
     quantised_scales = take(sizeof(float) * fp8_rows * shape.intermediate / kMoeScaleBlock);
-    results = row_tokens = take(spread ? 0 : sizeof(int) * pairs);
+    results = take(sorted ? 0 : 2 * pairs * shape.hidden);
+    row_tokens = take(sorted && !spread ? sizeof(int) * pairs : 0);
     prepared_x = take(x_rows * shape.hidden * (shape.kind.fp8() ? 1 : 2));
     x_scales = take(shape.kind.fp8() ? sizeof(float) * x_rows * shape.hidden / kMoeScaleBlock : 0);
     bytes = std::max(bytes, results + 2 * pairs * shape.hidden);
@@ -43,7 +47,7 @@ struct ScratchPlan {
 
 MoeParams with_scratch(const Layer& layer, const MoeLaunch& launch, char* scratch) {
   const Shape& shape = layer.shape;
-  const ScratchPlan plan(shape, launch.up.input_box_rows > 0);
+  const ScratchPlan plan(shape, launch);
   MoeParams params = layer.params;
   params.counts = reinterpret_cast<MoeCounts*>(scratch + plan.counts);
   params.row_tokens = reinterpret_cast<int*>(scratch + plan.row_tokens);
@@ -109,7 +113,7 @@ Layer dense_layer(const Shape& shape) {
           dense(shape.hidden, shape.intermediate)};
 }
 
-size_t scratch_bytes(const Shape& shape) { return std::max(ScratchPlan(shape, false).bytes, ScratchPlan(shape, true).bytes); }
+size_t scratch_bytes(const Shape& shape, const MoeLaunch& launch) { return ScratchPlan(shape, launch).bytes; }
 
 MoeLaunch read_launch(const jit::Cubin& cubin) {
   return read_description<MoeLaunch>(cubin, sizeof(MoeLaunch), [](const MoeLaunch& launch) {

@@ -26,7 +26,7 @@ struct Layer {
 // With dense operands that have no address yet, and a plain gate.
 Layer dense_layer(const Shape& shape);
 
-size_t scratch_bytes(const Shape& shape);
+size_t scratch_bytes(const Shape& shape, const MoeLaunch& launch);
 
 // Needs no GPU. Throws Cause::kCompile if the description is missing, absurd, or of an unknown version.
 MoeLaunch read_launch(const jit::Cubin& cubin);

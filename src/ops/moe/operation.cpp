@@ -11,7 +11,7 @@ class MoeLauncher final : public Launcher {
  public:
   MoeLauncher(const jit::Cubin& cubin, const gpu::Device& device) : kernel_(cubin, device) {}
 
-  size_t scratch_bytes(const Call& call) const override { return moe::scratch_bytes(as_moe(call).problem().shape()); }
+  size_t scratch_bytes(const Call& call) const override { return moe::scratch_bytes(as_moe(call).problem().shape(), kernel_.description()); }
 
   void launch(const Call& call, const Pointers& at, void* scratch, CUstream stream,
               int /*sm_limit*/) const override {

@@ -37,7 +37,8 @@ class MoeTrial final : public Trial {
   }
 
   Usage usage(const jit::Cubin& cubin) override {
-    return Usage::of(scratch_bytes(shape_), workbench_.loaded<Kernel>(cubin).launches());
+    const Kernel& kernel = workbench_.loaded<Kernel>(cubin);
+    return Usage::of(scratch_bytes(shape_, kernel.description()), kernel.launches());
   }
 
   // Each set takes the next experts, so its weights are cold without a copy of all.
@@ -70,7 +71,8 @@ class MoeTrial final : public Trial {
     const double copy_bytes = shape_.experts * shape_.expert_weights() * shape_.weight_bytes();
     const int copies = static_cast<int>(std::min<double>(std::ceil(cycle_bytes / copy_bytes), sets));
     Operands operands(start);
-    scratch_ = operands.reserve(static_cast<double>(scratch_bytes(shape_)));
+    // Kernels without a sort need the most.
+    scratch_ = operands.reserve(static_cast<double>(scratch_bytes(shape_, {.most_pairs = kMaxMoePairs})));
     layers_.clear();
     for (int set = 0; set < sets; ++set) {
       Layer layer = set < copies ? dense_layer(shape_) : layers_[set % copies];

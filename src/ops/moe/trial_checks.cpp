@@ -53,7 +53,7 @@ struct Setting {
   check::Spans watched;
   size_t poisoned_bytes = 0;
 
-  Setting(Check check, const Shape& shape, std::byte* start) : operands(start), layer(layer_for(check, shape)) {
+  Setting(Check check, const Shape& shape, size_t scratch_size, std::byte* start) : operands(start), layer(layer_for(check, shape)) {
     operands.add_weights(layer, check == Check::kExact);
     const size_t weight_bytes = operands.bytes();
     operands.add_tokens(layer);
@@ -68,10 +68,10 @@ struct Setting {
     watched.span[1] = {at(start, weight_bytes), operands.bytes() - weight_bytes};
     const size_t y_bytes = size_t{2} * shape.tokens * shape.hidden;
     layer.params.y = operands.reserve(static_cast<double>(y_bytes + kGuardBytes));
-    scratch = operands.reserve(static_cast<double>(scratch_bytes(shape)));
+    scratch = operands.reserve(static_cast<double>(scratch_size));
     watched.span[2] = {at(layer.params.y, y_bytes), kGuardBytes};
     watched.span[3] = {at(scratch, -kGuardBytes), kGuardBytes};
-    watched.span[4] = {at(scratch, scratch_bytes(shape)), kGuardBytes};
+    watched.span[4] = {at(scratch, scratch_size), kGuardBytes};
     poisoned_bytes = operands.bytes();
 
     const auto references = [&](int experts, int width) {
@@ -90,12 +90,12 @@ struct Setting {
 
 class Checker {
  public:
-  Checker(Check check, const Shape& shape, Workbench& workbench)
+  Checker(Check check, const Shape& shape, size_t scratch_size, Workbench& workbench)
       : check_(check),
         shape_(shape),
         workbench_(workbench),
-        start_(workbench.arena(static_cast<double>(Setting(check, shape, nullptr).operands.bytes()))),
-        setting_(check, shape, start_) {}
+        start_(workbench.arena(static_cast<double>(Setting(check, shape, scratch_size, nullptr).operands.bytes()))),
+        setting_(check, shape, scratch_size, start_) {}
 
   std::string run(const Kernel& kernel) {
     const auto launch = [&] { kernel.launch(setting_.layer, setting_.scratch, workbench_.stream()); };
@@ -202,7 +202,7 @@ class Checker {
 }  // namespace
 
 std::string run_check(Check check, const Shape& shape, const Kernel& kernel, Workbench& workbench) {
-  return Checker(check, shape, workbench).run(kernel);
+  return Checker(check, shape, scratch_bytes(shape, kernel.description()), workbench).run(kernel);
 }
 
 }  // namespace tilehound::moe
