@@ -87,9 +87,9 @@ struct MoeProduct {
 
 // At the start of scratch memory, which has arbitrary bytes on entry.
 struct MoeCounts {
-  int pairs[kMaxExperts];
-  int rows;        // Their sum.
-  u32 tickets[2];  // The work tiles of each product that were taken.
+  int rows;                // The pairs that are not skipped. Without a sort, the struct ends here.
+  u32 tickets[2];          // The work tiles of each product that were taken.
+  int pairs[kMaxExperts];  // Of each expert.
 };
 
 struct MoeParams {

@@ -71,12 +71,8 @@ class Schedule {
   __device__ int rows() const { return __shfl_sync(~0U, row_end_, 31); }
   __device__ u32 tickets() const { return __shfl_sync(~0U, ticket_end_, 31); }
 
-  // `evicts` is whether its weights should leave L2 first.
+  // `evicts` is whether its weights should leave L2 first, since no other job reads them.
   __device__ __forceinline__ Job find(u32 ticket, bool& evicts) const {
-    if constexpr (Config::streams > 1) {
-      const u32 length = tickets() / Config::streams;
-      if (ticket < length * Config::streams) ticket = ticket % Config::streams * length + ticket / Config::streams;
-    }
     const int group = __popc(__ballot_sync(~0U, ticket_end_ <= ticket));
     if (group == 32) return {};
     ticket -= before(ticket_end_, group);
@@ -88,8 +84,8 @@ class Schedule {
     const int pairs = __shfl_sync(~0U, own, member);
     Job job{group * kGroup + member, before(row_end_, group) + before(row_end, member), 0, pairs,
             static_cast<int>(ticket)};
-    evicts = pairs <= Config::evict * P::kTokens;
-    if (pairs > P::kTokens) cut(job, ticket);
+    evicts = pairs <= P::kTokens;
+    if (!evicts) cut(job, ticket);
     return job;
   }
 

@@ -96,8 +96,6 @@ class TokenLoader {
         const char* row = source + u64{static_cast<u32>(rows[i])} * product_.input_pitch;
 #pragma unroll
         for (int slab = 0; slab < Config::slabs; ++slab) {
-          if constexpr (Config::cp == 1) asm volatile("{ .reg .pred p; setp.eq.u32 p, %2, 0; cp.async.cg.shared.global [%0], [%1], 16, p; }" :: "r"((target ^ 16 * i) + (round * kRound + i) * kSlabBytes + slab * kPlan.slab_bytes), "l"(row + slab * kSlabBytes), "r"(u32{rows[i] >= 0 && slab * kSlabBytes < left}) : "memory"); else // SCRATCH
-          if constexpr (Config::cp == 2) asm volatile("{ .reg .pred p; setp.eq.u32 p, %2, 0; cp.async.cg.shared.global.L2::256B [%0], [%1], 16, p; }" :: "r"((target ^ 16 * i) + (round * kRound + i) * kSlabBytes + slab * kPlan.slab_bytes), "l"(row + slab * kSlabBytes), "r"(u32{rows[i] >= 0 && slab * kSlabBytes < left}) : "memory"); else // SCRATCH
           ptx::copy_async_if<16>(rows[i] >= 0 && slab * kSlabBytes < left,
                                  (target ^ 16 * i) + (round * kRound + i) * kSlabBytes + slab * kPlan.slab_bytes,
                                  row + slab * kSlabBytes);

@@ -100,7 +100,7 @@ __device__ __forceinline__ void store(const RouteParams& params, i64 pair, int e
 extern "C" __device__ const RouteLaunch tilehound_launch{
     .kind = kKind, .threads = 32 * Config::warps, .block_tokens = Config::warps};
 
-extern "C" __global__ void __launch_bounds__(32 * Config::warps)
+extern "C" __global__ void __launch_bounds__(32 * Config::warps, 1)
     tilehound_kernel(const __grid_constant__ RouteParams params) {
   const i64 token = blockIdx.x * Config::warps + threadIdx.x / 32;
   ptx::wait_for_previous_kernel();

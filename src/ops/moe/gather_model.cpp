@@ -70,7 +70,7 @@ class Model {
     for (const int count : counts_) {
       tiles += ceil_div(count, plan.tokens);
       padded += ceil_div(count, knobs.trim) * knobs.trim;
-      experts += count > knobs.evict * plan.tokens ? 1 + kSharedWeights : 1;
+      experts += count > plan.tokens ? 1 + kSharedWeights : 1;
     }
     const double tokens = padded / tiles;
     const double units = plan.rows * tokens / (256 * 128);

@@ -12,7 +12,7 @@ namespace {
 // will.
 struct ScratchPlan {
   size_t bytes = 0;
-  size_t counts = take(sizeof(MoeCounts));
+  size_t counts = 0;
   size_t pair_rows = 0;
   size_t activated = 0;
   size_t quantised = 0;
@@ -28,6 +28,7 @@ struct ScratchPlan {
     const auto pairs = static_cast<size_t>(shape.pairs());
     const size_t fp8_rows = shape.kind.fp8() ? pairs : 0;
     const size_t x_rows = spread ? pairs : shape.kind.fp8() ? shape.tokens : 0;
+    counts = take(sorted ? sizeof(MoeCounts) : sizeof(MoeCounts::rows));
     pair_rows = take(sizeof(int) * pairs);
     activated = take(2 * pairs * shape.intermediate);
     quantised = take(fp8_rows * shape.intermediate);
