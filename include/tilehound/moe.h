@@ -67,6 +67,11 @@ typedef struct tilehound_moe_args {
   float gate_scale;    /* SwiGLU becomes gate * sigmoid(gate_scale * gate). 0 means 1. */
   float up_offset;     /* Added to each up, after the limit. */
   int32_t ranks;       /* A hint: only one id in so many is of an expert here. 0 means 1. */
+  /* A TILEHOUND_PACKED_ constant, but no lossless or sparse one: both weights come from tilehound_pack, with a
+   * matrix for each expert. Then `format` is plain, the widths are multiples of 16, and expert_stride is in
+   * bytes. */
+  int32_t packed;
+  int32_t reserved; /* 0. */
 } tilehound_moe_args;
 
 static inline tilehound_moe_args tilehound_default_moe_args(void) {

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "check/elements.cuh"
-#include "check/moe.h"
+#include "check/moe_packed.cuh"
 #include "ptx/grid.cuh"
 #include "ptx/timer.cuh"
 
@@ -82,6 +82,8 @@ extern "C" __global__ void prepare_input(MoeCase test, int second) {
 }
 
 __device__ inline double weight_at(const MoeKind& kind, const MoeReference& product, i64 expert, i64 n, i64 k) {
+  if (kind.is_packed())
+    return packed_weight({const_cast<void*>(product.weights), {kind.format, 1, product.n, product.k}, kind.type}, expert, n, k);
   const i64 index = expert * product.n * product.k + (kind.transposed ? k * product.n + n : n * product.k + k);
   if (!kind.fp8()) return load(kind.type, product.weights, index);
   const i64 block = (expert * product.n + n) / kMoeScaleBlock * (product.k / kMoeScaleBlock) + k / kMoeScaleBlock;

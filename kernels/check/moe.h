@@ -3,6 +3,7 @@
 
 #include "check/workbench.h"
 #include "moe/launch.h"
+#include "packed/codec.h"
 
 namespace tilehound::check {
 
@@ -25,6 +26,14 @@ struct MoeReference {
   int k = 0;
   double* input = nullptr;
   double* output = nullptr;
+};
+
+// Random packed weights, whose products have about the size of their inputs.
+struct PackedFill {
+  void* weights = nullptr;
+  packed::Tiling tiling;
+  Dtype type = Dtype::kBf16;
+  u32 seed = 0;
 };
 
 struct MoeCase {

@@ -19,6 +19,7 @@
 #pragma once
 
 #include "common/types.h"
+#include "packed/format.h"
 
 namespace tilehound {
 
@@ -34,9 +35,11 @@ struct MoeKind {
   MoeActivation activation = MoeActivation::kSwiglu;
   int interleaved = 0;  // Gates and ups alternate. Otherwise all gates come first.
   int transposed = 0;   // An expert's weights have a row for each input, and not for each output.
+  packed::Format format = packed::Format::kDense;  // Of plain weights. Neither lossless nor sparse.
 
   constexpr bool gated() const { return activation != MoeActivation::kRelu2; }
   constexpr bool fp8() const { return weights == MoeWeights::kFp8; }
+  constexpr bool is_packed() const { return format != packed::Format::kDense; }
 
   bool operator==(const MoeKind&) const = default;
 };
@@ -57,7 +60,7 @@ struct MoeProductLaunch {
   int shared_bytes = 0;
   int blocks = 0;  // On each SM.
   int tile_rows = 0;
-  int box_bytes = 0;  // Of a row of the weights' box, and its swizzle.
+  int box_bytes = 0;  // Of a row of the weights' box, and its swizzle. 0 if they need no map.
   int box_rows = 0;
   int input_box_rows = 0;  // 0 if the input has a row for each token, and no map.
   int prepared = 0;        // Its input comes from tilehound_prepare.
@@ -80,6 +83,8 @@ struct MoeProduct {
   u32 input_pitch = 0;  // In bytes.
   const void* input = nullptr;
   const float* input_scales = nullptr;   // [rows, k / 128]
+  const char* packed = nullptr;  // The weights, if they are.
+  i64 expert_pitch = 0;
   const float* weight_scales = nullptr;  // [experts, n / 128, k / 128]
   const void* bias = nullptr;            // [experts, n], or null.
   void* output = nullptr;                // Dense.

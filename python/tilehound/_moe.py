@@ -13,6 +13,8 @@ from ._hopper import why_not_hopper
 from ._launch import DTYPES, Call, Output, launch, on_one_device
 from ._library import define
 from ._moe_formula import Gate, Layer, compute_with_pytorch
+from ._moe_packed import Packing, expanded, packing_of, unpacked, with_stand_ins
+from ._packed import PackedWeight
 from ._product import BLOCK
 
 ACTIVATIONS = {
@@ -100,8 +102,9 @@ def _why_not_types(layer: Layer) -> str | None:
 
 
 def read_moe(options: tuple[Any, ...], tensors: Any) -> Call | str | None:
-    """`options` are a Gate's, and then the ranks."""
-    layer, gate, ranks = Layer(*tensors), Gate(*options[:_GATE_FIELDS]), options[-1]
+    """`options` are a Gate's, the ranks, and a Packing's."""
+    gate, ranks, packing = Gate(*options[:_GATE_FIELDS]), options[_GATE_FIELDS], Packing(*options[-2:])
+    layer = with_stand_ins(Layer(*tensors), packing)
     _check(layer, gate, ranks)
     if reason := _why_not_types(layer):
         return reason
@@ -122,24 +125,27 @@ def read_moe(options: tuple[Any, ...], tensors: Any) -> Call | str | None:
         **{"activation": ACTIVATIONS[gate.activation], "interleaved": int(gate.interleaved)},
         **{"limit": gate.limit or 0, "gate_scale": gate.gate_scale, "up_offset": gate.up_offset},
     }
+    if packing.layout:
+        fields = {name: each for name, each in fields.items() if "." not in name} | {"packed": packing.layout}
     places = {name: place for place, name in enumerate(Layer._fields) if layer[place] is not None}
     return Call("moe", fields, places | {"y": len(layer)}, (Output(tuple(x.shape), (x.shape[1], 1), x.dtype),))
 
 
 def _run(*arguments: Any) -> Tensor:
-    tensors, options = arguments[: len(Layer._fields)], arguments[len(Layer._fields) :]
+    tensors, options = arguments[: len(Layer._fields)], (*arguments[len(Layer._fields) : -1], tuple(arguments[-1]))
     result = launch(read_moe, options, tensors, eager=False)
     if isinstance(result, Tensor):
         return result
     _gpus.fallbacks[result or "tensor"] += 1
     with torch.autocast(tensors[0].device.type, enabled=False):
-        return compute_with_pytorch(Layer(*tensors), Gate(*options[:_GATE_FIELDS]))
+        return compute_with_pytorch(expanded(Layer(*tensors), Packing(*options[-2:])), Gate(*options[:_GATE_FIELDS]))
 
 
 _operator = define(
     "moe(Tensor x, Tensor gate_up, Tensor down, Tensor expert_ids, Tensor expert_weights, "
     "Tensor? gate_up_bias, Tensor? down_bias, Tensor? gate_up_scales, Tensor? down_scales, "
-    "str activation, bool interleaved, float? limit, float gate_scale, float up_offset, int ranks) -> Tensor",
+    "str activation, bool interleaved, float? limit, float gate_scale, float up_offset, int ranks, "
+    "int layout, SymInt[] shapes) -> Tensor",
     _run,
     lambda x, *_: x.new_empty(x.shape),
 )
@@ -154,8 +160,8 @@ def _cast(layer: Layer) -> Layer:
 
 def moe(
     x: Tensor,
-    gate_up: Tensor,
-    down: Tensor,
+    gate_up: Tensor | PackedWeight,
+    down: Tensor | PackedWeight,
     expert_ids: Tensor,
     expert_weights: Tensor,
     *,
@@ -174,20 +180,28 @@ def moe(
 
     `gate_up` is [E, 2I, H], with the gates first unless `interleaved`; for "relu2", which has no gate, it is
     [E, I, H]. `down` is [E, H, I]. `expert_ids` and `expert_weights` are [T, top], and an id that is no
-    expert's, such as -1, adds nothing. FP8 weights have float32 scales, one for each 128 x 128.
+    expert's, such as -1, adds nothing. FP8 weights have float32 scales, one for each 128 x 128. Both weights may
+    also come from pack_weight.
 
     gpt-oss's gate has limit=7, gate_scale=1.702 and up_offset=1. `ranks` is a hint for speed: only one id in
     so many is of an expert here.
     """
-    tensors = x, gate_up, down, expert_ids, expert_weights, gate_up_bias, down_bias, gate_up_scales, down_scales
-    options = activation, interleaved, limit, gate_scale, up_offset, ranks
-    result = launch(read_moe, options, tensors)
+    weights: Any = gate_up, down
+    packing: Packing | None = Packing()
+    if isinstance(gate_up, PackedWeight) or isinstance(down, PackedWeight):
+        packing = packing_of(gate_up, down, dtype_of(x))
+        weights = [each.data if packing else unpacked(each, dtype_of(x)) for each in weights]
+    tensors = x, *weights, expert_ids, expert_weights, gate_up_bias, down_bias, gate_up_scales, down_scales
+    options = activation, interleaved, limit, gate_scale, up_offset, ranks, *(packing or Packing())
+    result = launch(read_moe, options, tensors) if packing else None
     if type(result) is Tensor:
         return result
     layer, gate = _cast(Layer(*tensors)), Gate(*options[:_GATE_FIELDS])
-    _check(layer, gate, ranks)
+    _check(with_stand_ins(layer, packing or Packing()), gate, ranks)
     reason = why_not_hopper(*layer) or _why_not_types(layer) or ("tensor" if needs_gradient(*layer) else None)
-    if reason is None:
+    if packing and reason is None:
         return _operator(*layer, *options)
-    count_fallback(reason)
+    count_fallback(reason or "dtype")
+    if packing and packing.layout:
+        layer = layer._replace(gate_up=unpacked(gate_up, layer.x.dtype), down=unpacked(down, layer.x.dtype))
     return compute_with_pytorch(layer, gate)

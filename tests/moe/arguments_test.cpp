@@ -26,7 +26,8 @@ TEST(MoeArguments, EachFaultIsNamed) {
   with(args.tokens, -1, Cause::kBadInput, "tokens is -1");
   with(args.expert_ids, nullptr, Cause::kBadInput, "expert_ids is null");
   with(args.format, TILEHOUND_EXPERTS_FP8, Cause::kBadInput, "gate_up.scales is null");
-  with(args.down.scales, at_page(7), Cause::kBadInput, "plain weights have none");
+  with(args.down.scales, at_page(7), Cause::kBadInput, "only FP8 weights have any");
+  with(args.packed, TILEHOUND_PACKED_SPARSE, Cause::kUnavailable, "cannot be lossless or 2:4");
   with(args.limit, -1.0F, Cause::kBadInput, "limit is -1");
   with(args.activation, 9, Cause::kBadInput, "activation is 9");
   with(args.weight_type, TILEHOUND_E4M3, Cause::kBadInput, "weight_type is 5");

@@ -23,6 +23,7 @@ constexpr const char* kQwen = "experts=128,top=8,hidden=2048,intermediate=768,dt
 constexpr const char* kFew = "tokens=30,experts=19,top=3,hidden=328,intermediate=200,dtype=bf16";
 constexpr const char* kMany = "tokens=3000,experts=19,top=3,hidden=328,intermediate=200,dtype=bf16";
 constexpr const char* kFp8 = "tokens=2000,experts=9,top=3,hidden=384,intermediate=256,dtype=bf16,format=fp8";
+constexpr const char* kPacked = "tokens=99,experts=9,top=3,hidden=336,intermediate=208,weights=mxfp4_wide";
 
 TEST(MoeProblem, ItsTextReadsBackAndCountsOnlyTheChosenExperts) {
   const ProblemPtr problem = layer(kQwen);
@@ -68,15 +69,15 @@ TEST(MoeProblem, TheTimedRoutingIsUnevenAndNoTokenRepeatsAnExpert) {
 
 ProblemPtr random_layer(std::mt19937& random, int most_width, int most_log_tokens) {
   const auto up_to = [&](int most) { return 1 + static_cast<int>(random() % most); };
-  const bool fp8 = up_to(3) == 1;
-  const int unit = fp8 ? 128 : 8;
+  const std::string_view packed = std::array{"mxfp4", "nvfp4", "int4", "int4_g32_zeros", "fp8"}.at(up_to(5) - 1);
+  const int unit = std::array{8, 8, 16, 128}.at(up_to(4) - 1);
   return layer(formatted(
-      "tokens={},experts={},top={},hidden={},intermediate={},ranks={},dtype={},format={},activation={},"
+      "tokens={},experts={},top={},hidden={},intermediate={},ranks={},dtype={},format={},weights={},activation={},"
       "interleaved={},transposed={}",
       up_to(1 << up_to(most_log_tokens)), up_to(1 << up_to(9)), up_to(12), unit * up_to(most_width / unit),
       unit * up_to(most_width / unit), up_to(2) == 1 ? 1 : up_to(8), up_to(2) == 1 ? "f16" : "bf16",
-      fp8 ? "fp8" : "plain", std::array{"swiglu", "geglu", "geglu_tanh", "relu2"}.at(up_to(4) - 1), up_to(2) - 1,
-      fp8 ? 0 : up_to(2) - 1));
+      unit == 128 ? "fp8" : "plain", unit == 16 ? packed : "dense", std::array{"swiglu", "geglu", "geglu_tanh", "relu2"}.at(up_to(4) - 1), up_to(2) - 1,
+      unit == 8 ? up_to(2) - 1 : 0));
 }
 
 TEST(GatherFamily, EveryLayerHasAConfigThatCanRunIt) {
@@ -108,7 +109,7 @@ const std::pair<const char*, SourceEdit> kFlaws[] = {
     {kFew, {"moe/combine.cuh", "own_row >= 0 ? own_weight : 0", "own_weight"}},
     {kFew, {"moe/pairs.cuh", "static_cast<u64>(id)", "static_cast<u32>(id)"}},
     {kFew, {"moe/gather/schedule.cuh", "ptx::wait_for_previous_kernel();", ";"}},
-    {kFew, {"moe/gather/store.cuh", "if (product_.bias == nullptr)", "if (P::kSecond || product_.bias == nullptr)"}},
+    {kFew, {"moe/gather/store.cuh", "if (product_.bias != nullptr)", "if (!P::kSecond && product_.bias != nullptr)"}},
     {kFp8, {"moe/prepare.cuh", "bit < 16", "bit < 8"}},
     {"route:tokens=99,experts=64,top=4,groups=8,top_groups=3,sigmoid",
      {"route/rowwise/kernel.cuh", "params.group_top > 1 ? second : 0", "0"}}};
@@ -163,7 +164,8 @@ TEST_F(GpuExperts, TheKnobsEndsPassTheReferee) {
   expect_right({{layer(kFew), "gather:pairs=1024,up_rows=64,up_tokens=16,down_tokens=48,shared=113,blocks=2,lead=4"},
                 {layer(kFew), "gather:up_rows=64,up_tokens=16,down_rows=64,down_tokens=16,slabs=4,band=4"},
                 {layer(kMany), "gather:up_tokens=256,down_rows=256,trim=32,defer=1,spread=1"},
-                {layer(kFp8), "gather:up_rows=256,up_tokens=64,down_tokens=32,spread=1"}});
+                {layer(kPacked), "gather:up_rows=64,up_tokens=16,down_rows=64,down_tokens=16,slabs=4,shared=56,blocks=4"},
+{layer(kFp8), "gather:up_rows=256,up_tokens=64,down_tokens=32,spread=1"}});
 }
 
 TEST_F(GpuExperts, RoutingPassesTheReferee) {

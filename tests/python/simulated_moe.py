@@ -5,6 +5,8 @@ import ctypes
 import torch
 from checks import plain_activation
 
+from tilehound import _packed_layouts
+
 
 def plain_moe(x, gate_up, down, ids, weights, activation="swiglu", **options):
     def project(vector, name, weight, expert):
@@ -48,6 +50,12 @@ def _pairs(call, view):
     return torch.frombuffer(memory, dtype=dtype).view(shape), weights
 
 
+def unpack(call, name, n, k, view):
+    form = _packed_layouts.Form(call["packed"], (call["experts"], n, k), view(call["type"], call["x"], (1,), (1,)).dtype)
+    memory = (ctypes.c_uint8 * (call["experts"] * _packed_layouts.matrix_bytes(form))).from_address(call[name])
+    return _packed_layouts.expand(form, torch.frombuffer(memory, dtype=torch.uint8), torch.float64)
+
+
 def evaluate_moe(call, view):
     tokens, experts, hidden, inner = (call[each] for each in ("tokens", "experts", "hidden", "intermediate"))
     options = {name: call[name] for name in ("interleaved", "limit", "gate_scale", "up_offset")}
@@ -60,6 +68,8 @@ def evaluate_moe(call, view):
             options[f"{name}_bias"] = view(call["type"], address, (experts, n), (n, 1))
         if address := call[f"{name}_scales"]:
             options[f"{name}_scales"] = view(3, address, (experts * n * k // 128**2,), (1,)).view(experts, n // 128, -1)
+        if call["packed"]:
+            return unpack(call, name, n, k, view)
         stored = view(5 if call["format"] else call["type"], call[name], (experts, rows, columns), strides)
         return stored.mT if call["transposed"] else stored
 

@@ -109,6 +109,46 @@ def test_fp8_experts_are_within_the_rounding_of_their_inputs(device, tokens):
         assert_near(tilehound.moe(*layer, **scales), plain_moe(*layer, **scales), 12)
 
 
+def make_packed(weight: Tensor, format: str, largest_scale: int = 124):
+    """With the dense weight that it stands for, by the formats' definitions."""
+    codes = torch.randint(16, weight.shape, device=weight.device)
+    groups = (*weight.shape[:2], -(-weight.shape[2] // 32))
+    if format == "int4":
+        scales = (torch.rand(groups, device=weight.device) / 16).to(weight.dtype)
+        values, factors = codes - 8.0, scales
+    else:
+        scales = torch.randint(120, 124, groups, device=weight.device, dtype=torch.uint8)
+        scales[0, 0, 0] = largest_scale
+        magnitudes = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6], device=weight.device)
+        values, factors = magnitudes[codes % 8] * (1 - codes // 8 * 2), 2 ** (scales - 127.0)
+    dense = values * factors.repeat_interleave(32, 2)[..., : weight.shape[2]]
+    return tilehound.pack_weight(codes.byte(), format, scales), dense.to(weight.dtype)
+
+
+@pytest.mark.parametrize(
+    ("format", "largest_scale", "tokens"), [("mxfp4", 124, 3), ("mxfp4", 129, 600), ("int4", 0, 40)]
+)
+def test_packed_experts_give_the_formula_of_their_weights(device, format, largest_scale, tokens):
+    x, gate_up, down, *routing = layer = make_layer(device, tokens, hidden=192, inner=96)
+    packed, dense = zip(make_packed(gate_up, format), make_packed(down, format, largest_scale), strict=True)
+    options = GPT_OSS | make_biases(layer)
+    compiled = torch.compile(tilehound.moe, fullgraph=True, backend="aot_eager")
+    with counting(own=2):
+        result = tilehound.moe(x, *packed, *routing, **options)
+        assert torch.equal(compiled(x, *packed, *routing, **options), result)
+    assert_near(result, plain_moe(x, *dense, *routing, **options), 3)
+
+
+def test_packed_experts_that_no_kernel_takes_are_unpacked(simulated):
+    for inner, formats, gradient in ((32, ("mxfp4", "int4"), False), (40, ("mxfp4",) * 2, False), (32, ("int4",) * 2, True)):
+        x, *weights, ids, shares = make_layer("cpu", hidden=64, inner=inner)
+        packed, dense = zip(*map(make_packed, weights, formats), strict=True)
+        with counting(fallback=1):
+            result = tilehound.moe(x.requires_grad_(gradient), *packed, ids, shares)
+        assert result.requires_grad == gradient
+        assert_near(result, plain_moe(x, *dense, ids, shares), 8)
+
+
 def test_one_captured_graph_follows_new_routing(cuda):
     layer, graph = make_layer(cuda), torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):

@@ -13,6 +13,7 @@ using moe::lane_index;
 
 constexpr MoeKind kKind = Config::kind;
 constexpr Dtype kType = kKind.type;
+constexpr packed::Layout kLayout{kKind.format};
 constexpr bool kSorted = Config::pairs == 0;
 constexpr bool kFewPairs = Config::pairs == kWarpPairs;
 constexpr int kInputBytes = kKind.fp8() ? 1 : 2;  // Of an element of a product's input.
@@ -57,6 +58,18 @@ struct Product {
     constexpr u32 kRun = kPlan.run_rows;
     return row / kRun % 2 * (product.n / 2) + tile * (kRows / 2) + row / kConsumerRows * kRun + row % kRun;
   }
+
+  // Of the packed strip that begins with this output.
+  static __device__ const char* strip_of(const MoeProduct& product, int expert, u32 output) {
+    return product.packed + expert * product.expert_pitch + output / packed::kStripRows * layout().strip_bytes(product.k);
+  }
+
+  // The packed tiles of a strip in this step.
+  static __device__ int tiles_in(const MoeProduct& product, int step) {
+    return min(layout().tiles(product.k) - step * kPlan.stage_tiles, kPlan.stage_tiles);
+  }
+
+  static constexpr packed::Layout layout() { return packed::Layout(kKind.format); }
 
   // A slab's scales are its tokens', and then its weights'.
   static __device__ u32 scales(int stage, int slab) {

@@ -15,15 +15,14 @@ namespace tilehound::gather {
 
 template <class P>
 __device__ __forceinline__ void consume(const MoeParams& params, int warp) {
-  const int steps = P::steps(P::of(params));
   typename P::Ring ring;
   JobQueue<P> queue;
   Store<P> output(params, warp);
   for (Job job; queue.pop(job);) {
-    const auto biases = output.fetch_biases(job);
+    const auto terms = output.fetch_terms(job);
     Accumulator<P> accumulator(warp);
-    accumulator.multiply(ring, job.tokens, steps, [&] { output.send_one_deferred(); });
-    output.store(accumulator, biases, job);
+    accumulator.multiply(ring, P::of(params), job.tokens, [&] { output.send_one_deferred(); });
+    output.store(accumulator, terms, job);
   }
   output.send_all_deferred();
 }
@@ -35,7 +34,7 @@ __device__ __forceinline__ void run_product(const MoeParams& params, const MoeMa
   const int warp = common::warp_index();
   const int producer = warp - P::kConsumerWarps;
   if (producer == 0 && ptx::elect_one()) {
-    ptx::prefetch_map(&maps.weights);
+    if constexpr (!kKind.is_packed()) ptx::prefetch_map(&maps.weights);
     if constexpr (kPlan.input_by_tma) ptx::prefetch_map(&maps.input);
     // A thread that starts TMA arrives, and so does each lane of a warp that copies.
     constexpr int kCopyingWarps = kKind.fp8() ? 1 + kPlan.token_warps : kPlan.input_by_tma ? 0 : kPlan.token_warps;

@@ -1,7 +1,7 @@
 // A consumer's accumulators, and its main loop.
 #pragma once
 
-#include "moe/gather/block.cuh"
+#include "moe/gather/expand.cuh"
 #include "ptx/wgmma.cuh"
 
 namespace tilehound::gather {
@@ -9,8 +9,7 @@ namespace tilehound::gather {
 template <class P>
 class Accumulator {
   static constexpr Plan kPlan = P::kPlan;
-  static constexpr int kSpanBytes = kPlan.launch.box_bytes;
-  static constexpr int kWgmmaBytes = 32;  // Of K.
+  static constexpr int kSpanBytes = kKind.transposed ? kPlan.launch.box_bytes : kSlabBytes;
 
  public:
   float sums[P::kRowBlocks][P::kTokens / 2];
@@ -18,17 +17,20 @@ class Accumulator {
   __device__ explicit Accumulator(int warp)
       : warp_(warp),
         weights_(ptx::matrix_descriptor<kSpanBytes, kKind.transposed ? kSpanBytes * kSlabBytes / 2 : 0>(
-            shared_address(warp / 4 * P::kConsumerRows * kSlabBytes))),
-        tokens_(ptx::matrix_descriptor<kSlabBytes, 0>(shared_address(P::kRows * kSlabBytes))) {}
+            shared_address(kPlan.weight_offset + warp / 4 * P::kConsumerRows * kSlabBytes))),
+        tokens_(ptx::matrix_descriptor<kSlabBytes, 0>(shared_address(0))) {}
 
   // One job, in as few of wgmma's columns as hold its tokens. meanwhile() runs once in each step.
   template <int kColumns = P::kTokens, class Meanwhile>
-  __device__ __forceinline__ void multiply(typename P::Ring& ring, int tokens, int steps, Meanwhile meanwhile) {
+  __device__ __forceinline__ void multiply(typename P::Ring& ring, const MoeProduct& product, int tokens, Meanwhile meanwhile) {
     if constexpr (kColumns > Config::trim) {
       if (tokens <= kColumns - Config::trim)
-        return multiply<kColumns - Config::trim>(ring, tokens, steps, meanwhile);
+        return multiply<kColumns - Config::trim>(ring, product, tokens, meanwhile);
     }
-    if constexpr (kKind.fp8()) {
+    const int steps = P::steps(product);
+    if constexpr (kKind.is_packed()) {
+      expand_and_multiply<kColumns>(ring, product, meanwhile);
+    } else if constexpr (kKind.fp8()) {
       multiply_and_promote<kColumns>(ring, steps, meanwhile);
     } else {
       multiply_in_place<kColumns>(ring, steps, meanwhile);
@@ -39,12 +41,12 @@ class Accumulator {
   template <int kCount>
   __device__ __forceinline__ void start_slab(float (&into)[kCount], u32 stage, int slab, int block,
                                              bool add) const {
-    const u32 start = (stage * kPlan.stage_bytes + slab * kPlan.slab_bytes) / 16;
+    const u32 start = stage * kPlan.stage_bytes / 16;
 #pragma unroll
     for (int byte = 0; byte < kSlabBytes; byte += kWgmmaBytes) {
       const int along_k = kKind.transposed ? byte / 2 * kSpanBytes : byte;
-      const u64 a = ptx::moved_descriptor(weights_, start + (block * kWgmmaRows * kSlabBytes + along_k) / 16);
-      const u64 b = ptx::moved_descriptor(tokens_, start + byte / 16);
+      const u64 a = ptx::moved_descriptor(weights_, start + ((slab * P::kRows + block * kWgmmaRows) * kSlabBytes + along_k) / 16);
+      const u64 b = ptx::moved_descriptor(tokens_, start + (slab * P::kTokens * kSlabBytes + byte) / 16);
       if constexpr (kKind.fp8()) {
         ptx::wgmma_fp8<Dtype::kE4m3, Dtype::kE4m3>(into, a, b, add || byte > 0);
       } else {
@@ -82,8 +84,32 @@ class Accumulator {
     } while (++step < steps);
     ptx::wait_for_products<0>();
     if constexpr (kPlan.residents == 1) P::Ring::release(previous);
+    pin_sums<kColumns>();
+  }
+
+  template <int kColumns>
+  __device__ __forceinline__ void pin_sums() {
 #pragma unroll
     for (int i = 0; i < P::kRowBlocks * kColumns / 2; ++i) ptx::pin(sums[i / (kColumns / 2)][i % (kColumns / 2)]);
+  }
+
+  template <int kColumns, class Meanwhile>
+  __device__ __forceinline__ void expand_and_multiply(typename P::Ring& ring, const MoeProduct& product, Meanwhile meanwhile) {
+    const int first_strip = warp_ / 4 * (P::kConsumerRows / packed::kStripRows) + warp_ % 4;
+    int step = 0;
+#pragma unroll 1
+    do {
+      const int stage = ring.take();
+      int tile = 0;
+#pragma unroll 1
+      do {
+        multiply_tiles<P, kColumns>(sums, first_strip, stage, tile, step + tile > 0);
+      } while (++tile < P::tiles_in(product, step));
+      ptx::wait_for_products<0>();
+      P::Ring::release(stage);
+      meanwhile();
+    } while (++step < P::steps(product));
+    pin_sums<kColumns>();
   }
 
   // Each slab has scales of its own. While one consumer applies them, the other's products run. As many of the

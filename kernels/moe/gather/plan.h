@@ -9,11 +9,13 @@ namespace tilehound::gather {
 constexpr int kWarpPairs = 32;
 constexpr int kBlockPairs = 1024;
 constexpr int kSlabBytes = 128;    // Of K: one span of the swizzle.
+constexpr int kWgmmaBytes = 32;  // Of K.
 constexpr int kWgmmaRows = 64;     // Weights are wgmma's rows, and tokens its columns.
 constexpr int kGroupTokens = 16;   // Loaded, and stored, by one round of a warp's instructions.
 constexpr int kChunkBytes = 4096;  // Of a consumer's results, on their way out.
 constexpr int kQueuedJobs = 4;
 constexpr int kJobBytes = 32;
+constexpr int kSmKib = 228;  // Of shared memory, with one for each block that is the system's.
 constexpr int kMostStages = 16;
 constexpr int kScaleRows = 32;  // A stage has the scale of each so many rows of weights.
 constexpr int kProducerRegisters = 40;
@@ -36,8 +38,10 @@ struct Plan {
   int free_registers;  // Of a consumer thread, for sums and scales.
   int residents;  // Blocks of either product that an SM has room for.
 
-  // Shared memory, in bytes. A stage is slabs, and a slab is its weights and then its tokens.
-  int slab_bytes;
+  // Shared memory, in bytes. A stage is slabs of tokens, and then slabs of weights, or strips of packed ones.
+  int stage_tiles;  // In a strip.
+  int strip_bytes;
+  int weight_offset;
   int stage_bytes;
   int slab_scale_bytes;
   int stages;
@@ -67,9 +71,12 @@ struct Plan {
         defers(knobs.defer >= (second ? 1 : 2)),
         moves_registers(consumers == 2 && knobs.shared > 113),
         token_warps(input_by_tma || tokens <= 32 ? 1 : 3),
-        residents(knobs.shared > 113 ? 1 : 2),
-        slab_bytes((rows + tokens) * kSlabBytes),
-        stage_bytes(knobs.slabs * slab_bytes),
+        residents(kSmKib / (knobs.shared + 1)),
+        stage_tiles(knobs.slabs / packed::Layout(kind.format).chunks),
+        strip_bytes(kind.is_packed() ? stage_tiles * packed::Layout(kind.format).bytes
+                                     : knobs.slabs * packed::kStripRows * kSlabBytes),
+        weight_offset(knobs.slabs * tokens * kSlabBytes),
+        stage_bytes(weight_offset + ceil_div(rows / packed::kStripRows * strip_bytes, 1024) * 1024),
         slab_scale_bytes(kind.fp8() ? 4 * (tokens + 256 / kScaleRows) : 0) {
     const int chunk_bytes = 2 * consumers * kChunkBytes;
     const int id_bytes = knobs.pairs == kBlockPairs && !second ? 2 * kBlockPairs : 0;
@@ -96,7 +103,7 @@ struct Plan {
               .shared_bytes = barrier_offset + 16 * stages,
               .blocks = knobs.blocks,
               .tile_rows = rows,
-              .box_bytes = kind.transposed != 0 ? 2 * span : kSlabBytes,
+              .box_bytes = kind.is_packed() ? 0 : kind.transposed != 0 ? 2 * span : kSlabBytes,
               .box_rows = kind.transposed != 0 ? kSlabBytes / 2
                           : halves             ? run_rows
                                                : rows,

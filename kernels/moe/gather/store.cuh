@@ -25,23 +25,30 @@ class Store {
   __device__ Store(const MoeParams& params, int warp) : params_(params), product_(P::of(params)), warp_(warp) {}
 
   // Of this thread's rows. They are asked for before the main loop, and first used after it.
-  struct Biases {
-    u32 bits[P::kRowBlocks][2];
+  struct RowTerms {
+    u32 biases[P::kRowBlocks][2];
+    float factors[P::kRowBlocks][2];
   };
 
-  __device__ __forceinline__ Biases fetch_biases(const Job& job) const {
-    Biases biases{};
-    if (product_.bias == nullptr) return biases;
+  __device__ __forceinline__ RowTerms fetch_terms(const Job& job) const {
+    RowTerms terms{};
+    if (!kKind.is_packed() && product_.bias == nullptr) return terms;
 #pragma unroll
     for (int i = 0; i < 2 * P::kRowBlocks; ++i) {
-      const u32 row = warp_ / 4 * P::kConsumerRows + i / 2 * kWgmmaRows + warp_ % 4 * 16 + i % 2 * 8;
-      const int output = min(P::output_at(product_, job.tile, row + lane_index() / 4), product_.n - 1);
-      biases.bits[i / 2][i % 2] = __ldcg(static_cast<const u16*>(product_.bias) + job.expert * product_.n + output);
+      const u32 strip = warp_ / 4 * P::kConsumerRows + i / 2 * kWgmmaRows + warp_ % 4 * 16;
+      const u32 row = kKind.is_packed() ? lane_index() / 4 * 2 + i % 2 : lane_index() / 4 + i % 2 * 8;
+      const int output = min(P::output_at(product_, job.tile, strip + row), product_.n - 1);
+      if (product_.bias != nullptr)
+        terms.biases[i / 2][i % 2] = __ldcg(static_cast<const u16*>(product_.bias) + job.expert * product_.n + output);
+      if constexpr (kKind.is_packed()) {
+        terms.factors[i / 2][i % 2] =
+            packed::row_factor<kKind.format, kType>(P::strip_of(product_, job.expert, output), product_.k, row);
+      }
     }
-    return biases;
+    return terms;
   }
 
-  __device__ __forceinline__ void store(const Accumulator<P>& accumulator, const Biases& biases, const Job& job) {
+  __device__ __forceinline__ void store(const Accumulator<P>& accumulator, const RowTerms& terms, const Job& job) {
     send_all_deferred();
     row_ = job.row;
     left_ = job.tokens;
@@ -54,8 +61,9 @@ class Store {
 #pragma unroll
         for (int i = 0; i < 4; ++i) {
           const float* sums = &accumulator.sums[block][8 * group + 2 * i];
-          const float bias = ptx::from_bits<kType>(biases.bits[block][i % 2]);
-          rounded_[block][group][i] = ptx::narrow_pair<kType>(sums[0] + bias, sums[1] + bias);
+          const float bias = ptx::from_bits<kType>(terms.biases[block][i % 2]);
+          const float factor = kKind.is_packed() ? terms.factors[block][i % 2] : 1;
+          rounded_[block][group][i] = ptx::narrow_pair<kType>(sums[0] * factor + bias, sums[1] * factor + bias);
         }
       });
       if constexpr (!kPlan.defers) {
@@ -104,8 +112,17 @@ class Store {
     });
   }
 
+  // Eight neighbouring rows. A packed strip gives its even rows first, and then its odd ones.
+  __device__ __forceinline__ uint4 staged(u32 consumer, u32 token, u32 unit) const {
+    if constexpr (!kKind.is_packed()) return *in_shared<uint4>(offset_of(consumer, token, unit));
+    const uint2 even = *in_shared<uint2>(offset_of(consumer, token, unit & ~1U) + unit % 2 * 8);
+    const uint2 odd = *in_shared<uint2>(offset_of(consumer, token, unit | 1U) + unit % 2 * 8);
+    return {__byte_perm(even.x, odd.x, 0x5410), __byte_perm(even.x, odd.x, 0x7632),
+            __byte_perm(even.y, odd.y, 0x5410), __byte_perm(even.y, odd.y, 0x7632)};
+  }
+
   __device__ __forceinline__ uint4 finished(u32 consumer, u32 token, u32 unit) const {
-    const auto read = [&](u32 which) { return *in_shared<uint4>(offset_of(consumer, token, which)); };
+    const auto read = [&](u32 which) { return staged(consumer, token, which); };
     if constexpr (P::kSecond) return read(unit);
     if constexpr (!kGated) {
       const uint4 ups = read(unit);

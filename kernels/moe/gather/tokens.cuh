@@ -85,7 +85,7 @@ class TokenLoader {
     const int left = product_.k * kInputBytes - byte;
     const char* source = static_cast<const char*>(product_.input) + byte;
     const u32 target =
-        ring_.stage_address() + (P::kRows + token) * kSlabBytes + (lane_index() % 8 ^ token % 8) * 16;
+        ring_.stage_address() + token * kSlabBytes + (lane_index() % 8 ^ token % 8) * 16;
 #pragma unroll
     for (int round = 0; round < kRounds; ++round) {
       if (first_ + round * kRound >= job.tokens) break;
@@ -97,7 +97,7 @@ class TokenLoader {
 #pragma unroll
         for (int slab = 0; slab < Config::slabs; ++slab) {
           ptx::copy_async_if<16>(rows[i] >= 0 && slab * kSlabBytes < left,
-                                 (target ^ 16 * i) + (round * kRound + i) * kSlabBytes + slab * kPlan.slab_bytes,
+                                 (target ^ 16 * i) + (round * kRound + i) * kSlabBytes + slab * P::kTokens * kSlabBytes,
                                  row + slab * kSlabBytes);
         }
       }
@@ -113,7 +113,7 @@ class TokenLoader {
 #pragma unroll
         for (int slab = 0; slab < Config::slabs; ++slab) {
           ptx::load_box<ptx::Eviction::kNormal>(
-              ring_.stage_address() + slab * kPlan.slab_bytes + (P::kRows + token) * kSlabBytes, map_,
+              ring_.stage_address() + (slab * P::kTokens + token) * kSlabBytes, map_,
               {step * kStepBytes + slab * kSlabBytes, job.row + token, 0}, ring_.full_barrier());
         }
       }

@@ -4,7 +4,7 @@
 
 #include "moe/gather/schedule.cuh"
 #include "ptx/async_copy.cuh"
-#include "ptx/tma.cuh"
+#include "ptx/bulk_copy.cuh"
 #include "ptx/wgmma.cuh"
 
 namespace tilehound::gather {
@@ -20,14 +20,10 @@ class WeightLoader {
 
   __device__ __forceinline__ void load(const Job& job, int step, bool evicts) {
     ring_.wait_until_empty();
-    const u32 barrier = ring_.full_barrier();
-    if (ptx::elect_one()) {
-      ptx::arrive_and_expect(barrier, P::kRows * kStepBytes);
-      for_each_box(job, step, [&](ptx::Corner corner, int offset) {
-        const u32 target = ring_.stage_address() + offset;
-        evicts ? ptx::load_box<ptx::Eviction::kFirst>(target, map_, corner, barrier)
-              : ptx::load_box<ptx::Eviction::kNormal>(target, map_, corner, barrier);
-      });
+    if constexpr (kKind.is_packed()) {
+      load_strips(job, step);
+    } else {
+      load_boxes(job, step, evicts);
     }
     __syncwarp();
     if constexpr (kKind.fp8()) load_scales(job, step);
@@ -35,6 +31,31 @@ class WeightLoader {
   }
 
  private:
+  __device__ __forceinline__ void load_boxes(const Job& job, int step, bool evicts) const {
+    const u32 barrier = ring_.full_barrier();
+    if (!ptx::elect_one()) return;
+    ptx::arrive_and_expect(barrier, P::kRows * kStepBytes);
+    for_each_box(job, step, [&](ptx::Corner corner, int offset) {
+      const u32 target = ring_.stage_address() + offset;
+      evicts ? ptx::load_box<ptx::Eviction::kFirst>(target, map_, corner, barrier)
+             : ptx::load_box<ptx::Eviction::kNormal>(target, map_, corner, barrier);
+    });
+  }
+
+  // A lane takes a strip. In place of those past the weights' edge, a stage keeps what it held.
+  __device__ __forceinline__ void load_strips(const Job& job, int step) const {
+    const int row = lane_index() * packed::kStripRows;
+    const int output = P::output_at(product_, job.tile, row);
+    const bool exists = row < P::kRows && output < product_.n;
+    const u32 bytes = P::tiles_in(product_, step) * kLayout.bytes;
+    const u32 strips = __popc(__ballot_sync(~0U, exists));
+    if (lane_index() == 0) ptx::arrive_and_expect(ring_.full_barrier(), strips * bytes);
+    if (!exists) return;
+    ptx::load_bytes_once(ring_.stage_address() + kPlan.weight_offset + lane_index() * kPlan.strip_bytes,
+                         P::strip_of(product_, job.expert, output) + step * kPlan.strip_bytes, bytes,
+                         ring_.full_barrier());
+  }
+
   // What lies past the weights' edges comes as zeros.
   template <class Use>
   __device__ __forceinline__ void for_each_box(const Job& job, int step, Use use) const {
@@ -46,7 +67,7 @@ class WeightLoader {
         const int byte = step * kStepBytes + slab * kSlabBytes;
         use(kKind.transposed ? ptx::Corner{2 * output, byte / 2, job.expert}
                              : ptx::Corner{byte, output, job.expert},
-            slab * kPlan.slab_bytes + row * kSlabBytes);
+            kPlan.weight_offset + (slab * P::kRows + row) * kSlabBytes);
       }
     }
   }

@@ -4,6 +4,7 @@
 #include <limits>
 
 #include "base/hash.hpp"
+#include "ops/gemm/packing.hpp"
 #include "ops/moe/arguments.hpp"
 
 namespace tilehound::moe {
@@ -14,13 +15,15 @@ constexpr int kMaxSize = std::numeric_limits<int>::max();
 
 Shape read_shape(const tilehound_moe_args& args) {
   using enum MoeActivation;
+  if (args.reserved != 0) fail(Cause::kBadInput, "reserved is {}; expected 0", args.reserved);
   Shape shape{.kind = {.type = read_type(args.type, "type"),
                        .weights = read_constant(args.format, "format", "a TILEHOUND_EXPERTS_ constant",
                                                 std::array{MoeWeights::kPlain, MoeWeights::kFp8}),
                        .activation = read_constant(args.activation, "activation", "a TILEHOUND_MOE_ constant",
                                                    std::array{kSwiglu, kGeglu, kGegluTanh, kRelu2}),
                        .interleaved = read_switch(args.interleaved, "interleaved"),
-                       .transposed = read_switch(args.transposed, "transposed")},
+                       .transposed = read_switch(args.transposed, "transposed"),
+.format = gemm::read_format(args.packed, "packed")},
               .tokens = read_extent(args.tokens, "tokens", kMaxSize),
               .experts = read_extent(args.experts, "experts", kMaxSize),
               .top = read_extent(args.top, "top", kMaxSize),
@@ -73,7 +76,9 @@ struct ExpertsNames {
 
 void read_experts(const tilehound_experts& given, const ExpertsNames& names, const Shape& shape, Purpose purpose,
                   Experts& experts) {
-  const auto bytes = static_cast<int>(shape.weight_bytes());
+  if (shape.kind.is_packed() && given.row_stride != 0)
+    fail(Cause::kBadInput, "{} is {}, but packed weights have none", names.row_stride, given.row_stride);
+  const int bytes = shape.kind.fp8() || shape.kind.is_packed() ? 1 : 2;
   const i64 rows = experts.expert_pitch / experts.row_pitch;
   experts.row_pitch = read_pitch(given.row_stride, names.row_stride, bytes, experts.row_pitch, kMaxSpanBytes / rows);
   experts.expert_pitch =
@@ -83,7 +88,7 @@ void read_experts(const tilehound_experts& given, const ExpertsNames& names, con
   if (shape.kind.fp8()) {
     check_pointer(experts.scales = static_cast<const float*>(given.scales), names.scales, sizeof(float), purpose);
   } else if (given.scales != nullptr) {
-    fail(Cause::kBadInput, "{} is set, but plain weights have none", names.scales);
+    fail(Cause::kBadInput, "{} is set, but only FP8 weights have any", names.scales);
   }
 }
 

@@ -39,9 +39,11 @@ const char* infeasibility(const Shape& shape, const gpu::Device& device, const K
   if (knobs.pairs != 0 && shape.pairs() > knobs.pairs) return "it takes fewer tokens";
   if (knobs.pairs != 0 && knobs.spread != 0) return "spreading needs the kernel that sorts";
   if (knobs.pairs == 0 && knobs.poll != 0) return "polling is for the kernels that do not sort";
-  if (knobs.blocks > plan.residents) return "two blocks do not fit on an SM";
+  if (knobs.blocks > plan.residents) return "so many blocks do not fit on an SM";
+  if (plan.stage_tiles == 0) return "a stage must hold a whole packed tile";
   if (plan.tokens % knobs.trim != 0) return "trim must divide a tile's tokens";
   if (plan.stages < 2 || plan.launch.shared_bytes > device.shared_per_block) return "it needs too much shared memory";
+  if (shape.kind.is_packed() && plan.sums > 96) return "it needs too many registers";
   return plan.sums + (shape.kind.fp8() ? plan.tokens / 2 : 0) > plan.free_registers ? "it needs too many registers"
                                                                                       : nullptr;
 }
@@ -114,6 +116,12 @@ class Model {
 // The knobs that both products share.
 std::vector<Knobs> chains_for(const Shape& shape, int largest_count) {
   std::vector<Knobs> chains;
+  if (shape.kind.is_packed()) {
+    for (const int pairs : {shape.pairs() <= gather::kWarpPairs ? gather::kWarpPairs : gather::kBlockPairs, 0})
+      chains.push_back({.pairs = pairs, .slabs = 4, .shared = 113, .blocks = 2});
+    chains.push_back({.slabs = 2});
+    return chains;
+  }
   if (largest_count <= 128) {
     for (const int pairs : {shape.pairs() <= gather::kWarpPairs ? gather::kWarpPairs : gather::kBlockPairs, 0}) {
       const int lead = pairs != 0 ? 2 : 0;
@@ -143,6 +151,7 @@ std::vector<Tile> tiles_for(const Shape& shape, const gpu::Device& device, const
   std::vector<Tile> tiles;
   for (const int rows : {64, 128, 256}) {
     for (const int tokens : {16, 32, 64, 96, 112, 128, 160}) {
+      if (shape.kind.is_packed() && tokens > 128) break;
       // A call's routing may be less even than the one that is timed.
       if (tokens < std::min({2 * model.largest_count(), shape.tokens, 64})) continue;
       (second ? knobs.down_rows : knobs.up_rows) = rows;
@@ -186,6 +195,6 @@ std::vector<Candidate> rank_gather(const Shape& shape, const gpu::Device& device
   return ranked;
 }
 
-Config general_gather_config() { return config_of(gather_family(), Knobs{.up_tokens = 64, .down_tokens = 64}); }
+Config general_gather_config() { return config_of(gather_family(), Knobs{.up_tokens = 64, .down_tokens = 64, .slabs = 2}); }
 
 }  // namespace tilehound::moe

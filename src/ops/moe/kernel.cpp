@@ -54,9 +54,9 @@ MoeParams with_scratch(const Layer& layer, const MoeLaunch& launch, char* scratc
   params.row_tokens = reinterpret_cast<int*>(scratch + plan.row_tokens);
   params.pair_rows = reinterpret_cast<int*>(scratch + plan.pair_rows);
   params.up = {shape.up_outputs(),   shape.hidden,       params.x_pitch,          params.x, nullptr,
-               layer.gate_up.scales, layer.gate_up.bias, scratch + plan.activated};
+ static_cast<const char*>(layer.gate_up.data), layer.gate_up.expert_pitch, layer.gate_up.scales, layer.gate_up.bias, scratch + plan.activated};
   params.down = {shape.hidden,      shape.intermediate, 2U * shape.intermediate, params.up.output, nullptr,
-                 layer.down.scales, layer.down.bias,    scratch + plan.results};
+ static_cast<const char*>(layer.down.data), layer.down.expert_pitch,                 layer.down.scales, layer.down.bias,    scratch + plan.results};
   const auto take_prepared = [&](MoeProduct& product, size_t values, size_t scales) {
     product.input_pitch = product.k * (shape.kind.fp8() ? 1 : 2);
     product.input = scratch + values;
@@ -86,7 +86,7 @@ TensorMap map_of(const Experts& matrices, i64 row_bytes, i64 rows, int count, in
 bool is_plausible(const MoeProductLaunch& launch) {
   return all_within({launch.threads, launch.blocks, launch.tile_rows, launch.box_rows}, 1, 1024) &&
          launch.shared_bytes >= 0 && all_within({launch.input_box_rows}, 0, 256) &&
-         (launch.box_bytes == 64 || launch.box_bytes == 128);
+         (launch.box_bytes == 0 || launch.box_bytes == 64 || launch.box_bytes == 128);
 }
 
 int pieces_of(int row) { return ceil_div(row / 8, kMoeRowThreads); }
@@ -100,7 +100,9 @@ int largest_cluster(const gpu::Device& device) {
 }  // namespace
 
 Layer dense_layer(const Shape& shape) {
-  const auto dense = [&](i64 n, i64 k) {
+  const auto dense = [&](int n, int k) {
+    if (const packed::Layout layout(shape.kind.format); shape.kind.is_packed())
+      return Experts{.row_pitch = layout.strip_bytes(k), .expert_pitch = layout.matrix_bytes(n, k)};
     const auto bytes = static_cast<i64>(shape.weight_bytes());
     return Experts{.row_pitch = bytes * (shape.kind.transposed != 0 ? n : k), .expert_pitch = bytes * n * k};
   };
@@ -162,8 +164,11 @@ void Kernel::multiply(const Layer& layer, MoeParams& params, bool second, CUstre
   if (launch.prepared != 0) prepare(params, int{second}, stream);
   const bool transposed = launch_.kind.transposed != 0;
   const auto bytes = static_cast<i64>(layer.shape.weight_bytes());
-  MoeMaps maps{map_of(second ? layer.down : layer.gate_up, bytes * (transposed ? product.n : product.k),
-                      transposed ? product.k : product.n, params.experts, launch.box_bytes, launch.box_rows)};
+  MoeMaps maps{};
+  if (launch.box_bytes > 0) {
+ maps.weights = map_of(second ? layer.down : layer.gate_up, bytes * (transposed ? product.n : product.k),
+                      transposed ? product.k : product.n, params.experts, launch.box_bytes, launch.box_rows);
+}
   if (launch.input_box_rows > 0) {
     maps.input = map_of({product.input, product.input_pitch, product.input_pitch}, product.input_pitch,
                         params.pairs(), 1, 128, launch.input_box_rows);

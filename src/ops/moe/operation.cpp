@@ -56,6 +56,7 @@ constexpr Field kFields[] = {{"tokens"},
                              {"ranks"},
                              {"dtype", Field::kType},
                              {"format", Field::kWord},
+{"weights", Field::kWord},
                              {"activation", Field::kWord},
                              {"interleaved", Field::kFlag},
                              {"transposed", Field::kFlag}};

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/hash.hpp"
+#include "ops/gemm/packing.hpp"
 #include "ops/moe/gather_model.hpp"
 #include "ops/moe/operation.hpp"
 #include "ops/moe/timed_routing.hpp"
@@ -35,8 +36,12 @@ const char* format_name(const MoeKind& kind) { return kFormatNames.at(static_cas
 std::string unsupported(const Shape& shape) {
   const MoeKind& kind = shape.kind;
   if (kind.type != Dtype::kF16 && kind.type != Dtype::kBf16) return "a mixture of experts takes only f16 or bf16";
+  if (kind.format == packed::Format::kLossless || packed::is_sparse(kind.format))
+    return "experts cannot be lossless or 2:4";
+  if (kind.fp8() && kind.is_packed()) return "packed weights have their own scales, so their format must be plain";
+  if (kind.is_packed() && kind.transposed != 0) return "packed weights cannot be transposed";
   if (kind.fp8() && kind.transposed != 0) return "only plain weights can be transposed";
-  const int multiple = kind.fp8() ? kMoeScaleBlock : 8;
+  const int multiple = kind.fp8() ? kMoeScaleBlock : kind.is_packed() ? packed::kStripRows : 8;
   for (const auto& [name, size] : {std::pair("hidden", shape.hidden), std::pair("intermediate", shape.intermediate)}) {
     if (size < multiple || size % multiple != 0 || size > kMaxMoeWidth)
       return formatted("the {} size is {}; expected a multiple of {}, up to {}", name, size, multiple, kMaxMoeWidth);
@@ -64,6 +69,7 @@ std::vector<Problem::Value> MoeProblem::fields() const {
           {"ranks", shape_.ranks},
           {"dtype", std::string(to_string(kind.type))},
           {"format", format_name(kind)},
+          {"weights", std::string(gemm::to_string(kind.format))},
           {"activation", activation_name(kind)},
           {"interleaved", kind.interleaved},
           {"transposed", kind.transposed}};
@@ -75,13 +81,14 @@ std::string MoeProblem::label() const {
                                shape_.intermediate, to_string(kind.type));
   if (shape_.ranks > 1) text += formatted(" r{}", shape_.ranks);
   if (kind.weights != MoeWeights::kPlain) text += formatted(" {}", format_name(kind));
+  if (kind.is_packed()) text += formatted(" {}", gemm::to_string(kind.format));
   if (kind.activation != MoeActivation::kSwiglu) text += formatted(" {}", activation_name(kind));
   return text + (kind.interleaved != 0 ? " interleaved" : "") + (kind.transposed != 0 ? " transposed" : "");
 }
 
 Signature MoeProblem::signature() const {
-  const auto& [type, weights, activation, interleaved, transposed] = shape_.kind;
-  return {hash_of(kMoeLaunchVersion, type, weights, activation, interleaved, transposed, shape_.experts, shape_.top,
+  const auto& [type, weights, activation, interleaved, transposed, format] = shape_.kind;
+  return {hash_of(kMoeLaunchVersion, type, weights, activation, interleaved, transposed, format, shape_.experts, shape_.top,
                   shape_.hidden, shape_.intermediate, shape_.ranks),
           shape_.tokens,
           {shape_.tokens, shape_.experts, shape_.hidden, shape_.intermediate}};
@@ -113,12 +120,12 @@ const char* MoeProblem::why_infeasible(const Target& target, const Config& confi
 }
 
 jit::Program MoeProblem::program(const gpu::Device& device, const Config& config) const {
-  const auto& [type, weights, activation, interleaved, transposed] = shape_.kind;
+  const auto& [type, weights, activation, interleaved, transposed, format] = shape_.kind;
   const std::string constants = formatted(
       "  static constexpr MoeKind kind{{.type = Dtype::{}, .weights = MoeWeights({}), .activation = "
-      "MoeActivation({}), .interleaved = {}, .transposed = {}}};\n",
+      "MoeActivation({}), .interleaved = {}, .transposed = {}, .format = packed::Format({})}};\n",
       type == Dtype::kBf16 ? "kBf16" : "kF16", static_cast<int>(weights), static_cast<int>(activation), interleaved,
-      transposed);
+      transposed, static_cast<int>(format));
   jit::Program program = instantiate(config, "moe/launch.h", constants, gpu::architecture(device));
   if (shape_.kind.fp8()) program.source.insert(0, "#define TILEHOUND_FP8\n");
   return program;
@@ -142,6 +149,7 @@ ProblemPtr problem_of_fields(const FieldValues& given) {
               .hidden = size("hidden", kMaxMoeWidth),
               .intermediate = size("intermediate", kMaxMoeWidth),
               .ranks = size("ranks", kMaxRanks, 1)};
+  shape.kind.format = gemm::parse_format(given.word("weights", "dense"), shape.kind.type);
   shape.kind.interleaved = int{shape.kind.gated() && given.flag("interleaved")};
   if (const std::string reason = unsupported(shape); !reason.empty()) fail(Cause::kBadInput, "{}", reason);
   return std::make_shared<MoeProblem>(shape);

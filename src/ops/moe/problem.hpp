@@ -21,7 +21,10 @@ struct Shape {
 
   int pairs() const { return tokens * top; }
   int up_outputs() const { return kind.gated() ? 2 * intermediate : intermediate; }
-  double weight_bytes() const { return kind.fp8() ? 1 : 2; }
+  double weight_bytes() const {
+    const packed::Layout layout(kind.format);
+    return kind.is_packed() ? 1.0 * layout.bytes / layout.depth / packed::kStripRows : kind.fp8() ? 1 : 2;
+  }
   double expert_weights() const { return static_cast<double>(hidden) * (up_outputs() + intermediate); }
 };
 

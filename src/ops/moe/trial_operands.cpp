@@ -24,7 +24,11 @@ void Operands::add_weights(Layer& layer, bool biases) {
   const auto add = [&](Experts& experts, double n, int k) {
     const float deviation = 1 / std::sqrt(static_cast<float>(k));
     const double elements = shape.experts * n * k;
-    if (shape.kind.fp8()) {
+    if (shape.kind.is_packed()) {
+      void* const weights = reserve(static_cast<double>(shape.experts * experts.expert_pitch));
+      packed_fills_.push_back({weights, {shape.kind.format, shape.experts, static_cast<int>(n), k}, shape.kind.type});
+      experts.data = weights;
+    } else if (shape.kind.fp8()) {
       experts.data = normal(elements, Dtype::kE4m3, kFp8Deviation);
       experts.scales = static_cast<float*>(normal(elements / kMoeScaleBlock / kMoeScaleBlock, Dtype::kF32,
                                                   deviation / kFp8Deviation / 3, deviation / kFp8Deviation));
@@ -48,6 +52,11 @@ void Operands::fill(Workbench& workbench) const {
   for (check::NormalFill fill : fills_) {
     fill.seed = workbench.next_seed();
     workbench.fill_normal(fill);
+  }
+  for (check::PackedFill fill : packed_fills_) {
+    fill.seed = workbench.next_seed();
+    gpu::launch(workbench.check_kernel("check/moe_packed.cuh", "fill_packed"),
+                workbench.blocks_for(static_cast<double>(fill.tiling.tiles())), check::kThreads, workbench.stream(), fill);
   }
 }
 

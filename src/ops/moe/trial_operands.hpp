@@ -4,6 +4,7 @@
 #include <span>
 #include <vector>
 
+#include "check/moe.h"
 #include "ops/moe/kernel.hpp"
 #include "ops/workbench.hpp"
 
@@ -22,13 +23,14 @@ class Operands {
   // x, the ids and their weights.
   void add_tokens(Layer& layer);
 
-  // All that normal() gave.
+  // All but what reserve() gave.
   void fill(Workbench& workbench) const;
 
  private:
   uintptr_t start_;
   size_t bytes_ = kGuardBytes;
   std::vector<check::NormalFill> fills_;
+  std::vector<check::PackedFill> packed_fills_;
 };
 
 // The source may go as soon as this returns.
