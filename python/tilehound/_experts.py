@@ -81,6 +81,22 @@ def _ranks(experts: Any, count: int) -> int:
     return 1
 
 
+def as_one_layer(
+    experts: Any, inputs: tuple[Tensor, Tensor, Tensor], up: tuple[Any, ...], down: tuple[Any, ...]
+) -> Tensor | None:
+    """`up` and `down` are each a weight [experts, N, K], its bias and its scales.
+
+    None if `moe` lacks the activation that note_gate found, or would not keep the constraints.
+    """
+    gate: Any = noted_gate(experts)
+    if gate is None or _gpus.constraints().sms:
+        return None
+    x, ids, weights = inputs
+    options = {"gate_up_bias": up[1], "down_bias": down[1], "gate_up_scales": up[2], "down_scales": down[2]}
+    options |= dict(zip(gate._fields, gate, strict=True))
+    return moe(x, up[0], down[0], ids, weights, ranks=_ranks(experts, up[0].shape[0]), **options)
+
+
 def _forward(experts: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Any:
     x, (up, down) = hidden_states, _projections(experts)
     reason = why_not_hopper(x, *up, *down)
@@ -93,26 +109,9 @@ def _forward(experts: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_wei
         count_fallback(reason)
         return _by_default(experts, x, top_k_index, top_k_weights)
 
-    gate: Any = noted_gate(experts)
-    if gate is None or _gpus.constraints().sms:
-        return _by_grouped_products(experts, x, top_k_index, top_k_weights)
-    return moe(
-        x,
-        up[0].mT if experts.is_transposed else up[0],
-        down[0].mT if experts.is_transposed else down[0],
-        top_k_index,
-        top_k_weights,
-        activation=gate.activation,
-        gate_up_bias=up[1],
-        down_bias=down[1],
-        gate_up_scales=up[2],
-        down_scales=down[2],
-        interleaved=gate.interleaved,
-        limit=gate.limit,
-        gate_scale=gate.gate_scale,
-        up_offset=gate.up_offset,
-        ranks=_ranks(experts, up[0].shape[0]),
-    )
+    inputs = x, top_k_index, top_k_weights
+    result = as_one_layer(experts, inputs, *((each[0].mT, *each[1:]) if experts.is_transposed else each for each in (up, down)))
+    return _by_grouped_products(experts, *inputs) if result is None else result
 
 
 def take_experts(model: nn.Module) -> None:

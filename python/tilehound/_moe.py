@@ -102,8 +102,8 @@ def _why_not_types(layer: Layer) -> str | None:
 
 
 def read_moe(options: tuple[Any, ...], tensors: Any) -> Call | str | None:
-    """`options` are a Gate's, the ranks, and a Packing's."""
-    gate, ranks, packing = Gate(*options[:_GATE_FIELDS]), options[_GATE_FIELDS], Packing(*options[-2:])
+    """`options` are a Gate's, the ranks, and any Packing's."""
+    gate, ranks, packing = Gate(*options[:_GATE_FIELDS]), options[_GATE_FIELDS], Packing(*options[_GATE_FIELDS + 1 :])
     layer = with_stand_ins(Layer(*tensors), packing)
     _check(layer, gate, ranks)
     if reason := _why_not_types(layer):
@@ -138,7 +138,7 @@ def _run(*arguments: Any) -> Tensor:
         return result
     _gpus.fallbacks[result or "tensor"] += 1
     with torch.autocast(tensors[0].device.type, enabled=False):
-        return compute_with_pytorch(expanded(Layer(*tensors), Packing(*options[-2:])), Gate(*options[:_GATE_FIELDS]))
+        return compute_with_pytorch(expanded(Layer(*tensors), Packing(*options[_GATE_FIELDS + 1 :])), Gate(*options[:_GATE_FIELDS]))
 
 
 _operator = define(

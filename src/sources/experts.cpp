@@ -4,6 +4,7 @@
 #include <cmath>
 #include <numeric>
 
+#include "ops/gemm/packing.hpp"
 #include "sources/model.hpp"
 #include "sources/product.hpp"
 #include "sources/text.hpp"
@@ -58,7 +59,7 @@ std::optional<moe::Shape> experts_shape(const std::vector<ExpertsMatrix>& matric
   const Layer& last = *down->layer;
   int64_t ups = 0;
   for (const ExpertsMatrix& matrix : matrices) {
-    if (matrix.format != down->format || (&matrix != &*down && matrix.layer->k != last.n)) return std::nullopt;
+    if (matrix.format != down->format || matrix.packing != down->packing || (&matrix != &*down && matrix.layer->k != last.n)) return std::nullopt;
     if (&matrix != &*down) ups += matrix.layer->n;
   }
   const std::optional<MoeActivation> activation = activation_of(form.activation, ups == 2 * last.k);
@@ -66,12 +67,15 @@ std::optional<moe::Shape> experts_shape(const std::vector<ExpertsMatrix>& matric
   const std::string type = dtype.empty() ? "f16" : known_dtype(dtype).value_or("");
   if (!activation || !weights || (ups != last.k && ups != 2 * last.k) || !is_one_of(type, {"f16", "bf16"}))
     return std::nullopt;
+  const Dtype in = type == "f16" ? Dtype::kF16 : Dtype::kBf16;
+  const bool is_dense = *weights == MoeWeights::kPlain && down->packing.empty();
   const moe::Shape shape{
-      .kind = {.type = type == "f16" ? Dtype::kF16 : Dtype::kBf16,
+      .kind = {.type = in,
                .weights = *weights,
                .activation = *activation,
                .interleaved = int{form.is_gpt_oss},
-               .transposed = int{*weights == MoeWeights::kPlain && (last.transposed || form.is_gpt_oss)}},
+               .transposed = int{is_dense && (last.transposed || form.is_gpt_oss)},
+.format = gemm::parse_format(down->packing.empty() ? "dense" : down->packing, in)},
       .experts = narrow(last.groups),
       .top = narrow(std::llround(last.rows.growth * ranks)),
       .hidden = narrow(last.n),

@@ -27,6 +27,7 @@ struct ExpertsMatrix {
   const Layer* layer;
   std::string format;  // Empty unless it is quantised.
   std::string scales;
+  std::string packing;  // As a product's `weights`. Empty unless it is packed.
 };
 
 // `matrices` are those of one module. Nothing if no kernel computes them as a layer.
