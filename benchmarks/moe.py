@@ -1,9 +1,11 @@
 #!/usr/bin/env python3
 """tilehound.moe against vLLM's fused_experts, with the tuned tables that vLLM ships.
 
+For MXFP4 the peer is instead tilehound itself, on the same weights in bf16.
+
 Tokens are routed at random to experts of uneven popularity. Both are timed in turn under CUDA graphs, with a
-small kernel before each call, whose time is subtracted. Each call of a graph takes other experts, so that their
-weights are cold.
+small kernel before each call, whose time is subtracted. Each call of a graph takes other experts, so that
+their weights are cold.
 """
 
 import argparse
@@ -28,41 +30,60 @@ class Model(NamedTuple):
     top: int
     hidden: int
     inner: int
-    fp8: bool = False
+    format: str = "bf16"
     ranks: int = 1
 
 
 MODELS = {
     "qwen3": Model(128, 8, 2048, 768),
     "mixtral": Model(8, 2, 4096, 14336),
-    "qwen3-fp8": Model(128, 8, 2048, 768, True),
-    "deepseek-fp8": Model(32, 8, 7168, 2048, True, 8),
+    "qwen3-fp8": Model(128, 8, 2048, 768, "FP8"),
+    "deepseek-fp8": Model(32, 8, 7168, 2048, "FP8", 8),
+    "gpt-oss-mxfp4": Model(32, 4, 2880, 2880, "MXFP4"),
 }
+FIELDS = {"bf16": "format=plain", "FP8": "format=fp8", "MXFP4": "weights=mxfp4,interleaved"}
 
 
 def make_weight(model: Model, n: int, k: int) -> tuple[Tensor, Tensor | None]:
     weight = torch.randn(model.experts, n, k, device="cuda", dtype=torch.bfloat16)
-    if not model.fp8:
+    if model.format == "bf16":
         return weight.mul_(k**-0.5), None
     scales = (0.5 + torch.rand(model.experts, n // 128, k // 128, device="cuda")) * k**-0.5 / 64
     return weight.mul_(64).to(torch.float8_e4m3fn), scales
 
 
-def make_layers(model: Model) -> dict[str, Layer]:
-    """Both take the ids of all ranks, of which this is the first."""
+def make_packed_layers(model: Model) -> tuple[Layer, Layer]:
+    def pack(n: int, k: int) -> Any:
+        draw = partial(torch.randint, device="cuda", dtype=torch.uint8)
+        return tilehound.pack_weight(
+            draw(16, (model.experts, n, k)), "mxfp4", draw(118, 122, (model.experts, n, k // 32))
+        )
+
+    def layer_of(gate_up: Any, down: Any) -> Layer:
+        gate: dict[str, Any] = {"interleaved": True, "limit": 7.0, "gate_scale": 1.702, "up_offset": 1.0}
+        return lambda x, ids, weights: tilehound.moe(x, gate_up, down, ids, weights, **gate)
+
+    packed = pack(2 * model.inner, model.hidden), pack(model.hidden, model.inner)
+    return layer_of(*packed), layer_of(*(each.unpack() for each in packed))
+
+
+def make_layers(model: Model) -> tuple[Layer, Layer]:
+    """tilehound's and the peer's. Both take the ids of all ranks, of which this is the first."""
+    if model.format == "MXFP4":
+        return make_packed_layers(model)
     gate_up, up_scales = make_weight(model, 2 * model.inner, model.hidden)
     down, down_scales = make_weight(model, model.hidden, model.inner)
     options: dict[str, Any] = {}
-    if model.fp8:
+    if model.format == "FP8":
         options["quant_config"] = fp8_w8a8_moe_quant_config(up_scales, down_scales, block_shape=[128, 128])
     if model.ranks > 1:
         ids = torch.arange(model.experts * model.ranks, device="cuda", dtype=torch.int32)
         options |= {"global_num_experts": len(ids), "expert_map": torch.where(ids < model.experts, ids, -1)}
     own = partial(tilehound.moe, gate_up_scales=up_scales, down_scales=down_scales, ranks=model.ranks)
-    return {
-        "tilehound": lambda x, ids, weights: own(x, gate_up, down, ids, weights),
-        "vLLM": lambda x, ids, weights: fused_experts(x, gate_up, down, weights, ids, **options),
-    }
+    return (
+        lambda x, ids, weights: own(x, gate_up, down, ids, weights),
+        lambda x, ids, weights: fused_experts(x, gate_up, down, weights, ids, **options),
+    )
 
 
 def route(model: Model, tokens: int, calls: int) -> list[Tensor]:
@@ -87,14 +108,16 @@ def peak_mib(work: Callable[[], Tensor]) -> float:
     return float(torch.cuda.memory_stats()["requested_bytes.all.peak"] - before) / 2**20
 
 
-def compare(name: str, layers: dict[str, Layer], tokens: int, rounds: int) -> float:
+def compare(name: str, layers: tuple[Layer, Layer], tokens: int, rounds: int) -> float:
     """Prints the medians, and returns tilehound's speedup."""
     model, calls = MODELS[name], 16 if tokens < 16 else 4 if tokens <= 1024 else 2
     x = torch.randn(tokens, model.hidden, device="cuda", dtype=torch.bfloat16)
     routings, weights = route(model, tokens, calls), torch.rand(tokens, model.top, device="cuda")
-    works = [[partial(layer, x, ids, weights) for ids in routings] for layer in layers.values()]
+    works = [[partial(layer, x, ids, weights) for ids in routings] for layer in layers]
     own, peer = (each[0]().float() for each in works)
-    if not (error := float(torch.dist(own, peer) / peer.norm())) < (2**-4 if model.fp8 else 2**-6):
+    if not (error := float(torch.dist(own, peer) / peer.norm())) < (
+        2**-4 if model.format == "FP8" else 2**-6
+    ):
         raise SystemExit(f"on {name} with {tokens} tokens, the two differ by {error:.3g}")
     memory = "".join(f"{peak_mib(each[0]):>11.2f}" for each in works)
 
@@ -113,7 +136,7 @@ def compare(name: str, layers: dict[str, Layer], tokens: int, rounds: int) -> fl
 def tune(arguments: argparse.Namespace) -> None:
     problems = [
         f"moe:tokens={tokens},experts={model.experts},top={model.top},hidden={model.hidden},"
-        f"intermediate={model.inner},ranks={model.ranks},dtype=bf16,format={'fp8' if model.fp8 else 'plain'}"
+        f"intermediate={model.inner},ranks={model.ranks},dtype=bf16,{FIELDS[model.format]}"
         for model in map(MODELS.__getitem__, arguments.models)
         for tokens in arguments.tokens
     ]
@@ -121,9 +144,15 @@ def tune(arguments: argparse.Namespace) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
-    parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS), help="whose experts")
-    parser.add_argument("--tokens", type=int, nargs="+", default=[1, 16, 128, 1024, 8192], help="token counts")
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter
+    )
+    parser.add_argument(
+        "--models", nargs="+", choices=MODELS, default=list(MODELS)[:-1], help="whose experts"
+    )
+    parser.add_argument(
+        "--tokens", type=int, nargs="+", default=[1, 16, 128, 1024, 8192], help="token counts"
+    )
     parser.add_argument("--budget", default="none", help="the time to tune for, such as 60s")
     parser.add_argument("--rounds", type=int, default=10, help="timings of each in a case, at least 2")
     arguments = parser.parse_args()
@@ -134,11 +163,13 @@ def main() -> None:
         tune(arguments)
 
     print(f"{'':<21}{'microseconds':>22}{'':>17}{'MiB at most':>22}")
-    print(f"{'':<14}{'tokens':>7}{'tilehound':>11}{'vLLM':>11}{'speedup':>9}{'spread':>8}{'tilehound':>11}{'vLLM':>11}")
+    print(
+        f"{'':<14}{'tokens':>7}{'tilehound':>11}{'peer':>11}{'speedup':>9}{'spread':>8}{'tilehound':>11}{'peer':>11}"
+    )
     speedups: dict[str, list[float]] = {}
     for name in arguments.models:
         layers = make_layers(MODELS[name])
-        speedups.setdefault("FP8" if MODELS[name].fp8 else "bf16", []).extend(
+        speedups.setdefault(MODELS[name].format, []).extend(
             compare(name, layers, tokens, arguments.rounds) for tokens in arguments.tokens
         )
     for kind, each in speedups.items():

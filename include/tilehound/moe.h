@@ -1,5 +1,5 @@
-/* A mixture-of-experts layer, from tokens and their routing to its output, on Hopper GPUs. tilehound.h includes
- * this, and its rules hold here. */
+/* A mixture-of-experts layer, from tokens and their routing to its output, on Hopper GPUs. tilehound.h
+ * includes this, and its rules hold here. */
 #ifndef TILEHOUND_MOE_H
 #define TILEHOUND_MOE_H
 
@@ -32,22 +32,23 @@ typedef struct tilehound_experts {
 
 /*   y[t] = sum over j of expert_weights[t, j] * down[e](activation(gate[e](x[t])) * up[e](x[t])),
  *
- * where e = expert_ids[t, j]. An id that is no expert's, such as -1, adds nothing, whatever its weight. Ids may
- * repeat. Sums are in fp32 and in a fixed order; each product's result, and the activation's, is rounded to the
- * type. With FP8 weights, each product's input is also rounded to e4m3, with a scale for each 128 elements.
+ * where e = expert_ids[t, j]. An id that is no expert's, such as -1, adds nothing, whatever its weight. Ids
+ * may repeat. Sums are in fp32 and in a fixed order; each product's result, and the activation's, is rounded
+ * to the type. With FP8 weights, each product's input is also rounded to e4m3, with a scale for each 128
+ * elements.
  *
  * All pointers are to device memory, so a captured call may be replayed with other routing. x, y and the
  * weights are aligned to 16 bytes. If tokens is 0, nothing is launched. */
 typedef struct tilehound_moe_args {
   size_t struct_size;
-  int32_t type;         /* F16 or BF16. */
-  int32_t top;          /* Ids for each token: 1 to 64. */
-  int64_t tokens;       /* Times top, up to 2^24. */
-  int64_t experts;      /* 1 to 512. */
-  int64_t hidden;       /* A multiple of 8, or of 128 with FP8, up to 65,536. */
-  int64_t intermediate; /* The same. */
-  const void* x;        /* [tokens, hidden] */
-  void* y;              /* The same, dense. It may be x. */
+  int32_t type;               /* F16 or BF16. */
+  int32_t top;                /* Ids for each token: 1 to 64. */
+  int64_t tokens;             /* Times top, up to 2^24. */
+  int64_t experts;            /* 1 to 512. */
+  int64_t hidden;             /* A multiple of 8, or of 128 with FP8, up to 65,536. */
+  int64_t intermediate;       /* The same. */
+  const void* x;              /* [tokens, hidden] */
+  void* y;                    /* The same, dense. It may be x. */
   const void* expert_ids;     /* [tokens, top], dense. */
   const void* expert_weights; /* The same. */
   tilehound_experts gate_up;  /* From hidden to 2 * intermediate, or without a gate to intermediate. */
@@ -67,8 +68,8 @@ typedef struct tilehound_moe_args {
   float gate_scale;    /* SwiGLU becomes gate * sigmoid(gate_scale * gate). 0 means 1. */
   float up_offset;     /* Added to each up, after the limit. */
   int32_t ranks;       /* A hint: only one id in so many is of an expert here. 0 means 1. */
-  /* A TILEHOUND_PACKED_ constant, but no lossless or sparse one: both weights come from tilehound_pack, with a
-   * matrix for each expert. Then `format` is plain, the widths are multiples of 16, and expert_stride is in
+  /* A TILEHOUND_PACKED_ constant, but no lossless or sparse one: both weights come from tilehound_pack, with
+   * a matrix for each expert. Then `format` is plain, the widths are multiples of 16, and expert_stride is in
    * bytes. */
   int32_t packed;
   int32_t reserved; /* 0. */
@@ -88,9 +89,10 @@ TILEHOUND_API tilehound_status tilehound_moe(tilehound_context* context, const t
 TILEHOUND_API tilehound_status tilehound_moe_scratch_bytes(tilehound_context* context,
                                                            const tilehound_moe_args* args, size_t* bytes);
 
-/* Chooses each token's `top` experts by their scores, which are the softmax of its logits or each one's sigmoid,
- * in fp32. The best comes first, and a tie goes to the lowest id. A token's ids are always distinct experts, even
- * if its logits are NaN. All pointers are to device memory. If tokens is 0, nothing is launched. */
+/* Chooses each token's `top` experts by their scores, which are the softmax of its logits or each one's
+ * sigmoid, in fp32. The best comes first, and a tie goes to the lowest id. A token's ids are always distinct
+ * experts, even if its logits are NaN. All pointers are to device memory. If tokens is 0, nothing is
+ * launched. */
 typedef struct tilehound_route_args {
   size_t struct_size;
   int32_t type;         /* Of the logits: F16, BF16 or F32. */

@@ -25,7 +25,8 @@ extern "C" __global__ void copy_patterns(MoeCase test, int late) {
   const u64 hidden = test.up.k;
   for (u64 i = thread_index(); i < test.call.tokens * hidden; i += thread_count()) {
     const int token = i / hidden;
-    const u16 bits = static_cast<const u16*>(test.patterns)[pattern_of(test.seed, token) * hidden + i % hidden];
+    const u16 bits =
+        static_cast<const u16*>(test.patterns)[pattern_of(test.seed, token) * hidden + i % hidden];
     static_cast<u16*>(const_cast<void*>(test.call.x))[token * u64{test.call.x_pitch / 2} + i % hidden] =
         token == test.nan_token ? 0x7fff : bits;
   }
@@ -47,9 +48,10 @@ __device__ inline double gate(const MoeCase& test, const double* row, int column
   const double g = fmin(row[kind.interleaved ? 2 * column : column], limit);
   const double up = fmax(fmin(row[kind.interleaved ? 2 * column + 1 : test.down.k + column], limit), -limit);
   const double z = test.call.gate_scale * g;
-  const double share = kind.activation == MoeActivation::kSwiglu  ? 1 / (1 + exp(-z))
-                       : kind.activation == MoeActivation::kGeglu ? normcdf(z)
-                       : 0.5 + 0.5 * tanh(0.7978845608028654 * (z + 0.044715 * z * z * z));
+  const double share = kind.activation == MoeActivation::kSwiglu ? 1 / (1 + exp(-z))
+                       : kind.activation == MoeActivation::kGeglu
+                           ? normcdf(z)
+                           : 0.5 + 0.5 * tanh(0.7978845608028654 * (z + 0.044715 * z * z * z));
   return g * share * (up + test.call.up_offset);
 }
 
@@ -81,12 +83,17 @@ extern "C" __global__ void prepare_input(MoeCase test, int second) {
   }
 }
 
-__device__ inline double weight_at(const MoeKind& kind, const MoeReference& product, i64 expert, i64 n, i64 k) {
+__device__ inline double weight_at(const MoeKind& kind, const MoeReference& product, i64 expert, i64 n,
+                                   i64 k) {
   if (kind.is_packed())
-    return packed_weight({const_cast<void*>(product.weights), {kind.format, 1, product.n, product.k}, kind.type}, expert, n, k);
-  const i64 index = expert * product.n * product.k + (kind.transposed ? k * product.n + n : n * product.k + k);
+    return packed_weight(
+        {const_cast<void*>(product.weights), {kind.format, 1, product.n, product.k}, kind.type}, expert, n,
+        k);
+  const i64 index =
+      expert * product.n * product.k + (kind.transposed ? k * product.n + n : n * product.k + k);
   if (!kind.fp8()) return load(kind.type, product.weights, index);
-  const i64 block = (expert * product.n + n) / kMoeScaleBlock * (product.k / kMoeScaleBlock) + k / kMoeScaleBlock;
+  const i64 block =
+      (expert * product.n + n) / kMoeScaleBlock * (product.k / kMoeScaleBlock) + k / kMoeScaleBlock;
   return double{load(Dtype::kE4m3, product.weights, index)} * product.scales[block];
 }
 
@@ -126,7 +133,8 @@ __device__ inline double2 combined(const MoeCase& test, int token, int column) {
   const MoeParams& call = test.call;
   double2 sums{};
   for (u32 pair = token * call.top.value; pair < (token + 1) * call.top.value; ++pair) {
-    const i64 id = call.wide_ids ? static_cast<const i64*>(call.ids)[pair] : static_cast<const int*>(call.ids)[pair];
+    const i64 id =
+        call.wide_ids ? static_cast<const i64*>(call.ids)[pair] : static_cast<const int*>(call.ids)[pair];
     if (id < 0 || id >= call.experts) continue;
     const double* exact =
         test.down.output + (id * kMoeReferences + pattern_of(test.seed, token)) * test.down.n + column;
@@ -137,9 +145,9 @@ __device__ inline double2 combined(const MoeCase& test, int token, int column) {
   return {sums.x, rounded(test.kind.type, sums.y)};
 }
 
-// Errors pass through a gate, so no bound follows from the inputs. A token's RMS error may be twice that of the
-// reference with roundings, plus one unit in the last place. No element may be off by six times that. A warp
-// takes a token.
+// Errors pass through a gate, so no bound follows from the inputs. A token's RMS error may be twice that of
+// the reference with roundings, plus one unit in the last place. No element may be off by six times that. A
+// warp takes a token.
 extern "C" __global__ void compare_tokens(MoeCase test, Findings* findings) {
   const Dtype type = test.kind.type;
   const int hidden = test.down.n;

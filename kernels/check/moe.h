@@ -7,8 +7,8 @@
 
 namespace tilehound::check {
 
-// Each token is a copy of one of a few, so that every element of y can be checked in the time that it takes to
-// read the weights.
+// Each token is a copy of one of a few, so that every element of y can be checked in the time that it takes
+// to read the weights.
 constexpr int kMoePatterns = 8;
 // A pattern goes through each expert twice: exactly, and with the roundings that the operation documents.
 constexpr int kMoeReferences = 2 * kMoePatterns;

@@ -16,16 +16,19 @@ struct RandomTile : packed::Tiling::Corner {
 
   __device__ u32 code(int i, int j) const {
     const u32 random = bits(0, i, column + j);
-    return packed::has_fp8_codes(fill.tiling.format) ? to_fp8(code_type(fill.tiling.format), (random % 256 - 127.5F) / 20)
-                                                     : random % 16;
+    return packed::has_fp8_codes(fill.tiling.format)
+               ? to_fp8(code_type(fill.tiling.format), (random % 256 - 127.5F) / 20)
+               : random % 16;
   }
 
   __device__ u32 scale(int i, int j) const {
     const packed::Format format = fill.tiling.format;
     const float value = factor(bits(1, format == packed::Format::kE4m3Blocks ? 0 : i, column + j));
     if (format == packed::Format::kNvfp4) return to_fp8(Dtype::kE4m3, value);
-    if (!packed::is_int4(format)) return __float_as_uint(value * size()) >> (packed::is_mxfp4(format) ? 23 : 0);
-    return fill.type == Dtype::kF16 ? ptx::narrow<Dtype::kF16>(value * size()) : ptx::narrow<Dtype::kBf16>(value * size());
+    if (!packed::is_int4(format))
+      return __float_as_uint(value * size()) >> (packed::is_mxfp4(format) ? 23 : 0);
+    return fill.type == Dtype::kF16 ? ptx::narrow<Dtype::kF16>(value * size())
+                                    : ptx::narrow<Dtype::kBf16>(value * size());
   }
 
   __device__ u32 zero(int i, int j) const { return 6 + bits(2, i, column + j) % 4; }
@@ -56,7 +59,8 @@ __device__ __noinline__ double packed_weight(const PackedFill& fill, i64 expert,
   const u32 scale = layout.group > 0 ? tile.scale(i, j) : __float_as_uint(1);
   float weight = 0;
   if (packed::is_int4(format)) {
-    weight = (1.0F * code - (layout.zeros ? tile.zero(i, j) : packed::kDefaultZero)) * from_bits(fill.type, scale);
+    weight =
+        (1.0F * code - (layout.zeros ? tile.zero(i, j) : packed::kDefaultZero)) * from_bits(fill.type, scale);
   } else if (packed::is_fp4(format)) {
     const float magnitude = code % 8 < 2 ? 0.5F * (code % 2) : (2 + code % 2) * 0.25F * (1 << code % 8 / 2);
     weight = (code < 8 ? magnitude : -magnitude) *
@@ -64,7 +68,8 @@ __device__ __noinline__ double packed_weight(const PackedFill& fill, i64 expert,
   } else {
     weight = from_bits(code_type(format), code) * __uint_as_float(scale);
   }
-  return double{rounded(fill.type, weight)} * (layout.row_scales ? fill.tiling.row_scales_at(fill.weights, expert, n)[i] : 1);
+  return double{rounded(fill.type, weight)} *
+         (layout.row_scales ? fill.tiling.row_scales_at(fill.weights, expert, n)[i] : 1);
 }
 
 }  // namespace tilehound::check

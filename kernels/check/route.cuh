@@ -68,7 +68,9 @@ class TokenScores {
 
 // A thread takes a token.
 extern "C" __global__ void compare_choices(RouteKind kind, RouteParams call, Findings* findings) {
-  const double unit = call.weight_type == Dtype::kF32 ? 3e-5 : call.weight_type == Dtype::kF16 ? 0x1p-10 : 0x1p-7;
+  const double unit = call.weight_type == Dtype::kF32   ? 3e-5
+                      : call.weight_type == Dtype::kF16 ? 0x1p-10
+                                                        : 0x1p-7;
   Tally tally(call.weight_type, call.weights);
   for (i64 token = thread_index(); token < call.tokens; token += thread_count()) {
     const TokenScores scores(kind, call, token);
@@ -86,7 +88,8 @@ extern "C" __global__ void compare_choices(RouteKind kind, RouteParams call, Fin
     for (int slot = 0; slot < call.top; ++slot) {
       const int id = max(id_at(slot), 0);
       used_groups |= scores.group_bit(id);
-      bool right = id_at(slot) >= 0 && !taken[id] && (used_groups & ~groups.x) == 0 && __popc(used_groups) <= call.top_groups;
+      bool right = id_at(slot) >= 0 && !taken[id] && (used_groups & ~groups.x) == 0 &&
+                   __popc(used_groups) <= call.top_groups;
       taken[id] = true;
       for (int other = 0; other < kind.experts; ++other)
         right &= taken[other] || (scores.group_bit(other) & groups.y) == 0 || !scores.beats(other, id);

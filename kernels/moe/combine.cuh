@@ -28,7 +28,8 @@ __device__ __forceinline__ void mark_unwritten(const MoeParams& params, int thre
 // With kPolls it reads the results until they are there. That cannot deadlock, since all blocks of the second
 // product are running by then.
 //
-// The grid has a row of blocks for each piece of y's rows. It starts once all but the second product is complete.
+// The grid has a row of blocks for each piece of y's rows. It starts once all but the second product is
+// complete.
 template <Dtype kType, bool kPolls>
 __device__ __forceinline__ void combine(const MoeParams& params) {
   constexpr int kBatch = 8;
@@ -55,7 +56,8 @@ __device__ __forceinline__ void combine(const MoeParams& params) {
         if (rows[i] >= 0 && unit < units) results[i] = kPolls ? ptx::load_relaxed(place) : __ldcs(place);
       }
 #pragma unroll
-      for (const uint4& result : results) largest = max(max(largest, max(result.x, result.y)), max(result.z, result.w));
+      for (const uint4& result : results)
+        largest = max(max(largest, max(result.x, result.y)), max(result.z, result.w));
       return !kPolls || largest != kUnwritten;
     });
 #pragma unroll
@@ -66,7 +68,8 @@ __device__ __forceinline__ void combine(const MoeParams& params) {
     }
   }
   if (unit < units)
-    static_cast<uint4*>(params.y)[u64{units} * blockIdx.x + unit] = narrow_eight<kType>([&](int j) { return sums[j]; });
+    static_cast<uint4*>(params.y)[u64{units} * blockIdx.x + unit] =
+        narrow_eight<kType>([&](int j) { return sums[j]; });
 }
 
 }  // namespace tilehound::moe

@@ -51,7 +51,8 @@ constexpr int kMaxMoeWidth = 1 << 16;
 constexpr int kMoeScaleBlock = 128;
 
 constexpr int kMoeSortThreads = 1024;
-constexpr int kMoeRowThreads = 128;  // Of the kernels that prepare and combine. Each takes 8 elements of a row.
+constexpr int kMoeRowThreads =
+    128;  // Of the kernels that prepare and combine. Each takes 8 elements of a row.
 
 constexpr int kMoeLaunchVersion = 3 << 16;
 
@@ -71,7 +72,8 @@ struct MoeLaunch {
   MoeKind kind;
 
   int most_pairs = 0;  // That it takes without the kernel that sorts.
-  int batch_invariant = 0;  // A token has the same bits in all kernels that say so, whatever the other tokens.
+  int batch_invariant =
+      0;  // A token has the same bits in all kernels that say so, whatever the other tokens.
   MoeProductLaunch up;
   MoeProductLaunch down;
 };
@@ -82,8 +84,8 @@ struct MoeProduct {
   int k = 0;
   u32 input_pitch = 0;  // In bytes.
   const void* input = nullptr;
-  const float* input_scales = nullptr;   // [rows, k / 128]
-  const char* packed = nullptr;  // The weights, if they are.
+  const float* input_scales = nullptr;  // [rows, k / 128]
+  const char* packed = nullptr;         // The weights, if they are.
   i64 expert_pitch = 0;
   const float* weight_scales = nullptr;  // [experts, n / 128, k / 128]
   const void* bias = nullptr;            // [experts, n], or null.

@@ -78,7 +78,8 @@ __device__ __forceinline__ void prepare_input(const MoeParams& params, bool seco
       if (kSpreads && !second) {
 #pragma unroll 4
         for (int pair = row * top; pair < (row + 1) * top; ++pair) {
-          if (const int sorted = params.pair_rows[pair]; sorted >= 0) prepared.store(product, sorted * units + unit);
+          if (const int sorted = params.pair_rows[pair]; sorted >= 0)
+            prepared.store(product, sorted * units + unit);
         }
       } else {
         prepared.store(product, row * units + unit);

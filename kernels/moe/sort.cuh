@@ -13,10 +13,12 @@ __device__ __forceinline__ void for_own_pairs(const MoeParams& params, Use use) 
   constexpr int kBatch = 8;
   const int stride = gridDim.x * kMoeSortThreads;
 #pragma unroll 1
-  for (int first = blockIdx.x * kMoeSortThreads + threadIdx.x; first < params.pairs(); first += kBatch * stride) {
+  for (int first = blockIdx.x * kMoeSortThreads + threadIdx.x; first < params.pairs();
+       first += kBatch * stride) {
     int experts[kBatch];
 #pragma unroll
-    for (int i = 0; i < kBatch; ++i) experts[i] = expert_of(params, min(first + i * stride, params.pairs() - 1));
+    for (int i = 0; i < kBatch; ++i)
+      experts[i] = expert_of(params, min(first + i * stride, params.pairs() - 1));
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
       if (first + i * stride < params.pairs()) use(first + i * stride, experts[i]);

@@ -6,8 +6,8 @@
 //   __device__ const RouteLaunch tilehound_launch;      how to launch it
 //   __global__ void tilehound_kernel(RouteParams);      launched as the dependent of the previous kernel
 //
-// Stored cubins depend on the layout of these structs. RouteLaunch and RouteParams may grow at their ends; any
-// other change needs a new kRouteLaunchVersion.
+// Stored cubins depend on the layout of these structs. RouteLaunch and RouteParams may grow at their ends;
+// any other change needs a new kRouteLaunchVersion.
 #pragma once
 
 #include "common/types.h"
@@ -51,8 +51,9 @@ struct RouteParams {
 
   i64 stride = 0;  // Of the logits, in elements.
   const void* logits = nullptr;
-  const float* bias = nullptr;  // Added to the scores for the choice, and not for the weights. It may be null.
-  void* ids = nullptr;          // [tokens, top], the best first.
+  const float* bias =
+      nullptr;          // Added to the scores for the choice, and not for the weights. It may be null.
+  void* ids = nullptr;  // [tokens, top], the best first.
   void* weights = nullptr;
 };
 

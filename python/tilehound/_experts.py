@@ -110,7 +110,9 @@ def _forward(experts: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_wei
         return _by_default(experts, x, top_k_index, top_k_weights)
 
     inputs = x, top_k_index, top_k_weights
-    result = as_one_layer(experts, inputs, *((each[0].mT, *each[1:]) if experts.is_transposed else each for each in (up, down)))
+    result = as_one_layer(
+        experts, inputs, *((each[0].mT, *each[1:]) if experts.is_transposed else each for each in (up, down))
+    )
     return _by_grouped_products(experts, *inputs) if result is None else result
 
 

@@ -35,7 +35,9 @@ def _check_gate(gate: Gate, ranks: int) -> None:
     if gate.limit is not None and not gate.limit > 0:
         raise ValueError(f"limit is {gate.limit}; expected a positive number, or None")
     if not 0 < gate.gate_scale < math.inf or (gate.gate_scale != 1 and gate.activation != "swiglu"):
-        raise ValueError(f"gate_scale is {gate.gate_scale}; expected a positive number for swiglu, and else 1")
+        raise ValueError(
+            f"gate_scale is {gate.gate_scale}; expected a positive number for swiglu, and else 1"
+        )
     if not -math.inf < gate.up_offset < math.inf:
         raise ValueError(f"up_offset is {gate.up_offset}; expected a finite number")
     if ranks < 1:
@@ -78,7 +80,11 @@ def _check_types(layer: Layer) -> None:
     if scaled != (layer.down_scales is not None):
         raise ValueError("FP8 experts need both gate_up_scales and down_scales")
     for name in ("gate_up", "down"):
-        for part, dtype in (("", FP8 if scaled else layer.x.dtype), ("_bias", layer.x.dtype), ("_scales", torch.float32)):
+        for part, dtype in (
+            ("", FP8 if scaled else layer.x.dtype),
+            ("_bias", layer.x.dtype),
+            ("_scales", torch.float32),
+        ):
             tensor = getattr(layer, name + part)
             if tensor is not None and tensor.dtype != dtype:
                 way_out = ", or else scales" if tensor.dtype == FP8 and not part else ""
@@ -93,7 +99,9 @@ def _check(layer: Layer, gate: Gate, ranks: int) -> None:
 
 def _strides(tensor: Tensor) -> list[int] | None:
     """All but the last, as the C API takes them. None if it cannot say them."""
-    strides = [stride if size > 1 else None for size, stride in zip(tensor.shape, tensor.stride(), strict=True)]
+    strides = [
+        stride if size > 1 else None for size, stride in zip(tensor.shape, tensor.stride(), strict=True)
+    ]
     return None if strides[-1] not in (1, None) or 0 in strides else [each or 0 for each in strides[:-1]]
 
 
@@ -103,14 +111,20 @@ def _why_not_types(layer: Layer) -> str | None:
 
 def read_moe(options: tuple[Any, ...], tensors: Any) -> Call | str | None:
     """`options` are a Gate's, the ranks, and any Packing's."""
-    gate, ranks, packing = Gate(*options[:_GATE_FIELDS]), options[_GATE_FIELDS], Packing(*options[_GATE_FIELDS + 1 :])
+    gate, ranks, packing = (
+        Gate(*options[:_GATE_FIELDS]),
+        options[_GATE_FIELDS],
+        Packing(*options[_GATE_FIELDS + 1 :]),
+    )
     layer = with_stand_ins(Layer(*tensors), packing)
     _check(layer, gate, ranks)
     if reason := _why_not_types(layer):
         return reason
     x, gate_up, down, ids, weights = layer[:5]
     transposed = gate_up.stride(2) != 1 and gate_up.stride(1) == 1
-    of_x, of_up, of_down = (_strides(each.mT if transposed and each is not x else each) for each in (x, gate_up, down))
+    of_x, of_up, of_down = (
+        _strides(each.mT if transposed and each is not x else each) for each in (x, gate_up, down)
+    )
     if of_x is None or of_up is None or of_down is None:
         return None
     if not all(each is None or each.is_contiguous() for each in layer[3:]):
@@ -128,17 +142,22 @@ def read_moe(options: tuple[Any, ...], tensors: Any) -> Call | str | None:
     if packing.layout:
         fields = {name: each for name, each in fields.items() if "." not in name} | {"packed": packing.layout}
     places = {name: place for place, name in enumerate(Layer._fields) if layer[place] is not None}
-    return Call("moe", fields, places | {"y": len(layer)}, (Output(tuple(x.shape), (x.shape[1], 1), x.dtype),))
+    return Call(
+        "moe", fields, places | {"y": len(layer)}, (Output(tuple(x.shape), (x.shape[1], 1), x.dtype),)
+    )
 
 
 def _run(*arguments: Any) -> Tensor:
-    tensors, options = arguments[: len(Layer._fields)], (*arguments[len(Layer._fields) : -1], tuple(arguments[-1]))
+    tensors = arguments[: len(Layer._fields)]
+    options: Any = *arguments[len(tensors) : -1], tuple(arguments[-1])
     result = launch(read_moe, options, tensors, eager=False)
     if isinstance(result, Tensor):
         return result
     _gpus.fallbacks[result or "tensor"] += 1
     with torch.autocast(tensors[0].device.type, enabled=False):
-        return compute_with_pytorch(expanded(Layer(*tensors), Packing(*options[_GATE_FIELDS + 1 :])), Gate(*options[:_GATE_FIELDS]))
+        return compute_with_pytorch(
+            expanded(Layer(*tensors), Packing(*options[_GATE_FIELDS + 1 :])), Gate(*options[:_GATE_FIELDS])
+        )
 
 
 _operator = define(
@@ -155,7 +174,9 @@ def _cast(layer: Layer) -> Layer:
     """As autocast would for the products."""
     names = ("x", "gate_up_bias", "down_bias", *(("gate_up", "down") if layer.down.dtype != FP8 else ()))
     tensors = {name: getattr(layer, name) for name in names if getattr(layer, name) is not None}
-    return layer._replace(**{name: autocast(each) for name, each in tensors.items() if dtype_of(each) != each.dtype})
+    return layer._replace(
+        **{name: autocast(each) for name, each in tensors.items() if dtype_of(each) != each.dtype}
+    )
 
 
 def moe(
@@ -180,8 +201,8 @@ def moe(
 
     `gate_up` is [E, 2I, H], with the gates first unless `interleaved`; for "relu2", which has no gate, it is
     [E, I, H]. `down` is [E, H, I]. `expert_ids` and `expert_weights` are [T, top], and an id that is no
-    expert's, such as -1, adds nothing. FP8 weights have float32 scales, one for each 128 x 128. Both weights may
-    also come from pack_weight.
+    expert's, such as -1, adds nothing. FP8 weights have float32 scales, one for each 128 x 128. Both weights
+    may also come from pack_weight.
 
     gpt-oss's gate has limit=7, gate_scale=1.702 and up_offset=1. `ranks` is a hint for speed: only one id in
     so many is of an expert here.
@@ -191,8 +212,17 @@ def moe(
     if isinstance(gate_up, PackedWeight) or isinstance(down, PackedWeight):
         packing = packing_of(gate_up, down, dtype_of(x))
         weights = [each.data if packing else unpacked(each, dtype_of(x)) for each in weights]
-    tensors = x, *weights, expert_ids, expert_weights, gate_up_bias, down_bias, gate_up_scales, down_scales
-    options = activation, interleaved, limit, gate_scale, up_offset, ranks, *(packing or Packing())
+    tensors: Any = (
+        x,
+        *weights,
+        expert_ids,
+        expert_weights,
+        gate_up_bias,
+        down_bias,
+        gate_up_scales,
+        down_scales,
+    )
+    options: Any = activation, interleaved, limit, gate_scale, up_offset, ranks, *(packing or Packing())
     result = launch(read_moe, options, tensors) if packing else None
     if type(result) is Tensor:
         return result

@@ -81,7 +81,8 @@ def _by_experts(layer: Layer, gate: Gate, rows: Tensor, counts: Tensor) -> Tenso
 
 
 def _by_blocks(layer: Layer, gate: Gate, rows: Tensor, counts: Tensor, chosen: Tensor) -> Tensor:
-    """In sizes that do not depend on the routing. Each block of an expert's rows gets a copy of its weights."""
+    """In sizes that do not depend on the routing. Each block of an expert's rows gets a copy of its
+    weights."""
     pairs, experts = rows.shape[0], layer.gate_up.shape[0]
     height = pairs // experts + 1
     blocks = torch.sym_min(pairs, 2 * experts) + 1

@@ -42,7 +42,9 @@ def _recognise(experts: Any, width: int) -> Gate | None:
     if isinstance(activation, nn.Module) and (activation.state_dict() or activation._forward_hooks):
         return None
     sizes = torch.tensor([0.1, 1, 3, 10, 100, 3e4], dtype=torch.float32, device="cpu")
-    normal = torch.randn(6, width, generator=torch.Generator().manual_seed(0), dtype=torch.float32, device="cpu")
+    normal = torch.randn(
+        6, width, generator=torch.Generator().manual_seed(0), dtype=torch.float32, device="cpu"
+    )
     probe = sizes[:, None] * normal
     try:
         result = (experts._apply_gate if experts.has_gate else experts.act_fn)(probe.clone())

@@ -19,15 +19,21 @@ class Packing(NamedTuple):
     shapes: Sequence[int] = ()  # Of gate_up, and then of down.
 
     def forms(self, dtype: torch.dtype) -> tuple[Form, Form]:
-        return Form(self.layout, tuple(self.shapes[:3]), dtype), Form(self.layout, tuple(self.shapes[3:]), dtype)
+        return Form(self.layout, tuple(self.shapes[:3]), dtype), Form(
+            self.layout, tuple(self.shapes[3:]), dtype
+        )
 
 
-def packing_of(gate_up: Tensor | PackedWeight, down: Tensor | PackedWeight, dtype: torch.dtype) -> Packing | None:
+def packing_of(
+    gate_up: Tensor | PackedWeight, down: Tensor | PackedWeight, dtype: torch.dtype
+) -> Packing | None:
     """None if no kernel multiplies tokens of this type by the two."""
     if not isinstance(gate_up, PackedWeight) or not isinstance(down, PackedWeight):
         return None
     for each in (gate_up, down):
-        has_kernel = each.format in ("mxfp4", "nvfp4", "fp8") or (each.format == "int4" and each.dtype == dtype)
+        has_kernel = each.format in ("mxfp4", "nvfp4", "fp8") or (
+            each.format == "int4" and each.dtype == dtype
+        )
         if not has_kernel or each.ndim != 3 or each.order is not None:
             return None
     if gate_up.layout == down.layout:

@@ -19,11 +19,16 @@ _BIAS = "e_score_correction_bias"
 
 def _choice(router: Any, logits: Tensor, wide_weights: bool) -> Choice:
     """Mixtral's, Qwen's and gpt-oss's; or with a bias for the choice, DeepSeek-V3's."""
-    dtype, renormalise = torch.float32 if wide_weights else logits.dtype, getattr(router, "norm_topk_prob", True)
+    dtype, renormalise = (
+        torch.float32 if wide_weights else logits.dtype,
+        getattr(router, "norm_topk_prob", True),
+    )
     if not hasattr(router, _BIAS):
         return Choice(router.top_k, "softmax", renormalise, 1.0, 1, 1, 1, dtype, torch.int64)
     groups = router.num_group, router.topk_group, 2
-    return Choice(router.top_k, "sigmoid", renormalise, router.routed_scaling_factor, *groups, dtype, torch.int64)
+    return Choice(
+        router.top_k, "sigmoid", renormalise, router.routed_scaling_factor, *groups, dtype, torch.int64
+    )
 
 
 def _logits(router: Any, x: Tensor, wide_logits: bool) -> Tensor:
@@ -74,7 +79,9 @@ def _recognise(router: nn.Module) -> tuple[bool, bool] | None:
     other, x = _stand_in(router, draw), draw(16, 8) * draw(16, 1)
     wide_logits, wide_weights = (each.dtype == torch.float32 for each in forward(other, x.bfloat16())[:2])
     logits, weights, ids = forward(other.float(), x)
-    own_ids, own_weights = choose_with_pytorch(logits, getattr(other, _BIAS, None), _choice(other, logits, True))
+    own_ids, own_weights = choose_with_pytorch(
+        logits, getattr(other, _BIAS, None), _choice(other, logits, True)
+    )
     spread = (torch.zeros_like(logits).scatter(1, *each) for each in ((ids, weights), (own_ids, own_weights)))
     is_same = torch.allclose(next(spread), next(spread), rtol=1e-4, atol=1e-12)
     return (wide_logits, wide_weights) if is_same and torch.equal(logits, _logits(other, x, False)) else None

@@ -28,10 +28,14 @@ class Choice(NamedTuple):
 
 def _check(logits: Tensor, bias: Tensor | None, choice: Choice) -> None:
     if logits.dim() != 2 or not logits.is_floating_point():
-        raise ValueError(f"logits is {tuple(logits.shape)}, {logits.dtype}; expected [tokens, experts] of floats")
+        raise ValueError(
+            f"logits is {tuple(logits.shape)}, {logits.dtype}; expected [tokens, experts] of floats"
+        )
     experts = logits.shape[1]
     if bias is not None and (bias.shape != (experts,) or not on_one_device(logits, bias)):
-        raise ValueError(f"bias is {tuple(bias.shape)} on {bias.device}; expected ({experts},) on {logits.device}")
+        raise ValueError(
+            f"bias is {tuple(bias.shape)} on {bias.device}; expected ({experts},) on {logits.device}"
+        )
     if choice.scoring not in ("softmax", "sigmoid"):
         raise ValueError(f"scoring is {choice.scoring!r}; expected 'softmax' or 'sigmoid'")
     if choice.groups < 1 or experts % choice.groups:
@@ -81,7 +85,11 @@ def _outputs(logits: Tensor, choice: Choice) -> tuple[Output, ...]:
 def _read(options: tuple[Any, ...], tensors: Any) -> Call | str | None:
     (logits, bias), choice = tensors, Choice(*options)
     _check(logits, bias, choice)
-    if logits.dtype not in _TYPES or choice.dtype not in _TYPES or (bias is not None and bias.dtype != torch.float32):
+    if (
+        logits.dtype not in _TYPES
+        or choice.dtype not in _TYPES
+        or (bias is not None and bias.dtype != torch.float32)
+    ):
         return "dtype"
     if _gpus.constraints().batch_invariant:
         return "no_kernel"  # PyTorch's operators take each row by itself too.
@@ -107,7 +115,9 @@ def _run(logits: Tensor, bias: Tensor | None, *options: Any) -> tuple[Tensor, ..
 
 
 def _allocate(logits: Tensor, _: Tensor | None, *options: Any) -> tuple[Tensor, ...]:
-    return tuple(logits.new_empty(each.shape, dtype=each.dtype) for each in _outputs(logits, Choice(*options)))
+    return tuple(
+        logits.new_empty(each.shape, dtype=each.dtype) for each in _outputs(logits, Choice(*options))
+    )
 
 
 _operator: Any = define(
@@ -134,9 +144,9 @@ def route(
 ) -> tuple[Tensor, Tensor]:
     """The ids and weights [T, top] of each token's best experts by `logits` [T, E], as `moe` takes them.
 
-    The weights are the scores, divided by their sum if `renormalise`, times `scale`. `bias` [E] is added to the
-    scores for the choice alone. With `groups` of neighbouring experts, only those of the best `top_groups` are
-    chosen; a group's score is the sum of its best `group_top`, which is 1 or 2.
+    The weights are the scores, divided by their sum if `renormalise`, times `scale`. `bias` [E] is added to
+    the scores for the choice alone. With `groups` of neighbouring experts, only those of the best
+    `top_groups` are chosen; a group's score is the sum of its best `group_top`, which is 1 or 2.
     """
     top_groups = groups if top_groups is None else top_groups
     options = top, scoring, renormalise, scale, groups, top_groups, group_top, dtype, id_dtype

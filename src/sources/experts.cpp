@@ -15,7 +15,8 @@ namespace {
 std::optional<MoeActivation> activation_of(const std::string& name, bool gated) {
   if (!gated) return name == "relu2" ? std::optional(MoeActivation::kRelu2) : std::nullopt;
   if (is_one_of(name, {"", "silu", "swish"})) return MoeActivation::kSwiglu;
-  if (is_one_of(name, {"gelu_pytorch_tanh", "gelu_python_tanh", "gelu_new"})) return MoeActivation::kGegluTanh;
+  if (is_one_of(name, {"gelu_pytorch_tanh", "gelu_python_tanh", "gelu_new"}))
+    return MoeActivation::kGegluTanh;
   return name == "gelu" ? std::optional(MoeActivation::kGeglu) : std::nullopt;
 }
 
@@ -37,14 +38,15 @@ ExpertsForm experts_form_of(const Json& config) {
 
 Layer share_of_experts(Layer layer, int tensor_parallel, int ranks) {
   if (layer.groups % ranks != 0)
-    fail(Cause::kBadInput, "--ep {} does not divide the experts ({}); choose one that does", ranks, layer.groups);
+    fail(Cause::kBadInput, "--ep {} does not divide the experts ({}); choose one that does", ranks,
+         layer.groups);
   layer.groups /= ranks;
   layer.rows.growth /= ranks;
   int64_t& width = layer.split == Split::kK ? layer.k : layer.n;
   const int parts = layer.split == Split::kNone ? 1 : tensor_parallel / std::gcd(tensor_parallel, ranks);
   if (width % parts != 0) {
-    fail(Cause::kBadInput, "--tp {} does not divide the width of {} ({}); choose one that does", tensor_parallel,
-         layer.name, width);
+    fail(Cause::kBadInput, "--tp {} does not divide the width of {} ({}); choose one that does",
+         tensor_parallel, layer.name, width);
   }
   width /= parts;
   return layer;
@@ -59,7 +61,9 @@ std::optional<moe::Shape> experts_shape(const std::vector<ExpertsMatrix>& matric
   const Layer& last = *down->layer;
   int64_t ups = 0;
   for (const ExpertsMatrix& matrix : matrices) {
-    if (matrix.format != down->format || matrix.packing != down->packing || (&matrix != &*down && matrix.layer->k != last.n)) return std::nullopt;
+    if (matrix.format != down->format || matrix.packing != down->packing ||
+        (&matrix != &*down && matrix.layer->k != last.n))
+      return std::nullopt;
     if (&matrix != &*down) ups += matrix.layer->n;
   }
   const std::optional<MoeActivation> activation = activation_of(form.activation, ups == 2 * last.k);
@@ -75,7 +79,7 @@ std::optional<moe::Shape> experts_shape(const std::vector<ExpertsMatrix>& matric
                .activation = *activation,
                .interleaved = int{form.is_gpt_oss},
                .transposed = int{is_dense && (last.transposed || form.is_gpt_oss)},
-.format = gemm::parse_format(down->packing.empty() ? "dense" : down->packing, in)},
+               .format = gemm::parse_format(down->packing.empty() ? "dense" : down->packing, in)},
       .experts = narrow(last.groups),
       .top = narrow(std::llround(last.rows.growth * ranks)),
       .hidden = narrow(last.n),

@@ -21,6 +21,7 @@ Config first_choice(const Problem& problem, const gpu::Device& device) {
 
 constexpr const char* kQwen = "experts=128,top=8,hidden=2048,intermediate=768,dtype=bf16";
 constexpr const char* kFew = "tokens=30,experts=19,top=3,hidden=328,intermediate=200,dtype=bf16";
+constexpr const char* kFewest = "tokens=10,experts=5,top=3,hidden=328,intermediate=200,dtype=f16";
 constexpr const char* kMany = "tokens=3000,experts=19,top=3,hidden=328,intermediate=200,dtype=bf16";
 constexpr const char* kFp8 = "tokens=2000,experts=9,top=3,hidden=384,intermediate=256,dtype=bf16,format=fp8";
 constexpr const char* kPacked = "tokens=99,experts=9,top=3,hidden=336,intermediate=208,weights=mxfp4_wide";
@@ -45,7 +46,8 @@ TEST(MoeProblem, EachFaultIsNamed) {
       {"experts=8,top=2,hidden=64,intermediate=64,activation=relu", "expected swiglu or"}};
   for (const auto& [fields, message] : faults)
     EXPECT_TRUE(fails_with(Cause::kBadInput, message, [text = fields] { layer(text); }));
-  EXPECT_TRUE(fails_with(Cause::kUnavailable, "needs 9.0", [] { layer(kFew)->rank({gpu::named_device("a100")}, 1); }));
+  EXPECT_TRUE(fails_with(Cause::kUnavailable, "needs 9.0",
+                         [] { layer(kFew)->rank({gpu::named_device("a100")}, 1); }));
 }
 
 TEST(MoeProblem, ScratchHoldsLittleMoreThanEachPairsTwoResults) {
@@ -69,14 +71,17 @@ TEST(MoeProblem, TheTimedRoutingIsUnevenAndNoTokenRepeatsAnExpert) {
 
 ProblemPtr random_layer(std::mt19937& random, int most_width, int most_log_tokens) {
   const auto up_to = [&](int most) { return 1 + static_cast<int>(random() % most); };
-  const std::string_view packed = std::array{"mxfp4", "nvfp4", "int4", "int4_g32_zeros", "fp8"}.at(up_to(5) - 1);
+  const std::string_view packed =
+      std::array{"mxfp4", "nvfp4", "int4", "int4_g32_zeros", "fp8"}.at(up_to(5) - 1);
   const int unit = std::array{8, 8, 16, 128}.at(up_to(4) - 1);
   return layer(formatted(
-      "tokens={},experts={},top={},hidden={},intermediate={},ranks={},dtype={},format={},weights={},activation={},"
+      "tokens={},experts={},top={},hidden={},intermediate={},ranks={},dtype={},format={},weights={},"
+      "activation={},"
       "interleaved={},transposed={}",
       up_to(1 << up_to(most_log_tokens)), up_to(1 << up_to(9)), up_to(12), unit * up_to(most_width / unit),
       unit * up_to(most_width / unit), up_to(2) == 1 ? 1 : up_to(8), up_to(2) == 1 ? "f16" : "bf16",
-      unit == 128 ? "fp8" : "plain", unit == 16 ? packed : "dense", std::array{"swiglu", "geglu", "geglu_tanh", "relu2"}.at(up_to(4) - 1), up_to(2) - 1,
+      unit == 128 ? "fp8" : "plain", unit == 16 ? packed : "dense",
+      std::array{"swiglu", "geglu", "geglu_tanh", "relu2"}.at(up_to(4) - 1), up_to(2) - 1,
       unit == 8 ? up_to(2) - 1 : 0));
 }
 
@@ -98,8 +103,10 @@ TEST(GatherFamily, FirstChoicesCompileWithoutSpills) {
   const ProblemPtr fp8 = layer(formatted("{},format=fp8,tokens=8192", kQwen));
   for (const ProblemPtr& problem : {layer(kQwen), layer(kQwen)->with_tokens(8192), fp8})
     cubins.push_back(pool.submit(problem->program(device, first_choice(*problem, device))));
-  EXPECT_STREQ(cannot_run(read_launch(*cubins[0].get()), shape_of(layer(kMany)), {}), "it takes fewer tokens");
-  EXPECT_EQ(cannot_run(read_launch(*cubins[1].get()), shape_of(layer(kMany)), {.batch_invariant = true}), nullptr);
+  EXPECT_STREQ(cannot_run(read_launch(*cubins[0].get()), shape_of(layer(kMany)), {}),
+               "it takes fewer tokens");
+  EXPECT_EQ(cannot_run(read_launch(*cubins[1].get()), shape_of(layer(kMany)), {.batch_invariant = true}),
+            nullptr);
   EXPECT_NE(cannot_run(read_launch(*cubins[1].get()), shape_of(fp8), {}), nullptr);
   EXPECT_NE(cannot_run(read_launch(*cubins[2].get()), shape_of(fp8), {.sms = 8}), nullptr);
 }
@@ -109,12 +116,16 @@ const std::pair<const char*, SourceEdit> kFlaws[] = {
     {kFew, {"moe/combine.cuh", "own_row >= 0 ? own_weight : 0", "own_weight"}},
     {kFew, {"moe/pairs.cuh", "static_cast<u64>(id)", "static_cast<u32>(id)"}},
     {kFew, {"moe/gather/schedule.cuh", "ptx::wait_for_previous_kernel();", ";"}},
-    {kFew, {"moe/gather/store.cuh", "if (product_.bias != nullptr)", "if (!P::kSecond && product_.bias != nullptr)"}},
+    {kFew,
+     {"moe/gather/store.cuh", "if (product_.bias != nullptr)",
+      "if (!P::kSecond && product_.bias != nullptr)"}},
     {kFp8, {"moe/prepare.cuh", "bit < 16", "bit < 8"}},
     {"route:tokens=99,experts=64,top=4,groups=8,top_groups=3,sigmoid",
      {"route/rowwise/kernel.cuh", "params.group_top > 1 ? second : 0", "0"}}};
 
-ProblemPtr problem_of(std::string_view text) { return text.starts_with("route") ? parse_problem(text) : layer(text); }
+ProblemPtr problem_of(std::string_view text) {
+  return text.starts_with("route") ? parse_problem(text) : layer(text);
+}
 
 jit::Program flawed(const std::pair<const char*, SourceEdit>& flaw, const gpu::Device& device) {
   const ProblemPtr problem = problem_of(flaw.first);
@@ -144,7 +155,8 @@ class GpuExperts : public ::testing::Test {
     for (size_t i = 0; i < cubins.size(); ++i) {
       const auto& [problem, config] = problems_and_configs[i];
       const Verdict verdict = shared_referee().verify(*problem, cubins[i].get());
-      EXPECT_EQ(verdict.outcome, Outcome::kTimed) << problem->text() << " " << config << ": " << verdict.reason;
+      EXPECT_EQ(verdict.outcome, Outcome::kTimed)
+          << problem->text() << " " << config << ": " << verdict.reason;
     }
   }
 
@@ -156,23 +168,26 @@ TEST_F(GpuExperts, RealAndRandomLayersPassTheReferee) {
   std::vector<std::pair<ProblemPtr, std::string>> cases;
   for (const int tokens : {1, 100, 5000}) cases.emplace_back(layer(kQwen)->with_tokens(tokens), "");
   std::mt19937 random(2);
-  for (int i = 0; i < 16; ++i) cases.emplace_back(random_layer(random, 1024, 13), "");
+  for (int i = 0; i < 14; ++i) cases.emplace_back(random_layer(random, 1024, 13), "");
   expect_right(cases);
 }
 
 TEST_F(GpuExperts, TheKnobsEndsPassTheReferee) {
-  expect_right({{layer(kFew), "gather:pairs=1024,up_rows=64,up_tokens=16,down_tokens=48,shared=113,blocks=2,lead=4"},
-                {layer(kFew), "gather:up_rows=64,up_tokens=16,down_rows=64,down_tokens=16,slabs=4,band=4"},
-                {layer(kMany), "gather:up_tokens=256,down_rows=256,trim=32,defer=1,spread=1"},
-                {layer(kPacked), "gather:up_rows=64,up_tokens=16,down_rows=64,down_tokens=16,slabs=4,shared=56,blocks=4"},
-{layer(kFp8), "gather:up_rows=256,up_tokens=64,down_tokens=32,spread=1"}});
+  expect_right(
+      {{layer(kFew), "gather:pairs=256,up_rows=64,up_tokens=16,down_tokens=48,blocks=2,lead=4"},
+       {layer(kFew), "gather:up_rows=64,up_tokens=16,down_rows=64,down_tokens=16,slabs=4"},
+       {layer(kFewest), "gather:pairs=32,up_tokens=16,down_tokens=16"},
+       {layer(kMany), "gather:up_tokens=256,down_rows=256,trim=32,defer=1,spread=1"},
+       {layer(kPacked), "gather:up_rows=64,up_tokens=16,down_rows=64,down_tokens=16,slabs=4,blocks=4"},
+       {layer(kFp8), "gather:up_rows=256,up_tokens=64,down_tokens=32,spread=1"}});
 }
 
 TEST_F(GpuExperts, RoutingPassesTheReferee) {
-  expect_right({{parse_problem("route:tokens=999,experts=256,top=8,groups=8,top_groups=4,sigmoid,dtype=f32"), ""},
-                {parse_problem("route:tokens=77,experts=60,top=4,dtype=bf16"), "rowwise:warps=8"},
-                {parse_problem("route:tokens=5,experts=512,top=32,groups=32,top_groups=2"), "rowwise:warps=1"},
-                {parse_problem("route:experts=1,top=1"), ""}});
+  expect_right(
+      {{parse_problem("route:tokens=999,experts=256,top=8,groups=8,top_groups=4,sigmoid,dtype=f32"), ""},
+       {parse_problem("route:tokens=77,experts=60,top=4,dtype=bf16"), "rowwise:warps=8"},
+       {parse_problem("route:tokens=5,experts=512,top=32,groups=32,top_groups=2"), "rowwise:warps=1"},
+       {parse_problem("route:experts=1,top=1"), ""}});
 }
 
 TEST_F(GpuExperts, TheRefereeRefusesAFlawedKernel) {

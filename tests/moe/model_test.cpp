@@ -12,10 +12,12 @@ constexpr const char* kMixtral = R"("num_hidden_layers": 3, "hidden_size": 256, 
 // The labels and calls of its layers of experts, and then any errors.
 Lines experts_of(std::string_view type, Options options = {}, std::string_view more = "") {
   options.tokens = {7};
-  const Workload workload = read_bytes(formatted(R"({{"model_type": "{}", {}{}}})", type, kMixtral, more), options);
+  const Workload workload =
+      read_bytes(formatted(R"({{"model_type": "{}", {}{}}})", type, kMixtral, more), options);
   Lines lines;
   for (const Entry& entry : workload.entries) {
-    if (entry.problem->text().starts_with("moe:")) lines.push_back(formatted("{} *{}", entry.problem->label(), entry.calls));
+    if (entry.problem->text().starts_with("moe:"))
+      lines.push_back(formatted("{} *{}", entry.problem->label(), entry.calls));
   }
   lines.insert(lines.end(), workload.errors.begin(), workload.errors.end());
   return lines;
@@ -24,17 +26,20 @@ Lines experts_of(std::string_view type, Options options = {}, std::string_view m
 TEST(ModelExperts, AreOneLayerInTheirCheckpointsForm) {
   EXPECT_EQ(experts_of("mixtral"), Lines{"moe t7 e2/8 256x512 bf16 *3"});
   EXPECT_EQ(experts_of("gpt_oss"), Lines{"moe t7 e2/8 256x512 bf16 interleaved transposed *3"});
-  EXPECT_EQ(experts_of("mixtral", {},
-                       R"(, "quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]})"),
-            Lines{"moe t7 e2/8 256x512 bf16 fp8 *3"});
+  EXPECT_EQ(
+      experts_of("mixtral", {},
+                 R"(, "quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]})"),
+      Lines{"moe t7 e2/8 256x512 bf16 fp8 *3"});
   EXPECT_EQ(experts_of("mixtral", {}, R"(, "hidden_act": "mish")"), Lines{});
 }
 
 TEST(ModelExperts, GpusThatDivideThemDoNotAlsoDivideTheirWidths) {
   EXPECT_EQ(experts_of("mixtral", {.tensor_parallel = 4}), Lines{"moe t7 e2/8 256x128 bf16 *3"});
   EXPECT_EQ(experts_of("mixtral", {.expert_parallel = 4}), Lines{"moe t7 e2/2 256x512 bf16 r4 *3"});
-  EXPECT_EQ(experts_of("mixtral", {.tensor_parallel = 4, .expert_parallel = 2}), Lines{"moe t7 e2/4 256x256 bf16 r2 *3"});
-  EXPECT_TRUE(mentions(experts_of("mixtral", {.expert_parallel = 3}), "--ep 3 does not divide the experts (8)"));
+  EXPECT_EQ(experts_of("mixtral", {.tensor_parallel = 4, .expert_parallel = 2}),
+            Lines{"moe t7 e2/4 256x256 bf16 r2 *3"});
+  EXPECT_TRUE(
+      mentions(experts_of("mixtral", {.expert_parallel = 3}), "--ep 3 does not divide the experts (8)"));
 }
 
 }  // namespace

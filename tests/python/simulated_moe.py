@@ -10,7 +10,11 @@ from tilehound import _packed_layouts
 
 def plain_moe(x, gate_up, down, ids, weights, activation="swiglu", **options):
     def project(vector, name, weight, expert):
-        matrix, scales, bias = weight[expert].double(), options.get(f"{name}_scales"), options.get(f"{name}_bias")
+        matrix, scales, bias = (
+            weight[expert].double(),
+            options.get(f"{name}_scales"),
+            options.get(f"{name}_bias"),
+        )
         if scales is not None:
             matrix = matrix * torch.kron(scales[expert].double(), matrix.new_ones(128, 128))
         return vector @ matrix.T + (0 if bias is None else bias[expert].double())
@@ -27,7 +31,9 @@ def plain_moe(x, gate_up, down, ids, weights, activation="swiglu", **options):
     for expert in range(len(gate_up)):
         tokens, slots = (ids == expert).nonzero().T
         inner = activate(project(x[tokens].double(), "gate_up", gate_up, expert))
-        y = y.index_add(0, tokens, project(inner, "down", down, expert) * weights[tokens, slots, None].double())
+        y = y.index_add(
+            0, tokens, project(inner, "down", down, expert) * weights[tokens, slots, None].double()
+        )
     return y
 
 
@@ -51,8 +57,12 @@ def _pairs(call, view):
 
 
 def unpack(call, name, n, k, view):
-    form = _packed_layouts.Form(call["packed"], (call["experts"], n, k), view(call["type"], call["x"], (1,), (1,)).dtype)
-    memory = (ctypes.c_uint8 * (call["experts"] * _packed_layouts.matrix_bytes(form))).from_address(call[name])
+    form = _packed_layouts.Form(
+        call["packed"], (call["experts"], n, k), view(call["type"], call["x"], (1,), (1,)).dtype
+    )
+    memory = (ctypes.c_uint8 * (call["experts"] * _packed_layouts.matrix_bytes(form))).from_address(
+        call[name]
+    )
     return _packed_layouts.expand(form, torch.frombuffer(memory, dtype=torch.uint8), torch.float64)
 
 
@@ -67,14 +77,19 @@ def evaluate_moe(call, view):
         if address := call[f"{name}_bias"]:
             options[f"{name}_bias"] = view(call["type"], address, (experts, n), (n, 1))
         if address := call[f"{name}_scales"]:
-            options[f"{name}_scales"] = view(3, address, (experts * n * k // 128**2,), (1,)).view(experts, n // 128, -1)
+            options[f"{name}_scales"] = view(3, address, (experts * n * k // 128**2,), (1,)).view(
+                experts, n // 128, -1
+            )
         if call["packed"]:
             return unpack(call, name, n, k, view)
         stored = view(5 if call["format"] else call["type"], call[name], (experts, rows, columns), strides)
         return stored.mT if call["transposed"] else stored
 
     activation = ("swiglu", "geglu", "geglu_tanh", "relu2")[call["activation"]]
-    both = weight("gate_up", inner * (1 if activation == "relu2" else 2), hidden), weight("down", hidden, inner)
+    both = (
+        weight("gate_up", inner * (1 if activation == "relu2" else 2), hidden),
+        weight("down", hidden, inner),
+    )
     x = view(call["type"], call["x"], (tokens, hidden), (call["x_stride"] or hidden, 1))
     y = view(call["type"], call["y"], (tokens, hidden), (hidden, 1))
     y.copy_(plain_moe(x, *both, *_pairs(call, view), activation, **options))

@@ -22,13 +22,18 @@ def make_layer(device, tokens=5, experts=4, top=2, hidden=72, inner=40, dtype=to
 
 
 def make_biases(layer):
-    return {"gate_up_bias": torch.randn_like(layer[1][..., 0]).contiguous(), "down_bias": torch.randn_like(layer[2][..., 0]).contiguous()}
+    return {
+        "gate_up_bias": torch.randn_like(layer[1][..., 0]).contiguous(),
+        "down_bias": torch.randn_like(layer[2][..., 0]).contiguous(),
+    }
 
 
 def make_fp8(layer):
     scales = {}
     for place, name in ((1, "gate_up_scales"), (2, "down_scales")):
-        scales[name] = (0.5 + torch.rand_like(layer[place][:, ::128, ::128], dtype=torch.float32)).contiguous() / 512
+        scales[name] = (
+            0.5 + torch.rand_like(layer[place][:, ::128, ::128], dtype=torch.float32)
+        ).contiguous() / 512
         layer[place] = (512 * layer[place]).to(torch.float8_e4m3fn)
     return scales
 
@@ -42,7 +47,12 @@ def assert_near(result: Tensor, expected: Tensor, units: float = 2) -> None:
 
 @pytest.mark.parametrize(
     ("activation", "dtype"),
-    [("swiglu", torch.bfloat16), ("geglu", torch.float16), ("geglu_tanh", torch.bfloat16), ("relu2", torch.float16)],
+    [
+        ("swiglu", torch.bfloat16),
+        ("geglu", torch.float16),
+        ("geglu_tanh", torch.bfloat16),
+        ("relu2", torch.float16),
+    ],
 )
 def test_each_activation_gives_the_formula(device, activation, dtype):
     layer = make_layer(device, dtype=dtype, gated=activation != "relu2")
@@ -52,7 +62,9 @@ def test_each_activation_gives_the_formula(device, activation, dtype):
     assert_near(result, plain_moe(*layer, activation))
 
 
-@pytest.mark.parametrize(("tokens", "experts", "top"), [(1, 512, 10), (70, 3, 9), (700, 512, 8), (3000, 2, 1)])
+@pytest.mark.parametrize(
+    ("tokens", "experts", "top"), [(1, 512, 10), (70, 3, 9), (700, 512, 8), (3000, 2, 1)]
+)
 def test_any_routing_gives_the_formula_and_the_same_bits_again(cuda, tokens, experts, top):
     layer = make_layer(cuda, tokens, experts, top)
     layer[3], layer[4] = layer[3].int(), layer[4].bfloat16()
@@ -62,7 +74,9 @@ def test_any_routing_gives_the_formula_and_the_same_bits_again(cuda, tokens, exp
     # A token's bits depend neither on the others nor on the kernel that their number calls for.
     tilehound.constrain(batch_invariant=True)
     x, gate_up, down, ids, weights = layer
-    assert torch.equal(tilehound.moe(x[-1:], gate_up, down, ids[-1:], weights[-1:]), tilehound.moe(*layer)[-1:])
+    assert torch.equal(
+        tilehound.moe(x[-1:], gate_up, down, ids[-1:], weights[-1:]), tilehound.moe(*layer)[-1:]
+    )
 
 
 def test_experts_of_other_ranks_add_nothing(device):
@@ -140,7 +154,11 @@ def test_packed_experts_give_the_formula_of_their_weights(device, format, larges
 
 
 def test_packed_experts_that_no_kernel_takes_are_unpacked(simulated):
-    for inner, formats, gradient in ((32, ("mxfp4", "int4"), False), (40, ("mxfp4",) * 2, False), (32, ("int4",) * 2, True)):
+    for inner, formats, gradient in (
+        (32, ("mxfp4", "int4"), False),
+        (40, ("mxfp4",) * 2, False),
+        (32, ("int4",) * 2, True),
+    ):
         x, *weights, ids, shares = make_layer("cpu", hidden=64, inner=inner)
         packed, dense = zip(*map(make_packed, weights, formats), strict=True)
         with counting(fallback=1):
@@ -176,7 +194,10 @@ def test_a_compiled_layer_is_one_graph_for_any_tokens(device):
 def test_gradients_come_from_the_formula(simulated, compiled):
     layer = make_layer("cpu", tokens=9, dtype=torch.float64)
     options = GPT_OSS | make_biases(layer)
-    leaves = [each.requires_grad_() for each in (*layer[:3], layer[4], options["gate_up_bias"], options["down_bias"])]
+    leaves = [
+        each.requires_grad_()
+        for each in (*layer[:3], layer[4], options["gate_up_bias"], options["down_bias"])
+    ]
     function = torch.compile(tilehound.moe, fullgraph=True, backend="eager") if compiled else tilehound.moe
     results = function(*layer, **options), plain_moe(*layer, **options)
     torch.testing.assert_close(*results)

@@ -13,7 +13,12 @@ transformers = pytest.importorskip("transformers", minversion="5.17")
 
 SMALL = {"hidden_size": 64, "intermediate_size": 40, "moe_intermediate_size": 24, "num_experts_per_tok": 2}
 DEEPSEEK = {"first_k_dense_replace": 0, "n_routed_experts": 16, "n_group": 4, "topk_group": 2}
-KINDS = {"mixtral": {}, "qwen3_moe": {"num_experts": 12}, "gpt_oss": {"num_local_experts": 6}, "deepseek_v3": DEEPSEEK}
+KINDS = {
+    "mixtral": {},
+    "qwen3_moe": {"num_experts": 12},
+    "gpt_oss": {"num_local_experts": 6},
+    "deepseek_v3": DEEPSEEK,
+}
 # The real widths, with fewer experts.
 REAL = {
     "mixtral": {"num_local_experts": 4},
@@ -30,7 +35,9 @@ def no_gradients():
 
 
 def block_of(kind, device, **sizes):
-    config = transformers.AutoConfig.for_model(kind, num_hidden_layers=1, experts_implementation="grouped_mm", **sizes)
+    config = transformers.AutoConfig.for_model(
+        kind, num_hidden_layers=1, experts_implementation="grouped_mm", **sizes
+    )
     with torch.device("meta"):
         block = transformers.AutoModel.from_config(config).layers[0].mlp.bfloat16()
     for name, tensor in block.to_empty(device=device).state_dict().items():
@@ -74,7 +81,10 @@ def test_a_block_of_the_real_widths_is_as_good_as_stock(cuda, kind):
 
 
 def test_a_compiled_block_is_one_graph(simulated):
-    block, x = tilehound.optimize(block_of("gpt_oss", "cpu", **SMALL, **KINDS["gpt_oss"])), torch.randn(1, 3, 64).bfloat16()
+    block, x = (
+        tilehound.optimize(block_of("gpt_oss", "cpu", **SMALL, **KINDS["gpt_oss"])),
+        torch.randn(1, 3, 64).bfloat16(),
+    )
     with counting(own=4):
         assert torch.equal(torch.compile(block, fullgraph=True, backend="eager")(x)[0], block(x)[0])
 

@@ -12,7 +12,11 @@ ROUTERS = {
     "qwen": (60, 4, {"renormalise": False}),
     "widest": (512, 32, {"scoring": "sigmoid"}),
     "deepseek_v2": (160, 6, {"groups": 8, "top_groups": 3, "renormalise": False, "scale": 16.0}),
-    "deepseek_v3": (256, 8, {"scoring": "sigmoid", "groups": 8, "top_groups": 4, "group_top": 2, "scale": 2.5}),
+    "deepseek_v3": (
+        256,
+        8,
+        {"scoring": "sigmoid", "groups": 8, "top_groups": 4, "group_top": 2, "scale": 2.5},
+    ),
 }
 
 
@@ -36,7 +40,9 @@ def test_each_router_gives_the_formula(device, router, by_kernel):
 @pytest.mark.parametrize("where", ["cpu", "cuda"])
 def test_ties_go_to_the_lowest_id_and_nan_comes_last(request, where):
     rows = [[0, -0.0, 0, 0], [1, math.nan, -math.inf, 2], [math.nan] * 4, [-200, 300, -100, -150]]
-    logits = torch.tensor(rows, dtype=torch.bfloat16, device=request.getfixturevalue(where) if where == "cuda" else where)
+    logits = torch.tensor(
+        rows, dtype=torch.bfloat16, device=request.getfixturevalue(where) if where == "cuda" else where
+    )
     ids, weights = tilehound.route(logits, 3, dtype=torch.bfloat16, id_dtype=torch.int64)
     assert ids.tolist() == [[0, 1, 2], [3, 0, 2], [0, 1, 2], [1, 2, 3]]
     assert (ids.dtype, weights.dtype, weights[3].tolist()) == (torch.int64, torch.bfloat16, [1, 0, 0])

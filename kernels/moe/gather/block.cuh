@@ -46,7 +46,9 @@ struct Product {
   using Ring = common::StageRing<kPlan.stages, kPlan.stage_bytes, kPlan.barrier_offset, 1>;
   using Queue = common::StageRing<kQueuedJobs, 0, kPlan.queue_offset, 1>;
 
-  static __device__ const MoeProduct& of(const MoeParams& params) { return kSecond ? params.down : params.up; }
+  static __device__ const MoeProduct& of(const MoeParams& params) {
+    return kSecond ? params.down : params.up;
+  }
 
   static __device__ int steps(const MoeProduct& product) {
     return ceil_div<u32>(product.k * kInputBytes, kStepBytes);
@@ -61,7 +63,8 @@ struct Product {
 
   // Of the packed strip that begins with this output.
   static __device__ const char* strip_of(const MoeProduct& product, int expert, u32 output) {
-    return product.packed + expert * product.expert_pitch + output / packed::kStripRows * layout().strip_bytes(product.k);
+    return product.packed + expert * product.expert_pitch +
+           output / packed::kStripRows * layout().strip_bytes(product.k);
   }
 
   // The packed tiles of a strip in this step.

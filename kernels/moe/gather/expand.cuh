@@ -16,8 +16,10 @@ __device__ __forceinline__ void multiply_tiles(float (&sums)[P::kRowBlocks][P::k
   constexpr Plan kPlan = P::kPlan;
   constexpr int kPieces = kLayout.chunks * P::kRowBlocks;
   const int start = stage * kPlan.stage_bytes;
-  const char* tiles = in_shared<char>(start + kPlan.weight_offset + first_strip * kPlan.strip_bytes + tile * kLayout.bytes);
-  const u64 tokens = ptx::matrix_descriptor<kSlabBytes, 0>(shared_address(start + tile * kLayout.chunks * P::kTokens * kSlabBytes));
+  const char* tiles =
+      in_shared<char>(start + kPlan.weight_offset + first_strip * kPlan.strip_bytes + tile * kLayout.bytes);
+  const u64 tokens = ptx::matrix_descriptor<kSlabBytes, 0>(
+      shared_address(start + tile * kLayout.chunks * P::kTokens * kSlabBytes));
 #pragma unroll
   for (int piece = 0; piece < kPieces; ++piece) {
     const int slab = piece / P::kRowBlocks;
@@ -27,13 +29,15 @@ __device__ __forceinline__ void multiply_tiles(float (&sums)[P::kRowBlocks][P::k
 #pragma unroll
     for (int i = 0; i < Chunk::kFragments; ++i) chunk.expand(i, fragments[i]);
 #pragma unroll
-    for (int i = 0; i < 4 * Chunk::kFragments; ++i) ptx::pin(reinterpret_cast<float&>(fragments[i / 4][i % 4]));
+    for (int i = 0; i < 4 * Chunk::kFragments; ++i)
+      ptx::pin(reinterpret_cast<float&>(fragments[i / 4][i % 4]));
     ptx::begin_products();
 #pragma unroll
     for (int i = 0; i < Chunk::kFragments; ++i) {
       ptx::wgmma_from_registers<kType, true>(
           reinterpret_cast<float(&)[kColumns / 2]>(sums[block]), fragments[i],
-          ptx::moved_descriptor(tokens, (slab * P::kTokens * kSlabBytes + i * kWgmmaBytes) / 16), add || slab + i > 0);
+          ptx::moved_descriptor(tokens, (slab * P::kTokens * kSlabBytes + i * kWgmmaBytes) / 16),
+          add || slab + i > 0);
     }
     ptx::commit_products();
     ptx::wait_for_products<kPieces % 2 == 0 ? 1 : 0>();

@@ -1,8 +1,8 @@
-// A mixture of experts for Hopper, as a chain of dependent launches. Its two products are one persistent kernel
-// each, with the weights as wgmma's rows, so that a tile may have any few tokens. One warp takes jobs and loads
-// their weights, others gather their tokens, and one or two warpgroups multiply. A result depends only on its
-// own token and on fixed orders of summation, so neither the sort nor the schedule has to repeat. family.json
-// has the knobs, and plan.h what follows from them.
+// A mixture of experts for Hopper, as a chain of dependent launches. Its two products are one persistent
+// kernel each, with the weights as wgmma's rows, so that a tile may have any few tokens. One warp takes jobs
+// and loads their weights, others gather their tokens, and one or two warpgroups multiply. A result depends
+// only on its own token and on fixed orders of summation, so neither the sort nor the schedule has to repeat.
+// family.json has the knobs, and plan.h what follows from them.
 #pragma once
 
 #include "moe/combine.cuh"
@@ -37,7 +37,9 @@ __device__ __forceinline__ void run_product(const MoeParams& params, const MoeMa
     if constexpr (!kKind.is_packed()) ptx::prefetch_map(&maps.weights);
     if constexpr (kPlan.input_by_tma) ptx::prefetch_map(&maps.input);
     // A thread that starts TMA arrives, and so does each lane of a warp that copies.
-    constexpr int kCopyingWarps = kKind.fp8() ? 1 + kPlan.token_warps : kPlan.input_by_tma ? 0 : kPlan.token_warps;
+    constexpr int kCopyingWarps = kKind.fp8()          ? 1 + kPlan.token_warps
+                                  : kPlan.input_by_tma ? 0
+                                                       : kPlan.token_warps;
     P::Ring::init_barriers(1 + kPlan.input_by_tma + 32 * kCopyingWarps, P::kConsumerWarps);
     P::Queue::init_barriers(1, P::kConsumerWarps + kPlan.token_warps);
     ptx::publish_barriers();
@@ -58,7 +60,7 @@ __device__ __forceinline__ void run_product(const MoeParams& params, const MoeMa
     }
   } else {
     if constexpr (kPlan.moves_registers) ptx::claim_registers<kConsumerRegisters>();
-    if constexpr (Config::poll && !P::kSecond) moe::mark_unwritten(params, 32 * P::kConsumerWarps);
+    if constexpr (kFewPairs && !P::kSecond) moe::mark_unwritten(params, 32 * P::kConsumerWarps);
     consume<P>(params, warp);
   }
 }
@@ -68,12 +70,12 @@ using Down = Product<true>;
 
 extern "C" __device__ const MoeLaunch tilehound_launch = launch_of(Config{}, kKind);
 
-extern "C" __global__ void __launch_bounds__(Up::kPlan.launch.threads, Up::kPlan.residents)
+extern "C" __global__ void __launch_bounds__(Up::kPlan.launch.threads, Config::blocks)
     tilehound_kernel(const __grid_constant__ MoeParams params, const __grid_constant__ MoeMaps maps) {
   run_product<Up>(params, maps);
 }
 
-extern "C" __global__ void __launch_bounds__(Down::kPlan.launch.threads, Down::kPlan.residents)
+extern "C" __global__ void __launch_bounds__(Down::kPlan.launch.threads, Config::blocks)
     tilehound_down(const __grid_constant__ MoeParams params, const __grid_constant__ MoeMaps maps) {
   run_product<Down>(params, maps);
 }
@@ -85,12 +87,13 @@ extern "C" __global__ void __launch_bounds__(kMoeSortThreads)
 
 extern "C" __global__ void __launch_bounds__(kMoeRowThreads)
     tilehound_prepare(const __grid_constant__ MoeParams params, int second) {
-  if constexpr (Up::kPlan.launch.prepared) moe::prepare_input<kType, kKind.fp8(), Config::spread>(params, second);
+  if constexpr (Up::kPlan.launch.prepared)
+    moe::prepare_input<kType, kKind.fp8(), Config::spread>(params, second);
 }
 
 extern "C" __global__ void __launch_bounds__(kMoeRowThreads)
     tilehound_combine(const __grid_constant__ MoeParams params) {
-  moe::combine<kType, Config::poll>(params);
+  moe::combine<kType, kFewPairs>(params);
 }
 
 }  // namespace tilehound::gather

@@ -16,13 +16,16 @@ class Accumulator {
 
   __device__ explicit Accumulator(int warp)
       : warp_(warp),
-        weights_(ptx::matrix_descriptor<kSpanBytes, kKind.transposed ? kSpanBytes * kSlabBytes / 2 : 0>(
-            shared_address(kPlan.weight_offset + warp / 4 * P::kConsumerRows * kSlabBytes))),
+        weights_(ptx::matrix_descriptor < kSpanBytes,
+                 kKind.transposed
+                     ? kSpanBytes * kSlabBytes / 2
+                     : 0 > (shared_address(kPlan.weight_offset + warp / 4 * P::kConsumerRows * kSlabBytes))),
         tokens_(ptx::matrix_descriptor<kSlabBytes, 0>(shared_address(0))) {}
 
   // One job, in as few of wgmma's columns as hold its tokens. meanwhile() runs once in each step.
   template <int kColumns = P::kTokens, class Meanwhile>
-  __device__ __forceinline__ void multiply(typename P::Ring& ring, const MoeProduct& product, int tokens, Meanwhile meanwhile) {
+  __device__ __forceinline__ void multiply(typename P::Ring& ring, const MoeProduct& product, int tokens,
+                                           Meanwhile meanwhile) {
     if constexpr (kColumns > Config::trim) {
       if (tokens <= kColumns - Config::trim)
         return multiply<kColumns - Config::trim>(ring, product, tokens, meanwhile);
@@ -45,7 +48,8 @@ class Accumulator {
 #pragma unroll
     for (int byte = 0; byte < kSlabBytes; byte += kWgmmaBytes) {
       const int along_k = kKind.transposed ? byte / 2 * kSpanBytes : byte;
-      const u64 a = ptx::moved_descriptor(weights_, start + ((slab * P::kRows + block * kWgmmaRows) * kSlabBytes + along_k) / 16);
+      const u64 a = ptx::moved_descriptor(
+          weights_, start + ((slab * P::kRows + block * kWgmmaRows) * kSlabBytes + along_k) / 16);
       const u64 b = ptx::moved_descriptor(tokens_, start + (slab * P::kTokens * kSlabBytes + byte) / 16);
       if constexpr (kKind.fp8()) {
         ptx::wgmma_fp8<Dtype::kE4m3, Dtype::kE4m3>(into, a, b, add || byte > 0);
@@ -71,7 +75,7 @@ class Accumulator {
                    step > 0 || slab > 0);
       }
       ptx::commit_products();
-      if constexpr (kPlan.residents > 1) {
+      if constexpr (Config::blocks > 1) {
         // DRAM is the limit, and there are few stages.
         ptx::wait_for_products<0>();
         P::Ring::release(stage);
@@ -83,18 +87,20 @@ class Accumulator {
       meanwhile();
     } while (++step < steps);
     ptx::wait_for_products<0>();
-    if constexpr (kPlan.residents == 1) P::Ring::release(previous);
+    if constexpr (Config::blocks == 1) P::Ring::release(previous);
     pin_sums<kColumns>();
   }
 
   template <int kColumns>
   __device__ __forceinline__ void pin_sums() {
 #pragma unroll
-    for (int i = 0; i < P::kRowBlocks * kColumns / 2; ++i) ptx::pin(sums[i / (kColumns / 2)][i % (kColumns / 2)]);
+    for (int i = 0; i < P::kRowBlocks * kColumns / 2; ++i)
+      ptx::pin(sums[i / (kColumns / 2)][i % (kColumns / 2)]);
   }
 
   template <int kColumns, class Meanwhile>
-  __device__ __forceinline__ void expand_and_multiply(typename P::Ring& ring, const MoeProduct& product, Meanwhile meanwhile) {
+  __device__ __forceinline__ void expand_and_multiply(typename P::Ring& ring, const MoeProduct& product,
+                                                      Meanwhile meanwhile) {
     const int first_strip = warp_ / 4 * (P::kConsumerRows / packed::kStripRows) + warp_ % 4;
     int step = 0;
 #pragma unroll 1
@@ -112,8 +118,8 @@ class Accumulator {
     pin_sums<kColumns>();
   }
 
-  // Each slab has scales of its own. While one consumer applies them, the other's products run. As many of the
-  // tokens' as fit in registers are read once, during the first product.
+  // Each slab has scales of its own. While one consumer applies them, the other's products run. As many of
+  // the tokens' as fit in registers are read once, during the first product.
   template <int kColumns>
   __device__ __forceinline__ void add_slab(int stage, int slab) {
     constexpr int kGroups = kColumns / kGroupTokens;
@@ -132,14 +138,16 @@ class Accumulator {
       const u32 row = warp_ / 4 * P::kConsumerRows + block * kWgmmaRows + warp_ % 4 * 16;
       const float of_weights = ptx::load_shared_float(scales + 4 * (P::kTokens + row / kScaleRows));
 #pragma unroll
-      for (int group = 0; block == 0 && group < kGroups && group < kRoom; ++group) held[group] = of_tokens(group);
+      for (int group = 0; block == 0 && group < kGroups && group < kRoom; ++group)
+        held[group] = of_tokens(group);
       ptx::wait_for_products<0>();
 #pragma unroll
       for (float& sum : partial) ptx::pin(sum);
 #pragma unroll
       for (int group = 0; group < kGroups; ++group) {
         const float4 four = group < kRoom ? held[group] : of_tokens(group);
-        const float both[] = {four.x * of_weights, four.y * of_weights, four.z * of_weights, four.w * of_weights};
+        const float both[] = {four.x * of_weights, four.y * of_weights, four.z * of_weights,
+                              four.w * of_weights};
 #pragma unroll
         for (int i = 0; i < 8; ++i) {
           float& sum = sums[block][8 * group + i];
@@ -150,7 +158,8 @@ class Accumulator {
   }
 
   template <int kColumns, class Meanwhile>
-  __device__ __forceinline__ void multiply_and_promote(typename P::Ring& ring, int steps, Meanwhile meanwhile) {
+  __device__ __forceinline__ void multiply_and_promote(typename P::Ring& ring, int steps,
+                                                       Meanwhile meanwhile) {
 #pragma unroll
     for (int i = 0; i < P::kRowBlocks * kColumns / 2; ++i) sums[i / (kColumns / 2)][i % (kColumns / 2)] = 0;
 #pragma unroll 1

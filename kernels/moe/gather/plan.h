@@ -7,15 +7,17 @@
 namespace tilehound::gather {
 
 constexpr int kWarpPairs = 32;
-constexpr int kBlockPairs = 1024;
+constexpr int kBlockPairs = 256;
 constexpr int kSlabBytes = 128;    // Of K: one span of the swizzle.
-constexpr int kWgmmaBytes = 32;  // Of K.
+constexpr int kWgmmaBytes = 32;    // Of K.
 constexpr int kWgmmaRows = 64;     // Weights are wgmma's rows, and tokens its columns.
 constexpr int kGroupTokens = 16;   // Loaded, and stored, by one round of a warp's instructions.
 constexpr int kChunkBytes = 4096;  // Of a consumer's results, on their way out.
 constexpr int kQueuedJobs = 4;
 constexpr int kJobBytes = 32;
 constexpr int kSmKib = 228;  // Of shared memory, with one for each block that is the system's.
+constexpr int kBand =
+    16;  // Raster swizzle: the tiles of an expert's tokens that go through its weights together.
 constexpr int kMostStages = 16;
 constexpr int kScaleRows = 32;  // A stage has the scale of each so many rows of weights.
 constexpr int kProducerRegisters = 40;
@@ -35,8 +37,8 @@ struct Plan {
   bool defers;
   bool moves_registers;
   int token_warps;
-  int free_registers;  // Of a consumer thread, for sums and scales.
-  int residents;  // Blocks of either product that an SM has room for.
+  int launch_registers;  // Of each thread.
+  int free_registers;    // Of a consumer thread, for sums and scales.
 
   // Shared memory, in bytes. A stage is slabs of tokens, and then slabs of weights, or strips of packed ones.
   int stage_tiles;  // In a strip.
@@ -68,10 +70,9 @@ struct Plan {
         sums(consumer_rows * tokens / 128),
         input_by_tma(second || knobs.spread != 0),
         quantises(!second && kind.fp8() && kind.gated() && rows == 2 * kMoeScaleBlock),
-        defers(knobs.defer >= (second ? 1 : 2)),
-        moves_registers(consumers == 2 && knobs.shared > 113),
+        defers(second && knobs.defer != 0),
+        moves_registers(consumers == 2 && knobs.blocks == 1),
         token_warps(input_by_tma || tokens <= 32 ? 1 : 3),
-        residents(kSmKib / (knobs.shared + 1)),
         stage_tiles(knobs.slabs / packed::Layout(kind.format).chunks),
         strip_bytes(kind.is_packed() ? stage_tiles * packed::Layout(kind.format).bytes
                                      : knobs.slabs * packed::kStripRows * kSlabBytes),
@@ -82,12 +83,15 @@ struct Plan {
     const int id_bytes = knobs.pairs == kBlockPairs && !second ? 2 * kBlockPairs : 0;
     const int list_bytes = input_by_tma ? 0 : 4 * tokens;
     const int fixed = chunk_bytes + 4 * kMaxExperts + list_bytes + id_bytes + kQueuedJobs * (kJobBytes + 16);
-    stages = (1024 * knobs.shared - fixed) / (stage_bytes + knobs.slabs * slab_scale_bytes + 16);
+    stages =
+        (1024 * (kSmKib / knobs.blocks - 1) - fixed) / (stage_bytes + knobs.slabs * slab_scale_bytes + 16);
     if (stages > kMostStages) stages = kMostStages;
 
     const int threads = 128 * consumers + (moves_registers ? 128 : 32 * (1 + token_warps));
-    const int registers = moves_registers ? kConsumerRegisters : 65536 / (residents * ceil_div(threads, 128) * 128) / 8 * 8;
-    free_registers = (registers < kConsumerRegisters ? registers : kConsumerRegisters) - 32 - (defers ? sums / 2 : 0);
+    const int warps_of_scheduler = ceil_div(knobs.blocks * threads, 128);
+    launch_registers = 512 / warps_of_scheduler / 8 * 8;
+    const bool has_most = moves_registers || launch_registers > kConsumerRegisters;
+    free_registers = (has_most ? kConsumerRegisters : launch_registers) - 32 - (defers ? sums / 2 : 0);
 
     chunk_offset = stages * stage_bytes;
     scale_offset = chunk_offset + chunk_bytes;
@@ -99,16 +103,19 @@ struct Plan {
     barrier_offset = queue_offset + kQueuedJobs * 16;
 
     const int span = run_rows < kWgmmaRows ? run_rows : kWgmmaRows;
-    launch = {.threads = threads,
-              .shared_bytes = barrier_offset + 16 * stages,
-              .blocks = knobs.blocks,
-              .tile_rows = rows,
-              .box_bytes = kind.is_packed() ? 0 : kind.transposed != 0 ? 2 * span : kSlabBytes,
-              .box_rows = kind.transposed != 0 ? kSlabBytes / 2
-                          : halves             ? run_rows
-                                               : rows,
-              .input_box_rows = input_by_tma ? knobs.trim : 0,
-              .prepared = second ? kind.fp8() && !Plan(knobs, kind, false).quantises : kind.fp8() || input_by_tma};
+    launch = {
+        .threads = threads,
+        .shared_bytes = barrier_offset + 16 * stages,
+        .blocks = knobs.blocks,
+        .tile_rows = rows,
+        .box_bytes = kind.is_packed()       ? 0
+                     : kind.transposed != 0 ? 2 * span
+                                            : kSlabBytes,
+        .box_rows = kind.transposed != 0 ? kSlabBytes / 2
+                    : halves             ? run_rows
+                                         : rows,
+        .input_box_rows = input_by_tma ? knobs.trim : 0,
+        .prepared = second ? kind.fp8() && !Plan(knobs, kind, false).quantises : kind.fp8() || input_by_tma};
   }
 };
 

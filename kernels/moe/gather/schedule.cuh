@@ -6,8 +6,8 @@
 
 namespace tilehound::gather {
 
-// Only a kernel that comes first, or right after the sort, has to wait before it reads the routing. The others
-// start once that is complete.
+// Only a kernel that comes first, or right after the sort, has to wait before it reads the routing. The
+// others start once that is complete.
 template <class P>
 __device__ __forceinline__ void wait_for_routing() {
   if constexpr (!P::kSecond && !P::kPlan.launch.prepared) ptx::wait_for_previous_kernel();
@@ -48,14 +48,15 @@ __device__ __forceinline__ void count_pairs(const MoeParams& params) {
   __syncthreads();
 }
 
-// Tickets number the work tiles, expert by expert. A whole warp looks one up: each lane knows where a group of
-// experts ends.
+// Tickets number the work tiles, expert by expert. A whole warp looks one up: each lane knows where a group
+// of experts ends.
 template <class P>
 class Schedule {
   static constexpr int kGroup = kMaxExperts / 32;
 
  public:
-  __device__ explicit Schedule(const MoeParams& params) : row_tiles_(ceil_div<u32>(P::of(params).n, P::kRows)) {
+  __device__ explicit Schedule(const MoeParams& params)
+      : row_tiles_(ceil_div<u32>(P::of(params).n, P::kRows)) {
     int pairs = 0;
     int tiles = 0;
 #pragma unroll
@@ -101,8 +102,8 @@ class Schedule {
   // From all of an expert's tokens to those of its `ticket`-th job.
   __device__ __forceinline__ void cut(Job& job, u32 ticket) const {
     const u32 tiles = tiles_of(job.tokens);
-    const u32 first = ticket / (Config::band * row_tiles_) * Config::band;
-    const u32 height = min(tiles - first, Config::band);
+    const u32 first = ticket / (kBand * row_tiles_) * kBand;
+    const u32 height = min(tiles - first, kBand);
     const u32 in_band = ticket - first * row_tiles_;
     const u32 own = first + in_band % height;
     const u32 units = ceil_div<u32>(job.tokens, Config::trim);
@@ -119,8 +120,8 @@ class Schedule {
   u32 ticket_end_;
 };
 
-// The same for so few pairs that each has a lane, which spares the first load a microsecond. Experts come in the
-// order of their first pairs.
+// The same for so few pairs that each has a lane, which spares the first load a microsecond. Experts come in
+// the order of their first pairs.
 template <class P>
 class WarpSchedule {
  public:

@@ -8,8 +8,8 @@
 
 namespace tilehound::gather {
 
-// Chunks of tokens go through two buffers in turn. Deferred, the rounded tile waits in registers, and one chunk
-// leaves during each step of the next.
+// Chunks of tokens go through two buffers in turn. Deferred, the rounded tile waits in registers, and one
+// chunk leaves during each step of the next.
 template <class P>
 class Store {
   static constexpr Plan kPlan = P::kPlan;
@@ -22,7 +22,8 @@ class Store {
   static constexpr int kChunks = ceil_div(kGroups, kChunkGroups);
 
  public:
-  __device__ Store(const MoeParams& params, int warp) : params_(params), product_(P::of(params)), warp_(warp) {}
+  __device__ Store(const MoeParams& params, int warp)
+      : params_(params), product_(P::of(params)), warp_(warp) {}
 
   // Of this thread's rows. They are asked for before the main loop, and first used after it.
   struct RowTerms {
@@ -39,16 +40,18 @@ class Store {
       const u32 row = kKind.is_packed() ? lane_index() / 4 * 2 + i % 2 : lane_index() / 4 + i % 2 * 8;
       const int output = min(P::output_at(product_, job.tile, strip + row), product_.n - 1);
       if (product_.bias != nullptr)
-        terms.biases[i / 2][i % 2] = __ldcg(static_cast<const u16*>(product_.bias) + job.expert * product_.n + output);
+        terms.biases[i / 2][i % 2] =
+            __ldcg(static_cast<const u16*>(product_.bias) + job.expert * product_.n + output);
       if constexpr (kKind.is_packed()) {
-        terms.factors[i / 2][i % 2] =
-            packed::row_factor<kKind.format, kType>(P::strip_of(product_, job.expert, output), product_.k, row);
+        terms.factors[i / 2][i % 2] = packed::row_factor<kKind.format, kType>(
+            P::strip_of(product_, job.expert, output), product_.k, row);
       }
     }
     return terms;
   }
 
-  __device__ __forceinline__ void store(const Accumulator<P>& accumulator, const RowTerms& terms, const Job& job) {
+  __device__ __forceinline__ void store(const Accumulator<P>& accumulator, const RowTerms& terms,
+                                        const Job& job) {
     send_all_deferred();
     row_ = job.row;
     left_ = job.tokens;
@@ -63,7 +66,8 @@ class Store {
           const float* sums = &accumulator.sums[block][8 * group + 2 * i];
           const float bias = ptx::from_bits<kType>(terms.biases[block][i % 2]);
           const float factor = kKind.is_packed() ? terms.factors[block][i % 2] : 1;
-          rounded_[block][group][i] = ptx::narrow_pair<kType>(sums[0] * factor + bias, sums[1] * factor + bias);
+          rounded_[block][group][i] =
+              ptx::narrow_pair<kType>(sums[0] * factor + bias, sums[1] * factor + bias);
         }
       });
       if constexpr (!kPlan.defers) {
@@ -104,11 +108,12 @@ class Store {
 
   __device__ __forceinline__ void fill_buffer(bool enabled, int chunk) const {
     const u32 lane = lane_index();
-    const u32 own = shared_address(offset_of(warp_ / 4, lane / 16 * 8 + lane % 8, warp_ % 4 * 2 + lane / 8 % 2));
+    const u32 own =
+        shared_address(offset_of(warp_ / 4, lane / 16 * 8 + lane % 8, warp_ % 4 * 2 + lane / 8 % 2));
     for_each_fragment(chunk, [&](int block, int group) {
-      ptx::store_matrices<true>(enabled,
-                                own + group % kChunkGroups * kGroupTokens * kRowBytes + block * 2 * kWgmmaRows,
-                                rounded_[block][group]);
+      ptx::store_matrices<true>(
+          enabled, own + group % kChunkGroups * kGroupTokens * kRowBytes + block * 2 * kWgmmaRows,
+          rounded_[block][group]);
     });
   }
 
@@ -126,7 +131,8 @@ class Store {
     if constexpr (P::kSecond) return read(unit);
     if constexpr (!kGated) {
       const uint4 ups = read(unit);
-      return moe::narrow_eight<kType>([&](int i) { return moe::relu_squared(moe::element_of<kType>(ups, i)); });
+      return moe::narrow_eight<kType>(
+          [&](int i) { return moe::relu_squared(moe::element_of<kType>(ups, i)); });
     }
     const uint4 both[] = {read(kKind.interleaved ? 2 * unit : unit),
                           read(kKind.interleaved ? 2 * unit + 1 : unit + kUnits / 2)};
@@ -140,7 +146,7 @@ class Store {
   // Past the barrier this buffer is complete, and the other one is free to be filled.
   __device__ __forceinline__ void send_buffer() {
     constexpr u32 kLanes = kGated ? kUnits / 2 : kUnits;  // For each token.
-    constexpr u32 kSenders = kPlan.quantises ? 2 : 1;      // The consumers whose rows leave together.
+    constexpr u32 kSenders = kPlan.quantises ? 2 : 1;     // The consumers whose rows leave together.
     if (kSenders == kPlan.consumers || warp_ < 4) {
       ptx::sync_group<1, 128 * kSenders>();
     } else {
@@ -160,7 +166,7 @@ class Store {
       } else {
         uint4* target = static_cast<uint4*>(product_.output) + place;
         if (token < left_ && unit < units)
-          Config::poll && P::kSecond ? ptx::store_relaxed(target, values) : void(*target = values);
+          kFewPairs&& P::kSecond ? ptx::store_relaxed(target, values) : void(*target = values);
       }
     }
     turn_ ^= 1;

@@ -21,7 +21,8 @@ class TokenLoader {
       : params_(params), product_(P::of(params)), map_(&map), first_(warp * kGroupTokens) {
     if constexpr (kFewPairs && !P::kSecond) {
       expert_ = own_expert(params);
-      if (expert_ < 0 && lane_index() < params.pairs() && blockIdx.x == 0) params.pair_rows[lane_index()] = -1;
+      if (expert_ < 0 && lane_index() < params.pairs() && blockIdx.x == 0)
+        params.pair_rows[lane_index()] = -1;
     }
   }
 
@@ -65,8 +66,9 @@ class TokenLoader {
 #pragma unroll 1
     for (int first = 0; found < job.tokens; first += 32) {
       const int pair = first + lane_index();
-      const bool chosen = kFewPairs ? expert_ == job.expert
-                                    : pair < params_.pairs() && in_shared<short>(kPlan.id_offset)[pair] == job.expert;
+      const bool chosen =
+          kFewPairs ? expert_ == job.expert
+                    : pair < params_.pairs() && in_shared<short>(kPlan.id_offset)[pair] == job.expert;
       const u32 lanes = __ballot_sync(~0U, chosen);
       const u32 token = found + __popc(lanes & moe::lanes_before());
       if (chosen && token < job.tokens && token % kRound - first_ < kGroupTokens) {
@@ -84,8 +86,7 @@ class TokenLoader {
     const int byte = step * kStepBytes + lane_index() % 8 * 16;
     const int left = product_.k * kInputBytes - byte;
     const char* source = static_cast<const char*>(product_.input) + byte;
-    const u32 target =
-        ring_.stage_address() + token * kSlabBytes + (lane_index() % 8 ^ token % 8) * 16;
+    const u32 target = ring_.stage_address() + token * kSlabBytes + (lane_index() % 8 ^ token % 8) * 16;
 #pragma unroll
     for (int round = 0; round < kRounds; ++round) {
       if (first_ + round * kRound >= job.tokens) break;
@@ -96,9 +97,10 @@ class TokenLoader {
         const char* row = source + u64{static_cast<u32>(rows[i])} * product_.input_pitch;
 #pragma unroll
         for (int slab = 0; slab < Config::slabs; ++slab) {
-          ptx::copy_async_if<16>(rows[i] >= 0 && slab * kSlabBytes < left,
-                                 (target ^ 16 * i) + (round * kRound + i) * kSlabBytes + slab * P::kTokens * kSlabBytes,
-                                 row + slab * kSlabBytes);
+          ptx::copy_async_if<16>(
+              rows[i] >= 0 && slab * kSlabBytes < left,
+              (target ^ 16 * i) + (round * kRound + i) * kSlabBytes + slab * P::kTokens * kSlabBytes,
+              row + slab * kSlabBytes);
         }
       }
     }

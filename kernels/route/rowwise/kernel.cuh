@@ -1,5 +1,5 @@
-// Routing with a warp for each token. Lane l holds the experts l, l + 32 and so on, and the best are taken one
-// by one, with two reductions each.
+// Routing with a warp for each token. Lane l holds the experts l, l + 32 and so on, and the best are taken
+// one by one, with two reductions each.
 #pragma once
 
 #include "ptx/convert.cuh"
@@ -23,7 +23,9 @@ __device__ __forceinline__ u32 key_of(float value) {
   return value != value ? 1 : bits >> 31 ? ~bits : bits | 1U << 31;
 }
 
-__device__ __forceinline__ float value_of(u32 key) { return __uint_as_float(key >> 31 ? key ^ 1U << 31 : ~key); }
+__device__ __forceinline__ float value_of(u32 key) {
+  return __uint_as_float(key >> 31 ? key ^ 1U << 31 : ~key);
+}
 
 struct Best {
   u32 key;
@@ -139,7 +141,8 @@ extern "C" __global__ void __launch_bounds__(32 * Config::warps, 1)
     if (expert / 32 == i && lane_index() < params.top) weight = score;
   }
   if (params.renormalise) weight /= warp_sum(weight) + 1e-20F;
-  if (lane_index() < params.top) store(params, token * params.top + lane_index(), expert, weight * params.scale);
+  if (lane_index() < params.top)
+    store(params, token * params.top + lane_index(), expert, weight * params.scale);
 }
 
 }  // namespace tilehound::rowwise

@@ -23,7 +23,7 @@ Shape read_shape(const tilehound_moe_args& args) {
                                                    std::array{kSwiglu, kGeglu, kGegluTanh, kRelu2}),
                        .interleaved = read_switch(args.interleaved, "interleaved"),
                        .transposed = read_switch(args.transposed, "transposed"),
-.format = gemm::read_format(args.packed, "packed")},
+                       .format = gemm::read_format(args.packed, "packed")},
               .tokens = read_extent(args.tokens, "tokens", kMaxSize),
               .experts = read_extent(args.experts, "experts", kMaxSize),
               .top = read_extent(args.top, "top", kMaxSize),
@@ -32,14 +32,17 @@ Shape read_shape(const tilehound_moe_args& args) {
               .ranks = std::clamp(read_extent(args.ranks, "ranks", kMaxSize), 1, kMaxRanks)};
   if (!shape.kind.gated() && (args.interleaved != 0 || args.limit != 0 || args.up_offset != 0))
     fail(Cause::kBadInput, "interleaved, limit and up_offset need an activation with a gate");
-  if (const std::string reason = unsupported(shape); !reason.empty()) throw Refusal(TILEHOUND_UNSUPPORTED, reason);
+  if (const std::string reason = unsupported(shape); !reason.empty())
+    throw Refusal(TILEHOUND_UNSUPPORTED, reason);
   return shape;
 }
 
 void read_gate(const tilehound_moe_args& args, MoeParams& params) {
-  if (!(args.limit >= 0)) fail(Cause::kBadInput, "limit is {}; expected a number that is not negative", args.limit);
+  if (!(args.limit >= 0))
+    fail(Cause::kBadInput, "limit is {}; expected a number that is not negative", args.limit);
   if (args.gate_scale != 0 && (!std::isnormal(args.gate_scale) || args.gate_scale < 0))
-    fail(Cause::kBadInput, "gate_scale is {}; expected a finite number that is not negative", args.gate_scale);
+    fail(Cause::kBadInput, "gate_scale is {}; expected a finite number that is not negative",
+         args.gate_scale);
   if (args.gate_scale != 0 && args.gate_scale != 1 && args.activation != TILEHOUND_MOE_SWIGLU)
     fail(Cause::kBadInput, "gate_scale is {}, but only SwiGLU has one", args.gate_scale);
   if (!std::isfinite(args.up_offset))
@@ -60,8 +63,9 @@ void check_vectors(const void* operand, const char* name, Purpose purpose) {
 i64 read_pitch(int64_t stride, const char* name, int element_bytes, i64 dense, i64 most) {
   if (stride < 0) fail(Cause::kBadInput, "{} is {}; it cannot be negative", name, stride);
   if (stride >= most / element_bytes || stride * element_bytes % kAlignment != 0) {
-    throw Refusal(TILEHOUND_UNSUPPORTED, formatted("{} is {}; expected a multiple of {} that is below {}", name,
-                                                   stride, kAlignment / element_bytes, most / element_bytes));
+    throw Refusal(TILEHOUND_UNSUPPORTED,
+                  formatted("{} is {}; expected a multiple of {} that is below {}", name, stride,
+                            kAlignment / element_bytes, most / element_bytes));
   }
   return stride == 0 ? dense : stride * element_bytes;
 }
@@ -74,19 +78,21 @@ struct ExpertsNames {
   const char* scales;
 };
 
-void read_experts(const tilehound_experts& given, const ExpertsNames& names, const Shape& shape, Purpose purpose,
-                  Experts& experts) {
+void read_experts(const tilehound_experts& given, const ExpertsNames& names, const Shape& shape,
+                  Purpose purpose, Experts& experts) {
   if (shape.kind.is_packed() && given.row_stride != 0)
     fail(Cause::kBadInput, "{} is {}, but packed weights have none", names.row_stride, given.row_stride);
   const int bytes = shape.kind.fp8() || shape.kind.is_packed() ? 1 : 2;
   const i64 rows = experts.expert_pitch / experts.row_pitch;
-  experts.row_pitch = read_pitch(given.row_stride, names.row_stride, bytes, experts.row_pitch, kMaxSpanBytes / rows);
+  experts.row_pitch =
+      read_pitch(given.row_stride, names.row_stride, bytes, experts.row_pitch, kMaxSpanBytes / rows);
   experts.expert_pitch =
       read_pitch(given.expert_stride, names.expert_stride, bytes, rows * experts.row_pitch, kMaxSpanBytes);
   check_vectors(experts.data = given.data, names.data, purpose);
   check_alignment(experts.bias = given.bias, names.bias, 2);
   if (shape.kind.fp8()) {
-    check_pointer(experts.scales = static_cast<const float*>(given.scales), names.scales, sizeof(float), purpose);
+    check_pointer(experts.scales = static_cast<const float*>(given.scales), names.scales, sizeof(float),
+                  purpose);
   } else if (given.scales != nullptr) {
     fail(Cause::kBadInput, "{} is set, but only FP8 weights have any", names.scales);
   }
@@ -95,7 +101,8 @@ void read_experts(const tilehound_experts& given, const ExpertsNames& names, con
 }  // namespace
 
 MoeCall::MoeCall(const tilehound_moe_args* given, Purpose purpose) {
-  const tilehound_moe_args args = read_struct(given, {}, offsetof(tilehound_moe_args, x_stride), "tilehound_moe_args");
+  const tilehound_moe_args args =
+      read_struct(given, {}, offsetof(tilehound_moe_args, x_stride), "tilehound_moe_args");
   const Shape shape = read_shape(args);
   problem_ = MoeProblem(shape);
   layer_ = dense_layer(shape);
@@ -110,11 +117,12 @@ MoeCall::MoeCall(const tilehound_moe_args* given, Purpose purpose) {
   check_vectors(params.y = args.y, "y", purpose);
   check_pointer(params.ids = args.expert_ids, "expert_ids", params.wide_ids != 0 ? 8 : 4, purpose);
   check_pointer(params.weights = args.expert_weights, "expert_weights", size_of(params.weight_type), purpose);
-  read_experts(args.gate_up,
-               {"gate_up.data", "gate_up.row_stride", "gate_up.expert_stride", "gate_up.bias", "gate_up.scales"},
-               shape, purpose, layer_.gate_up);
-  read_experts(args.down, {"down.data", "down.row_stride", "down.expert_stride", "down.bias", "down.scales"}, shape,
-               purpose, layer_.down);
+  read_experts(
+      args.gate_up,
+      {"gate_up.data", "gate_up.row_stride", "gate_up.expert_stride", "gate_up.bias", "gate_up.scales"},
+      shape, purpose, layer_.gate_up);
+  read_experts(args.down, {"down.data", "down.row_stride", "down.expert_stride", "down.bias", "down.scales"},
+               shape, purpose, layer_.down);
   scratch = read_scratch(args.scratch, args.scratch_bytes, purpose);
 }
 

@@ -13,7 +13,8 @@ namespace {
 using gather::Knobs;
 using gather::Plan;
 
-// Fitted to an H200, in microseconds. A unit tile is 256 rows by 128 tokens.
+// Fitted to an H200, in microseconds.
+constexpr double kUnitTile = 256 * 128;  // Rows times tokens.
 constexpr double kTensorUs = 0.347;  // A slab of a unit tile.
 constexpr double kPromotion = 1.24;  // What FP8's scales make of that.
 constexpr double kFeedUs = 0.00092;  // A slab of one row, or of one token, from L2.
@@ -28,9 +29,17 @@ constexpr double kOverlap = 6.9;         // The norm by which the times of the S
 constexpr double kTail = 0.18;           // Of a job.
 constexpr double kPassOverBytes = 1.8;   // The time of a kernel that only moves rows, over that of its bytes.
 constexpr double kChainUs = 4.5;
-constexpr double kSortUs = 2.4;
+constexpr double kSortUs = 2.9;
+constexpr double kBlockSortUs = 0.7;
 constexpr double kPrepareUs = 0.87;
 constexpr double kHeadStartUs = 2;  // Of a second product that finds idle SMs.
+// A slab of one packed row.
+constexpr double kExpandUs = 0.001;
+constexpr double kExpandLatencyUs = 0.0045;  // Which the warps share.
+constexpr double kPackedTokenUs = 0.0000135;
+
+constexpr int kExpandingRegisters = 72;
+constexpr int kMostPackedSums = 80;
 
 const Family& gather_family() { return find_family("gather"); }
 
@@ -38,14 +47,17 @@ const char* infeasibility(const Shape& shape, const gpu::Device& device, const K
   const Plan plan(knobs, shape.kind, second);
   if (knobs.pairs != 0 && shape.pairs() > knobs.pairs) return "it takes fewer tokens";
   if (knobs.pairs != 0 && knobs.spread != 0) return "spreading needs the kernel that sorts";
-  if (knobs.pairs == 0 && knobs.poll != 0) return "polling is for the kernels that do not sort";
-  if (knobs.blocks > plan.residents) return "so many blocks do not fit on an SM";
   if (plan.stage_tiles == 0) return "a stage must hold a whole packed tile";
   if (plan.tokens % knobs.trim != 0) return "trim must divide a tile's tokens";
-  if (plan.stages < 2 || plan.launch.shared_bytes > device.shared_per_block) return "it needs too much shared memory";
-  if (shape.kind.is_packed() && plan.sums > 96) return "it needs too many registers";
-  return plan.sums + (shape.kind.fp8() ? plan.tokens / 2 : 0) > plan.free_registers ? "it needs too many registers"
-                                                                                      : nullptr;
+  if (plan.stages < 2 || plan.launch.shared_bytes > device.shared_per_block)
+    return "it needs too much shared memory";
+  // Products from registers get no more of those than a thread has at launch.
+  const bool fits =
+      shape.kind.is_packed()
+          ? plan.sums <= std::min(plan.launch_registers - kExpandingRegisters, kMostPackedSums) &&
+                !plan.defers
+          : plan.sums + (shape.kind.fp8() ? plan.tokens / 2 : 0) <= plan.free_registers;
+  return fits ? nullptr : "it needs too many registers";
 }
 
 class Model {
@@ -75,30 +87,46 @@ class Model {
       experts += count > plan.tokens ? 1 + kSharedWeights : 1;
     }
     const double tokens = padded / tiles;
-    const double units = plan.rows * tokens / (256 * 128);
+    const double units = plan.rows * tokens / kUnitTile;
     const double slabs = ceil_div(k * input_bytes, knobs.slabs * gather::kSlabBytes) * knobs.slabs;
-    const double slab_us = kTensorUs * units * (shape_.kind.fp8() ? kPromotion : 1) +
-                           kFeedUs * (plan.rows + tokens * (plan.input_by_tma ? 1 : kGathering));
-    const double busy_us = slabs * slab_us * (1 + kStarving / std::pow(plan.stages - 1, 2)) +
-                           kStoreUs * units * (plan.defers ? 0.5 : 1) + kJobUs;
+    const double waves = tiles * ceil_div(n, plan.rows) / device_.sms;
+    const double warps = 4 * plan.consumers * std::clamp<double>(waves, 1, knobs.blocks);
+    const double busy_us = slabs * slab_us(plan, tokens, warps) + kStoreUs * units * (plan.defers ? 0.5 : 1) + kJobUs;
     const double job_bytes = 1.0 * plan.rows * k * shape_.weight_bytes();
     const double in_flight = job_bytes / slabs * knobs.slabs * (plan.stages - 1) * knobs.blocks;
     const double job_us = std::max(busy_us, job_bytes / std::min(in_flight / kLatencyUs, kSmBytesPerUs));
 
-    const double waves = tiles * ceil_div(n, plan.rows) / device_.sms;
-    const double row_bytes = input_bytes * (shape_.intermediate + (second ? 0 : knobs.spread * shape_.hidden)) +
-                             (second ? 2 * shape_.hidden : 0);
+    const double row_bytes =
+        input_bytes * (shape_.intermediate + (second ? 0 : knobs.spread * shape_.hidden)) +
+        (second ? 2 * shape_.hidden : 0);
     const double dram_us = (experts * n * k * shape_.weight_bytes() + pairs_ * row_bytes) / dram_;
-    const double both_us = std::pow(std::pow(waves * busy_us, kOverlap) + std::pow(dram_us, kOverlap), 1 / kOverlap);
-    const double gain_us = !second && knobs.lead > 0 ? kHeadStartUs * std::clamp(4 * (1 - waves), 0.0, 1.0) : 0;
-    return std::max(both_us + kTail * job_us, std::ceil(waves) * job_us) + preparing_us(knobs, plan, k) - gain_us;
+    const double both_us =
+        std::pow(std::pow(waves * busy_us, kOverlap) + std::pow(dram_us, kOverlap), 1 / kOverlap);
+    const double gain_us =
+        !second && knobs.lead > 0 ? kHeadStartUs * std::clamp(4 * (1 - waves), 0.0, 1.0) : 0;
+    return std::max(both_us + kTail * job_us, std::ceil(waves) * job_us) + preparing_us(knobs, plan, k) -
+           gain_us;
   }
 
   double others_us(const Knobs& knobs) const {
-    return kChainUs + (knobs.pairs == 0 ? kSortUs : 0) + kPassOverBytes * 2 * (pairs_ + shape_.tokens) * shape_.hidden / dram_;
+    return kChainUs +
+           (knobs.pairs == 0                     ? kSortUs
+            : knobs.pairs == gather::kBlockPairs ? kBlockSortUs
+                                                 : 0) +
+           kPassOverBytes * 2 * (pairs_ + shape_.tokens) * shape_.hidden / dram_;
   }
 
  private:
+  // Of an SM that has so many warps to multiply with.
+  double slab_us(const Plan& plan, double tokens, double warps) const {
+    if (shape_.kind.is_packed()) return plan.rows * (kExpandUs + kExpandLatencyUs / warps + kPackedTokenUs * tokens);
+    // A lone warpgroup leaves the tensor cores idle while it applies FP8's scales.
+    const double promotion = !shape_.kind.fp8() ? 1 : warps < 8 ? 2 * kPromotion : kPromotion;
+    const double fed_us = kTensorUs * plan.rows * tokens / kUnitTile * promotion +
+                          kFeedUs * (plan.rows + tokens * (plan.input_by_tma ? 1 : kGathering));
+    return fed_us * (1 + kStarving / std::pow((plan.stages - 1) * plan.launch.blocks, 2));
+  }
+
   double preparing_us(const Knobs& knobs, const Plan& plan, int k) const {
     if (plan.launch.prepared == 0) return 0;
     const double read = plan.second ? pairs_ : shape_.tokens;
@@ -116,23 +144,25 @@ class Model {
 // The knobs that both products share.
 std::vector<Knobs> chains_for(const Shape& shape, int largest_count) {
   std::vector<Knobs> chains;
-  if (shape.kind.is_packed()) {
-    for (const int pairs : {shape.pairs() <= gather::kWarpPairs ? gather::kWarpPairs : gather::kBlockPairs, 0})
-      chains.push_back({.pairs = pairs, .slabs = 4, .shared = 113, .blocks = 2});
-    chains.push_back({.slabs = 2});
-    return chains;
-  }
-  if (largest_count <= 128) {
-    for (const int pairs : {shape.pairs() <= gather::kWarpPairs ? gather::kWarpPairs : gather::kBlockPairs, 0}) {
-      const int lead = pairs != 0 ? 2 : 0;
-      chains.push_back({.pairs = pairs, .slabs = 2, .lead = lead});
-      chains.push_back({.pairs = pairs, .slabs = 4, .lead = lead});
-      chains.push_back({.pairs = pairs, .slabs = 2, .shared = 113, .blocks = 2, .lead = lead});
+  const int few_pairs = shape.pairs() <= gather::kWarpPairs ? gather::kWarpPairs : gather::kBlockPairs;
+  for (const int pairs : {few_pairs, 0}) {
+    const int lead = pairs != 0 ? 2 : 0;
+    if (shape.kind.is_packed()) {
+      for (const int blocks : {2, 4})
+        chains.push_back({.pairs = pairs, .slabs = 4, .blocks = blocks, .lead = lead});
+    } else if (largest_count <= 128) {
+      for (const int slabs : {2, 4}) chains.push_back({.pairs = pairs, .slabs = slabs, .lead = lead});
+      chains.push_back({.pairs = pairs, .slabs = 2, .blocks = 2, .lead = lead});
     }
+  }
+  if (shape.kind.is_packed()) {
+    chains.push_back({.trim = 32, .slabs = 2});
+    return chains;
   }
   for (const int spread : {0, 1}) {
     for (const int defer : {0, 1}) {
-      if (largest_count > 32 && (defer == 0 || !shape.kind.fp8())) chains.push_back({.spread = spread, .defer = defer});
+      if (largest_count > 32 && (defer == 0 || !shape.kind.fp8()))
+        chains.push_back({.spread = spread, .defer = defer});
     }
   }
   return chains;
@@ -148,17 +178,18 @@ struct Tile {
 std::vector<Tile> tiles_for(const Shape& shape, const gpu::Device& device, const Model& model, Knobs knobs,
                             bool second) {
   constexpr size_t kKept = 3;
+  // A call's routing may be less even than the one that is timed.
+  const int enough = std::min(2 * model.largest_count(), shape.tokens);
   std::vector<Tile> tiles;
   for (const int rows : {64, 128, 256}) {
+    if (rows * knobs.slabs < 128) continue;  // DRAM is slower with such small loads.
     for (const int tokens : {16, 32, 64, 96, 112, 128, 160}) {
-      if (shape.kind.is_packed() && tokens > 128) break;
-      // A call's routing may be less even than the one that is timed.
-      if (tokens < std::min({2 * model.largest_count(), shape.tokens, 64})) continue;
+      if (tokens < std::min(enough, shape.kind.is_packed() && knobs.blocks > 1 ? 32 : 64)) continue;
       (second ? knobs.down_rows : knobs.up_rows) = rows;
       (second ? knobs.down_tokens : knobs.up_tokens) = tokens;
       if (infeasibility(shape, device, knobs, second) == nullptr)
         tiles.push_back({rows, tokens, model.product_us(knobs, second)});
-      if (tokens >= std::min(2 * model.largest_count(), shape.tokens)) break;
+      if (tokens >= std::max(enough, knobs.trim)) break;
     }
   }
   std::ranges::stable_sort(tiles, {}, &Tile::us);
@@ -176,7 +207,8 @@ const char* gather_cannot_run(const Shape& shape, const gpu::Device& device, con
 
 std::vector<Candidate> rank_gather(const Shape& shape, const gpu::Device& device) {
   if (!runs_on(gather_family(), device.compute)) {
-    fail(Cause::kUnavailable, "{} has compute capability {}.{}; a mixture of experts needs 9.0, as in an H100 or H200",
+    fail(Cause::kUnavailable,
+         "{} has compute capability {}.{}; a mixture of experts needs 9.0, as in an H100 or H200",
          device.name, device.compute / 10, device.compute % 10);
   }
   const Model model(shape, device);
@@ -187,6 +219,8 @@ std::vector<Candidate> rank_gather(const Shape& shape, const gpu::Device& device
       for (const Tile& down : downs) {
         std::tie(knobs.up_rows, knobs.up_tokens, knobs.down_rows, knobs.down_tokens) =
             std::tie(up.rows, up.tokens, down.rows, down.tokens);
+        // The longer lead was measured to suit all but the deepest rings.
+        if (knobs.lead > 0 && !shape.kind.is_packed()) knobs.lead = up.rows > 64 || knobs.blocks > 1 ? 4 : 2;
         ranked.push_back({config_of(gather_family(), knobs), up.us + down.us + model.others_us(knobs)});
       }
     }
@@ -195,6 +229,8 @@ std::vector<Candidate> rank_gather(const Shape& shape, const gpu::Device& device
   return ranked;
 }
 
-Config general_gather_config() { return config_of(gather_family(), Knobs{.up_tokens = 64, .down_tokens = 64, .slabs = 2}); }
+Config general_gather_config() {
+  return config_of(gather_family(), Knobs{.up_tokens = 64, .down_tokens = 64, .slabs = 2});
+}
 
 }  // namespace tilehound::moe

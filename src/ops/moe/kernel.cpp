@@ -8,8 +8,8 @@
 namespace tilehound::moe {
 namespace {
 
-// Offsets in scratch memory. After a sort, what only the first product reads lies where the second one's results
-// will.
+// Offsets in scratch memory. After a sort, what only the first product reads lies where the second one's
+// results will.
 struct ScratchPlan {
   size_t bytes = 0;
   size_t counts = 0;
@@ -53,10 +53,26 @@ MoeParams with_scratch(const Layer& layer, const MoeLaunch& launch, char* scratc
   params.counts = reinterpret_cast<MoeCounts*>(scratch + plan.counts);
   params.row_tokens = reinterpret_cast<int*>(scratch + plan.row_tokens);
   params.pair_rows = reinterpret_cast<int*>(scratch + plan.pair_rows);
-  params.up = {shape.up_outputs(),   shape.hidden,       params.x_pitch,          params.x, nullptr,
- static_cast<const char*>(layer.gate_up.data), layer.gate_up.expert_pitch, layer.gate_up.scales, layer.gate_up.bias, scratch + plan.activated};
-  params.down = {shape.hidden,      shape.intermediate, 2U * shape.intermediate, params.up.output, nullptr,
- static_cast<const char*>(layer.down.data), layer.down.expert_pitch,                 layer.down.scales, layer.down.bias,    scratch + plan.results};
+  params.up = {shape.up_outputs(),
+               shape.hidden,
+               params.x_pitch,
+               params.x,
+               nullptr,
+               static_cast<const char*>(layer.gate_up.data),
+               layer.gate_up.expert_pitch,
+               layer.gate_up.scales,
+               layer.gate_up.bias,
+               scratch + plan.activated};
+  params.down = {shape.hidden,
+                 shape.intermediate,
+                 2U * shape.intermediate,
+                 params.up.output,
+                 nullptr,
+                 static_cast<const char*>(layer.down.data),
+                 layer.down.expert_pitch,
+                 layer.down.scales,
+                 layer.down.bias,
+                 scratch + plan.results};
   const auto take_prepared = [&](MoeProduct& product, size_t values, size_t scales) {
     product.input_pitch = product.k * (shape.kind.fp8() ? 1 : 2);
     product.input = scratch + values;
@@ -70,7 +86,8 @@ MoeParams with_scratch(const Layer& layer, const MoeLaunch& launch, char* scratc
 // Of `count` matrices, whose elements are bytes.
 TensorMap map_of(const Experts& matrices, i64 row_bytes, i64 rows, int count, int box_bytes, int box_rows) {
   const auto sizes = std::bit_cast<std::array<cuuint64_t, 3>>(std::array<i64, 3>{row_bytes, rows, count});
-  const auto strides = std::bit_cast<std::array<cuuint64_t, 2>>(std::array{matrices.row_pitch, matrices.expert_pitch});
+  const auto strides =
+      std::bit_cast<std::array<cuuint64_t, 2>>(std::array{matrices.row_pitch, matrices.expert_pitch});
   const auto box = std::bit_cast<std::array<cuuint32_t, 3>>(std::array{box_bytes, box_rows, 1});
   const cuuint32_t every_element[] = {1, 1, 1};
   CUtensorMap map;
@@ -145,7 +162,9 @@ Kernel::Kernel(const jit::Cubin& cubin, const gpu::Device& device)
     function->keep_shared_memory_split();
 }
 
-int Kernel::launches() const { return 3 + int{launch_.most_pairs == 0} + int{launch_.up.prepared != 0} + int{launch_.down.prepared != 0}; }
+int Kernel::launches() const {
+  return 3 + int{launch_.most_pairs == 0} + int{launch_.up.prepared != 0} + int{launch_.down.prepared != 0};
+}
 
 void Kernel::prepare(MoeParams& params, int second, CUstream stream) const {
   constexpr int kBlocksOnSm = 8;
@@ -166,9 +185,10 @@ void Kernel::multiply(const Layer& layer, MoeParams& params, bool second, CUstre
   const auto bytes = static_cast<i64>(layer.shape.weight_bytes());
   MoeMaps maps{};
   if (launch.box_bytes > 0) {
- maps.weights = map_of(second ? layer.down : layer.gate_up, bytes * (transposed ? product.n : product.k),
-                      transposed ? product.k : product.n, params.experts, launch.box_bytes, launch.box_rows);
-}
+    maps.weights =
+        map_of(second ? layer.down : layer.gate_up, bytes * (transposed ? product.n : product.k),
+               transposed ? product.k : product.n, params.experts, launch.box_bytes, launch.box_rows);
+  }
   if (launch.input_box_rows > 0) {
     maps.input = map_of({product.input, product.input_pitch, product.input_pitch}, product.input_pitch,
                         params.pairs(), 1, 128, launch.input_box_rows);

@@ -1,4 +1,5 @@
-// The one launcher of a mixture of experts. It knows the kernels only by the launch description in their cubin.
+// The one launcher of a mixture of experts. It knows the kernels only by the launch description in their
+// cubin.
 #pragma once
 
 #include "gpu/grid_launch.hpp"

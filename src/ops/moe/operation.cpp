@@ -11,7 +11,9 @@ class MoeLauncher final : public Launcher {
  public:
   MoeLauncher(const jit::Cubin& cubin, const gpu::Device& device) : kernel_(cubin, device) {}
 
-  size_t scratch_bytes(const Call& call) const override { return moe::scratch_bytes(as_moe(call).problem().shape(), kernel_.description()); }
+  size_t scratch_bytes(const Call& call) const override {
+    return moe::scratch_bytes(as_moe(call).problem().shape(), kernel_.description());
+  }
 
   void launch(const Call& call, const Pointers& at, void* scratch, CUstream stream,
               int /*sm_limit*/) const override {
@@ -42,7 +44,8 @@ class MoeSolution final : public Solution {
 // Qwen3-30B-A3B and Mixtral 8x7B.
 std::vector<ProblemPtr> model_suite() {
   std::vector<ProblemPtr> problems;
-  for (const MoeProblem& model : {MoeProblem({{}, 1, 128, 8, 2048, 768}), MoeProblem({{}, 1, 8, 2, 4096, 14336})}) {
+  for (const MoeProblem& model :
+       {MoeProblem({{}, 1, 128, 8, 2048, 768}), MoeProblem({{}, 1, 8, 2, 4096, 14336})}) {
     for (const int tokens : {1, 16, 128, 1024, 8192}) problems.push_back(model.with_tokens(tokens));
   }
   return problems;
@@ -56,13 +59,21 @@ constexpr Field kFields[] = {{"tokens"},
                              {"ranks"},
                              {"dtype", Field::kType},
                              {"format", Field::kWord},
-{"weights", Field::kWord},
+                             {"weights", Field::kWord},
                              {"activation", Field::kWord},
                              {"interleaved", Field::kFlag},
                              {"transposed", Field::kFlag}};
 
-constexpr const char* kOperandNames[] = {"x",    "y",            "expert_ids", "expert_weights", "gate_up",
-                                         "down", "gate_up_bias", "down_bias",  "gate_up_scales", "down_scales"};
+constexpr const char* kOperandNames[] = {"x",
+                                         "y",
+                                         "expert_ids",
+                                         "expert_weights",
+                                         "gate_up",
+                                         "down",
+                                         "gate_up_bias",
+                                         "down_bias",
+                                         "gate_up_scales",
+                                         "down_scales"};
 
 constexpr Suite kSuites[] = {{"moe", model_suite}};
 
@@ -71,9 +82,11 @@ constexpr Suite kSuites[] = {{"moe", model_suite}};
 const Operation kOperation{
     .name = "moe",
     .title = "mixture of experts",
-    .legend = "A mixture of experts has tokens t, experts e (for each token / on this GPU), a hidden x an "
-              "intermediate size, and ranks r of expert parallelism.",
-    .baselines = "missing: no library of NVIDIA's has the whole layer, so compare it with the hardware limit.",
+    .legend =
+        "A mixture of experts has tokens t, experts e (for each token / on this GPU), a hidden x an "
+        "intermediate size, and ranks r of expert parallelism.",
+    .baselines =
+        "missing: no library of NVIDIA's has the whole layer, so compare it with the hardware limit.",
     .tokens = "number of tokens",
     .fields = kFields,
     .operands = kOperandNames,
@@ -83,9 +96,8 @@ const Operation kOperation{
     .read_call = [](const void* args) -> std::unique_ptr<Call> {
       return std::make_unique<MoeCall>(static_cast<const tilehound_moe_args*>(args), Purpose::kLaunch);
     },
-    .read_solution = [](const jit::CubinPtr& cubin, std::string_view /*config*/) -> std::unique_ptr<Solution> {
-      return std::make_unique<MoeSolution>(cubin);
-    },
+    .read_solution = [](const jit::CubinPtr& cubin, std::string_view /*config*/)
+        -> std::unique_ptr<Solution> { return std::make_unique<MoeSolution>(cubin); },
     .suites = kSuites};
 
 }  // namespace tilehound::moe

@@ -28,30 +28,37 @@ Enum read_word(const FieldValues& given, const char* field, const std::array<con
   return static_cast<Enum>(found - names.begin());
 }
 
-const char* activation_name(const MoeKind& kind) { return kActivationNames.at(static_cast<size_t>(kind.activation)); }
+const char* activation_name(const MoeKind& kind) {
+  return kActivationNames.at(static_cast<size_t>(kind.activation));
+}
 const char* format_name(const MoeKind& kind) { return kFormatNames.at(static_cast<size_t>(kind.weights)); }
 
 }  // namespace
 
 std::string unsupported(const Shape& shape) {
   const MoeKind& kind = shape.kind;
-  if (kind.type != Dtype::kF16 && kind.type != Dtype::kBf16) return "a mixture of experts takes only f16 or bf16";
+  if (kind.type != Dtype::kF16 && kind.type != Dtype::kBf16)
+    return "a mixture of experts takes only f16 or bf16";
   if (kind.format == packed::Format::kLossless || packed::is_sparse(kind.format))
     return "experts cannot be lossless or 2:4";
-  if (kind.fp8() && kind.is_packed()) return "packed weights have their own scales, so their format must be plain";
+  if (kind.fp8() && kind.is_packed())
+    return "packed weights have their own scales, so their format must be plain";
   if (kind.is_packed() && kind.transposed != 0) return "packed weights cannot be transposed";
   if (kind.fp8() && kind.transposed != 0) return "only plain weights can be transposed";
   const int multiple = kind.fp8() ? kMoeScaleBlock : kind.is_packed() ? packed::kStripRows : 8;
-  for (const auto& [name, size] : {std::pair("hidden", shape.hidden), std::pair("intermediate", shape.intermediate)}) {
+  for (const auto& [name, size] :
+       {std::pair("hidden", shape.hidden), std::pair("intermediate", shape.intermediate)}) {
     if (size < multiple || size % multiple != 0 || size > kMaxMoeWidth)
-      return formatted("the {} size is {}; expected a multiple of {}, up to {}", name, size, multiple, kMaxMoeWidth);
+      return formatted("the {} size is {}; expected a multiple of {}, up to {}", name, size, multiple,
+                       kMaxMoeWidth);
   }
   if (shape.experts < 1 || shape.experts > kMaxExperts)
     return formatted("experts is {}; expected 1 to {}", shape.experts, kMaxExperts);
-  if (shape.top < 1 || shape.top > kMaxMoeTop) return formatted("top is {}; expected 1 to {}", shape.top, kMaxMoeTop);
+  if (shape.top < 1 || shape.top > kMaxMoeTop)
+    return formatted("top is {}; expected 1 to {}", shape.top, kMaxMoeTop);
   if (shape.tokens > kMaxMoePairs / shape.top) {
-    return formatted("tokens is {}; with a top of {} the limit is {}, so split the call", shape.tokens, shape.top,
-                     kMaxMoePairs / shape.top);
+    return formatted("tokens is {}; with a top of {} the limit is {}, so split the call", shape.tokens,
+                     shape.top, kMaxMoePairs / shape.top);
   }
   return "";
 }
@@ -77,8 +84,8 @@ std::vector<Problem::Value> MoeProblem::fields() const {
 
 std::string MoeProblem::label() const {
   const MoeKind& kind = shape_.kind;
-  std::string text = formatted("moe t{} e{}/{} {}x{} {}", shape_.tokens, shape_.top, shape_.experts, shape_.hidden,
-                               shape_.intermediate, to_string(kind.type));
+  std::string text = formatted("moe t{} e{}/{} {}x{} {}", shape_.tokens, shape_.top, shape_.experts,
+                               shape_.hidden, shape_.intermediate, to_string(kind.type));
   if (shape_.ranks > 1) text += formatted(" r{}", shape_.ranks);
   if (kind.weights != MoeWeights::kPlain) text += formatted(" {}", format_name(kind));
   if (kind.is_packed()) text += formatted(" {}", gemm::to_string(kind.format));
@@ -88,8 +95,8 @@ std::string MoeProblem::label() const {
 
 Signature MoeProblem::signature() const {
   const auto& [type, weights, activation, interleaved, transposed, format] = shape_.kind;
-  return {hash_of(kMoeLaunchVersion, type, weights, activation, interleaved, transposed, format, shape_.experts, shape_.top,
-                  shape_.hidden, shape_.intermediate, shape_.ranks),
+  return {hash_of(kMoeLaunchVersion, type, weights, activation, interleaved, transposed, format,
+                  shape_.experts, shape_.top, shape_.hidden, shape_.intermediate, shape_.ranks),
           shape_.tokens,
           {shape_.tokens, shape_.experts, shape_.hidden, shape_.intermediate}};
 }
@@ -124,8 +131,8 @@ jit::Program MoeProblem::program(const gpu::Device& device, const Config& config
   const std::string constants = formatted(
       "  static constexpr MoeKind kind{{.type = Dtype::{}, .weights = MoeWeights({}), .activation = "
       "MoeActivation({}), .interleaved = {}, .transposed = {}, .format = packed::Format({})}};\n",
-      type == Dtype::kBf16 ? "kBf16" : "kF16", static_cast<int>(weights), static_cast<int>(activation), interleaved,
-      transposed, static_cast<int>(format));
+      type == Dtype::kBf16 ? "kBf16" : "kF16", static_cast<int>(weights), static_cast<int>(activation),
+      interleaved, transposed, static_cast<int>(format));
   jit::Program program = instantiate(config, "moe/launch.h", constants, gpu::architecture(device));
   if (shape_.kind.fp8()) program.source.insert(0, "#define TILEHOUND_FP8\n");
   return program;

@@ -29,7 +29,8 @@ class MoeTrial final : public Trial {
   void constrain(const Constraints& constraints) override { constraints_ = constraints; }
 
   std::string cannot_run(const jit::Cubin& cubin) override try {
-    const char* reason = moe::cannot_run(workbench_.loaded<Kernel>(cubin).description(), shape_, constraints_);
+    const char* reason =
+        moe::cannot_run(workbench_.loaded<Kernel>(cubin).description(), shape_, constraints_);
     return reason == nullptr ? "" : reason;
   } catch (const Error& error) {
     if (error.cause() == Cause::kOutOfMemory) throw;

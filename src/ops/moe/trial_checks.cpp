@@ -53,7 +53,8 @@ struct Setting {
   check::Spans watched;
   size_t poisoned_bytes = 0;
 
-  Setting(Check check, const Shape& shape, size_t scratch_size, std::byte* start) : operands(start), layer(layer_for(check, shape)) {
+  Setting(Check check, const Shape& shape, size_t scratch_size, std::byte* start)
+      : operands(start), layer(layer_for(check, shape)) {
     operands.add_weights(layer, check == Check::kExact);
     const size_t weight_bytes = operands.bytes();
     operands.add_tokens(layer);
@@ -78,8 +79,13 @@ struct Setting {
       return static_cast<double*>(operands.reserve(8.0 * experts * check::kMoeReferences * width));
     };
     const auto product = [&](const Experts& experts, int n, int k, int inputs) {
-      return check::MoeReference{experts.data,          experts.scales,              experts.bias, n, k,
-                                 references(inputs, k), references(shape.experts, n)};
+      return check::MoeReference{experts.data,
+                                 experts.scales,
+                                 experts.bias,
+                                 n,
+                                 k,
+                                 references(inputs, k),
+                                 references(shape.experts, n)};
     };
     test.kind = shape.kind;
     test.call = layer.params;
@@ -94,7 +100,8 @@ class Checker {
       : check_(check),
         shape_(shape),
         workbench_(workbench),
-        start_(workbench.arena(static_cast<double>(Setting(check, shape, scratch_size, nullptr).operands.bytes()))),
+        start_(workbench.arena(
+            static_cast<double>(Setting(check, shape, scratch_size, nullptr).operands.bytes()))),
         setting_(check, shape, scratch_size, start_) {}
 
   std::string run(const Kernel& kernel) {
@@ -124,9 +131,17 @@ class Checker {
 
  private:
   void start(const char* name, const auto&... arguments) const {
-    // Few enough that all blocks of a late writer run at once, and leave room for its dependents.
-    gpu::launch(workbench_.check_kernel(kMoeChecks, name), workbench_.device().sms * 2, check::kThreads,
-                workbench_.stream(), arguments...);
+    start_on(2 * workbench_.device().sms, name, arguments...);
+  }
+
+  // It leaves most SMs empty, since one that it is on has too little shared memory for its dependents.
+  void start_late(const char* name, const auto&... arguments) const {
+    start_on(ceil_div(workbench_.device().sms, 8), name, arguments...);
+  }
+
+  void start_on(int blocks, const char* name, const auto&... arguments) const {
+    gpu::launch(workbench_.check_kernel(kMoeChecks, name), blocks, check::kThreads, workbench_.stream(),
+                arguments...);
   }
 
   void fill() {
@@ -139,7 +154,8 @@ class Checker {
     for (const int64_t id : ids) {
       if (id >= 0 && id < shape_.experts) is_chosen[id] = 1;
     }
-    upload(test.call.ids, test.call.wide_ids != 0 ? std::as_bytes(std::span(ids)) : std::as_bytes(std::span(narrow)),
+    upload(test.call.ids,
+           test.call.wide_ids != 0 ? std::as_bytes(std::span(ids)) : std::as_bytes(std::span(narrow)),
            workbench_);
     upload(setting_.kept_ids, std::as_bytes(std::span(narrow)), workbench_);
     upload(test.is_chosen, std::as_bytes(std::span(is_chosen)), workbench_);
@@ -154,13 +170,15 @@ class Checker {
     for (const int id : ids) {
       const int pair = static_cast<int>(weights.size());
       const bool counts = id >= 0 && pair / shape_.top != test.nan_token;
-      weights.push_back(counts ? static_cast<float>(pair % 5) - 1.5F : std::numeric_limits<float>::quiet_NaN());
+      weights.push_back(counts ? static_cast<float>(pair % 5) - 1.5F
+                               : std::numeric_limits<float>::quiet_NaN());
     }
     upload(test.call.weights, std::as_bytes(std::span(weights)), workbench_);
     for (int expert = 0; expert < shape_.experts; ++expert) {
       for (const Experts* experts : {&setting_.layer.gate_up, &setting_.layer.down}) {
         auto* first = static_cast<std::byte*>(const_cast<void*>(experts->data));
-        if (is_chosen[expert] == 0) workbench_.poison(first + expert * experts->expert_pitch, experts->expert_pitch);
+        if (is_chosen[expert] == 0)
+          workbench_.poison(first + expert * experts->expert_pitch, experts->expert_pitch);
       }
     }
   }
@@ -170,26 +188,29 @@ class Checker {
     auto* ids = static_cast<u32*>(const_cast<void*>(call.ids));
     workbench_.poison(const_cast<void*>(call.x), size_t{call.x_pitch} * call.tokens);
     workbench_.enqueue_at_once([&] {
-      start("copy_patterns", setting_.test, 1);
+      start_late("copy_patterns", setting_.test, 1);
       launch();
     });
     start("compare_tokens", setting_.test, findings);
     workbench_.poison(ids, sizeof(u32) * call.pairs());
     workbench_.enqueue_at_once([&] {
-      start("copy_words", static_cast<const u32*>(setting_.kept_ids), ids, static_cast<u64>(call.pairs()));
+      start_late("copy_words", static_cast<const u32*>(setting_.kept_ids), ids,
+                 static_cast<u64>(call.pairs()));
       launch();
     });
   }
 
   std::string describe(const check::Findings& found) const {
     if (found.wrong > 0) {
-      return formatted("{} elements are wrong: y[{}, {}] is {:.6g}{} instead of {:.6g}, where {:.3g} off is allowed",
-                       found.wrong, found.index / shape_.hidden, found.index % shape_.hidden, found.found,
-                       found.unwritten ? ", as before the call," : "", found.expected, found.tolerance);
+      return formatted(
+          "{} elements are wrong: y[{}, {}] is {:.6g}{} instead of {:.6g}, where {:.3g} off is allowed",
+          found.wrong, found.index / shape_.hidden, found.index % shape_.hidden, found.found,
+          found.unwritten ? ", as before the call," : "", found.expected, found.tolerance);
     }
     const auto* changed = std::ranges::mismatch(found.checksums_before, found.checksums_after).in1;
     if (changed == std::end(found.checksums_before)) return "";
-    return changed - found.checksums_before < 3 ? "wrote into an input, or outside y" : "wrote outside its scratch memory";
+    return changed - found.checksums_before < 3 ? "wrote into an input, or outside y"
+                                                : "wrote outside its scratch memory";
   }
 
   Check check_;

@@ -13,8 +13,11 @@ void* Operands::reserve(double bytes) {
 
 void* Operands::normal(double elements, Dtype type, float deviation, float mean) {
   void* const first = reserve(elements * size_of(type));
-  fills_.push_back(
-      {.first = first, .elements = static_cast<u64>(elements), .type = type, .mean = mean, .deviation = deviation});
+  fills_.push_back({.first = first,
+                    .elements = static_cast<u64>(elements),
+                    .type = type,
+                    .mean = mean,
+                    .deviation = deviation});
   return first;
 }
 
@@ -26,7 +29,8 @@ void Operands::add_weights(Layer& layer, bool biases) {
     const double elements = shape.experts * n * k;
     if (shape.kind.is_packed()) {
       void* const weights = reserve(static_cast<double>(shape.experts * experts.expert_pitch));
-      packed_fills_.push_back({weights, {shape.kind.format, shape.experts, static_cast<int>(n), k}, shape.kind.type});
+      packed_fills_.push_back(
+          {weights, {shape.kind.format, shape.experts, static_cast<int>(n), k}, shape.kind.type});
       experts.data = weights;
     } else if (shape.kind.fp8()) {
       experts.data = normal(elements, Dtype::kE4m3, kFp8Deviation);
@@ -56,13 +60,15 @@ void Operands::fill(Workbench& workbench) const {
   for (check::PackedFill fill : packed_fills_) {
     fill.seed = workbench.next_seed();
     gpu::launch(workbench.check_kernel("check/moe_packed.cuh", "fill_packed"),
-                workbench.blocks_for(static_cast<double>(fill.tiling.tiles())), check::kThreads, workbench.stream(), fill);
+                workbench.blocks_for(static_cast<double>(fill.tiling.tiles())), check::kThreads,
+                workbench.stream(), fill);
   }
 }
 
 void upload(const void* target, std::span<const std::byte> source, const Workbench& workbench) {
-  gpu::check(gpu::driver().cuMemcpyHtoDAsync(gpu::address(target), source.data(), source.size(), workbench.stream()),
-             "writing a layer's routing");
+  gpu::check(
+      gpu::driver().cuMemcpyHtoDAsync(gpu::address(target), source.data(), source.size(), workbench.stream()),
+      "writing a layer's routing");
 }
 
 }  // namespace tilehound::moe

@@ -25,7 +25,8 @@ RouteCall::RouteCall(const tilehound_route_args* given, Purpose purpose) {
   problem_ = RouteProblem(shape);
   if (!std::isfinite(args.scale)) fail(Cause::kBadInput, "scale is {}; expected a finite number", args.scale);
   if (args.logits_stride < 0 || args.logits_stride >= kMaxSpanBytes / std::max(shape.tokens, 1))
-    fail(Cause::kBadInput, "logits_stride is {}; it cannot be negative, or reach past any memory", args.logits_stride);
+    fail(Cause::kBadInput, "logits_stride is {}; it cannot be negative, or reach past any memory",
+         args.logits_stride);
   params_ = {.tokens = shape.tokens,
              .top = shape.top,
              .top_groups = shape.top_groups,
@@ -41,7 +42,8 @@ RouteCall::RouteCall(const tilehound_route_args* given, Purpose purpose) {
   check_pointer(params_.logits = args.logits, "logits", size_of(shape.kind.type), purpose);
   check_alignment(params_.bias = args.bias, "bias", sizeof(float));
   check_pointer(params_.ids = args.expert_ids, "expert_ids", params_.wide_ids != 0 ? 8 : 4, purpose);
-  check_pointer(params_.weights = args.expert_weights, "expert_weights", size_of(params_.weight_type), purpose);
+  check_pointer(params_.weights = args.expert_weights, "expert_weights", size_of(params_.weight_type),
+                purpose);
 }
 
 RouteParams RouteCall::params_at(const Pointers& at) const {

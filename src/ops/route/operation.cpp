@@ -40,8 +40,9 @@ class RouteSolution final : public Solution {
   RouteKind kind_;
 };
 
-constexpr Field kFields[] = {{"tokens"},     {"experts", Field::kSize, true}, {"top", Field::kSize, true}, {"groups"},
-                             {"top_groups"}, {"dtype", Field::kType},         {"sigmoid", Field::kFlag}};
+constexpr Field kFields[] = {
+    {"tokens"},     {"experts", Field::kSize, true}, {"top", Field::kSize, true}, {"groups"},
+    {"top_groups"}, {"dtype", Field::kType},         {"sigmoid", Field::kFlag}};
 
 constexpr const char* kOperandNames[] = {"logits", "bias", "expert_ids", "expert_weights"};
 
@@ -59,8 +60,7 @@ const Operation kOperation{
     .read_call = [](const void* args) -> std::unique_ptr<Call> {
       return std::make_unique<RouteCall>(static_cast<const tilehound_route_args*>(args), Purpose::kLaunch);
     },
-    .read_solution = [](const jit::CubinPtr& cubin, std::string_view /*config*/) -> std::unique_ptr<Solution> {
-      return std::make_unique<RouteSolution>(cubin);
-    }};
+    .read_solution = [](const jit::CubinPtr& cubin, std::string_view /*config*/)
+        -> std::unique_ptr<Solution> { return std::make_unique<RouteSolution>(cubin); }};
 
 }  // namespace tilehound::route

@@ -12,11 +12,13 @@ void check_choice(const Shape& shape) {
   if (kind.type != Dtype::kF16 && kind.type != Dtype::kBf16 && kind.type != Dtype::kF32)
     fail(Cause::kBadInput, "the logits are {}; expected f16, bf16 or f32", to_string(kind.type));
   if (kind.experts % kind.groups != 0)
-    fail(Cause::kBadInput, "groups is {}; expected a divisor of experts, which is {}", kind.groups, kind.experts);
+    fail(Cause::kBadInput, "groups is {}; expected a divisor of experts, which is {}", kind.groups,
+         kind.experts);
   if (shape.top_groups > kind.groups)
     fail(Cause::kBadInput, "top_groups is {}, but there are only {} groups", shape.top_groups, kind.groups);
   if (const int most = kind.experts / kind.groups * shape.top_groups; shape.top < 1 || shape.top > most)
-    fail(Cause::kBadInput, "top is {}; expected at least 1, and at most the {} experts to choose from", shape.top, most);
+    fail(Cause::kBadInput, "top is {}; expected at least 1, and at most the {} experts to choose from",
+         shape.top, most);
 }
 
 const Operation& RouteProblem::operation() const { return kOperation; }
@@ -64,16 +66,21 @@ std::vector<Candidate> RouteProblem::propose(const Target& target, size_t count)
 
 jit::Program RouteProblem::program(const gpu::Device& device, const Config& config) const {
   const auto& [type, experts, sigmoid, groups] = shape_.kind;
-  return instantiate(config, "route/launch.h",
-                     formatted("  static constexpr RouteKind kind{{.type = Dtype({}), .experts = {}, .sigmoid = {}, "
-                               ".groups = {}}};\n",
-                               static_cast<int>(type), experts, sigmoid, groups),
-                     gpu::architecture(device));
+  return instantiate(
+      config, "route/launch.h",
+      formatted("  static constexpr RouteKind kind{{.type = Dtype({}), .experts = {}, .sigmoid = {}, "
+                ".groups = {}}};\n",
+                static_cast<int>(type), experts, sigmoid, groups),
+      gpu::architecture(device));
 }
 
-Config RouteProblem::general_config(const gpu::Device& device) const { return rank({device}, 1).front().config; }
+Config RouteProblem::general_config(const gpu::Device& device) const {
+  return rank({device}, 1).front().config;
+}
 
-std::unique_ptr<Trial> RouteProblem::trial(Workbench& workbench) const { return make_trial(shape_, workbench); }
+std::unique_ptr<Trial> RouteProblem::trial(Workbench& workbench) const {
+  return make_trial(shape_, workbench);
+}
 
 ProblemPtr problem_of_fields(const FieldValues& given) {
   const auto size = [&](const char* name, int most, int otherwise = 0) {

@@ -13,7 +13,9 @@ class RouteTrial final : public Trial {
   }
 
   std::string cannot_run(const jit::Cubin& cubin) override try {
-    return workbench_.loaded<Kernel>(cubin).description().kind == shape_.kind ? "" : "it was compiled for other logits";
+    return workbench_.loaded<Kernel>(cubin).description().kind == shape_.kind
+               ? ""
+               : "it was compiled for other logits";
   } catch (const Error& error) {
     if (error.cause() == Cause::kOutOfMemory) throw;
     return error.what();
@@ -40,8 +42,8 @@ class RouteTrial final : public Trial {
     operands.fill(workbench_);
     const RouteParams& call = calls_[0];
     const u64 words = ceil_div<u64>(call.tokens * call.stride * size_of(shape_.kind.type), 4);
-    const auto run = [&](CUfunction function, const auto&... arguments) {
-      gpu::launch(function, workbench_.device().sms, check::kThreads, workbench_.stream(), arguments...);
+    const auto run = [&](CUfunction function, int blocks, const auto&... arguments) {
+      gpu::launch(function, blocks, check::kThreads, workbench_.stream(), arguments...);
     };
     CUfunction copy_words = workbench_.check_kernel("check/moe.cuh", "copy_words");
     check::Findings* findings = workbench_.clear_findings();
@@ -54,15 +56,19 @@ class RouteTrial final : public Trial {
     workbench_.add_checksums(watched, findings->checksums_before);
     kernel.launch(call, workbench_.stream());
     workbench_.enqueue_at_once([&] {
-      run(copy_words, static_cast<const u32*>(calls_[1].logits), static_cast<u32*>(const_cast<void*>(call.logits)), words);
+      run(copy_words, ceil_div(workbench_.device().sms, 8), static_cast<const u32*>(calls_[1].logits),
+          static_cast<u32*>(const_cast<void*>(call.logits)), words);
       kernel.launch(call, workbench_.stream());
     });
-    run(workbench_.check_kernel("check/route.cuh", "compare_choices"), shape_.kind, call, findings);
+    run(workbench_.check_kernel("check/route.cuh", "compare_choices"), workbench_.device().sms, shape_.kind,
+        call, findings);
     workbench_.add_checksums(watched, findings->checksums_after);
     const check::Findings found = workbench_.read_findings();
     if (found.wrong > 0) {
-      return formatted("{} choices are wrong: token {}'s number {} has another expert, or the weight {:.6g} instead of {:.6g}",
-                       found.wrong, found.index / call.top, found.index % call.top, found.found, found.expected);
+      return formatted(
+          "{} choices are wrong: token {}'s number {} has another expert, or the weight {:.6g} instead of "
+          "{:.6g}",
+          found.wrong, found.index / call.top, found.index % call.top, found.found, found.expected);
     }
     return std::ranges::equal(found.checksums_before, found.checksums_after) ? "" : "wrote past an output";
   }
@@ -88,7 +94,8 @@ class RouteTrial final : public Trial {
       for (RouteParams& call : calls_) {
         call.logits = operands.normal(1.0 * call.tokens * static_cast<double>(call.stride), shape_.kind.type,
                                       check == Check::kExtremes ? 100 : 2);
-        if (check == Check::kExact) call.bias = static_cast<float*>(operands.normal(shape_.kind.experts, Dtype::kF32, 0.1F));
+        if (check == Check::kExact)
+          call.bias = static_cast<float*>(operands.normal(shape_.kind.experts, Dtype::kF32, 0.1F));
         call.ids = operands.reserve(8.0 * call.tokens * call.top);
         call.weights = operands.reserve(4.0 * call.tokens * call.top);
       }
