@@ -15,12 +15,12 @@ using gather::Plan;
 
 // Fitted to an H200, in microseconds.
 constexpr double kUnitTile = 256 * 128;  // Rows times tokens.
-constexpr double kTensorUs = 0.347;  // A slab of a unit tile.
-constexpr double kPromotion = 1.24;  // What FP8's scales make of that.
-constexpr double kFeedUs = 0.00092;  // A slab of one row, or of one token, from L2.
-constexpr double kGathering = 1.72;  // What cp.async makes of that.
-constexpr double kStarving = 1.47;   // The stalls of a ring with one stage on its way.
-constexpr double kStoreUs = 0.39;    // A unit tile.
+constexpr double kTensorUs = 0.347;      // A slab of a unit tile.
+constexpr double kPromotion = 1.24;      // What FP8's scales make of that.
+constexpr double kFeedUs = 0.00092;      // A slab of one row, or of one token, from L2.
+constexpr double kGathering = 1.72;      // What cp.async makes of that.
+constexpr double kStarving = 1.47;       // The stalls of a ring with one stage on its way.
+constexpr double kStoreUs = 0.39;        // A unit tile.
 constexpr double kJobUs = 0.28;
 constexpr double kLatencyUs = 1.1;
 constexpr double kSmBytesPerUs = 97'000;
@@ -91,7 +91,8 @@ class Model {
     const double slabs = ceil_div(k * input_bytes, knobs.slabs * gather::kSlabBytes) * knobs.slabs;
     const double waves = tiles * ceil_div(n, plan.rows) / device_.sms;
     const double warps = 4 * plan.consumers * std::clamp<double>(waves, 1, knobs.blocks);
-    const double busy_us = slabs * slab_us(plan, tokens, warps) + kStoreUs * units * (plan.defers ? 0.5 : 1) + kJobUs;
+    const double busy_us =
+        slabs * slab_us(plan, tokens, warps) + kStoreUs * units * (plan.defers ? 0.5 : 1) + kJobUs;
     const double job_bytes = 1.0 * plan.rows * k * shape_.weight_bytes();
     const double in_flight = job_bytes / slabs * knobs.slabs * (plan.stages - 1) * knobs.blocks;
     const double job_us = std::max(busy_us, job_bytes / std::min(in_flight / kLatencyUs, kSmBytesPerUs));
@@ -119,7 +120,8 @@ class Model {
  private:
   // Of an SM that has so many warps to multiply with.
   double slab_us(const Plan& plan, double tokens, double warps) const {
-    if (shape_.kind.is_packed()) return plan.rows * (kExpandUs + kExpandLatencyUs / warps + kPackedTokenUs * tokens);
+    if (shape_.kind.is_packed())
+      return plan.rows * (kExpandUs + kExpandLatencyUs / warps + kPackedTokenUs * tokens);
     // A lone warpgroup leaves the tensor cores idle while it applies FP8's scales.
     const double promotion = !shape_.kind.fp8() ? 1 : warps < 8 ? 2 * kPromotion : kPromotion;
     const double fed_us = kTensorUs * plan.rows * tokens / kUnitTile * promotion +
