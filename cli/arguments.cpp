@@ -208,8 +208,9 @@ class Parser {
   void add_sources(CLI::App& command, bool required) {
     sources::Options& options = arguments_.source_options;
     command
-        .add_option("SOURCE", arguments_.sources,
-                    "MxNxK, attention:FIELDS, decode:FIELDS, suite:NAME, or a file or model folder")
+        .add_option(
+            "SOURCE", arguments_.sources,
+            "MxNxK, attention:FIELDS, decode:FIELDS, moe:FIELDS, suite:NAME, or a file or model folder")
         ->required(required);
     command.add_option("--dtype", options.dtype,
                        "The inputs' type: f16 (default), bf16, f32, tf32, e4m3 or e5m2");
@@ -225,6 +226,7 @@ class Parser {
     add_parsed(command, "--tokens", "LIST", "A model's token counts: 1,16,512 or serving",
                [&](const std::string& text) { options.tokens = sources::parse_tokens(text); });
     add_number(command, "--tp", options.tensor_parallel, 1, kMostDevices, "A model's tensor-parallel degree");
+    add_number(command, "--ep", options.expert_parallel, 1, kMaxGroups, "A model's expert-parallel degree");
     command.add_flag("--training", options.training, "Add both gradients");
     command.add_flag("--separate-layers", options.separate_layers, "Do not fuse a model's projections");
     command.add_flag("--trust-remote-code", options.trust_remote_code,

@@ -44,11 +44,22 @@ void keep_shard(std::vector<sources::Entry>& entries, Shard shard) {
   std::erase_if(entries, [&](const sources::Entry& entry) { return !own.contains(entry.problem->text()); });
 }
 
+// Where no kernel could run a model's whole layers of experts, their grouped products stand for them.
+void drop_layers_of_experts(sources::Workload& workload, const Arguments& arguments) {
+  std::erase_if(workload.entries, [&](const sources::Entry& entry) {
+    return entry.problem->operation().name == "moe" && !entry.layers.empty() &&
+           (!arguments.search.replay.empty() || !arguments.families.empty() ||
+            arguments.objective_or_default().constraints.sms > 0 ||
+            device_to_predict_for(arguments).compute != 90);
+  });
+}
+
 }  // namespace
 
 sources::Workload read_workload(const Arguments& arguments) {
   if (arguments.sources.empty()) return {};
   sources::Workload workload = sources::read(arguments.sources, arguments.source_options);
+  drop_layers_of_experts(workload, arguments);
   for (const std::string& error : workload.errors) note(error);
   for (const std::string& warning : workload.warnings) note(warning);
   for (const sources::Unsupported& problem : workload.unsupported) {

@@ -94,6 +94,20 @@ inline std::shared_ptr<void> arguments_of(std::string_view operation, const nb::
       FIELD(vocabulary), FIELD(final_norm), FIELD(head), FIELD(logits),
       FIELD(page_table), FIELD(page_table_stride), FIELD(pages), FIELD(page_size), FIELD(weight_format),
       FIELD(packed_head)};
+  static const Setters<tilehound_moe_args> kMoe{
+      FIELD(type), FIELD(top), FIELD(tokens), FIELD(experts), FIELD(hidden), FIELD(intermediate), FIELD(x), FIELD(y),
+      FIELD(expert_ids), FIELD(expert_weights), FIELD(x_stride), FIELD(wide_ids), FIELD(weight_type), FIELD(activation),
+      FIELD(format), FIELD(interleaved), FIELD(transposed), FIELD(limit), FIELD(gate_scale), FIELD(up_offset), FIELD(ranks),
+      FIELD(packed), NAMED("gate_up", gate_up.data), FIELD(gate_up.row_stride), FIELD(gate_up.expert_stride),
+      NAMED("gate_up_bias", gate_up.bias), NAMED("gate_up_scales", gate_up.scales),
+      NAMED("down", down.data), FIELD(down.row_stride), FIELD(down.expert_stride),
+      NAMED("down_bias", down.bias), NAMED("down_scales", down.scales)};
+  static const Setters<tilehound_route_args> kRoute{
+      FIELD(type), FIELD(top), FIELD(tokens), FIELD(experts), FIELD(logits), FIELD(expert_ids), FIELD(expert_weights),
+      FIELD(logits_stride), FIELD(wide_ids), FIELD(weight_type), FIELD(sigmoid), FIELD(renormalise), FIELD(scale),
+      FIELD(groups), FIELD(top_groups), FIELD(group_top), FIELD(bias)};
+  if (operation == "route") return filled(tilehound_default_route_args(), kRoute, fields);
+  if (operation == "moe") return filled(tilehound_default_moe_args(), kMoe, fields);
   static const Setters<tilehound_pack_args> kPack{
       FIELD(format), FIELD(scale_type), FIELD(gpu), FIELD(matrices), FIELD(n), FIELD(k), FIELD(group), FIELD(codes),
       FIELD(scales), FIELD(zeros), FIELD(row_scales), FIELD(packed), FIELD(packed_bytes)};

@@ -241,7 +241,7 @@ TILEHOUND_API tilehound_status tilehound_gemm(tilehound_context* context, const 
 /* The two queries below prepare the call's kernel as tilehound_gemm would, but launch and count nothing. They
  * look at a pointer only for its alignment, so A, B, C, D and the scales may be null. */
 
-/* No call has a use for more scratch memory than this. */
+/* No call but tilehound_moe has a use for more scratch memory than this. */
 #define TILEHOUND_MAX_SCRATCH_BYTES ((size_t)64 << 20)
 
 /* The scratch memory with which the call gets its best kernel. The call's own scratch fields are ignored. */
@@ -360,6 +360,7 @@ TILEHOUND_API tilehound_status tilehound_get_stats(const tilehound_context* cont
 
 #include <tilehound/attention.h>
 #include <tilehound/decode.h>
+#include <tilehound/moe.h>
 #include <tilehound/packed.h>
 
 #endif

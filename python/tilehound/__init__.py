@@ -17,11 +17,13 @@ __all__ = [
     "judge",
     "linear",
     "matmul",
+    "moe",
     "optimize",
     "pack_weight",
     "paged_attention",
     "patch",
     "register_transformers",
+    "route",
     "scaled_dot_product_attention",
     "scaled_matmul",
     "stats",
@@ -36,6 +38,8 @@ if TYPE_CHECKING or sys.modules.get("torch") is not None:
     from ._coverage import coverage
     from ._functions import addmm, grouped_matmul, linear, matmul, scaled_matmul
     from ._judge import judge
+    from ._moe import moe
+    from ._moe_routing import route
     from ._optimize import optimize
     from ._packed import PackedWeight, pack_weight
     from ._patch import patch
@@ -44,11 +48,13 @@ else:
     _MODULES = {
         "coverage": "._coverage",
         "judge": "._judge",
+        "moe": "._moe",
         "optimize": "._optimize",
         "pack_weight": "._packed",
         "paged_attention": "._attention",
         "patch": "._patch",
         "register_transformers": "._transformers",
+        "route": "._moe_routing",
         "scaled_dot_product_attention": "._attention",
         "varlen_attention": "._attention",
     }

@@ -118,6 +118,8 @@ def _forward(experts: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_wei
 
 def take_experts(model: nn.Module) -> None:
     """Those that run on the default of transformers. Those that share a config go together."""
+    for module in model.modules():
+        take_router(module)
     found: list[Any] = [module for module in model.modules() if is_experts(module)]
     if not found:
         return
@@ -126,8 +128,6 @@ def take_experts(model: nn.Module) -> None:
 
     ALL_EXPERTS_FUNCTIONS.register(NAME, _forward)
     finegrained_fp8.ALL_FP8_EXPERTS_FUNCTIONS.register(NAME, _forward)
-    for module in model.modules():
-        take_router(module)
     for experts in found:
         config = experts.config
         if config._experts_implementation in _DEFAULTS and all(

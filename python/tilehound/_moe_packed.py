@@ -7,10 +7,13 @@ import torch
 from torch import Tensor
 
 from . import _native
+from ._dispatch import dtype_of, needs_gradient
+from ._hopper import why_not_hopper
 from ._moe_formula import Layer
-from ._packed import PackedWeight
+from ._packed import HALF_TYPES, PackedWeight
 from ._packed_layouts import Form, expand
 
+_STRIP_ROWS = 16
 _MXFP4 = {_native.PACKED_MXFP4, _native.PACKED_MXFP4_WIDE}
 
 
@@ -40,6 +43,18 @@ def packing_of(
         return Packing(down.layout, (*gate_up.shape, *down.shape))
     both_are_mxfp4 = gate_up.layout in _MXFP4 and down.layout in _MXFP4  # The wide layout includes the other.
     return Packing(_native.PACKED_MXFP4_WIDE, (*gate_up.shape, *down.shape)) if both_are_mxfp4 else None
+
+
+def has_packed_kernel(x: Tensor, expert_weights: Tensor, gate_up: PackedWeight, down: PackedWeight) -> bool:
+    """For those who have a better way than to unpack them."""
+    return (
+        x.dtype in HALF_TYPES
+        and dtype_of(x) == x.dtype
+        and packing_of(gate_up, down, x.dtype) is not None
+        and down.shape[1] % _STRIP_ROWS == down.shape[2] % _STRIP_ROWS == 0
+        and why_not_hopper(x, down.data) is None
+        and not needs_gradient(x, expert_weights)
+    )
 
 
 def unpacked(weight: Tensor | PackedWeight, dtype: torch.dtype) -> Tensor:

@@ -3,6 +3,8 @@
 #include "ops/attention/operation.hpp"
 #include "ops/decode/operation.hpp"
 #include "ops/gemm/operation.hpp"
+#include "ops/moe/operation.hpp"
+#include "ops/route/operation.hpp"
 
 namespace tilehound {
 namespace {
@@ -10,9 +12,7 @@ namespace {
 // Never freed: calls may come while the process exits.
 std::vector<const Operation*>& registry() {
   static auto& all = *new std::vector<const Operation*>{
-      &gemm::kOperation,
-      &attention::kOperation,
-      &decode::kOperation,
+      &gemm::kOperation, &attention::kOperation, &decode::kOperation, &moe::kOperation, &route::kOperation,
   };
   return all;
 }

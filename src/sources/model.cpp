@@ -132,12 +132,14 @@ void read_model(const Json& config, Collector& collector) {
   }
   mark_sampling_head(model, config);
   model.decoding = decoding_of(config);
+  model.experts = experts_form_of(config);
   add_model(model, Quantization(config, file.parent_path()), collector);
 }
 
 void warn_of_model_options(const Options& options, std::vector<std::string>& warnings) {
   if (options.tensor_parallel > 1 || options.separate_layers)
     warnings.emplace_back("--tp and separate layers apply only to a model");
+  if (options.expert_parallel > 1) warnings.emplace_back("--ep applies only to a model");
   if (options.attention || options.decode)
     warnings.emplace_back("--attention, --decode and --context apply only to a model");
 }

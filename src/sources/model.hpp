@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "sources/collector.hpp"
+#include "sources/experts.hpp"
 #include "sources/json.hpp"
 
 namespace tilehound::sources {
@@ -73,6 +74,7 @@ struct Model {
   std::vector<std::string> remarks;  // What was left out or assumed.
   std::string attention_remark;      // The same, for those who ask for attention.
   Decoding decoding;
+  ExpertsForm experts;
 };
 
 // "model.layers.3.mlp" and "down_proj".

@@ -93,6 +93,24 @@ class ModelProblems {
     }
   }
 
+  // Their products are listed too, for the programs that call those.
+  void add_experts() {
+    const std::vector<Matrix> matrices = fused_matrices();
+    std::map<std::string_view, std::vector<ExpertsMatrix>> modules;
+    for (const auto& [layer, format, gated] : matrices) {
+      if (layer.groups > 0)
+        modules[parent_of(layer.name)].push_back({&layer, format.dtype, format.scales, format.packing});
+    }
+    if (modules.empty() && options_.expert_parallel > 1)
+      collector_.warn("--ep changes nothing without experts");
+    for (const auto& [name, parts] : modules) {
+      const auto shape = experts_shape(parts, model_.experts, dtype_, options_.expert_parallel);
+      if (!shape || options_.training) continue;
+      for (const int64_t tokens : collector_.token_counts())
+        collector_.add(moe::MoeProblem(*shape).with_tokens(tokens), 1, "", {for_any_block(name), {tokens}});
+    }
+  }
+
   void add_attention() {
     for (const AttentionLayer& whole : model_.attention) {
       const AttentionLayer layer = share_of(whole);
@@ -201,6 +219,7 @@ class ModelProblems {
   }
 
   Layer share_of(Layer layer) const {
+    if (layer.groups > 0) return share_of_experts(layer, options_.tensor_parallel, options_.expert_parallel);
     const std::string what = "the width of " + layer.name;
     const auto attention = attention_.find(parent_of(layer.name));
     if (layer.split == Split::kK) {
@@ -327,6 +346,7 @@ void add_model(const Model& model, const Quantization& quantization, Collector& 
       collector.warn("the weights are f32; --dtype bf16 reads them as 16-bit");
   }
   problems.add_products();
+  problems.add_experts();
   if (collector.options().attention) problems.add_attention();
   if (collector.options().decode || collector.options().decode_if_any) problems.add_decoding_steps();
 }

@@ -28,6 +28,7 @@ struct Options {
   bool trust_remote_code = false;  // Lets the Python code that comes with a model run.
   bool decode = false;             // Adds a model's whole decoding steps.
   bool decode_if_any = false;      // The same, without a word if it has none.
+  int expert_parallel = 1;
 };
 
 // "1,16,512" or "serving". Throws Cause::kBadInput.

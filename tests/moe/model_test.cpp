@@ -30,6 +30,8 @@ TEST(ModelExperts, AreOneLayerInTheirCheckpointsForm) {
       experts_of("mixtral", {},
                  R"(, "quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]})"),
       Lines{"moe t7 e2/8 256x512 bf16 fp8 *3"});
+  EXPECT_EQ(experts_of("gpt_oss", {}, R"(, "quantization_config": {"quant_method": "mxfp4"})"),
+            Lines{"moe t7 e2/8 256x512 bf16 mxfp4 interleaved *3"});
   EXPECT_EQ(experts_of("mixtral", {}, R"(, "hidden_act": "mish")"), Lines{});
 }
 

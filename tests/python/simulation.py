@@ -9,6 +9,7 @@ from collections import Counter, defaultdict
 from types import SimpleNamespace
 
 import simulated_decode
+import simulated_moe
 import torch
 from checks import plain_activation, plain_attention
 
@@ -144,6 +145,14 @@ def evaluate_attention(call):
 
 def evaluate_decode(call):
     simulated_decode.evaluate(call, _view, _unpacked)
+
+
+def evaluate_moe(call):
+    simulated_moe.evaluate_moe(call, _view)
+
+
+def evaluate_route(call):
+    simulated_moe.evaluate_route(call, _view)
 
 
 class SimulatedPlan:

@@ -8,6 +8,7 @@ from typing import Any
 import pytest
 import torch
 from checkpoint_cases import FOLDER, TOKENS, assert_close, assert_same_tensors, config_of, load, tensors_of
+from checks import counting
 
 import tilehound
 
@@ -100,6 +101,7 @@ def test_gpt_oss_is_as_transformers_dequantises_it(device, tmp_path):
     model = tilehound.optimize(load(tmp_path, device))
     mlp, x = model.model.layers[0].mlp, torch.randn(1, 5, 96, dtype=torch.bfloat16)
     assert mlp.experts.packed_up.format == "mxfp4"
-    assert_close(mlp(x.to(device))[0], dense.model.layers[0].mlp(x)[0], torch.bfloat16)
+    with counting(own=2):  # The routing, and the whole layer.
+        assert_close(mlp(x.to(device))[0], dense.model.layers[0].mlp(x)[0], torch.bfloat16)
     model.save_pretrained(tmp_path / "saved")
     assert_same_tensors(tensors_of(tmp_path / "saved"), tensors)

@@ -202,7 +202,7 @@ def test_fp8_layers_and_experts_run_on_their_scales(device):
 
     x, chosen, shares = torch.randn(5, 256).bfloat16(), torch.rand(5, 5).topk(2).indices, torch.rand(5, 2)
     x[0] = 0
-    with counting(own=3):
+    with counting(own=2):
         result = experts(layer(x.to(device)), chosen.to(device), shares.to(device)).cpu()
     gate, up = torch.einsum("tk,tenk->ten", x.float() @ weight.T, gate_up[chosen % 4]).chunk(2, -1)
     each = torch.einsum("tek,tenk->ten", nn.functional.silu(gate) * up, down[chosen % 4])

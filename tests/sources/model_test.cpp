@@ -79,7 +79,7 @@ TEST(Model, RoutedExpertsAreGroupsWithARowForEachTokenThatTheyGet) {
              "7 256 96 1 bf16 bf16 tn *5", "7 1408 256 1 bf16 bf16 tn *2", "7 256 704 1 bf16 bf16 tn *2",
              "7 16 256 1 bf16 bf16 tn *3", "28 160 256 1 bf16 bf16 tn 16 *3",
              "28 256 80 1 bf16 bf16 tn 16 *3", "7 320 256 1 bf16 bf16 tn *3", "7 256 160 1 bf16 bf16 tn *3",
-             "7 1000 256 1 bf16 bf16 tn *1"}));
+             "7 1000 256 1 bf16 bf16 tn *1", "7 16 4 256 80 1 bf16 plain dense swiglu 0 0 *3"}));
   EXPECT_TRUE(mentions(layers_of(replaced(fixture("config.json"), "num_experts_per_tok", "x")),
                        "the config has no num_experts_per_tok"));
   EXPECT_TRUE(

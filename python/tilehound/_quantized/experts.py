@@ -7,7 +7,10 @@ import torch
 from torch import Tensor, nn
 
 from .._dispatch import count_fallback, dtype_of
+from .._experts import as_one_layer
 from .._functions import grouped_matmul
+from .._moe_gate import note_gate
+from .._moe_packed import has_packed_kernel
 from .._packed import PackedWeight
 from .dense_view import dense
 from .holder import Holder
@@ -36,6 +39,12 @@ class PackedExperts(Holder):
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         stock, count, (tokens, top) = self.stock, self.packed_up.shape[0], top_k_index.shape
+        inputs, weights = (hidden_states, top_k_index, top_k_weights), (self.packed_up, self.packed_down)
+        if has_packed_kernel(hidden_states, top_k_weights, *weights):
+            biases = [getattr(stock, f"{name}_bias").detach() if stock.has_bias else None for name in stack_names(stock)]
+            if (result := as_one_layer(stock, inputs, *zip(weights, biases, (None, None), strict=True))) is not None:
+                return result
+
         is_here = (top_k_index >= 0) & (top_k_index < count)
         chosen, order = torch.where(is_here, top_k_index, count).flatten().sort()
         each = torch.arange(count, device=chosen.device, dtype=chosen.dtype)
@@ -107,6 +116,7 @@ def _become(experts: Any, kind: type) -> None:
 def _hold(experts: Any, tensors: dict[str, Tensor], plans: list[Plan], dtype: torch.dtype) -> None:
     held = [pack(tensors, plan, dtype) for plan in plans]
     _become(experts, PackedExperts)
+    note_gate(experts.stock, held[0][0].shape[1])
     experts.compute_dtype = dtype
     for name, (packed, record) in zip(("packed_up", "packed_down"), held, strict=True):
         experts.hold(name, packed, record)
