@@ -8,15 +8,14 @@ from torch import Tensor
 from torch.compiler import is_compiling
 from torch.nn import functional
 
+from ._attention_fallback import by_formula, scaled
 from ._attention_operator import (
     NO_EXTRAS,
     Attention,
     attend,
-    by_formula,
     check_logits,
     options_of,
     read_attention,
-    scaled,
     tensors_of,
 )
 from ._dispatch import autocast, count_fallback, dtype_of, is_ordinary

@@ -1,24 +1,24 @@
-"""The custom operator tilehound::attention, through which tracers and compilers see every attention.
+"""The custom operators through which tracers and compilers see every attention, and its gradients.
 
-Its tensors are [batch, head, token, element]. With variable lengths the batch is 1, and the starts cut the
+Their tensors are [batch, head, token, element]. With variable lengths the batch is 1, and the starts cut the
 tokens into sequences. With a block table, k and v are [page, head, slot, element]. The other arguments are
 those of tilehound_attention_args. With `by_token`, the result lies in memory as
 [batch, token, head, element].
 """
 
 import math
-from collections.abc import Iterator, Sequence
-from itertools import pairwise
+from collections.abc import Sequence
 from operator import attrgetter
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
-from torch.nn import functional
 
 from . import _gpus, _native
-from ._launch import DTYPES, Call, Output, launch, on_one_device
+from ._attention_fallback import each_by_pytorch, gradients_by_pytorch, learning
+from ._dispatch import needs_gradient
+from ._launch import DTYPES, Call, Output, Reader, launch, on_one_device
 from ._library import define
 
 _MAX_WINDOW = 2**31 - 1
@@ -172,6 +172,25 @@ def _allocate(call: Attention, device: torch.device | str) -> Tensor:
     return q.new_empty((batch, heads, queries, v.shape[3]), device=device)
 
 
+def _allocate_lse(q: Tensor, device: torch.device | str) -> Tensor:
+    return q.new_empty(q.shape[:3], dtype=torch.float32, device=device)
+
+
+def _allocate_gradients(call: Attention, device: torch.device | str) -> list[Tensor]:
+    """Each lies as its tensor does, so that a model's transpose back is free."""
+    made = []
+    for each in learning(call).values():
+        if each.dim() == 4 and each.stride(1) < each.stride(2):
+            made.append(each.new_empty(each.transpose(1, 2).shape, device=device).transpose(1, 2))
+        else:
+            made.append(each.new_empty(each.shape, device=device))
+    return made
+
+
+def _output(like: Tensor) -> Output:
+    return Output(tuple(like.shape), like.stride(), like.dtype)
+
+
 def read_attention(options: tuple[Any, ...], tensors: Any) -> Call | str | None:
     """A Reader, for options_of and tensors_of an Attention."""
     call = _joined(options, tensors)
@@ -209,10 +228,41 @@ def read_attention(options: tuple[Any, ...], tensors: Any) -> Call | str | None:
         for name, total, hint in zip(("queries", "keys"), (queries, keys), longest, strict=True):
             fields[f"total_{name}"] = total
             fields[name] = min(hint, total) or -(-total // max(sequences, 1))
-    return Call("attention", fields, places, (Output(tuple(o.shape), o.stride(), o.dtype),))
+    return Call("attention", fields, places, (_output(o),))
 
 
-def _launch(call: Attention, eager: bool) -> Tensor | str | None:
+def read_with_lse(options: tuple[Any, ...], tensors: Any) -> Call | str | None:
+    """The same, for a call that also gives the log-sum-exp."""
+    call, lse = read_attention(options, tensors), _allocate_lse(tensors[0], "meta")
+    if not isinstance(call, Call):
+        return call
+    fields, places = call.fields | {"lse_strides": lse.stride()}, call.places | {"lse": len(tensors) + 1}
+    return call._replace(fields=fields, places=places, outputs=(*call.outputs, _output(lse)))
+
+
+def read_gradients(options: tuple[Any, ...], tensors: Any) -> Call | str | None:
+    """A Reader, for those of an Attention without sinks, followed by its result, log-sum-exp and gradient."""
+    *inputs, o, lse, grad = tensors
+    forward, q = read_attention(options, inputs), inputs[0]
+    if not isinstance(forward, Call):
+        return forward
+    _check_table("the result", o, q.shape, q, q.dtype)
+    _check_table("the result's gradient", grad, q.shape, q, q.dtype)
+    _check_table("the log-sum-exp", lse, q.shape[:3], q, torch.float32)
+    if o.stride(3) != 1 or grad.stride(3) != 1:
+        return None
+    made = _allocate_gradients(_joined(options, inputs), "meta")
+    named = dict(zip(("o", "lse", "d_o", "dq", "dk", "dv"), (o, lse, grad, *made), strict=True))
+    fields = forward.fields | {f"{name}_strides": each.stride()[:3] for name, each in named.items()}
+    places = forward.places | {name: at for at, name in enumerate(named, len(inputs))}
+    return Call("attention_backward", fields, places, tuple(map(_output, made)))
+
+
+def _is_empty(call: Attention) -> bool:
+    return call.q.numel() == 0 or call.v.numel() == 0
+
+
+def _launch(read: Reader, call: Attention, eager: bool) -> Any:
     q, scale, sinks = call.q, call.scale, call.sinks
     if scale is not None and not 0 <= scale < math.inf:
         if eager:
@@ -222,169 +272,117 @@ def _launch(call: Attention, eager: bool) -> Tensor | str | None:
         call = call._replace(q=-q, scale=-scale)
     if sinks is not None and sinks.dtype not in (q.dtype, torch.float32) and sinks.is_floating_point():
         call = call._replace(sinks=sinks.float())
-    result: Tensor | str | None = launch(read_attention, options_of(call), tensors_of(call), eager)
-    return result
+    return launch(read, options_of(call), tensors_of(call), eager)
 
 
-def visible(distance: Tensor, causal: bool, window: int) -> Tensor:
-    """Whether a query sees a key that lies `distance` past its diagonal."""
-    seen = distance.abs() < window if window else torch.ones_like(distance, dtype=torch.bool)
-    return seen & (distance <= 0) if causal else seen
-
-
-def _mask(call: Attention, queries: int, keys: int) -> Tensor:
-    """[queries, keys], or with key ranges [batch, 1, queries, keys]."""
-    key, query = (torch.arange(count, device=call.q.device) for count in (keys, queries))
-    first, end = (
-        (0, keys) if call.key_ranges is None else call.key_ranges.clamp(0, keys).T[..., None, None, None]
-    )
-    diagonal = query[:, None] + (end - queries if call.bottom_right else 0)
-    return visible(key - diagonal, call.causal, call.window) & (key >= first) & (key < end)
-
-
-def by_formula(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    mask: Tensor | None,
-    scale: float | None,
-    softcap: float | None,
-    sinks: Tensor | None,
-    dropout_p: float = 0,
-) -> Tensor:
-    """With what PyTorch's own attention lacks. A mask is boolean, or is added to the capped logits."""
-    wide = torch.promote_types(q.dtype, torch.float32)
-    if k.dim() > 2 and q.dim() > 2 and 1 < k.shape[-3] < q.shape[-3]:
-        k, v = (each.repeat_interleave(q.shape[-3] // k.shape[-3], -3) for each in (k, v))
-    with torch.autocast(q.device.type, enabled=False):
-        logits = q.to(wide) @ k.to(wide).mT * (q.shape[-1] ** -0.5 if scale is None else scale)
-        if softcap:
-            logits = softcap * torch.tanh(logits / softcap)
-        if mask is not None:
-            logits = logits.masked_fill(~mask, -math.inf) if mask.dtype == torch.bool else logits + mask
-        # A row that sees no key needs somewhere to put its weight, even if there is no sink.
-        lowest = logits.new_full((*logits.shape[:-1], 1), torch.finfo(wide).min)
-        if sinks is not None:
-            lowest = lowest.maximum(sinks.to(wide).view(-1, *[1] * min(logits.dim() - 1, 2)))
-        weights = torch.cat((logits, lowest), -1).softmax(-1)[..., :-1]
-        return (functional.dropout(weights, dropout_p) @ v.to(wide)).to(q.dtype)
-
-
-def _by_pytorch(q: Tensor, k: Tensor, v: Tensor, call: Attention) -> Tensor:
-    queries, keys = q.shape[2], k.shape[2]
-    if queries == 0 or keys == 0:
-        return q.new_zeros((*q.shape[:3], v.shape[3]))
-    if call.scale is not None and call.scale <= 0:  # PyTorch's kernels would scale the mask's -inf too.
-        q, call = q * (-1 if call.scale else 0), call._replace(scale=-call.scale or 1)
-    grouped, plain = q.shape[1] != k.shape[1], not call.softcap and call.sinks is None
-    shifted = call.causal and call.bottom_right and keys != queries
-    # The wrappers have applied autocast already.
-    with torch._C._DisableAutocast():
-        # A NaN in a value that no query sees would survive its weight of 0, so both ways leave those out.
-        if plain and not call.window and not shifted and call.key_ranges is None:
-            k, v = (each[:, :, : queries if call.causal else keys] for each in (k, v))
-            return functional.scaled_dot_product_attention(
-                q, k, v, is_causal=call.causal, scale=call.scale, enable_gqa=grouped
-            )
-        mask = _mask(call, queries, keys)
-        k, v = (each.masked_fill(~mask.any(-2).unsqueeze(-1), 0) for each in (k, v))
-        if not plain:
-            return by_formula(q, k, v, mask, call.scale, call.softcap, call.sinks)
-        result = functional.scaled_dot_product_attention(q, k, v, mask, scale=call.scale, enable_gqa=grouped)
-        return result.masked_fill(~mask.any(-1, keepdim=True), 0)
-
-
-def _keys_by_sequence(call: Attention, cache: Tensor) -> Iterator[Tensor]:
-    """From k or v, a batch of 1 for each sequence."""
-    if call.key_starts is not None:
-        yield from (cache[:, :, first:end] for first, end in pairwise(call.key_starts.tolist()))
-    elif call.block_table is not None and call.key_lengths is not None:
-        pages, _, page_size, _ = cache.shape
-        for row, length in zip(call.block_table, call.key_lengths.clamp(min=0).tolist(), strict=True):
-            own = cache[row[: -(-length // page_size)].clamp(0, pages - 1)]
-            yield own.to(call.q.dtype).transpose(0, 1).flatten(1, 2)[None, :, :length]
-
-
-def scaled(scale: float | None, q: Tensor, factor: float) -> float:
-    return float(factor * (q.shape[-1] ** -0.5 if scale is None else scale))
-
-
-def _each_by_pytorch(call: Attention) -> Tensor:
-    """With variable lengths it waits for the GPU, and rows past the last sequence are 0."""
-    if call.query_starts is None:
-        return _by_pytorch(call.q, call.k, call.v, call)
-    o, ranges = _allocate(call, call.q.device).zero_(), pairwise(call.query_starts.tolist())
-    if call.k_factor is not None:
-        call = call._replace(scale=scaled(call.scale, call.q, call.k_factor.item()))
-    caches = (_keys_by_sequence(call, each) for each in (call.k, call.v))
-    for (first, end), k, v in zip(ranges, *caches, strict=True):
-        o[:, :, first:end] = _by_pytorch(call.q[:, :, first:end], k, v, call)
-    v_scale = call.v_scale * (1 if call.v_factor is None else call.v_factor.item())
-    return o if v_scale == 1 else o * v_scale
+def _by_pytorch(call: Attention, reason: str | None) -> Tensor:
+    o = _allocate(call, call.q.device)
+    if _is_empty(call):
+        return o.zero_()
+    _gpus.fallbacks[reason or "tensor"] += 1
+    return o.copy_(each_by_pytorch(call))
 
 
 def _compute(*arguments: Any) -> Tensor:
     call = Attention(*arguments)
-    if call.q.numel() == 0 or call.v.numel() == 0:
-        return _allocate(call, call.q.device).zero_()
-    result = _launch(call, eager=False)
-    if isinstance(result, Tensor):
-        return result
-    o = _allocate(call, call.q.device)
-    _gpus.fallbacks[result or "tensor"] += 1
-    return o.copy_(_each_by_pytorch(call))
+    result = None if _is_empty(call) else _launch(read_attention, call, eager=False)
+    return result if isinstance(result, Tensor) else _by_pytorch(call, result)
+
+
+def _compute_with_lse(*arguments: Any) -> tuple[Tensor, ...]:
+    call = Attention(*arguments)
+    result = None if _is_empty(call) else _launch(read_with_lse, call, eager=False)
+    if isinstance(result, list):
+        return tuple(result)
+    # What keeps a call from this kernel also keeps it from the backward one, which alone reads the values.
+    return _by_pytorch(call, result), _allocate_lse(call.q, call.q.device).fill_(math.nan)
 
 
 def attend(call: Attention) -> Tensor:
-    result = None if is_dynamo_compiling() else _launch(call, eager=True)
+    if call.block_table is None and needs_gradient(call.q, call.k, call.v, call.sinks):
+        return attention_lse(*call)[0]
+    result = None if is_dynamo_compiling() else _launch(read_attention, call, eager=True)
     return result if isinstance(result, Tensor) else _operator(*call)
 
 
-def _learning(call: Attention) -> dict[str, Tensor]:
-    """The arguments that have gradients. An FP8 cache has none."""
-    given = {"q": call.q, "k": call.k, "v": call.v, "sinks": call.sinks}
-    return {
-        name: each for name, each in given.items() if each is not None and each.dtype != torch.float8_e4m3fn
-    }
+def _sink_gradient(call: Attention, sinks: Tensor, grad: Tensor, o: Tensor, lse: Tensor) -> Tensor:
+    """A sink is a logit whose value is 0."""
+    weights = (sinks.float()[:, None] - lse).exp().masked_fill(lse == -math.inf, 0)
+    terms = weights * (grad.float() * o).sum(-1)
+    if (starts := call.query_starts) is not None:
+        tokens = torch.arange(terms.shape[2], device=terms.device)
+        terms = terms.masked_fill((tokens < starts[0]) | (tokens >= starts[-1]), 0)
+    return -terms.sum((0, 2)).to(sinks.dtype)
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    call = Attention(*inputs)._replace(longest_queries=0, longest_keys=0)
-    ctx.save_for_backward(*tensors_of(call))
+def _compute_gradients(grad: Tensor, o: Tensor, lse: Tensor, call: Attention) -> list[Tensor]:
+    if not _is_empty(call):
+        found = "shape"
+        if (call.scale or 0) >= 0:
+            tensors = (*tensors_of(call._replace(sinks=None)), o, lse, grad)
+            found = launch(read_gradients, options_of(call), tensors, eager=False)
+        if isinstance(found, list):
+            return found + ([] if call.sinks is None else [_sink_gradient(call, call.sinks, grad, o, lse)])
+        _gpus.fallbacks[found] += 1
+    made = _allocate_gradients(call, call.q.device)
+    if _is_empty(call):
+        return [each.zero_() for each in made]
+    return [place.copy_(each) for place, each in zip(made, gradients_by_pytorch(call, grad), strict=True)]
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor | tuple[Tensor, Tensor]) -> None:
+    call, outputs = Attention(*inputs), () if isinstance(output, Tensor) else output
+    ctx.save_for_backward(*tensors_of(call), *outputs)
     ctx.options = options_of(call)
+    if outputs:
+        ctx.mark_non_differentiable(outputs[1])
+        ctx.set_materialize_grads(False)
 
 
-def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    call = _joined(ctx.options, ctx.saved_tensors)
-    gradients = dict(zip(_learning(call), _attention_backward(grad, *call), strict=True))
+def _backward(ctx: Any, grad: Tensor | None, *_: object) -> tuple[Tensor | None, ...]:
+    saved = ctx.saved_tensors
+    call, outputs = _joined(ctx.options, saved[: len(_TENSORS)]), saved[len(_TENSORS) :]
+    if grad is None:
+        return (None,) * len(call)
+    if outputs:
+        found = attention_lse_backward(grad, *call[:3], *outputs, *call[3:])
+    else:
+        found = _attention_backward(grad, *call)
+    gradients = dict(zip(learning(call), found, strict=True))
     return tuple(gradients.get(name) for name in Attention._fields)
 
 
-def _gradients(grad: Tensor, *arguments: Any) -> list[Tensor]:
-    """PyTorch's, for which it repeats the forward pass."""
-    call = Attention(*arguments)
-    backward = torch.func.vjp(lambda given: _each_by_pytorch(call._replace(**given)), _learning(call))[1]
-    return [each.contiguous() for each in backward(grad)[0].values()]
-
-
-_ARGUMENTS = (
-    "Tensor q, Tensor k, Tensor v, float? scale, bool causal, bool bottom_right, int window, bool by_token, "
+_QKV = "Tensor q, Tensor k, Tensor v"
+_REST = (
+    "float? scale, bool causal, bool bottom_right, int window, bool by_token, "
     "Tensor? query_starts, Tensor? key_starts, SymInt longest_queries, SymInt longest_keys, "
     "Tensor? key_ranges=None, float? softcap=None, Tensor? sinks=None, "
     "Tensor? block_table=None, Tensor? key_lengths=None, float v_scale=1.0, "
     "Tensor? k_factor=None, Tensor? v_factor=None"
 )
 _operator = define(
-    f"attention({_ARGUMENTS}) -> Tensor",
+    f"attention({_QKV}, {_REST}) -> Tensor",
     _compute,
     lambda *arguments: _allocate(Attention(*arguments), arguments[0].device),
     gradient=(_save, _backward),
 )
 _attention_backward = define(
-    f"attention_backward(Tensor grad, {_ARGUMENTS}) -> Tensor[]",
-    _gradients,
+    f"attention_backward(Tensor grad, {_QKV}, {_REST}) -> Tensor[]",
+    lambda grad, *arguments: [each.contiguous() for each in gradients_by_pytorch(Attention(*arguments), grad)],
     lambda grad, *arguments: [
-        each.new_empty(each.shape) for each in _learning(Attention(*arguments)).values()
+        each.new_empty(each.shape) for each in learning(Attention(*arguments)).values()
     ],
     waits=True,
+)
+# For training. Its second result is only for the backward pass.
+attention_lse = define(
+    f"attention_lse({_QKV}, {_REST}) -> (Tensor, Tensor)",
+    _compute_with_lse,
+    lambda q, *rest: (_allocate(Attention(q, *rest), q.device), _allocate_lse(q, q.device)),
+    gradient=(_save, _backward),
+)
+attention_lse_backward = define(
+    f"attention_lse_backward(Tensor grad, {_QKV}, Tensor o, Tensor lse, {_REST}) -> Tensor[]",
+    lambda grad, q, k, v, o, lse, *rest: _compute_gradients(grad, o, lse, Attention(q, k, v, *rest)),
+    lambda grad, q, k, v, o, lse, *rest: _allocate_gradients(Attention(q, k, v, *rest), q.device),
 )

@@ -8,13 +8,14 @@ import inspect
 import re
 import sys
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from ._attention import varlen_attention
 from ._classes import own_class
-from ._dispatch import autocast, count_fallback, needs_gradient
+from ._dispatch import autocast, count_fallback
 from ._hopper import why_not_attention
 from ._masks import Band, Pattern, attend_by_pattern, find_pattern, key_ranges
 
@@ -31,6 +32,14 @@ _ASKS_FOR_SDPA = re.compile(
 )
 
 
+class _Packed(NamedTuple):
+    """Causal sequences that lie end to end in the rows of a batch."""
+
+    starts: Tensor
+    longest: int
+    window: int
+
+
 @dataclass
 class _Reading:
     """Goes with a mask, for the layers of one forward pass. A mask that a model derives has none."""
@@ -38,7 +47,7 @@ class _Reading:
     window: int
     readers: set[int] = field(default_factory=set)  # One that comes again begins another forward pass.
     version: int = 0
-    pattern: Pattern | None = None
+    pattern: Pattern | _Packed | None = None
 
 
 def _make_mask(**given: Any) -> Tensor | None:
@@ -68,7 +77,31 @@ def _make_mask(**given: Any) -> Tensor | None:
     return mask
 
 
-def _pattern_of(module: nn.Module, mask: Tensor | None, q: Tensor, k: Tensor, causal: bool) -> Pattern | None:
+def _find_packed(mask: Tensor, window: int) -> _Packed | None:
+    """What gives exactly this [batch, 1, query, key] mask. It waits for the GPU."""
+    batch, _, length, keys = mask.shape
+    if mask.dtype != torch.bool or length != keys or mask.numel() == 0:
+        return None
+    # A sequence's first token does not see the one before it.
+    begins = torch.cat((mask.new_ones((batch, 1)), ~mask[:, 0].diagonal(-1, 1, 2)), 1)
+    sequences = begins.cumsum(1)
+    expected = (sequences[:, :, None] == sequences[:, None, :]).tril_()
+    if not torch.equal(mask[:, 0], expected.triu_(1 - window) if window else expected):
+        return None
+    starts = torch.cat((begins.flatten(), mask.new_ones(1))).nonzero().flatten().int()
+    # Rounded up, since each hint is planned afresh.
+    return _Packed(starts, 1 << (int(starts.diff().max()) - 1).bit_length(), window)
+
+
+def _attend_packed(q: Tensor, k: Tensor, v: Tensor, scale: float | None, packed: _Packed, **logits: Any) -> Tensor:
+    starts, longest, window = packed
+    queries, keys, values = (each.transpose(1, 2).flatten(0, 1) for each in (q, k, v))
+    options = {"causal": True, "softmax_scale": scale, "window": window or None, **logits}
+    result = varlen_attention(queries, keys, values, starts, starts, longest, longest, **options)
+    return result.unflatten(0, (q.shape[0], -1))
+
+
+def _pattern_of(module: nn.Module, mask: Tensor | None, q: Tensor, k: Tensor, causal: bool) -> Pattern | _Packed | None:
     from transformers.utils.import_utils import is_tracing
 
     if mask is None:  # A single query follows all its keys. More queries begin where the keys do.
@@ -88,7 +121,8 @@ def _pattern_of(module: nn.Module, mask: Tensor | None, q: Tensor, k: Tensor, ca
     # `data`.
     version = 0 if mask.is_inference() else mask._version
     if not reading.readers or id(module) in reading.readers or version != reading.version:
-        reading.pattern, reading.version = find_pattern(mask, reading.window), version
+        reading.pattern = find_pattern(mask, reading.window) or _find_packed(mask, reading.window)
+        reading.version = version
         reading.readers.clear()
     reading.readers.add(id(module))
     return reading.pattern
@@ -135,8 +169,7 @@ def _attention(
         causal = getattr(module, "is_causal", True)
     logits, pattern = _logits(given), None
     reason = why_not_attention(query, key, value)
-    # The operator's gradient repeats the forward pass.
-    if needs_gradient(query, key, value, logits["sinks"]) or _gives_weights(module, given):
+    if _gives_weights(module, given):
         reason = "tensor"
     plain = not given.get("dropout") and given.get("position_bias") is None
     if reason is None and plain and query.shape[0] == key.shape[0] == value.shape[0]:
@@ -145,6 +178,8 @@ def _attention(
         count_fallback(reason or "mask")
         return _by_stock(module, (query, key, value, attention_mask), causal, given)
     q, k, v = (autocast(each) for each in (query, key, value))
+    if isinstance(pattern, _Packed):
+        return _attend_packed(q, k, v, given.get("scaling"), pattern, **logits), None
     return attend_by_pattern(q, k, v, given.get("scaling"), pattern, **logits), None
 
 

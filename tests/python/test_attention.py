@@ -175,7 +175,7 @@ def test_autocast_casts_the_inputs(device: str) -> None:
 
 
 @pytest.mark.parametrize("compiled", [False, True])
-def test_gradients_are_pytorchs(device: str, compiled: bool) -> None:
+def test_gradients_of_two_calls_add_up(device: str, compiled: bool) -> None:
     def both(q, k, v, starts):
         packed = varlen_attention(
             *(each[0].transpose(0, 1) for each in (q, k, v)), starts, starts, 130, 130, causal=True
