@@ -46,13 +46,21 @@ struct BackwardLaunch {
 
 // The jobs, in the order in which blocks take them. A strip is all the key tiles of one head of K and V of
 // one sequence, with one share of the query heads. With variable lengths it runs through all sequences.
-// From the slowest index to the fastest, a unit is (band, key tile, strip within the band, query part).
+//
+// Strips go down `lanes` lanes side by side, a key tile in each row, so that neighbouring tiles start a row apart.
+// Each lane begins a little later than the one before, which keeps a steady mix of long and short jobs. The last
+// strips get lanes of their own and start together, which leaves only short jobs for the end. From the slowest
+// index to the fastest, a unit is (row, lane, query part). Some units are empty.
 struct BackwardSchedule {
   u32 units = 0;
-  u32 strips = 0;
   Divisor query_parts;  // Jobs among which a key tile's query tiles are dealt.
-  Divisor band_strips;
   Divisor strip_tiles;
+  Divisor lanes;
+  u32 skew = 0;  // Lane i begins at row i * skew / lanes. At most strip_tiles.
+  u32 early_strips = 0;  // A multiple of the lanes.
+  u32 early_rows = 0;    // Those before the last strips start.
+  Divisor last_lanes;    // In the other rows. They end with one for each of the last strips.
+  u32 last_strips = 0;
   Divisor head_parts;  // Jobs among which the heads that share their keys are divided.
   Divisor job_heads;
   Divisor kv_heads;

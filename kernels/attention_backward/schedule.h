@@ -70,6 +70,29 @@ constexpr Sequence sequence_at(const AttentionParams& call, int index) {
   return found;
 }
 
+struct Place {
+  u32 strip = 0;
+  u32 tile = ~0U;  // As it is here if there is none.
+};
+
+// What lies at the `index`-th place of the rows and lanes.
+constexpr Place place_of(const BackwardSchedule& schedule, u32 index) {
+  u32 row = schedule.lanes.quotient(index);
+  u32 lane = remainder(index, schedule.lanes);
+  if (row >= schedule.early_rows) {
+    index -= schedule.early_rows * schedule.lanes.value;
+    row = schedule.last_lanes.quotient(index);
+    lane = remainder(index, schedule.last_lanes);
+    const u32 early_lanes = schedule.last_lanes.value - schedule.last_strips;
+    if (lane >= early_lanes) return {schedule.early_strips + lane - early_lanes, row};
+    row += schedule.early_rows;
+  }
+  const u32 first_row = schedule.lanes.quotient(lane * schedule.skew);
+  if (row < first_row || row - first_row >= schedule.early_rows) return {};
+  return {schedule.strip_tiles.quotient(row - first_row) * schedule.lanes.value + lane,
+          remainder(row - first_row, schedule.strip_tiles)};
+}
+
 // The slots of a tensor's tiles, sequence after sequence. With variable lengths some belong to no tile.
 template <int kTileTokens>
 struct Slots {
@@ -127,17 +150,13 @@ struct Scheduler {
     const BackwardSchedule& schedule = params.schedule;
     const AttentionParams& call = params.forward;
     job.steps = 0;
-    const u32 whole = schedule.query_parts.quotient(unit);
-    const u32 row = schedule.band_strips.quotient(whole);
-    const u32 strip =
-        schedule.strip_tiles.quotient(row) * schedule.band_strips.value + remainder(whole, schedule.band_strips);
-    if (strip >= schedule.strips) return;
+    auto [strip, slot] = place_of(schedule, schedule.query_parts.quotient(unit));
+    if (slot >= schedule.strip_tiles.value) return;
     const u32 shared_head = schedule.head_parts.quotient(strip);
     job.kv_head = static_cast<int>(remainder(shared_head, schedule.kv_heads));
     job.part = static_cast<int>(remainder(strip, schedule.head_parts));
     job.head = static_cast<int>((job.kv_head * schedule.head_parts.value + job.part) * schedule.job_heads.value);
 
-    u32 slot = remainder(row, schedule.strip_tiles);
     int index = static_cast<int>(schedule.kv_heads.quotient(shared_head));
     if (call.key_starts == nullptr) {
       slot += key_slots(call).first_of(index);

@@ -18,11 +18,6 @@ __device__ __forceinline__ void prefetch_bytes(const void* source, u32 bytes) {
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(source), "r"(bytes) : "memory");
 }
 
-// Leaves 128 aligned bytes undefined, so that L2 need not write them back.
-__device__ __forceinline__ void discard_line(const void* line) {
-  asm volatile("discard.global.L2 [%0], 128;" ::"l"(line) : "memory");
-}
-
 __device__ __forceinline__ u32 load_acquire(const u32* place) {
   u32 value;
   asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(value) : "l"(place) : "memory");

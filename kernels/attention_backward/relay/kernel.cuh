@@ -136,7 +136,7 @@ extern "C" __global__ void __launch_bounds__(kLaunch.threads, 1)
   } else if (warp == kConsumerWarps + kGroups) {
     if (ptx::elect_one()) produce(params, maps);
   } else {
-    if (ptx::elect_one()) publish_turns(params);
+    if (Config::probe == 4 && ptx::elect_one()) publish_turns(params);
   }
 }
 

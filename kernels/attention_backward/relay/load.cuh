@@ -31,7 +31,7 @@ __device__ __forceinline__ void load_keys(AnySlot slot, const TensorMap* map, pt
   const u32 barrier = slot.acquire(kPlan.key_bytes);
 #pragma unroll
   for (int slab = 0; slab < kPlan.slabs; ++slab) {
-    ptx::load_box_5d<Config::probe == 5 || Config::probe == 7 ? ptx::Eviction::kFirst : ptx::Eviction::kNormal>(shared_address(slot.offset() + slab * kKeySlabBytes), map, in_slab(corner, slab), barrier);
+    ptx::load_box_5d<Config::probe == 7 ? ptx::Eviction::kFirst : ptx::Eviction::kNormal>(shared_address(slot.offset() + slab * kKeySlabBytes), map, in_slab(corner, slab), barrier);
   }
 }
 
@@ -78,7 +78,7 @@ __device__ __forceinline__ void produce(const BackwardParams& params, const Back
       const QueryTile tile(params, job, step);
       const float* stats = params.row_stats + u64{tile.index} * (2 * kTileQueries);
       // The first key tile to take these queries has to wait for DRAM.
-      if (Config::probe != 8 && tile.tile >= job.begins_from) {
+      if (tile.tile >= job.begins_from) {
         prefetch_tile(&maps.q, tile.corner(params, job));
         prefetch_tile(&maps.d_o, tile.corner(params, job));
         ptx::prefetch_bytes(stats, 2 * kStatsBytes);

@@ -55,7 +55,7 @@ __device__ __forceinline__ void store_rounded(const BackwardMaps& maps, ptx::Cor
   corner.z += piece_query(piece);
 #pragma unroll 1
   for (int warp = 0; warp < kGroupWarps; ++warp, corner.z += kWarpRows)
-    ptx::store_box_5d<Config::probe == 5 || Config::probe == 7 ? ptx::Eviction::kFirst : ptx::Eviction::kNormal>(&maps.dq, corner, buffer + warp * kWarpPieceBytes);
+    ptx::store_box_5d<Config::probe == 7 ? ptx::Eviction::kFirst : ptx::Eviction::kNormal>(&maps.dq, corner, buffer + warp * kWarpPieceBytes);
 }
 
 constexpr u64 kLastNotice = ~u64{0};
@@ -72,16 +72,21 @@ __device__ __forceinline__ void relay_pieces(const BackwardParams& params, const
   const Handover handover{group};
   u32 parity = 0;
   u64 owed = 0;  // The notice that passes on the previous step's turn, if another key tile waits for it.
-  const auto pass_turn = [&]() TILEHOUND_INLINE {
-    if (owed == 0) return;
+  // Returns what `next` held. The fence that releases one counter also acquires the other.
+  const auto pass_turn = [&](const u32* next) TILEHOUND_INLINE {
+    if (owed == 0) return 0U;
+    u32 seen = 0;
+    if constexpr (Config::probe == 4 || Config::probe == 5) seen = ptx::load_acquire(next);
     ptx::wait_for_stores();
-    if constexpr (Config::probe != 9) ptx::fence_global_copies();
-    if constexpr (Config::probe == 4) {
+    ptx::fence_global_copies();
+    if constexpr (Config::probe != 4 && Config::probe != 5) seen = ptx::load_relaxed(next);
+    if constexpr (Config::probe != 4) {
       ptx::fence_gpu();
       ptx::store_relaxed(params.query_counters + (owed >> 32), u32(owed));
     } else
     post(handover, owed);
     owed = 0;
+    return seen;
   };
 
   for (u32 number = 0;; ++number) {
@@ -100,11 +105,8 @@ __device__ __forceinline__ void relay_pieces(const BackwardParams& params, const
         handover.handling() = !finishes ? kPassOn : begins ? kFinish : kFinishWithSum;
         if (begins || !finishes) ptx::arrive(handover.ready_barrier());
         if (piece == group) {
-          const auto has_turn = [&] { return ptx::load_acquire(params.query_counters + counter) == job.key_tile; };
-          // The first look costs nothing, since the previous piece is still on its way.
-          const bool waits = !begins && !has_turn();
-          pass_turn();
-          if (waits && Config::probe != 1) ptx::spin_until(has_turn);
+          const u32* const turn = params.query_counters + counter;
+          if (pass_turn(turn) != job.key_tile && !begins && Config::probe != 1) ptx::wait_for_count(turn, job.key_tile);
           ptx::fence_global_copies();
         }
         float* const sum = params.query_sums + (u64{tile.index} * kPlan.pieces + piece) * kPieceFloats;
@@ -121,16 +123,12 @@ __device__ __forceinline__ void relay_pieces(const BackwardParams& params, const
           ptx::add_floats(sum, handover.buffer(), kPieceBytes);
         }
         ptx::commit_stores();
-        if ((Config::probe == 6 || Config::probe == 7) && finishes && !begins) {
-#pragma unroll 16
-          for (int i = 0; i < kPieceFloats; i += 32) ptx::discard_line(sum + i);
-        }
       }
       if (!finishes) owed = u64{counter} << 32 | (job.key_tile + 1);
     }
     JobSlot(number).release_by_thread();
   }
-  pass_turn();
+  pass_turn(params.query_counters);
   post(handover, kLastNotice);
   ptx::wait_for_store_reads();
 }

@@ -18,6 +18,7 @@ struct Work {
   double tiles;
   double mean_steps;  // For one query head.
   double most_steps;
+  u32 sequence_tiles;
 };
 
 Work work_of(const BackwardLaunch& launch, const AttentionParams& call) {
@@ -32,12 +33,35 @@ Work work_of(const BackwardLaunch& launch, const AttentionParams& call) {
   const int reach = std::min(call.queries, call.mask.before + call.mask.after + launch.tile_keys);
   const double most = ceil_div(reach, launch.tile_queries);
   const double mean = visible_pairs(shape) / (tiles * launch.tile_keys * launch.tile_queries);
-  return {tiles * static_cast<double>(shape.batch * shape.kv_heads), std::min(mean + 1, most), most};
+  return {tiles * static_cast<double>(shape.batch * shape.kv_heads), std::min(mean + 1, most), most, static_cast<u32>(tiles)};
 }
 
 u32 slots_for(const AttentionParams& call, int longest, int total, int tile_tokens) {
   return call.query_starts == nullptr ? call.batch * ceil_div<u32>(longest, tile_tokens)
                                       : first_slot(total, call.batch, tile_tokens);
+}
+
+void lay_out(BackwardSchedule& schedule, u32 strips, u32 lanes, u32 early_bands, u32 skew) {
+  const u32 tiles = schedule.strip_tiles.value;
+  schedule.lanes = Divisor(lanes);
+  schedule.skew = early_bands > 0 ? std::min(skew, tiles) : 0;
+  schedule.early_strips = early_bands * lanes;
+  schedule.early_rows = early_bands * tiles;
+  schedule.last_strips = strips - schedule.early_strips;
+  schedule.last_lanes = Divisor(schedule.last_strips + (schedule.skew > 0 ? lanes : 0));
+  schedule.units = (schedule.early_strips + schedule.last_lanes.value) * tiles * schedule.query_parts.value;
+}
+
+// For strips whose jobs get ever shorter.
+void lay_out_skewed(BackwardSchedule& schedule, u32 strips, double lanes, double last_strips) {
+  const auto early_bands = static_cast<u32>(std::max(std::round((strips - last_strips) / lanes), 0.0));
+  lay_out(schedule, strips, static_cast<u32>(lanes), early_bands, schedule.strip_tiles.value);
+}
+
+// With about as many last strips as lanes. Too few lanes cost more than too many.
+void lay_out_evenly(BackwardSchedule& schedule, u32 strips, double lanes, u32 skew) {
+  const auto bands = static_cast<u32>(std::max(strips / lanes + 0.25, 1.0));
+  lay_out(schedule, strips, strips / bands, bands - 1, skew);
 }
 
 }  // namespace
@@ -76,13 +100,17 @@ Timetable make_timetable(const BackwardLaunch& launch, const AttentionParams& ca
 
   schedule.head_parts = Divisor(group / schedule.job_heads.value);
   schedule.kv_heads = Divisor(call.kv_heads);
-  schedule.strips = (variable ? 1 : call.batch) * call.kv_heads * schedule.head_parts.value;
   schedule.strip_tiles = Divisor(variable ? schedule.key_slots : schedule.key_slots / call.batch);
-  // A job starts every job_steps / blocks, and a strip's come every band_strips * query_parts jobs.
-  const double wanted = launch.spacing / 10.0 * blocks / job_steps / schedule.query_parts.value;
-  const u32 bands = ceil_div(schedule.strips, static_cast<u32>(std::max(std::round(wanted), 1.0)));
-  schedule.band_strips = Divisor(ceil_div(schedule.strips, bands));
-  schedule.units = bands * schedule.band_strips.value * schedule.strip_tiles.value * schedule.query_parts.value;
+  const u32 strips = (variable ? 1 : call.batch) * call.kv_heads * schedule.head_parts.value;
+  // A job starts every job_steps / blocks, and a row has lanes * query_parts of them.
+  const double row_share = 1.0 * blocks / schedule.query_parts.value;
+  const double lanes = std::max(std::round(launch.spacing / 10.0 * row_share / job_steps), 1.0);
+  if (!variable && work.most_steps > 1.3 * work.mean_steps) {
+    // Two rounds of jobs, longest first, end nearly together.
+    lay_out_skewed(schedule, strips, lanes, 2 * std::max(lanes, row_share / schedule.strip_tiles.value));
+  } else {
+    lay_out_evenly(schedule, strips, lanes, variable ? work.sequence_tiles : 0);
+  }
   return best;
 }
 
