@@ -32,7 +32,7 @@ struct TileRange {
 };
 
 // A work tile: a tile of keys, and some of the query tiles and heads that see it. Its steps go through the
-// heads, and then on to a lower query tile.
+// heads, and then on to a lower query tile; or they make a pass down all its query tiles for each head.
 struct Job {
   Sequence sequence;
   int steps = 0;  // 0 if there is no such job.
@@ -41,6 +41,8 @@ struct Job {
   int key_tile = 0;
   int key = 0;  // The first of the tile.
   int top_tile = 0;
+  int pass_steps = 0;
+  Divisor pass_heads;
   u32 query_slot = 0;  // That of the sequence's first query tile.
   u32 key_slot = 0;    // This tile's own.
 
@@ -49,8 +51,9 @@ struct Job {
   int part = 0;            // Among the jobs of its key tile.
   int parts = 1;
 
-  int first_clear_step = 0;  // Of those in which every query sees every key.
+  int first_clear_step = 0;  // In a pass, of those in which every query sees every key.
   u32 clear_steps = 0;
+  int whole_steps = 0;  // After these, at least 1, no query sees the second half of the keys.
 };
 
 constexpr Sequence sequence_at(const AttentionParams& call, int index) {
@@ -69,6 +72,10 @@ constexpr Sequence sequence_at(const AttentionParams& call, int index) {
   found.key_end = found.queries == 0 ? 0 : least(found.key_end, found.queries + found.shift + call.mask.after);
   return found;
 }
+
+// Under a narrow window, a key tile begins a few query tiles above the one before. If it took all its heads at
+// each, it would follow so far behind that L2 had lost them.
+constexpr bool goes_by_head(const AttentionMask& mask, int queries) { return mask.before + mask.after < queries / 5 * 2; }
 
 struct Place {
   u32 strip = 0;
@@ -138,11 +145,12 @@ struct Scheduler {
   }
 
   static constexpr int query_tile(const BackwardSchedule& schedule, const Job& job, int step) {
-    return job.top_tile - static_cast<int>(schedule.job_heads.quotient(step) * schedule.query_parts.value);
+    const u32 in_pass = step < job.pass_steps ? step : u32(step) % u32(job.pass_steps);
+    return job.top_tile - static_cast<int>(job.pass_heads.quotient(in_pass) * schedule.query_parts.value);
   }
 
-  static constexpr int query_head(const BackwardSchedule& schedule, const Job& job, int step) {
-    return job.head + static_cast<int>(remainder(step, schedule.job_heads));
+  static constexpr int query_head(const Job& job, int step) {
+    return job.head + static_cast<int>(step < job.pass_steps ? remainder(step, job.pass_heads) : u32(step) / u32(job.pass_steps));
   }
 
   // Fills in `job`, which may lie in shared memory.
@@ -189,13 +197,17 @@ struct Scheduler {
     job.finishes_below =
         end == sequence.key_end ? tiles.end : tiles_seeing(sequence, mask, end, sequence.key_end).first;
 
-    // The steps that take query tiles from `tile` up.
+    const bool by_head = goes_by_head(mask, sequence.queries);
+    job.pass_heads = by_head ? Divisor() : schedule.job_heads;
+    // The steps of a pass that take query tiles from `tile` up.
     const auto steps_from = [&](int tile) {
       const u32 count = greatest(job.top_tile + 1 - tile, 0);
-      return static_cast<int>(schedule.query_parts.quotient(count + schedule.query_parts.value - 1) *
-                              schedule.job_heads.value);
+      return static_cast<int>(schedule.query_parts.quotient(count + schedule.query_parts.value - 1) * job.pass_heads.value);
     };
-    job.steps = steps_from(tiles.first);
+    job.pass_steps = steps_from(tiles.first);
+    job.steps = job.pass_steps * (by_head ? static_cast<int>(schedule.job_heads.value) : 1);
+    const TileRange late = tiles_seeing(sequence, mask, job.key + kTileKeys / 2, end);
+    job.whole_steps = late.end == 0 ? 1 : job.steps - job.pass_steps + greatest(steps_from(late.first), 1);
     const u32 first_clear = greatest(end - 1 - sequence.shift - mask.after, 0);
     const u32 past_clear = greatest(job.key - sequence.shift + mask.before + 1, 0);
     job.first_clear_step = steps_from(static_cast<int>(past_clear / kTileQueries));

@@ -24,7 +24,6 @@ __device__ __forceinline__ u32 load_acquire(const u32* place) {
   return value;
 }
 
-__device__ __forceinline__ void fence_block() { asm volatile("fence.acq_rel.cta;" ::: "memory"); }
 __device__ __forceinline__ void fence_gpu() { asm volatile("fence.acq_rel.gpu;" ::: "memory"); }
 
 // These two join the group that commit_stores closes.

@@ -13,12 +13,13 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.autograd.function import once_differentiable
 from torch.compiler import is_dynamo_compiling
 
 from . import _gpus, _native
 from ._attention_fallback import each_by_pytorch, gradients_by_pytorch, learning
 from ._dispatch import needs_gradient
-from ._launch import DTYPES, Call, Output, Reader, launch, on_one_device
+from ._launch import DTYPES, PLAIN_TYPES, Call, Output, Reader, is_watched, launch, on_one_device
 from ._library import define
 
 _MAX_WINDOW = 2**31 - 1
@@ -300,7 +301,8 @@ def _compute_with_lse(*arguments: Any) -> tuple[Tensor, ...]:
 
 def attend(call: Attention) -> Tensor:
     if call.block_table is None and needs_gradient(call.q, call.k, call.v, call.sinks):
-        return attention_lse(*call)[0]
+        plain = not is_watched() and all(type(each) in PLAIN_TYPES for each in call[:3])
+        return _Unwatched.apply(call, *call[:3], call.sinks) if plain else attention_lse(*call)[0]  # type: ignore[no-any-return]
     result = None if is_dynamo_compiling() else _launch(read_attention, call, eager=True)
     return result if isinstance(result, Tensor) else _operator(*call)
 
@@ -350,6 +352,26 @@ def _backward(ctx: Any, grad: Tensor | None, *_: object) -> tuple[Tensor | None,
         found = _attention_backward(grad, *call)
     gradients = dict(zip(learning(call), found, strict=True))
     return tuple(gradients.get(name) for name in Attention._fields)
+
+
+class _Unwatched(torch.autograd.Function):
+    """attention_lse without the dispatcher, which takes the host longer than short sequences take the GPU."""
+
+    @staticmethod
+    def forward(ctx: Any, call: Attention, *_: Tensor | None) -> Tensor:
+        o, lse = _compute_with_lse(*call)
+        ctx.save_for_backward(*tensors_of(call), o, lse)
+        ctx.options = options_of(call)
+        return o
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        *tensors, o, lse = ctx.saved_tensors
+        call = _joined(ctx.options, tensors)
+        if is_watched():
+            return (None, *attention_lse_backward(grad, *call[:3], o, lse, *call[3:]), None)[:5]
+        return (None, *_compute_gradients(grad, o, lse, call), None)[:5]
 
 
 _QKV = "Tensor q, Tensor k, Tensor v"

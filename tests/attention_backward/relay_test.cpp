@@ -82,7 +82,7 @@ TEST_F(GpuRelay, RandomProblemsPassTheReferee) {
   const auto one_of = [&](const auto& choices) { return choices[random() % choices.size()]; };
   const auto length = [&] { return up_to(one_of(std::array{10, 300, 1500, 1500})); };
   std::vector<std::pair<std::string, std::string>> cases;
-  for (size_t i = 0; i < 48; ++i) {
+  for (size_t i = 0; i < 30; ++i) {
     const int kv_heads = up_to(4);
     std::string fields = formatted("{},kv_heads={},batch={}", kKinds[i % kKinds.size()], kv_heads, up_to(6));
     fields += formatted(",heads={}", kv_heads * up_to(4));

@@ -89,15 +89,16 @@ TEST(BackwardSchedule, EachVisiblePairIsInOneStepAndClearStepsHideNothing) {
     std::set<std::array<int, 4>> pairs;
     for (const Job& job : call.jobs()) {
       for (int step = 0; step < job.steps; ++step) {
-        const int head = Jobs::query_head(call.params.schedule, job, step);
+        const int head = Jobs::query_head(job, step);
         ASSERT_EQ(job.kv_head, head / (call.params.forward.heads / call.params.forward.kv_heads));
         for (int at = 0; at < kKeys * kQueries; ++at) {
           const int sequence = job.sequence.index;
           const int query = Jobs::query_tile(call.params.schedule, job, step) * kQueries + at % kQueries;
           const int key = job.key + at / kQueries;
           if (!call.sees(sequence, query, key)) {
-            ASSERT_GE(static_cast<u32>(step - job.first_clear_step), job.clear_steps) << "call " << i;
+            ASSERT_GE(static_cast<u32>(step % job.pass_steps - job.first_clear_step), job.clear_steps) << "call " << i;
           } else if (query < call.queries(sequence)) {
+            ASSERT_TRUE(step < job.whole_steps || key < job.key + kKeys / 2) << "call " << i;
             ASSERT_TRUE(pairs.insert({sequence, head, query, key}).second) << "call " << i;
           }
         }
@@ -124,7 +125,7 @@ TEST(BackwardSchedule, TurnsAtEverySumComeInTheOrderOfTheUnits) {
       for (int step = 0; step < job.steps; ++step) {
         const int tile = Jobs::query_tile(schedule, job, step);
         ASSERT_LT(job.query_slot + tile, schedule.query_slots);
-        int& turn = query_turns[{job.query_slot + tile, Jobs::query_head(schedule, job, step)}];
+        int& turn = query_turns[{job.query_slot + tile, Jobs::query_head(job, step)}];
         ASSERT_EQ(turn, tile >= job.begins_from ? 0 : job.key_tile) << "call " << i;
         turn = tile < job.finishes_below ? kFinished : job.key_tile + 1;
       }

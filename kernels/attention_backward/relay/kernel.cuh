@@ -62,19 +62,37 @@ __device__ __forceinline__ void consume(const BackwardParams& params, u32 warp) 
     GradientSlot(count++).release_by_warp();
   };
 
+  // No query sees this warpgroup's keys, as at a causal diagonal, so only its piece of dQ is left to do.
+  const auto sit_out_step = [&]() TILEHOUND_INLINE {
+    QuerySlot(count).wait();
+    QuerySlot(count).release_by_warp();
+    GradientSlot(count).wait();
+    GradientSlot(count).release_by_warp();
+    wait_for_exchange();
+    share({}, ds_offset(count), row);
+    Piece dq;
+    multiply_piece(dq, group, ds_offset(count - 1), KeySlot(job).offset());
+    hand_over<0>(dq, count - 1, warp, call.scale);
+    if (lane_index() == 0) ptx::arrive(exchange_barrier());
+    ++count;
+  };
+
   for (;; ++job) {
     JobSlot(job).wait();
-    const Steps steps(job_at(job));
+    Steps steps(job_at(job));
     if (steps.count == 0) break;
+    const int own_steps = group == 0 || Config::probe == 4 ? steps.count : uniform(job_at(job).whole_steps);
     KeySlot(job).wait();
-    score(0, steps.hides_keys(0), true);
+    score(0, steps.next_hides_keys(), true);
 #pragma unroll 1
-    for (int step = 1; step < steps.count; ++step) {
+    for (int step = 1; step < own_steps; ++step) {
       accumulate_step(step - 1);
-      score(step, steps.hides_keys(step), false);
+      score(step, steps.next_hides_keys(), false);
     }
     ValueSlot(job).release_by_warp();
-    accumulate_step(steps.count - 1);
+    accumulate_step(own_steps - 1);
+#pragma unroll 1
+    for (int step = own_steps; step < steps.count; ++step) sit_out_step();
 
     pin_all(dk);
     pin_all(dv);
@@ -135,8 +153,6 @@ extern "C" __global__ void __launch_bounds__(kLaunch.threads, 1)
     if (ptx::elect_one()) relay_pieces(params, maps, warp - kConsumerWarps);
   } else if (warp == kConsumerWarps + kGroups) {
     if (ptx::elect_one()) produce(params, maps);
-  } else {
-    if (Config::probe == 4 && ptx::elect_one()) publish_turns(params);
   }
 }
 

@@ -31,7 +31,7 @@ __device__ __forceinline__ void load_keys(AnySlot slot, const TensorMap* map, pt
   const u32 barrier = slot.acquire(kPlan.key_bytes);
 #pragma unroll
   for (int slab = 0; slab < kPlan.slabs; ++slab) {
-    ptx::load_box_5d<Config::probe == 7 ? ptx::Eviction::kFirst : ptx::Eviction::kNormal>(shared_address(slot.offset() + slab * kKeySlabBytes), map, in_slab(corner, slab), barrier);
+    ptx::load_box_5d<ptx::Eviction::kFirst>(shared_address(slot.offset() + slab * kKeySlabBytes), map, in_slab(corner, slab), barrier);
   }
 }
 

@@ -60,10 +60,6 @@ struct Handover {
   __device__ volatile Handling& handling() const {
     return reinterpret_cast<Handling*>(common::shared_memory + kAfterRings + 40)[group];
   }
-  // From the relay thread to the herald: a counter's index in the upper half, and its new value. 0 if empty.
-  __device__ volatile u64& notice() const {
-    return reinterpret_cast<u64*>(common::shared_memory + kAfterRings + 48)[group];
-  }
 };
 
 // Called by one thread.
@@ -77,7 +73,6 @@ __device__ __forceinline__ void init_barriers() {
   for (u32 group = 0; group < kGroups; ++group) {
     ptx::init_barrier(Handover{group}.ready_barrier(), 1);
     ptx::init_barrier(Handover{group}.written_barrier(), kGroupWarps);
-    Handover{group}.notice() = 0;
   }
   ptx::publish_barriers();
 }

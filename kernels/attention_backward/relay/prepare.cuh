@@ -77,7 +77,7 @@ __device__ __forceinline__ void prepare_queries(const BackwardParams& params, u3
   const AttentionParams& call = params.forward;
   const u32 slot = index / call.heads;
   const int head = index % call.heads;
-  if (threadIdx.x < kGroups) params.query_counters[index * kGroups + threadIdx.x] = 0;
+  if (threadIdx.x < kPlan.pieces) params.query_counters[index * kPlan.pieces + threadIdx.x] = 0;
   clear_spare_rows<kTileQueries>(params.dq, params.dq_strides, call, call.query_starts, call.queries, slot, head);
 
   const auto slots = Jobs::query_slots(call);

@@ -55,40 +55,39 @@ __device__ __forceinline__ void store_rounded(const BackwardMaps& maps, ptx::Cor
   corner.z += piece_query(piece);
 #pragma unroll 1
   for (int warp = 0; warp < kGroupWarps; ++warp, corner.z += kWarpRows)
-    ptx::store_box_5d<Config::probe == 7 ? ptx::Eviction::kFirst : ptx::Eviction::kNormal>(&maps.dq, corner, buffer + warp * kWarpPieceBytes);
+    ptx::store_box_5d<ptx::Eviction::kFirst>(&maps.dq, corner, buffer + warp * kWarpPieceBytes);
 }
 
-constexpr u64 kLastNotice = ~u64{0};
+// A sum's counter says which key tile may add to it next. This is a turn that has yet to be passed on.
+class Turn {
+ public:
+  __device__ void owe(u32 sum, u32 key_tile) { sum_ = sum, key_tile_ = key_tile; }
 
-__device__ __forceinline__ void post(const Handover& handover, u64 notice) {
-  ptx::fence_block();
-  ptx::spin_until([&] { return handover.notice() == 0; });
-  handover.notice() = notice;
-}
-
-// The relay thread's side. A query tile has a counter for each warpgroup's pieces, which says which key tile may
-// add to them next.
-__device__ __forceinline__ void relay_pieces(const BackwardParams& params, const BackwardMaps& maps, u32 group) {
-  const Handover handover{group};
-  u32 parity = 0;
-  u64 owed = 0;  // The notice that passes on the previous step's turn, if another key tile waits for it.
-  // Returns what `next` held. The fence that releases one counter also acquires the other.
-  const auto pass_turn = [&](const u32* next) TILEHOUND_INLINE {
-    if (owed == 0) return 0U;
-    u32 seen = 0;
-    if constexpr (Config::probe == 4 || Config::probe == 5) seen = ptx::load_acquire(next);
+  // Returns the counter of the `next` sum, or 0 if nothing was owed. Without the fence, other SMs would miss
+  // parts of a finished copy. It also acquires that counter.
+  __device__ __forceinline__ u32 pass(u32* counters, u32 next) {
+    if (key_tile_ == 0) return 0;
     ptx::wait_for_stores();
     ptx::fence_global_copies();
-    if constexpr (Config::probe != 4 && Config::probe != 5) seen = ptx::load_relaxed(next);
-    if constexpr (Config::probe != 4) {
-      ptx::fence_gpu();
-      ptx::store_relaxed(params.query_counters + (owed >> 32), u32(owed));
-    } else
-    post(handover, owed);
-    owed = 0;
+    const u32 seen = ptx::load_relaxed(counters + next);
+    ptx::fence_gpu();
+    ptx::store_relaxed(counters + sum_, key_tile_);
+    key_tile_ = 0;
     return seen;
-  };
+  }
 
+ private:
+  u32 sum_ = 0;
+  u32 key_tile_ = 0;
+};
+
+// The relay thread's side. It passes a turn on before it waits for another, or two blocks could wait for each
+// other.
+__device__ __forceinline__ void relay_pieces(const BackwardParams& params, const BackwardMaps& maps, u32 group) {
+  const Handover handover{group};
+  u32* const counters = params.query_counters;
+  u32 parity = 0;
+  Turn turn;
   for (u32 number = 0;; ++number) {
     JobSlot(number).wait();
     const Job& job = job_at(number);
@@ -96,62 +95,48 @@ __device__ __forceinline__ void relay_pieces(const BackwardParams& params, const
 #pragma unroll 1
     for (int step = 0; step < job.steps; ++step) {
       const QueryTile tile(params, job, step);
-      const u32 counter = tile.index * kGroups + group;
       const bool begins = tile.tile >= job.begins_from;
-      const bool finishes = tile.tile < job.finishes_below;
+      const Handling handling = tile.tile >= job.finishes_below ? kPassOn : begins ? kFinish : kFinishWithSum;
 #pragma unroll 1
       for (u32 piece = group; piece < kPlan.pieces; piece += kGroups, parity ^= 1) {
-        ptx::wait_for_store_reads();
-        handover.handling() = !finishes ? kPassOn : begins ? kFinish : kFinishWithSum;
-        if (begins || !finishes) ptx::arrive(handover.ready_barrier());
-        if (piece == group) {
-          const u32* const turn = params.query_counters + counter;
-          if (pass_turn(turn) != job.key_tile && !begins && Config::probe != 1) ptx::wait_for_count(turn, job.key_tile);
+        const u32 sum = tile.index * kPlan.pieces + piece;
+        const u32 counter = Config::probe == 3 ? sum - piece + group : sum;
+        const bool skips = Config::probe == 3 && piece != group;
+        float* const place = params.query_sums + u64{sum} * kPieceFloats;
+        const auto wait_for_turn = [&]() TILEHOUND_INLINE {
+          if (skips) return;
+          if (turn.pass(counters, counter) != job.key_tile && !begins && Config::probe != 1) ptx::wait_for_count(counters + counter, job.key_tile);
           ptx::fence_global_copies();
-        }
-        float* const sum = params.query_sums + (u64{tile.index} * kPlan.pieces + piece) * kPieceFloats;
-        if (finishes && !begins) {
+        };
+        // The warpgroup will wait for such a sum, so its load goes ahead of all else if it can.
+        const bool is_there = Config::probe != 2 && handling == kFinishWithSum && (skips || ptx::load_acquire(counters + counter) == job.key_tile);
+        ptx::wait_for_store_reads();
+        handover.handling() = handling;
+        if (handling == kFinishWithSum) {
+          is_there ? ptx::fence_global_copies() : wait_for_turn();
           ptx::arrive_and_expect(handover.ready_barrier(), kPieceBytes);
-          ptx::load_bytes(handover.buffer(), sum, kPieceBytes, handover.ready_barrier());
-        }
-        ptx::wait(handover.written_barrier(), parity);
-        if (finishes) {
-          store_rounded(maps, tile.corner(params, job), piece, handover.buffer());
-        } else if (begins) {
-          ptx::store_bytes(sum, handover.buffer(), kPieceBytes);
+          ptx::load_bytes(handover.buffer(), place, kPieceBytes, handover.ready_barrier());
+          if (!skips) turn.pass(counters, counter);
         } else {
-          ptx::add_floats(sum, handover.buffer(), kPieceBytes);
+          ptx::arrive(handover.ready_barrier());
+          wait_for_turn();
+        }
+
+        ptx::wait(handover.written_barrier(), parity);
+        if (handling == kPassOn) {
+          begins ? ptx::store_bytes(place, handover.buffer(), kPieceBytes)
+                 : ptx::add_floats(place, handover.buffer(), kPieceBytes);
+          turn.owe(counter, job.key_tile + 1);
+        } else {
+          store_rounded(maps, tile.corner(params, job), piece, handover.buffer());
         }
         ptx::commit_stores();
       }
-      if (!finishes) owed = u64{counter} << 32 | (job.key_tile + 1);
     }
     JobSlot(number).release_by_thread();
   }
-  pass_turn(params.query_counters);
-  post(handover, kLastNotice);
+  turn.pass(counters, 0);
   ptx::wait_for_store_reads();
-}
-
-// The herald publishes the relay threads' turns. A finished copy is visible to other SMs only after a fence,
-// which would hold a relay thread up for most of a step.
-__device__ __forceinline__ void publish_turns(const BackwardParams& params) {
-  while (true) {
-    const u64 notices[kGroups] = {Handover{0}.notice(), Handover{1}.notice()};
-    if (notices[0] == kLastNotice && notices[1] == kLastNotice) return;
-    const auto is_due = [&](u32 group) { return notices[group] != 0 && notices[group] != kLastNotice; };
-    if (!is_due(0) && !is_due(1)) {
-      __nanosleep(50);
-      continue;
-    }
-    ptx::fence_gpu();
-#pragma unroll
-    for (u32 group = 0; group < kGroups; ++group) {
-      if (!is_due(group)) continue;
-      ptx::store_relaxed(params.query_counters + (notices[group] >> 32), u32(notices[group]));
-      Handover{group}.notice() = 0;
-    }
-  }
 }
 
 }  // namespace tilehound::relay

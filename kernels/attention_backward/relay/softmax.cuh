@@ -7,15 +7,28 @@
 namespace tilehound::relay {
 
 // A job's steps, as the consumers count them.
-struct Steps {
-  int count;
-  int first_clear;
-  u32 clear;
-
+class Steps {
+ public:
   __device__ explicit Steps(const Job& job)
-      : count(uniform(job.steps)), first_clear(uniform(job.first_clear_step)), clear(uniform(job.clear_steps)) {}
+      : count(uniform(job.steps)),
+        pass_steps_(uniform(job.pass_steps)),
+        first_clear_(uniform(job.first_clear_step)),
+        clear_(uniform(job.clear_steps)) {}
 
-  __device__ bool hides_keys(int step) const { return u32(step - first_clear) >= clear; }
+  // Is asked once for each step.
+  __device__ bool next_hides_keys() {
+    const bool hides = u32(in_pass_ - first_clear_) >= clear_;
+    if (++in_pass_ == pass_steps_) in_pass_ = 0;
+    return hides;
+  }
+
+  const int count;
+
+ private:
+  int pass_steps_;
+  int first_clear_;
+  u32 clear_;
+  int in_pass_ = 0;
 };
 
 // Makes minus infinity of each score whose query does not see its key. `row` is the warp's first in the tile.

@@ -61,7 +61,7 @@ __device__ __forceinline__ void consume_wide(const BackwardParams& params, u32 w
 
   for (u32 job = 0;; ++job) {
     JobSlot(job).wait();
-    const Steps steps(job_at(job));
+    Steps steps(job_at(job));
     if (steps.count == 0) return;
     Scores scores;
     RoundedScores rounded;
@@ -73,7 +73,7 @@ __device__ __forceinline__ void consume_wide(const BackwardParams& params, u32 w
       ptx::wait_for_products<0>();
       pin_all(scores);
       if constexpr (kGroup == 0) {
-        make_weights(scores, rounded, params, job_at(job), steps.hides_keys(step), step, row, Scored(count).stats_address());
+        make_weights(scores, rounded, params, job_at(job), steps.next_hides_keys(), step, row, Scored(count).stats_address());
       } else {
         make_slopes(scores, rounded, count, row);
       }

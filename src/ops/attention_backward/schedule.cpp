@@ -104,7 +104,9 @@ Timetable make_timetable(const BackwardLaunch& launch, const AttentionParams& ca
   const u32 strips = (variable ? 1 : call.batch) * call.kv_heads * schedule.head_parts.value;
   // A job starts every job_steps / blocks, and a row has lanes * query_parts of them.
   const double row_share = 1.0 * blocks / schedule.query_parts.value;
-  const double lanes = std::max(std::round(launch.spacing / 10.0 * row_share / job_steps), 1.0);
+  // A window already keeps a key tile some steps behind the one before.
+  const double lag = goes_by_head(call.mask, call.queries) ? 1.0 * launch.tile_keys / launch.tile_queries : 0;
+  const double lanes = std::max(std::round((launch.spacing / 10.0 - 0.75 * lag) * row_share / job_steps), 1.0);
   if (!variable && work.most_steps > 1.3 * work.mean_steps) {
     // Two rounds of jobs, longest first, end nearly together.
     lay_out_skewed(schedule, strips, lanes, 2 * std::max(lanes, row_share / schedule.strip_tiles.value));
