@@ -9,7 +9,7 @@ extern "C" {
 #endif
 
 /* From dO, the gradient of O, to those of Q, K and V. Every row of these is written, with zeros if it had no
- * part in the forward pass. A call repeats bit for bit.
+ * part in the forward pass. A call repeats bit for bit. If starts do not ascend, the gradients are undefined.
  *
  * All four have the type and the shape of their tensors, and are aligned as those are. The strides of dO may
  * be 0. Nothing may overlap dQ, dK or dV. If batch, heads or queries is 0, nothing is launched. */
@@ -26,7 +26,7 @@ typedef struct tilehound_attention_backward_args {
   tilehound_strides dk_strides;
   void* dv;
   tilehound_strides dv_strides;
-  /* Required, with any content. It holds dQ in fp32, and at times dK and dV, so it may be far more than
+  /* Required, with any content. It holds up to all of dQ in fp32, and at times dK and dV, so it may be far more than
    * TILEHOUND_MAX_SCRATCH_BYTES. */
   void* scratch;
   size_t scratch_bytes;

@@ -68,6 +68,9 @@ struct BackwardSchedule {
   // Places in scratch memory for one head's tiles, of all sequences together.
   u32 query_slots = 0;
   u32 key_slots = 0;
+  u32 head_tiles = 0;  // The query slots of one sequence, or with variable lengths of all.
+  // Query tile i has the sum i % query_sums. If that was an earlier tile's, every job of that has a lower unit.
+  Divisor query_sums;
 };
 
 // With P = exp(logits - lse), dP = dO @ V^T, delta = the row sums of dO * O, and dS = P * (dP - delta):
@@ -88,7 +91,7 @@ struct BackwardParams {
   HeadStrides dk_strides;
   HeadStrides dv_strides;
 
-  // Scratch memory, with arbitrary bytes on entry. A tile's index is slot * heads + head.
+  // Scratch memory, with arbitrary bytes on entry. schedule.h has the tiles' indices.
   u32* next_unit = nullptr;
   u32* query_counters = nullptr;
   u32* key_counters = nullptr;

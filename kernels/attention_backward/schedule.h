@@ -43,8 +43,8 @@ struct Job {
   int top_tile = 0;
   int pass_steps = 0;
   Divisor pass_heads;
-  u32 query_slot = 0;  // That of the sequence's first query tile.
-  u32 key_slot = 0;    // This tile's own.
+  u32 first_index = 0;  // In scratch memory, of the sequence's first query tile of head 0.
+  u32 key_slot = 0;
 
   int begins_from = 0;     // It is the first to add to the query tiles from here on,
   int finishes_below = 0;  // and the last to add to those below this.
@@ -135,6 +135,11 @@ struct Scheduler {
     return {call.key_starts, call.keys};
   }
 
+  // A query tile's index is this, plus its head times head_tiles, plus its number in the sequence.
+  static constexpr u32 first_index(const AttentionParams& call, int sequence) {
+    return query_slots(call).first_of(sequence) * (call.query_starts == nullptr ? call.heads : 1);
+  }
+
   // The query tiles that see any of the keys from `key` up to `end`.
   static constexpr TileRange tiles_seeing(const Sequence& sequence, const AttentionMask& mask, int key,
                                           int end) {
@@ -174,7 +179,7 @@ struct Scheduler {
     if (slot < key_slots(call).first_of(index)) return;
     job.key_slot = slot;
     job.key_tile = static_cast<int>(slot - key_slots(call).first_of(index));
-    job.query_slot = query_slots(call).first_of(index);
+    job.first_index = first_index(call, index);
     job.sequence = sequence_at(call, index);
     const int seen = job.sequence.key_end - job.sequence.first_key;
     if (job.key_tile < ceil_div(seen, kTileKeys))

@@ -45,10 +45,10 @@ class Training : public OnFakeGpu {
                                     .losses = static_cast<float*>(at_page(3))};
 };
 
-TEST_F(Training, TheBackwardPassIsTwoLaunchesAndItsScratchHoldsDqInFp32) {
+TEST_F(Training, TheBackwardPassIsTwoLaunchesAndItsScratchHoldsAFewHeadsOfDq) {
   const Context context({.struct_size = sizeof(tilehound_options), .path = ""});
   require(tilehound_attention_backward_scratch_bytes(context.get(), &backward, &backward.scratch_bytes));
-  EXPECT_NEAR(static_cast<double>(backward.scratch_bytes) / (16 * kTokens * 128 * 4), 1.02, 0.02);
+  EXPECT_NEAR(static_cast<double>(backward.scratch_bytes) / (kTokens * 128 * 4), 5, 3);
   backward.scratch = at_page(10);
   require(tilehound_attention_backward(context.get(), &backward, nullptr));
   EXPECT_EQ(fake.launched, 2U);

@@ -96,9 +96,10 @@ TEST_F(GpuRelay, RandomProblemsPassTheReferee) {
 
 // Only these have every SM waiting for its turns.
 TEST_F(GpuRelay, ManyRoundsOfJobsPassTheReferee) {
-  expect_right({{"batch=8,heads=16,q=1024,d=128,dtype=bf16", ""},
+  expect_right({{"batch=16,heads=16,q=1024,d=128,dtype=bf16", ""},
+{"batch=4,heads=16,kv_heads=8,q=4000,d=64,dtype=f16,causal,window=700", ""},
                 {"heads=16,kv_heads=4,q=8192,d=128,dtype=bf16,causal", "spacing=15,most_steps=100"},
-                {"batch=8,heads=8,kv_heads=4,q=2000,d=256,dtype=bf16,causal", ""},
+                {"batch=16,heads=8,kv_heads=4,q=2000,d=256,dtype=bf16,causal", ""},
                 {"heads=12,q=16000,kv=512,d=128,dtype=bf16", ""}});
 }
 

@@ -112,10 +112,11 @@ TEST(BackwardSchedule, EachVisiblePairIsInOneStepAndClearStepsHideNothing) {
 TEST(BackwardSchedule, TurnsAtEverySumComeInTheOrderOfTheUnits) {
   constexpr int kFinished = -1;
   std::mt19937 random(2);
+  int reuses = 0;
   for (int i = 0; i < 1000; ++i) {
     const RandomCall call(random);
     const BackwardSchedule& schedule = call.params.schedule;
-    std::map<std::pair<u32, int>, int> query_turns;
+    std::map<std::pair<u32, int>, int> query_turns;  // By index and 0.
     std::map<std::pair<u32, int>, int> key_turns;
     for (const Job& job : call.jobs()) {
       ASSERT_LT(job.key_slot, schedule.key_slots);
@@ -124,8 +125,13 @@ TEST(BackwardSchedule, TurnsAtEverySumComeInTheOrderOfTheUnits) {
       key_turn = job.part + 1 == job.parts ? kFinished : job.part + 1;
       for (int step = 0; step < job.steps; ++step) {
         const int tile = Jobs::query_tile(schedule, job, step);
-        ASSERT_LT(job.query_slot + tile, schedule.query_slots);
-        int& turn = query_turns[{job.query_slot + tile, Jobs::query_head(job, step)}];
+        const u32 index = job.first_index + Jobs::query_head(job, step) * schedule.head_tiles + tile;
+        ASSERT_LT(index, schedule.query_slots * call.params.forward.heads);
+        if (index >= schedule.query_sums.value) {
+          ASSERT_EQ((query_turns[{index - schedule.query_sums.value, 0}]), kFinished) << "call " << i;
+          ++reuses;
+        }
+        int& turn = query_turns[{index, 0}];
         ASSERT_EQ(turn, tile >= job.begins_from ? 0 : job.key_tile) << "call " << i;
         turn = tile < job.finishes_below ? kFinished : job.key_tile + 1;
       }
@@ -134,6 +140,7 @@ TEST(BackwardSchedule, TurnsAtEverySumComeInTheOrderOfTheUnits) {
       for (const auto& [sum, turn] : turns) ASSERT_EQ(turn, kFinished) << "call " << i;
     }
   }
+  EXPECT_GT(reuses, 1000);
 }
 
 TEST(BackwardSchedule, FewKeyTilesAreSpreadOverTheGpuAndManyAreLeftWhole) {

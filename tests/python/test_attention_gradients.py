@@ -85,6 +85,14 @@ def test_packed_sequences_and_the_rows_past_them(device: str, options: dict[str,
     check(own, formula, grad, q, k, v)
 
 
+def test_starts_that_do_not_ascend_hang_nothing(cuda: str) -> None:
+    grad, q, k, v = normal(4, 3000, 2, 64, device=cuda)
+    starts = torch.tensor([0, 2000, 500, 3000, 0], dtype=torch.int32, device=cuda)
+    with counting(own=2):
+        gradients(lambda *qkv: varlen_attention(*qkv, starts, starts, 2500, 2500), grad, q, k, v)
+    torch.cuda.synchronize()
+
+
 def test_a_soft_cap_and_sinks(device: str) -> None:
     grad, q, k, v = normal(4, 2, 4, 150, 64, device=device)
 
@@ -123,7 +131,7 @@ def test_the_operator_keeps_pytorchs_rules(device: str) -> None:
 
 
 def test_gradients_repeat_bit_for_bit_in_less_memory_than_pytorchs(cuda: str) -> None:
-    (grad, q), (k, v) = normal(2, 2, 16, 4096, 128, device=cuda), normal(2, 2, 4, 4096, 128, device=cuda)
+    (grad, q), (k, v) = normal(2, 2, 16, 4096, 128, device=cuda), normal(2, 2, 16, 4096, 128, device=cuda)
 
     def measure(function: Any) -> tuple[tuple[Tensor, ...], int]:
         torch.cuda.reset_peak_memory_stats()

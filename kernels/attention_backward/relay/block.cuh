@@ -79,7 +79,7 @@ struct QueryTile {
   __device__ QueryTile(const BackwardParams& params, const Job& job, int step)
       : tile(Jobs::query_tile(params.schedule, job, step)),
         head(Jobs::query_head(job, step)),
-        index((job.query_slot + tile) * params.forward.heads + head) {}
+        index(job.first_index + head * params.schedule.head_tiles + tile) {}
 
   __device__ ptx::Corner5d corner(const BackwardParams& params, const Job& job) const {
     const Sequence& sequence = job.sequence;

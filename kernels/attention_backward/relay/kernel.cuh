@@ -122,7 +122,7 @@ extern "C" __device__ const BackwardLaunch tilehound_launch = kLaunch;
 extern "C" __global__ void __launch_bounds__(kLaunch.prepare_threads)
     tilehound_prepare(const __grid_constant__ BackwardParams params) {
   ptx::let_next_kernel_start();
-  if (blockIdx.x == 0 && threadIdx.x == 0) *params.next_unit = 0;
+  if (blockIdx.x == 0) prepare_units(params);
   const u32 query_tiles = params.schedule.query_slots * params.forward.heads;
   // Backwards, so that what the first jobs need is still in L2.
   blockIdx.x < query_tiles ? prepare_queries(params, query_tiles - 1 - blockIdx.x)

@@ -73,17 +73,28 @@ __device__ __forceinline__ void compute_stats(const BackwardParams& params, cons
   }
 }
 
-__device__ __forceinline__ void prepare_queries(const BackwardParams& params, u32 index) {
+// By one block. If starts do not ascend, a job might wait for one that is not there, so none is run.
+__device__ __forceinline__ void prepare_units(const BackwardParams& params) {
   const AttentionParams& call = params.forward;
-  const u32 slot = index / call.heads;
-  const int head = index % call.heads;
-  if (threadIdx.x < kPlan.pieces) params.query_counters[index * kPlan.pieces + threadIdx.x] = 0;
+  bool descends = false;
+  for (int i = threadIdx.x; call.query_starts != nullptr && i < call.batch; i += kLaunch.prepare_threads)
+    descends |= call.query_starts[i] > call.query_starts[i + 1] || call.key_starts[i] > call.key_starts[i + 1];
+  descends = __syncthreads_or(descends);
+  if (threadIdx.x == 0) *params.next_unit = descends ? params.schedule.units : 0;
+}
+
+__device__ __forceinline__ void prepare_queries(const BackwardParams& params, u32 block) {
+  const AttentionParams& call = params.forward;
+  const u32 slot = block / call.heads;
+  const int head = block % call.heads;
   clear_spare_rows<kTileQueries>(params.dq, params.dq_strides, call, call.query_starts, call.queries, slot, head);
 
   const auto slots = Jobs::query_slots(call);
   const Sequence sequence = attention_backward::sequence_at(call, slots.sequence_of(slot, call.batch));
   const int tile = slot - slots.first_of(sequence.index);
   if (tile < 0 || tile >= ceil_div(sequence.queries, kTileQueries)) return;
+  const u32 index = Jobs::first_index(call, sequence.index) + head * params.schedule.head_tiles + tile;
+  if (threadIdx.x < kPlan.pieces) params.query_counters[index * kPlan.pieces + threadIdx.x] = 0;
   const auto [first, end] = Jobs::tiles_seeing(sequence, call.mask, sequence.first_key, sequence.key_end);
   if (tile >= first && tile < end)
     return compute_stats(params, sequence, head, tile, params.row_stats + u64{index} * (2 * kTileQueries));

@@ -58,7 +58,10 @@ __device__ __forceinline__ void store_rounded(const BackwardMaps& maps, ptx::Cor
     ptx::store_box_5d<ptx::Eviction::kFirst>(&maps.dq, corner, buffer + warp * kWarpPieceBytes);
 }
 
-// A sum's counter says which key tile may add to it next. This is a turn that has yet to be passed on.
+// A piece's counter says which key tile may add to its sum next, or that it is finished.
+constexpr u32 kFinished = ~0U;
+
+// This is a turn that has yet to be passed on.
 class Turn {
  public:
   __device__ void owe(u32 sum, u32 key_tile) { sum_ = sum, key_tile_ = key_tile; }
@@ -97,25 +100,31 @@ __device__ __forceinline__ void relay_pieces(const BackwardParams& params, const
       const QueryTile tile(params, job, step);
       const bool begins = tile.tile >= job.begins_from;
       const Handling handling = tile.tile >= job.finishes_below ? kPassOn : begins ? kFinish : kFinishWithSum;
+      const Divisor& sums = params.schedule.query_sums;
+      // A sum begins once the tile that had its memory is finished.
+      const bool follows = !begins || (handling == kPassOn && tile.index >= sums.value);
+      const u32 expected = begins ? kFinished : job.key_tile;
 #pragma unroll 1
       for (u32 piece = group; piece < kPlan.pieces; piece += kGroups, parity ^= 1) {
-        const u32 sum = tile.index * kPlan.pieces + piece;
-        const u32 counter = Config::probe == 3 ? sum - piece + group : sum;
+        const u32 counter = tile.index * kPlan.pieces + (Config::probe == 3 ? group : piece);
+        const u32 awaited = counter - (begins && follows ? sums.value * kPlan.pieces : 0);
         const bool skips = Config::probe == 3 && piece != group;
-        float* const place = params.query_sums + u64{sum} * kPieceFloats;
+        const auto place = [&] {
+          return params.query_sums + (u64{attention::remainder(tile.index, sums)} * kPlan.pieces + piece) * kPieceFloats;
+        };
         const auto wait_for_turn = [&]() TILEHOUND_INLINE {
           if (skips) return;
-          if (turn.pass(counters, counter) != job.key_tile && !begins && Config::probe != 1) ptx::wait_for_count(counters + counter, job.key_tile);
+          if (turn.pass(counters, awaited) != expected && follows && Config::probe != 1) ptx::wait_for_count(counters + awaited, expected);
           ptx::fence_global_copies();
         };
         // The warpgroup will wait for such a sum, so its load goes ahead of all else if it can.
-        const bool is_there = Config::probe != 2 && handling == kFinishWithSum && (skips || ptx::load_acquire(counters + counter) == job.key_tile);
+        const bool is_there = Config::probe != 2 && handling == kFinishWithSum && (skips || ptx::load_acquire(counters + awaited) == expected);
         ptx::wait_for_store_reads();
         handover.handling() = handling;
         if (handling == kFinishWithSum) {
           is_there ? ptx::fence_global_copies() : wait_for_turn();
           ptx::arrive_and_expect(handover.ready_barrier(), kPieceBytes);
-          ptx::load_bytes(handover.buffer(), place, kPieceBytes, handover.ready_barrier());
+          ptx::load_bytes(handover.buffer(), place(), kPieceBytes, handover.ready_barrier());
           if (!skips) turn.pass(counters, counter);
         } else {
           ptx::arrive(handover.ready_barrier());
@@ -124,11 +133,12 @@ __device__ __forceinline__ void relay_pieces(const BackwardParams& params, const
 
         ptx::wait(handover.written_barrier(), parity);
         if (handling == kPassOn) {
-          begins ? ptx::store_bytes(place, handover.buffer(), kPieceBytes)
-                 : ptx::add_floats(place, handover.buffer(), kPieceBytes);
+          begins ? ptx::store_bytes(place(), handover.buffer(), kPieceBytes)
+                 : ptx::add_floats(place(), handover.buffer(), kPieceBytes);
           turn.owe(counter, job.key_tile + 1);
         } else {
           store_rounded(maps, tile.corner(params, job), piece, handover.buffer());
+          if (!begins && tile.index + sums.value < params.schedule.query_slots * params.forward.heads) turn.owe(counter, kFinished);
         }
         ptx::commit_stores();
       }

@@ -63,7 +63,7 @@ size_t Kernel::arrange(BackwardParams& params, void* scratch) const {
   take(params.query_counters, query_tiles * launch_.query_tile_counters);
   take(params.key_counters, key_tiles * launch_.key_tile_counters);
   take(params.row_stats, query_tiles * 2 * launch_.tile_queries);
-  take(params.query_sums, shares_queries ? query_tiles * launch_.query_tile_floats : 0);
+  take(params.query_sums, shares_queries ? size_t{schedule.query_sums.value} * launch_.query_tile_floats : 0);
   take(params.key_sums, shares_keys ? key_tiles * launch_.key_tile_floats : 0);
   return bytes + kAlignment;
 }

@@ -113,6 +113,10 @@ Timetable make_timetable(const BackwardLaunch& launch, const AttentionParams& ca
   } else {
     lay_out_evenly(schedule, strips, lanes, variable ? work.sequence_tiles : 0);
   }
+  schedule.head_tiles = variable ? schedule.query_slots : schedule.query_slots / call.batch;
+  // Where all strips are alike, one takes over the sums of another that has ended a whole strip's time before.
+  const u32 live_strips = variable || call.key_ranges != nullptr ? strips : 2 * schedule.lanes.value + schedule.last_strips;
+  schedule.query_sums = Divisor(std::min(live_strips, strips) * schedule.job_heads.value * schedule.head_tiles);
   return best;
 }
 
