@@ -8,7 +8,9 @@ A step is the forward and backward pass of one layer under torch.compile, withou
 import argparse
 import statistics
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from functools import partial
+from importlib import import_module
 from typing import Any, NamedTuple
 
 import torch
@@ -42,10 +44,15 @@ def with_cudnn(function: Callable[..., Tensor], *inputs: Tensor, **options: Any)
 
 def attention() -> Iterator[Contest]:
     """The backward pass alone. It counts as 2.5 forward passes, and a causal one as half."""
-    functions = partial(with_cudnn, functional.scaled_dot_product_attention), tilehound.scaled_dot_product_attention
+    functions: tuple[Callable[..., Tensor], ...] = (
+        partial(with_cudnn, functional.scaled_dot_product_attention),
+        tilehound.scaled_dot_product_attention,
+    )
     for heads, kv_heads, size, causal in HEADS:
         for length in (1024, 4096, 16384):
-            *inputs, grad = (normal(TOKENS // length, each, length, size) for each in (heads, kv_heads, kv_heads, heads))
+            *inputs, grad = (
+                normal(TOKENS // length, each, length, size) for each in (heads, kv_heads, kv_heads, heads)
+            )
             stock, own = (each(*inputs, is_causal=causal, enable_gqa=True) for each in functions)
             peer = "cuDNN" if "Cudnn" in stock.grad_fn.name() else "FlashAttention-2"  # type: ignore[union-attr]
             sides = {
@@ -53,21 +60,22 @@ def attention() -> Iterator[Contest]:
                 for name, result in ((peer, stock), ("tilehound", own))
             }
             name = f"{TOKENS // length} x {length}, {heads}/{kv_heads} x {size}{', causal' * causal}"
-            yield Contest(name, f"heads of {size}", dict(sides), 10 * TOKENS * length * heads * size / (1 + causal))
+            yield Contest(
+                name, f"heads of {size}", dict(sides), 10 * TOKENS * length * heads * size / (1 + causal)
+            )
 
 
 def cross_entropy() -> Iterator[Contest]:
     """Llama 3.1 8B's head. Liger takes part if it is installed."""
     x, w = normal(16384, 4096), normal(128256, 4096, scale=1 / 64)
     labels = torch.randint(len(w), (len(x),), device="cuda")
-    compiled = torch.compile(lambda x, w, labels: functional.cross_entropy(functional.linear(x, w).float(), labels))
+    compiled = torch.compile(
+        lambda x, w, labels: functional.cross_entropy(functional.linear(x, w).float(), labels)
+    )
     losses: dict[str, Callable[..., Tensor]] = {"compiled": compiled}
-    try:
-        from liger_kernel.transformers.functional import liger_fused_linear_cross_entropy
-
-        losses["Liger"] = liger_fused_linear_cross_entropy
-    except ImportError:
-        pass
+    with suppress(ImportError):
+        liger = import_module("liger_kernel.transformers.functional")
+        losses["Liger"] = liger.liger_fused_linear_cross_entropy
     losses["tilehound"] = tilehound.linear_cross_entropy
 
     def gradients(loss: Callable[..., Tensor]) -> tuple[Tensor, ...]:
@@ -91,7 +99,10 @@ class Attention(nn.Module):
         projected = self.q_norm(self.q(x)), self.k_norm(self.k(context)), self.v(context)
         q, k, v = (each.unflatten(2, (-1, 128)).transpose(1, 2) for each in projected)
         if turns is not None:
-            q, k = (each * turns[0] + torch.cat((-each[..., 64:], each[..., :64]), -1) * turns[1] for each in (q, k))
+            q, k = (
+                each * turns[0] + torch.cat((-each[..., 64:], each[..., :64]), -1) * turns[1]
+                for each in (q, k)
+            )
         o = functional.scaled_dot_product_attention(q, k, v, is_causal=self.causal, enable_gqa=True)
         return self.o(o.transpose(1, 2).flatten(2))
 
@@ -101,7 +112,10 @@ class LlamaLayer(nn.Module):
 
     def __init__(self) -> None:
         super().__init__()
-        self.attention, self.norms = Attention(32, 8, False), nn.ModuleList(nn.RMSNorm(4096) for _ in range(2))
+        self.attention, self.norms = (
+            Attention(32, 8, False),
+            nn.ModuleList(nn.RMSNorm(4096) for _ in range(2)),
+        )
         self.gate, self.up = (nn.Linear(4096, 14336, bias=False) for _ in range(2))
         self.down = nn.Linear(14336, 4096, bias=False)
 
@@ -117,7 +131,11 @@ class WanBlock(nn.Module):
 
     def __init__(self) -> None:
         super().__init__()
-        self.attention, self.cross, self.norm = Attention(12, 12, True), Attention(12, 12, True), nn.LayerNorm(1536)
+        self.attention, self.cross, self.norm = (
+            Attention(12, 12, True),
+            Attention(12, 12, True),
+            nn.LayerNorm(1536),
+        )
         self.mlp = nn.Sequential(nn.Linear(1536, 8960), nn.GELU("tanh"), nn.Linear(8960, 1536))
         self.modulation = nn.Parameter(torch.randn(2, 3, 1536) / 40)
 
@@ -150,7 +168,9 @@ PARTS: dict[str, Callable[[], Iterator[Contest]]] = {
     "cross_entropy": cross_entropy,
     "llama_4k": lambda: step("Llama 3.1 8B, 4 x 4096", LlamaLayer(), normal(4, 4096, 4096)),
     "llama_16k": lambda: step("Llama 3.1 8B, 1 x 16384", LlamaLayer(), normal(1, 16384, 4096)),
-    "wan": lambda: step("Wan 2.1 1.3B, 32760", WanBlock(), normal(1, 32760, 1536), normal(1, 512, 1536).detach()),
+    "wan": lambda: step(
+        "Wan 2.1 1.3B, 32760", WanBlock(), normal(1, 32760, 1536), normal(1, 512, 1536).detach()
+    ),
 }
 
 
@@ -197,7 +217,9 @@ def main() -> None:
     options = parser.parse_args()
     if unknown := set(options.parts) - set(PARTS):
         parser.error(f"there is no part {unknown.pop()}")
-    print(f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}, cuDNN {torch.backends.cudnn.version()}")
+    print(
+        f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}, cuDNN {torch.backends.cudnn.version()}"
+    )
     speedups: dict[str, list[float]] = {}
     for contest in (each for part in options.parts or PARTS for each in PARTS[part]()):
         for work in contest.sides.values():

@@ -8,16 +8,16 @@ from torch import Tensor
 from torch.compiler import is_compiling
 from torch.nn import functional
 
-from ._attention_fallback import by_formula, scaled
-from ._attention_operator import (
+from ._attention_call import (
     NO_EXTRAS,
     Attention,
-    attend,
     check_logits,
     options_of,
     read_attention,
     tensors_of,
 )
+from ._attention_fallback import by_formula, scaled
+from ._attention_operator import attend
 from ._dispatch import autocast, count_fallback, dtype_of, is_ordinary
 from ._launch import Call, launch, on_one_device
 

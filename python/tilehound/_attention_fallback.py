@@ -1,18 +1,14 @@
 """The attention operators' calls in PyTorch's own functions, for what no kernel takes."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator
 from itertools import pairwise
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-if TYPE_CHECKING:
-    from ._attention_operator import Attention
+from ._attention_call import Attention, learning
 
 
 def _visible(distance: Tensor, causal: bool, window: int) -> Tensor:
@@ -110,14 +106,6 @@ def each_by_pytorch(call: Attention) -> Tensor:
         o[:, :, first:end] = _by_pytorch(call.q[:, :, first:end], k, v, call)
     v_scale = call.v_scale * (1 if call.v_factor is None else call.v_factor.item())
     return o if v_scale == 1 else o * v_scale
-
-
-def learning(call: Attention) -> dict[str, Tensor]:
-    """The arguments that have gradients. An FP8 cache has none."""
-    given = {"q": call.q, "k": call.k, "v": call.v, "sinks": call.sinks}
-    return {
-        name: each for name, each in given.items() if each is not None and each.dtype != torch.float8_e4m3fn
-    }
 
 
 def gradients_by_pytorch(call: Attention, grad: Tensor) -> list[Tensor]:

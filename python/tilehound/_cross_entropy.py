@@ -40,7 +40,9 @@ def _wide(dtype: torch.dtype) -> torch.dtype:
     return torch.promote_types(dtype, torch.float32)
 
 
-def _losses(logits: Tensor, labels: Tensor, weights: Tensor | None, ignore_index: int, learns: bool) -> Tensor:
+def _losses(
+    logits: Tensor, labels: Tensor, weights: Tensor | None, ignore_index: int, learns: bool
+) -> Tensor:
     """If it `learns`, the logits become their gradients."""
     result = launch(_read, (ignore_index, learns), (logits, labels, weights), eager=False)
     if isinstance(result, Tensor):
@@ -74,7 +76,13 @@ def _allocate(x: Tensor, w: Tensor, wants_dx: bool, wants_dw: bool) -> tuple[Ten
 
 
 def _compute(
-    x: Tensor, w: Tensor, labels: Tensor, weights: Tensor | None, ignore_index: int, wants_dx: bool, wants_dw: bool
+    x: Tensor,
+    w: Tensor,
+    labels: Tensor,
+    weights: Tensor | None,
+    ignore_index: int,
+    wants_dx: bool,
+    wants_dw: bool,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Each token's loss, and _scale times the gradients of their weighted sum."""
     losses, dx, dw = _allocate(x, w, wants_dx, wants_dw)
@@ -100,8 +108,8 @@ def _compute(
 
 
 _operator: Any = define(
-    "linear_cross_entropy(Tensor x, Tensor w, Tensor labels, Tensor? weights, int ignore_index, bool wants_dx, "
-    "bool wants_dw) -> (Tensor, Tensor, Tensor)",
+    "linear_cross_entropy(Tensor x, Tensor w, Tensor labels, Tensor? weights, int ignore_index, "
+    "bool wants_dx, bool wants_dw) -> (Tensor, Tensor, Tensor)",
     _compute,
     lambda x, w, labels, weights, ignore_index, *wanted: _allocate(x, w, *wanted),
 )
@@ -118,7 +126,15 @@ class _Summed(torch.autograd.Function):
     """The gradients of a sum are known up to a factor, so the forward pass computes them."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, w: Tensor, labels: Tensor, ignore_index: int, averages: bool, wanted: tuple[bool, bool]) -> Tensor:
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        w: Tensor,
+        labels: Tensor,
+        ignore_index: int,
+        averages: bool,
+        wanted: tuple[bool, bool],
+    ) -> Tensor:
         losses, dx, dw = _operator(x, w, labels, None, ignore_index, *wanted)
         count = (labels != ignore_index).sum() if averages else labels.new_ones(())
         ctx.save_for_backward(dx, dw, count)
@@ -137,7 +153,9 @@ class _Each(torch.autograd.Function):
     """The backward pass computes the logits again, once it knows each loss's weight."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, w: Tensor, labels: Tensor, ignore_index: int, wanted: tuple[bool, bool]) -> Tensor:
+    def forward(
+        ctx: Any, x: Tensor, w: Tensor, labels: Tensor, ignore_index: int, wanted: tuple[bool, bool]
+    ) -> Tensor:
         ctx.save_for_backward(x, w, labels)
         ctx.wanted, ctx.dtype, ctx.ignore_index = wanted, x.dtype, ignore_index
         losses: Tensor = _operator(x, w, labels, None, ignore_index, False, False)[0]
@@ -153,7 +171,10 @@ class _Each(torch.autograd.Function):
 
 
 def _finished(ctx: Any, dx: Tensor, dw: Tensor, factor: Tensor) -> list[Tensor | None]:
-    return [_rounded(each, factor, ctx.dtype) if wanted else None for each, wanted in zip((dx, dw), ctx.wanted, strict=True)]
+    return [
+        _rounded(each, factor, ctx.dtype) if wanted else None
+        for each, wanted in zip((dx, dw), ctx.wanted, strict=True)
+    ]
 
 
 def linear_cross_entropy(
@@ -177,7 +198,9 @@ def linear_cross_entropy(
             "expected one floating-point type twice, and torch.int64 or torch.int32"
         )
     if not on_one_device(x, w, labels):
-        raise ValueError(f"x, w and labels are on {x.device}, {w.device} and {labels.device}; expected one device")
+        raise ValueError(
+            f"x, w and labels are on {x.device}, {w.device} and {labels.device}; expected one device"
+        )
     flat, wanted = labels.flatten().long(), (needs_gradient(x), needs_gradient(w))
     if not is_ordinary(x, w, labels):
         count_fallback("tensor")

@@ -93,15 +93,19 @@ def _find_packed(mask: Tensor, window: int) -> _Packed | None:
     return _Packed(starts, 1 << (int(starts.diff().max()) - 1).bit_length(), window)
 
 
-def _attend_packed(q: Tensor, k: Tensor, v: Tensor, scale: float | None, packed: _Packed, **logits: Any) -> Tensor:
+def _attend_packed(
+    q: Tensor, k: Tensor, v: Tensor, scale: float | None, packed: _Packed, **logits: Any
+) -> Tensor:
     starts, longest, window = packed
     queries, keys, values = (each.transpose(1, 2).flatten(0, 1) for each in (q, k, v))
     options = {"causal": True, "softmax_scale": scale, "window": window or None, **logits}
     result = varlen_attention(queries, keys, values, starts, starts, longest, longest, **options)
-    return result.unflatten(0, (q.shape[0], -1))
+    return result.view(q.shape[0], -1, *result.shape[1:])
 
 
-def _pattern_of(module: nn.Module, mask: Tensor | None, q: Tensor, k: Tensor, causal: bool) -> Pattern | _Packed | None:
+def _pattern_of(
+    module: nn.Module, mask: Tensor | None, q: Tensor, k: Tensor, causal: bool
+) -> Pattern | _Packed | None:
     from transformers.utils.import_utils import is_tracing
 
     if mask is None:  # A single query follows all its keys. More queries begin where the keys do.

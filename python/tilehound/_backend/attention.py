@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 from torch.fx import Node, map_arg
 
-from .._attention_operator import (Attention, attention_lse, attention_lse_backward, options_of, read_attention, read_gradients, read_with_lse, tensors_of,)
+from .._attention_call import Attention, options_of, read_attention, read_gradients, read_with_lse, tensors_of
+from .._attention_operator import attention_lse, attention_lse_backward
 from .._masks import fetch_verdicts, masked_attention, summarise
 from .._worth import LEAST_MASK_TO_READ
 from .graph import (
@@ -203,7 +204,9 @@ def _read_stock(node: Node) -> tuple[Any, Node | None]:
             raise Unsupported("attention's mask is too small to repay reading it")
     # Only FlashAttention's operator aligns the last query with the last key.
     bottom_right = (
-        causal and node.target in (_FLASH, _FLASH_BACKWARD) and not are_equal(value(q).shape[2:3], value(k).shape[2:3])
+        causal
+        and node.target in (_FLASH, _FLASH_BACKWARD)
+        and not are_equal(value(q).shape[2:3], value(k).shape[2:3])
     )
     return Attention(q, k, v, scale, causal, bottom_right, 0, True), mask
 
