@@ -26,8 +26,8 @@ typedef struct tilehound_attention_backward_args {
   tilehound_strides dk_strides;
   void* dv;
   tilehound_strides dv_strides;
-  /* Required, with any content. It holds up to all of dQ in fp32, and at times dK and dV, so it may be far more than
-   * TILEHOUND_MAX_SCRATCH_BYTES. */
+  /* Required, with any content. It holds up to all of dQ in fp32, and at times dK and dV, so it may be far
+   * more than TILEHOUND_MAX_SCRATCH_BYTES. */
   void* scratch;
   size_t scratch_bytes;
 } tilehound_attention_backward_args;

@@ -9,8 +9,8 @@ extern "C" {
 #endif
 
 /* For each row, loss = log(sum(exp(logits))) - logits[label], and its gradient, which is
- * (softmax(logits) - one_hot(label)) * scale * weight. Both are 0 if the label is ignore_index, and otherwise NaN
- * if it is no class. Pointers are to device memory. If rows is 0, nothing is launched. */
+ * (softmax(logits) - one_hot(label)) * scale * weight. Both are 0 if the label is ignore_index, and otherwise
+ * NaN if it is no class. Pointers are to device memory. If rows is 0, nothing is launched. */
 typedef struct tilehound_cross_entropy_args {
   size_t struct_size;
   int32_t type; /* F16 or BF16, of the logits and the gradients. */
@@ -39,7 +39,8 @@ static inline tilehound_cross_entropy_args tilehound_default_cross_entropy_args(
 
 /* As tilehound_gemm. It needs no scratch memory. */
 TILEHOUND_API tilehound_status tilehound_cross_entropy(tilehound_context* context,
-                                                       const tilehound_cross_entropy_args* args, void* stream);
+                                                       const tilehound_cross_entropy_args* args,
+                                                       void* stream);
 
 #ifdef __cplusplus
 }

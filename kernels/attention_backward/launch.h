@@ -5,7 +5,8 @@
 // bool) and one int for each knob. It defines, all extern "C":
 //
 //   __device__ const BackwardLaunch tilehound_launch;                 how to launch it
-//   __global__ void tilehound_prepare(BackwardParams);                a block for each query tile and key tile
+//   __global__ void tilehound_prepare(BackwardParams);                a block for each query tile and key
+//   tile
 //   __global__ void tilehound_kernel(BackwardParams, BackwardMaps);   persistent, as a dependent launch
 //
 // Stored cubins depend on the layout of these structs. BackwardLaunch and AttentionParams may grow at their
@@ -47,16 +48,16 @@ struct BackwardLaunch {
 // The jobs, in the order in which blocks take them. A strip is all the key tiles of one head of K and V of
 // one sequence, with one share of the query heads. With variable lengths it runs through all sequences.
 //
-// Strips go down `lanes` lanes side by side, a key tile in each row, so that neighbouring tiles start a row apart.
-// Each lane begins a little later than the one before, which keeps a steady mix of long and short jobs. The last
-// strips get lanes of their own and start together, which leaves only short jobs for the end. From the slowest
-// index to the fastest, a unit is (row, lane, query part). Some units are empty.
+// Strips go down `lanes` lanes side by side, a key tile in each row, so that neighbouring tiles start a row
+// apart. Each lane begins a little later than the one before, which keeps a steady mix of long and short
+// jobs. The last strips get lanes of their own and start together, which leaves only short jobs for the end.
+// From the slowest index to the fastest, a unit is (row, lane, query part). Some units are empty.
 struct BackwardSchedule {
   u32 units = 0;
   Divisor query_parts;  // Jobs among which a key tile's query tiles are dealt.
   Divisor strip_tiles;
   Divisor lanes;
-  u32 skew = 0;  // Lane i begins at row i * skew / lanes. At most strip_tiles.
+  u32 skew = 0;          // Lane i begins at row i * skew / lanes. At most strip_tiles.
   u32 early_strips = 0;  // A multiple of the lanes.
   u32 early_rows = 0;    // Those before the last strips start.
   Divisor last_lanes;    // In the other rows. They end with one for each of the last strips.
@@ -69,7 +70,8 @@ struct BackwardSchedule {
   u32 query_slots = 0;
   u32 key_slots = 0;
   u32 head_tiles = 0;  // The query slots of one sequence, or with variable lengths of all.
-  // Query tile i has the sum i % query_sums. If that was an earlier tile's, every job of that has a lower unit.
+  // Query tile i has the sum i % query_sums. If that was an earlier tile's, every job of that has a lower
+  // unit.
   Divisor query_sums;
 };
 

@@ -69,13 +69,16 @@ constexpr Sequence sequence_at(const AttentionParams& call, int index) {
   }
   found.shift = call.mask.bottom_right ? found.key_end - found.queries : 0;
   found.first_key = greatest(found.first_key, found.shift - call.mask.before);
-  found.key_end = found.queries == 0 ? 0 : least(found.key_end, found.queries + found.shift + call.mask.after);
+  found.key_end =
+      found.queries == 0 ? 0 : least(found.key_end, found.queries + found.shift + call.mask.after);
   return found;
 }
 
-// Under a narrow window, a key tile begins a few query tiles above the one before. If it took all its heads at
-// each, it would follow so far behind that L2 had lost them.
-constexpr bool goes_by_head(const AttentionMask& mask, int queries) { return mask.before + mask.after < queries / 5 * 2; }
+// Under a narrow window, a key tile begins a few query tiles above the one before. If it took all its heads
+// at each, it would follow so far behind that L2 had lost them.
+constexpr bool goes_by_head(const AttentionMask& mask, int queries) {
+  return mask.before + mask.after < queries / 5 * 2;
+}
 
 struct Place {
   u32 strip = 0;
@@ -155,7 +158,8 @@ struct Scheduler {
   }
 
   static constexpr int query_head(const Job& job, int step) {
-    return job.head + static_cast<int>(step < job.pass_steps ? remainder(step, job.pass_heads) : u32(step) / u32(job.pass_steps));
+    return job.head + static_cast<int>(step < job.pass_steps ? remainder(step, job.pass_heads)
+                                                             : u32(step) / u32(job.pass_steps));
   }
 
   // Fills in `job`, which may lie in shared memory.
@@ -168,7 +172,8 @@ struct Scheduler {
     const u32 shared_head = schedule.head_parts.quotient(strip);
     job.kv_head = static_cast<int>(remainder(shared_head, schedule.kv_heads));
     job.part = static_cast<int>(remainder(strip, schedule.head_parts));
-    job.head = static_cast<int>((job.kv_head * schedule.head_parts.value + job.part) * schedule.job_heads.value);
+    job.head =
+        static_cast<int>((job.kv_head * schedule.head_parts.value + job.part) * schedule.job_heads.value);
 
     int index = static_cast<int>(schedule.kv_heads.quotient(shared_head));
     if (call.key_starts == nullptr) {
@@ -207,7 +212,8 @@ struct Scheduler {
     // The steps of a pass that take query tiles from `tile` up.
     const auto steps_from = [&](int tile) {
       const u32 count = greatest(job.top_tile + 1 - tile, 0);
-      return static_cast<int>(schedule.query_parts.quotient(count + schedule.query_parts.value - 1) * job.pass_heads.value);
+      return static_cast<int>(schedule.query_parts.quotient(count + schedule.query_parts.value - 1) *
+                              job.pass_heads.value);
     };
     job.pass_steps = steps_from(tiles.first);
     job.steps = job.pass_steps * (by_head ? static_cast<int>(schedule.job_heads.value) : 1);

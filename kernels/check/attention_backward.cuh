@@ -23,7 +23,8 @@ struct Pairs {
       query_start = call.query_starts[index], queries = call.query_starts[index + 1] - query_start;
       key_start = call.key_starts[index], key_end = keys = call.key_starts[index + 1] - key_start;
     }
-    if (call.key_ranges != nullptr) first_key = call.key_ranges[2 * index], key_end = call.key_ranges[2 * index + 1];
+    if (call.key_ranges != nullptr)
+      first_key = call.key_ranges[2 * index], key_end = call.key_ranges[2 * index + 1];
   }
 
   __device__ int shift() const { return call.mask.bottom_right ? key_end - queries : 0; }
@@ -57,12 +58,15 @@ __device__ inline void weigh_pair(const BackwardCase& test, const Pairs& pairs, 
                                   Weight& p, Weight& ds) {
   const AttentionParams& call = test.call.forward;
   const int kv_head = head / (call.heads / call.kv_heads);
-  const i64 q = pairs.query_row(call.q_strides, head, query), o = pairs.query_row(call.o_strides, head, query);
+  const i64 q = pairs.query_row(call.q_strides, head, query),
+            o = pairs.query_row(call.o_strides, head, query);
   const i64 d_o = pairs.query_row(test.call.d_o_strides, head, query);
   const i64 k = pairs.key_row(call.k_strides, kv_head, key), v = pairs.key_row(call.v_strides, kv_head, key);
   double logit = 0, logit_size = 0, slope = 0, slope_size = 0;
   for (int i = 0; i < test.kind.head_size; ++i) {
-    const auto at = [&](const void* tensor, i64 row) { return double(load(test.kind.type, tensor, row + i)); };
+    const auto at = [&](const void* tensor, i64 row) {
+      return double(load(test.kind.type, tensor, row + i));
+    };
     const double term = call.scale * at(call.q, q) * at(call.k, k), gradient = at(test.call.d_o, d_o);
     logit += term, logit_size += fabs(term);
     slope += gradient * (at(call.v, v) - at(call.o, o));
@@ -136,8 +140,10 @@ extern "C" __global__ void hide_unseen_keys(BackwardCase test) {
   const int head = blockIdx.x % call.kv_heads;
   for (int key = 0; key < pairs.keys; ++key) {
     if (pairs.is_seen(key, 0, pairs.queries - 1) || threadIdx.x >= test.kind.head_size) continue;
-    static_cast<u16*>(const_cast<void*>(call.k))[pairs.key_row(call.k_strides, head, key) + threadIdx.x] = 0xffff;
-    static_cast<u16*>(const_cast<void*>(call.v))[pairs.key_row(call.v_strides, head, key) + threadIdx.x] = 0xffff;
+    static_cast<u16*>(const_cast<void*>(call.k))[pairs.key_row(call.k_strides, head, key) + threadIdx.x] =
+        0xffff;
+    static_cast<u16*>(const_cast<void*>(call.v))[pairs.key_row(call.v_strides, head, key) + threadIdx.x] =
+        0xffff;
   }
 }
 
@@ -159,7 +165,9 @@ extern "C" __global__ void __launch_bounds__(kThreads) compare_rows(BackwardCase
   const BackwardParams& params = test.call;
   const AttentionParams& call = params.forward;
   const Dtype type = test.kind.type;
-  const auto pick = [&](int which, int count) { return int(hash(test.seed, 3 * blockIdx.x + which) % count); };
+  const auto pick = [&](int which, int count) {
+    return int(hash(test.seed, 3 * blockIdx.x + which) % count);
+  };
   const Pairs pairs(call, pick(0, call.batch));
   const bool of_keys = blockIdx.x % 2 == 1;
   const int length = of_keys ? pairs.keys : pairs.queries;
@@ -169,8 +177,8 @@ extern "C" __global__ void __launch_bounds__(kThreads) compare_rows(BackwardCase
   const int column = threadIdx.x, others = of_keys ? pairs.queries : pairs.keys;
 
   Expected by_ds, by_p;
-  for (int head = of_keys ? kv_head * group : own_head; head < (of_keys ? (kv_head + 1) * group : own_head + 1);
-       ++head) {
+  for (int head = of_keys ? kv_head * group : own_head;
+       head < (of_keys ? (kv_head + 1) * group : own_head + 1); ++head) {
     for (int first = 0; first < others; first += kThreads) {
       const int other = first + threadIdx.x, query = of_keys ? other : own, key = of_keys ? own : other;
       visible[threadIdx.x] = other < others && pairs.is_seen(key, query, query);
@@ -179,10 +187,13 @@ extern "C" __global__ void __launch_bounds__(kThreads) compare_rows(BackwardCase
       for (int i = 0; i < kThreads && column < test.kind.head_size; ++i) {
         if (!visible[i]) continue;
         if (of_keys) {
-          by_ds.add(type, ds[i], load(type, call.q, pairs.query_row(call.q_strides, head, first + i) + column));
-          by_p.add(type, p[i], load(type, params.d_o, pairs.query_row(params.d_o_strides, head, first + i) + column));
+          by_ds.add(type, ds[i],
+                    load(type, call.q, pairs.query_row(call.q_strides, head, first + i) + column));
+          by_p.add(type, p[i],
+                   load(type, params.d_o, pairs.query_row(params.d_o_strides, head, first + i) + column));
         } else {
-          by_ds.add(type, ds[i], load(type, call.k, pairs.key_row(call.k_strides, kv_head, first + i) + column));
+          by_ds.add(type, ds[i],
+                    load(type, call.k, pairs.key_row(call.k_strides, kv_head, first + i) + column));
         }
       }
       __syncthreads();
@@ -190,10 +201,12 @@ extern "C" __global__ void __launch_bounds__(kThreads) compare_rows(BackwardCase
   }
   if (column >= test.kind.head_size) return;
   if (of_keys) {
-    by_ds.compare(type, params.dk, pairs.key_row(params.dk_strides, kv_head, own) + column, 1, call.scale, findings);
+    by_ds.compare(type, params.dk, pairs.key_row(params.dk_strides, kv_head, own) + column, 1, call.scale,
+                  findings);
     by_p.compare(type, params.dv, pairs.key_row(params.dv_strides, kv_head, own) + column, 2, 1, findings);
   } else {
-    by_ds.compare(type, params.dq, pairs.query_row(params.dq_strides, own_head, own) + column, 0, call.scale, findings);
+    by_ds.compare(type, params.dq, pairs.query_row(params.dq_strides, own_head, own) + column, 0, call.scale,
+                  findings);
   }
 }
 

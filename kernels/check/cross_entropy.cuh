@@ -10,7 +10,8 @@ namespace tilehound::check {
 extern "C" __global__ void write_labels(CrossEntropyParams call, u32 seed, bool varied) {
   for (u64 row = thread_index(); row < call.rows; row += thread_count()) {
     const i64 special[] = {call.classes - 1, call.ignored, call.classes, -1};
-    const_cast<i64*>(call.labels)[row] = varied && row % 8 >= 4 ? special[row % 4] : hash(seed, row) % call.classes;
+    const_cast<i64*>(call.labels)[row] =
+        varied && row % 8 >= 4 ? special[row % 4] : hash(seed, row) % call.classes;
     if (call.weights != nullptr) const_cast<float*>(call.weights)[row] = row % 7;
   }
 }
@@ -26,11 +27,14 @@ __device__ double across_block(double value, Join join) {
   return value;
 }
 
-// A block for each row. `logits` are what the call's were before it ran. The losses are tagged with the top bit.
-extern "C" __global__ void compare_losses(CrossEntropyParams call, Dtype type, const void* logits, Findings* findings) {
+// A block for each row. `logits` are what the call's were before it ran. The losses are tagged with the top
+// bit.
+extern "C" __global__ void compare_losses(CrossEntropyParams call, Dtype type, const void* logits,
+                                          Findings* findings) {
   const i64 row = blockIdx.x * call.stride, label = call.labels[blockIdx.x];
   double max = -1e300, sum = 0;
-  for (int i = threadIdx.x; i < call.classes; i += kThreads) max = fmax(max, double(load(type, logits, row + i)));
+  for (int i = threadIdx.x; i < call.classes; i += kThreads)
+    max = fmax(max, double(load(type, logits, row + i)));
   max = across_block(max, [](double a, double b) { return fmax(a, b); });
   for (int i = threadIdx.x; i < call.classes; i += kThreads) sum += exp(load(type, logits, row + i) - max);
   sum = across_block(sum, [](double a, double b) { return a + b; });
@@ -45,9 +49,12 @@ extern "C" __global__ void compare_losses(CrossEntropyParams call, Dtype type, c
   if (threadIdx.x == 0) compare(losses, blockIdx.x, call.losses[blockIdx.x], loss, 0x1p-16 + 0x1p-21 * loss);
   const double weight = call.scale * (call.weights == nullptr ? 1 : call.weights[blockIdx.x]);
   for (int i = threadIdx.x; i < call.classes && call.gradients != nullptr; i += kThreads) {
-    const double share = exp(load(type, logits, row + i) - max) / sum, expected = (share - (i == label)) * weight;
-    const double rounding = type == Dtype::kBf16 ? 0x1p-8 * fabs(expected) + 0x1p-110 : 0x1p-11 * fabs(expected) + 0x1p-25;
-    compare(gradients, row + i, load(type, call.gradients, row + i), expected, rounding + 0x1p-15 * share * weight);
+    const double share = exp(load(type, logits, row + i) - max) / sum,
+                 expected = (share - (i == label)) * weight;
+    const double rounding =
+        type == Dtype::kBf16 ? 0x1p-8 * fabs(expected) + 0x1p-110 : 0x1p-11 * fabs(expected) + 0x1p-25;
+    compare(gradients, row + i, load(type, call.gradients, row + i), expected,
+            rounding + 0x1p-15 * share * weight);
   }
   losses.report(findings);
   gradients.report(findings);

@@ -1,7 +1,7 @@
 // The contract between a cross-entropy family and the host's one launcher. Host and device both include it.
 //
-// A family's source is compiled after a `struct Config` that holds `type` (a Dtype) and one int for each knob.
-// It defines, both extern "C":
+// A family's source is compiled after a `struct Config` that holds `type` (a Dtype) and one int for each
+// knob. It defines, both extern "C":
 //
 //   __device__ const CrossEntropyLaunch tilehound_launch;    how to launch it
 //   __global__ void tilehound_kernel(CrossEntropyParams);    its blocks step through the rows

@@ -42,10 +42,14 @@ __device__ __forceinline__ void add_floats(float* destination, u32 source, u32 b
 }
 
 // Returns once this thread's committed stores have been written.
-__device__ __forceinline__ void wait_for_stores() { asm volatile("cp.async.bulk.wait_group 0;" ::: "memory"); }
+__device__ __forceinline__ void wait_for_stores() {
+  asm volatile("cp.async.bulk.wait_group 0;" ::: "memory");
+}
 
 // Orders this thread's own accesses to global memory with those of its bulk copies.
-__device__ __forceinline__ void fence_global_copies() { asm volatile("fence.proxy.async.global;" ::: "memory"); }
+__device__ __forceinline__ void fence_global_copies() {
+  asm volatile("fence.proxy.async.global;" ::: "memory");
+}
 
 __device__ __forceinline__ void add_to_global(float4* place, float4 value) {
   asm volatile("red.relaxed.gpu.global.add.v4.f32 [%0], {%1,%2,%3,%4};"

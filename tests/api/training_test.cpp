@@ -33,8 +33,8 @@ class Training : public OnFakeGpu {
                                    .o_strides = kDense,
                                    .lse = static_cast<float*>(at_page(5)),
                                    .lse_strides = {0, kTokens, 1}};
-  tilehound_attention_backward_args backward{sizeof backward, &forward, at_page(6), kDense,     at_page(7),
-                                             kDense,          at_page(8), kDense,   at_page(9), kDense};
+  tilehound_attention_backward_args backward{sizeof backward, &forward,   at_page(6), kDense,     at_page(7),
+                                             kDense,          at_page(8), kDense,     at_page(9), kDense};
   tilehound_cross_entropy_args loss{.struct_size = sizeof loss,
                                     .type = TILEHOUND_F16,
                                     .rows = 5,

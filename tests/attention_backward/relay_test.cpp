@@ -10,15 +10,20 @@
 namespace tilehound::attention_backward {
 namespace {
 
-ProblemPtr backward(std::string_view fields) { return parse_problem(formatted("attention_backward:{}", fields)); }
+ProblemPtr backward(std::string_view fields) {
+  return parse_problem(formatted("attention_backward:{}", fields));
+}
 
 TEST(BackwardProblem, ItsTextReadsBackAndItHasFiveProductsForTheForwardPassesTwo) {
   const ProblemPtr problem = backward("batch=2,heads=8,kv_heads=2,q=100,kv=300,d=64,dtype=bf16,softcap");
-  EXPECT_EQ(problem->text(), "attention_backward:batch=2,heads=8,kv_heads=2,q=100,kv=300,d=64,dtype=bf16,softcap");
+  EXPECT_EQ(problem->text(),
+            "attention_backward:batch=2,heads=8,kv_heads=2,q=100,kv=300,d=64,dtype=bf16,softcap");
   EXPECT_EQ(problem->flops(), 5.0 * 2 * (2 * 8 * 100 * 300 * 64));
   EXPECT_TRUE(fails_with(Cause::kBadInput, "page", [] { backward("heads=1,q=1,d=64,page=16"); }));
-  EXPECT_TRUE(fails_with(Cause::kBadInput, "too many tiles", [] { backward("batch=4096,heads=64,q=131072,d=64"); }));
-  EXPECT_TRUE(fails_with(Cause::kUnavailable, "needs 9.0", [&] { problem->rank({gpu::named_device("a100")}, 1); }));
+  EXPECT_TRUE(
+      fails_with(Cause::kBadInput, "too many tiles", [] { backward("batch=4096,heads=64,q=131072,d=64"); }));
+  EXPECT_TRUE(
+      fails_with(Cause::kUnavailable, "needs 9.0", [&] { problem->rank({gpu::named_device("a100")}, 1); }));
 }
 
 TEST(RelayFamily, TheLargestHeadOfEachFormCompilesWithoutSpillsAndFits) {
@@ -32,7 +37,8 @@ TEST(RelayFamily, TheLargestHeadOfEachFormCompilesWithoutSpillsAndFits) {
   for (const auto& cubin : cubins) EXPECT_LE(read_launch(*cubin.get()).shared_bytes, device.shared_per_block);
 }
 
-constexpr const char* kFlawed = "batch=6,heads=8,kv_heads=2,q=700,kv=900,d=128,dtype=bf16,causal,bottom_right,varlen";
+constexpr const char* kFlawed =
+    "batch=6,heads=8,kv_heads=2,q=700,kv=900,d=128,dtype=bf16,causal,bottom_right,varlen";
 
 const SourceEdit kFlaws[] = {
     {"attention_backward/relay/softmax.cuh", "diagonal - mask.after", "diagonal - mask.after - 1"},
@@ -61,7 +67,8 @@ class GpuRelay : public ::testing::Test {
   void expect_right(const std::vector<std::pair<std::string, std::string>>& fields_and_settings) {
     const auto cubins = mapped(fields_and_settings, [&](const auto& each) {
       const ProblemPtr problem = backward(each.first);
-      return pool.submit(problem->program(device, with_settings(problem->general_config(device), each.second)));
+      return pool.submit(
+          problem->program(device, with_settings(problem->general_config(device), each.second)));
     });
     for (size_t i = 0; i < cubins.size(); ++i) {
       const auto& [fields, settings] = fields_and_settings[i];
@@ -75,7 +82,7 @@ class GpuRelay : public ::testing::Test {
 };
 
 TEST_F(GpuRelay, RandomProblemsPassTheReferee) {
-  constexpr std::array kKinds{"d=24,dtype=f16",  "d=64,dtype=bf16,softcap", "d=104,dtype=f16",
+  constexpr std::array kKinds{"d=24,dtype=f16",   "d=64,dtype=bf16,softcap", "d=104,dtype=f16",
                               "d=128,dtype=bf16", "d=168,dtype=f16,softcap", "d=256,dtype=bf16"};
   std::mt19937 random(1);
   const auto up_to = [&](int most) { return 1 + static_cast<int>(random() % most); };
@@ -97,16 +104,19 @@ TEST_F(GpuRelay, RandomProblemsPassTheReferee) {
 // Only these have every SM waiting for its turns.
 TEST_F(GpuRelay, ManyRoundsOfJobsPassTheReferee) {
   expect_right({{"batch=16,heads=16,q=1024,d=128,dtype=bf16", ""},
-{"batch=4,heads=16,kv_heads=8,q=4000,d=64,dtype=f16,causal,window=700", ""},
+                {"batch=4,heads=16,kv_heads=8,q=4000,d=64,dtype=f16,causal,window=700", ""},
                 {"heads=16,kv_heads=4,q=8192,d=128,dtype=bf16,causal", "spacing=15,most_steps=100"},
                 {"batch=16,heads=8,kv_heads=4,q=2000,d=256,dtype=bf16,causal", ""},
+                {"batch=2,heads=8,q=4096,d=256,dtype=bf16,causal", "evict=1"},
                 {"heads=12,q=16000,kv=512,d=128,dtype=bf16", ""}});
 }
 
 TEST_F(GpuRelay, TheRefereeRefusesAFlawedKernel) {
-  const auto cubins = mapped(kFlaws, [&](const SourceEdit& flaw) { return pool.submit(flawed(flaw, device)); });
+  const auto cubins =
+      mapped(kFlaws, [&](const SourceEdit& flaw) { return pool.submit(flawed(flaw, device)); });
   for (size_t i = 0; i < cubins.size(); ++i)
-    EXPECT_EQ(shared_referee().verify(*backward(kFlawed), cubins[i].get()).outcome, Outcome::kWrong) << kFlaws[i].before;
+    EXPECT_EQ(shared_referee().verify(*backward(kFlawed), cubins[i].get()).outcome, Outcome::kWrong)
+        << kFlaws[i].before;
 }
 
 }  // namespace

@@ -38,7 +38,8 @@ class RandomCall {
       call.total_keys = key_starts_.back() + 1 + up_to(9);
     }
     if (form == 2) call.key_ranges = ranges_.data();
-    const BackwardLaunch launch{.tile_keys = kKeys, .tile_queries = kQueries, .spacing = 15, .most_steps = 1 + up_to(30)};
+    const BackwardLaunch launch{
+        .tile_keys = kKeys, .tile_queries = kQueries, .spacing = 15, .most_steps = 1 + up_to(30)};
     params.schedule = make_timetable(launch, call, 1 + up_to(60)).schedule;
     if (form == 1) std::tie(call.queries, call.keys) = std::pair(call.total_queries, call.total_keys);
   }
@@ -96,7 +97,8 @@ TEST(BackwardSchedule, EachVisiblePairIsInOneStepAndClearStepsHideNothing) {
           const int query = Jobs::query_tile(call.params.schedule, job, step) * kQueries + at % kQueries;
           const int key = job.key + at / kQueries;
           if (!call.sees(sequence, query, key)) {
-            ASSERT_GE(static_cast<u32>(step % job.pass_steps - job.first_clear_step), job.clear_steps) << "call " << i;
+            ASSERT_GE(static_cast<u32>(step % job.pass_steps - job.first_clear_step), job.clear_steps)
+                << "call " << i;
           } else if (query < call.queries(sequence)) {
             ASSERT_TRUE(step < job.whole_steps || key < job.key + kKeys / 2) << "call " << i;
             ASSERT_TRUE(pairs.insert({sequence, head, query, key}).second) << "call " << i;
@@ -145,10 +147,14 @@ TEST(BackwardSchedule, TurnsAtEverySumComeInTheOrderOfTheUnits) {
 
 TEST(BackwardSchedule, FewKeyTilesAreSpreadOverTheGpuAndManyAreLeftWhole) {
   const BackwardLaunch launch{.tile_keys = 128, .tile_queries = 64, .spacing = 15, .most_steps = 1600};
-  const auto schedule_of = [&](const AttentionParams& call) { return make_timetable(launch, call, 132).schedule; };
+  const auto schedule_of = [&](const AttentionParams& call) {
+    return make_timetable(launch, call, 132).schedule;
+  };
   EXPECT_GE(schedule_of({.heads = 12, .kv_heads = 12, .queries = 32760, .keys = 512}).units, 132U);
   EXPECT_GE(schedule_of({.heads = 32, .kv_heads = 1, .queries = 2048, .keys = 2048}).units, 132U);
-  EXPECT_EQ(schedule_of({.batch = 32, .heads = 32, .kv_heads = 8, .queries = 1024, .keys = 1024}).job_heads.value, 4U);
+  EXPECT_EQ(
+      schedule_of({.batch = 32, .heads = 32, .kv_heads = 8, .queries = 1024, .keys = 1024}).job_heads.value,
+      4U);
 }
 
 }  // namespace

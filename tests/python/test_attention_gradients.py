@@ -1,4 +1,5 @@
-"""Gradients are right when their error against float64 is at most twice the plain formula's in the same type."""
+"""Gradients are right when their error against float64 is at most twice the plain formula's in the same
+type."""
 
 import math
 import random
@@ -37,7 +38,9 @@ def check(function: Any, formula: Any, grad: Tensor, *inputs: Tensor, about: obj
         assert error <= 2 * max(plain_error, rounding), f"d{name} of {about}: {error}; {plain_error=}"
 
 
-@pytest.mark.parametrize(("size", "dtype"), [(40, torch.float16), (128, torch.bfloat16), (256, torch.bfloat16)])
+@pytest.mark.parametrize(
+    ("size", "dtype"), [(40, torch.float16), (128, torch.bfloat16), (256, torch.bfloat16)]
+)
 def test_batches_in_any_layout(device: str, size: int, dtype: torch.dtype) -> None:
     choose = random.Random(size).choice
     lengths = [3, 70, 129] + [500, 1100] * (device == "cuda")
@@ -46,7 +49,9 @@ def test_batches_in_any_layout(device: str, size: int, dtype: torch.dtype) -> No
 
         def tensor(heads: int, length: int, batch: int = batch) -> Tensor:
             if choose([False, True]):
-                return normal(batch, length, 2, heads, size, device=device, dtype=dtype)[:, :, 1].transpose(1, 2)
+                return normal(batch, length, 2, heads, size, device=device, dtype=dtype)[:, :, 1].transpose(
+                    1, 2
+                )
             return normal(batch, heads, length, size, device=device, dtype=dtype)
 
         queries, keys = choose(lengths), choose(lengths)
@@ -62,7 +67,12 @@ def test_packed_sequences_and_the_rows_past_them(device: str, options: dict[str,
     starts = [torch.tensor(each, dtype=torch.int32, device=device) for each in (query_starts, key_starts)]
     grad, q = normal(2, query_starts[-1] + 80, 4, 128, device=device)
     k, v = normal(2, key_starts[-1] + 140, 2, 128, device=device)
-    for each, end in ((grad, query_starts[-1]), (q, query_starts[-1]), (k, key_starts[-1]), (v, key_starts[-1])):
+    for each, end in (
+        (grad, query_starts[-1]),
+        (q, query_starts[-1]),
+        (k, key_starts[-1]),
+        (v, key_starts[-1]),
+    ):
         each[end:] = math.nan
 
     def formula(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
@@ -104,7 +114,10 @@ def test_a_soft_cap_and_sinks(device: str) -> None:
 
 
 def test_a_lone_key_with_a_very_low_logit_gives_exact_zeros(device: str) -> None:
-    q, (grad, v) = torch.full((1, 1, 1, 16), 6.0, device=device).half(), normal(2, 1, 1, 1, 16, device=device).half()
+    q, (grad, v) = (
+        torch.full((1, 1, 1, 16), 6.0, device=device).half(),
+        normal(2, 1, 1, 1, 16, device=device).half(),
+    )
     with counting(own=2):
         dq, dk, dv = gradients(scaled_dot_product_attention, grad, q, -q, v)
     assert not dq.any()
@@ -121,7 +134,9 @@ def test_a_broadcast_gradient_and_shared_keys(device: str) -> None:
 def test_what_no_kernel_takes_gets_pytorchs_gradients(device: str, dtype: torch.dtype, scale: float) -> None:
     grad, *inputs = normal(4, 1, 2, 20, 64, device=device, dtype=dtype)
     found = gradients(partial(scaled_dot_product_attention, scale=scale), grad, *inputs)
-    exact = gradients(partial(plain_attention, scale=scale), grad.double(), *(each.double() for each in inputs))
+    exact = gradients(
+        partial(plain_attention, scale=scale), grad.double(), *(each.double() for each in inputs)
+    )
     torch.testing.assert_close([each.double() for each in found], exact, rtol=0, atol=0.03)
 
 
@@ -131,7 +146,7 @@ def test_the_operator_keeps_pytorchs_rules(device: str) -> None:
 
 
 def test_gradients_repeat_bit_for_bit_in_less_memory_than_pytorchs(cuda: str) -> None:
-    (grad, q), (k, v) = normal(2, 2, 16, 4096, 128, device=cuda), normal(2, 2, 16, 4096, 128, device=cuda)
+    (grad, q), (k, v) = normal(2, 4, 16, 4096, 128, device=cuda), normal(2, 4, 16, 4096, 128, device=cuda)
 
     def measure(function: Any) -> tuple[tuple[Tensor, ...], int]:
         torch.cuda.reset_peak_memory_stats()
@@ -139,7 +154,9 @@ def test_gradients_repeat_bit_for_bit_in_less_memory_than_pytorchs(cuda: str) ->
         found = gradients(partial(function, is_causal=True, enable_gqa=True), grad, q, k, v)
         return found, torch.cuda.max_memory_allocated() - before
 
-    (first, own_bytes), (_, stock_bytes) = map(measure, (scaled_dot_product_attention, functional.scaled_dot_product_attention))
+    (first, own_bytes), (_, stock_bytes) = map(
+        measure, (scaled_dot_product_attention, functional.scaled_dot_product_attention)
+    )
     assert own_bytes <= stock_bytes
     torch.use_deterministic_algorithms(True)
     try:
@@ -162,7 +179,14 @@ def test_the_backend_takes_both_passes(device: str, dynamic: bool, request: pyte
     stock = partial(functional.scaled_dot_product_attention, is_causal=True, enable_gqa=True)
     compiled = torch.compile(partial(layer, stock), backend="tilehound", fullgraph=True, dynamic=dynamic)
     q, (k, v) = normal(2, 130, 4, 64, device=device), normal(2, 2, 130, 2, 64, device=device)
-    check(compiled, partial(layer, partial(plain_attention, causal=True)), torch.randn_like(q).flatten(2), q, k, v)
+    check(
+        compiled,
+        partial(layer, partial(plain_attention, causal=True)),
+        torch.randn_like(q).flatten(2),
+        q,
+        k,
+        v,
+    )
     assert not tilehound.coverage().left
 
 
@@ -170,7 +194,9 @@ def test_the_backend_takes_both_passes(device: str, dynamic: bool, request: pyte
 def test_a_model_of_transformers_learns_as_with_sdpa(device: str, batch: str) -> None:
     transformers = pytest.importorskip("transformers", minversion="5")
     sizes = {"hidden_size": 128, "num_attention_heads": 2, "num_key_value_heads": 1, "intermediate_size": 64}
-    config = transformers.LlamaConfig(vocab_size=50, num_hidden_layers=2, initializer_range=0.1, use_cache=False, **sizes)
+    config = transformers.LlamaConfig(
+        vocab_size=50, num_hidden_layers=2, initializer_range=0.1, use_cache=False, **sizes
+    )
     model = transformers.LlamaForCausalLM(config).to(device, torch.float16)
     model.gradient_checkpointing_enable()
     tokens, places = torch.randint(50, (2, 40), device=device), torch.arange(40, device=device)

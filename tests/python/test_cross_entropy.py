@@ -13,14 +13,20 @@ from tilehound import _cross_entropy, linear_cross_entropy
 
 def stock(x: Tensor, w: Tensor, labels: Tensor, **options: Any) -> Tensor:
     logits = functional.linear(x, w).flatten(0, -2)
-    losses = functional.cross_entropy(logits.to(torch.promote_types(x.dtype, torch.float32)), labels.flatten(), **options)
+    losses = functional.cross_entropy(
+        logits.to(torch.promote_types(x.dtype, torch.float32)), labels.flatten(), **options
+    )
     return losses.view(labels.shape) if losses.dim() else losses
 
 
 def inputs(device: str, dtype: torch.dtype = torch.bfloat16, classes: int = 1003) -> tuple[Tensor, ...]:
     labels = torch.randint(classes, (2, 25), device=device)
     labels[0, 3], labels[1, 0] = -100, classes - 1
-    return torch.randn(2, 25, 32, device=device).to(dtype), torch.randn(classes, 32, device=device).to(dtype) / 3, labels
+    return (
+        torch.randn(2, 25, 32, device=device).to(dtype),
+        torch.randn(classes, 32, device=device).to(dtype) / 3,
+        labels,
+    )
 
 
 def with_gradients(function: Any, x: Tensor, w: Tensor, labels: Tensor, **options: Any) -> list[Tensor]:
@@ -55,7 +61,10 @@ def test_losses_and_gradients_are_pytorchs(device: str, dtype: torch.dtype, redu
 def test_labels_that_are_all_ignored_give_no_gradient(device: str, reduction: str) -> None:
     x, w, labels = inputs(device)
     options = {"reduction": reduction, "ignore_index": 7}
-    found = (with_gradients(each, x, w, torch.full_like(labels, 7), **options) for each in (linear_cross_entropy, stock))
+    found = (
+        with_gradients(each, x, w, torch.full_like(labels, 7), **options)
+        for each in (linear_cross_entropy, stock)
+    )
     torch.testing.assert_close(*found, rtol=0, atol=0, equal_nan=True)
 
 

@@ -51,14 +51,16 @@ __device__ __forceinline__ u32 matrices_offset(u32 lane) {
 }
 
 // A query's place among its tile's statistics, so that one load gives a thread four of its columns.
-constexpr int stats_place(int query) { return query / 16 * 16 + query % 8 / 2 * 4 + query / 8 % 2 * 2 + query % 2; }
+constexpr int stats_place(int query) {
+  return query / 16 * 16 + query % 8 / 2 * 4 + query / 8 % 2 * 2 + query % 2;
+}
 
 // A piece's first query within its tile, and its slab.
 constexpr int piece_query(int piece) { return piece / kPlan.slabs * kGroupRows; }
 constexpr int piece_slab(int piece) { return piece % kPlan.slabs; }
 
-__device__ __forceinline__ i64 row_offset(const HeadStrides& strides, const AttentionParams& call, int sequence,
-                                          int head, int token) {
+__device__ __forceinline__ i64 row_offset(const HeadStrides& strides, const AttentionParams& call,
+                                          int sequence, int head, int token) {
   return (call.query_starts == nullptr ? sequence * strides.batch : 0) + head * strides.head +
          token * strides.token;
 }

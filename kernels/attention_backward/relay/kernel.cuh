@@ -1,9 +1,9 @@
 // Attention's backward pass for Hopper. A job keeps a tile of keys, with its dK and dV in registers, while
 // tiles of queries stream past. Each of two consumer warpgroups owns 64 of the keys. It starts the previous
-// step's dQ, this step's dK and dV, and the next step's S and dP, and computes P and dS while the other's products
-// run. dQ needs both warpgroups' dS, and by lagging a step it makes neither wait for the other; relay.cuh sums it.
-// Blocks are persistent. family.json has the knobs, and plan.h what follows from them. Heads of more than 128
-// have consumers of their own, in wide.cuh.
+// step's dQ, this step's dK and dV, and the next step's S and dP, and computes P and dS while the other's
+// products run. dQ needs both warpgroups' dS, and by lagging a step it makes neither wait for the other;
+// relay.cuh sums it. Blocks are persistent. family.json has the knobs, and plan.h what follows from them.
+// Heads of more than 128 have consumers of their own, in wide.cuh.
 #pragma once
 
 #include "attention_backward/relay/load.cuh"
@@ -81,7 +81,7 @@ __device__ __forceinline__ void consume(const BackwardParams& params, u32 warp) 
     JobSlot(job).wait();
     Steps steps(job_at(job));
     if (steps.count == 0) break;
-    const int own_steps = group == 0 || Config::probe == 4 ? steps.count : uniform(job_at(job).whole_steps);
+    const int own_steps = group == 0 ? steps.count : uniform(job_at(job).whole_steps);
     KeySlot(job).wait();
     score(0, steps.next_hides_keys(), true);
 #pragma unroll 1
@@ -130,7 +130,8 @@ extern "C" __global__ void __launch_bounds__(kLaunch.prepare_threads)
 }
 
 extern "C" __global__ void __launch_bounds__(kLaunch.threads, 1)
-    tilehound_kernel(const __grid_constant__ BackwardParams params, const __grid_constant__ BackwardMaps maps) {
+    tilehound_kernel(const __grid_constant__ BackwardParams params,
+                     const __grid_constant__ BackwardMaps maps) {
   const u32 warp = common::warp_index();
   if (warp == 0 && ptx::elect_one()) init_barriers();
   __syncthreads();

@@ -31,7 +31,8 @@ __device__ __forceinline__ void load_keys(AnySlot slot, const TensorMap* map, pt
   const u32 barrier = slot.acquire(kPlan.key_bytes);
 #pragma unroll
   for (int slab = 0; slab < kPlan.slabs; ++slab) {
-    ptx::load_box_5d<ptx::Eviction::kFirst>(shared_address(slot.offset() + slab * kKeySlabBytes), map, in_slab(corner, slab), barrier);
+    ptx::load_box_5d<ptx::Eviction::kFirst>(shared_address(slot.offset() + slab * kKeySlabBytes), map,
+                                            in_slab(corner, slab), barrier);
   }
 }
 
@@ -41,7 +42,8 @@ __device__ __forceinline__ void load_queries(AnySlot slot, const TensorMap* map,
   const u32 barrier = slot.acquire(kPlan.stage_bytes + kStatsBytes);
 #pragma unroll
   for (int slab = 0; slab < kPlan.slabs; ++slab) {
-    ptx::load_box_5d<ptx::Eviction::kNormal>(shared_address(slot.offset() + slab * kQuerySlabBytes), map, in_slab(corner, slab), barrier);
+    ptx::load_box_5d<Config::evict ? ptx::Eviction::kFirst : ptx::Eviction::kNormal>(
+        shared_address(slot.offset() + slab * kQuerySlabBytes), map, in_slab(corner, slab), barrier);
   }
   ptx::load_bytes(slot.stats_address(), stats, kStatsBytes, barrier);
 }
@@ -84,10 +86,13 @@ __device__ __forceinline__ void produce(const BackwardParams& params, const Back
         ptx::prefetch_bytes(stats, 2 * kStatsBytes);
       }
       load_queries(QuerySlot(count), &maps.q, tile.corner(params, job), stats);
-      if (step == 0 && kPlan.gradient_stages == 1) load_keys(ValueSlot(number), &maps.v, key_corner(call, job, call.v_strides));
+      if (step == 0 && kPlan.gradient_stages == 1)
+        load_keys(ValueSlot(number), &maps.v, key_corner(call, job, call.v_strides));
       load_queries(GradientSlot(count), &maps.d_o, tile.corner(params, job), stats + kTileQueries);
-      if (step == 0 && kPlan.gradient_stages > 1) load_keys(ValueSlot(number), &maps.v, key_corner(call, job, call.v_strides));
-      if (step == 0 && kPlan.key_stages == 1) load_keys(KeySlot(number), &maps.k, key_corner(call, job, call.k_strides));
+      if (step == 0 && kPlan.gradient_stages > 1)
+        load_keys(ValueSlot(number), &maps.v, key_corner(call, job, call.v_strides));
+      if (step == 0 && kPlan.key_stages == 1)
+        load_keys(KeySlot(number), &maps.k, key_corner(call, job, call.k_strides));
     }
   }
 }

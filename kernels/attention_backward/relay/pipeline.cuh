@@ -6,8 +6,8 @@
 
 namespace tilehound::relay {
 
-// A slot is the place in the block's `kRing`-th ring of the `number`-th thing that goes through it. Rings advance
-// with the block's steps or with its jobs, so a role needs only to count those.
+// A slot is the place in the block's `kRing`-th ring of the `number`-th thing that goes through it. Rings
+// advance with the block's steps or with its jobs, so a role needs only to count those.
 template <int kRing, int kStages, int kStageBytes, int kOffset>
 class Slot : public common::StageRing<kStages, kStageBytes, kPlan.barrier_offset + 32 * kRing, 1> {
  public:

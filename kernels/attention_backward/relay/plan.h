@@ -76,7 +76,7 @@ struct Plan {
                .tile_keys = tile_keys,
                .tile_queries = tile_queries,
                .query_tile_floats = pieces * kPieceFloats,
-               .query_tile_counters = pieces,
+               .query_tile_counters = kGroups,
                .key_tile_floats = 2 * tile_keys * width,
                .key_tile_counters = kConsumerWarps,
                .spacing = knobs.spacing,

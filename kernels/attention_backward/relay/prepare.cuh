@@ -2,16 +2,19 @@
 #pragma once
 
 #include "attention_backward/relay/block.cuh"
+#include "ptx/global.cuh"
 #include "ptx/mma.cuh"
 
 namespace tilehound::relay {
 
 // Of one head, the rows from `first` up to `end`, by a whole block.
-__device__ __forceinline__ void clear_rows(void* tensor, const HeadStrides& strides, const AttentionParams& call,
-                                           int sequence, int head, int first, int end) {
+__device__ __forceinline__ void clear_rows(void* tensor, const HeadStrides& strides,
+                                           const AttentionParams& call, int sequence, int head, int first,
+                                           int end) {
   constexpr int kVectors = kHeadSize / 8;
   for (int i = threadIdx.x; i < (end - first) * kVectors; i += kLaunch.prepare_threads) {
-    u16* const row = static_cast<u16*>(tensor) + row_offset(strides, call, sequence, head, first + i / kVectors);
+    u16* const row =
+        static_cast<u16*>(tensor) + row_offset(strides, call, sequence, head, first + i / kVectors);
     reinterpret_cast<uint4*>(row)[i % kVectors] = {};
   }
 }
@@ -28,15 +31,29 @@ __device__ __forceinline__ void clear_spare_rows(void* tensor, const HeadStrides
   clear_rows(tensor, strides, call, 0, head, min(end, max(starts[call.batch], first)), end);
 }
 
+// A lane's quarter of 32 elements of a row.
+using Chunk = u32[4];
+
+// From 8 elements in a run, to 4 of the first 16 and then 4 of the second.
+__device__ __forceinline__ void regroup(Chunk& chunk, u32 lane) {
+  const bool upper = lane & 2;
+#pragma unroll
+  for (int i = 0; i < 2; ++i) {
+    const u32 traded = __shfl_xor_sync(~0U, upper ? chunk[i] : chunk[i + 2], 2);
+    chunk[i] = upper ? traded : chunk[i];
+    chunk[i + 2] = upper ? chunk[i + 2] : traded;
+  }
+}
+
 // The tensor cores sum delta as they sum dP. So where a row of O is a row of V, dP - delta is exactly 0.
-__device__ __forceinline__ void compute_stats(const BackwardParams& params, const Sequence& sequence, int head,
-                                              int tile, float* stats) {
-  constexpr int kSteps = kPlan.width / 16;
+__device__ __forceinline__ void compute_stats(const BackwardParams& params, const Sequence& sequence,
+                                              int head, int tile, float* stats) {
+  constexpr int kChunks = ceil_div(kHeadSize, 32);
   const AttentionParams& call = params.forward;
   const u32 lane = lane_index();
   const int first_row = threadIdx.x / 32 * kWarpRows + lane / 4;
-  uint2 o[2][kSteps];
-  uint2 d_o[2][kSteps];
+  Chunk o[2][kChunks]{};
+  Chunk d_o[2][kChunks]{};
   float lse[2];
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
@@ -45,25 +62,29 @@ __device__ __forceinline__ void compute_stats(const BackwardParams& params, cons
     const auto offset = [&](const HeadStrides& strides) {
       return row_offset(strides, call, sequence.index, head, sequence.query_start + token);
     };
-    const auto* outputs = reinterpret_cast<const uint2*>(static_cast<const u16*>(call.o) + offset(call.o_strides));
-    const auto* gradients =
-        reinterpret_cast<const uint2*>(static_cast<const u16*>(params.d_o) + offset(params.d_o_strides));
 #pragma unroll
-    for (int step = 0; step < kSteps; ++step) {
-      const int at = 4 * step + lane % 4;
-      const bool loads = exists && (16 * step + 16 <= kHeadSize || 4 * at < kHeadSize);
-      o[half][step] = loads ? __ldg(outputs + at) : uint2{};
-      d_o[half][step] = loads ? __ldg(gradients + at) : uint2{};
+    for (int chunk = 0; chunk < kChunks; ++chunk) {
+      const int column = 32 * chunk + 8 * (lane % 4);
+      if (!exists || (32 * chunk + 32 > kHeadSize && column >= kHeadSize)) continue;
+      ptx::load_global<16>(o[half][chunk], static_cast<const u16*>(call.o) + offset(call.o_strides) + column);
+      ptx::load_global<16>(d_o[half][chunk],
+                           static_cast<const u16*>(params.d_o) + offset(params.d_o_strides) + column);
     }
     lse[half] = exists ? call.lse[offset(call.lse_strides)] : -infinity();
+  }
+#pragma unroll
+  for (int i = 0; i < 2 * kChunks; ++i) {
+    regroup(o[i % 2][i / 2], lane);
+    regroup(d_o[i % 2][i / 2], lane);
   }
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     float sums[4] = {0, 0, 0, 0};
 #pragma unroll
-    for (int step = 0; step < kSteps; ++step) {
-      ptx::mma<kType>(sums, {o[0][step].x, o[1][step].x, o[0][step].y, o[1][step].y}, d_o[half][step].x,
-                      d_o[half][step].y);
+    for (int step = 0; step < kPlan.width / 16; ++step) {
+      const int chunk = step / 2, at = step % 2 * 2;
+      ptx::mma<kType>(sums, {o[0][chunk][at], o[1][chunk][at], o[0][chunk][at + 1], o[1][chunk][at + 1]},
+                      d_o[half][chunk][at], d_o[half][chunk][at + 1]);
     }
     if (lane / 8 != lane % 4) continue;  // Only the diagonal is wanted.
     const int place = stats_place(first_row + 8 * half);
@@ -78,7 +99,8 @@ __device__ __forceinline__ void prepare_units(const BackwardParams& params) {
   const AttentionParams& call = params.forward;
   bool descends = false;
   for (int i = threadIdx.x; call.query_starts != nullptr && i < call.batch; i += kLaunch.prepare_threads)
-    descends |= call.query_starts[i] > call.query_starts[i + 1] || call.key_starts[i] > call.key_starts[i + 1];
+    descends |=
+        call.query_starts[i] > call.query_starts[i + 1] || call.key_starts[i] > call.key_starts[i + 1];
   descends = __syncthreads_or(descends);
   if (threadIdx.x == 0) *params.next_unit = descends ? params.schedule.units : 0;
 }
@@ -87,18 +109,20 @@ __device__ __forceinline__ void prepare_queries(const BackwardParams& params, u3
   const AttentionParams& call = params.forward;
   const u32 slot = block / call.heads;
   const int head = block % call.heads;
-  clear_spare_rows<kTileQueries>(params.dq, params.dq_strides, call, call.query_starts, call.queries, slot, head);
+  clear_spare_rows<kTileQueries>(params.dq, params.dq_strides, call, call.query_starts, call.queries, slot,
+                                 head);
 
   const auto slots = Jobs::query_slots(call);
   const Sequence sequence = attention_backward::sequence_at(call, slots.sequence_of(slot, call.batch));
   const int tile = slot - slots.first_of(sequence.index);
   if (tile < 0 || tile >= ceil_div(sequence.queries, kTileQueries)) return;
   const u32 index = Jobs::first_index(call, sequence.index) + head * params.schedule.head_tiles + tile;
-  if (threadIdx.x < kPlan.pieces) params.query_counters[index * kPlan.pieces + threadIdx.x] = 0;
+  if (threadIdx.x < kGroups) params.query_counters[index * kGroups + threadIdx.x] = 0;
   const auto [first, end] = Jobs::tiles_seeing(sequence, call.mask, sequence.first_key, sequence.key_end);
   if (tile >= first && tile < end)
     return compute_stats(params, sequence, head, tile, params.row_stats + u64{index} * (2 * kTileQueries));
-  clear_rows(params.dq, params.dq_strides, call, sequence.index, head, sequence.query_start + tile * kTileQueries,
+  clear_rows(params.dq, params.dq_strides, call, sequence.index, head,
+             sequence.query_start + tile * kTileQueries,
              sequence.query_start + min((tile + 1) * kTileQueries, sequence.queries));
 }
 

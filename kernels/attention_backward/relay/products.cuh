@@ -32,7 +32,8 @@ template <int kSlabBytes>
 class Operand {
  public:
   __device__ explicit Operand(u32 offset)
-      : first_(hidden(ptx::moved_descriptor(ptx::matrix_descriptor<kSlabRowBytes, kSlabBytes>(shared_address(0)), offset / 16))) {}
+      : first_(hidden(ptx::moved_descriptor(
+            ptx::matrix_descriptor<kSlabRowBytes, kSlabBytes>(shared_address(0)), offset / 16))) {}
 
   // The `group`-th 16 of K, where K runs along the rows' elements, or from row to row.
   __device__ u64 columns(int group) const {
@@ -60,7 +61,8 @@ __device__ __forceinline__ void multiply_scores(Scores& scores, u32 key_offset, 
 }
 
 // dV += P @ dO, or dK += dS @ Q.
-__device__ __forceinline__ void accumulate(KeyGradient& sum, const RoundedScores& weights, u32 query_offset, bool add) {
+__device__ __forceinline__ void accumulate(KeyGradient& sum, const RoundedScores& weights, u32 query_offset,
+                                           bool add) {
   const Operand<kQuerySlabBytes> queries(query_offset);
   ptx::begin_products();
 #pragma unroll
@@ -81,10 +83,11 @@ __device__ __forceinline__ void multiply_piece(Piece& sum, u32 piece, u32 ds_off
   ptx::commit_products();
 }
 
-// Hands a warpgroup's `number`-th piece to its relay thread, once all but kPending later products are done. Its
-// fence also publishes the dS that this warp has written.
+// Hands a warpgroup's `number`-th piece to its relay thread, once all but kPending later products are done.
+// Its fence also publishes the dS that this warp has written.
 template <int kPending>
-__device__ __forceinline__ void hand_over(Piece& piece, u32 number, u32 warp, float scale, bool exists = true) {
+__device__ __forceinline__ void hand_over(Piece& piece, u32 number, u32 warp, float scale,
+                                          bool exists = true) {
   const Handover handover{warp / kGroupWarps};
   if (exists) ptx::wait(handover.ready_barrier(), number % 2);
   const Handling handling = Handling(uniform(handover.handling()));

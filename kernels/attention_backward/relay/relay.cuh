@@ -29,7 +29,8 @@ __device__ __forceinline__ void write_piece(Piece& piece, Handling handling, u32
       const int i = 8 * group + 4 * half;
       const float4 sum = handling == kFinishWithSum ? ptx::load_shared(own + 16 * lane + 128 * i) : float4{};
       rounded[2 * half] = ptx::narrow_pair<kType>((piece[i] + sum.x) * scale, (piece[i + 1] + sum.y) * scale);
-      rounded[2 * half + 1] = ptx::narrow_pair<kType>((piece[i + 2] + sum.z) * scale, (piece[i + 3] + sum.w) * scale);
+      rounded[2 * half + 1] =
+          ptx::narrow_pair<kType>((piece[i + 2] + sum.z) * scale, (piece[i + 3] + sum.w) * scale);
     }
   };
   const auto store = [&](int group, const u32(&rounded)[4]) TILEHOUND_INLINE {
@@ -58,35 +59,37 @@ __device__ __forceinline__ void store_rounded(const BackwardMaps& maps, ptx::Cor
     ptx::store_box_5d<ptx::Eviction::kFirst>(&maps.dq, corner, buffer + warp * kWarpPieceBytes);
 }
 
-// A piece's counter says which key tile may add to its sum next, or that it is finished.
+// A query tile has a counter for each warpgroup's pieces. It says which key tile may add to their sums next,
+// or that they are finished.
 constexpr u32 kFinished = ~0U;
 
-// This is a turn that has yet to be passed on.
+// A turn that has yet to be passed on.
 class Turn {
  public:
-  __device__ void owe(u32 sum, u32 key_tile) { sum_ = sum, key_tile_ = key_tile; }
+  __device__ void owe(u32 counter, u32 value) { counter_ = counter, value_ = value; }
 
-  // Returns the counter of the `next` sum, or 0 if nothing was owed. Without the fence, other SMs would miss
+  // Returns the `next` counter, or 0 if nothing was owed. Without the fence, other SMs would miss
   // parts of a finished copy. It also acquires that counter.
   __device__ __forceinline__ u32 pass(u32* counters, u32 next) {
-    if (key_tile_ == 0) return 0;
+    if (value_ == 0) return 0;
     ptx::wait_for_stores();
     ptx::fence_global_copies();
     const u32 seen = ptx::load_relaxed(counters + next);
     ptx::fence_gpu();
-    ptx::store_relaxed(counters + sum_, key_tile_);
-    key_tile_ = 0;
+    ptx::store_relaxed(counters + counter_, value_);
+    value_ = 0;
     return seen;
   }
 
  private:
-  u32 sum_ = 0;
-  u32 key_tile_ = 0;
+  u32 counter_ = 0;
+  u32 value_ = 0;
 };
 
 // The relay thread's side. It passes a turn on before it waits for another, or two blocks could wait for each
 // other.
-__device__ __forceinline__ void relay_pieces(const BackwardParams& params, const BackwardMaps& maps, u32 group) {
+__device__ __forceinline__ void relay_pieces(const BackwardParams& params, const BackwardMaps& maps,
+                                             u32 group) {
   const Handover handover{group};
   u32* const counters = params.query_counters;
   u32 parity = 0;
@@ -101,47 +104,50 @@ __device__ __forceinline__ void relay_pieces(const BackwardParams& params, const
       const bool begins = tile.tile >= job.begins_from;
       const Handling handling = tile.tile >= job.finishes_below ? kPassOn : begins ? kFinish : kFinishWithSum;
       const Divisor& sums = params.schedule.query_sums;
+      const u32 counter = tile.index * kGroups + group;
       // A sum begins once the tile that had its memory is finished.
-      const bool follows = !begins || (handling == kPassOn && tile.index >= sums.value);
+      const bool inherits = begins && handling == kPassOn && tile.index >= sums.value;
+      const u32 awaited = counter - (inherits ? sums.value * kGroups : 0);
       const u32 expected = begins ? kFinished : job.key_tile;
+      const auto wait_for_turn = [&]() TILEHOUND_INLINE {
+        if (turn.pass(counters, awaited) != expected && (inherits || !begins))
+          ptx::wait_for_count(counters + awaited, expected);
+        ptx::fence_global_copies();
+      };
 #pragma unroll 1
       for (u32 piece = group; piece < kPlan.pieces; piece += kGroups, parity ^= 1) {
-        const u32 counter = tile.index * kPlan.pieces + (Config::probe == 3 ? group : piece);
-        const u32 awaited = counter - (begins && follows ? sums.value * kPlan.pieces : 0);
-        const bool skips = Config::probe == 3 && piece != group;
-        const auto place = [&] {
-          return params.query_sums + (u64{attention::remainder(tile.index, sums)} * kPlan.pieces + piece) * kPieceFloats;
-        };
-        const auto wait_for_turn = [&]() TILEHOUND_INLINE {
-          if (skips) return;
-          if (turn.pass(counters, awaited) != expected && follows && Config::probe != 1) ptx::wait_for_count(counters + awaited, expected);
-          ptx::fence_global_copies();
-        };
+        const bool is_first = piece == group;
+        float* const sum =
+            params.query_sums +
+            (u64{attention::remainder(tile.index, sums)} * kPlan.pieces + piece) * kPieceFloats;
         // The warpgroup will wait for such a sum, so its load goes ahead of all else if it can.
-        const bool is_there = Config::probe != 2 && handling == kFinishWithSum && (skips || ptx::load_acquire(counters + awaited) == expected);
+        const bool is_there =
+            handling == kFinishWithSum && (!is_first || ptx::load_acquire(counters + awaited) == expected);
         ptx::wait_for_store_reads();
         handover.handling() = handling;
         if (handling == kFinishWithSum) {
           is_there ? ptx::fence_global_copies() : wait_for_turn();
           ptx::arrive_and_expect(handover.ready_barrier(), kPieceBytes);
-          ptx::load_bytes(handover.buffer(), place(), kPieceBytes, handover.ready_barrier());
-          if (!skips) turn.pass(counters, counter);
+          ptx::load_bytes(handover.buffer(), sum, kPieceBytes, handover.ready_barrier());
+          turn.pass(counters, counter);
         } else {
           ptx::arrive(handover.ready_barrier());
-          wait_for_turn();
+          if (is_first) wait_for_turn();
         }
 
         ptx::wait(handover.written_barrier(), parity);
-        if (handling == kPassOn) {
-          begins ? ptx::store_bytes(place(), handover.buffer(), kPieceBytes)
-                 : ptx::add_floats(place(), handover.buffer(), kPieceBytes);
-          turn.owe(counter, job.key_tile + 1);
-        } else {
+        if (handling != kPassOn) {
           store_rounded(maps, tile.corner(params, job), piece, handover.buffer());
-          if (!begins && tile.index + sums.value < params.schedule.query_slots * params.forward.heads) turn.owe(counter, kFinished);
+        } else if (begins) {
+          ptx::store_bytes(sum, handover.buffer(), kPieceBytes);
+        } else {
+          ptx::add_floats(sum, handover.buffer(), kPieceBytes);
         }
         ptx::commit_stores();
       }
+      const bool has_heir = tile.index + sums.value < params.schedule.query_slots * params.forward.heads;
+      if (handling == kPassOn) turn.owe(counter, job.key_tile + 1);
+      if (handling == kFinishWithSum && has_heir) turn.owe(counter, kFinished);
     }
     JobSlot(number).release_by_thread();
   }

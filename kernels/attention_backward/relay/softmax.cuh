@@ -32,7 +32,8 @@ class Steps {
 };
 
 // Makes minus infinity of each score whose query does not see its key. `row` is the warp's first in the tile.
-__device__ __forceinline__ void hide(Scores& scores, const BackwardParams& params, const Job& job, int step, int row) {
+__device__ __forceinline__ void hide(Scores& scores, const BackwardParams& params, const Job& job, int step,
+                                     int row) {
   const AttentionMask& mask = params.forward.mask;
   const int lane = fresh_lane_index();
   const int origin = Jobs::query_tile(params.schedule, job, step) * kTileQueries + 2 * (lane % 4);
@@ -73,10 +74,13 @@ __device__ __forceinline__ void cap(Scores& scores, float tanh_scale) {
 }
 
 // It is 0 for a hidden score.
-__device__ __forceinline__ float cap_derivative(float capped) { return __saturatef(fmaf(-capped, capped, 1)); }
+__device__ __forceinline__ float cap_derivative(float capped) {
+  return __saturatef(fmaf(-capped, capped, 1));
+}
 
 // S becomes P. With a soft cap, `slopes` take on its derivative.
-__device__ __forceinline__ void exponentiate(Scores& scores, Scores& slopes, float base2_scale, u32 lse_address) {
+__device__ __forceinline__ void exponentiate(Scores& scores, Scores& slopes, float base2_scale,
+                                             u32 lse_address) {
   for_each_element(lse_address, [&](int i, float lse) TILEHOUND_INLINE {
     if constexpr (Config::softcap) slopes[i] *= cap_derivative(scores[i]);
     scores[i] = ptx::exp2(fmaf(scores[i], base2_scale, -lse));
@@ -86,7 +90,8 @@ __device__ __forceinline__ void exponentiate(Scores& scores, Scores& slopes, flo
 template <class Element>
 __device__ __forceinline__ void round_scores(RoundedScores& rounded, Element element) {
 #pragma unroll
-  for (int i = 0; i < kTileQueries / 2; i += 2) rounded[i / 8][i / 2 % 4] = ptx::narrow_pair<kType>(element(i), element(i + 1));
+  for (int i = 0; i < kTileQueries / 2; i += 2)
+    rounded[i / 8][i / 2 % 4] = ptx::narrow_pair<kType>(element(i), element(i + 1));
 }
 
 // Into a buffer of dS, where the queries run along the slabs' rows.

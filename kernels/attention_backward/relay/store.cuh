@@ -1,5 +1,5 @@
-// The way of a warp's finished rows into dK and dV. Where several jobs share a key tile, they take their turns
-// at an fp32 sum, and the last rounds it.
+// The way of a warp's finished rows into dK and dV. Where several jobs share a key tile, they take their
+// turns at an fp32 sum, and the last rounds it.
 #pragma once
 
 #include "attention_backward/relay/products.cuh"
@@ -73,7 +73,8 @@ class KeySum {
 #pragma unroll
     for (int i = 0; i < kVectors; ++i) {
       const float4 earlier = __ldcg(sums_ + 32 * (which * kVectors + i));
-      sum[4 * i] += earlier.x, sum[4 * i + 1] += earlier.y, sum[4 * i + 2] += earlier.z, sum[4 * i + 3] += earlier.w;
+      sum[4 * i] += earlier.x, sum[4 * i + 1] += earlier.y, sum[4 * i + 2] += earlier.z,
+          sum[4 * i + 3] += earlier.w;
     }
   }
 

@@ -1,6 +1,6 @@
-// Heads of more than 128 elements. A job has 64 keys, and the warpgroups divide the products: the first computes
-// S, P and dV, and the second dP, dS and dK. Each has two pieces of a step's dQ, and computes the later one during
-// the next step, when its buffer is free again.
+// Heads of more than 128 elements. A job has 64 keys, and the warpgroups divide the products: the first
+// computes S, P and dV, and the second dP, dS and dK. Each has two pieces of a step's dQ, and computes the
+// later one during the next step, when its buffer is free again.
 #pragma once
 
 #include "attention_backward/relay/softmax.cuh"
@@ -26,8 +26,8 @@ __device__ __forceinline__ void make_weights(Scores& s, RoundedScores& p, const 
   exponentiate(s, slopes, params.forward.base2_scale, lse_address);
 #pragma unroll
   for (int i = 0; i < kTileQueries / 2; i += 4) {
-    ptx::store_shared(weights_address(i), {s[i] * slopes[i], s[i + 1] * slopes[i + 1], s[i + 2] * slopes[i + 2],
-                                           s[i + 3] * slopes[i + 3]});
+    ptx::store_shared(weights_address(i), {s[i] * slopes[i], s[i + 1] * slopes[i + 1],
+                                           s[i + 2] * slopes[i + 2], s[i + 3] * slopes[i + 3]});
   }
   ptx::pass_group<kWeightsWritten, 256>();
   round_scores(p, [&](int i) { return s[i]; });
@@ -73,7 +73,8 @@ __device__ __forceinline__ void consume_wide(const BackwardParams& params, u32 w
       ptx::wait_for_products<0>();
       pin_all(scores);
       if constexpr (kGroup == 0) {
-        make_weights(scores, rounded, params, job_at(job), steps.next_hides_keys(), step, row, Scored(count).stats_address());
+        make_weights(scores, rounded, params, job_at(job), steps.next_hides_keys(), step, row,
+                     Scored(count).stats_address());
       } else {
         make_slopes(scores, rounded, count, row);
       }
@@ -84,7 +85,8 @@ __device__ __forceinline__ void consume_wide(const BackwardParams& params, u32 w
     // Adds a step to the sum, and leaves its early piece under way.
     const auto accumulate_step = [&](int step) TILEHOUND_INLINE {
       // A job's first step has no piece before it, and multiplies garbage.
-      if constexpr (kHasLatePiece) multiply_piece(dq, kGroups + kGroup, ds_offset(count + 1), kPlan.key_offset);
+      if constexpr (kHasLatePiece)
+        multiply_piece(dq, kGroups + kGroup, ds_offset(count + 1), kPlan.key_offset);
       accumulate(sum, rounded, Weighed(count).wait(), step > 0);
       if constexpr (kHasLatePiece) {
         hand_over<1>(dq, pieces, warp, call.scale, step > 0);
@@ -110,7 +112,8 @@ __device__ __forceinline__ void consume_wide(const BackwardParams& params, u32 w
     }
     accumulate_step(steps.count - 1);
     Piece late;
-    if constexpr (kHasLatePiece) multiply_piece(late, kGroups + kGroup, ds_offset(count + 1), kPlan.key_offset);
+    if constexpr (kHasLatePiece)
+      multiply_piece(late, kGroups + kGroup, ds_offset(count + 1), kPlan.key_offset);
     ptx::wait_for_products<0>();
     KeySlot(job).release_by_warp();
     hand_over<0>(dq, pieces++, warp, call.scale);

@@ -30,7 +30,8 @@ __device__ __forceinline__ Vector load(const u16* row, int vector, int classes) 
   constexpr u32 kHidden = kType == Dtype::kF16 ? 0xfc00 : 0xff80;
   Vector part{};
 #pragma unroll
-  for (int i = 0; i < 8; ++i) part.pairs[i / 2] |= (8 * vector + i < classes ? row[8 * vector + i] : kHidden) << i % 2 * 16;
+  for (int i = 0; i < 8; ++i)
+    part.pairs[i / 2] |= (8 * vector + i < classes ? row[8 * vector + i] : kHidden) << i % 2 * 16;
   return part;
 }
 
@@ -45,7 +46,9 @@ __device__ __forceinline__ void store(u16* row, int vector, int classes, const f
   }
 }
 
-__device__ __forceinline__ float relative_weight(float logit, float max) { return ptx::exp2((logit - max) * kLog2e); }
+__device__ __forceinline__ float relative_weight(float logit, float max) {
+  return ptx::exp2((logit - max) * kLog2e);
+}
 
 // Of some logits: their maximum, and the sum of their weights relative to it.
 struct Total {
@@ -71,7 +74,8 @@ __device__ __forceinline__ Total total_of(const u16* row, int classes) {
   for (int first = threadIdx.x; 8 * first < classes; first += kRoundVectors) {
     Vector vectors[Config::loads];
 #pragma unroll
-    for (int j = 0; j < Config::loads; ++j) vectors[j] = load<false>(row, first + j * Config::threads, classes);
+    for (int j = 0; j < Config::loads; ++j)
+      vectors[j] = load<false>(row, first + j * Config::threads, classes);
 #pragma unroll
     for (int j = 0; j < Config::loads; ++j) {
       float max = total.max;
@@ -90,13 +94,15 @@ __device__ __forceinline__ Total total_of(const u16* row, int classes) {
   return across_warp(threadIdx.x % 32 < Config::threads / 32 ? warps[threadIdx.x % 32] : Total{kLowest, 0});
 }
 
-__device__ __forceinline__ void write_gradient(u16* gradient, const u16* row, int classes, int label, Total total,
-                                               float weight) {
+__device__ __forceinline__ void write_gradient(u16* gradient, const u16* row, int classes, int label,
+                                               Total total, float weight) {
   const float share = weight / total.sum;
-  for (int first = (classes - 1) / (8 * kRoundVectors) * kRoundVectors + threadIdx.x; first >= 0; first -= kRoundVectors) {
+  for (int first = (classes - 1) / (8 * kRoundVectors) * kRoundVectors + threadIdx.x; first >= 0;
+       first -= kRoundVectors) {
     Vector vectors[Config::loads];
 #pragma unroll
-    for (int j = 0; j < Config::loads; ++j) vectors[j] = load<true>(row, first + j * Config::threads, classes);
+    for (int j = 0; j < Config::loads; ++j)
+      vectors[j] = load<true>(row, first + j * Config::threads, classes);
 #pragma unroll
     for (int j = 0; j < Config::loads; ++j) {
       const int vector = first + j * Config::threads;
@@ -115,7 +121,8 @@ __device__ __forceinline__ void write_gradient(u16* gradient, const u16* row, in
 extern "C" __device__ const CrossEntropyLaunch tilehound_launch{
     .type = kType, .threads = Config::threads, .blocks_per_sm = Config::blocks};
 
-extern "C" __global__ void __launch_bounds__(Config::threads, 1) tilehound_kernel(const CrossEntropyParams params) {
+extern "C" __global__ void __launch_bounds__(Config::threads, 1)
+    tilehound_kernel(const CrossEntropyParams params) {
   const int classes = params.classes;
   for (int index = blockIdx.x; index < params.rows; index += gridDim.x) {
     const u16* const row = static_cast<const u16*>(params.logits) + index * params.stride;
@@ -124,7 +131,8 @@ extern "C" __global__ void __launch_bounds__(Config::threads, 1) tilehound_kerne
     if (label == params.ignored || label < 0 || label >= classes) {
       const float value = label == params.ignored ? 0 : __uint_as_float(0x7fffffff);
       if (threadIdx.x == 0) params.losses[index] = value;
-      for (int vector = threadIdx.x; params.gradients != nullptr && 8 * vector < classes; vector += Config::threads)
+      for (int vector = threadIdx.x; params.gradients != nullptr && 8 * vector < classes;
+           vector += Config::threads)
         store(gradient, vector, classes, {value, value, value, value, value, value, value, value});
       continue;
     }

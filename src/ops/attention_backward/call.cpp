@@ -8,7 +8,8 @@ namespace tilehound::attention_backward {
 namespace {
 
 const tilehound_attention_args* forward_of(const tilehound_attention_backward_args& args) {
-  if (args.forward == nullptr) fail(Cause::kBadInput, "forward is null; expected the forward call's arguments");
+  if (args.forward == nullptr)
+    fail(Cause::kBadInput, "forward is null; expected the forward call's arguments");
   return args.forward;
 }
 
@@ -65,8 +66,9 @@ BackwardCall::BackwardCall(const tilehound_attention_backward_args& args, Purpos
 
 Pointers BackwardCall::pointers() const {
   const AttentionParams& call = params.forward;
-  return {call.q,    call.k,    call.v,    call.o,          call.lse,        params.d_o,
-          params.dq, params.dk, params.dv, call.query_starts, call.key_starts, call.key_ranges};
+  return {call.q,          call.k,         call.v,    call.o,    call.lse,
+          params.d_o,      params.dq,      params.dk, params.dv, call.query_starts,
+          call.key_starts, call.key_ranges};
 }
 
 BackwardParams BackwardCall::params_at(const Pointers& at) const {

@@ -19,7 +19,8 @@ BackwardLaunch read_launch(const jit::Cubin& cubin) {
 
 const char* cannot_run(const BackwardLaunch& launch, const AttentionKind& kind, const AttentionParams& call) {
   if (launch.kind != kind) return "it was compiled for another type or head size";
-  return (launch.softcap != 0) == (call.softcap > 0) ? nullptr : "it and the call differ in having a soft cap";
+  return (launch.softcap != 0) == (call.softcap > 0) ? nullptr
+                                                     : "it and the call differ in having a soft cap";
 }
 
 AttentionParams inputs_of(const BackwardParams& call) {
@@ -94,8 +95,9 @@ void Kernel::launch(const BackwardParams& call, void* scratch, CUstream stream) 
 
   void* arguments[] = {&params, &maps};
   const BackwardSchedule& schedule = params.schedule;
-  prepare_.launch(int64_t{schedule.query_slots} * forward.heads + int64_t{schedule.key_slots} * forward.kv_heads,
-                  false, arguments, stream);
+  prepare_.launch(
+      int64_t{schedule.query_slots} * forward.heads + int64_t{schedule.key_slots} * forward.kv_heads, false,
+      arguments, stream);
   main_.launch(std::min<int64_t>(blocks_, schedule.units), true, arguments, stream);
 }
 

@@ -12,7 +12,9 @@ class BackwardLauncher final : public Launcher {
  public:
   BackwardLauncher(const jit::Cubin& cubin, const gpu::Device& device) : kernel_(cubin, device) {}
 
-  size_t scratch_bytes(const Call& call) const override { return kernel_.scratch_bytes(as_backward(call).params); }
+  size_t scratch_bytes(const Call& call) const override {
+    return kernel_.scratch_bytes(as_backward(call).params);
+  }
 
   void launch(const Call& call, const Pointers& at, void* scratch, CUstream stream,
               int /*sm_limit*/) const override {
@@ -43,13 +45,19 @@ class BackwardSolution final : public Solution {
 
 std::vector<ProblemPtr> training_suite() {
   constexpr int64_t kTokens = 32768;
-  constexpr std::array<int, 4> kRows[] = {{16, 16, 128, 0}, {16, 16, 128, 1}, {32, 8, 128, 1}, {32, 32, 64, 0},
-                                          {32, 32, 64, 1},  {8, 8, 256, 0},   {8, 8, 256, 1}};
+  constexpr std::array<int, 4> kRows[] = {{16, 16, 128, 0}, {16, 16, 128, 1}, {32, 8, 128, 1},
+                                          {32, 32, 64, 0},  {32, 32, 64, 1},  {8, 8, 256, 0},
+                                          {8, 8, 256, 1}};
   std::vector<ProblemPtr> problems;
   for (const auto [heads, kv_heads, size, causal] : kRows) {
     for (const int64_t length : {1024, 4096, 16384}) {
-      problems.push_back(std::make_shared<BackwardProblem>(Shape{
-          kTokens / length, heads, kv_heads, length, length, {Dtype::kBf16, size}, attention::make_mask(causal)}));
+      problems.push_back(std::make_shared<BackwardProblem>(Shape{kTokens / length,
+                                                                 heads,
+                                                                 kv_heads,
+                                                                 length,
+                                                                 length,
+                                                                 {Dtype::kBf16, size},
+                                                                 attention::make_mask(causal)}));
     }
   }
   return problems;
@@ -73,8 +81,8 @@ constexpr Field kFields[] = {{"batch"},
                              {"after"},
                              {"bottom_right", Field::kFlag}};
 
-constexpr const char* kOperandNames[] = {"q",  "k",  "v",  "o",           "lse",        "d_o",
-                                         "dq", "dk", "dv", "query_starts", "key_starts", "key_ranges"};
+constexpr const char* kOperandNames[] = {
+    "q", "k", "v", "o", "lse", "d_o", "dq", "dk", "dv", "query_starts", "key_starts", "key_ranges"};
 
 constexpr Suite kSuites[] = {{"attention-backward", training_suite}};
 
@@ -84,14 +92,16 @@ const Operation kOperation{
     .name = "attention_backward",
     .title = "attention's backward pass",
     .legend =
-        "Attention's backward pass has a batch b, heads h (of queries / of keys), queries q, keys kv and a head "
+        "Attention's backward pass has a batch b, heads h (of queries / of keys), queries q, keys kv and a "
+        "head "
         "size d.",
     .baselines = "missing: benchmarks/training.py compares it with cuDNN.",
     .tokens = "number of keys",
     .fields = kFields,
     .operands = kOperandNames,
     .needs_scratch = true,
-    .make_problem = [](const FieldValues& given) { return backward_of(*attention::problem_of_fields(given)); },
+    .make_problem =
+        [](const FieldValues& given) { return backward_of(*attention::problem_of_fields(given)); },
     .read_call = [](const void* args) -> std::unique_ptr<Call> {
       return std::make_unique<BackwardCall>(static_cast<const tilehound_attention_backward_args*>(args),
                                             Purpose::kLaunch);

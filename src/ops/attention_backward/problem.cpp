@@ -36,7 +36,9 @@ Signature BackwardProblem::signature() const {
   return signature;
 }
 
-ProblemPtr BackwardProblem::with_tokens(int64_t tokens) const { return backward_of(*forward_.with_tokens(tokens)); }
+ProblemPtr BackwardProblem::with_tokens(int64_t tokens) const {
+  return backward_of(*forward_.with_tokens(tokens));
+}
 
 std::vector<Candidate> BackwardProblem::propose(const Target& target, size_t count) const {
   if (target.objective.constraints.any()) return {};
@@ -57,7 +59,9 @@ Config BackwardProblem::general_config(const gpu::Device& device) const {
   return rank({device}, 1).front().config;
 }
 
-std::unique_ptr<Trial> BackwardProblem::trial(Workbench& workbench) const { return attention_backward::make_trial(shape(), workbench); }
+std::unique_ptr<Trial> BackwardProblem::trial(Workbench& workbench) const {
+  return attention_backward::make_trial(shape(), workbench);
+}
 
 const char* unsupported(const Shape& shape) {
   if (shape.features.paged) return "attention over a paged cache has no backward pass";

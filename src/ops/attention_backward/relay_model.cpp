@@ -24,10 +24,11 @@ double relay_us(const Shape& shape, const gpu::Device& device, const Knobs& knob
   const double share_of_peak = plan.wide ? 0.55 : 0.85;
   const double steps = make_timetable(plan.launch, attention::dense_call(shape), device.sms).steps;
   const double step_flops = 10.0 * plan.tile_keys * plan.tile_queries * plan.slabs * relay::kSlabElements;
-  const double prepared_bytes = 4.0 * static_cast<double>(shape.batch * shape.heads * shape.queries) * plan.width;
+  const double prepared_bytes =
+      4.0 * static_cast<double>(shape.batch * shape.heads * shape.queries) * plan.width;
   const auto doublings = [](int value, int best) { return std::abs(std::log2(1.0 * value / best)); };
   const double loss = 0.02 * doublings(knobs.spacing, plan.wide ? kWideSpacing : Knobs{}.spacing) +
-                      0.02 * doublings(knobs.most_steps, Knobs{}.most_steps);
+                      0.02 * doublings(knobs.most_steps, Knobs{}.most_steps) + 0.02 * knobs.evict;
   return kLaunchesUs + 1e6 * prepared_bytes / device.sustained_bandwidth +
          1e6 * steps * step_flops * device.sms / (share_of_peak * device.sustained_flops) * (1 + loss);
 }
@@ -51,7 +52,8 @@ std::vector<Candidate> rank_relay(const Shape& shape, const gpu::Device& device)
   }
   std::vector<Candidate> ranked;
   ranked.reserve(configs.size());
-  for (const Config& config : configs) ranked.push_back({config, relay_us(shape, device, knobs_of<Knobs>(config))});
+  for (const Config& config : configs)
+    ranked.push_back({config, relay_us(shape, device, knobs_of<Knobs>(config))});
   std::ranges::stable_sort(ranked, {}, &Candidate::predicted_us);
   return ranked;
 }

@@ -33,7 +33,8 @@ Work work_of(const BackwardLaunch& launch, const AttentionParams& call) {
   const int reach = std::min(call.queries, call.mask.before + call.mask.after + launch.tile_keys);
   const double most = ceil_div(reach, launch.tile_queries);
   const double mean = visible_pairs(shape) / (tiles * launch.tile_keys * launch.tile_queries);
-  return {tiles * static_cast<double>(shape.batch * shape.kv_heads), std::min(mean + 1, most), most, static_cast<u32>(tiles)};
+  return {tiles * static_cast<double>(shape.batch * shape.kv_heads), std::min(mean + 1, most), most,
+          static_cast<u32>(tiles)};
 }
 
 u32 slots_for(const AttentionParams& call, int longest, int total, int tile_tokens) {
@@ -58,7 +59,7 @@ void lay_out_skewed(BackwardSchedule& schedule, u32 strips, double lanes, double
   lay_out(schedule, strips, static_cast<u32>(lanes), early_bands, schedule.strip_tiles.value);
 }
 
-// With about as many last strips as lanes. Too few lanes cost more than too many.
+// With about as many last strips as lanes.
 void lay_out_evenly(BackwardSchedule& schedule, u32 strips, double lanes, u32 skew) {
   const auto bands = static_cast<u32>(std::max(strips / lanes + 0.25, 1.0));
   lay_out(schedule, strips, strips / bands, bands - 1, skew);
@@ -78,8 +79,9 @@ Timetable make_timetable(const BackwardLaunch& launch, const AttentionParams& ca
     const double extra = kJobSteps + (parts > 1 ? kSumSteps : 0);
     const double mean = share * work.mean_steps + extra;
     // Blocks end up to a job apart, and the last key tile's jobs one after another.
-    const double steps = std::max(work.tiles * parts * mean / blocks + mean / 2, share * work.most_steps + extra) +
-                         (parts - 1) * kSumSteps / 2;
+    const double steps =
+        std::max(work.tiles * parts * mean / blocks + mean / 2, share * work.most_steps + extra) +
+        (parts - 1) * kSumSteps / 2;
     if (steps >= best.steps) return;
     best.steps = steps;
     job_steps = mean;
@@ -106,17 +108,20 @@ Timetable make_timetable(const BackwardLaunch& launch, const AttentionParams& ca
   const double row_share = 1.0 * blocks / schedule.query_parts.value;
   // A window already keeps a key tile some steps behind the one before.
   const double lag = goes_by_head(call.mask, call.queries) ? 1.0 * launch.tile_keys / launch.tile_queries : 0;
-  const double lanes = std::max(std::round((launch.spacing / 10.0 - 0.75 * lag) * row_share / job_steps), 1.0);
+  const double lanes = std::max((launch.spacing / 10.0 - 0.75 * lag) * row_share / job_steps, 1.0);
   if (!variable && work.most_steps > 1.3 * work.mean_steps) {
-    // Two rounds of jobs, longest first, end nearly together.
-    lay_out_skewed(schedule, strips, lanes, 2 * std::max(lanes, row_share / schedule.strip_tiles.value));
+    // Too few lanes cost far more than too many. Two rounds of jobs, longest first, end nearly together.
+    const double whole = std::floor(lanes + 0.85);
+    lay_out_skewed(schedule, strips, whole, 2 * std::max(whole, row_share / schedule.strip_tiles.value));
   } else {
-    lay_out_evenly(schedule, strips, lanes, variable ? work.sequence_tiles : 0);
+    lay_out_evenly(schedule, strips, std::round(lanes), variable ? work.sequence_tiles : 0);
   }
   schedule.head_tiles = variable ? schedule.query_slots : schedule.query_slots / call.batch;
-  // Where all strips are alike, one takes over the sums of another that has ended a whole strip's time before.
-  const u32 live_strips = variable || call.key_ranges != nullptr ? strips : 2 * schedule.lanes.value + schedule.last_strips;
-  schedule.query_sums = Divisor(std::min(live_strips, strips) * schedule.job_heads.value * schedule.head_tiles);
+  // Where all strips are alike, one takes over the sums of another whose rows all come before its own.
+  const u32 live_strips =
+      variable || call.key_ranges != nullptr ? strips : schedule.lanes.value + schedule.last_strips;
+  schedule.query_sums =
+      Divisor(std::min(live_strips, strips) * schedule.job_heads.value * schedule.head_tiles);
   return best;
 }
 

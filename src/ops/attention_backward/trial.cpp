@@ -18,7 +18,7 @@ constexpr const char* kBackwardChecks = "check/attention_backward.cuh";
 struct Variation {
   bool ragged = false;  // Keys that no query sees are then NaN.
   bool by_token = false;
-  float scale = 1;  // Times the usual one.
+  float scale = 1;       // Times the usual one.
   float logit_mean = 0;  // Q has this mean, and K its opposite.
   float value_mean = 0;
 };
@@ -112,7 +112,8 @@ class BackwardTrial final : public Trial {
     const BackwardParams call = operands(0).test.call;
     if (const char* reason = attention_backward::cannot_run(kernel.description(), shape_.kind, call.forward))
       return reason;
-    return kernel.scratch_bytes(call) > scratch_bytes_ ? "it needs more scratch memory than fp32 gradients" : "";
+    return kernel.scratch_bytes(call) > scratch_bytes_ ? "it needs more scratch memory than fp32 gradients"
+                                                       : "";
   } catch (const Error& error) {
     if (error.cause() == Cause::kOutOfMemory) throw;
     return error.what();
@@ -137,7 +138,8 @@ class BackwardTrial final : public Trial {
     const Kernel& kernel = workbench_.loaded<Kernel>(cubin);
     reserve(1);
     workbench_.poison(arena_, 2 * kGuardBytes + scratch_bytes_ + set_bytes_);
-    if (check == Check::kNewValues) launch(kernel, fill(0, {}));  // This gives the kernel something to remember.
+    if (check == Check::kNewValues)
+      launch(kernel, fill(0, {}));  // This gives the kernel something to remember.
     const Operands set = fill(0, variation_of(check));
     if (std::string fault = run_watched(kernel, set); !fault.empty()) return fault;
 
@@ -150,8 +152,9 @@ class BackwardTrial final : public Trial {
     launch(kernel, set);
     workbench_.add_checksums(gradients, findings->checksums_after);
     const check::Findings found = workbench_.read_findings();
-    return std::ranges::equal(found.checksums_before, found.checksums_after) ? ""
-                                                                             : "a second call gave other bits";
+    return std::ranges::equal(found.checksums_before, found.checksums_after)
+               ? ""
+               : "a second call gave other bits";
   }
 
  private:
@@ -160,7 +163,9 @@ class BackwardTrial final : public Trial {
   }
 
   std::byte* memory_of(int set) const { return arena_ + 2 * kGuardBytes + scratch_bytes_ + set * set_bytes_; }
-  Operands operands(int set, const Variation& variation = {}) const { return {shape_, variation, memory_of(set)}; }
+  Operands operands(int set, const Variation& variation = {}) const {
+    return {shape_, variation, memory_of(set)};
+  }
 
   void launch(const Kernel& kernel, const Operands& set) const {
     kernel.launch(set.test.call, arena_ + kGuardBytes, workbench_.stream());
@@ -198,8 +203,10 @@ class BackwardTrial final : public Trial {
     const AttentionParams& call = params.forward;
     // All of a small problem's rows are likely to be among them.
     const int64_t pairs = std::max(shape_.keys, shape_.queries * shape_.heads / shape_.kv_heads);
-    run("compare_rows", std::clamp<int64_t>((1 << 21) / pairs, 256, 4096), check::kThreads, set.test, findings);
-    const auto scan = [&](u64 gradient, const void* tensor, u64 elements, const int* starts, i64 token_stride) {
+    run("compare_rows", std::clamp<int64_t>((1 << 21) / pairs, 256, 4096), check::kThreads, set.test,
+        findings);
+    const auto scan = [&](u64 gradient, const void* tensor, u64 elements, const int* starts,
+                          i64 token_stride) {
       const int* spare = starts == nullptr ? nullptr : starts + call.batch;
       run("scan_gradient", workbench_.blocks_for(static_cast<double>(elements)), check::kThreads,
           shape_.kind.type, tensor, elements, spare, token_stride, gradient, findings);
@@ -214,14 +221,16 @@ class BackwardTrial final : public Trial {
     const auto after = [](const void* tensor, size_t bytes) {
       return check::Span{static_cast<const std::byte*>(tensor) + bytes, kGuardBytes};
     };
-    const check::Spans spans{{{memory_of(0), static_cast<u64>(static_cast<std::byte*>(params.dq) - memory_of(0))},
-                              after(params.dq, 2 * set.query_elements),
-                              after(params.dk, 2 * set.key_elements),
-                              after(params.dv, 2 * set.key_elements),
-                              after(arena_, 0),
-                              after(arena_, kGuardBytes + kernel.scratch_bytes(params))}};
-    constexpr std::array kPlaces{"into an input",      "past the end of dQ",        "past the end of dK",
-                                 "past the end of dV", "before its scratch memory", "past its scratch memory"};
+    const check::Spans spans{
+        {{memory_of(0), static_cast<u64>(static_cast<std::byte*>(params.dq) - memory_of(0))},
+         after(params.dq, 2 * set.query_elements),
+         after(params.dk, 2 * set.key_elements),
+         after(params.dv, 2 * set.key_elements),
+         after(arena_, 0),
+         after(arena_, kGuardBytes + kernel.scratch_bytes(params))}};
+    constexpr std::array kPlaces{
+        "into an input",      "past the end of dQ",        "past the end of dK",
+        "past the end of dV", "before its scratch memory", "past its scratch memory"};
     check::Findings* findings = workbench_.clear_findings();
     workbench_.add_checksums(spans, findings->checksums_before);
     launch(kernel, set);
@@ -232,7 +241,8 @@ class BackwardTrial final : public Trial {
     if (found.wrong > 0) {
       const u64 offset = found.index % (u64{1} << check::kGradientBit);
       return formatted(
-          "{} elements are wrong: element {} of row {} of d{} is {:.6g} instead of {:.6g}, where {:.3g} off is "
+          "{} elements are wrong: element {} of row {} of d{} is {:.6g} instead of {:.6g}, where {:.3g} off "
+          "is "
           "allowed",
           found.wrong, offset % shape_.kind.head_size, offset / shape_.kind.head_size,
           "QKV"[found.index >> check::kGradientBit], found.found, found.expected, found.tolerance);

@@ -5,10 +5,11 @@
 namespace tilehound::cross_entropy {
 
 CrossEntropyCall::CrossEntropyCall(const tilehound_cross_entropy_args* given, Purpose purpose) {
-  const auto args = read_struct(given, tilehound_default_cross_entropy_args(),
-                                offsetof(tilehound_cross_entropy_args, ignore_index), "tilehound_cross_entropy_args");
-  const Shape shape{read_extent(args.rows, "rows", kMaxExtent), read_extent(args.classes, "classes", kMaxExtent),
-                    read_type(args.type, "type")};
+  const auto args =
+      read_struct(given, tilehound_default_cross_entropy_args(),
+                  offsetof(tilehound_cross_entropy_args, ignore_index), "tilehound_cross_entropy_args");
+  const Shape shape{read_extent(args.rows, "rows", kMaxExtent),
+                    read_extent(args.classes, "classes", kMaxExtent), read_type(args.type, "type")};
   if (const char* why = unsupported(shape)) throw Refusal(TILEHOUND_UNSUPPORTED, why);
   params_ = {.rows = shape.rows,
              .classes = shape.classes,
@@ -35,8 +36,8 @@ CrossEntropyCall::CrossEntropyCall(const tilehound_cross_entropy_args* given, Pu
   if ((reinterpret_cast<uintptr_t>(args.logits) | reinterpret_cast<uintptr_t>(args.gradients)) % 16 != 0 ||
       params_.stride % 8 != 0) {
     throw Refusal(TILEHOUND_UNSUPPORTED,
-                  formatted("logits is {}, gradients {} and stride {}; rows must be aligned to 16 bytes", args.logits,
-                            args.gradients, args.stride));
+                  formatted("logits is {}, gradients {} and stride {}; rows must be aligned to 16 bytes",
+                            args.logits, args.gradients, args.stride));
   }
 }
 
@@ -50,7 +51,9 @@ CrossEntropyParams CrossEntropyCall::params_at(const Pointers& at) const {
   return placed;
 }
 
-ProblemPtr CrossEntropyCall::rounded() const { return problem_.with_tokens(bucket_of(params_.rows, 1, kMaxExtent)); }
+ProblemPtr CrossEntropyCall::rounded() const {
+  return problem_.with_tokens(bucket_of(params_.rows, 1, kMaxExtent));
+}
 
 uint64_t CrossEntropyCall::route_key() const {
   return hash_of(problem_.signature().series, bucket_of(params_.rows, 1, kMaxExtent));

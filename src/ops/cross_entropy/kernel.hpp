@@ -9,9 +9,10 @@ namespace tilehound::cross_entropy {
 
 // Needs no GPU. Throws Cause::kCompile if the description is missing, absurd, or of an unknown version.
 inline CrossEntropyLaunch read_launch(const jit::Cubin& cubin) {
-  return read_description<CrossEntropyLaunch>(cubin, sizeof(CrossEntropyLaunch), [](const CrossEntropyLaunch& launch) {
-    return all_within({launch.threads, launch.blocks_per_sm}, 1, 1024);
-  });
+  return read_description<CrossEntropyLaunch>(
+      cubin, sizeof(CrossEntropyLaunch), [](const CrossEntropyLaunch& launch) {
+        return all_within({launch.threads, launch.blocks_per_sm}, 1, 1024);
+      });
 }
 
 // A kernel loaded into the current context. Thread-safe.

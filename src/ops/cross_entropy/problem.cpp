@@ -11,8 +11,8 @@
 namespace tilehound::cross_entropy {
 namespace {
 
-// In passes over the logits at DRAM's rate. The second read is free while the blocks' rows fit in L2, and DRAM
-// idles unless enough bytes are in flight.
+// In passes over the logits at DRAM's rate. The second read is free while the blocks' rows fit in L2, and
+// DRAM idles unless enough bytes are in flight.
 double passes(const Shape& shape, const gpu::Device& device, const rows::Knobs& knobs) {
   constexpr double kSaturatingBytes = 64 << 10;
   const double row_bytes = 2.0 * shape.classes;
@@ -27,7 +27,8 @@ double passes(const Shape& shape, const gpu::Device& device, const rows::Knobs& 
 }  // namespace
 
 const char* unsupported(const Shape& shape) {
-  return shape.type == Dtype::kF16 || shape.type == Dtype::kBf16 ? nullptr : "cross-entropy takes only f16 or bf16";
+  return shape.type == Dtype::kF16 || shape.type == Dtype::kBf16 ? nullptr
+                                                                 : "cross-entropy takes only f16 or bf16";
 }
 
 const Operation& CrossEntropyProblem::operation() const { return kOperation; }
@@ -44,7 +45,9 @@ std::string CrossEntropyProblem::label() const {
 }
 
 Signature CrossEntropyProblem::signature() const {
-  return {hash_of(kCrossEntropyLaunchVersion, shape_.classes, shape_.type), shape_.rows, {shape_.rows, shape_.classes}};
+  return {hash_of(kCrossEntropyLaunchVersion, shape_.classes, shape_.type),
+          shape_.rows,
+          {shape_.rows, shape_.classes}};
 }
 
 ProblemPtr CrossEntropyProblem::with_tokens(int64_t tokens) const {
@@ -55,7 +58,8 @@ std::vector<Candidate> CrossEntropyProblem::propose(const Target& target, size_t
   const Family& family = find_family("rows");
   const gpu::Device& device = target.device;
   if (!runs_on(family, device.compute))
-    fail(Cause::kUnavailable, "{} is too old for cross-entropy, which needs compute capability 8.0", device.name);
+    fail(Cause::kUnavailable, "{} is too old for cross-entropy, which needs compute capability 8.0",
+         device.name);
   if (target.objective.constraints.any()) return {};
   std::vector<Candidate> ranked;
   for (const int threads : family.knobs[0].values) {
@@ -64,7 +68,8 @@ std::vector<Candidate> CrossEntropyProblem::propose(const Target& target, size_t
         const rows::Knobs knobs{threads, blocks, loads};
         // More would not have the registers.
         if (threads * blocks > 1024 || threads * blocks * loads > 4096) continue;
-        ranked.push_back({config_of(family, knobs), limit_us(*this, device) / 2 * passes(shape_, device, knobs)});
+        ranked.push_back(
+            {config_of(family, knobs), limit_us(*this, device) / 2 * passes(shape_, device, knobs)});
       }
     }
   }
@@ -74,13 +79,17 @@ std::vector<Candidate> CrossEntropyProblem::propose(const Target& target, size_t
 }
 
 jit::Program CrossEntropyProblem::program(const gpu::Device& device, const Config& config) const {
-  const std::string constants =
-      formatted("  static constexpr Dtype type = Dtype::{};\n", shape_.type == Dtype::kBf16 ? "kBf16" : "kF16");
+  const std::string constants = formatted("  static constexpr Dtype type = Dtype::{};\n",
+                                          shape_.type == Dtype::kBf16 ? "kBf16" : "kF16");
   return instantiate(config, "cross_entropy/launch.h", constants, gpu::architecture(device));
 }
 
-Config CrossEntropyProblem::general_config(const gpu::Device& device) const { return rank({device}, 1).front().config; }
+Config CrossEntropyProblem::general_config(const gpu::Device& device) const {
+  return rank({device}, 1).front().config;
+}
 
-std::unique_ptr<Trial> CrossEntropyProblem::trial(Workbench& workbench) const { return make_trial(shape_, workbench); }
+std::unique_ptr<Trial> CrossEntropyProblem::trial(Workbench& workbench) const {
+  return make_trial(shape_, workbench);
+}
 
 }  // namespace tilehound::cross_entropy

@@ -38,7 +38,9 @@ class CrossEntropyTrial final : public Trial {
   }
 
   TimedCall call(const jit::Cubin& cubin) override {
-    return [this, &kernel = workbench_.loaded<Kernel>(cubin)](int set) { kernel.launch(operands(set), workbench_.stream()); };
+    return [this, &kernel = workbench_.loaded<Kernel>(cubin)](int set) {
+      kernel.launch(operands(set), workbench_.stream());
+    };
   }
 
   std::vector<BaselineChoices> baselines() override { return {}; }
@@ -54,7 +56,9 @@ class CrossEntropyTrial final : public Trial {
     }
     // The exponentials of extreme logits overflow, and those of the others all vanish.
     const bool extreme = check == Check::kExtremes;
-    const Spread spread = extreme ? Spread{0, 3000} : check == Check::kCancellation ? Spread{-200, 4} : Spread{};
+    const Spread spread = extreme                         ? Spread{0, 3000}
+                          : check == Check::kCancellation ? Spread{-200, 4}
+                                                          : Spread{};
     const u32 seed = fill(call, spread, true);
     const void* const logits = call.logits;
     if (extreme) call.weights = nullptr;
@@ -87,8 +91,14 @@ class CrossEntropyTrial final : public Trial {
 
   CrossEntropyParams operands(int set) const {
     std::byte* next = arena_ + set * set_bytes_;
-    const auto take = [&](size_t bytes) -> void* { return std::exchange(next, next + kGuardBytes + bytes) + kGuardBytes; };
-    CrossEntropyParams call{.rows = shape_.rows, .classes = shape_.classes, .stride = static_cast<i64>(stride_), .ignored = -100, .scale = 3};
+    const auto take = [&](size_t bytes) -> void* {
+      return std::exchange(next, next + kGuardBytes + bytes) + kGuardBytes;
+    };
+    CrossEntropyParams call{.rows = shape_.rows,
+                            .classes = shape_.classes,
+                            .stride = static_cast<i64>(stride_),
+                            .ignored = -100,
+                            .scale = 3};
     call.labels = static_cast<i64*>(take(column_bytes_));
     call.weights = static_cast<float*>(take(column_bytes_));
     call.logits = take(matrix_bytes_);
@@ -117,15 +127,16 @@ class CrossEntropyTrial final : public Trial {
 
   std::string describe(const check::Findings& found) const {
     if (found.wrong == 0) {
-      return std::ranges::equal(found.checksums_before, found.checksums_after) ? ""
-                                                                               : "wrote into an input, or past an output";
+      return std::ranges::equal(found.checksums_before, found.checksums_after)
+                 ? ""
+                 : "wrote into an input, or past an output";
     }
     const u64 index = found.index << 1 >> 1;
-    const std::string place = index == found.index
-                                  ? formatted("the gradient of row {}, class {},", index / stride_, index % stride_)
-                                  : formatted("the loss of row {}", index);
-    return formatted("{} elements are wrong: {} is {:.6g} instead of {:.6g}, where {:.3g} off is allowed", found.wrong,
-                     place, found.found, found.expected, found.tolerance);
+    const std::string place = index == found.index ? formatted("the gradient of row {}, class {},",
+                                                               index / stride_, index % stride_)
+                                                   : formatted("the loss of row {}", index);
+    return formatted("{} elements are wrong: {} is {:.6g} instead of {:.6g}, where {:.3g} off is allowed",
+                     found.wrong, place, found.found, found.expected, found.tolerance);
   }
 
   Shape shape_;
