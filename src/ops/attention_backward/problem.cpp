@@ -65,10 +65,9 @@ std::unique_ptr<Trial> BackwardProblem::trial(Workbench& workbench) const {
 
 const char* unsupported(const Shape& shape) {
   if (shape.features.paged) return "attention over a paged cache has no backward pass";
-  // Units and tiles in scratch memory are counted in 31 bits, and a key tile may be 32 jobs for each head.
-  const double tiles = static_cast<double>(shape.batch * shape.heads) *
-                       static_cast<double>(std::max(shape.queries, shape.keys) / 64 + 2);
-  return tiles > 0x1p28 ? "the gradients have too many tiles" : nullptr;
+  // Units, and tiles in scratch memory, are counted in 31 bits.
+  const int64_t tiles = shape.batch * shape.heads * (std::max(shape.queries, shape.keys) / 64 + 2);
+  return tiles > 1 << 28 ? "the gradients have too many tiles" : nullptr;
 }
 
 ProblemPtr backward_of(const Problem& forward) {
