@@ -65,6 +65,24 @@ inline void assign_layers(DecodeArgs& args, nb::handle layers) {
   args.layer_count = std::ssize(args.kept);
 }
 
+// It keeps its forward call alive, whose fields are in the same dictionary.
+struct BackwardArgs : tilehound_attention_backward_args {
+  std::shared_ptr<tilehound_attention_args> kept;
+};
+
+inline std::shared_ptr<void> backward_arguments(const Setters<tilehound_attention_args>& forward_setters,
+                                                const nb::dict& fields) {
+  static const Setters<BackwardArgs> kBackward{
+      FIELD(d_o), FIELD(dq), FIELD(dk), FIELD(dv),
+      FIELD(d_o_strides), FIELD(dq_strides), FIELD(dk_strides), FIELD(dv_strides)};
+  nb::dict own, forward;
+  for (const auto [name, value] : fields) (kBackward.contains(nb::cast<std::string_view>(name)) ? own : forward)[name] = value;
+  const auto args = filled({tilehound_default_attention_backward_args()}, kBackward, own);
+  args->kept = filled(tilehound_default_attention_args(), forward_setters, forward);
+  args->forward = args->kept.get();
+  return args;
+}
+
 inline std::shared_ptr<void> arguments_of(std::string_view operation, const nb::dict& fields) {
   static const Setters<tilehound_gemm_args> kGemm{
       FIELD(a_type), FIELD(b_type), FIELD(d_type), FIELD(layout), FIELD(m), FIELD(n), FIELD(k), FIELD(batch),
@@ -98,9 +116,14 @@ inline std::shared_ptr<void> arguments_of(std::string_view operation, const nb::
       FIELD(format), FIELD(scale_type), FIELD(gpu), FIELD(matrices), FIELD(n), FIELD(k), FIELD(group), FIELD(codes),
       FIELD(scales), FIELD(zeros), FIELD(row_scales), FIELD(packed), FIELD(packed_bytes)};
   if (operation == "pack") return filled(tilehound_default_pack_args(), kPack, fields);
+  static const Setters<tilehound_cross_entropy_args> kCrossEntropy{
+      FIELD(type), FIELD(rows), FIELD(classes), FIELD(logits), FIELD(stride), FIELD(labels), FIELD(losses),
+      FIELD(ignore_index), FIELD(gradients), FIELD(weights), FIELD(scale)};
+  if (operation == "cross_entropy") return filled(tilehound_default_cross_entropy_args(), kCrossEntropy, fields);
   if (operation == "decode") return filled({tilehound_default_decode_args()}, kDecode, fields);
   if (operation == "gemm") return filled(tilehound_default_gemm_args(), kGemm, fields);
   if (operation == "attention") return filled(tilehound_default_attention_args(), kAttention, fields);
+  if (operation == "attention_backward") return backward_arguments(kAttention, fields);
   throw std::invalid_argument("there is no operation " + std::string(operation));
 }
 // clang-format on

@@ -1,4 +1,4 @@
-/* Fused attention, forward only, on Hopper GPUs. tilehound.h includes this, and its rules hold here. */
+/* Fused attention, on Hopper GPUs. tilehound.h includes this, and its rules hold here. */
 #ifndef TILEHOUND_ATTENTION_H
 #define TILEHOUND_ATTENTION_H
 
@@ -120,5 +120,7 @@ TILEHOUND_API tilehound_status tilehound_attention_choice(tilehound_context* con
 #ifdef __cplusplus
 }
 #endif
+
+#include <tilehound/attention_backward.h>
 
 #endif

@@ -241,7 +241,7 @@ TILEHOUND_API tilehound_status tilehound_gemm(tilehound_context* context, const 
 /* The two queries below prepare the call's kernel as tilehound_gemm would, but launch and count nothing. They
  * look at a pointer only for its alignment, so A, B, C, D and the scales may be null. */
 
-/* No call has a use for more scratch memory than this. */
+/* No call but attention's backward pass has a use for more scratch memory than this. */
 #define TILEHOUND_MAX_SCRATCH_BYTES ((size_t)64 << 20)
 
 /* The scratch memory with which the call gets its best kernel. The call's own scratch fields are ignored. */
@@ -359,6 +359,7 @@ TILEHOUND_API tilehound_status tilehound_get_stats(const tilehound_context* cont
 #endif
 
 #include <tilehound/attention.h>
+#include <tilehound/cross_entropy.h>
 #include <tilehound/decode.h>
 #include <tilehound/packed.h>
 

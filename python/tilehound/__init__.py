@@ -16,6 +16,7 @@ __all__ = [
     "grouped_matmul",
     "judge",
     "linear",
+    "linear_cross_entropy",
     "matmul",
     "optimize",
     "pack_weight",
@@ -34,6 +35,7 @@ if TYPE_CHECKING or sys.modules.get("torch") is not None:
     from . import _backend as _backend
     from ._attention import paged_attention, scaled_dot_product_attention, varlen_attention
     from ._coverage import coverage
+    from ._cross_entropy import linear_cross_entropy
     from ._functions import addmm, grouped_matmul, linear, matmul, scaled_matmul
     from ._judge import judge
     from ._optimize import optimize
@@ -44,6 +46,7 @@ else:
     _MODULES = {
         "coverage": "._coverage",
         "judge": "._judge",
+        "linear_cross_entropy": "._cross_entropy",
         "optimize": "._optimize",
         "pack_weight": "._packed",
         "paged_attention": "._attention",

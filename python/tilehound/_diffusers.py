@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from ._attention import scaled_dot_product_attention
-from ._dispatch import count_fallback, has_function_mode, needs_gradient
+from ._dispatch import count_fallback, has_function_mode
 from ._hopper import why_not_attention
 
 NAME = "tilehound"
@@ -29,7 +29,7 @@ def _attention(
 
     reason = "mask" if attn_mask is not None or dropout_p else why_not_attention(query, key, value)
     # Guidance that skips attention watches for PyTorch's function, with a mode.
-    if has_function_mode() or return_lse or _parallel_config is not None or needs_gradient(query, key, value):
+    if has_function_mode() or return_lse or _parallel_config is not None:
         reason = "tensor"
     if reason is not None:
         count_fallback(reason)

@@ -57,7 +57,7 @@ def is_worthwhile(call: Call, launch: Launch, saves_pass: bool = False, tuned: b
     """With `saves_pass`, stock needs a second kernel for the epilogue. `tuned` if a good winner takes it."""
     fields: dict[str, Any] = call.fields
     least_gain = 0
-    if call.operation == "attention":
+    if call.operation.startswith("attention"):
         time, speedup = _attention(fields)
     else:
         time, speedup = _product(fields, "group_ends" in call.places)

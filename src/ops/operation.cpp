@@ -1,6 +1,8 @@
 #include "ops/operation.hpp"
 
 #include "ops/attention/operation.hpp"
+#include "ops/attention_backward/operation.hpp"
+#include "ops/cross_entropy/operation.hpp"
 #include "ops/decode/operation.hpp"
 #include "ops/gemm/operation.hpp"
 
@@ -10,9 +12,9 @@ namespace {
 // Never freed: calls may come while the process exits.
 std::vector<const Operation*>& registry() {
   static auto& all = *new std::vector<const Operation*>{
-      &gemm::kOperation,
-      &attention::kOperation,
-      &decode::kOperation,
+      &gemm::kOperation,          &attention::kOperation,
+      &decode::kOperation,        &attention_backward::kOperation,
+      &cross_entropy::kOperation,
   };
   return all;
 }

@@ -35,6 +35,32 @@ def plain_activation(x: Tensor, name: str | None) -> Tensor:
     )
 
 
+def plain_logits(
+    q: Tensor,
+    k: Tensor,
+    causal: bool,
+    bottom_right: bool,
+    window: int,
+    scale: float | None,
+    softcap: float | None,
+    key_range: Sequence[int] | None,
+) -> Tensor:
+    """Minus infinity where a query does not see a key."""
+    first, end = key_range or (0, k.shape[-2])
+    outside = first, k.shape[-2] - min(end, k.shape[-2])
+    k = k.repeat_interleave(q.shape[-3] // k.shape[-3], -3)[..., first:end, :]
+    queries, keys = q.shape[-2], k.shape[-2]
+    shift = keys - queries if bottom_right else -first
+    seen = torch.ones(queries, keys, dtype=torch.bool, device=q.device)
+    if causal:
+        seen = seen.tril(shift)
+    if window:
+        seen = seen.tril(shift + window - 1).triu(shift - window + 1)
+    logits = (q * (q.shape[-1] ** -0.5 if scale is None else scale)) @ k.mT
+    logits = (softcap * (logits / softcap).tanh() if softcap else logits).masked_fill(~seen, -torch.inf)
+    return torch.nn.functional.pad(logits, outside, value=-torch.inf)
+
+
 def plain_attention(
     q: Tensor,
     k: Tensor,
@@ -48,21 +74,12 @@ def plain_attention(
     key_range: Sequence[int] | None = None,
 ) -> Tensor:
     """The formula as it is written, on [..., head, token, element], in the tensors' own type."""
-    k, v = (each.repeat_interleave(q.shape[-3] // k.shape[-3], -3) for each in (k, v))
-    first, end = key_range or (0, k.shape[-2])
-    k, v = k[..., first:end, :], v[..., first:end, :]
-    queries, keys = q.shape[-2], k.shape[-2]
-    shift = keys - queries if bottom_right else -first
-    seen = torch.ones(queries, keys, dtype=torch.bool, device=q.device)
-    if causal:
-        seen = seen.tril(shift)
-    if window:
-        seen = seen.tril(shift + window - 1).triu(shift - window + 1)
-    logits = (q * (q.shape[-1] ** -0.5 if scale is None else scale)) @ k.mT
-    logits = (softcap * (logits / softcap).tanh() if softcap else logits).masked_fill(~seen, -torch.inf)
+    within = slice(*key_range or (None,))
+    logits = plain_logits(q, k, causal, bottom_right, window, scale, softcap, key_range)[..., within]
+    v = v.repeat_interleave(q.shape[-3] // v.shape[-3], -3)[..., within, :]
     if sinks is not None:
         logits = torch.cat((logits, sinks.to(q.dtype)[:, None, None].expand(*logits.shape[:-1], 1)), -1)
-    return logits.softmax(-1)[..., :keys].nan_to_num(0) @ v
+    return logits.softmax(-1)[..., : v.shape[-2]].nan_to_num(0) @ v
 
 
 @contextmanager

@@ -10,7 +10,7 @@ from types import SimpleNamespace
 
 import simulated_decode
 import torch
-from checks import plain_activation, plain_attention
+from checks import plain_activation, plain_attention, plain_logits
 
 from tilehound import _native, _packed_layouts
 
@@ -96,7 +96,18 @@ def evaluate_gemm(call):
         d[matrix, rows] = result
 
 
-def evaluate_attention(call):
+def plain_gradients(q, k, v, o, d_o, lse, logits, scale, softcap):
+    """By the formula of attention_backward/launch.h, from the result and the log-sum-exp that are given."""
+    group, unseen = len(q) // len(k), (logits == -math.inf).all(1).unsqueeze(-1)
+    k, v = (each.repeat_interleave(group, 0).masked_fill(unseen, 0) for each in (k, v))
+    p = (logits - lse.unsqueeze(-1)).exp().masked_fill(logits == -math.inf, 0)
+    ds = p * (d_o @ v.mT - (d_o * o).sum(-1, keepdim=True)) * (scale or q.shape[-1] ** -0.5)
+    if softcap:
+        ds *= 1 - (logits.clamp(min=-softcap) / softcap) ** 2
+    return ds @ k, *(each.unflatten(0, (-1, group)).sum(1) for each in (ds.mT @ q, p.mT @ d_o))
+
+
+def evaluate_attention(call, backward=False):
     def paged(name, index):
         shape = [call[each] for each in ("pages", "kv_heads", "page_size", "head_size")]
         cache = _view(call["cache_type"], call[name], shape, (*call[f"{name}_strides"], 1))
@@ -115,7 +126,7 @@ def evaluate_attention(call):
         return found * factor * (call["v_scale"] if name == "v" else 1)
 
     def sequence(name, index):
-        is_cache = name in "kv"
+        is_cache = name in ("k", "v", "dk", "dv")
         if is_cache and call["block_table"]:
             return paged(name, index)
         batch_stride, *strides = call[f"{name}_strides"]
@@ -131,6 +142,12 @@ def evaluate_attention(call):
             else torch.empty(shape)
         )
 
+    def lse(index, q):
+        batch_stride, *strides = call["lse_strides"]
+        starts = call["query_starts"]
+        offset = _integers(starts + 4 * index, 1)[0] * strides[1] if starts else index * batch_stride
+        return _view(3, call["lse"] + 4 * offset, q.shape[:2], strides) if q.numel() else q.sum(-1)
+
     for index in range(call["batch"]):
         q, k, v = (sequence(name, index).double() for name in "qkv")
         if call["causal"] and not call["alignment"]:
@@ -138,8 +155,43 @@ def evaluate_attention(call):
         sinks = _view(call["sinks_type"], call["sinks"], (call["heads"],), (1,)) if call["sinks"] else None
         key_range = _integers(call["key_ranges"] + 8 * index, 2) if call["key_ranges"] else None
         mask = call["causal"], call["alignment"], call["window"]
-        result = plain_attention(q, k, v, *mask, call["scale"] or None, call["softcap"], sinks, key_range)
-        sequence("o", index).copy_(result)
+        options = *mask, call["scale"] or None, call["softcap"]
+        if backward:
+            given = (sequence(name, index).double() for name in ("o", "d_o"))
+            found = plain_gradients(
+                q, k, v, *given, lse(index, q), plain_logits(q, k, *options, key_range), *options[3:]
+            )
+            for name, each in zip(("dq", "dk", "dv"), found, strict=True):
+                sequence(name, index)[:, : each.shape[1]] = each
+            continue
+        sequence("o", index).copy_(plain_attention(q, k, v, *options, sinks, key_range))
+        if call["lse"]:
+            total = plain_logits(q, k, *options, key_range).logsumexp(-1)
+            lse(index, q).copy_(total if sinks is None else total.logaddexp(sinks.double()[:, None]))
+
+
+def evaluate_attention_backward(call):
+    packed = call["query_starts"]
+    for name, heads, tokens in (
+        ("dq", "heads", "queries"),
+        ("dk", "kv_heads", "keys"),
+        ("dv", "kv_heads", "keys"),
+    ):
+        shape = 1 if packed else call["batch"], call[heads], call[f"total_{tokens}" if packed else tokens]
+        _view(call["type"], call[name], (*shape, call["head_size"]), (*call[f"{name}_strides"], 1)).zero_()
+    evaluate_attention(call, backward=True)
+
+
+def evaluate_cross_entropy(call):
+    rows, layout = call["rows"], ((call["rows"], call["classes"]), (call["stride"], 1))
+    logits = _view(call["type"], call["logits"], *layout).double()
+    labels = torch.tensor((ctypes.c_int64 * rows).from_address(call["labels"])).unsqueeze(1)
+    hot = labels == torch.arange(call["classes"])
+    factors = torch.where(labels == call["ignore_index"], 0, torch.where(hot.any(1, True), 1, math.nan))
+    _view(3, call["losses"], (rows, 1), (1, 1)).copy_(factors * -(logits.log_softmax(1) * hot).sum(1, True))
+    if call["gradients"]:
+        factors *= call["scale"] * (_view(3, call["weights"], (rows, 1), (1, 1)) if call["weights"] else 1)
+        _view(call["type"], call["gradients"], *layout).copy_(factors * (logits.softmax(1) - hot.double()))
 
 
 def evaluate_decode(call):

@@ -156,7 +156,7 @@ def test_one_graph_serves_every_size_under_autocast(gpu):
     assert epilogues(gpu) == ["bias+gelu", ""] * 2
 
 
-def test_gradients_stay_right_and_attention_that_has_one_stays_stock(gpu):
+def test_gradients_stay_right_through_products_and_attention(gpu):
     def loss(x, w):
         q = functional.gelu(x @ w.T).view(1, 128, 1, 64).transpose(1, 2)
         return sdpa(q, q, q).square().sum()
@@ -168,8 +168,7 @@ def test_gradients_stay_right_and_attention_that_has_one_stays_stock(gpu):
     inputs = normal(128, 16), normal(64, 16) / 4
     result = gradients(torch.compile(loss, backend="tilehound", **GRAPHS), *inputs)
     assert_right(result, partial(gradients, loss), *inputs)
-    assert [(call.m, call.n, call.k) for call in gpu.launches] == [(128, 64, 16), (128, 16, 64)]
-    assert "attention's gradient needs PyTorch's forward pass" in tilehound.coverage().left
+    assert [getattr(call, "n", "attention") for call in gpu.launches] == [64, "attention", "attention", 16]
 
 
 @pytest.mark.parametrize(("speedup", "own"), [(None, 0), (0.9, 0), (1.2, 1)])

@@ -135,6 +135,8 @@ def test_a_compiled_model_keeps_the_kernel_and_other_masks_go_to_sdpa(device: st
         torch.compile(model, backend="eager", fullgraph=True)(prompt)
     two_documents = torch.arange(8, device=device)[None] % 4
     with counting(fallback=2, fallback_mask=2):
+        model(prompt, attention_mask=torch.rand(1, 1, 8, 8, device=device) < 0.9)
+    with counting(own=2):
         packed = model(prompt, position_ids=two_documents, use_cache=False).logits
     torch.testing.assert_close(packed[:, 4:], model(prompt[:, 4:]).logits, rtol=0, atol=0.05)
 

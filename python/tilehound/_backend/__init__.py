@@ -28,12 +28,16 @@ _LAYOUTS = {getattr(_native, f"LAYOUT_{name.upper()}"): name for name in ("tn", 
 def problem_text(call: Call) -> str | None:
     """As `tune` reads it. None for FP8, and for attention that is more than causal."""
     fields: dict[str, Any] = call.fields
-    if call.operation == "attention":
-        if set(call.places) != set("qkvo") or fields["window"] or fields["softcap"]:
+    if call.operation.startswith("attention"):
+        if (
+            set(call.places) - {*"qkvo", "lse", "d_o", "dq", "dk", "dv"}
+            or fields["window"]
+            or fields["softcap"]
+        ):
             return None
-        text = "attention:batch={batch},heads={heads},kv_heads={kv_heads},q={queries},kv={keys},d={head_size}"
+        text = "batch={batch},heads={heads},kv_heads={kv_heads},q={queries},kv={keys},d={head_size}"
         flags = ",causal" * fields["causal"] + ",bottom_right" * (fields["alignment"] == _native.BOTTOM_RIGHT)
-        return f"{text.format(**fields)},dtype={_TYPES[fields['type']]}{flags}"
+        return f"{call.operation}:{text.format(**fields)},dtype={_TYPES[fields['type']]}{flags}"
     if fields["a_type"] not in _TYPES:
         return None
     given = {name.partition("_")[0] for name in call.places}  # A sibling's bias counts.

@@ -126,7 +126,7 @@ class Rewriter:
         if is_call(node, *_CONVOLUTIONS):
             raise Unsupported("there are no kernels for convolutions")
         if not is_call(node, *PRODUCTS, *ATTENTIONS):
-            raise Unsupported("attention's backward pass, and its other forms, are PyTorch's")
+            raise Unsupported("this form of attention is PyTorch's")
         if not _is_on_gpu(node):
             raise Unsupported("it is not on a GPU")
         found = (

@@ -18,63 +18,6 @@ AttentionMask read_mask(const tilehound_attention_args& args) {
                        args.block_table != nullptr);
 }
 
-// One tensor as it lies in memory.
-struct Heads {
-  const char* name;
-  const void* pointer;
-  tilehound_strides strides;
-  std::array<int64_t, 3> counts;  // Sequences, heads and tokens.
-  int64_t length;                 // The contiguous elements of one head of one token.
-  int element_bytes;
-  int alignment;
-};
-
-// With canonical strides.
-HeadStrides checked_strides(const Heads& tensor, Purpose purpose) {
-  if (tensor.pointer == nullptr && purpose == Purpose::kLaunch) {
-    fail(Cause::kBadInput, "{} is null, but this call uses it", tensor.name);
-  }
-  check_alignment(tensor.pointer, tensor.name, tensor.element_bytes);
-  bool aligned = reinterpret_cast<uintptr_t>(tensor.pointer) % static_cast<uintptr_t>(tensor.alignment) == 0;
-  std::array<int64_t, 3> strides{tensor.strides.batch, tensor.strides.head, tensor.strides.token};
-  auto span = static_cast<double>(tensor.length);
-  for (size_t i = 0; i < strides.size(); ++i) {
-    if (tensor.counts[i] <= 1) strides[i] = tensor.length;
-    if (strides[i] < 0)
-      fail(Cause::kBadInput, "{}_strides has {}; it cannot be negative", tensor.name, strides[i]);
-    aligned = aligned && strides[i] % (tensor.alignment / tensor.element_bytes) == 0;
-    span += static_cast<double>(strides[i]) * static_cast<double>(tensor.counts[i] - 1);
-  }
-  if (span * tensor.element_bytes >= static_cast<double>(kMaxSpanBytes)) {
-    fail(Cause::kBadInput, "{0} spans 1 TiB or more; check its sizes and {0}_strides", tensor.name);
-  }
-  if (!aligned) {
-    throw Refusal(
-        TILEHOUND_UNSUPPORTED,
-        formatted("{} is {}, with strides {}, {} and {}; all must be aligned to {} bytes, so copy it",
-                  tensor.name, tensor.pointer, strides[0], strides[1], strides[2], tensor.alignment));
-  }
-  return {strides[0], strides[1], strides[2]};
-}
-
-// Each stride must clear all that the smaller ones span, as in any slice of a permuted array.
-HeadStrides checked_output_strides(const Heads& tensor, Purpose purpose) {
-  const HeadStrides strides = checked_strides(tensor, purpose);
-  std::array steps{std::pair<int64_t, int64_t>{strides.batch, tensor.counts[0]},
-                   std::pair<int64_t, int64_t>{strides.head, tensor.counts[1]},
-                   std::pair<int64_t, int64_t>{strides.token, tensor.counts[2]}};
-  std::ranges::sort(steps);
-  int64_t span = tensor.length;
-  for (const auto& [stride, count] : steps) {
-    if (count > 1 && stride < span) {
-      fail(Cause::kBadInput, "with {}_strides {}, {} and {}, its rows land on or between each other",
-           tensor.name, strides.batch, strides.head, strides.token);
-    }
-    span += stride * (count - 1);
-  }
-  return strides;
-}
-
 float read_factor(float value, const char* field) {
   if (!std::isfinite(value) || value < 0)
     fail(Cause::kBadInput, "{} is {}; expected a finite number that is not negative", field, value);
@@ -179,6 +122,51 @@ void read_tensors(const tilehound_attention_args& args, Purpose purpose, Attenti
 }
 
 }  // namespace
+
+HeadStrides checked_strides(const Heads& tensor, Purpose purpose) {
+  if (tensor.pointer == nullptr && purpose == Purpose::kLaunch) {
+    fail(Cause::kBadInput, "{} is null, but this call uses it", tensor.name);
+  }
+  check_alignment(tensor.pointer, tensor.name, tensor.element_bytes);
+  bool aligned = reinterpret_cast<uintptr_t>(tensor.pointer) % static_cast<uintptr_t>(tensor.alignment) == 0;
+  std::array<int64_t, 3> strides{tensor.strides.batch, tensor.strides.head, tensor.strides.token};
+  auto span = static_cast<double>(tensor.length);
+  for (size_t i = 0; i < strides.size(); ++i) {
+    if (tensor.counts[i] <= 1) strides[i] = tensor.length;
+    if (strides[i] < 0)
+      fail(Cause::kBadInput, "{}_strides has {}; it cannot be negative", tensor.name, strides[i]);
+    aligned = aligned && strides[i] % (tensor.alignment / tensor.element_bytes) == 0;
+    span += static_cast<double>(strides[i]) * static_cast<double>(tensor.counts[i] - 1);
+  }
+  if (span * tensor.element_bytes >= static_cast<double>(kMaxSpanBytes)) {
+    fail(Cause::kBadInput, "{0} spans 1 TiB or more; check its sizes and {0}_strides", tensor.name);
+  }
+  if (!aligned) {
+    throw Refusal(
+        TILEHOUND_UNSUPPORTED,
+        formatted("{} is {}, with strides {}, {} and {}; all must be aligned to {} bytes, so copy it",
+                  tensor.name, tensor.pointer, strides[0], strides[1], strides[2], tensor.alignment));
+  }
+  return {strides[0], strides[1], strides[2]};
+}
+
+// Each stride must clear all that the smaller ones span, as in any slice of a permuted array.
+HeadStrides checked_output_strides(const Heads& tensor, Purpose purpose) {
+  const HeadStrides strides = checked_strides(tensor, purpose);
+  std::array steps{std::pair<int64_t, int64_t>{strides.batch, tensor.counts[0]},
+                   std::pair<int64_t, int64_t>{strides.head, tensor.counts[1]},
+                   std::pair<int64_t, int64_t>{strides.token, tensor.counts[2]}};
+  std::ranges::sort(steps);
+  int64_t span = tensor.length;
+  for (const auto& [stride, count] : steps) {
+    if (count > 1 && stride < span) {
+      fail(Cause::kBadInput, "with {}_strides {}, {} and {}, its rows land on or between each other",
+           tensor.name, strides.batch, strides.head, strides.token);
+    }
+    span += stride * (count - 1);
+  }
+  return strides;
+}
 
 AttentionCall::AttentionCall(const tilehound_attention_args* given, Purpose purpose) {
   const auto args = read_struct(given, tilehound_default_attention_args(),

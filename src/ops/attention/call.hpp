@@ -6,6 +6,21 @@
 
 namespace tilehound::attention {
 
+// One tensor as it lies in memory.
+struct Heads {
+  const char* name;
+  const void* pointer;
+  tilehound_strides strides;
+  std::array<int64_t, 3> counts;  // Sequences, heads and tokens.
+  int64_t length;                 // The contiguous elements of one head of one token.
+  int element_bytes;
+  int alignment;
+};
+
+// These return canonical strides.
+HeadStrides checked_strides(const Heads& tensor, Purpose purpose);
+HeadStrides checked_output_strides(const Heads& tensor, Purpose purpose);
+
 // In canonical form: strides that are never stepped over are those of a dense tensor.
 class AttentionCall final : public Call {
  public:

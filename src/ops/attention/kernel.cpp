@@ -28,39 +28,6 @@ bool is_plausible(const AttentionLaunch& launch) {
          unsupported(launch.kind).empty();
 }
 
-// One of Q, K, V and O.
-struct Tensor {
-  const void* data;
-  HeadStrides strides;  // 0 where never stepped over, because a call may have anything there.
-  int heads;
-  int longest;
-  int total;
-  bool by_offset = false;  // See AttentionMaps.
-  i64 element_bytes = kElementBytes;
-};
-
-std::array<Tensor, 4> tensors_of(const AttentionParams& call) {
-  const bool variable = call.query_starts != nullptr;
-  const auto tensor = [&](const void* data, HeadStrides strides, int heads, int longest, int total) {
-    if (variable || call.batch == 1) strides.batch = 0;
-    if (heads == 1) strides.head = 0;
-    if ((variable ? total : longest) <= 1) strides.token = 0;
-    return Tensor{data, strides, heads, longest, total};
-  };
-  // Keys that no query sees are left out, and so read as zeros: a NaN in V would survive a weight of 0.
-  const int keys = call.mask.bottom_right ? call.keys : std::min(call.keys, call.queries + call.mask.after);
-  const auto cache = [&](const void* data, const HeadStrides& strides) {
-    Tensor made = tensor(data, strides, call.kv_heads, keys, call.total_keys);
-    made.by_offset = call.key_ranges != nullptr || call.cache.table != nullptr;
-    if (call.cache.pages > 1) made.strides.batch = strides.batch;
-    if (call.cache.fp8) made.element_bytes = 1;
-    return made;
-  };
-  return {tensor(call.q, call.q_strides, call.heads, call.queries, call.total_queries),
-          cache(call.k, call.k_strides), cache(call.v, call.v_strides),
-          tensor(call.o, call.o_strides, call.heads, call.queries, call.total_queries)};
-}
-
 const char* layout_cannot_run(const Tensor& tensor) {
   constexpr i64 kTmaStrideLimit = i64{1} << 40;
   if (reinterpret_cast<uintptr_t>(tensor.data) % 16 != 0) return "Q, K, V and O must be aligned to 16 bytes";
@@ -90,6 +57,39 @@ std::array<Dimension, 3> outer_dimensions(const Tensor& tensor, const AttentionP
   return {{{tensor.longest, token}, {call.batch, tensor.strides.batch}, {1, 0}}};
 }
 
+// No sequence is longer than all of them together, and the schedule is better for knowing that.
+AttentionParams with_tight_lengths(AttentionParams call) {
+  if (call.query_starts == nullptr) return call;
+  call.queries = std::clamp(call.total_queries, 1, call.queries);
+  call.keys = std::clamp(call.total_keys, 1, call.keys);
+  call.o_strides.batch = call.lse_strides.batch = 0;
+  return call;
+}
+
+}  // namespace
+
+std::array<Tensor, 4> tensors_of(const AttentionParams& call) {
+  const bool variable = call.query_starts != nullptr;
+  const auto tensor = [&](const void* data, HeadStrides strides, int heads, int longest, int total) {
+    if (variable || call.batch == 1) strides.batch = 0;
+    if (heads == 1) strides.head = 0;
+    if ((variable ? total : longest) <= 1) strides.token = 0;
+    return Tensor{data, strides, heads, longest, total};
+  };
+  // Keys that no query sees are left out, and so read as zeros: a NaN in V would survive a weight of 0.
+  const int keys = call.mask.bottom_right ? call.keys : std::min(call.keys, call.queries + call.mask.after);
+  const auto cache = [&](const void* data, const HeadStrides& strides) {
+    Tensor made = tensor(data, strides, call.kv_heads, keys, call.total_keys);
+    made.by_offset = call.key_ranges != nullptr || call.cache.table != nullptr;
+    if (call.cache.pages > 1) made.strides.batch = strides.batch;
+    if (call.cache.fp8) made.element_bytes = 1;
+    return made;
+  };
+  return {tensor(call.q, call.q_strides, call.heads, call.queries, call.total_queries),
+          cache(call.k, call.k_strides), cache(call.v, call.v_strides),
+          tensor(call.o, call.o_strides, call.heads, call.queries, call.total_queries)};
+}
+
 TensorMap describe_to_tma(const Tensor& tensor, const AttentionParams& call, int head_size, int box_heads,
                           int box_tokens) {
   const auto bytes = [&](i64 stride) { return static_cast<cuuint64_t>(stride * tensor.element_bytes); };
@@ -116,16 +116,12 @@ TensorMap describe_to_tma(const Tensor& tensor, const AttentionParams& call, int
   return std::bit_cast<TensorMap>(encoded);
 }
 
-// No sequence is longer than all of them together, and the schedule is better for knowing that.
-AttentionParams with_tight_lengths(AttentionParams call) {
-  if (call.query_starts == nullptr) return call;
-  call.queries = std::clamp(call.total_queries, 1, call.queries);
-  call.keys = std::clamp(call.total_keys, 1, call.keys);
-  call.o_strides.batch = call.lse_strides.batch = 0;
-  return call;
+void derive_scales(AttentionParams& call) {
+  const bool capped = call.softcap > 0;
+  call.base2_scale =
+      std::max(static_cast<float>((capped ? call.softcap : call.scale) * std::numbers::log2e), kLeastScale);
+  call.tanh_scale = capped ? std::min(call.scale / call.softcap, std::numeric_limits<float>::max()) : 0;
 }
-
-}  // namespace
 
 AttentionLaunch read_launch(const jit::Cubin& cubin) {
   return read_description<AttentionLaunch>(cubin, offsetof(AttentionLaunch, finish_loops), is_plausible);
@@ -177,10 +173,7 @@ size_t Kernel::scratch_bytes(const AttentionParams& call) const {
 void Kernel::launch(const AttentionParams& call, CUstream stream) const {
   AttentionParams params = with_tight_lengths(call);
   schedule_call(params, launch_, resident_clusters_, call.scratch == nullptr ? 0 : kMaxScratchBytes);
-  const bool capped = call.softcap > 0;
-  params.base2_scale =
-      std::max(static_cast<float>((capped ? call.softcap : call.scale) * std::numbers::log2e), kLeastScale);
-  params.tanh_scale = capped ? std::min(call.scale / call.softcap, std::numeric_limits<float>::max()) : 0;
+  derive_scales(params);
 
   const auto [q, k, v, o] = tensors_of(params);
   params.k_strides = k.strides;  // A kernel's offsets must agree with the maps.

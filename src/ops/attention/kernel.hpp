@@ -11,6 +11,24 @@ namespace tilehound::attention {
 // No call asks for more scratch memory.
 constexpr size_t kMaxScratchBytes = size_t{32} << 20;
 
+// One of Q, K, V and O.
+struct Tensor {
+  const void* data;
+  HeadStrides strides;  // 0 where never stepped over, because a call may have anything there.
+  int heads;
+  int longest;
+  int total;
+  bool by_offset = false;  // See AttentionMaps.
+  i64 element_bytes = 2;
+};
+
+std::array<Tensor, 4> tensors_of(const AttentionParams& call);
+TensorMap describe_to_tma(const Tensor& tensor, const AttentionParams& call, int head_size, int box_heads,
+                          int box_tokens);
+
+// Sets base2_scale and tanh_scale.
+void derive_scales(AttentionParams& call);
+
 // Needs no GPU. Throws Cause::kCompile if the description is missing, absurd, or of an unknown version.
 AttentionLaunch read_launch(const jit::Cubin& cubin);
 

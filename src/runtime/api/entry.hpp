@@ -31,6 +31,11 @@ T& required(T* pointer, const char* name) {
 
 void write_choice(const Plan& plan, tilehound_choice* choice);
 
+// What cannot do without scratch memory gets as much as it needs.
+inline size_t most_scratch(const Call& call) {
+  return call.problem().operation().needs_scratch ? SIZE_MAX : TILEHOUND_MAX_SCRATCH_BYTES;
+}
+
 // An operation's three typed entry points.
 template <class TypedCall, class Args>
 tilehound_status launch_call(tilehound_context* context, const Args* args, void* stream) {
@@ -45,7 +50,7 @@ tilehound_status query_scratch(tilehound_context* context, const Args* args, siz
   return guarded([&] {
     required(bytes, "bytes") = 0;
     const TypedCall call(args, Purpose::kQuery);
-    *bytes = required(context, "context").engine.plan(call, TILEHOUND_MAX_SCRATCH_BYTES).scratch_bytes;
+    *bytes = required(context, "context").engine.plan(call, most_scratch(call)).scratch_bytes;
   });
 }
 

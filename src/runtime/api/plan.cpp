@@ -42,7 +42,7 @@ tilehound_status tilehound_plan_create(tilehound_context* context, const char* o
     std::unique_ptr<Call> call = named.read_call(args);
     std::unique_ptr<tilehound_plan> made(
         new tilehound_plan{required(context, "context").engine, named, std::move(call)});
-    made->plan = made->engine.plan(*made->call, TILEHOUND_MAX_SCRATCH_BYTES, scope);
+    made->plan = made->engine.plan(*made->call, most_scratch(*made->call), scope);
     std::ranges::transform(made->call->pointers(), made->alignments.begin(), [](const void* pointer) {
       return pointer == nullptr ? 0 : 1 << std::countr_zero(reinterpret_cast<uintptr_t>(pointer) | 16);
     });
