@@ -16,12 +16,14 @@ __all__ = [
     "grouped_matmul",
     "judge",
     "linear",
+    "linear_cross_entropy",
     "matmul",
     "moe",
     "optimize",
     "pack_weight",
     "paged_attention",
     "patch",
+    "register_checkpoints",
     "register_transformers",
     "route",
     "scaled_dot_product_attention",
@@ -36,6 +38,7 @@ if TYPE_CHECKING or sys.modules.get("torch") is not None:
     from . import _backend as _backend
     from ._attention import paged_attention, scaled_dot_product_attention, varlen_attention
     from ._coverage import coverage
+    from ._cross_entropy import linear_cross_entropy
     from ._functions import addmm, grouped_matmul, linear, matmul, scaled_matmul
     from ._judge import judge
     from ._moe import moe
@@ -43,16 +46,19 @@ if TYPE_CHECKING or sys.modules.get("torch") is not None:
     from ._optimize import optimize
     from ._packed import PackedWeight, pack_weight
     from ._patch import patch
+    from ._quantized import register_checkpoints
     from ._transformers import register_transformers
 else:
     _MODULES = {
         "coverage": "._coverage",
         "judge": "._judge",
         "moe": "._moe",
+        "linear_cross_entropy": "._cross_entropy",
         "optimize": "._optimize",
         "pack_weight": "._packed",
         "paged_attention": "._attention",
         "patch": "._patch",
+        "register_checkpoints": "._quantized",
         "register_transformers": "._transformers",
         "route": "._moe_routing",
         "scaled_dot_product_attention": "._attention",

@@ -1,6 +1,8 @@
 #include "ops/operation.hpp"
 
 #include "ops/attention/operation.hpp"
+#include "ops/attention_backward/operation.hpp"
+#include "ops/cross_entropy/operation.hpp"
 #include "ops/decode/operation.hpp"
 #include "ops/gemm/operation.hpp"
 #include "ops/moe/operation.hpp"
@@ -12,7 +14,8 @@ namespace {
 // Never freed: calls may come while the process exits.
 std::vector<const Operation*>& registry() {
   static auto& all = *new std::vector<const Operation*>{
-      &gemm::kOperation, &attention::kOperation, &decode::kOperation, &moe::kOperation, &route::kOperation,
+      &gemm::kOperation,  &attention::kOperation,          &decode::kOperation,        &moe::kOperation,
+      &route::kOperation, &attention_backward::kOperation, &cross_entropy::kOperation,
   };
   return all;
 }
