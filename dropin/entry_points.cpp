@@ -152,6 +152,36 @@ TILEHOUND_REPLACEMENT cublasHgemm(cublasHandle_t handle, cublasOperation_t trans
                           transb, m, n, k, alpha, a, lda, b, ldb, beta, c, ldc);
 }
 
+TILEHOUND_REPLACEMENT cublasSgemm_v2(cublasHandle_t handle, cublasOperation_t transa,
+                                     cublasOperation_t transb, int m, int n, int k, const float* alpha,
+                                     const float* a, int lda, const float* b, int ldb, const float* beta,
+                                     float* c, int ldc) {
+  const Blas blas = blas_of(TILEHOUND_CALLER);
+  const Matrix first{a, CUDA_R_32F, lda};
+  const Matrix second{b, CUDA_R_32F, ldb};
+  const Matrix out{c, CUDA_R_32F, ldc};
+  const BlasGemm gemm{transa, transb, m, n, k, alpha, beta, first, second, out, out, CUBLAS_COMPUTE_32F};
+  return serve_or_pass_on(BlasCall{blas, handle, gemm, CUBLAS_GEMM_DEFAULT}, blas.cublasSgemm_v2, handle,
+                          transa, transb, m, n, k, alpha, a, lda, b, ldb, beta, c, ldc);
+}
+
+TILEHOUND_REPLACEMENT cublasSgemmStridedBatched(cublasHandle_t handle, cublasOperation_t transa,
+                                                cublasOperation_t transb, int m, int n, int k,
+                                                const float* alpha, const float* a, int lda,
+                                                long long stride_a, const float* b, int ldb,
+                                                long long stride_b, const float* beta, float* c, int ldc,
+                                                long long stride_c, int batch) {
+  const Blas blas = blas_of(TILEHOUND_CALLER);
+  const Matrix first{a, CUDA_R_32F, lda, stride_a};
+  const Matrix second{b, CUDA_R_32F, ldb, stride_b};
+  const Matrix out{c, CUDA_R_32F, ldc, stride_c};
+  const BlasGemm gemm{transa, transb, m, n, k, alpha, beta, first, second, out, out, CUBLAS_COMPUTE_32F,
+                      batch};
+  return serve_or_pass_on(BlasCall{blas, handle, gemm, CUBLAS_GEMM_DEFAULT}, blas.cublasSgemmStridedBatched,
+                          handle, transa, transb, m, n, k, alpha, a, lda, stride_a, b, ldb, stride_b, beta, c,
+                          ldc, stride_c, batch);
+}
+
 TILEHOUND_REPLACEMENT cublasLtMatmul(cublasLtHandle_t handle, cublasLtMatmulDesc_t operation,
                                      const void* alpha, const void* a, cublasLtMatrixLayout_t a_layout,
                                      const void* b, cublasLtMatrixLayout_t b_layout, const void* beta,

@@ -8,7 +8,8 @@
 
 // clang-format off
 #define TILEHOUND_ORIGINAL_BLAS(X) \
-  X(cublasHgemm) X(cublasSetStream_v2) X(cublasSetWorkspace_v2) X(cublasDestroy_v2) \
+  X(cublasHgemm) X(cublasSgemm_v2) X(cublasSgemmStridedBatched) \
+  X(cublasSetStream_v2) X(cublasSetWorkspace_v2) X(cublasDestroy_v2) \
   X(cublasGetStream_v2) X(cublasGetPointerMode_v2) X(cublasGetMathMode) X(cublasGetSmCountTarget)
 #define TILEHOUND_ORIGINAL_LT(X) \
   X(cublasLtMatmul) X(cublasLtMatmulDescGetAttribute) X(cublasLtMatrixLayoutGetAttribute) \

@@ -3,8 +3,14 @@
 #include <algorithm>
 #include <cstring>
 
+#include "base/files.hpp"
+
 namespace tilehound::dropin {
 namespace {
+
+// Math modes that older headers lack.
+constexpr int kEmulatedF32Math = 4;
+constexpr int kEmulatedF64Math = 8;
 
 // 0 for a type that tilehound lacks.
 int32_t own_type(cudaDataType type) {
@@ -18,8 +24,23 @@ bool has_known_types(const BlasGemm& gemm) {
   const cudaDataType out = gemm.d.type;
   if (gemm.b.type != in || gemm.c.type != out) return false;
   if (gemm.compute == CUBLAS_COMPUTE_16F) return in == CUDA_R_16F && out == CUDA_R_16F;
-  return gemm.compute == CUBLAS_COMPUTE_32F && (in == CUDA_R_16F || in == CUDA_R_16BF) &&
-         (out == in || out == CUDA_R_32F);
+  if (gemm.compute == CUBLAS_COMPUTE_32F_FAST_TF32) return in == CUDA_R_32F && out == CUDA_R_32F;
+  return gemm.compute == CUBLAS_COMPUTE_32F && own_type(in) != 0 && (out == in || out == CUDA_R_32F);
+}
+
+int32_t own_input_type(const BlasGemm& gemm) {
+  static const bool forbids_tf32 = environment("NVIDIA_TF32_OVERRIDE") == "0";
+  return gemm.compute == CUBLAS_COMPUTE_32F_FAST_TF32 && !forbids_tf32 ? TILEHOUND_TF32
+                                                                       : own_type(gemm.a.type);
+}
+
+// What a handle's math mode and a call's algorithm make of its compute type. They concern only f32 inputs.
+cublasComputeType_t compute_type_under(int math, cublasGemmAlgo_t algorithm, const BlasGemm& gemm) {
+  if (gemm.a.type != CUDA_R_32F || gemm.compute != CUBLAS_COMPUTE_32F) return gemm.compute;
+  if (math == CUBLAS_TF32_TENSOR_OP_MATH) return CUBLAS_COMPUTE_32F_FAST_TF32;
+  if (math == CUBLAS_TENSOR_OP_MATH || algorithm == CUBLAS_GEMM_DEFAULT_TENSOR_OP)
+    return CUBLAS_COMPUTE_32F_FAST_16F;
+  return gemm.compute;
 }
 
 // cuBLAS asks more than tilehound does: a leading dimension must hold a column even if there is only one.
@@ -56,8 +77,8 @@ Translation complete(Request request, const BlasGemm& gemm, vendor::Workspace wo
   if (!has_known_types(gemm)) return Fate::kTypes;
   if (!is_valid_product(gemm) || request.sm_target < 0) return Fate::kDegenerate;
   const tilehound_gemm_args args{.struct_size = sizeof(tilehound_gemm_args),
-                                 .a_type = own_type(gemm.b.type),
-                                 .b_type = own_type(gemm.a.type),
+                                 .a_type = own_input_type(gemm),
+                                 .b_type = own_input_type(gemm),
                                  .d_type = own_type(gemm.d.type),
                                  .layout = own_layout(gemm),
                                  .m = gemm.n,
@@ -255,12 +276,13 @@ std::optional<CallKey> key_of(const Lt& lt, cublasLtHandle_t handle, const LtGem
       operation.get<int32_t>(CUBLASLT_MATMUL_DESC_TRANSA),
       operation.get<int32_t>(CUBLASLT_MATMUL_DESC_TRANSB), a.get<int32_t>(CUBLASLT_MATRIX_LAYOUT_TYPE),
       d.get<int32_t>(CUBLASLT_MATRIX_LAYOUT_TYPE), read_scalar(gemm.beta, CUBLAS_COMPUTE_32F) != 0,
+      operation.get<int32_t>(CUBLASLT_MATMUL_DESC_COMPUTE_TYPE),
       operation.get<int32_t>(CUBLASLT_MATMUL_DESC_EPILOGUE),
       operation.get<int32_t>(CUBLASLT_MATMUL_DESC_SM_COUNT_TARGET));
 }
 
-Translation translate(const Blas& blas, cublasHandle_t handle, const BlasGemm& gemm,
-                      cublasGemmAlgo_t algorithm, const std::optional<vendor::Workspace>& workspace) {
+Translation translate(const Blas& blas, cublasHandle_t handle, BlasGemm gemm, cublasGemmAlgo_t algorithm,
+                      const std::optional<vendor::Workspace>& workspace) {
   Request request{.may_allocate = !workspace};
   cublasPointerMode_t pointer_mode{};
   cublasMath_t math{};
@@ -270,11 +292,14 @@ Translation translate(const Blas& blas, cublasHandle_t handle, const BlasGemm& g
       !ask(handle, blas.cublasGetSmCountTarget, request.sm_target)) {
     return Fate::kDegenerate;
   }
-  // The other math modes concern only f32 and f64 inputs.
-  constexpr int kNoRounding = CUBLAS_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION;
-  if ((math & ~kNoRounding) == CUBLAS_PEDANTIC_MATH) return Fate::kPedantic;
+  // Sums are always in fp32 here, and no input is f64.
+  constexpr int kNoConcern = CUBLAS_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION | kEmulatedF64Math;
+  const int mode = math & ~kNoConcern;
+  if (mode == CUBLAS_PEDANTIC_MATH) return Fate::kPedantic;
   if (pointer_mode != CUBLAS_POINTER_MODE_HOST) return Fate::kPointerMode;
   if (algorithm != CUBLAS_GEMM_DEFAULT && algorithm != CUBLAS_GEMM_DEFAULT_TENSOR_OP) return Fate::kFeature;
+  if (mode == kEmulatedF32Math && gemm.a.type == CUDA_R_32F) return Fate::kTypes;
+  gemm.compute = compute_type_under(mode, algorithm, gemm);
   return complete(request, gemm, workspace.value_or(vendor::Workspace{}));
 }
 

@@ -66,8 +66,8 @@ struct Request {
 using Translation = std::variant<Request, Fate>;
 
 // `workspace` is what cublasSetWorkspace gave the handle, if anything.
-Translation translate(const Blas& blas, cublasHandle_t handle, const BlasGemm& gemm,
-                      cublasGemmAlgo_t algorithm, const std::optional<vendor::Workspace>& workspace);
+Translation translate(const Blas& blas, cublasHandle_t handle, BlasGemm gemm, cublasGemmAlgo_t algorithm,
+                      const std::optional<vendor::Workspace>& workspace);
 Translation translate(const Lt& lt, const LtGemm& gemm);
 
 // An algorithm that cuBLASLt's heuristic chose freely, and the token count that it was asked about.

@@ -43,6 +43,21 @@ static void fill(void* matrix, unsigned seed) {
   require(driver.upload(matrix, host, sizeof host), "uploading");
 }
 
+/* Floats of -1, 0 and 1, times `scale`. */
+static void fill_floats(void* matrix, unsigned seed, float scale) {
+  static float floats[kElements / 2];
+  for (int i = 0; i < kElements / 2; ++i)
+    floats[i] = scale * (float)((int)(((seed = seed * 1664525U + 1013904223U) >> 16) % 3) - 1);
+  require(driver.upload(matrix, floats, sizeof floats), "uploading");
+}
+
+/* Only exact products keep the last bit of X, which is 2^-13. Sums stay below 2^10, and so lose nothing. */
+static void use_floats(void) {
+  if (driver.upload == NULL) return;
+  fill_floats(x, 0, 1 + 0x1p-13F);
+  fill_floats(w, 1, 1);
+}
+
 static void use_gpu(void) {
   require(!open_driver(&driver), "opening the driver");
   void** matrices[] = {&x, &w, &d, &bias};
@@ -80,6 +95,23 @@ static cublasStatus_t batched(void) {
 static cublasStatus_t half(void) {
   const uint16_t alpha = kHalfTwo, beta = kHalfMinusOne;
   return cublasHgemm(blas, CUBLAS_OP_N, CUBLAS_OP_N, kN, m, kK, &alpha, w, kN, x, kK, &beta, d, kN);
+}
+
+static cublasStatus_t single(void) {
+  return cublasSgemm_v2(blas, CUBLAS_OP_T, CUBLAS_OP_N, kN, m, kK, &kTwo, w, kK, x, kK, &kZero, d, kN);
+}
+
+/* All its matrices have the same weights. */
+static cublasStatus_t single_batched(void) {
+  return cublasSgemmStridedBatched(blas, CUBLAS_OP_N, CUBLAS_OP_N, kN, m, kK, &kTwo, w, kN, 0, x, kK,
+                                   (long long)m * kK, &kZero, d, kN, (long long)m * kN, kBatch);
+}
+
+static cublasStatus_t single_with(const char* step) {
+  int compute = 0, chosen = 0;
+  require(sscanf(step, "compute=%d,algorithm=%d", &compute, &chosen) != 2, step);
+  return cublasGemmEx(blas, CUBLAS_OP_T, CUBLAS_OP_N, kN, m, kK, &kTwo, w, CUDA_R_32F, kK, x, CUDA_R_32F, kK,
+                      &kZero, d, CUDA_R_32F, kN, (cublasComputeType_t)compute, (cublasGemmAlgo_t)chosen);
 }
 
 /* As the stand-in for cuBLASLt reads one. */
@@ -164,6 +196,10 @@ static void take(const char* step) {
   if (strcmp(step, "invalid") == 0) report(step, linear(&kTwo, &kZero, kN - 1));
   if (strcmp(step, "batched") == 0) report(step, batched());
   if (strcmp(step, "half") == 0) report(step, half());
+  if (strcmp(step, "floats") == 0) use_floats();
+  if (strcmp(step, "single") == 0) report(step, single());
+  if (strcmp(step, "single-batched") == 0) report(step, single_batched());
+  if (strncmp(step, "compute=", 8) == 0) report(step, single_with(step));
   if (strcmp(step, "bias") == 0) report(step, fused(CUBLASLT_EPILOGUE_BIAS));
   if (strcmp(step, "relu") == 0) report(step, fused(CUBLASLT_EPILOGUE_RELU_BIAS));
   if (strcmp(step, "device-scalars") == 0) report(step, with_device_scalars());

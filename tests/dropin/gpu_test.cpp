@@ -6,6 +6,7 @@
 #include "ops/gemm/problem.hpp"
 #include "ops/gemm/space.hpp"
 #include "ops/gemm/vendor_call.hpp"
+#include "support/environment.hpp"
 #include "support/gpu.hpp"
 #include "support/stored.hpp"
 #include "user.hpp"
@@ -70,6 +71,18 @@ TEST_F(GpuDropIn, OwnKernelsGiveCublassAnswers) {
                        "linear", "m=40", "linear", "m=8", "linear", "m=64", "sms=8", "linear"},
                       {"served 7 of 11 ", " 6 served: own kernel, tuned for this",
                        " 1 served: own kernel, tuned for a nearby", " 1 passed on: tuned, but not near"});
+}
+
+TEST_F(GpuDropIn, FloatsAreRoundedToTf32JustWhereCublasRoundsThem) {
+  for (const std::string type : {"f32", "tf32"}) {
+    store(problem("m=64,dtype=" + type), {{"cublas", 20}});
+    store(problem("m=64,batch=3,layout=nn,dtype=" + type), {{"cublas", 20}});
+  }
+  const Words calls{"single", "single-batched", "compute=68,algorithm=-1", "compute=77,algorithm=-1"};
+  const Words steps = Words{"floats"} + calls + Words{"math=3"} + calls;
+  expect_same_answers(steps, {" 8 served: own kernel"});
+  const ScopedVariable forbidden("NVIDIA_TF32_OVERRIDE", "0");
+  expect_same_answers(steps, {" 8 served: own kernel"});
 }
 
 TEST_F(GpuDropIn, AnSmCountTargetGetsOnlyTheWinnersOfThatLimit) {

@@ -178,6 +178,30 @@ TEST(Record, CountsAreExactAfterAKillAndGrowWithEachRun) {
   }
 }
 
+// The numbers are those of cublasMath_t, cublasComputeType_t and cublasGemmAlgo_t.
+TEST(Record, FloatsAreTf32OnlyWhereTheProgramAllowsThat) {
+  const auto type_of = [](const Words& steps) -> std::string {
+    const TempFolder folder;
+    const Result result = run_with_drop_in(with_fake(steps), {"--record", folder / "shapes.csv"});
+    EXPECT_EQ(result.out, run_without_drop_in(with_fake(steps)).out);
+    expect_summary(result, {"served 0 of 1 "});
+    if (!contains(result.err, "not tuned")) return "left";
+    return cli::run({"shapes", folder / "shapes.csv", "--json"}).rows().at(0)["dtype"];
+  };
+  EXPECT_EQ(type_of({"single"}), "f32");
+  EXPECT_EQ(type_of({"math=16", "single-batched"}), "f32");
+  EXPECT_EQ(type_of({"math=19", "single"}), "tf32");
+  EXPECT_EQ(type_of({"compute=77,algorithm=99"}), "tf32");
+  // Pedantic math, and the ways of asking for 16-bit products or for emulation.
+  for (const char* math : {"math=2", "math=1", "math=4"})
+    EXPECT_EQ(type_of({math, "single"}), "left") << math;
+  for (const char* call : {"compute=69,algorithm=-1", "compute=75,algorithm=-1", "compute=68,algorithm=99"})
+    EXPECT_EQ(type_of({"math=0", call}), "left") << call;
+  const ScopedVariable forbidden("NVIDIA_TF32_OVERRIDE", "0");
+  EXPECT_EQ(type_of({"math=3", "single"}), "f32");
+  EXPECT_EQ(type_of({"compute=77,algorithm=-1"}), "f32");
+}
+
 TEST(Record, ForkedWorkersShareOneFile) {
   const TempFolder folder;
   expect_summary(

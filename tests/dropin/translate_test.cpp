@@ -144,6 +144,19 @@ TEST_F(LtTranslation, EachProblemHasItsOwnKey) {
   expect_new();
   set(3, CUBLASLT_MATRIX_LAYOUT_BATCH_COUNT, 2);
   expect_new();
+  set(CUBLASLT_MATMUL_DESC_COMPUTE_TYPE, CUBLAS_COMPUTE_32F_FAST_TF32);
+  expect_new();
+}
+
+TEST_F(LtTranslation, TheComputeTypeSaysWhetherFloatsMayBeRounded) {
+  set(CUBLASLT_MATMUL_DESC_COMPUTE_TYPE, CUBLAS_COMPUTE_32F_FAST_TF32);
+  EXPECT_EQ(std::get<Fate>(translation()), Fate::kTypes);
+  for (size_t matrix = 0; matrix < 4; ++matrix) set(matrix, CUBLASLT_MATRIX_LAYOUT_TYPE, CUDA_R_32F);
+  EXPECT_EQ(std::get<Request>(translation()).call.kind().in, Dtype::kTf32);
+  set(CUBLASLT_MATMUL_DESC_COMPUTE_TYPE, CUBLAS_COMPUTE_32F);
+  EXPECT_EQ(std::get<Request>(translation()).call.kind().in, Dtype::kF32);
+  set(CUBLASLT_MATMUL_DESC_COMPUTE_TYPE, CUBLAS_COMPUTE_32F_FAST_16F);
+  EXPECT_EQ(std::get<Fate>(translation()), Fate::kTypes);
 }
 
 TEST_F(LtTranslation, WhatIsNotFullyUnderstoodIsLeftToCublas) {
