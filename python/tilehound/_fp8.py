@@ -4,10 +4,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 
+from . import _gpus
 from ._product import BLOCK
 
 FP8 = torch.float8_e4m3fn
+_FEW_TOKENS = 8  # For which a product quantises in its one launch, and needs no scratch memory.
+_MOST_IN_SCRATCH = 40 << 20  # Elements. A kernel is chosen for up to half as many more, and may use 64 MiB.
 
 
 def has_block_scales(module: Any, weight: Tensor, scales: Tensor) -> bool:
@@ -22,6 +26,23 @@ def has_block_scales(module: Any, weight: Tensor, scales: Tensor) -> bool:
 def quantise(rows: Tensor) -> tuple[Tensor, Tensor]:
     """In FP8, and the scale of each block of each row."""
     blocks = rows.unflatten(1, (-1, BLOCK))
-    largest = torch.linalg.vector_norm(blocks, torch.inf, 2, keepdim=True, dtype=torch.float32)
-    scales = largest.clamp_min(1e-20) / torch.finfo(FP8).max
-    return (blocks / scales).to(FP8).flatten(1), scales[..., 0]
+    largest = torch.linalg.vector_norm(blocks, torch.inf, 2, keepdim=True, dtype=torch.float32).clamp_min(
+        1e-20
+    )
+    # A number on either side of / would be made a reciprocal, which rounds otherwise than the kernels do.
+    most = torch.full_like(largest, torch.finfo(FP8).max)
+    return (blocks * (most / largest)).to(FP8).flatten(1), (largest / most)[..., 0]
+
+
+def as_operand(rows: Tensor) -> tuple[Tensor, Tensor | None]:
+    """The `a` and `scale_a` of a product. Without scales, the product quantises the rows itself."""
+    if is_compiling():
+        from torch.fx.experimental.symbolic_shapes import statically_known_true  # It is slow to import.
+
+        # Inductor quantises in the kernel that makes the rows, and once for all the layers that read them.
+        by_product = statically_known_true(rows.shape[0] <= _FEW_TOKENS)
+    else:
+        by_product = rows.shape[0] <= _FEW_TOKENS or (
+            rows.numel() <= _MOST_IN_SCRATCH and not _gpus.constraints().sms
+        )
+    return (rows, None) if by_product else quantise(rows)

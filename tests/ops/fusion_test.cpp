@@ -1,4 +1,4 @@
-// Fused epilogues, FP8 and groups, in every family that takes them.
+// Fused epilogues, FP8, groups and 32-bit inputs, in every family that takes them.
 #include <numeric>
 
 #include "base/format.hpp"
@@ -40,6 +40,17 @@ const std::vector<const char*> kFp8Problems = {
     "m=90,n=1056,k=400,dtype=e4m3,scales=row,groups=30,epilogue=swiglu",
     "m=500,n=256,k=384,dtype=e4m3,groups=4"};
 
+const std::vector<const char*> kDynamicProblems = {
+    "m=21,n=1000,k=1152,dtype=e4m3,scales=dynamic,epilogue=bias+residual",
+    "m=1001,n=2304,k=640,batch=2,dtype=e4m3,scales=dynamic,out=f16,epilogue=swiglu",
+    "m=150,n=776,k=512,dtype=e4m3,scales=dynamic,groups=9"};
+
+const std::vector<const char*> kFloatProblems = {"m=2100,n=2308,k=300,dtype=tf32,epilogue=bias+gelu",
+                                                 "m=300,n=4100,k=1004,dtype=tf32,layout=nn,epilogue=beta",
+                                                 "m=1500,n=1004,k=333,batch=2,dtype=tf32,layout=nt",
+                                                 "m=2,n=1032,k=2000,dtype=f32,epilogue=bias",
+                                                 "m=19,n=5000,k=516,dtype=f32,layout=nn,epilogue=beta"};
+
 // The model's first choices, and then random feasible configs of each family.
 std::vector<Case> cases_of(const std::vector<const char*>& problems, const gpu::Device& device, size_t chosen,
                            int drawn) {
@@ -74,15 +85,51 @@ TEST_P(Fusion, WhatTheModelsAcceptCompilesAndAcceptsTheCall) {
 
 TEST_P(GpuFusion, PassesTheReferee) {
   TILEHOUND_REQUIRE_GPU();
-  if (GetParam() == &kFp8Problems && shared_referee().device().compute != 90)
+  if ((GetParam() == &kFp8Problems || GetParam() == &kDynamicProblems) &&
+      shared_referee().device().compute != 90)
     GTEST_SKIP() << "FP8 needs sm_90";
   expect_right(cases_of(*GetParam(), shared_referee().device(), 2, 4));
 }
 
-INSTANTIATE_TEST_SUITE_P(Kinds, Fusion,
-                         ::testing::Values(&kEpilogueProblems, &kGroupedProblems, &kFp8Problems));
-INSTANTIATE_TEST_SUITE_P(Gpu, GpuFusion,
-                         ::testing::Values(&kEpilogueProblems, &kGroupedProblems, &kFp8Problems));
+const auto kKinds = ::testing::Values(&kEpilogueProblems, &kGroupedProblems, &kFp8Problems, &kDynamicProblems,
+                                      &kFloatProblems);
+INSTANTIATE_TEST_SUITE_P(Kinds, Fusion, kKinds);
+INSTANTIATE_TEST_SUITE_P(Gpu, GpuFusion, kKinds);
+
+// What needs more than one tile for each block, or more stages than a ring has.
+std::vector<Case> long_cases() {
+  std::vector<Case> cases;
+  const auto add = [&](const char* fields, std::initializer_list<const char*> configs) {
+    for (const char* knobs : configs)
+      cases.push_back(
+          {parse_problem(formatted("gemm:{}", fields)), parse_config(formatted("hopper:{}", knobs))});
+  };
+  add("m=5000,n=2312,k=1168,dtype=e4m3,scales=block",
+      {"tile_m=256,stages=3,store=3,cluster_n=2", "tile_m=192,consumers=3,store=3,parts=32",
+       "tile_m=64,consumers=1,tile_k=128,store=3", "tile_m=48,tile_k=128,swap=1,store=3"});
+  // Fewer steps than chunks.
+  add("m=5001,n=2304,k=128,dtype=e4m3,scales=row,out=f32,epilogue=bias", {"store=3"});
+  add("m=9000,n=1280,k=400,dtype=e4m3,scales=block,groups=7,epilogue=bias+swiglu", {"store=3"});
+  add("m=21,n=20000,k=1152,dtype=e4m3,scales=dynamic,epilogue=residual",
+      {"tile_m=8,swap=1,store=1", "tile_m=8,tile_n=64,tile_k=256,consumers=1,swap=1,split_k=4",
+       "tile_m=24,swap=1,pdl=3"});
+  add("m=40,n=2304,k=512,dtype=e4m3,scales=dynamic,groups=30", {"tile_m=8,tile_k=128,swap=1,cluster_m=2"});
+  add("m=3000,n=2000,k=1004,dtype=tf32,layout=nt,epilogue=beta",
+      {"tile_m=256,store=1,cluster_m=2", "tile_n=96,store=1", "tile_m=64,swap=1,split_k=2"});
+  add("m=3000,n=2000,k=1004,dtype=tf32,layout=tt", {"tile_n=256,store=1", "tile_m=32,swap=1,store=2"});
+  return cases;
+}
+
+TEST(LongCases, AreFeasible) {
+  for (const auto& [problem, config] : long_cases())
+    EXPECT_EQ(problem->cannot_implement({gpu::named_device("h100")}, config), "") << to_string(config);
+}
+
+TEST(GpuLongCases, PassTheReferee) {
+  TILEHOUND_REQUIRE_GPU();
+  if (shared_referee().device().compute != 90) GTEST_SKIP() << "they are the Hopper family's";
+  expect_right(long_cases());
+}
 
 TEST(GpuGroups, TrimmedTilesPassTheReferee) {
   TILEHOUND_REQUIRE_GPU();

@@ -98,7 +98,7 @@ TEST(SimtFamily, IsOfferedFor32BitInputsOnlyAndSplitsALongK) {
       return to_string(parse_problem(text)->rank(target, 1).at(0).config);
     };
     EXPECT_FALSE(first("gemm:m=1,n=1,k=1").starts_with("simt"));
-    EXPECT_TRUE(first("gemm:m=1,n=1,k=1,dtype=tf32").starts_with("simt"));
+    EXPECT_TRUE(first("gemm:m=3,n=3,k=3,dtype=tf32").starts_with("simt"));
     EXPECT_EQ(first("gemm:m=128,n=128,k=16384,dtype=f32").find("max_parts=1,"), std::string::npos) << name;
   }
 }

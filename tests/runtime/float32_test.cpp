@@ -34,8 +34,9 @@ TEST_F(GpuFloat32, OddSizesPointersAndFactorsInEveryLayout) {
   expect_right_results(Context(), cases);
 }
 
-TEST_F(GpuFloat32, TheIdentityKeepsEveryBitUnlessTf32IsAskedFor) {
-  constexpr size_t kSide = 46;
+// TF32 must be rounded, and not cut.
+template <size_t kSide>
+void expect_identity(const gpu::Stream& stream) {
   using Matrix = std::array<float, kSide * kSide>;
   std::array<Matrix, 2> inputs{};
   std::mt19937 random(1);
@@ -65,6 +66,11 @@ TEST_F(GpuFloat32, TheIdentityKeepsEveryBitUnlessTf32IsAskedFor) {
   EXPECT_NE(rounded, inputs[1]);
   for (size_t i = 0; i < rounded.size(); ++i)
     ASSERT_NEAR(rounded[i], inputs[1][i], 0x1p-11 * std::abs(inputs[1][i]));
+}
+
+TEST_F(GpuFloat32, TheIdentityKeepsEveryBitUnlessTf32IsAskedFor) {
+  expect_identity<46>(stream);
+  expect_identity<128>(stream);  // Aligned for TMA.
 }
 
 }  // namespace

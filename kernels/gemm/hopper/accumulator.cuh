@@ -3,6 +3,7 @@
 
 #include "gemm/epilogue.cuh"
 #include "gemm/hopper/operand.cuh"
+#include "ptx/wgmma_tf32.cuh"
 
 namespace tilehound::hopper {
 
@@ -19,6 +20,10 @@ struct Descriptors {
   __device__ explicit Descriptors(int tile_warp)
       : rows(RowOperand::descriptor(tile_warp / 4 * kConsumerRows)), columns(ColumnOperand::descriptor(0)) {}
 
+  __device__ __forceinline__ u64 of_columns(u32 stage, int k) const {
+    return ptx::moved_descriptor(columns, stage * (kPlan.stage_bytes / 16) + ColumnOperand::step_to(0, k));
+  }
+
   // Starts the product of 64 rows and 32 bytes of K.
   template <int kCount>
   __device__ __forceinline__ void multiply(float (&acc)[kCount], u32 stage, int block, int k,
@@ -27,9 +32,11 @@ struct Descriptors {
     constexpr Dtype kB = Config::kind.b_type();
     const u32 start = stage * (kPlan.stage_bytes / 16);
     const u64 first = ptx::moved_descriptor(rows, start + RowOperand::step_to(block * kWgmmaRows, k));
-    const u64 second = ptx::moved_descriptor(columns, start + ColumnOperand::step_to(0, k));
+    const u64 second = of_columns(stage, k);
     if constexpr (is_fp8(kA)) {
       ptx::wgmma_fp8<Config::swap ? kB : kA, Config::swap ? kA : kB>(acc, first, second, add);
+    } else if constexpr (size_of(kA) == 4) {
+      ptx::wgmma_tf32(acc, first, second, add);
     } else {
       ptx::wgmma<kA, RowOperand::kKMajor, ColumnOperand::kKMajor>(acc, first, second, add);
     }
@@ -89,6 +96,12 @@ __device__ __forceinline__ Place place_of(u32 warp, u32 fragment) {
   if constexpr (kGated && !Config::swap)
     return from_wgmma(row + fragment % 2 * 8, fragment % kBlockFragments / 2 * 8);
   return from_wgmma(kGated ? row / 2 : row, fragment % kBlockFragments * 8);
+}
+
+// Of wgmma's rows in the tile.
+__device__ __forceinline__ u32 own_first_row() {
+  const u32 warp = threadIdx.x / 32 % kTileWarps;
+  return warp / 4 * kConsumerRows + warp % 4 * 16 + lane_index() / 4;
 }
 
 __device__ __forceinline__ Place corner_of(const Job& job) { return {job.m, kGated ? job.n / 2 : job.n}; }

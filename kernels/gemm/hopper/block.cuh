@@ -19,6 +19,7 @@ using Maps = GemmMapsWith<kPlan.c_source == kCStaged>;
 
 constexpr bool kMulticasts = Config::cluster_m * Config::cluster_n > 1;
 constexpr bool kSplits = Config::split_k > 1;
+constexpr int kSlabs = Config::tile_k / kSlabK;
 constexpr int kConsumerWarps = kPlan.consumer_warps;
 constexpr int kTileWarps = kPlan.tile_warps;
 constexpr int kConsumerRows = kPlan.row_blocks * kWgmmaRows;

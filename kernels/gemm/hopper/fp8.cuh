@@ -3,146 +3,105 @@
 // therefore go into partial sums, which are scaled and added in fp32.
 #pragma once
 
-#include "gemm/hopper/accumulator.cuh"
-#include "gemm/hopper/pipeline.cuh"
-#include "ptx/async_copy.cuh"
+#include "gemm/hopper/scales.cuh"
 
 namespace tilehound::hopper {
 
-constexpr bool kBlockScales = Config::kind.scaling == Scaling::kBlock;
-constexpr int kSlabs = Config::tile_k / kSlabK;
-
-// Beside each stage lie its slabs' scales: one for each row of the tile, and then two for each 64 of its
-// columns, the second for the up half of a gated pair. A whole warp copies them, four bytes at a time, so
-// they may have any strides.
-class ScaleLoader {
- public:
-  __device__ ScaleLoader(const GemmParams& params, const GemmMaps&, const Job& job)
-      : params_(&params), first_row_(job.m), batch_(job.batch) {
-    const int column = job.n + lane_index() / 2 * 64;
-    const int line = min(kGated ? column / 2 + lane_index() % 2 * (params.n / 2) : column, params.n - 1);
-    b_ = params.b_scales.data + batch_ * params.b_scales.batch_stride +
-         i64{line / kScaleBlock} * params.b_scales.line_stride;
-  }
-
-  static __device__ void prefetch_maps(const GemmMaps&) {}
-  __device__ void prepare() {}
-
-  // Lines past an edge take the last one's scale, and so do slabs past K, which are zeros.
-  __device__ __forceinline__ void fill(const Pipeline& pipeline, int step) const {
-    const Scales& a = params_->a_scales;
-    pipeline.wait_until_empty();
-#pragma unroll
-    for (int slab = 0; slab < kSlabs; ++slab) {
-      const i64 block = min(step * kSlabs + slab, (params_->k - 1) / kScaleBlock);
-      const u32 target = address(pipeline.stage(), slab) + 4 * lane_index();
-      const float* of_block = a.data + batch_ * a.batch_stride + block * a.block_stride;
-#pragma unroll 2
-      for (int row = lane_index(); row < Config::tile_m; row += 32) {
-        const i64 line = min(first_row_ + row, params_->m - 1);
-        ptx::copy_async<4>(target + 4 * (row - lane_index()), of_block + line * a.line_stride, 4);
-      }
-      if (lane_index() < kPlan.column_scales)
-        ptx::copy_async<4>(target + 4 * Config::tile_m, b_ + block * params_->b_scales.block_stride, 4);
-    }
-    ptx::arrive_after_copies(pipeline.full_barrier());
-  }
-
-  static __device__ u32 address(int stage, int slab) {
-    return shared_address(kPlan.scale_offset +
-                          4 * (stage * kSlabs + slab) * (Config::tile_m + kPlan.column_scales));
-  }
-
- private:
-  const GemmParams* params_;
-  int first_row_;
-  int batch_;
-  const float* b_;  // This lane's.
-};
-
-// The accumulators of one slab in 64 of wgmma's rows.
-class PartialSums {
+// A stage is so many partial products, each of one slab in 64 of wgmma's rows. A consumer cannot multiply
+// into a set of partial sums while it adds that up, and the other consumer's products hide only so much: all
+// else that it does is therefore done while its own products run.
+class Promotion {
+  static constexpr int kBlocks = kPlan.row_blocks;
+  static constexpr int kProducts = kSlabs * kBlocks;
+  static constexpr int kSets = kPlan.partial_sums > 1 ? kPlan.partial_sums : 1;
+  static constexpr int kSlices = kSlabK / 16;  // The wgmmas of a product.
   static constexpr int kCount = 4 * kBlockFragments;
+  // Swapped, a stage's scales are too many to hold.
+  static constexpr bool kLooksAhead = !(kBlockScales && Config::swap);
 
  public:
-  __device__ __forceinline__ void multiply(const Descriptors& descriptors, u32 stage, int slab, int block) {
-#pragma unroll
-    for (int k = 0; k < kSlabK; k += 16) descriptors.multiply(acc_, stage, block, slab * kSlabK + k, k > 0);
+  // At the first of a job's steps.
+  __device__ __forceinline__ Promotion(Accumulator& sum, const Descriptors& descriptors, Pipeline& pipeline,
+                                       int steps, int tile_warp)
+      : sum_(sum), descriptors_(descriptors), pipeline_(pipeline), steps_(steps), tile_warp_(tile_warp) {
+    if constexpr (kLooksAhead) await(pipeline, true);
   }
 
-  // While the products run. `first_row` is the first of wgmma's 64, in the tile.
-  __device__ __forceinline__ void read_scales(int stage, int slab, int first_row, int warp) {
-    if constexpr (kBlockScales) {
-      rows_ = ScaleLoader::address(stage, slab);
-      const u32 columns = rows_ + 4 * Config::tile_m;
-      if constexpr (Config::swap) {
-        of_b_[0] = ptx::load_shared_pair(columns + first_row / 64 * 8);
+  __device__ bool has_steps() const { return steps_ > 0; }
+
+  // Adds the next stage to the sum, and releases it. With kVacates, the sum is still the previous tile's.
+  template <bool kVacates, int kProduct = 0, class Output>
+  __device__ __forceinline__ void step(Output& output) {
+    constexpr int kLater = kProducts - 1 - kProduct;
+    if constexpr (kProduct == 0 && !kLooksAhead) pipeline_.wait_until_full();
 #pragma unroll
-        for (int fragment = 0; kPlan.holds_scales && fragment < kBlockFragments; ++fragment)
-          read_scales_of_a(fragment);
-      } else {
-        const u32 row = rows_ + 4 * (first_row + warp % 4 * 16 + lane_index() / 4);
-        of_a_[0] = make_float2(ptx::load_shared_float(row), ptx::load_shared_float(row + 4 * 8));
-#pragma unroll
-        for (int i = 0; i < kPlan.column_scales / 2; ++i) of_b_[i] = ptx::load_shared_pair(columns + 8 * i);
-      }
+    for (int i = kProduct == 0 ? 0 : kSets - 1; i < kSets && i <= kLater; ++i)
+      start<kVacates>(kProduct + i, output);
+    if constexpr (kProduct == 0 && !kVacates) output.store_one_deferred();
+    if constexpr (!kLooksAhead) read_scales(pipeline_, kProduct);
+    SlabScales scales = scales_[kProduct];
+    const int stage = pipeline_.stage();
+    if constexpr (kLater == 0) {
+      pipeline_.advance();
+      --steps_;
+      if constexpr (kLooksAhead) await(pipeline_, has_steps());
     }
-  }
-
-  // Once the products have been waited for.
-  __device__ __forceinline__ void add_to(float (&total)[kCount]) {
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) ptx::pin(acc_[i]);
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) {
-      if (kBlockScales && Config::swap && !kPlan.holds_scales && i % 4 == 0) read_scales_of_a(i / 4);
-      total[i] = kBlockScales ? fmaf(acc_[i], scale(i), total[i]) : total[i] + acc_[i];
+    ptx::wait_for_products<(kLater < kSets ? kLater : kSets - 1)>();
+    add<(kVacates && kProduct < kBlocks)>(sum_.acc[kProduct % kBlocks], partial_[kProduct % kSets], scales);
+    if constexpr (kLater > 0) {
+      step<kVacates, kProduct + 1>(output);
+    } else {
+      release_stage(stage);
     }
   }
 
  private:
-  // Swapped, each fragment has two rows of A to itself.
-  __device__ __forceinline__ void read_scales_of_a(int fragment) {
-    of_a_[fragment] = ptx::load_shared_pair(rows_ + 4 * (fragment * 8 + lane_index() % 4 * 2));
+  __device__ __forceinline__ void read_scales(const Pipeline& pipeline, int product) {
+    scales_[product].read(pipeline.stage(), product / kBlocks, product % kBlocks, tile_warp_);
   }
 
-  __device__ __forceinline__ float scale(int i) const {
-    const bool second_row = (Config::swap ? i : i / 2) % 2 == 1;
-    const bool up = kGated && (Config::swap ? i / 2 : i / 4) % 2 == 1;
-    const float2 of_b = of_b_[Config::swap ? 0 : i / 32];
-    const float2 of_a = of_a_[Config::swap ? i / 4 : 0];
-    return (second_row ? of_a.y : of_a.x) * (up ? of_b.y : of_b.x);
-  }
-
-  float acc_[kCount];
-  u32 rows_;
-  float2 of_a_[kBlockFragments];
-  float2 of_b_[ceil_div(Config::tile_n, 64)];
-};
-
-// Adds one stage to `sum`, and returns when it has been read. While one consumer adds, another's products
-// run.
-__device__ __forceinline__ void multiply_and_promote(Accumulator& sum, const Descriptors& descriptors,
-                                                     int stage, int tile_warp) {
-  constexpr int kBlocks = kPlan.row_blocks;
-  constexpr int kTogether = kPlan.partial_sums > 1 ? kPlan.partial_sums : 1;
+  // The scales of a stage that is not `wanted` go unused.
+  __device__ __forceinline__ void await(const Pipeline& pipeline, bool wanted) {
+    if (wanted) pipeline.wait_until_full();
 #pragma unroll
-  for (int first = 0; first < kSlabs * kBlocks; first += kTogether) {
-    PartialSums partial[kTogether];
+    for (int product = 0; product < kProducts; ++product) read_scales(pipeline, product);
+  }
+
+  // A warp can issue only a little ahead of the tensor cores, so other work has to lie between its wgmmas.
+  template <bool kVacates, class Output>
+  __device__ __forceinline__ void start(int product, Output& output) {
     ptx::begin_products();
 #pragma unroll
-    for (int i = first; i < first + kTogether; ++i)
-      partial[i - first].multiply(descriptors, stage, i / kBlocks, i % kBlocks);
-    ptx::commit_products();
-#pragma unroll
-    for (int i = first; i < first + kTogether; ++i) {
-      const int first_row = tile_warp / 4 * kConsumerRows + i % kBlocks * kWgmmaRows;
-      partial[i - first].read_scales(stage, i / kBlocks, first_row, tile_warp);
+    for (int slice = 0; slice < kSlices; ++slice) {
+      descriptors_.multiply(partial_[product % kSets], pipeline_.stage(), product % kBlocks,
+                            product / kBlocks * kSlabK + 16 * slice, slice > 0);
+      if (slice + 1 == kSlices) ptx::commit_products();
+      if constexpr (kVacates) {
+        if (product < kBlocks) output.template vacate<kBlocks * kSlices>(product * kSlices + slice);
+      }
     }
-    ptx::wait_for_products<0>();
-#pragma unroll
-    for (int i = first; i < first + kTogether; ++i) partial[i - first].add_to(sum.acc[i % kBlocks]);
   }
-}
+
+  // With kFirst, what `total` holds is not this tile's.
+  template <bool kFirst>
+  static __device__ __forceinline__ void add(float (&total)[kCount], float (&partial)[kCount],
+                                             SlabScales& scales) {
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) ptx::pin(partial[i]);
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      const float before = kFirst ? 0 : total[i];
+      total[i] = kBlockScales ? fmaf(partial[i], scales.take(i), before) : before + partial[i];
+    }
+  }
+
+  Accumulator& sum_;
+  const Descriptors& descriptors_;
+  Pipeline& pipeline_;
+  int steps_;
+  int tile_warp_;
+  SlabScales scales_[kProducts];
+  float partial_[kSets][kCount];
+};
 
 }  // namespace tilehound::hopper

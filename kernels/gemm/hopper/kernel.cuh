@@ -3,11 +3,14 @@
 // consumers store the last. family.json has the knobs, and plan.h what follows from them.
 #pragma once
 
+#include "gemm/hopper/f32.cuh"
 #include "gemm/hopper/fp8.cuh"
 #include "gemm/hopper/pipeline.cuh"
 #include "gemm/hopper/prefetch.cuh"
+#include "gemm/hopper/quantise.cuh"
 #include "gemm/hopper/reduce.cuh"
 #include "gemm/hopper/store.cuh"
+#include "gemm/hopper/tf32.cuh"
 #include "ptx/grid.cuh"
 
 namespace tilehound::hopper {
@@ -32,7 +35,8 @@ constexpr int kProducerSetUpThreads = 32 * (1 + kPlan.producer_warps);
 __device__ __forceinline__ void begin_set_up(int warp) {
   if (warp == 0) {
     if (ptx::elect_one()) {
-      Pipeline::init_barriers(kProducerWarps + 32 * (kPlan.producer_warps - kProducerWarps), kTileWarps);
+      Pipeline::init_barriers(kPlan.producer_arrivals, kTileWarps);
+      if constexpr (kPlan.transposes) Landing::init_barriers(1, 1);
       if constexpr (kSplits) ClusterReduction::init_barrier();
       ptx::publish_barriers();
     }
@@ -53,6 +57,7 @@ enum Producer { kOfA, kOfB, kOfScales };
 // previous kernel.
 template <Producer kRole, class Operand>
 __device__ __forceinline__ void produce(const GemmParams& params, const Maps& maps) {
+  constexpr bool kWholeWarp = kRole == kOfScales || (kRole == kOfA && kPlan.quantises);
   if (ptx::elect_one()) Operand::prefetch_maps(maps);
   wait_for_groups(params);
   Jobs jobs;
@@ -64,7 +69,7 @@ __device__ __forceinline__ void produce(const GemmParams& params, const Maps& ma
   if constexpr (kSplits) ptx::cluster_arrive();
   wait_for_operands();
 
-  if (has_jobs && (kRole == kOfScales || ptx::elect_one())) {
+  if (has_jobs && (kWholeWarp || ptx::elect_one())) {
     Pipeline pipeline;
     while (true) {
       int step = job.first_step;
@@ -80,9 +85,16 @@ __device__ __forceinline__ void produce(const GemmParams& params, const Maps& ma
     }
     if constexpr (Config::pdl == kNextAfterLoads) ptx::let_next_kernel_start();
     if constexpr (kMulticasts) pipeline.drain();
-    if constexpr (kRole == kOfScales) ptx::wait_for_all_copies();
+    if constexpr (kWholeWarp) ptx::wait_for_all_copies();
   }
   __syncwarp();
+  if constexpr (kSplits) ptx::cluster_wait();
+}
+
+__device__ __forceinline__ void transpose(const GemmParams& params, int transposer) {
+  wait_for_set_up<kProducerSetUp, kProducerSetUpThreads>();
+  if constexpr (kSplits) ptx::cluster_arrive();
+  transpose_stages(params, transposer);
   if constexpr (kSplits) ptx::cluster_wait();
 }
 
@@ -108,7 +120,11 @@ __device__ __forceinline__ void multiply(Accumulator& sum, const Descriptors& de
   do {
     stagger.before(step);
     pipeline.wait_until_full();
-    sum.multiply<kColumns>(descriptors, pipeline.stage(), step > 0);
+    if constexpr (kPlan.rows_in_registers) {
+      multiply_from_registers(sum.acc, descriptors, pipeline.stage(), step > 0);
+    } else {
+      sum.multiply<kColumns>(descriptors, pipeline.stage(), step > 0);
+    }
     // This stage's products stay in flight, so the tensor cores are busy while the next stage is awaited.
     ptx::wait_for_products<1>();
     if (step > 0) release_stage(previous_stage);
@@ -125,23 +141,33 @@ __device__ __forceinline__ void multiply(Accumulator& sum, const Descriptors& de
 }
 
 // The same for FP8 whose sums are promoted.
+template <class Output>
 __device__ __forceinline__ void multiply_in_slabs(Accumulator& sum, const Descriptors& descriptors,
-                                                  Pipeline& pipeline, const PingPong& turn,
-                                                  StagedStore& output, int steps, int c_steps,
-                                                  int tile_warp) {
-  sum = {};
+                                                  Pipeline& pipeline, const PingPong& turn, Output& output,
+                                                  int steps, int c_steps, int tile_warp) {
+  if constexpr (!kBuffers) sum = {};
   turn.wait();
+  Promotion promotion(sum, descriptors, pipeline, steps, tile_warp);
+  if constexpr (kBuffers) promotion.step<kBuffers>(output);
+  __builtin_assume(kBuffers || steps > 0);
 #pragma unroll 1
-  do {
-    pipeline.wait_until_full();
-    multiply_and_promote(sum, descriptors, pipeline.stage(), tile_warp);
-    release_stage(pipeline.stage());
-    output.store_one_deferred();
-    pipeline.advance();
-  } while (--steps > 0);
+  while (promotion.has_steps()) promotion.step<false>(output);
   Residual::await(pipeline, c_steps);
   turn.pass();
   output.store_all_deferred();
+}
+
+// The same for exact f32, in the first kColumns of wgmma's.
+template <int kColumns>
+__device__ __forceinline__ void multiply_exactly(Accumulator& sum, Pipeline& pipeline, int steps) {
+  ExactSums<kColumns> quarters;
+#pragma unroll 1
+  do {
+    const int stage = pipeline.take();
+    quarters.add_stage(stage);
+    release_stage(stage);
+  } while (--steps > 0);
+  quarters.finish(sum);
 }
 
 // Calls work<kColumns>() with as few of wgmma's columns as hold a trimmed job's rows.
@@ -154,6 +180,7 @@ __device__ __forceinline__ void with_columns_for(const Job& job, Work work) {
   work.template operator()<kColumns>();
 }
 
+template <class Output>
 __device__ __forceinline__ void consume(const GemmParams& params, const GemmMaps& maps, int warp) {
   if constexpr (Config::warm > 0) warm_first_steps(params, maps);
   if (Config::prefetch > 0 && warp == 1 && ptx::elect_one()) prefetch_first_steps(params, maps);
@@ -168,20 +195,28 @@ __device__ __forceinline__ void consume(const GemmParams& params, const GemmMaps
   Pipeline pipeline;
   const PingPong turn(warp / 4);
   bool owns_next_job = warp < 4;
-  StagedStore output(params, maps, warp);
+  Output output(params, maps, warp);
   wait_for_groups(params);
   Jobs().for_each(params, [&](Job job) {
     owns_next_job = !owns_next_job;
     if (Config::turns && owns_next_job) return pipeline.skip(job.steps + Residual::steps(job));
     Destination destination(params, job, kSplits ? 0 : tile_warp);
-    Config::store == kStoreDirect ? destination.prepare() : StagedStore::prepare(job);
+    if (!kBuffers) Config::store == kStoreDirect ? destination.prepare() : Output::prepare(job);
     wait_for_operands();
     const TileTerms terms(destination);
     const ClusterReduction reduction(destination, warp);
 
-    Accumulator sum;
+    Accumulator fresh;
+    Accumulator& sum = output.accumulator(fresh);
     if constexpr (kPlan.partial_sums > 0) {
       multiply_in_slabs(sum, descriptors, pipeline, turn, output, job.steps, Residual::steps(job), tile_warp);
+    } else if constexpr (Config::kind.in == Dtype::kF32) {
+      // With one or two tokens, most of even the lowest tile is empty.
+      if (kPlan.columns == 8 && (Config::swap ? params.m : params.n) <= 2) {
+        multiply_exactly<2>(sum, pipeline, job.steps);
+      } else {
+        multiply_exactly<kPlan.columns>(sum, pipeline, job.steps);
+      }
     } else {
       with_columns_for(job, [&]<int kColumns>() {
         multiply<kColumns>(sum, descriptors, pipeline, turn, output, job.steps, Residual::steps(job));
@@ -197,6 +232,8 @@ __device__ __forceinline__ void consume(const GemmParams& params, const GemmMaps
       store_part(sum, params, job, tile_warp);
     } else if constexpr (Config::store == kStoreDirect) {
       store_from_registers(sum, destination, terms);
+    } else if constexpr (kBuffers) {
+      output.hold(terms, job);
     } else {
       destination.with_known_order([&](const Destination& known) __attribute__((always_inline)) {
         output.store(sum, known, terms, job, pipeline);
@@ -218,10 +255,12 @@ extern "C" __global__ void __launch_bounds__(kLaunch.threads, Config::blocks)
   if (warp >= kConsumerWarps) {
     if constexpr (kPlan.moves_registers) ptx::give_up_registers<kPlan.producer_registers>();
     const int role = warp - kConsumerWarps;
-    if (role == kOfA) {
-      produce<kOfA, OperandA>(params, maps);
+    if (role == kOfA || (kPlan.quantises && role > kOfScales)) {
+      kPlan.quantises ? produce<kOfA, Quantiser>(params, maps) : produce<kOfA, OperandA>(params, maps);
     } else if (role == kOfB || kLaunch.threads == 32 * (kConsumerWarps + kProducerWarps)) {
       produce<kOfB, OperandB>(params, maps);
+    } else if (kPlan.transposes) {
+      transpose(params, role - kProducerWarps);
     } else if (kBlockScales && role == kOfScales) {
       produce<kOfScales, ScaleLoader>(params, maps);
     } else {
@@ -229,7 +268,18 @@ extern "C" __global__ void __launch_bounds__(kLaunch.threads, Config::blocks)
     }
   } else {
     if constexpr (kPlan.moves_registers) ptx::claim_registers<kPlan.register_limit>();
-    consume(params, maps, warp);
+    consume<OutputFor<kBuffers>::Type>(params, maps, warp);
+  }
+}
+
+extern "C" __global__ void __launch_bounds__(kPrepassThreads)
+    tilehound_prepass(const __grid_constant__ GemmParams from, const __grid_constant__ GemmParams to) {
+  if constexpr (kPlan.has_prepass) {
+    if constexpr (kLaunch.dependent_launch) {
+      ptx::wait_for_previous_kernel();
+      ptx::let_next_kernel_start();
+    }
+    quantise_piece(from, to, blockIdx.x * (kPrepassThreads / 32) + threadIdx.x / 32);
   }
 }
 

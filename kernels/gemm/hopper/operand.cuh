@@ -15,17 +15,17 @@ class Operand {
   static constexpr int kExtent = kTile.extent;
   static constexpr int kSpan = kTile.box.inner;
   static constexpr int kBoxRows = kTile.box.outer;
-  static constexpr int kRowBytes = 2 * kSpan;
-  static constexpr int kPieceBytes =
-      kRowBytes * (kTile.k_major ? kExtent : Config::tile_k);  // A slab or strip.
-  static constexpr int kPieces = kTile.bytes / kPieceBytes;
+  static constexpr int kRowBytes = kTile.unit * kSpan;
   static constexpr int kStageOffset = kIsA ? 0 : kPlan.a.bytes;
   static constexpr ptx::Eviction kEviction = eviction_of(kIsA ? kEvictA : kEvictB);
   static constexpr bool kPairs = !kIsA && Config::kind.gated();
-  static constexpr int kPacked = is_fp8(Config::kind.in) ? 2 : 1;  // Elements in 16 bits.
+  static constexpr int kPacked = is_fp8(Config::kind.in) ? 2 : 1;  // Elements in a unit.
+  static constexpr bool kTransposed = kPlan.transposes && kIsA == bool{Config::swap};
 
  public:
   static constexpr bool kKMajor = kTile.k_major;
+  static constexpr int kPieceBytes = kRowBytes * (kKMajor ? kExtent : kTile.depth);  // A slab or strip.
+  static constexpr int kPieces = kTile.bytes / kPieceBytes;
 
   __device__ Operand(const GemmParams& params, const GemmMaps& maps, const Job& job)
       : start_(kIsA ? job.m : job.n),
@@ -90,13 +90,17 @@ class Operand {
         const int line = kPairs ? outer / 8 % 2 * (params.n / 2) + outer / 16 * 8 + outer % 8 : outer;
         const i64 shift = kPairs && outer / 8 % 2 == 1 ? params.up_shift : 0;
         const i64 index = (first + shift + line * (kIsA ? params.lda : params.ldb)) / kPacked + box.inner;
-        ptx::prefetch_line(static_cast<const u16*>(kIsA ? params.a : params.b) + index);
+        ptx::prefetch_line(static_cast<const u16*>(kIsA ? params.a : params.b) + index * (kTile.unit / 2));
       }
     }
   }
 
   __device__ void fill(const Pipeline& pipeline, int step) const {
-    const u32 barrier = pipeline.acquire(bytes());
+    u32 barrier = pipeline.acquire(kTransposed ? 0 : bytes());
+    if constexpr (kTransposed) {
+      barrier += kPlan.landing_offset - kPlan.barrier_offset;
+      ptx::arrive_and_expect(barrier, bytes());
+    }
     const u32 stage = pipeline.stage_address();
 #pragma unroll
     for (int piece = 0; piece < kPieces; ++piece) {
@@ -118,17 +122,30 @@ class Operand {
 
   // The tile in stage 0, from its element `first` on, along M or N.
   static __device__ u64 descriptor(int first) {
-    constexpr int kLeadingBytes = kKMajor ? 0 : kPieceBytes;
+    constexpr int kLeadingBytes = kKMajor || kTransposed ? 0 : kPieceBytes;
     return ptx::matrix_descriptor<kRowBytes, kLeadingBytes>(shared_address(kStageOffset + offset(first, 0)));
   }
 
   // What to add to a descriptor to move it.
   static constexpr u32 step_to(int first, int k) { return offset(first, k) / 16; }
 
+  // Where TMA puts an element of 32 bits in stage 0. `line` is along M or N, and `k` is below 32.
+  static __device__ __forceinline__ u32 address_of_float(u32 line, u32 k) {
+    const u32 swizzle = (kKMajor ? line : k) % 8 * 16;
+    return shared_address(kStageOffset + (distance_of_floats(line, k) ^ swizzle));
+  }
+
+  // From there to another, if the two differ by whole swizzle patterns.
+  static constexpr u32 distance_of_floats(u32 lines, u32 k) {
+    const u32 inner = kKMajor ? k : lines;
+    return inner / kSpan * kPieceBytes + (kKMajor ? lines : k) * kRowBytes + inner % kSpan * 4;
+  }
+
  private:
+  // For wgmma, with `k` in 16 bits.
   static constexpr u32 offset(u32 first, u32 k) {
-    return kKMajor ? k / kSpan * kPieceBytes + first * kRowBytes + k % kSpan * 2
-                   : first / kSpan * kPieceBytes + k * kRowBytes;
+    return kKMajor || kTransposed ? k / kSlabK * kPieceBytes + first * kRowBytes + k % kSlabK * 2
+                                  : first / kSpan * kPieceBytes + k * kRowBytes;
   }
 
   // The first row of each piece that this block loads for those that share the tile.
@@ -157,7 +174,7 @@ class Operand {
   __device__ bool has_box(int piece) const { return (kKMajor ? own_row() : piece * kSpan) < inside_; }
 
   __device__ auto corner(int step, int piece) const {
-    const int k = step * Config::tile_k;
+    const int k = step * kTile.depth;
     const ptx::Corner corner = kKMajor ? ptx::Corner{k + piece * kSpan, start_ + own_row(), batch_}
                                        : ptx::Corner{start_ + piece * kSpan, k + own_row(), batch_};
     if constexpr (kPairs) {

@@ -13,6 +13,9 @@ namespace tilehound::hopper {
 using Pipeline =
     common::StageRing<Config::stages, kPlan.stage_bytes, kPlan.barrier_offset, Tiles::kClusterTiles>;
 
+// An operand that is still to be transposed counts its bytes on this ring's barriers instead.
+using Landing = common::StageRing<Config::stages, kPlan.stage_bytes, kPlan.landing_offset, 1>;
+
 __device__ __forceinline__ void release_stage(int stage) {
   Pipeline::release(stage, Tiles::rank({0, 0, Tiles::own_seat().k}));
 }

@@ -10,7 +10,7 @@ namespace tilehound::hopper {
 __device__ __forceinline__ void warm_first_steps(const GemmParams& params, const GemmMaps& maps) {
   const Job job = Tiles::job(params.schedule, Tiles::first_index());
   OperandB(params, maps, job).warm(params, job);
-  OperandA(params, maps, job).warm(params, job);
+  if (Config::kind.scaling != Scaling::kDynamic) OperandA(params, maps, job).warm(params, job);
 }
 
 // The first job's first steps. The previous kernel may still be running.
@@ -22,7 +22,7 @@ __device__ __forceinline__ void prefetch_first_steps(const GemmParams& params, c
   constexpr int kFirst = kLaunch.dependent_launch ? 0 : Config::stages;
 #pragma unroll 1
   for (int step = kFirst; step < min(job.steps, Config::prefetch); ++step) {
-    a.prefetch(job.first_step + step);
+    if (Config::kind.scaling != Scaling::kDynamic) a.prefetch(job.first_step + step);
     b.prefetch(job.first_step + step);
   }
 }

@@ -4,7 +4,6 @@
 
 #include "gemm/hopper/chunks.cuh"
 #include "gemm/hopper/pipeline.cuh"
-#include "ptx/mma.cuh"
 
 namespace tilehound::hopper {
 
@@ -47,7 +46,7 @@ class Residual {
         const int count = min(kInStage, Chunk::kInTile - first);
         int columns = 0;
         for (int i = 0; i < count; ++i) columns += Chunk::columns(first + i);
-        const u32 barrier = pipeline.acquire(2 * kConsumers * Chunk::kRows * columns);
+        const u32 barrier = pipeline.acquire(size_of(Config::kind.out) * kConsumers * Chunk::kRows * columns);
 #pragma unroll 1
         for (int i = 0; i < kConsumers * count; ++i) {
           Chunk::for_each_box(job, i % kConsumers, first + i / kConsumers,
@@ -81,10 +80,7 @@ class Residual {
       if (chunk % kInStage == 0) pipeline.wait_until_full();
       const u32 start =
           pipeline.stage_address() + (chunk % kInStage * kConsumers + tile_warp / 4) * kPlan.chunk_bytes;
-#pragma unroll
-      for (int group = 0; group * Chunk::kGroupColumns < Chunk::columns(chunk); ++group)
-        ptx::load_matrices<bool{Config::swap}>(c.groups[group],
-                                               start + Chunk::group_offset(tile_warp, group));
+      c.read(start, tile_warp, chunk);
     }
   }
 

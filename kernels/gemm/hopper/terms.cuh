@@ -12,6 +12,8 @@ class TileTerms {
   static constexpr int kLaps = ceil_div(kPlan.output_columns, 32);
 
  public:
+  TileTerms() = default;
+
   __device__ __forceinline__ explicit TileTerms(const Destination& tile) {
 #pragma unroll
     for (int i = 0; i < 2 * kPlan.row_blocks; ++i)

@@ -5,6 +5,7 @@
 #include <cmath>
 
 #include "ops/gemm/groups.hpp"
+#include "ops/gemm/hopper_step.hpp"
 
 namespace tilehound::hopper {
 namespace {
@@ -43,17 +44,18 @@ class Estimate {
     const double dram = dram_bytes();
     // Many short pieces of rows come more slowly than a few long ones.
     const double scatter = 1 + rates_.dram_scatter * std::max(tile_m_, tile_n_) / knobs_.tile_k;
-    const double dram_us = scatter * dram / (rates_.dram_share * query_.device.sustained_bandwidth * 1e-6);
+    const double dram_us = (scatter + untrained_dram_share()) * dram /
+                           (rates_.dram_share * query_.device.sustained_bandwidth * 1e-6);
     // DRAM reaches its rate only if the rings have enough bytes on their way.
     const double waits = rates_.dram_latency * std::max(0.0, steps_ / knobs_.stages - 1);
     const double shared = soft_max(std::max(l2 / rates_.l2_rate, hot_line_us()),
-                                   soft_max(dram_us, waits, rates_.dram_softness));
+                                   soft_max(dram_us, waits, rates_.dram_softness), rates_.softness);
     // The first stage competes with the rest of the first lap.
     const double ramp = rates_.ramp * dram_us * std::min(1.0, knobs_.stages / steps_);
     const double busy = sm_us();
     const double slowdown = std::pow(std::max(1.0, power_us(l2, dram) / busy), rates_.throttling);
-    const double work = soft_max(ramp + busy * slowdown, shared);
-    return launch_us() + first_load_us() + work + last_store_us() + reduction_us();
+    const double work = soft_max(ramp + busy * slowdown, shared, rates_.softness);
+    return launch_us() + quantising_us() + first_load_us() + work + last_store_us() + reduction_us();
   }
 
   void add_traits(Profile& profile) const {
@@ -106,14 +108,6 @@ class Estimate {
     multiplied_m_ = tiles * tile_m_;
   }
 
-  double soft_max(double a, double b) const { return soft_max(a, b, rates_.softness); }
-
-  static double soft_max(double a, double b, double softness) {
-    const double high = std::max(a, b);
-    const double ratio = std::min(a, b) / high;
-    return high * (1 + softness * ratio * ratio * ratio);
-  }
-
   bool overlaps() const { return knobs_.pdl != kNextAfterExit && query_.mode == Mode::kOffline; }
   bool has_room_for_next() const { return blocks_that_fit(plan_, query_.device) > sharing_; }
 
@@ -134,38 +128,39 @@ class Estimate {
            rates_.overhang * rounds_ * past_k * (tile_m_ + tile_n_);
   }
 
-  // Bytes that one wgmma reads from shared memory, which delivers 128 a cycle.
-  double wgmma_bytes() const { return 32.0 * (kWgmmaRows + columns_); }
-
-  // A consumer waits for each set of FP8's partial sums, and adds it up, before it starts the next.
-  double promotion_cycles() const {
-    constexpr double kWaitCycles = 100;
-    if (plan_.partial_sums == 0) return 0;
-    const double sets = real(knobs_.tile_k / kSlabK * plan_.row_blocks);
-    // A large swapped tile reads its block scales from shared memory between the additions.
-    const double for_each_sum = plan_.column_scales == 0 ? 1
-                                : knobs_.swap == 0       ? 3
-                                : plan_.holds_scales     ? 4
-                                                         : 6;
-    return sets * (kWaitCycles / plan_.partial_sums + for_each_sum * plan_.columns / 2);
+  // What the policy learns for 16-bit inputs: DRAM is a little slower with idle SMs, and with shallow stages.
+  double untrained_dram_share() const {
+    if (size_of(query_.shape.kind.in) == 2) return 0;
+    return rates_.idle_sms * std::max(0.0, 1 - blocks_ / query_.device.sms) +
+           rates_.shallow_stage * kSlabK / knobs_.tile_k;
   }
 
   double step_us() const {
-    const double slices = knobs_.tile_k / 16.0;
-    const double wgmma = std::max(columns_ / 2, wgmma_bytes() / 128);
-    const double tensor = sharing_ * plan_.tile_warps / 4 * plan_.row_blocks * slices * wgmma;
-    const double chain = slices * std::max(rates_.chain_cycles, plan_.row_blocks * wgmma) +
-                         rates_.step_cycles + promotion_cycles();
     const double in_piece = knobs_.trim > 0 ? tile_m_ / knobs_.trim / knobs_.cluster_n : 1;
     const double boxes = std::max(in_piece * pieces(plan_.a), real(pieces(plan_.b)));
-    const double products = rates_.cycle * std::max({tensor, chain, rates_.box_cycles * boxes});
+    const double products =
+        rates_.cycle * std::max({multiplying_cycles(query_.shape, knobs_, plan_, rates_, columns_, sharing_),
+                                 rates_.box_cycles * boxes, quantising_cycles()});
 
     const double extents = tile_m_ * narrowness(plan_.a) + tile_n_ * narrowness(plan_.b);
     const double loads = sharing_ * 2 * extents * std::min<double>(knobs_.tile_k, k_) / rates_.sm_rate;
     const double busy = soft_max(products, loads, rates_.step_softness);
     if (steps_ <= knobs_.stages) return busy;
-    const double lap = rates_.load_latency + 2 * busy / sharing_;
+    // Only products that stay in flight keep a stage beyond their step.
+    const double held =
+        plan_.partial_sums > 0 || query_.shape.kind.in == Dtype::kF32 ? rates_.promotion_held : 2;
+    const double lap =
+        rates_.load_latency + (plan_.transposes ? rates_.transposing_latency : 0) + held * busy / sharing_;
     return soft_max(busy, lap / knobs_.stages * (1 - knobs_.stages / steps_), rates_.lap_softness);
+  }
+
+  double quantising_cycles() const { return plan_.quantises ? rates_.quantising_cycles : 0; }
+
+  // From the launch until the first stage could be whole.
+  double quantising_us() const {
+    if (plan_.quantises) return rounds_ * rates_.quantising_start;
+    if (!plan_.has_prepass) return 0;
+    return rates_.prepass_latency + 3 * batch_ * m_ * real(query_.shape.k) / rates_.prepass_rate;
   }
 
   int pieces(const OperandPlan& operand) const {
@@ -175,7 +170,7 @@ class Estimate {
   // TMA and L2 work in lines, so a box with short rows, or rows that straddle lines, costs more for each
   // byte.
   double narrowness(const OperandPlan& operand) const {
-    return 1 + rates_.narrow_load * (real(kSlabK) / operand.box.inner - 1) +
+    return 1 + rates_.narrow_load * (real(kSlabBytes) / (operand.unit * operand.box.inner) - 1) +
            (splits_sectors(operand)         ? rates_.splitting
             : row_bytes(operand) % 128 != 0 ? rates_.straddling
                                             : 0);
@@ -228,6 +223,7 @@ class Estimate {
     const double fill = step_us() / 2;
     const double exposure = knobs_.turns != 0                ? rates_.turns_exposure
                             : knobs_.store == kStoreDeferred ? rates_.deferred_exposure
+                            : knobs_.store == kStoreBuffered ? rates_.buffered_exposure
                             : sharing_ > 1                   ? rates_.shared_exposure
                                                              : 1;
     const double between = knobs_.split_k > 1       ? rates_.rerun + cluster_reduction_us()
@@ -298,9 +294,11 @@ class Estimate {
   // A large product runs at the power limit, where every byte moved costs clock speed.
   double power_us(double l2, double dram) const {
     const double flops = 2 * batch_ * multiplied_m_ * n_ * k_;
-    const double shared = flops / (2 * 16 * kWgmmaRows * columns_) * wgmma_bytes();
-    const double energy = flops + rates_.power_per_l2_byte * l2 + rates_.power_per_dram_byte * dram +
-                          rates_.power_per_shared_byte * shared;
+    const double shared = flops / (2 * 16 * kWgmmaRows * columns_) * wgmma_bytes(columns_);
+    const double promoting =
+        plan_.column_scales > 0 ? rates_.power_of_scales * (knobs_.swap != 0 ? 1.5 : 1) : 0;
+    const double energy = flops * (1 + promoting) + rates_.power_per_l2_byte * l2 +
+                          rates_.power_per_dram_byte * dram + rates_.power_per_shared_byte * shared;
     const double us = energy / (rates_.power_share * query_.device.sustained_flops * 1e-6);
     return us * us / (us + rates_.power_delay);
   }

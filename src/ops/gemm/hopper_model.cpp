@@ -1,7 +1,7 @@
-// The Hopper family's space: which configs are feasible, which are worth ranking, and what lies next to one.
+// The Hopper family's space: which configs are worth ranking, and what lies next to one.
 #include <algorithm>
 
-#include "ops/gemm/hopper_cost.hpp"
+#include "ops/gemm/hopper_rules.hpp"
 #include "ops/gemm/model.hpp"
 
 namespace tilehound::hopper {
@@ -9,9 +9,7 @@ namespace {
 
 using gemm::Query;
 
-constexpr int kMaxCluster = 8;
-// Far more than any GPU's memory holds, and few enough for the launcher's 32-bit counters.
-constexpr double kMaxTiles = 1 << 28;
+constexpr int kMostExactColumns = 128;  // With more, the SIMT family's square tiles are faster.
 
 const Family& hopper_family() {
   static const Family& family = find_family("hopper");
@@ -22,92 +20,6 @@ std::vector<int> sorted_values(std::string_view knob) {
   std::vector<int> values = std::ranges::find(hopper_family().knobs, knob, &Knob::name)->values;
   std::ranges::sort(values);
   return values;
-}
-
-const char* geometry_obstacle(const Knobs& knobs, const Plan& plan) {
-  if (plan.row_blocks * kWgmmaRows * plan.tile_warps / 4 != plan.rows) {
-    return "each consumer needs a multiple of 64 of the tile's rows (its columns, if swapped)";
-  }
-  for (const OperandPlan& operand : {plan.a, plan.b}) {
-    if (operand.extent % (operand.k_major ? 8 * operand.sharers : 16) != 0) {
-      return "an operand's tile does not divide into whole swizzle patterns";
-    }
-  }
-  if (knobs.cluster_m * knobs.cluster_n * knobs.split_k > kMaxCluster)
-    return "a cluster has at most 8 blocks";
-  if (knobs.turns != 0 && (knobs.consumers != 2 || knobs.split_k > 1 || knobs.store == kStoreDeferred)) {
-    return "turns needs two consumers, split_k=1, and store=0 or 1";
-  }
-  if (knobs.lag > 0 && (knobs.consumers != 2 || knobs.turns != 0 || knobs.lag >= knobs.stages))
-    return "lag needs two consumers without turns, and more stages than itself";
-  if (knobs.split_k > 1 && (knobs.parts > 1 || knobs.store != kStoreDirect || knobs.lag > 0)) {
-    return "split_k goes only with parts=1, store=0 and lag=0";
-  }
-  if (knobs.store != kStoreDirect &&
-      ((knobs.swap == 0 && plan.columns % 16 != 0) || size_of(plan.launch.kind.out) != 2)) {
-    return "a store through TMA needs a 16-bit output, and a tile_n that is a multiple of 16";
-  }
-  return nullptr;
-}
-
-const char* fusion_obstacle(const Knobs& knobs, const Plan& plan) {
-  const GemmKind& kind = plan.launch.kind;
-  if (size_of(kind.in) == 4) return "it takes no f32 inputs";
-  if (kind.gated()) {
-    if (!kind.b_k_major) return "a gated pair's weights must be contiguous in K";
-    if (plan.b.box.outer % 16 != 0) return "a block loads a gated pair 16 columns at a time";
-    if (knobs.store != kStoreDirect && knobs.tile_n % 32 != 0)
-      return "a gated pair's store through TMA needs a tile_n that is a multiple of 32";
-  }
-  if (kind.grouped && (knobs.split_k > 1 || knobs.parts > 1)) return "groups are not cut along K";
-  if (kind.grouped && (knobs.prefetch > 0 || knobs.warm > 0))
-    return "groups are unknown until the previous kernel has ended";
-  if (!kind.grouped && (knobs.trim > 0 || knobs.persistent == 0))
-    return "trim and persistent=0 are for groups";
-  if (knobs.trim > 0 && (knobs.swap == 0 || knobs.tile_m % knobs.trim != 0))
-    return "trim needs swap=1, and must divide tile_m";
-  // Each height has a main loop of its own, and the compiler stops inlining them.
-  if (knobs.trim > 0 && knobs.store == kStoreDeferred && knobs.tile_m > 12 * knobs.trim)
-    return "a deferred store allows a trimmed tile at most 12 heights";
-  if (plan.partial_sums > 0 && (knobs.trim > 0 || knobs.lag > 0))
-    return "trim and lag do not go with FP8's accurate sums";
-  if (plan.column_scales > 0 && knobs.tile_n % 64 != 0 && 64 % knobs.tile_n != 0)
-    return "block scales need a tile_n that divides 64, or is a multiple of it";
-  if (knobs.lead > 0 && plan.c_source != kCStaged) return "lead needs a C that comes through TMA";
-  if (knobs.turns != 0 && plan.c_steps >= knobs.stages) return "with turns, C must not fill all the stages";
-  return nullptr;
-}
-
-const char* call_obstacle(const Query& query, const GemmLaunch& launch) {
-  const gemm::Shape& shape = query.shape;
-  if (shape.k < launch.min_k) return "TMA cannot describe a K of 0";
-  if (query.alignment.a < launch.a_alignment || query.alignment.b < launch.b_alignment) {
-    return "TMA needs A and B, and their strides, aligned to 16 bytes";
-  }
-  if (query.alignment.d < launch.d_alignment || shape.n % launch.n_multiple != 0) {
-    return "the rows of D are not aligned well enough for its stores";
-  }
-  if (query.alignment.c < launch.c_alignment) return "TMA needs C aligned to 16 bytes";
-  if (query.alignment.siblings % launch.tile_n != 0) return "its tiles would straddle two sibling layers";
-  if (launch.max_parts > 1 && !query.scratch) return "it needs scratch memory";
-  if (const char* reason = gemm::violation(query.constraints, launch, shape)) return reason;
-  const int64_t tiles = ceil_div<int64_t>(shape.m, launch.tile_m) * ceil_div<int64_t>(shape.n, launch.tile_n);
-  return static_cast<double>(tiles) * static_cast<double>(shape.batch) > kMaxTiles ? "D has too many tiles"
-                                                                                   : nullptr;
-}
-
-const char* find_obstacle(const Query& query, const Knobs& knobs, const Plan& plan) {
-  if (const char* reason = fusion_obstacle(knobs, plan)) return reason;
-  if (const char* reason = geometry_obstacle(knobs, plan)) return reason;
-  if (plan.registers > plan.register_limit) return "its sums do not fit in registers";
-  // The assembler holds each wgmma, with 26 registers to spare, to what a thread has at launch.
-  if (plan.columns / 2 + 26 > 65536 / plan.launch.threads) return "one wgmma does not fit in registers";
-  if (plan.launch.shared_bytes > query.device.shared_per_block) return "it does not fit in shared memory";
-  if (blocks_that_fit(plan, query.device) < knobs.blocks) return "that many blocks do not fit on an SM";
-  if (query.device.clusters.at(knobs.cluster_m * knobs.cluster_n * knobs.split_k) == 0) {
-    return "this GPU has no clusters of that size";
-  }
-  return call_obstacle(query, plan.launch);
 }
 
 // Steps that the busiest block takes, in all its jobs.
@@ -131,21 +43,24 @@ void fit_stages(const Query& query, Knobs& knobs, int blocks) {
 
 // Sets the knobs that the cost model cannot judge.
 void choose_details(const Query& query, Knobs& knobs) {
-  const gemm::Division work = division_of(query, Plan(knobs, query.shape.kind));
+  const Plan plan(knobs, query.shape.kind);
+  const gemm::Division work = division_of(query, plan);
   const bool several_rounds = work.jobs > work.clusters;
   const bool offline = query.mode == Mode::kOffline;
-  knobs.pdl = offline ? kNextAfterWait : kNextAfterExit;
+  knobs.pdl = offline || plan.has_prepass ? kNextAfterWait : kNextAfterExit;
   const bool foreseeable = !query.shape.kind.grouped;
   knobs.prefetch = offline && foreseeable ? 4 : 0;
   const bool streams_weights = query.shape.kind.grouped && work.rows <= 2;
-  knobs.evict = streams_weights ? kEvictB : several_rounds ? kEvictD : kEvictA | kEvictB;
+  // The policy knows only 16-bit problems, and corrects this for them.
+  const bool reuses_b = several_rounds && (work.rows > 2 || size_of(query.shape.kind.in) == 2);
+  knobs.evict = streams_weights ? kEvictB : reuses_b ? kEvictD : kEvictA | kEvictB;
   // In one wave, the 16 blocks of a GPC should cover a square. In several, all blocks in flight should.
-  knobs.band = several_rounds ? 8 : 4;
+  knobs.band = several_rounds && (plan.partial_sums == 0 || knobs.tile_m < 256) ? 8 : 4;
   knobs.warm = !offline && foreseeable && knobs.tile_m + knobs.tile_n <= 96 && query.shape.k <= 256 ? 4 : 0;
 
-  for (const int store : {kStoreDeferred, kStoreStaged, kStoreDirect}) {
+  for (const int store : {kStoreBuffered, kStoreDeferred, kStoreStaged, kStoreDirect}) {
     knobs.store = store;
-    const bool worthwhile = store == kStoreDeferred
+    const bool worthwhile = store >= kStoreDeferred
                                 ? several_rounds
                                 : knobs.tile_m * knobs.tile_n >= 64 * 32 && work.cut_tiles < work.tiles;
     Knobs smallest = knobs;
@@ -171,6 +86,14 @@ Scored finished(const Query& query, Knobs knobs, int room) {
   choose_details(query, knobs);
   fit_stages(query, knobs, room);
   const Plan plan(knobs, query.shape.kind);
+  // FP8's consumers look a stage ahead, so a short ring does better with shallow stages.
+  if (plan.partial_sums > 0 && knobs.tile_k > kSlabK && knobs.stages < 4 && knobs.blocks == 1 &&
+      steps_of_a_block(knobs, division_of(query, plan)) > knobs.stages)
+    return {};
+  // A tile of f32 takes twice as long to store.
+  if (query.shape.kind.in == Dtype::kTf32 && knobs.store == kStoreStaged && knobs.consumers == 2 &&
+      knobs.turns == 0 && knobs.stages > 3 && !plan.rows_in_registers && !plan.transposes)
+    knobs.lag = 3;
   if (find_obstacle(query, knobs, plan) != nullptr) return {};
   if (is_idle(query, knobs, division_of(query, plan))) return {};
   return {knobs, predict_us(query, knobs, plan), room};
@@ -179,6 +102,8 @@ Scored finished(const Query& query, Knobs knobs, int room) {
 bool suits_tile_k(const Query& query, const Knobs& knobs, int tile_k) {
   const int64_t k_of_a_block =
       ceil_div<int64_t>(query.shape.k * size_of(query.shape.kind.in) / 2, knobs.split_k);
+  const GemmKind& kind = query.shape.kind;
+  if (size_of(kind.in) == 4 && !(knobs.swap != 0 ? kind.a_k_major : kind.b_k_major)) return tile_k == 64;
   return tile_k == 64 || (tile_k <= k_of_a_block && (knobs.tile_m + knobs.tile_n) * tile_k <= 192 * 128);
 }
 
@@ -205,7 +130,10 @@ Scored sketch(const Query& query, Knobs knobs) {
   constexpr int kBytesForStages = 200 * 1024;
   knobs.tile_k = suits_tile_k(query, knobs, 128) ? 128 : 64;
   knobs.stages = std::clamp(kBytesForStages / (2 * (knobs.tile_m + knobs.tile_n) * knobs.tile_k), 2, 12);
-  knobs.store = knobs.split_k > 1 ? kStoreDirect : kStoreDeferred;
+  const Dtype in = query.shape.kind.in;
+  knobs.store = knobs.split_k > 1 || in == Dtype::kF32 ? kStoreDirect
+                : is_fp8(in)                           ? kStoreBuffered
+                                                       : kStoreDeferred;
   const Plan plan(knobs, query.shape.kind);
   if (knobs.parts + knobs.turns > 1 && is_idle(query, knobs, division_of(query, plan))) return {};
   return {knobs, predict_us(query, knobs, plan)};
@@ -226,13 +154,17 @@ std::vector<Knobs> tile_choices(const Query& query) {
   constexpr Team kTeams[] = {{64, 1, 0}, {64, 2, 1}, {128, 2, 0}, {128, 2, 1}, {192, 3, 0}, {256, 2, 0}};
   static const std::vector<int> sides = sorted_values("tile_n");
   // Groups have any size, so each usual height is of use, up to that of the largest group that is likely.
-  const bool grouped = query.shape.kind.grouped;
+  const GemmKind& kind = query.shape.kind;
+  const bool grouped = kind.grouped;
   const int64_t m =
       grouped ? std::min(query.shape.m, 4 * query.shape.m / query.shape.batch + 8) : query.shape.m;
   std::vector<Knobs> choices;
   for (const int swap : {0, 1}) {
     const int64_t rows_extent = swap != 0 ? query.shape.n : m;
     const int64_t columns_extent = swap != 0 ? m : query.shape.n;
+    if (kind.in == Dtype::kF32 && columns_extent > kMostExactColumns) continue;
+    // Stores through TMA need whole boxes.
+    const int usual = size_of(kind.out) == 4 ? kWideSpan : swap != 0 ? 8 : 16;
     for (const auto& [rows, consumers, turns] : kTeams) {
       if (rows >= rows_extent + 64) break;
       int smaller = 0;
@@ -250,7 +182,8 @@ std::vector<Knobs> tile_choices(const Query& query) {
         };
         if (!feasible_with(kStoreDirect) && !(query.shape.kind.reads_c && feasible_with(kStoreStaged)))
           continue;
-        const bool mirrors_another = swap != 0 && rows == columns;
+        const bool mirrors_another =
+            swap != 0 && rows == columns && (size_of(kind.in) != 4 || kind.a_k_major == kind.b_k_major);
         const bool useful = grouped && swap != 0 ? smaller < m && columns % (columns < 64 ? 8 : 16) == 0
                                                  : is_snug(columns_extent, columns, smaller);
         if (!mirrors_another && useful) choices.push_back(knobs);
@@ -258,7 +191,7 @@ std::vector<Knobs> tile_choices(const Query& query) {
           knobs.trim = columns > 192 ? 32 : 16;
           if (feasible_with(knobs.store)) choices.push_back(knobs);
         }
-        if (swap != 0 || columns % 16 == 0 || columns_extent <= columns) smaller = columns;
+        if (columns % usual == 0 || columns_extent <= columns) smaller = columns;
       }
     }
   }
@@ -341,6 +274,7 @@ std::vector<Knobs> variations(const Query& query, const Knobs& knobs) {
   if (offline) vary(&Knobs::pdl, {kNextAfterLoads});
   if (work.rows > 1) vary(&Knobs::band, {2 * knobs.band, knobs.band / 2});
   if (knobs.split_k == 1) vary(&Knobs::store, {kStoreStaged, several_rounds ? kStoreDeferred : kStoreDirect});
+  if (plan.partial_sums > 0 && several_rounds) vary(&Knobs::store, {kStoreBuffered});
   if (!offline) vary(&Knobs::pdl, {kNextAfterWait});
   if (offline) vary(&Knobs::prefetch, {several_rounds ? 0 : 16, 8});
   vary(&Knobs::evict, {query.shape.m < query.shape.n || query.shape.kind.grouped ? kEvictB : kEvictA, 0});

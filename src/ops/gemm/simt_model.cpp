@@ -63,7 +63,9 @@ double cycles_per_us(const gpu::Device& device) { return device.compute == 80 ? 
 
 int blocks_on_sm(const Query& query, const Knobs& knobs, const Plan& plan) {
   if (knobs.persistent != 0) return 1;
-  return gemm::resident_blocks(query.device, plan.threads, data_registers(knobs, plan),
+  // The assembler's count varies, and a block less than was expected costs a whole wave.
+  constexpr int kSpareRegisters = 12;
+  return gemm::resident_blocks(query.device, plan.threads, data_registers(knobs, plan) + kSpareRegisters,
                                4 * (plan.a.floats() + plan.b.floats()));
 }
 
@@ -106,7 +108,10 @@ KBlock k_block_of(const Query& query, const Knobs& knobs, const Plan& plan) {
   const double products = 1.0 * outputs * knobs.tile_k;
   const double multiplying =
       plan.tensor_cores ? products / 3.5 : products * ffma_cycles(query.device) * conflicts;
-  Demand demand{.instructions = multiplying * (knobs.unroll != 0 ? 1 : 1.05) + kLoopInstructions};
+  // With both operands on cp.async and nothing to transpose, the assembler orders a large tile's loop worse.
+  const bool only_copies = plan.a.async && plan.b.async && knobs.async == kAsyncUntransposed && outputs > 64;
+  Demand demand{.instructions =
+                    multiplying * (knobs.unroll != 0 && !only_copies ? 1 : 1.05) + kLoopInstructions};
   const double read_share = plan.tensor_cores ? 0.25 : 1;
   for (const Demand read : {reading(plan.a, knobs.thread_m, 4), reading(plan.b, knobs.thread_n, 8)}) {
     demand.instructions += read.instructions * read_share;
@@ -153,7 +158,10 @@ double time_us(const Query& query, const Knobs& knobs) {
     const double busy = static_cast<double>(k_blocks) * k_block.busy + store;
     const double alone = kLoadLatency + static_cast<double>(k_blocks) * k_block.alone + store;
     return gemm::in_waves(work_tiles, query.device.sms, blocks, [&](int64_t together) {
-      return std::max(alone, static_cast<double>(together) * busy + kLoadLatency);
+      // A warp stays with its scheduler, so the one with the most warps ends last.
+      const double on_scheduler = static_cast<double>(together * plan.threads / kWarpSize) / kSchedulers;
+      const double uneven = on_scheduler > 1 ? std::ceil(on_scheduler) / on_scheduler : 1;
+      return std::max(alone, static_cast<double>(together) * busy * uneven + kLoadLatency);
     });
   };
   const int64_t parts = division.cut_tiles * division.parts;
