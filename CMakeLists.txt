@@ -40,7 +40,7 @@ add_custom_command(
   COMMAND "${CMAKE_COMMAND}" "-DKERNELS=${PROJECT_SOURCE_DIR}/kernels" "-DOUTPUT=${generated}/embedded.cpp"
           "-DKNOBS=${generated}/knobs" -P "${PROJECT_SOURCE_DIR}/cmake/generate_kernel_files.cmake"
   DEPENDS ${kernel_files} cmake/generate_kernel_files.cmake cmake/wgmma_shapes.cmake
-          cmake/wgmma_register_shapes.cmake cmake/wgmma_sparse_shapes.cmake
+          cmake/wgmma_register_shapes.cmake cmake/wgmma_tf32_shapes.cmake cmake/wgmma_sparse_shapes.cmake
   VERBATIM)
 
 # A layer is every source under src/<name>, and links what follows its name.

@@ -13,3 +13,7 @@ target_link_options(repeat_winners PRIVATE ${static_cxx_runtime})
 add_executable(launch_once launch_once.cpp)
 target_link_libraries(launch_once PRIVATE th_ops)
 target_link_options(launch_once PRIVATE ${static_cxx_runtime})
+
+add_executable(sweep sweep.cpp)
+target_link_libraries(sweep PRIVATE th_search)
+target_link_options(sweep PRIVATE ${static_cxx_runtime})

@@ -219,7 +219,7 @@ class Parser {
     command.add_option(
         "--epilogue", options.epilogue,
         "Steps such as bias+gelu_tanh or swiglu, or an expression such as 'silu(acc + bias) + residual'");
-    command.add_option("--scales", options.scales, "FP8's scales: tensor (default), row or block");
+    command.add_option("--scales", options.scales, "FP8's scales: tensor (default), row, block or dynamic");
     command.add_option("--accumulate", options.accumulate, "FP8's sums: accurate (default) or fast");
     add_number(command, "--groups", options.groups, 1, kMaxGroups, "Share M's rows among this many weights");
     add_parsed(command, "--tokens", "LIST", "A model's token counts: 1,16,512 or serving",

@@ -2,6 +2,7 @@
 # struct of knobs for each family into KNOBS.
 include("${CMAKE_CURRENT_LIST_DIR}/wgmma_shapes.cmake")
 include("${CMAKE_CURRENT_LIST_DIR}/wgmma_register_shapes.cmake")
+include("${CMAKE_CURRENT_LIST_DIR}/wgmma_tf32_shapes.cmake")
 include("${CMAKE_CURRENT_LIST_DIR}/wgmma_sparse_shapes.cmake")
 
 function(embed name text)
@@ -34,6 +35,8 @@ wgmma_shapes(text)
 embed("ptx/wgmma_shapes.cuh" "${text}")
 wgmma_register_shapes(text)
 embed("ptx/wgmma_register_shapes.cuh" "${text}")
+wgmma_tf32_shapes(text)
+embed("ptx/wgmma_tf32_shapes.cuh" "${text}")
 wgmma_sparse_shapes(text)
 embed("ptx/wgmma_sparse_shapes.cuh" "${text}")
 

@@ -118,7 +118,9 @@ enum {
   TILEHOUND_SCALING_NONE = 0,
   TILEHOUND_SCALING_TENSOR = 1, /* One scale for A, and one for B. */
   TILEHOUND_SCALING_ROW = 2,    /* One for each row of A, and each column of B. */
-  TILEHOUND_SCALING_BLOCK = 3   /* One for each 128 of K in a row of A, and each square of 128 in B. */
+  TILEHOUND_SCALING_BLOCK = 3,  /* One for each 128 of K in a row of A, and each square of 128 in B. */
+  TILEHOUND_SCALING_DYNAMIC =
+      4 /* The same, but A has D's 16-bit type and no scales: the call quantises it. */
 };
 
 /* A scale is at data[matrix * batch_stride + line * line_stride + block * block_stride]. A line is a row of A

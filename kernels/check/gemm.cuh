@@ -92,17 +92,22 @@ __device__ __forceinline__ void compare_element(const DenseGemm& gemm, const Err
 
 // ---- Exact checks ----
 
+// A block's largest element becomes 448. If it is a multiple of 7, its scale is exact too.
+__device__ inline float unit_of_a(const DenseGemm& gemm) {
+  return gemm.kind.scaling == Scaling::kDynamic ? 0.875F : 1;
+}
+
 __device__ __forceinline__ void write_lines(const DenseGemm& gemm, const IntegerInputs& inputs,
                                             IntegerInputs::Side side) {
   const bool is_a = side == IntegerInputs::kA;
   void* array = writable(is_a ? gemm.a : gemm.b);
-  const Dtype type = is_a ? gemm.kind.in : gemm.kind.b_type();
+  const Dtype type = is_a ? gemm.kind.a_type() : gemm.kind.b_type();
   const int matrices = is_a ? gemm.matrices() : gemm.batch;
   const int lines = is_a ? gemm.m : gemm.n;
   const auto write = [&](u64 matrix, int line, int k, u64 index) {
     float value = inputs.element(side, inputs.line(side, matrix * lines + line), k);
     if (is_fp8(type)) value /= inputs.input_scale(side, gemm.scale_index(is_a, matrix, line, k));
-    store(type, array, index, value);
+    store(type, array, index, is_a ? value * unit_of_a(gemm) : value);
   };
   if (is_a ? gemm.kind.a_k_major : gemm.kind.b_k_major) {
     for_each_element(matrices, lines, gemm.k, write);
@@ -176,7 +181,7 @@ __device__ __forceinline__ void for_each_exact_sum(const DenseGemm& gemm, const 
     const IntegerInputs::Line a = inputs.line(IntegerInputs::kA, at.row);
     const auto sum = [&](int line) {
       const IntegerInputs::Line b = inputs.line(IntegerInputs::kB, at.matrix * gemm.n + line);
-      return a.scale * b.scale * table[a.vector * IntegerInputs::kVectors + b.vector];
+      return unit_of_a(gemm) * (a.scale * b.scale * table[a.vector * IntegerInputs::kVectors + b.vector]);
     };
     compare(at, sum(column), sum(gemm.n - gemm.ldd + column));
   });
@@ -185,7 +190,7 @@ __device__ __forceinline__ void for_each_exact_sum(const DenseGemm& gemm, const 
 extern "C" __global__ void compare_exactly(DenseGemm gemm, IntegerInputs inputs, const int* table,
                                            Findings* findings) {
   Tally tally(gemm.kind.out, gemm.d);
-  for_each_exact_sum(gemm, inputs, table, [&](Element at, int sum, int) {
+  for_each_exact_sum(gemm, inputs, table, [&](Element at, float sum, float) {
     const i64 index = at.row * gemm.ldd + at.column;
     // Alpha and beta have so few bits that no step here rounds.
     float exact = gemm.alpha * sum;
@@ -202,8 +207,9 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
     compare_closely(const __grid_constant__ DenseGemm gemm, IntegerInputs inputs, const int* table,
                     ErrorBound bound, Findings* findings) {
   Tally tally(gemm.kind.out, gemm.d);
-  for_each_exact_sum(gemm, inputs, table,
-                     [&](Element at, int sum, int up) { compare_element(gemm, bound, at, sum, up, tally); });
+  for_each_exact_sum(gemm, inputs, table, [&](Element at, float sum, float up) {
+    compare_element(gemm, bound, at, sum, up, tally);
+  });
   tally.report(findings);
 }
 

@@ -119,7 +119,7 @@ struct DenseGemm : GemmParams {
   // Where the scale of element `index` of a row of A, or of a column of B, is among that operand's.
   constexpr i64 scale_index(bool of_a, i64 matrix, int line, int index) const {
     const Scales& scales = of_a ? a_scales : b_scales;
-    const i64 scale_line = !of_a && kind.scaling == Scaling::kBlock ? line / kScaleBlock : line;
+    const i64 scale_line = !of_a && kind.has_block_scales() ? line / kScaleBlock : line;
     return matrix * scales.batch_stride + scale_line * scales.line_stride +
            i64{index / kScaleBlock} * scales.block_stride;
   }

@@ -6,6 +6,7 @@
 //   __device__ const GemmLaunch tilehound_launch;                      how to launch it
 //   __global__ void tilehound_kernel(GemmParams [, GemmMaps]);         the maps only if it declares boxes
 //   __global__ void tilehound_finish(GemmParams);                      only if it declares finish_threads
+//   __global__ void tilehound_prepass(GemmParams, GemmParams);         only if it declares prepass_threads
 //
 // Stored cubins depend on the layout of these structs. GemmLaunch and GemmParams may grow at their ends; any
 // other change needs a new kGemmLaunchVersion.
@@ -23,6 +24,10 @@ enum class Scaling : unsigned char {
   kTensor,  // One scale for A, and one for B.
   kRow,     // One for each row of A, and each column of B.
   kBlock,   // One for each kScaleBlock of K in a row of A, and each square of that side in B.
+  // As kBlock, but A comes in D's 16-bit type and without scales. With x the largest magnitude in a block, or
+  // 1e-20 if that is more, its elements are multiplied by 448 / x and rounded to e4m3, and its scale is x /
+  // 448.
+  kDynamic,
 };
 constexpr int kScaleBlock = 128;
 
@@ -45,6 +50,10 @@ struct GemmKind {
   constexpr bool is_packed() const { return format != packed::Format::kDense; }
   constexpr Dtype b_type() const {
     return !mixed_fp8 ? in : in == Dtype::kE4m3 ? Dtype::kE5m2 : Dtype::kE4m3;
+  }
+  constexpr Dtype a_type() const { return scaling == Scaling::kDynamic ? out : in; }
+  constexpr bool has_block_scales() const {
+    return scaling == Scaling::kBlock || scaling == Scaling::kDynamic;
   }
   constexpr bool gated() const { return formula.uses(Op::kGate) || formula.uses(Op::kUp); }
   constexpr bool allows_siblings() const {
@@ -115,6 +124,11 @@ struct GemmLaunch {
 
   int sums_in_own_order =
       0;  // Even with K in one block, its bits may differ from those of the family's others.
+
+  // With Scaling::kDynamic, tilehound_prepass may run first, with a warp for each 8 rows and kScaleBlock of
+  // K. It writes its first argument's A, quantised, to the second's, which is in scratch. The kernel gets
+  // that.
+  int prepass_threads = 0;
 };
 
 // The work, as a list of jobs (work tiles) that clusters take in turn. A job is a cluster tile, or a part of

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from ._dispatch import count_fallback, dtype_of, needs_gradient
-from ._fp8 import has_block_scales, quantise
+from ._fp8 import as_operand, has_block_scales
 from ._functions import grouped_matmul
 from ._hopper import why_not_hopper
 from ._mlp_form import gated_pair_of
@@ -69,7 +69,7 @@ def _forward(experts: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_wei
         if scales is None:
             b = weight if experts.is_transposed else weight.mT
             return grouped_matmul(rows, b, ends, bias=bias, activation=activation)
-        rows, row_scales = quantise(rows)
+        rows, row_scales = as_operand(rows)
         return grouped_matmul(rows, weight.mT, ends, scale_a=row_scales, scale_b=scales.mT, out_dtype=x.dtype)
 
     noted = getattr(experts, "_tilehound_pair", None)

@@ -228,7 +228,7 @@ def _fused(operands: Operands, recipe: Recipe) -> Tensor:
 def scaled_matmul(
     a: Tensor,
     b: Weight,
-    scale_a: Tensor,
+    scale_a: Tensor | None,
     scale_b: Tensor,
     *,
     out_dtype: torch.dtype = torch.bfloat16,
@@ -239,8 +239,9 @@ def scaled_matmul(
     """activation((a * scale_a) @ (b * scale_b) + bias), for FP8 `a` [M, K] and `b` [K, N].
 
     The scales are float32: one value each; [M, 1] and [1, N]; or [M, K/128] and [K/128, N/128], rounded up.
-    `b` should be a transposed weight, since one that is not contiguous in K is copied. There is no gradient.
-    `b` may also be a 2:4 weight [N, K].
+    With the last kind of `scale_b`, `scale_a` may be None: `a` then has the result's type, and is quantised
+    here. `b` should be a transposed weight, since one that is not contiguous in K is copied. There is no
+    gradient. `b` may also be a 2:4 weight [N, K].
     """
     recipe = Recipe(activation, False, out_dtype, fast_accumulation)
     if isinstance(b, PackedWeight):
@@ -266,7 +267,7 @@ def grouped_matmul(
     operands take the options of scaled_matmul, with a `scale_b` for each group. `b` may also be a packed
     weight [G, N, K].
     """
-    if scale_a is None:
+    if scale_b is None:
         a, bias = autocast(a), None if bias is None else autocast(bias)
     out_dtype = out_dtype or (a.dtype if scale_a is None else torch.bfloat16)
     recipe = Recipe(activation, False, out_dtype, fast_accumulation)
@@ -276,7 +277,7 @@ def grouped_matmul(
         b = b.data.mT
     b = autocast(b) if scale_a is None else b
     operands = Operands(a, transposed(b), None, bias, scale_a, scale_b, offsets)
-    if scale_a is not None or not needs_gradient(a, b, bias):
+    if scale_b is not None or not needs_gradient(a, b, bias):
         return _fused(operands, recipe)
 
     checked_shape(operands, recipe)

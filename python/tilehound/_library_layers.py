@@ -9,7 +9,7 @@ from torch.compiler import is_dynamo_compiling
 
 from ._classes import give_forward, own_class
 from ._dispatch import needs_gradient
-from ._fp8 import has_block_scales, quantise
+from ._fp8 import as_operand, has_block_scales
 from ._functions import as_rows, scaled_matmul
 from ._hopper import why_not_hopper
 from ._launch import PLAIN_TYPES
@@ -41,7 +41,7 @@ def _fp8_forward(base: Any) -> Callable[..., Any]:
             or needs_gradient(input, weight, scales, bias)
         ):
             return base.forward(self, input)
-        rows, row_scales = quantise(as_rows(input))
+        rows, row_scales = as_operand(as_rows(input))
         bias = None if bias is None else bias.to(input.dtype)
         result = scaled_matmul(rows, weight.T, row_scales, scales.T, out_dtype=input.dtype, bias=bias)
         return result.view(*input.shape[:-1], weight.shape[0])

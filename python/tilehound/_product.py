@@ -77,11 +77,13 @@ class Scales(NamedTuple):
 
 def scales_of(operands: Operands) -> Scales | None:
     """Their shapes tell the scaling."""
-    if operands.scale_a is None or operands.scale_b is None:
+    if operands.scale_b is None:
         return None
     (m, k), n = operands.a.shape, operands.w.shape[-2]
     groups = 1 if operands.offsets is None else operands.w.shape[0]
-    a, b = operands.scale_a, operands.scale_b
+    dynamic = operands.scale_a is None
+    a = torch.empty(m, k // BLOCK, device="meta") if operands.scale_a is None else operands.scale_a
+    b = operands.scale_b
     if a.dim() < 2:
         a = a.reshape(-1, 1)
     if b.numel() == 1:
@@ -92,6 +94,13 @@ def scales_of(operands: Operands) -> Scales | None:
         b = b.unsqueeze(1)
 
     k_blocks, n_blocks = (k + BLOCK - 1) // BLOCK, (n + BLOCK - 1) // BLOCK
+    if dynamic:
+        if k % BLOCK != 0 or b.shape != (groups, k_blocks, n_blocks):
+            raise ValueError(
+                f"K is {k} and scale_b is {tuple(operands.scale_b.shape)}; without scale_a, K must be a "
+                f"multiple of {BLOCK}, and b have a scale for each square of that side"
+            )
+        return Scales(_native.SCALING_DYNAMIC, a, b)
     if a.shape == (1, 1) and b.shape == (groups, 1, 1):
         return Scales(_native.SCALING_TENSOR, a, b)
     if a.shape in ((m, 1), (1, 1)) and b.shape in ((groups, 1, n), (groups, 1, 1)):
@@ -118,6 +127,12 @@ def _check_types(operands: Operands, recipe: Recipe, out_dtype: torch.dtype) -> 
             )
         if recipe.fast_accumulation:
             raise ValueError(f"fast_accumulation is for FP8 operands, not {a.dtype}")
+    elif operands.scale_a is None and a.dtype in (torch.float16, torch.bfloat16):
+        if (b.dtype, out_dtype) != (torch.float8_e4m3fn, a.dtype):
+            raise ValueError(
+                f"b is {b.dtype} and the result {out_dtype}; "
+                f"without scale_a they must be float8_e4m3fn and {a.dtype}"
+            )
     elif operands.scale_a is None or operands.scale_b is None:
         raise ValueError("only one of scale_a and scale_b is given; give both")
     elif a.dtype not in _FP8_TYPES or b.dtype not in _FP8_TYPES:
@@ -129,7 +144,7 @@ def _check_types(operands: Operands, recipe: Recipe, out_dtype: torch.dtype) -> 
 def checked_shape(operands: Operands, recipe: Recipe) -> tuple[int, ...]:
     """The result's, after the checks that keep a kernel inside its operands. Raises ValueError."""
     a, w, c, bias, scale_a, scale_b, offsets, w_up, bias_up, column_scale, out = operands
-    if offsets is not None or scale_a is not None:
+    if offsets is not None or scale_a is not None or scale_b is not None:
         fits = a.dim() == 2 and w.dim() == (2 if offsets is None else 3)
     else:
         fits = (a.dim() > 0 and w.dim() == 2) or (a.dim() == w.dim() == 3 and a.shape[0] == w.shape[0])
@@ -162,7 +177,7 @@ def checked_shape(operands: Operands, recipe: Recipe) -> tuple[int, ...]:
         if tensor.dtype != dtype or not on_one_device(a, tensor):
             raise ValueError(f"{name} is {tensor.dtype} on {tensor.device}; expected {dtype} on {a.device}")
     scales = scales_of(operands)
-    if scales is not None and scales.scaling == _native.SCALING_BLOCK and recipe.fast_accumulation:
+    if scales is not None and scales.scaling >= _native.SCALING_BLOCK and recipe.fast_accumulation:
         raise ValueError("block scales always accumulate accurately; leave fast_accumulation out")
     return shape
 

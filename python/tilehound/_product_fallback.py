@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from ._epilogues import activate
-from ._native import SCALING_BLOCK
+from ._fp8 import quantise
+from ._native import SCALING_BLOCK, SCALING_DYNAMIC
 from ._product import BLOCK, Operands, Recipe, scales_of
 
 
@@ -35,6 +36,9 @@ def compute_with_pytorch(d: Tensor, operands: Operands, recipe: Recipe) -> Tenso
         bias = torch.cat([bias, operands.bias_up])
     b = w.mT
     scales = scales_of(operands)
+    if scales is not None and scales.scaling == SCALING_DYNAMIC:
+        a, found = quantise(a)
+        scales = scales._replace(scaling=SCALING_BLOCK, a=found)
     block = BLOCK if scales is not None and scales.scaling == SCALING_BLOCK else 1
     if scales is not None:
         a = a.float() * _spread(scales.a, (1, block), a.shape)

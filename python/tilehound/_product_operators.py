@@ -112,7 +112,7 @@ def _weight_gradient(a: Tensor, grad: Tensor, offsets: Tensor) -> Tensor:
 
 def _save_groups(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     operands, recipe = _fused(*inputs)
-    extras = (operands.c, operands.bias, operands.scale_a, recipe.activation)
+    extras = (operands.c, operands.bias, operands.scale_b, recipe.activation)
     ctx.has_gradient = operands.offsets is not None and all(each is None for each in extras)
     if ctx.has_gradient:
         ctx.save_for_backward(operands.a, inputs[1], operands.offsets)

@@ -46,19 +46,21 @@ Values values_of(const Request& request, const jit::Program& program) {
   const auto& [problem, target, config, cubin, tuned_us] = request;
   const Mode mode = target.objective.mode == Mode::kOffline ? Mode::kOffline : Mode::kMixed;
   const bool comparable = tuned_us > 0 && mode == target.objective.mode;
-  Values values{{"name", name_of(problem)},
-                {"label", problem.label()},
-                {"config", to_string(config)},
-                {"gpu", target.device.name},
-                {"architecture", program.architecture.substr(program.architecture.find('_') + 1)},
-                {"clusters", join(target.device.clusters, ", ")},
-                {"sm_limit", std::to_string(target.objective.constraints.sms)},
-                {"program", program.source + using_directives(program, *config.family)},
-                {"finish", jit::read_registers(cubin, "tilehound_finish") ? "tilehound_finish" : "nullptr"},
-                {"mode", std::string(to_string(mode))},
-                {"calls", std::to_string(referee::calls_per_sample(problem, {target.device, {.mode = mode}},
-                                                                   referee::kFullSample))},
-                {"tuned_us", formatted("{:.6g}", comparable ? tuned_us : 0)}};
+  Values values{
+      {"name", name_of(problem)},
+      {"label", problem.label()},
+      {"config", to_string(config)},
+      {"gpu", target.device.name},
+      {"architecture", program.architecture.substr(program.architecture.find('_') + 1)},
+      {"clusters", join(target.device.clusters, ", ")},
+      {"sm_limit", std::to_string(target.objective.constraints.sms)},
+      {"program", program.source + using_directives(program, *config.family)},
+      {"finish", jit::read_registers(cubin, "tilehound_finish") ? "tilehound_finish" : "nullptr"},
+      {"prepass", jit::read_registers(cubin, "tilehound_prepass") ? "tilehound_prepass" : "nullptr"},
+      {"mode", std::string(to_string(mode))},
+      {"calls", std::to_string(referee::calls_per_sample(problem, {target.device, {.mode = mode}},
+                                                         referee::kFullSample))},
+      {"tuned_us", formatted("{:.6g}", comparable ? tuned_us : 0)}};
   for (auto& [name, text] : guide_of(problem).standalone_values(problem)) values[name] = std::move(text);
   return values;
 }

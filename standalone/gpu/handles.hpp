@@ -13,13 +13,15 @@ namespace tilehound::gpu {
 struct Module {
   const void* kernel = nullptr;
   const void* finish = nullptr;
+  const void* prepass = nullptr;
 };
 
 inline Module load_module(const Module& linked) { return linked; }
 
 inline CUfunction function(const Module& module, std::string_view name) {
   cudaFunction_t function = nullptr;
-  check(cudaGetFuncBySymbol(&function, name == "tilehound_finish" ? module.finish : module.kernel),
+  const void* other = name == "tilehound_prepass" ? module.prepass : module.kernel;
+  check(cudaGetFuncBySymbol(&function, name == "tilehound_finish" ? module.finish : other),
         "loading the kernel");
   return function;
 }

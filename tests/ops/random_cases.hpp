@@ -47,6 +47,13 @@ class RandomCases {
     return grouped;
   }
 
+  gemm::Shape fp8_shape() {
+    gemm::Shape fp8 = shape();
+    fp8.k = ceil_div<int64_t>(fp8.k, 16) * 16;
+    fp8.kind = {.in = Dtype::kE4m3, .out = Dtype::kBf16, .scaling = Scaling::kBlock};
+    return fp8;
+  }
+
   // Knobs lean to their defaults, since few combinations of rare values are feasible.
   Config config(const Family& family) {
     Config config{.family = &family};
@@ -61,7 +68,9 @@ class RandomCases {
     for (int attempt = 0; attempt < 400'000; ++attempt) {
       Config config = this->config(family);
       config.values[knob] = value;
-      const ProblemPtr problem = gemm::make_problem(attempt < 200'000 ? shape() : grouped_shape());
+      const ProblemPtr problem = gemm::make_problem(attempt < 200'000  ? shape()
+                                                    : attempt % 2 == 0 ? grouped_shape()
+                                                                       : fp8_shape());
       if (problem->cannot_implement({device}, config).empty()) return Case{problem, config};
     }
     return std::nullopt;

@@ -32,8 +32,8 @@ def _scales(call, name, group, lines, width):
     """One for each element of lines x K."""
     if not (scaling := call["scaling"]):
         return 1.0
-    line = torch.arange(lines).unsqueeze(1) // (width if scaling == 3 else 1) * (scaling > 1)
-    block = torch.arange(call["k"]) // 128 * (scaling == 3)
+    line = torch.arange(lines).unsqueeze(1) // (width if scaling >= 3 else 1) * (scaling > 1)
+    block = torch.arange(call["k"]) // 128 * (scaling >= 3)
     strides = [call[f"{name}.{each}_stride"] for each in ("line", "block", "batch")]
     places = line * strides[0] + block * strides[1] + group * strides[2]
     return _view(3, call[name], (int(places.max()) + 1,), (1,))[places].double()
@@ -72,7 +72,12 @@ def evaluate_gemm(call):
 
     a_strides = (call["lda"], 1) if layout < 2 else (1, call["lda"])
     a = _view(call["a_type"], call["a"], (matrices, m, k), (call["stride_a"], *a_strides)).double()
-    a *= _scales(call, "a_scales", 0, m, 1)
+    if call["scaling"] == 4:
+        blocks = a.unflatten(2, (-1, 128))
+        units = blocks.abs().nan_to_num(0).amax(3, keepdim=True).clamp_min(1e-20) / 448
+        a = ((blocks / units).to(torch.float8_e4m3fn).double() * units).flatten(2)
+    else:
+        a *= _scales(call, "a_scales", 0, m, 1)
     b_strides = (call["ldb"], 1) if layout in (0, 3) else (1, call["ldb"])
     b = halves(call["b_type"], "b", (k,), (call["stride_b"], *b_strides))
     shape = (matrices, m, call["ldd"])

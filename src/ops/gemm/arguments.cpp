@@ -5,6 +5,7 @@
 #include <cstddef>
 #include <cstring>
 #include <tuple>
+#include <utility>
 
 #include "ops/gemm/fused_arguments.hpp"
 #include "ops/gemm/packing.hpp"
@@ -24,6 +25,8 @@ GemmKind read_kind(const tilehound_gemm_args& args) {
                 args.bias != nullptr || args.siblings[0].bias != nullptr || args.siblings[1].bias != nullptr,
                 args.beta != 0};
   const Dtype b_type = read_type(args.b_type, "b_type");
+  if (args.scaling == TILEHOUND_SCALING_DYNAMIC && std::exchange(kind.in, b_type) != kind.out)
+    throw Refusal(TILEHOUND_UNSUPPORTED, "with dynamic scaling, a_type must be d_type");
   kind.mixed_fp8 = is_fp8(kind.in) && is_fp8(b_type) && b_type != kind.in;
   if (b_type != kind.b_type()) {
     throw Refusal(TILEHOUND_UNSUPPORTED, formatted("A is {} and B is {}; they must be of one type",
@@ -119,8 +122,8 @@ void read_factors(const tilehound_gemm_args& args, Purpose purpose, Reading& cal
     if (pointer != nullptr && pointer == args.d) {
       fail(Cause::kBadInput, "d is the same memory as {}; only c may be", name);
     }
-    return checked({name, pointer, call.kind.in, k_major ? other : params.k, k_major ? params.k : other,
-                    batch, ld, stride},
+    return checked({name, pointer, name == "a" ? call.kind.a_type() : call.kind.in,
+                    k_major ? other : params.k, k_major ? params.k : other, batch, ld, stride},
                    purpose);
   };
   const Matrices a =

@@ -8,7 +8,8 @@ namespace {
 // The GPU spreads a grid's blocks over all its SMs, so only a grid of at most `sms` blocks leaves any free.
 const char* sm_violation(int sms, const GemmLaunch& launch, const Shape& shape) {
   const int cluster = launch.cluster_m * launch.cluster_n * launch.cluster_k;
-  if (launch.max_parts > 1) return "its second kernel would exceed the SM limit";
+  if (launch.max_parts > 1 || launch.prepass_threads > 0)
+    return "its second kernel would exceed the SM limit";
   if (launch.blocks_per_sm > 1) return "an SM limit allows one block for each SM";
   if (cluster > sms) return "its cluster is larger than the SM limit";
   if (launch.blocks_per_sm == 1) return nullptr;
@@ -23,8 +24,7 @@ const char* sm_violation(int sms, const GemmLaunch& launch, const Shape& shape) 
 std::string_view invariant_family(const Shape& shape, const gpu::Device& device) {
   const GemmKind& kind = shape.kind;
   if (kind.is_packed()) return "packed";
-  if (size_of(kind.in) == 4)
-    return "simt";  // One chain in the order of K too, and the only family for these.
+  if (size_of(kind.in) == 4) return "simt";  // One chain in the order of K too.
   if (kind.in != Dtype::kF16 && kind.in != Dtype::kBf16) return "";
   const bool suits_tma =
       kind.a_k_major && shape.k > 0 && shape.k % 8 == 0 && (kind.b_k_major || shape.n % 8 == 0);

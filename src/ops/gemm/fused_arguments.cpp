@@ -90,12 +90,16 @@ void read_fp8(const tilehound_gemm_args& args, Purpose purpose, Reading& call) {
                             alignment.a < 16 ? "a" : "b"));
   }
   const bool by_lines = call.kind.scaling != Scaling::kTensor;
-  const bool by_blocks = call.kind.scaling == Scaling::kBlock;
+  const bool by_blocks = call.kind.has_block_scales();
   const int blocks = by_blocks ? ceil_div(params.k, kScaleBlock) : 1;
   const int b_lines = by_blocks ? ceil_div(params.n, kScaleBlock) : by_lines ? params.n : 1;
   const GemmParams dense = dense_call(call.shape());
-  params.a_scales = read_scales(args.a_scales, "a_scales", dense.a_scales,
-                                {by_lines ? params.m : 1, blocks, call.matrices()}, purpose);
+  if (call.kind.scaling != Scaling::kDynamic) {
+    params.a_scales = read_scales(args.a_scales, "a_scales", dense.a_scales,
+                                  {by_lines ? params.m : 1, blocks, call.matrices()}, purpose);
+  } else if (args.a_scales.data != nullptr) {
+    fail(Cause::kBadInput, "a_scales is set, but with dynamic scaling the call finds those itself");
+  }
   params.b_scales =
       read_scales(args.b_scales, "b_scales", dense.b_scales, {b_lines, blocks, params.batch}, purpose);
 }
@@ -116,8 +120,9 @@ void read_groups(const tilehound_gemm_args& args, Reading& call) {
 
 void read_fused_kind(const tilehound_gemm_args& args, GemmKind& kind) {
   if (args.epilogue != nullptr) read_epilogue(args.epilogue, kind);
-  kind.scaling = read_constant(args.scaling, "scaling", "a TILEHOUND_SCALING_ constant",
-                               std::array{Scaling::kNone, Scaling::kTensor, Scaling::kRow, Scaling::kBlock});
+  kind.scaling = read_constant(
+      args.scaling, "scaling", "a TILEHOUND_SCALING_ constant",
+      std::array{Scaling::kNone, Scaling::kTensor, Scaling::kRow, Scaling::kBlock, Scaling::kDynamic});
   kind.fast_sums =
       read_constant(args.fast_accumulation, "fast_accumulation", "0 or 1", std::array{false, true});
   kind.grouped = args.group_ends != nullptr;

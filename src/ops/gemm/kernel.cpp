@@ -8,6 +8,7 @@
 
 #include "base/error.hpp"
 #include "ops/description.hpp"
+#include "ops/gemm/hopper_prepass.hpp"
 #include "ops/gemm/schedule.hpp"
 #include "ops/gemm/tensor_maps.hpp"
 
@@ -34,6 +35,7 @@ bool plausible(Box box) {
 }
 
 bool plausible(const GemmLaunch& launch) {
+  if (launch.prepass_threads != 0 && (launch.prepass_threads < 32 || launch.max_parts > 1)) return false;
   const bool cuts_soundly = launch.max_parts == 1 || (launch.cluster_k == 1 && launch.finish_threads > 0 &&
                                                       all_within({launch.finish_blocks}, 1, 4096));
   return all_within({launch.tile_m, launch.tile_n, launch.tile_k, launch.band, launch.max_parts}, 1, 4096) &&
@@ -80,8 +82,12 @@ const char* cannot_run(const GemmLaunch& launch, const GemmKind& kind, const Gem
     return "it needs a gated pair's halves side by side";
   if (call.has_siblings() && (launch.takes_siblings == 0 || alignment.siblings % launch.tile_n != 0))
     return "it cannot take these sibling layers";
+  if (kind.scaling == Scaling::kDynamic && call.k % kScaleBlock != 0)
+    return "dynamic scales need whole blocks of K";
+  if (launch.prepass_threads > 0 && prepass_bytes(kind, call.m, call.k, call.batch) > kMaxScratchBytes)
+    return "A is too large to be quantised into scratch memory";
   if (is_fp8(kind.in) && call.k % 16 != 0) return "FP8 needs a K that is a multiple of 16";
-  if (kind.scaling == Scaling::kBlock && kind.gated() && call.n % (2 * kScaleBlock) != 0)
+  if (kind.has_block_scales() && kind.gated() && call.n % (2 * kScaleBlock) != 0)
     return "each half of a gated pair must be whole blocks of scales";
   const int64_t tiles = ceil_div(call.m, launch.tile_m * launch.cluster_m) *
                         int64_t{ceil_div(call.n, launch.tile_n * launch.cluster_n)};
@@ -103,9 +109,15 @@ Kernel::Kernel(const jit::Cubin& cubin, const gpu::Device& device)
     finish_ = {module_, "tilehound_finish", launch_.finish_threads};
     finish_.keep_shared_memory_split();
   }
+  if (launch_.prepass_threads > 0) {
+    prepass_ = {module_, "tilehound_prepass", launch_.prepass_threads};
+    prepass_.keep_shared_memory_split();
+  }
 }
 
 size_t Kernel::scratch_bytes(const GemmParams& call) const {
+  if (launch_.prepass_threads > 0)
+    return static_cast<size_t>(prepass_bytes(launch_.kind, call.m, call.k, call.batch));
   if (launch_.max_parts == 1) return 0;
   const Division division = divide(launch_, call.m, call.n, call.k, call.batch, resident_clusters_);
   return division.cut_tiles * division.parts * cluster_size(launch_) * launch_.tile_m * launch_.tile_n *
@@ -140,8 +152,20 @@ Kernel::Arguments Kernel::recall_or_prepare(const GemmParams& call, int sm_limit
   return recent_[oldest_++ % recent_.size()] = prepare(call, sm_limit);
 }
 
+// Returns the call on its result.
+GemmParams Kernel::run_prepass(GemmParams call, CUstream stream) const {
+  GemmParams quantised = with_a_in_scratch(launch_.kind, call);
+  void* arguments[] = {&call, &quantised};
+  const int64_t warps =
+      int64_t{ceil_div(call.m, 8)} * (call.k / kScaleBlock) * (launch_.kind.grouped ? 1 : call.batch);
+  prepass_.launch(ceil_div<int64_t>(warps, launch_.prepass_threads / 32), launch_.dependent_launch != 0,
+                  arguments, stream);
+  return quantised;
+}
+
 void Kernel::launch(const GemmParams& call, CUstream stream, int sm_limit) const {
-  Arguments prepared = recall_or_prepare(call, sm_limit);
+  Arguments prepared =
+      recall_or_prepare(launch_.prepass_threads > 0 ? run_prepass(call, stream) : call, sm_limit);
   void* arguments[] = {&prepared.params, &prepared.maps};
 
   // Blocks that start early would wait on the very SMs that a limit is to leave free.

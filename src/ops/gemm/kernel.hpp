@@ -44,6 +44,7 @@ class Kernel {
     GemmMapsWith<true> maps{};
   };
 
+  GemmParams run_prepass(GemmParams call, CUstream stream) const;
   Arguments prepare(const GemmParams& call, int sm_limit) const;
   Arguments recall_or_prepare(const GemmParams& call, int sm_limit) const;
 
@@ -51,6 +52,7 @@ class Kernel {
   gpu::Module module_;
   gpu::Function main_;
   gpu::Function finish_;
+  gpu::Function prepass_;
   int resident_clusters_;
 
   // Programs repeat a few sizes and strides with ever new pointers, and only addresses depend on those.

@@ -33,7 +33,7 @@ class GemmSolution final : public Solution {
 
   bool can_run(const Call& any, const Demands& demands, const gpu::Device& device) const override {
     const GemmCall& call = as_gemm(any);
-    if (!demands.scratch && launch_.max_parts > 1) return false;
+    if (!demands.scratch && (launch_.max_parts > 1 || launch_.prepass_threads > 0)) return false;
     if (launch_.cluster_m * launch_.cluster_n * launch_.cluster_k > demands.largest_cluster) return false;
     if (call.has_separate_halves() && !launch_.separate_halves) return false;
     if (cannot_run(launch_, call.kind(), call.params) != nullptr) return false;

@@ -46,7 +46,7 @@ std::string unsupported_packing(const GemmKind& kind) {
   }
   if (!kind.a_k_major || !kind.b_k_major)
     return formatted("packed weights need the tn layout, not {}", layout_name(kind));
-  return kind.scaling == Scaling::kBlock ? "2:4 weights take tensor or row scales, not block scales" : "";
+  return kind.has_block_scales() ? "2:4 weights take tensor or row scales, not block scales" : "";
 }
 
 std::string unsupported_packing(const Shape& shape) {

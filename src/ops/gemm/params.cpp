@@ -17,7 +17,7 @@ int matrix_alignment(const void* pointer, int unit, int rows, i64 leading, int b
 
 void set_dense_scales(const Shape& shape, GemmParams& call) {
   const int64_t blocks = ceil_div<int64_t>(shape.k, kScaleBlock);
-  if (shape.kind.scaling == Scaling::kBlock) {
+  if (shape.kind.has_block_scales()) {
     const int64_t padded = ceil_div<int64_t>(blocks, 4) * 4;
     call.a_scales = {.line_stride = 1, .block_stride = call.m, .batch_stride = blocks * shape.m};
     call.b_scales = {.line_stride = static_cast<int>(padded),
@@ -44,7 +44,7 @@ Alignment alignment_of(const GemmKind& kind, const GemmParams& call) {
   for (const Sibling& later : call.siblings) {
     if (later.first < call.n) siblings = std::gcd(siblings, std::gcd(later.first, call.n));
   }
-  return {.a = matrix_alignment(call.a, size_of(kind.in), a_rows, call.lda, call.batch, call.stride_a),
+  return {.a = matrix_alignment(call.a, size_of(kind.a_type()), a_rows, call.lda, call.batch, call.stride_a),
           .b = std::min(half,
                         matrix_alignment(call.b, b_unit(kind), b_rows, call.ldb, call.batch, call.stride_b)),
           .d = matrix_alignment(call.d, size_of(kind.out), call.m, call.ldd, call.batch, call.stride_d),

@@ -33,7 +33,9 @@ class GemmProblem final : public Problem {
   Profile profile(const Target& target, const Config& config) const override;
   std::string genre() const override;
   bool is_tunable() const override;
-  bool has_baseline() const override { return !shape_.kind.is_packed(); }
+  bool has_baseline() const override {
+    return !shape_.kind.is_packed() && shape_.kind.scaling != Scaling::kDynamic;
+  }
   std::unique_ptr<Trial> trial(Workbench& workbench) const override;
 
  private:

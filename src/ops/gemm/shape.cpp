@@ -32,7 +32,10 @@ std::string unsupported_fp8(const GemmKind& kind) {
   if (!kind.a_k_major || !kind.b_k_major)
     return formatted("FP8 needs the tn layout, as the tensor cores do, not {}", layout_name(kind));
   if (kind.scaling == Scaling::kNone) return "FP8 inputs need tensor, row or block scales";
-  if (kind.scaling == Scaling::kBlock && kind.fast_sums) return "block scales always accumulate accurately";
+  if (kind.has_block_scales() && kind.fast_sums) return "block scales always accumulate accurately";
+  if (kind.scaling == Scaling::kDynamic &&
+      (kind.in != Dtype::kE4m3 || kind.mixed_fp8 || size_of(kind.out) != 2))
+    return "dynamic scales need a B of e4m3, and an A and a D of one 16-bit type";
   return "";
 }
 
@@ -53,15 +56,16 @@ void set_layout(GemmKind& kind, std::string_view name) {
 }
 
 std::string_view to_string(Scaling scaling) {
-  constexpr std::array kNames = {"none", "tensor", "row", "block"};
+  constexpr std::array kNames = {"none", "tensor", "row", "block", "dynamic"};
   return kNames.at(static_cast<size_t>(scaling));
 }
 
 Scaling parse_scaling(std::string_view text) {
-  for (const Scaling scaling : {Scaling::kNone, Scaling::kTensor, Scaling::kRow, Scaling::kBlock}) {
+  for (const Scaling scaling :
+       {Scaling::kNone, Scaling::kTensor, Scaling::kRow, Scaling::kBlock, Scaling::kDynamic}) {
     if (lowercase(text) == to_string(scaling)) return scaling;
   }
-  fail(Cause::kBadInput, "the scales are \"{}\"; expected tensor, row or block", text);
+  fail(Cause::kBadInput, "the scales are \"{}\"; expected tensor, row, block or dynamic", text);
 }
 
 bool parse_fast_sums(std::string_view accumulate) {
@@ -94,11 +98,13 @@ std::string unsupported(const Shape& shape) {
   const GemmKind& kind = shape.kind;
   if (kind.grouped && shape.batch > kMaxGroups)
     return formatted("there are {} groups; the limit is {}", shape.batch, kMaxGroups);
+  if (kind.scaling == Scaling::kDynamic && shape.k % kScaleBlock != 0)
+    return formatted("K is {}; dynamic scales need a multiple of {}", shape.k, kScaleBlock);
   if (is_fp8(kind.in) && (shape.k % 16 != 0 || shape.k == 0))
     return formatted("K is {}; FP8 needs a positive multiple of 16", shape.k);
   if (std::string reason = unsupported_packing(shape); !reason.empty()) return reason;
   // Each half must be whole groups of 8 columns, or whole blocks of scales.
-  const int multiple = !is_fp8(kind.in) ? 2 : kind.scaling == Scaling::kBlock ? 2 * kScaleBlock : 16;
+  const int multiple = !is_fp8(kind.in) ? 2 : kind.has_block_scales() ? 2 * kScaleBlock : 16;
   if (kind.gated() && shape.n % multiple != 0)
     return formatted("N is {}; this gated pair needs a multiple of {}", shape.n, multiple);
   return unsupported(kind);

@@ -131,6 +131,8 @@ Config general_config(const GemmKind& kind, const gpu::Device& device) {
   if (kind.is_packed()) return packed_general_config();
   if (size_of(kind.in) == 4) return simt_general_config();
   if (!is_fp8(kind.in)) return portable_general_config(kind, device);
+  if (kind.scaling == Scaling::kDynamic)
+    return parse_config("hopper:tile_m=8,swap=1");  // It needs no scratch.
   // TMA is FP8's only loader. Swapped, a direct store takes any D.
   return parse_config("hopper:tile_m=64,tile_n=128,swap=1");
 }
@@ -157,6 +159,7 @@ jit::Program program(const GemmKind& kind, const Config& config, const gpu::Devi
       kind_source(kind) + formatted("  static constexpr int compute = {};\n", device.compute);
   jit::Program program = instantiate(config, "gemm/launch.h", constants, gpu::architecture(device));
   if (is_fp8(kind.in)) program.source.insert(0, "#define TILEHOUND_FP8\n");
+  if (kind.in == Dtype::kTf32) program.source.insert(0, "#define TILEHOUND_TF32\n");
   return program;
 }
 

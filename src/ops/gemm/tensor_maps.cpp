@@ -57,11 +57,15 @@ void encode_map(TensorMap& map, const StridedMatrices& matrix, Box box) {
           : Dimensions{3, {inner, outer, batch}, {row_bytes, batch_bytes}, {box_inner, box_outer, 1}};
   const cuuint32_t every_element[] = {1, 1, 1, 1, 1};
 
+  // TMA rounds TF32 as it loads. The tensor cores would cut the low bits off, which is biased.
+  const CUtensorMapDataType type = element == 2                  ? CU_TENSOR_MAP_DATA_TYPE_UINT16
+                                   : matrix.type == Dtype::kTf32 ? CU_TENSOR_MAP_DATA_TYPE_TFLOAT32
+                                                                 : CU_TENSOR_MAP_DATA_TYPE_UINT32;
+
   CUtensorMap encoded;
   gpu::check(gpu::driver().cuTensorMapEncodeTiled(
-                 &encoded, element == 2 ? CU_TENSOR_MAP_DATA_TYPE_UINT16 : CU_TENSOR_MAP_DATA_TYPE_UINT32,
-                 dimensions.count, const_cast<void*>(matrix.data), dimensions.sizes, dimensions.strides,
-                 dimensions.box, every_element, CU_TENSOR_MAP_INTERLEAVE_NONE,
+                 &encoded, type, dimensions.count, const_cast<void*>(matrix.data), dimensions.sizes,
+                 dimensions.strides, dimensions.box, every_element, CU_TENSOR_MAP_INTERLEAVE_NONE,
                  swizzle_of(box.inner * size_of(matrix.type)), CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
                  CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
              "describing a matrix to TMA");

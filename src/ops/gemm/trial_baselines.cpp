@@ -152,6 +152,7 @@ std::vector<BaselineChoices> find_baselines(const Shape& shape, const vendor::Ma
     if (!choices.empty()) found.push_back({name, std::move(choices)});
   };
   const GemmKind& kind = shape.kind;
+  if (kind.scaling == Scaling::kDynamic) return found;
   if (!kind.grouped && (kind.formula.empty() || matmul.activation != vendor::Activation::kNone)) {
     enter("cublas", blas_choices(matmul, params, workbench));
     const std::vector<VendorCall> choices = lt_choices(matmul, params, workbench);

@@ -191,6 +191,13 @@ std::string Checker::check_random(std::byte* set, const Examinee& examinee) {
   if (shape_.kind.is_packed()) gemm = write_weights(gemm, check::Weights::kAwkward);
   call_watched(set, gemm, examinee, findings);
 
+  if (shape_.kind.scaling == Scaling::kDynamic) {
+    gpu::launch(workbench_.check_kernel("check/quantise.cuh", "quantise_in_place"),
+                workbench_.blocks_for(32.0 * gemm.matrices() * gemm.m), check::kThreads, workbench_.stream(),
+                gemm);
+    gemm.lda *= 2;
+    gemm.stride_a *= 2;
+  }
   check::Sample sample = reference_sample(shape_);
   sample.seed = workbench_.next_seed();
   const check::ErrorBound bound{shape_.kind.out, std::abs(alpha) * accumulation_bound(shape_.kind, shape_.k)};

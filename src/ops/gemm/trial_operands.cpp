@@ -30,7 +30,7 @@ OperandLayout::OperandLayout(const Shape& shape, Workbench& workbench)
   Shape one_group = shape;
   one_group.kind.grouped = false;
   const std::array<std::pair<Dtype, double>, kOperands> operands = {{
-      {kind.in, rows * k},
+      {kind.a_type(), rows * k},
       kind.is_packed() ? std::pair{Dtype::kE4m3, batch * packed_bytes(shape)}
                        : std::pair{kind.b_type(), batch * k * n},
       {kind.out, kind.reads_c ? rows * columns : 0},
