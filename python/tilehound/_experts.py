@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from . import _gpus
 from ._dispatch import count_fallback, dtype_of, needs_gradient
-from ._fp8 import has_block_scales, quantise
+from ._fp8 import as_operand, has_block_scales
 from ._functions import grouped_matmul
 from ._hopper import why_not_hopper
 from ._moe import moe
@@ -63,7 +63,7 @@ def _by_grouped_products(experts: Any, x: Tensor, ids: Tensor, weights: Tensor) 
     def project(rows: Tensor, weight: Tensor, bias: Any, scales: Any) -> Tensor:
         if scales is None:
             return grouped_matmul(rows, weight if experts.is_transposed else weight.mT, ends, bias=bias)
-        rows, row_scales = quantise(rows)
+        rows, row_scales = as_operand(rows)
         return grouped_matmul(rows, weight.mT, ends, scale_a=row_scales, scale_b=scales.mT, out_dtype=x.dtype)
 
     inner = project(x[order // top], *up)
