@@ -18,6 +18,7 @@ from typing import Any, NamedTuple
 import torch
 import triton
 import triton.language as tl
+from timing import Timer
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
@@ -150,31 +151,11 @@ def route(layer: Layer, tokens: int) -> list[int]:
     return chosen.flatten().bincount(minlength=layer.experts).cumsum(0).tolist()
 
 
-class Timer:
-    def __init__(self, work: Callable[[], object], calls: int) -> None:
-        self.work, self.calls, self.graph = work, calls, torch.cuda.CUDAGraph()
-        self.counter = torch.zeros(1, device="cuda").add_(1)
-        self.graph.capture_begin()  # torch.cuda.graph would also empty the allocator's cache, which is slow.
-        for _ in range(calls):
-            self.counter.add_(1)
-            work()
-        self.graph.capture_end()
-
-    def microseconds(self) -> float:
-        start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-        self.graph.replay()  # Untimed: the host gets ahead, and the clocks settle to this work.
-        start.record()
-        self.graph.replay()
-        end.record()
-        end.synchronize()
-        return float(start.elapsed_time(end)) * 1000 / self.calls
-
-
 def checked_timer(name: object, work: Work, expected: Tensor, calls: int) -> Timer:
     error = float(torch.dist(work(), expected) / expected.norm())
     if not error < 2**-7:
         raise SystemExit(f"{name} differs from the cuBLAS loop by {error:.3g}")
-    return Timer(work, calls)
+    return Timer([work] * calls)
 
 
 def compare(layer: Layer, w: Tensor, tokens: int, rounds: int) -> float:
@@ -192,7 +173,7 @@ def compare(layer: Layer, w: Tensor, tokens: int, rounds: int) -> float:
         "pytorch": timer("PyTorch", partial(torch._grouped_mm, a, w.mT, offsets)),
         "loop": timer("the loop", partial(with_loop, a, w, ends)),
         "triton": tilings[best],
-        "nothing": Timer(tuple, calls),
+        "nothing": Timer([tuple] * calls),
     }
     names = list(timers)
     times: dict[str, list[float]] = {name: [] for name in names}

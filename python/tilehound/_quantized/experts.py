@@ -41,8 +41,13 @@ class PackedExperts(Holder):
         stock, count, (tokens, top) = self.stock, self.packed_up.shape[0], top_k_index.shape
         inputs, weights = (hidden_states, top_k_index, top_k_weights), (self.packed_up, self.packed_down)
         if has_packed_kernel(hidden_states, top_k_weights, *weights):
-            biases = [getattr(stock, f"{name}_bias").detach() if stock.has_bias else None for name in stack_names(stock)]
-            if (result := as_one_layer(stock, inputs, *zip(weights, biases, (None, None), strict=True))) is not None:
+            biases = [
+                getattr(stock, f"{name}_bias").detach() if stock.has_bias else None
+                for name in stack_names(stock)
+            ]
+            if (
+                result := as_one_layer(stock, inputs, *zip(weights, biases, (None, None), strict=True))
+            ) is not None:
                 return result
 
         is_here = (top_k_index >= 0) & (top_k_index < count)

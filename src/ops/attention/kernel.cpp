@@ -8,6 +8,7 @@
 #include <numbers>
 
 #include "base/error.hpp"
+#include "gpu/tensor_map.hpp"
 #include "ops/attention/schedule.hpp"
 #include "ops/description.hpp"
 
@@ -103,17 +104,7 @@ TensorMap describe_to_tma(const Tensor& tensor, const AttentionParams& call, int
   const int box_bytes = fp8 ? fp8_box_bytes(head_size) : 128;
   const cuuint32_t box[] = {count(box_bytes / tensor.element_bytes), count(box_heads), count(box_tokens), 1,
                             1};
-  const cuuint32_t every_element[] = {1, 1, 1, 1, 1};
-
-  CUtensorMap encoded;
-  gpu::check(
-      gpu::driver().cuTensorMapEncodeTiled(
-          &encoded, fp8 ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : CU_TENSOR_MAP_DATA_TYPE_UINT16, 5,
-          const_cast<void*>(tensor.data), sizes, strides, box, every_element, CU_TENSOR_MAP_INTERLEAVE_NONE,
-          box_bytes == 64 ? CU_TENSOR_MAP_SWIZZLE_64B : CU_TENSOR_MAP_SWIZZLE_128B,
-          CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
-      "describing a tensor to TMA");
-  return std::bit_cast<TensorMap>(encoded);
+  return gpu::encode_tensor_map(tensor.data, fp8 ? Dtype::kE4m3 : Dtype::kF16, sizes, strides, box);
 }
 
 void derive_scales(AttentionParams& call) {

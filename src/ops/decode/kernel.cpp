@@ -1,7 +1,6 @@
 #include "ops/decode/kernel.hpp"
 
-#include <bit>
-
+#include "gpu/tensor_map.hpp"
 #include "ops/description.hpp"
 #include "tilehound/tilehound.h"
 
@@ -13,14 +12,7 @@ TensorMap weight_map(int k) {
   const cuuint64_t sizes[] = {kSpan, kWeightBoxRows, (cuuint64_t{1} << 57) / kSpan};
   const cuuint64_t strides[] = {cuuint64_t{2} * k, kSpan};
   const cuuint32_t box[] = {kWeightBoxK, kWeightBoxRows, 1};
-  const cuuint32_t every_element[] = {1, 1, 1};
-  CUtensorMap encoded;
-  gpu::check(gpu::driver().cuTensorMapEncodeTiled(
-                 &encoded, CU_TENSOR_MAP_DATA_TYPE_UINT16, 3, nullptr, sizes, strides, box, every_element,
-                 CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
-                 CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
-             "describing weights to TMA");
-  return std::bit_cast<TensorMap>(encoded);
+  return gpu::encode_tensor_map(nullptr, Dtype::kBf16, sizes, strides, box);
 }
 
 }  // namespace

@@ -5,24 +5,15 @@
 #include <numeric>
 #include <random>
 
-#include "gpu/driver.hpp"
-
 namespace tilehound::decode {
 namespace {
 
 float root(int number) { return std::sqrt(static_cast<float>(number)); }
 
-template <class T>
-void upload(const T* to, const std::vector<T>& values, const Workbench& workbench) {
-  gpu::check(gpu::driver().cuMemcpyHtoDAsync(reinterpret_cast<CUdeviceptr>(to), values.data(),
-                                             values.size() * sizeof(T), workbench.stream()),
-             "writing a step's cursors or pages");
-}
-
 }  // namespace
 
 Operands::Operands(const Shape& shape, const Variation& variation, std::byte* start)
-    : shape_(shape), variation_(variation), start_(reinterpret_cast<uintptr_t>(start)) {
+    : OperandSet(start), shape_(shape), variation_(variation) {
   const DecodeKind& kind = shape.kind;
   const bool options = variation.options;
   const int page_size = kind.paged == 0 ? shape.context + 1 : options ? 48 : 16;
@@ -50,19 +41,18 @@ Operands::Operands(const Shape& shape, const Variation& variation, std::byte* st
     call_.logits = reserve(2.0 * shape.tokens * variation.vocabulary);
   }
   const double cached = static_cast<double>(call_.cache_strides.layer) * shape.layers;
-  call_.k_cache = normal(cached, 0, 1, kind.type);
+  call_.k_cache = normal(cached, kind.type, 1);
   if (kind.paged != 0) {
     const int pages = own_pages * shape.tokens;
     call_.page_table = {static_cast<int*>(reserve(4.0 * pages)), own_pages, pages, Divisor(page_size)};
   } else {
-    call_.v_cache = normal(cached, 0, 1, kind.type);
+    call_.v_cache = normal(cached, kind.type, 1);
   }
   call_.cursors = static_cast<DecodeCursor*>(reserve(1.0 * shape.tokens * sizeof(DecodeCursor)));
-  call_.frequencies =
-      static_cast<float*>(normal(0.5 * shape.layers * call_.rotary_size, 0, 0.5F, Dtype::kF32));
+  call_.frequencies = static_cast<float*>(normal(0.5 * shape.layers * call_.rotary_size, Dtype::kF32, 0.5F));
   call_.y = reserve(2.0 * shape.tokens * kind.hidden);
-  call_.x = normal(shape.tokens * kind.hidden, 0,
-                   kind.is_packed() && kind.output_norms == 0 ? root(kind.hidden) : 1, kind.type);
+  call_.x = normal(shape.tokens * kind.hidden, kind.type,
+                   kind.is_packed() && kind.output_norms == 0 ? root(kind.hidden) : 1);
   if (!variation.extreme) return;
   // A token near the bottom of f16's range, one of zeros, and one whose first values are near the top.
   const std::tuple<int, float, float> rows[] = {{kind.hidden, 0, 1e-4F}, {kind.hidden, 0, 0}, {2, 5e4F, 0}};
@@ -77,27 +67,10 @@ Operands::Operands(const Shape& shape, const Variation& variation, std::byte* st
   }
 }
 
-void* Operands::reserve(double bytes) {
-  constexpr double kNoGpuHas = 1e15;  // Keeps an absurd problem's sum an integer.
-  const size_t offset = bytes_;
-  bytes_ += (ceil_div(static_cast<size_t>(std::min(bytes, kNoGpuHas)), kGuardBytes) + 1) * kGuardBytes;
-  return reinterpret_cast<void*>(start_ + offset);
-}
-
-void* Operands::normal(double elements, float mean, float deviation, Dtype type) {
-  void* const first = reserve(elements * size_of(type));
-  fills_.push_back({.first = first,
-                    .elements = static_cast<u64>(elements),
-                    .type = type,
-                    .mean = mean,
-                    .deviation = deviation});
-  return first;
-}
-
 // Packed weights are about 1, whatever their K, and the norms before them make up for that.
 const void* Operands::matrix(int n, int k, bool is_packed, float gain) {
   const DecodeKind& kind = shape_.kind;
-  if (!is_packed) return normal(1.0 * n * k, 0, gain / root(k), kind.type);
+  if (!is_packed) return normal(1.0 * n * k, kind.type, gain / root(k));
   check::DenseGemm gemm;
   gemm.n = n;
   gemm.k = k;
@@ -109,7 +82,7 @@ const void* Operands::matrix(int n, int k, bool is_packed, float gain) {
 }
 
 const void* Operands::norm(int size, float gain) {
-  return normal(size, gain - call_.norm_offset, gain / 4, shape_.kind.type);
+  return normal(size, shape_.kind.type, gain / 4, gain - call_.norm_offset);
 }
 
 DecodeParams Operands::dense_call() const {
@@ -143,9 +116,9 @@ void Operands::lay_out_layer(DecodeLayer& layer) {
     layer.mlp_output_norm = norm(kind.hidden);
   }
   if (!variation_.options) return;
-  layer.q_bias = normal(kind.query_width(), 0, 0.5F, kind.type);
-  layer.k_bias = normal(kind.key_width(), 0, 0.5F, kind.type);
-  layer.v_bias = normal(kind.key_width(), 0, 0.5F, kind.type);
+  layer.q_bias = normal(kind.query_width(), kind.type, 0.5F);
+  layer.k_bias = normal(kind.key_width(), kind.type, 0.5F);
+  layer.v_bias = normal(kind.key_width(), kind.type, 0.5F);
   layer.q_norm = norm(kind.head_size);
   layer.k_norm = norm(kind.head_size);
 }
@@ -161,10 +134,7 @@ DecodeCursor Operands::cursor(int token, u32 random) const {
 }
 
 void Operands::fill(Workbench& workbench) const {
-  for (check::NormalFill fill : fills_) {
-    fill.seed = workbench.next_seed();
-    workbench.fill_normal(fill);
-  }
+  fill_normals(workbench);
   for (auto [gemm, twin] : packed_) {
     gemm.integers.seed = workbench.next_seed();
     gpu::launch(workbench.check_kernel("check/packed_decode.cuh", "write_matrix"), workbench.device().sms,
@@ -172,9 +142,10 @@ void Operands::fill(Workbench& workbench) const {
   }
   std::vector<DecodeCursor> cursors(shape_.tokens);
   for (int token = 0; token < shape_.tokens; ++token) cursors[token] = cursor(token, workbench.next_seed());
-  upload(call_.cursors, cursors, workbench);
-  if (shape_.kind.paged != 0)
-    upload(call_.page_table.entries, page_table(cursors, workbench.next_seed()), workbench);
+  upload(call_.cursors, std::as_bytes(std::span(cursors)), workbench);
+  if (shape_.kind.paged == 0) return;
+  const std::vector<int> entries = page_table(cursors, workbench.next_seed());
+  upload(call_.page_table.entries, std::as_bytes(std::span(entries)), workbench);
 }
 
 // Pages in any order, and nonsense where a token has no key.

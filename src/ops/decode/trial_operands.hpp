@@ -6,7 +6,7 @@
 #include "check/decode.h"
 #include "check/gemm.h"
 #include "ops/decode/problem.hpp"
-#include "ops/workbench.hpp"
+#include "ops/operand_set.hpp"
 
 namespace tilehound::decode {
 
@@ -19,12 +19,10 @@ struct Variation {
   bool checked = false;  // Packed matrices have dense twins.
 };
 
-class Operands {
+class Operands : public OperandSet {
  public:
-  // With a null `start`, only bytes() means anything.
   Operands(const Shape& shape, const Variation& variation, std::byte* start);
 
-  size_t bytes() const { return bytes_; }
   const DecodeParams& call() const { return call_; }
 
   // The same with the twins in the place of packed matrices.
@@ -34,8 +32,6 @@ class Operands {
   void fill(Workbench& workbench) const;
 
  private:
-  void* reserve(double bytes);
-  void* normal(double elements, float mean, float deviation, Dtype type);
   const void* matrix(int n, int k, bool is_packed, float gain = 1);
   const void* norm(int size, float gain = 1);
   void lay_out_layer(DecodeLayer& layer);
@@ -44,10 +40,7 @@ class Operands {
 
   Shape shape_;
   Variation variation_;
-  uintptr_t start_;
-  size_t bytes_ = kGuardBytes;
   DecodeParams call_;
-  std::vector<check::NormalFill> fills_;
   std::vector<std::pair<check::DenseGemm, void*>> packed_;  // Each with its twin, or null.
 };
 

@@ -4,7 +4,7 @@
 #include <bit>
 #include <utility>
 
-#include "gpu/driver.hpp"
+#include "gpu/tensor_map.hpp"
 #include "ops/gemm/shape.hpp"
 
 namespace tilehound::gemm {
@@ -23,12 +23,6 @@ struct StridedMatrices {
   bool gated = false;     // Its rows are those of two halves,
   i64 half_distance = 0;  // which lie this many elements apart.
 };
-
-CUtensorMapSwizzle swizzle_of(int bytes) {
-  if (bytes == 128) return CU_TENSOR_MAP_SWIZZLE_128B;
-  if (bytes == 64) return CU_TENSOR_MAP_SWIZZLE_64B;
-  return bytes == 32 ? CU_TENSOR_MAP_SWIZZLE_32B : CU_TENSOR_MAP_SWIZZLE_NONE;
-}
 
 void encode_map(TensorMap& map, const StridedMatrices& matrix, Box box) {
   const auto element = static_cast<cuuint64_t>(size_of(matrix.type));
@@ -55,21 +49,8 @@ void encode_map(TensorMap& map, const StridedMatrices& matrix, Box box) {
                        {row_bytes, matrix.half_distance * element, 8 * row_bytes, batch_bytes},
                        {box_inner, 8, 2, box_outer / 16, 1}}
           : Dimensions{3, {inner, outer, batch}, {row_bytes, batch_bytes}, {box_inner, box_outer, 1}};
-  const cuuint32_t every_element[] = {1, 1, 1, 1, 1};
-
-  // TMA rounds TF32 as it loads. The tensor cores would cut the low bits off, which is biased.
-  const CUtensorMapDataType type = element == 2                  ? CU_TENSOR_MAP_DATA_TYPE_UINT16
-                                   : matrix.type == Dtype::kTf32 ? CU_TENSOR_MAP_DATA_TYPE_TFLOAT32
-                                                                 : CU_TENSOR_MAP_DATA_TYPE_UINT32;
-
-  CUtensorMap encoded;
-  gpu::check(gpu::driver().cuTensorMapEncodeTiled(
-                 &encoded, type, dimensions.count, const_cast<void*>(matrix.data), dimensions.sizes,
-                 dimensions.strides, dimensions.box, every_element, CU_TENSOR_MAP_INTERLEAVE_NONE,
-                 swizzle_of(box.inner * size_of(matrix.type)), CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
-                 CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
-             "describing a matrix to TMA");
-  map = std::bit_cast<TensorMap>(encoded);
+  map = gpu::encode_tensor_map(matrix.data, matrix.type, {dimensions.sizes, dimensions.count},
+                               dimensions.strides, dimensions.box);
 }
 
 // `matrix` comes as if K-major. Without `edge`, every box is whole.

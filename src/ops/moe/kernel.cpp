@@ -3,6 +3,7 @@
 #include <bit>
 #include <limits>
 
+#include "gpu/tensor_map.hpp"
 #include "ops/description.hpp"
 
 namespace tilehound::moe {
@@ -89,15 +90,7 @@ TensorMap map_of(const Experts& matrices, i64 row_bytes, i64 rows, int count, in
   const auto strides =
       std::bit_cast<std::array<cuuint64_t, 2>>(std::array{matrices.row_pitch, matrices.expert_pitch});
   const auto box = std::bit_cast<std::array<cuuint32_t, 3>>(std::array{box_bytes, box_rows, 1});
-  const cuuint32_t every_element[] = {1, 1, 1};
-  CUtensorMap map;
-  gpu::check(gpu::driver().cuTensorMapEncodeTiled(
-                 &map, CU_TENSOR_MAP_DATA_TYPE_UINT8, 3, const_cast<void*>(matrices.data), sizes.data(),
-                 strides.data(), box.data(), every_element, CU_TENSOR_MAP_INTERLEAVE_NONE,
-                 box_bytes == 128 ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_64B,
-                 CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
-             "describing the experts to TMA");
-  return std::bit_cast<TensorMap>(map);
+  return gpu::encode_tensor_map(matrices.data, Dtype::kE4m3, sizes, strides.data(), box.data());
 }
 
 bool is_plausible(const MoeProductLaunch& launch) {

@@ -4,23 +4,6 @@
 
 namespace tilehound::moe {
 
-void* Operands::reserve(double bytes) {
-  constexpr double kNoGpuHas = 1e15;  // Keeps an absurd problem's sum an integer.
-  const size_t offset = bytes_;
-  bytes_ += (ceil_div(static_cast<size_t>(std::min(bytes, kNoGpuHas)), kGuardBytes) + 1) * kGuardBytes;
-  return reinterpret_cast<void*>(start_ + offset);
-}
-
-void* Operands::normal(double elements, Dtype type, float deviation, float mean) {
-  void* const first = reserve(elements * size_of(type));
-  fills_.push_back({.first = first,
-                    .elements = static_cast<u64>(elements),
-                    .type = type,
-                    .mean = mean,
-                    .deviation = deviation});
-  return first;
-}
-
 void Operands::add_weights(Layer& layer, bool biases) {
   constexpr float kFp8Deviation = 64;
   const Shape& shape = layer.shape;
@@ -53,22 +36,13 @@ void Operands::add_tokens(Layer& layer) {
 }
 
 void Operands::fill(Workbench& workbench) const {
-  for (check::NormalFill fill : fills_) {
-    fill.seed = workbench.next_seed();
-    workbench.fill_normal(fill);
-  }
+  fill_normals(workbench);
   for (check::PackedFill fill : packed_fills_) {
     fill.seed = workbench.next_seed();
     gpu::launch(workbench.check_kernel("check/moe_packed.cuh", "fill_packed"),
                 workbench.blocks_for(static_cast<double>(fill.tiling.tiles())), check::kThreads,
                 workbench.stream(), fill);
   }
-}
-
-void upload(const void* target, std::span<const std::byte> source, const Workbench& workbench) {
-  gpu::check(
-      gpu::driver().cuMemcpyHtoDAsync(gpu::address(target), source.data(), source.size(), workbench.stream()),
-      "writing a layer's routing");
 }
 
 }  // namespace tilehound::moe
