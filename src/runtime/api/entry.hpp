@@ -36,11 +36,6 @@ inline size_t most_scratch(const Call& call) {
 
 void write_choice(const Plan& plan, tilehound_choice* choice);
 
-// What cannot do without scratch memory gets as much as it needs.
-inline size_t most_scratch(const Call& call) {
-  return call.problem().operation().needs_scratch ? SIZE_MAX : TILEHOUND_MAX_SCRATCH_BYTES;
-}
-
 // An operation's three typed entry points.
 template <class TypedCall, class Args>
 tilehound_status launch_call(tilehound_context* context, const Args* args, void* stream) {
