@@ -225,12 +225,12 @@ def compare_serving(engines: Sequence[Engine], rounds: int) -> None:
 
 
 def text_prompts(folder: str) -> Prompts:
-    """48 passages of this project's documentation, of which every four begin alike."""
+    """48 passages of this project's documentation, of which every four share their first page."""
     import transformers
 
     pages = sorted(Path(__file__).parents[1].glob("docs/*.md"))
     tokens = transformers.AutoTokenizer.from_pretrained(folder).encode(" ".join(map(Path.read_text, pages)))
-    return [tokens[at // 4 * 500 :][:48] + tokens[at * 300 :][: 5 + 5 * at] for at in range(48)]
+    return [tokens[at // 4 * 500 :][:80] + tokens[at * 300 :][: 5 + 5 * at] for at in range(48)]
 
 
 def errors(reference: Any, prompts: Prompts, continuations: list[list[tuple[int, float]]]) -> list[float]:

@@ -99,13 +99,13 @@ def _sink_gradient(call: Attention, sinks: Tensor, grad: Tensor, o: Tensor, lse:
     return -terms.sum((0, 2)).to(sinks.dtype)
 
 
-def _compute_gradients(grad: Tensor, o: Tensor, lse: Tensor, call: Attention) -> list[Tensor]:
+def _compute_gradients(grad: Tensor, o: Tensor, lse: Tensor | None, call: Attention) -> list[Tensor]:
     if not _is_empty(call):
         found = "shape"
-        if (call.scale or 0) >= 0:
+        if lse is not None and (call.scale or 0) >= 0:
             tensors = (*tensors_of(call._replace(sinks=None)), o, lse, grad)
             found = launch(read_gradients, options_of(call), tensors, eager=False)
-        if isinstance(found, list):
+        if lse is not None and isinstance(found, list):
             return found + ([] if call.sinks is None else [_sink_gradient(call, call.sinks, grad, o, lse)])
         _gpus.fallbacks[found] += 1
     made = allocate_gradients(call, call.q.device)
@@ -141,7 +141,8 @@ class _Unwatched(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, call: Attention, *_: Tensor | None) -> Tensor:
-        o, lse = _compute_with_lse(*call)
+        found = None if _is_empty(call) else _launch(read_with_lse, call, eager=False)
+        o, lse = found if isinstance(found, list) else (_by_pytorch(call, found), None)
         ctx.save_for_backward(*tensors_of(call), o, lse)
         ctx.options = options_of(call)
         return o
@@ -151,7 +152,7 @@ class _Unwatched(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         *tensors, o, lse = ctx.saved_tensors
         call = joined(ctx.options, tensors)
-        if is_watched():
+        if lse is not None and is_watched():
             return (None, *attention_lse_backward(grad, *call[:3], o, lse, *call[3:]), None)[:5]
         return (None, *_compute_gradients(grad, o, lse, call), None)[:5]
 

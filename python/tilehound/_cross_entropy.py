@@ -116,7 +116,7 @@ _operator: Any = define(
 
 
 def _rounded(gradient: Tensor, factor: Tensor, dtype: torch.dtype) -> Tensor:
-    factor = factor / _scale(dtype)
+    factor = factor.view(1, 1) / _scale(dtype)  # Without dimensions, it would be rounded to bf16 first.
     if torch.compiler.is_compiling():
         return (gradient * factor).to(dtype)
     return torch.mul(gradient, factor, out=torch.empty_like(gradient, dtype=dtype))  # In one pass.
@@ -164,9 +164,11 @@ class _Each(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        x, w, labels = ctx.saved_tensors
+        grad = grad.masked_fill(labels == ctx.ignore_index, 0)
         # Weights of at most 1 keep the logits' gradients in range.
         largest = functional.pad(grad.abs(), (0, 1), value=torch.finfo(grad.dtype).tiny).max()
-        _, dx, dw = _operator(*ctx.saved_tensors, grad / largest, ctx.ignore_index, *ctx.wanted)
+        _, dx, dw = _operator(x, w, labels, grad / largest, ctx.ignore_index, *ctx.wanted)
         return *_finished(ctx, dx, dw, largest), None, None, None
 
 

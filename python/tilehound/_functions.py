@@ -16,7 +16,7 @@ from ._epilogues import FUNCTIONS, GATED_PAIRS, Activation, activate, check_acti
 from ._gpus import plans
 from ._launch import PLAIN_TYPES, SETTINGS, Call, is_watched, launch, plan, remember
 from ._packed import PackedWeight
-from ._packed_product import can_fuse_pair, packed_linear, packed_product
+from ._packed_product import autocast_for, can_fuse_pair, packed_linear, packed_product
 from ._product import Operands, Recipe, checked_shape, read_product, transposed
 from ._product_operators import fused_product, gemm
 
@@ -181,10 +181,9 @@ def _linear_of_pair(x: Tensor, pair: tuple[Weight, Weight], bias: Any, activatio
         isinstance(gate, PackedWeight) and isinstance(up, PackedWeight) and can_fuse_pair(x, gate, up, biases)
     ):
         return FUNCTIONS[GATED_PAIRS[activation]](linear(x, gate, biases[0])) * linear(x, up, biases[1])
-    first, second = (None if each is None else autocast(each) for each in biases)
-    return packed_product(
-        Operands(autocast(x), gate.data, None, first, w_up=up.data, bias_up=second), gate, Recipe(activation)
-    )
+    first, second = (None if each is None else autocast_for(gate, each) for each in biases)
+    operands = Operands(autocast_for(gate, x), gate.data, None, first, w_up=up.data, bias_up=second)
+    return packed_product(operands, gate, Recipe(activation)).to(dtype_of(x))
 
 
 def linear(
@@ -267,6 +266,12 @@ def grouped_matmul(
     operands take the options of scaled_matmul, with a `scale_b` for each group. `b` may also be a packed
     weight [G, N, K].
     """
+    if isinstance(b, PackedWeight) and not b.is_dense and scale_a is None and out_dtype is None:
+        cast, bias = autocast_for(b, a), None if bias is None else autocast_for(b, bias)
+        operands = Operands(cast, b.data, None, bias, None, scale_b, offsets)
+        return packed_product(operands, b, Recipe(activation, fast_accumulation=fast_accumulation)).to(
+            dtype_of(a)
+        )
     if scale_b is None:
         a, bias = autocast(a), None if bias is None else autocast(bias)
     out_dtype = out_dtype or (a.dtype if scale_a is None else torch.bfloat16)

@@ -99,8 +99,11 @@ class PackedWeight:
         dtype = dtype or self.dtype
         if self.is_dense:
             return self.data.to(dtype, copy=True)
-        weight = layouts.expand(self.form(), self.data, dtype)
-        return weight if self.g_idx is None else weight[..., arrange(self.g_idx, self.g_groups).places]
+        weight = layouts.expand_operator(self.data, self.layout, self.form().shape, self.dtype, dtype)
+        # Padding is zero, so it may be added to the column that it reads.
+        return (
+            weight if self.order is None else weight.new_zeros(self.shape).index_add_(-1, self.order, weight)
+        )
 
     def sources(self) -> Sources:
         """What it was packed from: `pack_weight(**packed.sources()._asdict())` makes it again.

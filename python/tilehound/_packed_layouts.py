@@ -8,6 +8,7 @@ from torch import Tensor
 
 from . import _cuda, _native
 from ._launch import DTYPES
+from ._library import define
 from ._program import share_cuda_libraries
 
 SQUARE = 128
@@ -148,3 +149,17 @@ def expand(form: Form, data: Tensor, dtype: torch.dtype) -> Tensor:
     if row_scales is not None:
         weight *= row_scales.unsqueeze(-1)
     return weight.to(dtype)
+
+
+def _expand_as(
+    data: Tensor, layout: int, shape: list[int], dtype: torch.dtype, out_dtype: torch.dtype | None = None
+) -> Tensor:
+    return expand(Form(layout, tuple(shape), dtype), data, out_dtype or dtype)
+
+
+expand_operator = define(
+    "expand_packed(Tensor data, int layout, int[] shape, ScalarType dtype, ScalarType? out_dtype=None) "
+    "-> Tensor",
+    _expand_as,
+    lambda data, layout, shape, dtype, out_dtype=None: data.new_empty(shape, dtype=out_dtype or dtype),
+)

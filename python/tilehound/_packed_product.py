@@ -10,13 +10,13 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ._dispatch import autocast, needs_gradient
+from ._dispatch import autocast, dtype_of, needs_gradient
 from ._epilogues import GATED_PAIRS, activate, check_activation
 from ._gpus import fallbacks
 from ._launch import Call, Tensors, is_constrained, launch, on_one_device
 from ._library import define
 from ._packed import HALF_TYPES, PackedWeight
-from ._packed_layouts import Form, expand, matrix_bytes
+from ._packed_layouts import Form, expand, expand_operator, matrix_bytes
 from ._product import Operands, Recipe, checked_shape, read_product
 from ._product_fallback import compute_with_pytorch
 
@@ -98,11 +98,24 @@ _product = define(
     _allocate,
     gradient=(_save, _backward),
 )
-_expand = define(
-    "expand_packed(Tensor data, int layout, int[] shape, ScalarType dtype) -> Tensor",
-    lambda data, layout, shape, dtype: expand(Form(layout, tuple(shape), dtype), data, dtype),
-    lambda data, layout, shape, dtype: data.new_empty(shape, dtype=dtype),
-)
+_expand = expand_operator
+
+
+def _takes_either_type(packed: PackedWeight) -> bool:
+    return packed.format in ("mxfp4", "nvfp4", "fp8")
+
+
+def autocast_for(packed: PackedWeight, tensor: Tensor) -> Tensor:
+    """Autocast cannot change a weight that has a type of its own, so it casts the other operands to that."""
+    is_on = torch.is_autocast_enabled("cuda" if tensor.is_cuda else "cpu")
+    if (
+        is_on
+        and dtype_of(tensor) in HALF_TYPES
+        and packed.dtype in HALF_TYPES
+        and not _takes_either_type(packed)
+    ):
+        return tensor.to(packed.dtype)
+    return autocast(tensor)
 
 
 def packed_product(operands: Operands, packed: PackedWeight, recipe: Recipe) -> Tensor:
@@ -111,8 +124,7 @@ def packed_product(operands: Operands, packed: PackedWeight, recipe: Recipe) -> 
     if a.dim() == 0 or a.shape[-1] != shape[-1] or len(shape) != (2 if operands.offsets is None else 3):
         expected = "[..., K] and [N, K]" if operands.offsets is None else "[T, K] and [G, N, K]"
         raise ValueError(f"the input is {tuple(a.shape)} and the packed weight {shape}; expected {expected}")
-    takes_either = packed.format in ("mxfp4", "nvfp4", "fp8") and a.dtype in HALF_TYPES
-    dtype = a.dtype if takes_either else packed.dtype
+    dtype = a.dtype if _takes_either_type(packed) and a.dtype in HALF_TYPES else packed.dtype
     if packed.order is not None:
         a = a.index_select(-1, packed.order)
     if padding := -a.shape[-1] % (_ROW_BYTES // dtype.itemsize):  # The last tile has room for it.
@@ -137,7 +149,12 @@ def packed_linear(
     x: Tensor, w: PackedWeight, bias: Tensor | None, activation: str | None, residual: Tensor | None
 ) -> Tensor:
     check_activation(activation)
-    x, bias = autocast(x), None if bias is None else autocast(bias)
+    out_dtype = dtype_of(x)
+    x, bias = autocast_for(w, x), None if bias is None else autocast_for(w, bias)
+    if bias is not None and (bias.shape, bias.dtype) != (w.shape[-2:-1], x.dtype):
+        raise ValueError(
+            f"bias is {tuple(bias.shape)} of {bias.dtype}; expected {w.shape[-2:-1]} of {x.dtype}"
+        )
     is_gated = activation in GATED_PAIRS
     if needs_gradient(x, bias, residual) or (is_gated and w.shape[-2] % (2 * _STRIP_ROWS) != 0):
         result = packed_product(Operands(x, w.data), w, Recipe())
@@ -145,9 +162,10 @@ def packed_linear(
     else:
         c = None
         shape = (*x.shape[:-1], w.shape[-2] // (2 if is_gated else 1))
-        if residual is not None and (residual.shape, residual.dtype) == (shape, x.dtype):
+        if residual is not None and residual.shape == shape and residual.dtype == x.dtype == out_dtype:
             c, residual = residual, None
         result = packed_product(Operands(x, w.data, c, bias), w, Recipe(activation))
+    result = result if result.dtype == out_dtype else result.to(out_dtype)
     return result if residual is None else result + residual
 
 

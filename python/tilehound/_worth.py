@@ -48,7 +48,8 @@ def _attention(fields: dict[str, Any]) -> tuple[float, float]:
     batch, size, queries, keys = (fields[name] for name in ("batch", "head_size", "queries", "keys"))
     q, cache = batch * fields["heads"] * queries * size, 2 * batch * fields["kv_heads"] * keys * size
     time = _microseconds(4 * q * keys, 2 * q + cache)
-    if size < 64:
+    # The backward kernel's sums of a large head overflow L2 on long causal sequences.
+    if size < 64 or ("dq_strides" in fields and size > 128 and fields["causal"] and keys > 4096):
         return time, 0
     return time, 1.2 if queries >= 128 else 1.1 if queries <= _DECODING_ROWS and cache < 2**26 else 1
 

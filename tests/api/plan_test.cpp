@@ -29,7 +29,8 @@ std::string operand_names(const char* operation) {
 // Programs that are already built depend on the order.
 TEST_F(Plans, OperandsKeepTheirNamesAndTheirOrder) {
   EXPECT_EQ(operand_names("gemm"),
-            "a b c bias d row_scale column_scale a_scales b_scales group_ends b_up bias_up");
+            "a b c bias d row_scale column_scale a_scales b_scales group_ends b_up bias_up b_second "
+            "bias_second b_third bias_third");
   EXPECT_TRUE(operand_names("attention").starts_with("q k v o query_starts key_starts lse"));
   EXPECT_EQ(operand_names("convolution"), "");
   EXPECT_EQ(operand_names(nullptr), "");

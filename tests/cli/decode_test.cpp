@@ -22,8 +22,9 @@ TEST_F(DecodingStep, IsTunedWithoutAWordOfAnyLibrary) {
 
 TEST_F(DecodingStep, IsFoundByTuningAModelForAGpuThatRunsIt) {
   const ScopedVariable no_gpu("CUDA_VISIBLE_DEVICES", "");
-  write_file_atomically(folder / "config.json",
-             R"({"model_type": "llama", "hidden_size": 256, "intermediate_size": 512, "vocab_size": 512,
+  write_file_atomically(
+      folder / "config.json",
+      R"({"model_type": "llama", "hidden_size": 256, "intermediate_size": 512, "vocab_size": 512,
       "num_attention_heads": 4, "num_hidden_layers": 2})");
   const auto last = [&](const char* gpu) {
     return run({"tune", folder / "config.json", "--tokens", "16", "--candidates", "1", "--gpu", gpu,

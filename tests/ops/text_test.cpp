@@ -81,7 +81,7 @@ TEST(FamilyFolder, LosesAnEditorsByteOrderMarkAndCarriageReturns) {
 }
 
 TEST(ConfigText, NamesTheChoices) {
-  EXPECT_TRUE(fails_with(Cause::kBadInput, "hopper, portable", [] { parse_config("volta"); }));
+  EXPECT_TRUE(fails_with(Cause::kBadInput, "hopper, packed, portable", [] { parse_config("volta"); }));
   EXPECT_TRUE(fails_with(Cause::kBadInput, "tile_m, tile_n", [] { parse_config("hopper:tile=1"); }));
   EXPECT_TRUE(fails_with(Cause::kBadInput, "64, 128, 256", [] { parse_config("hopper:tile_k=1"); }));
 }

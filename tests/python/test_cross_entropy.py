@@ -68,6 +68,12 @@ def test_labels_that_are_all_ignored_give_no_gradient(device: str, reduction: st
     torch.testing.assert_close(*found, rtol=0, atol=0, equal_nan=True)
 
 
+def test_the_gradient_of_an_ignored_loss_is_dropped(device: str) -> None:
+    x, w, labels = inputs(device)
+    losses = linear_cross_entropy(x.requires_grad_(), w, labels, reduction="none")
+    assert torch.autograd.grad(losses, x, torch.where(labels < 0, torch.nan, 1))[0].isfinite().all()
+
+
 def test_a_label_that_is_no_class_gives_nan(device: str) -> None:
     x, w, labels = inputs(device)
     labels[1, 4], labels[1, 6] = len(w), -1

@@ -172,6 +172,27 @@ def test_pytorch_multiplies_by_the_unpacked_weight_without_a_gpu():
     assert_rounded(tilehound.linear(x, packed), x.double() @ weight.T, 2)
 
 
+def test_autocast_to_the_other_type_casts_the_result(device):
+    packed, weight = packed_case("int4", (48, 384), device)
+    experts, weights = packed_case("int4", (1, 48, 384), device)
+    x = torch.randn(3, 384, device=device).bfloat16()
+    with torch.autocast(device, torch.float16):
+        plain, gated = tilehound.linear(x, packed), tilehound.linear(x, (packed, packed), activation="reglu")
+        grouped = tilehound.grouped_matmul(x, experts, torch.tensor([3], device=device, dtype=torch.int32))
+    assert plain.dtype == gated.dtype == grouped.dtype == torch.float16
+    expected = x.double() @ weight.T
+    assert_rounded(plain.bfloat16(), expected)
+    assert_rounded(gated.bfloat16(), expected.relu() * expected, 2)
+    assert_rounded(grouped.bfloat16(), x.double() @ weights[0].T)
+
+
+def test_unpacking_can_be_compiled(device):
+    given, _ = random_case("int4 64 zeros", (16, 256), device)
+    packed = tilehound.pack_weight(**given, g_idx=torch.randint(4, (256,), device=device))
+    compiled = torch.compile(lambda: packed.unpack(torch.float32), backend="aot_eager", fullgraph=True)
+    assert torch.equal(compiled(), packed.unpack(torch.float32))
+
+
 def test_no_tokens_give_an_empty_result(device):
     packed, _ = packed_case("int4", (16, 128), device)
     assert tilehound.linear(torch.zeros(2, 0, 128, device=device).bfloat16(), packed).shape == (2, 0, 16)
@@ -181,5 +202,11 @@ def test_an_input_that_does_not_fit_is_refused(device):
     packed, _ = packed_case("int4", (16, 128), device)
     with pytest.raises(ValueError, match=r"the input is \(2, 120\) and the packed weight \(16, 128\)"):
         tilehound.linear(torch.zeros(2, 120, device=device).bfloat16(), packed)
+    with pytest.raises(ValueError, match=r"bias is \(16,\) of torch.float32"):
+        tilehound.linear(
+            torch.zeros(2, 128, device=device).bfloat16(),
+            packed,
+            torch.zeros(16, device=device, requires_grad=True),
+        )
     with pytest.raises(ValueError, match=r"a is torch.float16, b is torch.bfloat16"):
         tilehound.linear(torch.zeros(2, 128, device=device).half(), packed)

@@ -74,7 +74,7 @@ TEST(Arguments, EachFaultIsNamed) {
       {[](Args& args) { args.epilogue = "bias+swiglu+residual", args.ldd = 3; }, "at least 4"},
       {[](Args& args) { args.epilogue = "bias+swiglu+residual", args.n = 7; }, "N is 7",
        TILEHOUND_UNSUPPORTED},
-      {[](Args& args) { args.scaling = 4; }, "scaling is 4"},
+      {[](Args& args) { args.scaling = 5; }, "scaling is 5"},
       {[](Args& args) { args.fast_accumulation = 1; }, "for FP8 inputs", TILEHOUND_UNSUPPORTED},
       {[](Args& args) { args.a_scales.data = &args.alpha; }, "for FP8 inputs"},
       {[](Args& args) { make_fp8(args), args.b_type = TILEHOUND_E5M2; }, "the context pointer is null"},

@@ -195,6 +195,9 @@ __device__ __forceinline__ void start_column(Sums& sums, const Column& column, A
       if (kPiece == 0 && kNumber == 0) after_first();
     });
   });
+  // A sparse tile is loaded straight into the products' operands, and the assembler would let the next
+  // column's loads overwrite those that are still being read.
+  if constexpr (is_sparse(kFormat)) ptx::wait_for_products<0>();
 }
 
 // FP8's tensor cores keep only about 14 bits of a sum, so each tile's is added in fp32. Other warpgroups

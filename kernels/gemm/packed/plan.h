@@ -79,6 +79,7 @@ struct Plan {
     const int terms = 2 * of_column * (parts > 1 ? halves : knobs.strips) + (kind.reads_c ? 4 : 0);
     const int partial_sums = is_fp8(kind.in) && !kind.fast_sums ? 4 * token_groups : 0;
     registers = sums + partial_sums + operands + terms + knobs.strips + (kind.grouped ? 30 : 24);
+    if (knobs.wgmma && knobs.blocks > 1) registers += 12;  // With none to spare, wgmma would be serialised.
 
     // Each quarter of an SM has 512 registers for a lane, and takes every fourth warp.
     const int even_share = 512 / ceil_div((consumer_warps + kProducerWarps) * knobs.blocks, 4) / 8 * 8;
