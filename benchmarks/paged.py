@@ -60,7 +60,7 @@ def speedup(row: Row) -> float:
     tables = torch.randperm(pages, device="cuda", dtype=torch.int32).view(sets, row.batch, -1)
     q = torch.randn(row.batch * row.queries, HEADS, SIZE, device="cuda", dtype=torch.bfloat16)
     functions = {
-        "own": lambda *tensors: tilehound.paged_attention(*tensors, starts, lengths, row.queries),
+        "own": lambda q, k, v, table: tilehound.paged_attention(q, k, v, table, starts, lengths, row.queries),
         **{f"{splits} splits": flash_attention(row, starts, lengths, splits) for splits in (0, 32)},
     }
     own, *others = (function(q, k, v, tables[0]).float() for function in functions.values())

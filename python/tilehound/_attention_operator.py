@@ -70,12 +70,22 @@ def _compute(*arguments: Any) -> Tensor:
     return result if isinstance(result, Tensor) else _by_pytorch(call, result)
 
 
+# The kinds of call for which PyTorch has computed a forward pass. That leaves no log-sum-exp, and a compiled
+# graph cannot tell its backward pass so.
+_without_lse: set[object] = set()
+
+
+def _kind_of(call: Attention) -> object:
+    return call.q.device, call.q.dtype, call.q.shape[-1]
+
+
 def _compute_with_lse(*arguments: Any) -> tuple[Tensor, ...]:
     call = Attention(*arguments)
     result = None if _is_empty(call) else _launch(read_with_lse, call, eager=False)
     if isinstance(result, list):
         return tuple(result)
-    # What keeps a call from this kernel also keeps it from the backward one, which alone reads the values.
+    if not _is_empty(call):
+        _without_lse.add(_kind_of(call))
     return _by_pytorch(call, result), allocate_lse(call.q, call.q.device).fill_(math.nan)
 
 
@@ -102,7 +112,7 @@ def _sink_gradient(call: Attention, sinks: Tensor, grad: Tensor, o: Tensor, lse:
 def _compute_gradients(grad: Tensor, o: Tensor, lse: Tensor | None, call: Attention) -> list[Tensor]:
     if not _is_empty(call):
         found = "shape"
-        if lse is not None and (call.scale or 0) >= 0:
+        if lse is not None and (call.scale or 0) >= 0 and _kind_of(call) not in _without_lse:
             tensors = (*tensors_of(call._replace(sinks=None)), o, lse, grad)
             found = launch(read_gradients, options_of(call), tensors, eager=False)
         if lse is not None and isinstance(found, list):

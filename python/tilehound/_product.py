@@ -83,7 +83,7 @@ def scales_of(operands: Operands) -> Scales | None:
     groups = 1 if operands.offsets is None else operands.w.shape[0]
     dynamic = operands.scale_a is None
     a = torch.empty(m, k // BLOCK, device="meta") if operands.scale_a is None else operands.scale_a
-    b = operands.scale_b
+    b, given = operands.scale_b, tuple(a.shape)
     if a.dim() < 2:
         a = a.reshape(-1, 1)
     if b.numel() == 1:
@@ -109,7 +109,7 @@ def scales_of(operands: Operands) -> Scales | None:
         return Scales(_native.SCALING_BLOCK, a, b)
     each = "" if operands.offsets is None else f"{groups}, "
     raise ValueError(
-        f"scale_a is {tuple(operands.scale_a.shape)} and scale_b is {tuple(operands.scale_b.shape)}; "
+        f"scale_a is {given} and scale_b is {tuple(operands.scale_b.shape)}; "
         f"expected one value each, ({m}, 1) and ({each}1, {n}) for rows, "
         f"or ({m}, {k_blocks}) and ({each}{k_blocks}, {n_blocks}) for blocks of {BLOCK}"
     )

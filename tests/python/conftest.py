@@ -8,7 +8,7 @@ import torch
 from simulation import SimulatedGpu
 from torch._functorch.aot_autograd import make_boxed_func
 
-from tilehound import _cuda, _gpus, _native
+from tilehound import _attention_operator, _cuda, _gpus, _native
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -27,6 +27,7 @@ def fresh_state() -> None:
     torch.compiler.reset()
     _gpus.serve(None, "mixed")
     _gpus.constrain()
+    _attention_operator._without_lse.clear()
 
 
 def simulate(monkeypatch: pytest.MonkeyPatch) -> SimulatedGpu:

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.nn import functional
 
 import tilehound
-from tilehound import scaled_dot_product_attention, varlen_attention
+from tilehound import _attention_operator, scaled_dot_product_attention, varlen_attention
 from tilehound._attention_operator import Attention, attention_lse
 
 
@@ -215,3 +215,14 @@ def test_a_model_of_transformers_learns_as_with_sdpa(device: str, batch: str) ->
     expected = learn("sdpa")
     with counting(own=6):
         assert (learn(tilehound.register_transformers()) - expected).norm() < 0.01 * expected.norm()
+
+
+def test_a_forward_pass_that_fell_back_keeps_its_gradients_from_the_kernel(simulated, monkeypatch):
+    q, k, v = (torch.randn(1, 2, 8, 64).bfloat16().requires_grad_() for _ in range(3))
+    with monkeypatch.context() as patch:
+        patch.setattr(_attention_operator, "_launch", lambda *_, **__: "no_kernel")
+        patch.setattr(_attention_operator, "is_watched", lambda: True)
+        o = tilehound.scaled_dot_product_attention(q, k, v)
+    (found,) = torch.autograd.grad(o.sum(), v)
+    (expected,) = torch.autograd.grad(torch.nn.functional.scaled_dot_product_attention(q, k, v).sum(), v)
+    torch.testing.assert_close(found, expected, atol=0.02, rtol=0.02)

@@ -63,7 +63,7 @@ def sibling_rewrites(node: Node) -> list[Rewrite]:
     source: Any = own[0]
     while is_call(source, CAST, *RESHAPES):
         source = source.args[0]
-    layers = {}
+    layers: dict[Node, tuple[Node, Node | None]] = {}
     for other in sorted(each for each in set(_products_of(source)) if each >= node):
         a, b, bias = plain_layer(other) or (None, None, None)
         if b is None or not are_the_same(a, own[0]) or value(other).shape[1] % _WIDTH_MULTIPLE:
@@ -73,6 +73,6 @@ def sibling_rewrites(node: Node) -> list[Rewrite]:
             layers[other] = b, bias
     if node not in layers or len(layers) < 2:
         return []
-    biases = [bias and sample(bias) for _, bias in layers.values()]
+    biases = [None if bias is None else sample(bias) for _, bias in layers.values()]
     tensors = tensors_of(sample(own[0]), [sample(b).T for b, _ in layers.values()], biases)
     return [Rewrite(max(layers), read_siblings, (), tensors, partial(_apply, own[0], layers))]

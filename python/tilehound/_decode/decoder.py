@@ -146,7 +146,8 @@ def layer_fields(
     dtype, device = others[0].dtype, others[0].device
     require(dtype in DTYPES, f"its weights are {dtype}")
     tensors = [*all_vectors, *(each.data for each in all_matrices)]
-    require({each.dtype for each in (*all_vectors, *all_matrices, *others)} == {dtype}, _NOT_DENSE)
+    types = {each.dtype for each in (*all_vectors, *others)} | {each.dtype for each in all_matrices}
+    require(types == {dtype}, _NOT_DENSE)
     require(
         {(each.is_contiguous(), each.device) for each in (*tensors, *others)} == {(True, device)}, _NOT_DENSE
     )
