@@ -33,11 +33,15 @@ struct Registers {
   int consumer;
 };
 
-constexpr Registers share_registers(int consumers, int key_warps, const AttentionFeatures& features) {
+constexpr Registers share_registers(int consumers, int key_warps, int pack,
+                                    const AttentionFeatures& features) {
   if (key_warps > 1) return {32 * (1 + kPageLoaders), 0, consumers == 1 ? 255 : 168};
   if (features.fp8_cache) return {2 * kGroupThreads, consumers == 1 ? 128 : 48, consumers == 1 ? 240 : 208};
   if (consumers == 1) return {32 * (1 + (features.paged ? kPageLoaders : 1)), 0, 255};
-  if (features.paged) return {kGroupThreads, consumers == 2 ? 40 : 56, consumers == 2 ? 232 : 152};
+  if (features.paged && consumers == 3) return {kGroupThreads, 56, 152};
+  // Dividing by a pack that is no power of two takes the producers more.
+  if (features.paged)
+    return (pack & (pack - 1)) == 0 ? Registers{kGroupThreads, 40, 232} : Registers{kGroupThreads, 56, 224};
   return {kGroupThreads, consumers == 2 ? 24 : 32, consumers == 2 ? 240 : 160};
 }
 
@@ -96,7 +100,7 @@ struct Plan {
         fp8_barrier_offset(barrier_offset + 16 * (knobs.stages + knobs.consumers + 1)),
         held_registers(width / 2 + warp_keys / 2 + warp_keys / 4 + knobs.lead +
                        (knobs.q_registers ? width / 4 : 0)),
-        registers(share_registers(knobs.consumers, knobs.key_warps, features)),
+        registers(share_registers(knobs.consumers, knobs.key_warps, knobs.pack, features)),
         launch{.kind = kind,
                .threads = knobs.consumers * kGroupThreads + registers.producer_threads,
                .shared_bytes = fp8_barrier_offset + 16 * fp8_stages,
