@@ -82,6 +82,16 @@ def test_two_sparse_layers_take_batches_and_transposed_views(device):
         assert_exact(tilehound.linear(tilehound.linear(x, first), second), hidden.double() @ down.double().T)
 
 
+def test_a_sparse_tile_is_not_overwritten_while_it_is_multiplied(cuda):
+    """Only a GPU full of long pipelines lets a load overtake a product."""
+    w = two_of_four(whole_numbers(1024, 4096, device=cuda))
+    packed = tilehound.pack_weight(w.repeat(28, 1), "2:4")
+    x = whole_numbers(16, 4096, device=cuda)
+    expected = (x.double() @ w.double().T).repeat(1, 28)
+    for _ in range(10):
+        assert_exact(tilehound.linear(x, packed), expected)
+
+
 @pytest.mark.parametrize("variant", ["int4", "nvfp4"])
 def test_a_gated_pair_from_one_weight_or_two(device, variant):
     given, _ = random_case(variant, (96, 256), device)
