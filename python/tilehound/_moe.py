@@ -1,19 +1,20 @@
 """A whole mixture-of-experts layer, and the operator tilehound::moe, through which compilers see it."""
 
 import math
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 import torch
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
 from . import _gpus, _native
-from ._dispatch import autocast, count_fallback, dtype_of, needs_gradient
+from ._dispatch import autocast, count_fallback, dtype_of, is_ordinary, needs_gradient
 from ._fp8 import FP8
 from ._hopper import why_not_hopper
 from ._launch import DTYPES, Call, Output, launch, on_one_device
 from ._library import define
 from ._moe_formula import Gate, Layer, compute_with_pytorch
-from ._moe_packed import Packing, expanded, packing_of, unpacked, with_stand_ins
+from ._moe_packed import Packing, expanded, packing_of, stand_in, unpacked, with_stand_ins
 from ._packed import PackedWeight
 from ._product import BLOCK
 
@@ -211,7 +212,7 @@ def moe(
     packing: Packing | None = Packing()
     if isinstance(gate_up, PackedWeight) or isinstance(down, PackedWeight):
         packing = packing_of(gate_up, down, dtype_of(x))
-        weights = [each.data if packing else unpacked(each, dtype_of(x)) for each in weights]
+        weights = [each.data if packing else stand_in(each, dtype_of(x)) for each in weights]
     tensors: Any = (
         x,
         *weights,
@@ -231,7 +232,20 @@ def moe(
     reason = why_not_hopper(*layer) or _why_not_types(layer) or ("tensor" if needs_gradient(*layer) else None)
     if packing and reason is None:
         return _operator(*layer, *options)
-    count_fallback(reason or "dtype")
-    if packing and packing.layout:
-        layer = layer._replace(gate_up=unpacked(gate_up, layer.x.dtype), down=unpacked(down, layer.x.dtype))
-    return compute_with_pytorch(layer, gate)
+    count_fallback(reason if packing and reason else "dtype")
+    is_packed = packing is None or packing.layout != _native.PACKED_NONE
+
+    def formula(*operands: Any) -> Tensor:
+        own = Layer(*operands)
+        if is_packed:
+            own = _cast(
+                own._replace(gate_up=unpacked(gate_up, own.x.dtype), down=unpacked(down, own.x.dtype))
+            )
+        return compute_with_pytorch(own, gate)
+
+    if (is_packed or down_scales is not None) and needs_gradient(*layer) and is_ordinary(*layer):
+        # Or every layer would keep its widened weights until the backward pass.
+        result = checkpoint(formula, *layer, use_reentrant=False, preserve_rng_state=False)
+    else:
+        result = formula(*layer)
+    return cast(Tensor, result)

@@ -46,10 +46,17 @@ def apply_gate(product: Tensor, options: Gate) -> Tensor:
     return FUNCTIONS[GATED_PAIRS[options.activation]](gate) * up
 
 
+def _widened(weight: Tensor, scales: Tensor | None, dtype: torch.dtype) -> Tensor:
+    if scales is None:
+        return weight
+    n, k = weight.shape[-2:]
+    of_rows = scales.repeat_interleave(BLOCK, -2)[..., :n, :, None]
+    wide = functional.pad(weight.float(), (0, -k % BLOCK)) if k % BLOCK else weight.float()
+    return (torch.unflatten(wide, -1, (-1, BLOCK)) * of_rows).flatten(-2)[..., :k].to(dtype)
+
+
 def _project(rows: Tensor, weight: Tensor, bias: Tensor | None, scales: Tensor | None) -> Tensor:
-    if scales is not None:
-        spread = scales.repeat_interleave(BLOCK, -2).repeat_interleave(BLOCK, -1)
-        weight = (weight.float() * spread[..., : weight.shape[-2], : weight.shape[-1]]).to(rows.dtype)
+    weight = _widened(weight, scales, rows.dtype)
     product = rows @ weight.mT
     return product if bias is None else product + bias.unsqueeze(-2)
 
@@ -84,8 +91,14 @@ def _by_blocks(layer: Layer, gate: Gate, rows: Tensor, counts: Tensor, chosen: T
     """In sizes that do not depend on the routing. Each block of an expert's rows gets a copy of its
     weights."""
     pairs, experts = rows.shape[0], layer.gate_up.shape[0]
+    layer = layer._replace(
+        gate_up=_widened(layer.gate_up, layer.gate_up_scales, rows.dtype),
+        down=_widened(layer.down, layer.down_scales, rows.dtype),
+        gate_up_scales=None,
+        down_scales=None,
+    )
     height = pairs // experts + 1
-    blocks = torch.sym_min(pairs, 2 * experts) + 1
+    blocks = min(pairs, 2 * experts) + 1
     padded = (counts + height - 1) // height * height
     padding = (padded - counts).cumsum(0) - (padded - counts)
     places = torch.arange(pairs, device=rows.device) + padding[chosen]

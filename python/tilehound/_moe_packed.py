@@ -58,7 +58,16 @@ def has_packed_kernel(x: Tensor, expert_weights: Tensor, gate_up: PackedWeight, 
 
 
 def unpacked(weight: Tensor | PackedWeight, dtype: torch.dtype) -> Tensor:
-    return weight.unpack(dtype) if isinstance(weight, PackedWeight) else weight
+    from ._quantized.dense_view import dense  # That package imports this module.
+
+    return dense(weight, dtype) if isinstance(weight, PackedWeight) else weight
+
+
+def stand_in(weight: Tensor | PackedWeight, dtype: torch.dtype) -> Tensor:
+    """For a packed weight, one of its shape that has no memory."""
+    return (
+        torch.empty(weight.shape, dtype=dtype, device="meta") if isinstance(weight, PackedWeight) else weight
+    )
 
 
 def with_stand_ins(layer: Layer, packing: Packing) -> Layer:

@@ -167,6 +167,27 @@ def test_packed_experts_that_no_kernel_takes_are_unpacked(simulated):
         assert_near(result, plain_moe(x, *dense, ids, shares), 8)
 
 
+@pytest.mark.parametrize("format", ["mxfp4", "fp8"])
+def test_a_gradient_keeps_no_widened_weights_and_compiles_whole(simulated, format):
+    layer = make_layer("cpu", hidden=128, inner=128)
+    scales = make_fp8(layer) if format == "fp8" else {}
+    x, *weights, ids, shares = layer
+    dense = weights
+    if not scales:
+        weights, dense = zip(*(make_packed(each, format) for each in weights), strict=True)
+    x.requires_grad_()
+    kept = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda each: kept.append(each) or each, lambda each: each):
+        eager = tilehound.moe(x, *weights, ids, shares, **scales)
+    assert not any(each.dtype == x.dtype and each.numel() > x.numel() and not each.is_meta for each in kept)
+    compiled = torch.compile(tilehound.moe, fullgraph=True, backend="eager")(
+        x, *weights, ids, shares, **scales
+    )
+    (expected,) = torch.autograd.grad(plain_moe(x, *dense, ids, shares, **scales).sum(), x)
+    for result in (eager, compiled):
+        assert_near(torch.autograd.grad(result.sum(), x)[0], expected.double(), 8)
+
+
 def test_one_captured_graph_follows_new_routing(cuda):
     layer, graph = make_layer(cuda), torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):

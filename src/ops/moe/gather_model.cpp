@@ -150,8 +150,11 @@ std::vector<Knobs> chains_for(const Shape& shape, int largest_count) {
   for (const int pairs : {few_pairs, 0}) {
     const int lead = pairs != 0 ? 2 : 0;
     if (shape.kind.is_packed()) {
-      for (const int blocks : {2, 4})
-        chains.push_back({.pairs = pairs, .slabs = 4, .blocks = blocks, .lead = lead});
+      for (const int blocks : {2, 4}) {
+        // The few jobs of a few tokens need the finer tiles to keep all SMs expanding.
+        if (blocks == 4 || pairs != gather::kWarpPairs)
+          chains.push_back({.pairs = pairs, .slabs = 4, .blocks = blocks, .lead = lead});
+      }
     } else if (largest_count <= 128) {
       for (const int slabs : {2, 4}) chains.push_back({.pairs = pairs, .slabs = slabs, .lead = lead});
       chains.push_back({.pairs = pairs, .slabs = 2, .blocks = 2, .lead = lead});
