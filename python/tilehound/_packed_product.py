@@ -87,7 +87,7 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     if not ctx.is_plain:
         raise RuntimeError("tilehound has no gradient for grouped or FP8 products with a packed weight")
     layout, shape, dtype, _ = ctx.form
-    return grad @ _expand(ctx.saved_tensors[0], layout, shape, dtype), *[None] * (ctx.inputs - 1)
+    return grad @ expand_operator(ctx.saved_tensors[0], layout, shape, dtype), *[None] * (ctx.inputs - 1)
 
 
 _product = define(
@@ -98,7 +98,6 @@ _product = define(
     _allocate,
     gradient=(_save, _backward),
 )
-_expand = expand_operator
 
 
 def _takes_either_type(packed: PackedWeight) -> bool:

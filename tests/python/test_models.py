@@ -100,7 +100,8 @@ def test_low_rank_queries_and_outputs_and_four_bit_experts_are_read(shapes):
     config |= {"quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]}}
     config |= {"q_lora_rank": 768, "o_lora_rank": 384, "o_groups": 4, "num_attention_heads": 16}
     config |= {"hidden_size": 2048, "head_dim": 512}
-    rows = {(row["n"], row["k"], row["batch"], row["dtype"]) for row in shapes(config, "--tokens=1")}
+    products = [row for row in shapes(config, "--tokens=1") if row["op"] == "gemm"]
+    rows = {(row["n"], row["k"], row["batch"], row["dtype"]) for row in products}
     assert {(8192, 768, 1, "e4m3"), (384, 2048, 4, "e4m3"), (2048, 1536, 1, "e4m3")} <= rows
     assert {(4096, 2048, 1, "e2m1"), (2048, 2048, 1, "e2m1")} <= rows
 
@@ -262,7 +263,7 @@ def test_a_decoding_step_is_the_one_that_generate_asks_for(tmp_path, architectur
     config = LANGUAGE | {"model_type": model_class.config_class.model_type, "architectures": [architecture]}
     config |= {"head_dim": 32, "hidden_size": 192, "dtype": "bfloat16"} | changes
     (tmp_path / "config.json").write_text(json.dumps(config))
-    rows, _ = run([PROGRAM, "shapes", tmp_path, "--decode", "--tokens=3,17", "--context=100"])
+    rows, _ = run([PROGRAM, "shapes", tmp_path, "--decode", "--tokens=3,65", "--context=100"])
     (step,) = (row for row in rows if row["op"] != "gemm")
 
     model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.from_pretrained(tmp_path))
@@ -281,6 +282,9 @@ def test_a_decoding_step_is_the_one_that_generate_asks_for(tmp_path, architectur
         "dtype": {DTYPES[torch.float16]: "f16", DTYPES[torch.bfloat16]: "bf16"}[fields["type"]],
         "activation": "silu" if fields["activation"] == _native.GATE_SILU else "gelu_tanh",
         "output_norms": int("mlp_output_norm" in fields["layers"][0]),
+        "paged": 0,
+        "weights": "dense",
+        "packed_head": 0,
         "calls": 1,
     }
 

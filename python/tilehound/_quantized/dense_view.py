@@ -8,14 +8,14 @@ from torch.compiler import is_dynamo_compiling
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from .._packed import PackedWeight
-from .._packed_product import _expand
+from .._packed_layouts import expand_operator
 
 
 def dense(packed: PackedWeight, dtype: torch.dtype) -> Tensor:
     """As `unpack`, also under a compiler."""
     if packed.is_dense or not is_dynamo_compiling():
         return packed.unpack(dtype)
-    weight = _expand(packed.data, packed.layout, packed.form().shape, packed.dtype).to(dtype)
+    weight = expand_operator(packed.data, packed.layout, packed.form().shape, packed.dtype).to(dtype)
     if packed.order is None:
         return weight
     return weight.new_zeros(packed.shape).index_add(-1, packed.order, weight)  # Padding is 0.
