@@ -103,7 +103,8 @@ def test_low_rank_queries_and_outputs_and_four_bit_experts_are_read(shapes):
     products = [row for row in shapes(config, "--tokens=1") if row["op"] == "gemm"]
     rows = {(row["n"], row["k"], row["batch"], row["dtype"]) for row in products}
     assert {(8192, 768, 1, "e4m3"), (384, 2048, 4, "e4m3"), (2048, 1536, 1, "e4m3")} <= rows
-    assert {(4096, 2048, 1, "e2m1"), (2048, 2048, 1, "e2m1")} <= rows
+    experts = {(row["n"], row["k"], row["weights"]) for row in products if row.get("groups")}
+    assert experts == {(4096, 2048, "mxfp4"), (2048, 2048, "mxfp4")}
 
 
 def test_a_vision_transformer_takes_whole_images(shapes):
