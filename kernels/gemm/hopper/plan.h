@@ -214,8 +214,11 @@ struct Plan {
     const int of_c = c_source == kCLate ? 56 : c_source == kCStaged ? (knobs.parts > 1 ? 16 : 8) : 0;
     const bool computes = kind.scaling == Scaling::kRow || kind.bias || kind.reads_c || !kind.formula.empty();
     const int precise = floats && !kind.formula.empty() ? 16 : 0;  // For erf and tanh.
-    // A deferred tile's registers are free by then, and a large one has enough of them.
-    const int at_work = computes && (knobs.store != kStoreDeferred || fragments < 32) ? 24 + precise : 0;
+    // A deferred tile's registers are free by then, and a large one has enough of them. A gated one has half
+    // as many, which are too few for two biases and C.
+    const int of_large_tile = kind.gated() && kind.bias && kind.reads_c ? 32 : 0;
+    const int at_work =
+        computes && (knobs.store != kStoreDeferred || fragments < 32) ? 24 + precise : of_large_tile;
     const int staging = knobs.store != kStoreDirect && floats ? 16 : 0;
     return of_c + at_work + staging + (kind.grouped && knobs.store == kStoreStaged ? 16 : 0);
   }

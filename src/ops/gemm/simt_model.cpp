@@ -159,7 +159,7 @@ double time_us(const Query& query, const Knobs& knobs) {
     const double alone = kLoadLatency + static_cast<double>(k_blocks) * k_block.alone + store;
     return gemm::in_waves(work_tiles, query.device.sms, blocks, [&](int64_t together) {
       // A warp stays with its scheduler, so the one with the most warps ends last.
-      const double on_scheduler = static_cast<double>(together * plan.threads / kWarpSize) / kSchedulers;
+      const double on_scheduler = static_cast<double>(together * plan.threads) / kWarpSize / kSchedulers;
       const double uneven = on_scheduler > 1 ? std::ceil(on_scheduler) / on_scheduler : 1;
       return std::max(alone, static_cast<double>(together) * busy * uneven + kLoadLatency);
     });
