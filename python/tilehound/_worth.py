@@ -58,6 +58,8 @@ def is_worthwhile(call: Call, launch: Launch, saves_pass: bool = False, tuned: b
     """With `saves_pass`, stock needs a second kernel for the epilogue. `tuned` if a good winner takes it."""
     fields: dict[str, Any] = call.fields
     least_gain = 0
+    if call.operation == "moe":  # Stock also sorts the rows, and passes over them three more times.
+        return True
     if call.operation.startswith("attention"):
         time, speedup = _attention(fields)
     else:

@@ -18,10 +18,12 @@ from torch.fx import GraphModule
 
 from .. import _coverage, _native
 from .._launch import Call, plan
+from .._moe import ACTIVATIONS
 from .._tune import tune
 
 NAME = "tilehound"
 _TYPES = {_native.F16: "f16", _native.BF16: "bf16", _native.F32: "f32"}
+_GATES = {number: name for name, number in ACTIVATIONS.items()}
 _LAYOUTS = {getattr(_native, f"LAYOUT_{name.upper()}"): name for name in ("tn", "nn", "nt", "tt")}
 
 
@@ -38,6 +40,12 @@ def problem_text(call: Call) -> str | None:
         text = "batch={batch},heads={heads},kv_heads={kv_heads},q={queries},kv={keys},d={head_size}"
         flags = ",causal" * fields["causal"] + ",bottom_right" * (fields["alignment"] == _native.BOTTOM_RIGHT)
         return f"{call.operation}:{text.format(**fields)},dtype={_TYPES[fields['type']]}{flags}"
+    if call.operation == "moe":
+        if fields["format"] != _native.EXPERTS_PLAIN or "packed" in fields:
+            return None
+        names = ("tokens", "experts", "top", "ranks", "hidden", "intermediate", "interleaved", "transposed")
+        text = ",".join(f"{name}={fields[name]}" for name in names)
+        return f"moe:{text},dtype={_TYPES[fields['type']]},activation={_GATES[fields['activation']]}"
     if fields["a_type"] not in _TYPES:
         return None
     given = {name.partition("_")[0] for name in call.places}  # A sibling's bias counts.

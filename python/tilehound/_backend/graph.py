@@ -18,6 +18,7 @@ from .._launch import Reader, Tensors
 aten: Any = torch.ops.aten
 CAST = torch.ops.prims.convert_element_type.default
 RESHAPES = (aten.view.default, aten.reshape.default, aten._unsafe_view.default)
+KEEP_ORDER = (*RESHAPES, aten.unsqueeze.default, aten.squeeze.dim, aten.clone.default)
 
 
 class Unsupported(Exception):
@@ -56,6 +57,10 @@ def sample(node: Node) -> Any:
     return torch.empty_strided(sizes, strides, dtype=fake.dtype, device="meta")
 
 
+def on_samples(target: Any, *inputs: Any, **options: Any) -> Any:
+    return target(*map_arg(inputs, sample), **options)
+
+
 def are_equal(sizes: Any, others: Any) -> bool:
     """For every call of the graph."""
     return len(sizes) == len(others) and statically_known_true(sym_eq(tuple(sizes), tuple(others)))
@@ -67,6 +72,13 @@ def is_call(node: object, *targets: object) -> bool:
 
 def is_view(node: Node) -> bool:
     return getattr(node.target, "is_view", False) or is_call(node, operator.getitem, *RESHAPES)
+
+
+def unshaped(node: Any) -> Any:
+    """The earliest node that has the same elements in the same order."""
+    while is_call(node, *KEEP_ORDER):
+        node = node.args[0]
+    return node
 
 
 def is_own(node: Node) -> bool:

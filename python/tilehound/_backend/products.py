@@ -27,6 +27,7 @@ from .graph import (
     is_call,
     is_own,
     is_view,
+    on_samples,
     only_user,
     replace,
     sample,
@@ -268,10 +269,7 @@ def _apply(product: _Product) -> None:
 
 
 def _rewrite(product: _Product, saves_pass: bool) -> Rewrite:
-    def call(target: Any, *inputs: Any, **options: Any) -> Any:
-        return target(*map_arg(inputs, sample), **options)
-
-    operands, recipe = read_arguments(*map_arg(_arguments(product, call, torch.device("meta")), sample))
+    operands, recipe = read_arguments(*map_arg(_arguments(product, on_samples, torch.device("meta")), sample))
     return Rewrite(product.last, read_product, recipe, operands, partial(_apply, product), saves_pass)
 
 

@@ -14,6 +14,7 @@ from .._product import read_product
 from .._siblings import read_siblings
 from .._worth import UNTUNED, Launch, is_worthwhile
 from .attention import ATTENTIONS, Readings, attention_rewrites
+from .experts import experts_rewrites
 from .graph import Rewrite, Unsupported, aten, is_call, is_own, sample, value
 from .patches import unfold_patches
 from .products import PRODUCTS, product_rewrites, split_concatenation
@@ -28,7 +29,8 @@ _REASONS = {
 }
 _CONVOLUTIONS = (aten.convolution.default, aten.convolution_backward.default)
 _PRODUCT_READERS = (read_product, read_siblings)
-# Attention drops copies that would hide an epilogue, and an up projection must not be taken without its gate.
+# Attention drops copies that would hide an epilogue. Neither experts' products nor an up projection must be
+# taken by themselves first.
 _STAGES: tuple[Callable[[Rewrite], bool], ...] = (
     lambda rewrite: rewrite.read not in _PRODUCT_READERS,
     lambda rewrite: rewrite.saves_pass,
@@ -47,6 +49,10 @@ def _multiply_adds(node: Node) -> int:
     if is_own(node) and name == "packed_product":
         a, w_up, shape = sample(inputs[0]), node.args[7], node.args[10]
         return int(a.numel() * shape[-2] * (1 if w_up is None else 2))  # type: ignore[index]
+    if is_own(node) and name == "moe":
+        gate_up, down, ids = map(sample, inputs[1:4])
+        shapes: Any = node.args[-1] or (*gate_up.shape, *down.shape)  # Packed weights come as bytes.
+        return int(ids.numel() * (shapes[1] * shapes[2] + shapes[4] * shapes[5]))
     if name.startswith("_scaled_dot_product_") or (is_own(node) and name.startswith("attention")):
         backward = name.endswith("backward")
         q, k = map(sample, inputs[backward:][:2])
@@ -130,7 +136,7 @@ class Rewriter:
         if not _is_on_gpu(node):
             raise Unsupported("it is not on a GPU")
         found = (
-            [*sibling_rewrites(node), *product_rewrites(node)]
+            [*experts_rewrites(node), *sibling_rewrites(node), *product_rewrites(node)]
             if node.target in PRODUCTS
             else attention_rewrites(node, self._readings)
         )
