@@ -24,6 +24,15 @@ MIXED_WINDOWS = {
     "sliding_window": 16,
     "layer_types": ["sliding_attention", "full_attention", "sliding_attention"],
 }
+LONGROPE = {
+    "rope_type": "longrope", "rope_theta": 1e4, "original_max_position_embeddings": 512, "factor": 1.0,
+    "short_factor": [1.0] * 16, "long_factor": [2.0] * 16,
+}  # fmt: skip
+# A convolution's weight, which vLLM keeps in a linear layer, has three dimensions.
+HYBRID = {
+    "kind": "lfm2", "num_hidden_layers": 2, "full_attn_idxs": [1], "conv_dim": 128, "block_dim": 128,
+}  # fmt: skip
+EXPERTS = {"num_experts": 4, "num_experts_per_tok": 4, "moe_intermediate_size": 128}
 
 
 def _call(name, *arguments, **options):
@@ -89,6 +98,11 @@ def test_a_worker_class_of_the_users_stays(in_vllm):
     assert in_vllm("configured", "1", worker_cls="mine.Worker").worker == "mine.Worker"
 
 
+@pytest.mark.parametrize("variable", ["VLLM_BATCH_INVARIANT", "TILEHOUND_BATCH_INVARIANT", "TILEHOUND_SMS"])
+def test_a_promise_that_the_plugin_would_break_leaves_everything_to_vllm(in_vllm, variable):
+    assert in_vllm("configured", "1", environment={variable: "1"}).worker == STOCK_WORKER
+
+
 def test_an_unknown_part_is_an_error(in_vllm):
     with pytest.raises(ValueError, match="TILEHOUND_VLLM is 'yes'; expected 0, 1, or some of step,"):
         in_vllm("configured", "yes")
@@ -144,30 +158,88 @@ def test_an_fp8_cache_is_read_by_tilehound_for_few_queries_and_by_vllm_for_many(
     assert [each["attention"] for each in result.launches] == [0, 3, 0, 3, 3, 3, 3]
 
 
+def test_queries_that_a_model_has_rounded_to_fp8_go_to_vllm_as_they_are(in_vllm):
+    assert list(map(str, in_vllm("attention_of_rounded_queries"))) == ["torch.float8_e4m3fn"]
+
+
+def test_a_prompts_last_token_does_not_join_a_step_that_may_write_its_prefix(in_vllm):
+    """The first request completes a page, which vLLM's prefix cache already offers to the second."""
+    assert in_vllm("tokens_of_graphs", [(15, 9), (16, 17)], [(15, 9), (16, 16)]) == [None, 1]
+
+
 @pytest.mark.parametrize(("kind", "method"), [("qwen2", "fp8"), ("qwen3", "fp8-block")])
 def test_fp8_weights_are_multiplied_with_their_scales(in_vllm, kind, method):
-    result = in_vllm("serve", kind, {"head_dim": 64}, {}, method)
+    result = in_vllm("serve", kind, {"head_dim": 64}, {}, method, batches=2)
     assert max(result.errors) < FP8_ROUNDING
     assert result.launches[1]["product"] == 13
 
 
 @pytest.mark.parametrize("method", ["gptq", "awq", "compressed-tensors"])
 def test_a_4_bit_checkpoint_is_packed_as_it_loads(in_vllm, method):
-    result = in_vllm("serve", "qwen2", {}, {}, method)
+    result = in_vllm("serve", "qwen2", {}, {}, method, batches=2)
     assert max(result.errors) < ROUNDING
     assert result.launches[:2] == [{"product": 10, "swiglu": 3, "attention": 3}, {"step": 1, "product": 1}]
 
 
+@pytest.mark.parametrize(
+    ("method", "change", "is_fused"),
+    [("auto-round", None, True), ("rounded", None, False), ("compressed-tensors", "rotations", False)],
+)
+def test_4_bit_layers_are_fused_only_if_they_are_plain_products(in_vllm, method, change, is_fused):
+    result = in_vllm("taken", change, quantisation=method)
+    assert "products: 5 on tilehound" in result.report
+    assert result.gates == is_fused
+    assert ("as its layers rotate or round what they multiply" in result.report) != is_fused
+    assert result.first_int4_kernel.startswith("vllm.")
+
+
+@pytest.mark.parametrize(("method", "mode"), [(None, "direct"), ("awq", "direct"), ("gptq", "layerwise")])
+def test_reloaded_weights_take_effect_where_the_graphs_read_them(in_vllm, method, mode):
+    result, have_stayed = in_vllm("serve_reloaded", "qwen3", {"num_hidden_layers": 1}, method, mode)
+    assert max(result.errors) < ROUNDING
+    assert steps(result) == [0, 1]
+    assert have_stayed
+
+
+@pytest.mark.parametrize(
+    ("model", "line"),
+    [
+        (HYBRID, "; 1 left to vLLM, as its weight is not a matrix on the GPU"),
+        (
+            {"change": "no weight", "parts": "products"},
+            "products: 4 on tilehound; 1 left to vLLM, as its weight",
+        ),
+        ({"change": "f32 bias"}, "products: 4 on tilehound; 1 left to vLLM, as no kernel takes such"),
+        ({"change": "no language model"}, "step: "),
+        ({"change": "tower"}, "products: 3 on tilehound"),
+        ({"draft": "gptq"}, "products: 9 on tilehound"),
+        ({"kind": "mistral", "rope_parameters": LONGROPE}, "as its rotation is a Phi3LongRoPE"),
+        ({"options": {"cpu_offload_gb": 1}}, "products: 5 left to vLLM, as weights are offloaded"),
+        ({"options": {"enable_lora": True}}, "products: 5 left to vLLM, as LoRA is on"),
+        (
+            {"kind": "qwen3_moe", "change": "substitution", **EXPERTS},
+            "experts: 1 left to vLLM, as the model routes",
+        ),
+    ],
+)
+def test_an_unusual_model_starts_and_its_log_says_what_is_left(in_vllm, model, line):
+    assert line in in_vllm("taken", **model).report
+
+
+def test_vllm_chooses_the_kernel_of_experts_that_stay_its_own(in_vllm):
+    options = {}, {"dtype": "float32"}, {"cpu_offload_gb": 1}, {"hf_overrides": {"num_experts": 1024}}
+    assert [in_vllm("experts_backend", each) for each in options] == ["triton", "auto", "auto", "auto"]
+
+
 def test_experts_are_one_call(in_vllm):
     """Every token goes to all of them, so that rounding cannot change its routing."""
-    settings = {"num_experts": 4, "num_experts_per_tok": 4, "moe_intermediate_size": 128}
-    result = in_vllm("serve", "qwen3_moe", settings, {})
+    result = in_vllm("serve", "qwen3_moe", EXPERTS, {})
     assert max(result.errors) < ROUNDING
     assert all(each["experts"] == 3 for each in result.launches)
 
 
 def test_products_that_no_guess_would_win_stay_vllms(in_vllm):
-    result = in_vllm("serve", "qwen3", {}, {}, is_worthwhile=False)
+    result = in_vllm("serve", "qwen3", {}, {}, is_worthwhile=False, batches=1)
     assert max(result.errors) < ROUNDING
     assert result.launches[0] == {"attention": 3}
 
@@ -176,16 +248,22 @@ def test_only_an_activation_that_alone_reads_its_layer_is_fused(in_vllm):
     assert in_vllm("fused_gates") == {"plain": "swiglu", "twice": None, "scaled": None, "branching": None}
 
 
-@pytest.mark.parametrize(("method", "weights"), [(None, "dense"), ("awq", "int4_zeros")])
-def test_tune_reads_the_recorded_problems(in_vllm, tmp_path, method, weights):
-    in_vllm("record", tmp_path / "problems.txt", method)
+@pytest.mark.parametrize(
+    ("model", "step", "expected"),
+    [
+        ({}, "dense", {"n": 512, "dtype": "bf16", "epilogue": "swiglu"}),
+        ({"quantisation": "awq"}, "int4_zeros", {"n": 512, "weights": "int4_zeros", "epilogue": "swiglu"}),
+        ({"quantisation": "fp8-block", "head_dim": 64}, None, {"n": 512, "dtype": "e4m3", "scales": "block"}),
+        ({"kind": "qwen3_moe", **EXPERTS}, None, {"op": "moe", "experts": 4, "intermediate": 128}),
+    ],
+)
+def test_tune_reads_the_recorded_problems(in_vllm, tmp_path, model, step, expected):
+    in_vllm("taken", record=tmp_path / "problems.txt", **model)
     listed = subprocess.run(
         [PROGRAM, "shapes", "--json", tmp_path / "problems.txt"], capture_output=True, text=True, check=True
     )
     rows = json.loads(listed.stdout)
     assert listed.stderr == ""
-    assert {row["m"] for row in rows if row.get("n") == 192} >= {1, 48, 256}
-    assert {(row["tokens"], row["weights"]) for row in rows if row.get("paged")} == {
-        (n, weights) for n in (1, 2, 4)
-    }
-    assert any(row.get("epilogue") == "swiglu" for row in rows) == (method is None)
+    assert {row.get("m") or row["tokens"] for row in rows if row.items() >= expected.items()} >= {1, 48, 256}
+    of_steps = {(row["tokens"], row["weights"]) for row in rows if row.get("paged")}
+    assert of_steps == {(tokens, step) for tokens in (1, 2, 4) if step}

@@ -13,16 +13,22 @@ from unittest import mock
 
 import vllm_host as host  # isort: split
 
+import numpy
 import safetensors.torch
 import tomllib
 import torch
 import transformers
 from vllm.compilation.caching import aot_compile_hash_factors
-from vllm.platforms import resolve_current_platform_cls_qualname
+from vllm.config import set_current_vllm_config
+from vllm.model_executor.kernels import linear
+from vllm.model_executor.layers.fused_moe.expert_substitution import SubstitutedRoutedExperts
+from vllm.model_executor.layers.quantization.compressed_tensors import compressed_tensors as compressed
+from vllm.model_executor.model_loader.reload.inplace import reload_weights
+from vllm.platforms import PlatformEnum, resolve_current_platform_cls_qualname
 from vllm.utils.import_utils import resolve_obj_by_qualname
 
 from tilehound import _gpus
-from tilehound._vllm import gates, products
+from tilehound._vllm import gates, preparing, products
 
 SIZES = {
     "hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 3, "num_attention_heads": 4,
@@ -133,20 +139,40 @@ QUANTISATIONS = {
 }
 
 
-def serve(kind, settings, options, quantisation=None, is_worthwhile=True):
-    """The logits' relative error in each batch, its launches, and the plugin's report."""
+def _checkpoint(kind, settings, quantisation):
     reference, folder = saved_model(kind, **settings)
     if quantisation is not None:
         quantise(reference, folder, quantisation)
+    return reference, folder
+
+
+def serve(kind, settings, options, quantisation=None, is_worthwhile=True, batches=None):
+    """The logits' relative error in each batch, its launches, and the plugin's report."""
+    reference, folder = _checkpoint(kind, settings, quantisation)
     config = host.make_config(folder, type(reference).__name__, **options)
     _gpus.plans.clear()
     with mock.patch.object(products, "is_worthwhile", return_value=is_worthwhile):
-        return _run_batches(host.Engine(config), reference)
+        return _run_batches(host.Engine(config), reference, batches)
 
 
-def _run_batches(engine, reference):
+def serve_reloaded(kind, settings, quantisation, mode):
+    """As in reinforcement learning: it starts on dummy weights. Also whether every weight has stayed in
+    place."""
+    reference, folder = _checkpoint(kind, settings, quantisation)
+    config = host.make_config(folder, type(reference).__name__, load_format="dummy")
+    with mock.patch.dict(os.environ, VLLM_RELOAD_MODE=mode), set_current_vllm_config(config):
+        engine = host.Engine(config)
+        before = [each.data_ptr() for each in engine.model.parameters()]
+        weights = safetensors.torch.load_file(f"{folder}/model.safetensors")
+        reload_weights(config, engine.model, weights.items(), None, is_checkpoint_format=True)
+    return _run_batches(engine, reference, 2), before == [
+        each.data_ptr() for each in engine.model.parameters()
+    ]
+
+
+def _run_batches(engine, reference, batches):
     sequences, errors, launches = [[], [], []], [], []
-    for counts, padding, graph in BATCHES:
+    for counts, padding, graph in BATCHES[:batches]:
         new = [torch.randint(3, SIZES["vocab_size"], (count,)).tolist() for count in counts]
         host.gpu.launches.clear()
         host.stock_attentions.clear()
@@ -167,7 +193,7 @@ def _run_batches(engine, reference):
     return SimpleNamespace(
         errors=errors,
         launches=launches,
-        report=engine.takeover.report(),
+        report=engine.worker.tilehound.report(),
         wrote_null_page=any(bool(each[0].any()) for each in caches),
     )
 
@@ -184,9 +210,9 @@ def _qwen():
     return saved_model("qwen3")[1]
 
 
-def configured(variable, capability=(9, 0), **options):
+def configured(variable, capability=(9, 0), environment=(), **options):
     with (
-        mock.patch.dict(os.environ, TILEHOUND_VLLM=variable),
+        mock.patch.dict(os.environ, environment, TILEHOUND_VLLM=variable),
         mock.patch.object(host.Host, "capability", capability),
     ):
         config = host.make_config(_qwen(), "Qwen3ForCausalLM", **options)
@@ -224,7 +250,7 @@ def fused_gates():
         "branching": lambda self, x: self.act_fn(self.gate_up_proj(x)[0]) if x.shape[0] > 1 else x,
     }
     with mock.patch.dict(os.environ, TILEHOUND_VLLM="attention"):
-        stock = host.Engine(host.make_config(_qwen(), "Qwen3ForCausalLM")).model.model.layers[0].mlp
+        stock = host.loaded(host.make_config(_qwen(), "Qwen3ForCausalLM")).get_model().model.layers[0].mlp
     found = {}
     for name, forward in forwards.items():
         mlp = type(name, (torch.nn.Module,), {"forward": forward})()
@@ -234,9 +260,97 @@ def fused_gates():
     return found
 
 
-def record(path, quantisation):
-    model, folder = saved_model("qwen3")
+def _dummy(kind="qwen3", quantisation=None, options=None, **settings):
+    """A config of vLLM's for one layer, and no checkpoint."""
+    config = transformers.AutoConfig.for_model(kind, **SIZES | {"num_hidden_layers": 1} | settings)
+    config.architectures = [transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)].__name__]
     if quantisation is not None:
-        quantise(model, folder, quantisation)
-    with mock.patch.dict(os.environ, TILEHOUND_VLLM_RECORD=str(path)):
-        host.Engine(host.make_config(folder, "Qwen3ForCausalLM")).takeover.record()
+        config.quantization_config = _CONFIGS[quantisation]
+    config.save_pretrained(folder := tempfile.mkdtemp())
+    return host.make_config(folder, config.architectures[0], load_format="dummy", **options or {})
+
+
+_INT8 = {"num_bits": 8, "type": "int", "strategy": "tensor", "dynamic": False}
+_ROUNDED = {"weights": _INT4 | {"symmetric": True}, "input_activations": _INT8, "output_activations": _INT8}
+_CONFIGS = {name: config for name, (config, _) in QUANTISATIONS.items()} | {
+    "rounded": _COMPRESSED | {"config_groups": {"all": {"targets": ["Linear"], **_ROUNDED}}},
+    "auto-round": {"quant_method": "auto-round", "bits": 4, "group_size": 128, "sym": True},
+}
+
+
+def _without_language_model(model):
+    model.get_language_model = mock.Mock(side_effect=NotImplementedError)
+
+
+def _with_f32_bias(model):
+    model.model.layers[0].mlp.down_proj.bias = torch.nn.Parameter(torch.zeros(128, dtype=torch.float32))
+
+
+def _with_rotations(model):
+    for layer in model.model.modules():
+        if hasattr(layer, "scheme"):
+            layer.quant_method = compressed.CompressedTensorsLinearTransformMethod(layer.quant_method, {}, {})
+
+
+_CHANGES = {
+    None: lambda model: None,
+    "no weight": lambda model: delattr(model.model.layers[0].mlp.down_proj, "weight"),
+    "f32 bias": _with_f32_bias,
+    "no language model": _without_language_model,
+    "rotations": _with_rotations,
+    "tower": lambda model: setattr(model, "_tower_model_names", ("model.layers.0.mlp",)),
+    "substitution": lambda model: setattr(
+        model.model.layers[0].mlp.experts.routed_experts, "__class__", SubstitutedRoutedExperts
+    ),
+}
+
+
+def taken(change=None, draft=None, record=None, parts="1", **model):
+    """What the plugin makes of a model on dummy weights. `draft` is the quantisation of another."""
+    with mock.patch.dict(os.environ, TILEHOUND_VLLM=parts, TILEHOUND_VLLM_RECORD=str(record or "")):
+        worker = host.loaded(_dummy(**model), _CHANGES[change], draft and _dummy(quantisation=draft))
+    preparing.finish()
+    return SimpleNamespace(
+        report=worker.tilehound.report(),
+        gates=sum(bool(gates.fused_gate(each)) for each in worker.get_model().modules()),
+        first_int4_kernel=linear._POSSIBLE_KERNELS[PlatformEnum.CUDA][0].__module__,
+    )
+
+
+def experts_backend(options):
+    return _dummy("qwen3_moe", options=options).kernel_config.moe_backend
+
+
+def tokens_of_graphs(*batches):
+    """Each request's new tokens in the graph that each batch gets, or None for one of any mix.
+
+    A batch has each request's computed tokens and the length of its prompt, and makes one token of each.
+    """
+    runner, found = host.Engine(_dummy()).worker.model_runner, []
+    runner.decode_query_len, runner.use_pp, runner.pcp_manager = 1, False, None
+    for batch in batches:
+        computed, prompts = numpy.array(batch).T
+        places = {str(place): place for place in range(len(batch))}
+        runner.req_states = SimpleNamespace(
+            req_id_to_index=places,
+            prefill_len=SimpleNamespace(np=prompts),
+            num_computed_prefill_tokens=computed,
+        )
+        scheduled = SimpleNamespace(
+            num_scheduled_tokens=dict.fromkeys(places, 1),
+            total_num_scheduled_tokens=len(batch),
+            scheduled_spec_decode_tokens={},
+        )
+        found.append(runner.gather_batch_req_state(scheduled, False)[1])
+    return found
+
+
+def attention_of_rounded_queries():
+    """The types in which vLLM's kernel gets the queries of a model that rounds them by itself."""
+    engine = host.Engine(_dummy(options={"kv_cache_dtype": "fp8"}))
+    engine.model.model.layers[0].self_attn.attn.register_forward_pre_hook(
+        lambda _, inputs: (inputs[0].to(torch.float8_e4m3fn), *inputs[1:], None, torch.bfloat16)
+    )
+    host.stock_attentions.clear()
+    engine.logits([[5]])
+    return host.stock_attentions

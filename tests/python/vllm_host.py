@@ -6,11 +6,13 @@ simulation.py. Importing vLLM changes PyTorch's settings, so test_vllm.py gives 
 
 # ruff: noqa: E402
 
+import gc
 import os
 import sys
 import tempfile
 from itertools import accumulate, pairwise
 from types import ModuleType
+from unittest import mock
 
 os.environ |= {
     "VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1", "HF_HUB_OFFLINE": "1", "VLLM_HOST_IP": "127.0.0.1",
@@ -146,9 +148,11 @@ from vllm.model_executor.models import ModelRegistry
 from vllm.v1.attention.backends import flash_attn
 from vllm.v1.attention.backends import utils as layouts
 from vllm.v1.core import kv_cache_config_builder, kv_cache_planning
+from vllm.v1.worker import gpu_worker
 from vllm.v1.worker.gpu import attn_utils
+from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 
-from tilehound._vllm.takeover import Takeover, before_loading
+from tilehound._vllm.worker import Worker
 
 # vLLM's compiler names these as it is imported, for fusions that are off here.
 for name in (
@@ -165,6 +169,7 @@ for name in (
     setattr(torch.ops._C, name, torch.ops.aten.alias)
 flash_attn.flash_attn_varlen_func = _flash_attention
 flash_attn.get_scheduler_metadata = lambda **_: None
+gc.freeze()  # As vLLM's worker does. Each load collects garbage twice.
 
 
 def make_config(folder, architecture, **options):
@@ -179,21 +184,33 @@ def make_config(folder, architecture, **options):
     return EngineArgs(str(folder), skip_tokenizer_init=True, **defaults | options).create_engine_config()
 
 
+def loaded(config, change=lambda model: None, draft_config=None):
+    """tilehound's worker, after it has loaded the model and `change` has had it. Its runner has no
+    buffers."""
+    worker, runner = Worker.__new__(Worker), GPUModelRunner.__new__(GPUModelRunner)
+    worker.vllm_config, worker.rank, worker.model_runner = config, 0, runner
+
+    def load_model(_):
+        runner.model, draft = (each and get_model(vllm_config=each) for each in (config, draft_config))
+        runner.get_draft_model = lambda: draft
+        change(runner.model)
+
+    with set_current_vllm_config(config), mock.patch.object(gpu_worker.Worker, "load_model", load_model):
+        if not distributed.model_parallel_is_initialized():
+            distributed.init_distributed_environment(1, 0, f"file://{tempfile.mkdtemp()}/store", 0, "gloo")
+        distributed.destroy_model_parallel()  # Only a model with experts gets a group for them.
+        distributed.initialize_model_parallel()
+        worker.load_model()
+    return worker
+
+
 class Engine:
     """Sequence n owns the pages n + 1, n + 5, n + 9 and so on, of the first page table."""
 
-    def __init__(self, config):
-        self.config, device = config, torch.device("cpu")
+    def __init__(self, config, **options):
+        self.config, self.worker, device = config, loaded(config, **options), torch.device("cpu")
+        self.model = self.worker.get_model()
         with set_current_vllm_config(config):
-            if not distributed.model_parallel_is_initialized():
-                store = f"file://{tempfile.mkdtemp()}/store"
-                distributed.init_distributed_environment(1, 0, store, 0, backend="gloo")
-            distributed.destroy_model_parallel()  # Only a model with experts gets a group for them.
-            distributed.initialize_model_parallel()
-            before_loading(config)
-            self.model = get_model(vllm_config=config)
-            self.takeover = Takeover(self.model, config)
-
             layers = config.compilation_config.static_forward_context
             of_layers = attn_utils.get_kv_cache_layer_configs(config)
             known = layouts.get_supported_kv_cache_layouts({layers[name].attn_backend for name in of_layers})
@@ -203,7 +220,8 @@ class Engine:
             self.caches = builder.get_kv_cache_config_from_groups(config, groups, num_blocks=65 * len(groups))
             self.groups, _, page_sizes = attn_utils.init_attn_backend(self.caches, config, device)
             attn_utils.init_kv_cache(layers, self.caches, device, page_sizes, config)
-        self.takeover.before_capture()
+        with mock.patch.object(gpu_worker.Worker, "compile_or_warm_up_model"):
+            self.worker.compile_or_warm_up_model()
         self.lengths = [0] * 4
 
     @torch.inference_mode()

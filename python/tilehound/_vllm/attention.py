@@ -112,7 +112,9 @@ class Impl(flash_attn.FlashAttentionImpl):  # type: ignore[misc]
         output_scale: Tensor | None = None,
         output_block_scale: Tensor | None = None,
     ) -> Any:
-        if self.most_sequences and attn_metadata is not None and output_scale is output_block_scale is None:
+        # Some models round their queries for an FP8 cache by themselves.
+        is_plain = query.dtype != FP8 and output_scale is output_block_scale is None
+        if self.most_sequences and attn_metadata is not None and is_plain:
             result = self._try(layer, query, kv_cache, attn_metadata, output)
             if not isinstance(result, str):
                 return result
@@ -162,18 +164,22 @@ def register(config: Any) -> None:
         register_backend(stock, path)
 
 
+def require_plain_mask(layer: Any, model_config: Any) -> None:
+    require(
+        layer.attn_type == "decoder"
+        and layer.impl.alibi_slopes is None
+        and not model_config.is_mm_prefix_lm
+        and model_config.rswa_window is None,
+        "its mask is more than causal with a window",
+    )
+
+
 def take(layer: Any, config: Any) -> None:
     """Raises UnfusedError."""
     require(type(layer) is Layer, f"it is a {type(layer).__name__}")
     impl, model, parallel = layer.impl, config.model_config, config.parallel_config
     require(type(impl) is Impl, f"it runs on {layer.attn_backend.get_name()}")
-    require(
-        layer.attn_type == "decoder"
-        and impl.alibi_slopes is None
-        and not model.is_mm_prefix_lm
-        and model.rswa_window is None,
-        "its mask is more than causal with a window",
-    )
+    require_plain_mask(layer, model)
     require(
         parallel.decode_context_parallel_size == parallel.prefill_context_parallel_size == 1,
         "its keys are spread over several GPUs",

@@ -7,17 +7,18 @@ from torch import Tensor
 from vllm.model_executor.layers.fused_moe.activation import ApplyMoEActivationConfig
 from vllm.model_executor.layers.fused_moe.experts.triton_moe import TritonExperts
 from vllm.model_executor.layers.fused_moe.prepare_finalize.no_dp_ep import MoEPrepareAndFinalizeNoDPEPModular
+from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 
-from .._classes import give_methods
+from .._classes import give_methods, own_class
 from .._decode.stock import require
 from .._fp8 import FP8
 from .._gpus import fallbacks
-from .._launch import Call, launch, plan, supported_call
+from .._launch import launch, plan
 from .._moe import read_moe
 from .._moe_formula import Gate, Layer
 from .._product import BLOCK
 from . import preparing
-from .preparing import plain
+from .preparing import TYPE_NAMES, call_of, plain
 
 _ACTIVATIONS = {"silu": "swiglu", "gelu": "geglu", "gelu_tanh": "geglu_tanh", "relu2_no_mul": "relu2"}
 _OPTIONS = {name: (*Gate(activation), 1) for name, activation in _ACTIVATIONS.items()}
@@ -50,6 +51,15 @@ def _sample(layer: Any, tokens: int) -> tuple[Any, ...]:
     return _tensors(layer, x, ids, weights)
 
 
+def problem(layer: Any, tokens: int) -> str:
+    """As `tune` reads it. Raises UnfusedError."""
+    activation = layer.activation.value
+    fields: dict[str, Any] = call_of(read_moe, _OPTIONS[activation], _sample(layer, tokens)).fields
+    sizes = [f"{name}={fields[name]}" for name in ("tokens", "experts", "top", "hidden", "intermediate")]
+    text = f"moe:{','.join(sizes)},dtype={TYPE_NAMES[fields['type']]},activation={_ACTIVATIONS[activation]}"
+    return text + ",format=fp8" * (layer.w2_weight.dtype == FP8)
+
+
 def take(layer: Any, config: Any) -> None:
     """Raises UnfusedError."""
     kernel: Any = getattr(layer.quant_method, "moe_kernel", None)
@@ -66,20 +76,18 @@ def take(layer: Any, config: Any) -> None:
         f"their activation is {layer.activation.value}, or has a limit",
     )
     require(
-        not layer.apply_router_weight_on_input and not stock.defer_finalize and stock.post_gemm2_hook is None,
-        "the model weighs or sums their results in its own way",
+        own_class(layer).forward_modular is RoutedExperts.forward_modular
+        and not layer.apply_router_weight_on_input
+        and not stock.defer_finalize
+        and stock.post_gemm2_hook is None,
+        "the model routes, weighs or sums in its own way",
     )
     types = stock.quant_config.quant_dtype, layer.w2_weight.dtype, stock.quant_config.block_shape
     require(
         types in ((None, layer.moe_config.in_dtype, None), (FP8, FP8, [BLOCK, BLOCK])),
         "they are neither 16-bit nor FP8 with a scale for each 128 x 128",
     )
-    most = _sample(layer, config.scheduler_config.max_num_batched_tokens)
-    try:
-        call = supported_call(read_moe, _OPTIONS[layer.activation.value], most)
-    except ValueError:
-        call = None
-    require(isinstance(call, Call), "no kernel takes their sizes")
+    problem(layer, config.scheduler_config.max_num_batched_tokens)
     give_methods(layer, _methods)
 
 

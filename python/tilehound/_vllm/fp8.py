@@ -8,12 +8,15 @@ from vllm import _custom_ops
 from vllm.model_executor.kernels.linear.fp8.cutlass import CutlassFp8BlockLinearKernel, CutlassFp8LinearKernel
 from vllm.model_executor.kernels.linear.fp8.deep_gemm import DeepGemmFp8BlockLinearKernel
 
+from .. import _native
 from .._decode.stock import require
-from .._launch import Call
 from .._library import define
-from .._product import BLOCK, Recipe
-from .preparing import plain
-from .products import prepare_product, try_product
+from .._product import BLOCK, Recipe, read_product
+from . import preparing
+from .preparing import TYPE_NAMES, bias_of, call_of, plain, weight_of
+from .products import plan_product, try_product
+
+_SCALINGS = {_native.SCALING_TENSOR: "tensor", _native.SCALING_ROW: "row", _native.SCALING_BLOCK: "block"}
 
 
 def _compute(
@@ -77,31 +80,46 @@ def kernel_of(layer: Any) -> Any:
     return getattr(getattr(layer, "scheme", layer.quant_method), "fp8_linear", None)
 
 
-def take(layer: Any) -> None:
+def _sample(layer: Any, tokens: int) -> tuple[Recipe, tuple[Any, ...]]:
+    kernel, weight, bias = kernel_of(layer), weight_of(layer), None
+    if isinstance(kernel, CutlassFp8LinearKernel):
+        weight, bias, scale_b = weight.T, bias_of(layer), plain(layer.weight_scale).reshape(1, -1)
+        is_by_row = kernel.config.activation_quant_key.scale.group_shape.is_per_token()
+        scale_a = scale_b.new_empty(tokens if is_by_row else 1, 1, device="meta")
+    else:
+        scale_b = plain(kernel._get_layer_params(layer).block_scale).T
+        scale_a = scale_b.new_empty(len(scale_b), tokens, device="meta").T
+    a = weight.new_empty(tokens, weight.shape[1], device="meta")
+    recipe = Recipe(None, True, kernel.config.out_dtype or layer.params_dtype)
+    return recipe, (a, weight, None, bias, scale_a, scale_b)
+
+
+def problem(layer: Any, tokens: int) -> str:
+    """As `tune` reads it. Raises UnfusedError."""
+    call: Any = call_of(read_product, *_sample(layer, tokens))
+    return (
+        "gemm:m={m},n={n},k={k},dtype=e4m3,".format(**call.fields)
+        + f"out={TYPE_NAMES[call.fields['d_type']]},scales={_SCALINGS[call.fields['scaling']]},"
+        + f"epilogue={'bias' if 'bias' in call.places else 'none'}"
+    )
+
+
+def take(layer: Any, config: Any) -> None:
     """Raises UnfusedError."""
     kernel = kernel_of(layer)
     require(type(kernel) in _KERNELS, f"it runs on {type(kernel).__name__}")
+    shape = weight_of(layer).shape
     if type(kernel) is CutlassFp8LinearKernel:
-        require(layer.weight.T.shape == tuple(kernel.config.weight_shape), "vLLM has padded its weight")
+        require(shape[::-1] == tuple(kernel.config.weight_shape), "vLLM has padded its weight")
     else:
         scales = kernel._get_layer_params(layer).block_scale
-        squares = tuple(-(-size // BLOCK) for size in layer.weight.shape)
         require(
-            (scales.shape, scales.dtype) == (squares, torch.float32),
+            (scales.shape, scales.dtype) == (tuple(-(-size // BLOCK) for size in shape), torch.float32),
             "its scales are not f32 for each 128 x 128",
         )
+    problem(layer, config.scheduler_config.max_num_batched_tokens)
     kernel.__class__ = _KERNELS[type(kernel)]
 
 
-def prepare(layer: Any, tokens: int) -> Call | str | None:
-    kernel, weight, bias = kernel_of(layer), plain(layer.weight), None
-    if type(kernel) is not _Rows:
-        scale_b = plain(kernel._get_layer_params(layer).block_scale).T
-        scale_a = scale_b.new_empty(len(scale_b), tokens, device="meta").T
-    else:
-        weight, bias, scale_b = weight.T, plain(layer.bias), plain(layer.weight_scale).reshape(1, -1)
-        is_by_row = kernel.config.activation_quant_key.scale.group_shape.is_per_token()
-        scale_a = scale_b.new_empty(tokens if is_by_row else 1, 1, device="meta")
-    a = weight.new_empty(tokens, weight.shape[1], device="meta")
-    recipe = Recipe(None, True, kernel.config.out_dtype or layer.params_dtype)
-    return prepare_product(recipe, (a, weight, None, bias, scale_a, scale_b))
+def prepare(layer: Any, tokens: int) -> None:
+    preparing.start(plan_product, *_sample(layer, tokens))

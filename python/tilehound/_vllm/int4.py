@@ -1,6 +1,8 @@
 """A kernel for vLLM's 4-bit linear layers (GPTQ, AWQ and compressed-tensors), which packs them as they
 load."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -11,18 +13,28 @@ from vllm.model_executor.utils import replace_parameter
 from vllm.platforms import PlatformEnum
 from vllm.scalar_type import scalar_types
 
+from .._backend import problem_text
 from .._epilogues import output_columns
-from .._launch import Call, launch, plan
+from .._launch import launch, plan
 from .._library import define
 from .._packed import HALF_TYPES, pack_weight
-from .._packed_layouts import Form
+from .._packed_layouts import INT4_LAYOUTS, Form
 from .._packed_product import read_packed
 from .._product import Recipe
 from . import VARIABLE, preparing
 from .gates import fused_gate
-from .preparing import plain
+from .preparing import bias_of, call_of, plain
 
 _MULTIPLE = 32  # Of a group's columns, and of the rows, so that a gated pair can be fused.
+# vLLM's methods and schemes that only call their kernel. Others rotate or round what goes in or comes out.
+_BARE = {
+    *("AutoGPTQLinearMethod", "AutoAWQMarlinLinearMethod", "INCLinearMethod"),
+    *("CompressedTensorsLinearMethod", "CompressedTensorsWNA16", "QuarkLinearMethod", "QuarkW4A16Int4"),
+}
+FORMAT_NAMES = {  # In a problem.
+    layout: "int4" + f"_g{group}" * (group != 128) + "_zeros" * has_zeros
+    for (group, has_zeros), layout in INT4_LAYOUTS.items()
+}
 
 
 def _options(x: Tensor, layout: int, rows: int, activation: str | None) -> tuple[Form, Recipe]:
@@ -64,7 +76,7 @@ def _codes(words: Tensor) -> Tensor:
     return torch.stack([pairs & 15, pairs >> 4], -1).flatten(1)
 
 
-class Kernel(MPLinearKernel):  # type: ignore[misc]
+class TilehoundKernel(MPLinearKernel):  # type: ignore[misc]
     @classmethod
     def get_min_capability(cls) -> int:
         return 90
@@ -89,7 +101,7 @@ class Kernel(MPLinearKernel):  # type: ignore[misc]
             _by_output(scales).to(self.config.act_type),
             _codes(_by_output(zeros).T).T if self.config.zero_points else None,
         )
-        self.layout = packed.layout
+        self.layout, layer.tilehound_kernel = packed.layout, self
         replace_parameter(layer, self.w_q_name, packed.data)
         for name in (self.w_s_name, *[self.w_zp_name] * self.config.zero_points):  # It holds them too.
             replace_parameter(layer, name, packed.data.new_empty(0))
@@ -101,27 +113,45 @@ class Kernel(MPLinearKernel):  # type: ignore[misc]
         return _linear(x, getattr(layer, self.w_q_name), bias, *self.weight(layer))
 
 
-def register(is_wanted: bool) -> None:
-    """Before a model is built. register_linear_kernel would put it behind kernels that take every layer."""
+@contextmanager
+def offered() -> Iterator[None]:
+    """While a model is built. register_linear_kernel would put it behind kernels that take every layer."""
     kernels = registry._POSSIBLE_KERNELS[PlatformEnum.CUDA]
-    kernels[:] = [Kernel] * is_wanted + [each for each in kernels if each is not Kernel]
+    kernels.insert(0, TilehoundKernel)
+    try:
+        yield
+    finally:
+        kernels.remove(TilehoundKernel)
 
 
-def kernel_of(layer: Any) -> Kernel | None:
-    kernel = getattr(getattr(layer, "scheme", layer.quant_method), "kernel", None)
-    return kernel if isinstance(kernel, Kernel) else None
+def kernel_of(layer: Any) -> Any:
+    """None unless it was packed here."""
+    return getattr(layer, "tilehound_kernel", None)
 
 
-def take(layer: Any) -> None:
+def is_bare(layer: Any) -> bool:
+    """Whether it was packed here, and computes nothing but its product."""
+    around = layer.quant_method, getattr(layer, "scheme", layer.quant_method)
+    return kernel_of(layer) is not None and all(type(each).__name__ in _BARE for each in around)
+
+
+def _sample(layer: Any, tokens: int) -> tuple[tuple[Form, Recipe], tuple[Any, ...]]:
+    kernel = kernel_of(layer)
+    data, config = plain(getattr(layer, kernel.w_q_name)), kernel.config
+    x = torch.empty(tokens, config.partition_weight_shape[0], dtype=config.act_type, device="meta")
+    return _options(x, *kernel.weight(layer)), (x, data, None, bias_of(layer))
+
+
+def problem(layer: Any, tokens: int) -> str:
+    """As `tune` reads it."""
+    dense = problem_text(call_of(read_packed, *_sample(layer, tokens)))
+    return f"{dense},weights={FORMAT_NAMES[kernel_of(layer).layout]}"
+
+
+def take(layer: Any, config: Any) -> None:
     """It was taken as it loaded."""
 
 
-def prepare(layer: Any, tokens: int) -> Call | str | None:
-    kernel: Any = kernel_of(layer)
-    data = plain(getattr(layer, kernel.w_q_name))
-    x = torch.empty(
-        tokens, kernel.config.partition_weight_shape[0], dtype=kernel.config.act_type, device="meta"
-    )
-    options, tensors = _options(x, *kernel.weight(layer)), (x, data, None, plain(layer.bias))
-    preparing.start(plan, read_packed, options, tensors, data.get_device())
-    return None
+def prepare(layer: Any, tokens: int) -> None:
+    options, tensors = _sample(layer, tokens)
+    preparing.start(plan, read_packed, options, tensors, tensors[1].get_device())

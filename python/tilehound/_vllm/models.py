@@ -14,7 +14,7 @@ from .._decode.decoder import layer_fields, one, rotation_fields, transformers_r
 from .._decode.matrices import Matrix, matrix_of
 from .._decode.stock import GATES, MODELS, has_hook, require, require_transformers_version
 from .gates import Fused, gate_of
-from .int4 import kernel_of
+from .int4 import is_bare, kernel_of
 from .products import is_dense
 
 PACKAGE = "vllm.model_executor.models"
@@ -63,7 +63,7 @@ def _native_rotation(rotary: Any) -> tuple[Tensor, float]:
     """Each kind keeps its frequencies only in its table, whose row for position 1 gives them."""
     kind = type(rotary)
     require(
-        kind.forward_native is RotaryEmbedding.forward_native and rotary.is_neox_style,
+        getattr(kind, "forward_native", None) is RotaryEmbedding.forward_native and rotary.is_neox_style,
         f"its rotation is a {kind.__name__}",
     )
     with torch.device("cpu"):
@@ -102,8 +102,9 @@ def _gate(mlp: nn.Module) -> int:
 def _matrix_of(linear: Any) -> Matrix:
     if is_dense(linear):
         return matrix_of(linear)
-    kernel: Any = kernel_of(linear)
+    kernel = kernel_of(linear)
     require(kernel is not None, "its weights are quantised, and not packed by tilehound")
+    require(is_bare(linear), "its layers rotate or round what they multiply")
     shape = kernel.config.partition_weight_shape[::-1]
     return Matrix(getattr(linear, kernel.w_q_name).data, tuple(shape), kernel.config.act_type, kernel.layout)
 
@@ -114,7 +115,6 @@ def read_layers(model: Any) -> Layers:
     body = model.model
     layers = list(body.layers)
     attentions = [layer.self_attn.attn for layer in layers]
-    require(all(each.attn_type == "decoder" for each in attentions), "it is not causal")
     require(all(each.kv_cache_torch_dtype == each.dtype for each in attentions), "its cache is quantised")
     size, kv_heads = one([(each.head_size, each.num_kv_heads) for each in attentions], "their heads")
     norms = [each for name, each in body.named_modules() if name.endswith("norm")]

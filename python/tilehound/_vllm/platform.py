@@ -5,15 +5,18 @@ import os
 from pathlib import Path
 from typing import Any
 
+import torch
 from vllm import envs
 from vllm.platforms.cuda import CudaPlatform
 
+from .. import _gpus
 from . import VARIABLE, decline
 
 PARTS = ("step", "attention", "products", "experts")
 KEY = "tilehound"  # In vLLM's additional_config, which reaches every worker and is part of each cache key.
 WORKER = f"{__package__}.worker.Worker"
 _STOCK_WORKER = "vllm.v1.worker.gpu_worker.Worker"
+_MOST_EXPERTS = 512
 
 
 def chosen_parts() -> list[str]:
@@ -39,21 +42,42 @@ def _why_not(platform: Any, config: Any) -> str | None:
         return "additional_config is not a dictionary, so the compile caches could not be kept apart"
     if envs.VLLM_BATCH_INVARIANT:
         return "VLLM_BATCH_INVARIANT is set"
+    if any(_gpus.constraints()):
+        return "its attention keeps neither TILEHOUND_SMS nor TILEHOUND_BATCH_INVARIANT"
+    return None
+
+
+def why_left(config: Any, part: str) -> str | None:
+    """Why this part stays vLLM's, whatever the model's layers are."""
+    kernels, parallel, offload = config.kernel_config, config.parallel_config, config.offload_config
+    if part not in config.additional_config[KEY]["parts"]:
+        return f"{VARIABLE} does not name it"
+    if part == "attention":
+        return None
+    if config.lora_config is not None:
+        return "LoRA is on"
+    if offload.uva.cpu_offload_gb or offload.prefetch.offload_group_size:
+        return "weights are offloaded"
+    if part == "products" and (kernels.linear_backend != "auto" or kernels.linear_backend_per_quant):
+        return "--linear-backend is given"
+    gathers_tokens = parallel.data_parallel_size * parallel.prefill_context_parallel_size > 1
+    if part == "experts" and (parallel.enable_expert_parallel or gathers_tokens):
+        return "they serve several GPUs' tokens"
     return None
 
 
 def _has_plain_experts(config: Any) -> bool:
     """Whether the plugin expects to take a model's experts, and the user has chosen no kernel for them."""
-    model, parallel = config.model_config, config.parallel_config
+    model = config.model_config
     return (
         model.is_moe
         and model.quantization is None
+        and model.dtype != torch.float32
+        and model.get_num_experts() <= _MOST_EXPERTS
         and getattr(model.hf_text_config, "hidden_act", None) == "silu"
         and not getattr(model.hf_text_config, "swiglu_limit", None)
         and config.kernel_config.moe_backend == "auto"
-        and config.lora_config is None
-        and not parallel.enable_expert_parallel
-        and parallel.data_parallel_size == 1
+        and why_left(config, "experts") is None
     )
 
 
@@ -71,11 +95,11 @@ class Platform(CudaPlatform):  # type: ignore[misc]
         vllm_config.parallel_config.worker_cls = WORKER
         if KEY in vllm_config.additional_config:
             return
-        if "experts" in parts and _has_plain_experts(vllm_config):
-            vllm_config.kernel_config.moe_backend = "triton"  # Only it leaves the weights in their order.
         source, compilation = _source_hash(), vllm_config.compilation_config
         vllm_config.additional_config = vllm_config.additional_config | {
             KEY: {"parts": parts, "source": source}
         }
+        if _has_plain_experts(vllm_config):
+            vllm_config.kernel_config.moe_backend = "triton"  # Only it leaves the weights in their order.
         if compilation.cache_dir:  # vLLM uses a folder that the user names without looking at any key.
             compilation.cache_dir = str(Path(compilation.cache_dir, "-".join([KEY, *parts, source])))

@@ -7,9 +7,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from vllm.model_executor.layers.linear import RowParallelLinear
 
-from .. import _launch, _native
-from .._launch import Call
+from .. import _cuda, _launch, _native
+from .._decode.stock import UnfusedError
+from .._launch import Call, Reader, Tensors
+
+TYPE_NAMES = {_native.F16: "f16", _native.BF16: "bf16", _native.F32: "f32"}  # In a problem.
 
 _compilers = ThreadPoolExecutor(len(os.sched_getaffinity(0)), "tilehound")
 _pending: list[Future[Any]] = []
@@ -36,6 +40,32 @@ def plain(parameter: Tensor | None) -> Any:
     """vLLM's parameters are of subclasses, which a plan does not take."""
     with torch._C.DisableTorchFunctionSubclass():
         return None if parameter is None else parameter.data
+
+
+def weight_of(layer: Any) -> Tensor:
+    """Raises UnfusedError. A model may drop a weight of which it has made another."""
+    weight: Tensor | None = plain(getattr(layer, "weight", None))
+    if weight is None or weight.device.type != _cuda.DEVICE_TYPE or weight.dim() != 2:
+        raise UnfusedError("its weight is not a matrix on the GPU")
+    return weight
+
+
+def bias_of(layer: Any) -> Any:
+    """The one that a linear layer gives to its product."""
+    if getattr(layer, "skip_bias_add", False) or (isinstance(layer, RowParallelLinear) and layer.tp_rank > 0):
+        return None
+    return plain(getattr(layer, "bias", None))
+
+
+def call_of(read: Reader, options: object, tensors: Tensors) -> Call:
+    """Raises UnfusedError."""
+    try:
+        call = _launch.supported_call(read, options, tensors)
+    except ValueError:
+        call = None
+    if not isinstance(call, Call):
+        raise UnfusedError("no kernel takes such sizes or types")
+    return call
 
 
 def in_place(call: Call, tensors: Sequence[Tensor | None]) -> Call | str:

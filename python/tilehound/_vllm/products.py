@@ -11,16 +11,18 @@ from torch.nn import functional
 from vllm.model_executor.layers.linear import UnquantizedLinearMethod
 from vllm.model_executor.layers.vocab_parallel_embedding import UnquantizedEmbeddingMethod
 
+from .._backend import problem_text
 from .._decode.stock import require
 from .._epilogues import output_columns
 from .._gpus import fallbacks
 from .._launch import Call, launch, plan
 from .._library import define
+from .._packed import HALF_TYPES
 from .._product import Recipe, read_product
 from .._worth import UNTUNED, is_worthwhile
 from . import preparing
 from .gates import fused_gate
-from .preparing import plain
+from .preparing import bias_of, call_of, plain, weight_of
 
 _STOCK_KERNELS = {"swiglu": "silu_and_mul", "geglu": "gelu_and_mul", "geglu_tanh": "gelu_tanh_and_mul"}
 _RECIPES = {activation: Recipe(activation, tuned_only=True) for activation in (None, *_STOCK_KERNELS)}
@@ -45,16 +47,11 @@ def try_product(recipe: Recipe, tensors: tuple[Any, ...]) -> Tensor | None:
     return result
 
 
-def _plan(recipe: Recipe, tensors: tuple[Any, ...]) -> None:
+def plan_product(recipe: Recipe, tensors: tuple[Any, ...]) -> None:
+    """Compiles what try_product would run."""
     ordinal = tensors[1].get_device()
     if plan(read_product, recipe, tensors, ordinal) in UNTUNED:
         plan(_read_guess, recipe, tensors, ordinal)
-
-
-def prepare_product(recipe: Recipe, tensors: tuple[Any, ...]) -> Call | str | None:
-    """Starts to compile what try_product would run, and gives the call."""
-    preparing.start(_plan, recipe, tensors)
-    return read_product(recipe, tensors)
 
 
 def _allocate(x: Tensor, weight: Tensor, bias: Tensor | None, activation: str | None) -> Tensor:
@@ -98,15 +95,25 @@ def is_dense(layer: Any) -> bool:
     return type(layer.quant_method) in (*_METHODS, *_METHODS.values())
 
 
-def take(layer: Any) -> None:
+def _sample(layer: Any, tokens: int) -> tuple[Recipe, tuple[Any, ...]]:
+    weight = weight_of(layer)
+    x = weight.new_empty(tokens, weight.shape[1], device="meta")
+    return _RECIPES[fused_gate(layer)], (x, weight, None, bias_of(layer))
+
+
+def problem(layer: Any, tokens: int) -> str:
+    """As `tune` reads it. Raises UnfusedError."""
+    require(weight_of(layer).dtype in HALF_TYPES, f"its weights are {layer.weight.dtype}")
+    return str(problem_text(call_of(read_product, *_sample(layer, tokens))))
+
+
+def take(layer: Any, config: Any) -> None:
     """Raises UnfusedError."""
-    require(layer.weight.dtype in (torch.float16, torch.bfloat16), f"its weights are {layer.weight.dtype}")
+    problem(layer, config.scheduler_config.max_num_batched_tokens)
     require(not getattr(layer, "use_skinny_gemm", False), "vLLM has a tuned kernel for it")
     method = type(layer.quant_method)
     layer.quant_method = _METHODS.get(method, method)()
 
 
-def prepare(layer: Any, tokens: int) -> Call | str | None:
-    weight = plain(layer.weight)
-    x = weight.new_empty(tokens, weight.shape[1], device="meta")
-    return prepare_product(_RECIPES[fused_gate(layer)], (x, weight, None, plain(layer.bias)))
+def prepare(layer: Any, tokens: int) -> None:
+    preparing.start(plan_product, *_sample(layer, tokens))

@@ -15,16 +15,13 @@ from .. import _launch
 from .._classes import give_forward
 from .._decode.stock import UnfusedError, require
 from .._launch import Call, Output
-from .._packed_layouts import INT4_LAYOUTS
 from . import preparing
+from .attention import require_plain_mask
+from .int4 import FORMAT_NAMES
 from .models import read_layers
 
 _PLACES = {
     name: place for place, name in enumerate(("x", "cursors", "frequencies", "k_cache", "page_table", "y"))
-}
-_FORMATS = {
-    layout: "int4" + f"_g{group}" * (group != 128) + "_zeros" * has_zeros
-    for (group, has_zeros), layout in INT4_LAYOUTS.items()
 }
 _PAGE = 64  # For the plans that are made before there is a cache.
 
@@ -55,10 +52,6 @@ def _require_config(config: Any) -> None:
     require(compilation.mode != CompilationMode.STOCK_TORCH_COMPILE, "the whole model is compiled")
     require(parallel.world_size == 1 and not parallel.use_ubatching, "the model is on several GPUs")
     require(config.kv_transfer_config is None, "a KV connector may act between layers")
-    offload = config.offload_config
-    require(
-        not offload.uva.cpu_offload_gb and not offload.prefetch.offload_group_size, "weights are offloaded"
-    )
     require(
         speculation is None or not speculation.uses_aux_hidden_states,
         "speculation needs the layers' hidden states",
@@ -73,6 +66,22 @@ def _forward(base: Any) -> Callable[..., Any]:
     return forward
 
 
+def _without_prefills(gather: Callable[..., Any]) -> Callable[..., Any]:
+    """Keeps a prompt's last token out of the kernel's graphs, where vLLM would treat it as decoding.
+
+    Its cached prefix may end with a key that another request makes in the same batch. vLLM writes a layer's
+    new keys before it reads any, but the kernel reads ahead.
+    """
+
+    def gather_batch_req_state(*arguments: Any, **options: Any) -> Any:
+        batch, tokens_each = gather(*arguments, **options)
+        if tokens_each == 1 and batch is not None and batch.has_prefill:
+            return batch._replace(decode_graph_eligible=False), None
+        return batch, tokens_each
+
+    return gather_batch_req_state
+
+
 class Step:
     def __init__(self, model: Any, config: Any) -> None:
         """Starts to compile. Raises UnfusedError."""
@@ -82,6 +91,8 @@ class Step:
             all(isinstance(each.impl, FlashAttentionImpl) for each in layers.attentions),
             f"attention runs on {layers.attentions[0].attn_backend.get_name()}",
         )
+        for each in layers.attentions:
+            require_plain_mask(each, config.model_config)
         self._fields, self._stride = json.dumps(layers.fields), 0
         self.captured: set[int] = set()  # The batch sizes whose graphs have the kernel.
         self._sizes: list[int] = []
@@ -112,13 +123,13 @@ class Step:
         text = "hidden={hidden},intermediate={intermediate},heads={heads},kv_heads={kv_heads},d={head_size}"
         flags = ",activation=gelu_tanh" * fields["activation"]
         flags += ",output_norms" * ("mlp_output_norm" in fields["layers"][0])
-        flags += f",weights={_FORMATS[fields['weight_format']]}" if fields["weight_format"] else ""
-        dtype = "f16" if self._layers.final_norm.weight.dtype == torch.float16 else "bf16"
+        flags += f",weights={FORMAT_NAMES[fields['weight_format']]}" if fields["weight_format"] else ""
+        dtype = preparing.TYPE_NAMES[fields["type"]]
         return [
             f"decode:tokens={size},{text.format(**fields)},dtype={dtype},paged{flags}" for size in self._sizes
         ]
 
-    def attach(self, model: Any) -> None:
+    def attach(self, model: Any, runner: Any) -> None:
         """Once the layers have their caches. Raises UnfusedError."""
         first, *others = [each.kv_cache for each in self._layers.attentions]
         if not first[:1, :1].is_contiguous():
@@ -137,6 +148,7 @@ class Step:
         self._stride = distance // first.itemsize
         model._tilehound_step = self
         give_forward(model, _forward)
+        runner.gather_batch_req_state = _without_prefills(runner.gather_batch_req_state)
 
     def _metadata(self, tokens: int) -> Any:
         """None unless a full graph is being captured for a batch that the kernel takes."""

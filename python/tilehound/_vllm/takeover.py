@@ -2,7 +2,8 @@
 
 import os
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -11,13 +12,11 @@ from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 from vllm.model_executor.layers.linear import LinearBase
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 
-from .._backend import problem_text
 from .._decode.stock import UnfusedError, require
-from .._launch import Call
 from . import VARIABLE, attention, experts, fp8, int4, preparing, products
-from .gates import fuse_gate, fused_gate
+from .gates import fuse_gate
 from .models import PACKAGE
-from .platform import KEY
+from .platform import why_left
 from .step import Step
 
 RECORD = f"{VARIABLE}_RECORD"
@@ -26,6 +25,10 @@ _OWN = "on tilehound"
 
 def _kind(layer: Any) -> Any:
     """The module that serves it. Raises UnfusedError."""
+    if isinstance(layer, AttentionLayerBase):
+        return attention
+    if isinstance(layer, RoutedExperts):
+        return experts
     if products.is_dense(layer):
         return products
     if int4.kernel_of(layer) is not None:
@@ -34,45 +37,45 @@ def _kind(layer: Any) -> Any:
     return fp8
 
 
-def _take_linear(layer: Any, config: Any) -> None:
-    _kind(layer).take(layer)
-
-
-def _distinct(layers: list[Any]) -> Iterable[Any]:
-    """One of each set of layers that share their kernels."""
-
-    def signature(layer: Any) -> object:
-        parameters = [(name, each.shape, each.dtype) for name, each in layer.named_parameters()]
-        return fused_gate(layer), getattr(layer, "output_size", None), *parameters
-
-    return {signature(each): each for each in layers}.values()
-
-
 def _require_part(config: Any, part: str) -> None:
-    require(part in config.additional_config[KEY]["parts"], f"{VARIABLE} does not name it")
-    require(part == "attention" or config.lora_config is None, "LoRA is on")
-    require(part != "products" or config.kernel_config.linear_backend == "auto", "--linear-backend is given")
+    if reason := why_left(config, part):
+        raise UnfusedError(reason)
 
 
-def before_loading(config: Any) -> None:
-    """Registers what vLLM chooses as it builds its layers."""
-    attention.register(config)
+def _language_modules(model: Any) -> list[Any]:
+    """Not those of an encoder of images or sound, which sees more tokens than the scheduler's limit."""
     try:
-        _require_part(config, "products")
-    except UnfusedError:
-        int4.register(is_wanted=False)
-    else:
-        int4.register(is_wanted=True)
+        language = model.get_language_model() if hasattr(model, "get_language_model") else model
+    except NotImplementedError:
+        return []
+    # On transformers' classes, vLLM's language model has all modules of the whole.
+    names = getattr(model, "_tower_model_names", ())
+    towers = {each for name, tower in model.named_modules() if name in names for each in tower.modules()}
+    return [each for each in language.modules() if each not in towers]
+
+
+def _calls_mlps_whole(model: Any) -> bool:
+    """The models in vllm.models, and those of other plugins, may call an MLP's layers from outside it."""
+    kinds = {kind for each in model.modules() for kind in type(each).__mro__}
+    return type(model).__module__.startswith(PACKAGE) and not any(
+        kind.__module__.startswith("vllm.models.") for kind in kinds
+    )
+
+
+def loading(config: Any) -> AbstractContextManager[None]:
+    """Offers what vLLM chooses as it builds its layers."""
+    attention.register(config)
+    return nullcontext() if why_left(config, "products") else int4.offered()
 
 
 class Takeover:
-    def __init__(self, model: Any, config: Any) -> None:
-        """After the weights are loaded, and before anything is compiled."""
+    def __init__(self, model: Any, draft: Any, config: Any) -> None:
+        """After the weights are loaded, and before anything is compiled. `draft` may be None."""
         self._model, self._config = model, config
         self._fates: dict[str, Counter[str]] = {}
         self._step: Step | None = None
         self._why_no_step = "vLLM captured no graph that it could serve"
-        self._problems: list[str | None] = []
+        self._problems: list[str] = []
         try:
             _require_part(config, "step")
             self._step = Step(model, config)
@@ -81,45 +84,29 @@ class Takeover:
             self._why_no_step = str(reason)
         attention.Backend.serves_step = self._step is not None
 
-        # An encoder of images or sound sees more tokens than the scheduler's limit.
-        is_multimodal = config.model_config.is_multimodal_model and hasattr(model, "get_language_model")
-        modules = list((model.get_language_model() if is_multimodal else model).modules())
-        attentions = [
-            each for each in modules if isinstance(each, AttentionLayerBase) and hasattr(each, "impl")
-        ]
-        self._take("attention", attentions, attention.take)
-        self._sizes = preparing.sizes_up_to(config.scheduler_config.max_num_batched_tokens)
-        self._take_products(modules)
-        routed = self._take(
-            "experts", [each for each in modules if isinstance(each, RoutedExperts)], experts.take
-        )
-        for layer in _distinct(routed):
-            for size in self._sizes:
-                experts.prepare(layer, size)
+        modules = _language_modules(model)
+        attentions = [each for each in modules if isinstance(each, AttentionLayerBase)]
+        self._take("attention", [each for each in attentions if hasattr(each, "impl")])
 
-    def _take_products(self, modules: list[Any]) -> None:
         linears = [each for each in modules if isinstance(each, LinearBase | ParallelLMHead)]
+        # A draft's and an encoder's 4-bit layers have been packed too.
+        linears += filter(int4.kernel_of, [*model.modules(), *(() if draft is None else draft.modules())])
         taken = self._take(
-            "products", [each for each in linears if hasattr(each, "quant_method")], _take_linear
+            "products", dict.fromkeys(each for each in linears if hasattr(each, "quant_method"))
         )
-        able = {each for each in taken if _kind(each) is not fp8}
-        # The models in vllm.models, and those of other plugins, may call an MLP's layers from outside it.
-        if type(self._model).__module__.startswith(PACKAGE):
+        if _calls_mlps_whole(model):
+            able = {each for each in taken if products.is_dense(each) or int4.is_bare(each)}
             for module in modules:
                 fuse_gate(module, able)
-        for layer in _distinct(taken):
-            for size in self._sizes:
-                call = _kind(layer).prepare(layer, size)
-                self._problems.append(problem_text(call) if isinstance(call, Call) else None)
-            for size in self._sizes[:-1]:  # A winner that serves the top of a range may not reach its bottom.
-                _kind(layer).prepare(layer, size + 1)
+        self._prepare(taken)
+        self._prepare(self._take("experts", [each for each in modules if isinstance(each, RoutedExperts)]))
 
-    def _take(self, part: str, layers: Iterable[Any], take: Callable[[Any, Any], None]) -> list[Any]:
+    def _take(self, part: str, layers: Iterable[Any]) -> list[Any]:
         fates, taken = self._fates.setdefault(part, Counter()), []
         for layer in layers:
             try:
                 _require_part(self._config, part)
-                take(layer, self._config)
+                _kind(layer).take(layer, self._config)
             except UnfusedError as reason:
                 fates[f"left to vLLM, as {reason}"] += 1
             else:
@@ -127,18 +114,27 @@ class Takeover:
                 taken.append(layer)
         return taken
 
-    def before_capture(self) -> None:
+    def _prepare(self, layers: list[Any]) -> None:
+        """Layers with the same problem share their kernels."""
+        sizes = preparing.sizes_up_to(self._config.scheduler_config.max_num_batched_tokens)
+        for layer in {_kind(each).problem(each, sizes[-1]): each for each in layers}.values():
+            self._problems += [_kind(layer).problem(layer, size) for size in sizes]
+            # A winner that serves the top of a range may not reach its bottom.
+            for size in dict.fromkeys([*sizes, *(size + 1 for size in sizes[:-1])]):
+                _kind(layer).prepare(layer, size)
+
+    def before_capture(self, runner: Any) -> None:
         """The layers now have their caches."""
         preparing.finish()
         if self._step is not None:
             try:
-                self._step.attach(self._model)
+                self._step.attach(self._model, runner)
             except UnfusedError as reason:
                 self._step, self._why_no_step = None, str(reason)
 
     def record(self) -> None:
         if path := os.environ.get(RECORD):
-            Path(path).write_text("".join(f"{each}\n" for each in self._problems if each is not None))
+            Path(path).write_text("".join(f"{each}\n" for each in self._problems))
 
     def report(self) -> str:
         if self._step is not None and self._step.captured:

@@ -6,15 +6,15 @@ from vllm.config import set_current_vllm_config
 from vllm.v1.worker import gpu_worker
 
 from . import log, preparing
-from .takeover import Takeover, before_loading
+from .takeover import Takeover, loading
 
 
 class Worker(gpu_worker.Worker):  # type: ignore[misc]
     def load_model(self, **options: Any) -> None:
-        before_loading(self.vllm_config)
-        super().load_model(**options)
+        with loading(self.vllm_config):
+            super().load_model(**options)
         with set_current_vllm_config(self.vllm_config):
-            self.tilehound = Takeover(self.get_model(), self.vllm_config)
+            self.tilehound = Takeover(self.get_model(), self.get_draft_model(), self.vllm_config)
         if self.rank == 0:
             self.tilehound.record()
 
@@ -25,7 +25,7 @@ class Worker(gpu_worker.Worker):  # type: ignore[misc]
         return super().determine_available_memory()
 
     def compile_or_warm_up_model(self) -> Any:
-        self.tilehound.before_capture()
+        self.tilehound.before_capture(self.model_runner)
         times = super().compile_or_warm_up_model()
         if self.rank == 0:
             log.info("%s", self.tilehound.report())
