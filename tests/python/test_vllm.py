@@ -89,8 +89,10 @@ def test_graphs_made_with_other_parts_or_none_have_other_cache_keys(in_vllm):
         in_vllm("configured", each, compilation_config={"cache_dir": "/c"}) for each in ("1", "1", "step")
     )
     stock = in_vllm("configured", "1", capability=(8, 9), compilation_config={"cache_dir": "/c"})
+    offloaded = in_vllm("configured", "1", compilation_config={"cache_dir": "/c"}, cpu_offload_gb=1)
     assert whole == again
-    assert len({whole.key, part.key, stock.key}) == len({whole.folder, part.folder, stock.folder}) == 3
+    assert len({each.key for each in (whole, part, offloaded, stock)}) == 4
+    assert len({each.folder for each in (whole, part, offloaded, stock)}) == 4
     assert (stock.worker, stock.folder, Path(whole.folder).parent) == (STOCK_WORKER, "/c", Path("/c"))
 
 
@@ -101,6 +103,10 @@ def test_a_worker_class_of_the_users_stays(in_vllm):
 @pytest.mark.parametrize("variable", ["VLLM_BATCH_INVARIANT", "TILEHOUND_BATCH_INVARIANT", "TILEHOUND_SMS"])
 def test_a_promise_that_the_plugin_would_break_leaves_everything_to_vllm(in_vllm, variable):
     assert in_vllm("configured", "1", environment={variable: "1"}).worker == STOCK_WORKER
+
+
+def test_a_worker_that_has_shut_down_holds_no_model(in_vllm):
+    assert in_vllm("is_freed_at_shutdown")
 
 
 def test_an_unknown_part_is_an_error(in_vllm):

@@ -1,9 +1,11 @@
 """What test_vllm.py runs in its second process: small random models, served by vLLM and by transformers."""
 
 import copy
+import gc
 import json
 import os
 import tempfile
+import weakref
 from collections import Counter
 from functools import cache, partial
 from importlib.metadata import EntryPoint
@@ -315,6 +317,17 @@ def taken(change=None, draft=None, record=None, parts="1", **model):
         gates=sum(bool(gates.fused_gate(each)) for each in worker.get_model().modules()),
         first_int4_kernel=linear._POSSIBLE_KERNELS[PlatformEnum.CUDA][0].__module__,
     )
+
+
+def is_freed_at_shutdown():
+    worker = host.loaded(_dummy())
+    model = weakref.ref(worker.get_model())
+    with mock.patch.object(
+        host.gpu_worker.Worker, "shutdown", lambda self: delattr(self.model_runner, "model")
+    ):
+        worker.shutdown()
+    gc.collect()
+    return model() is None
 
 
 def experts_backend(options):

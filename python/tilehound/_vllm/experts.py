@@ -57,7 +57,7 @@ def problem(layer: Any, tokens: int) -> str:
     fields: dict[str, Any] = call_of(read_moe, _OPTIONS[activation], _sample(layer, tokens)).fields
     sizes = [f"{name}={fields[name]}" for name in ("tokens", "experts", "top", "hidden", "intermediate")]
     text = f"moe:{','.join(sizes)},dtype={TYPE_NAMES[fields['type']]},activation={_ACTIVATIONS[activation]}"
-    return text + ",format=fp8" * (layer.w2_weight.dtype == FP8)
+    return f"{text},format=fp8" if layer.w2_weight.dtype == FP8 else text
 
 
 def take(layer: Any, config: Any) -> None:

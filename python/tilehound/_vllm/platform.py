@@ -16,10 +16,10 @@ PARTS = ("step", "attention", "products", "experts")
 KEY = "tilehound"  # In vLLM's additional_config, which reaches every worker and is part of each cache key.
 WORKER = f"{__package__}.worker.Worker"
 _STOCK_WORKER = "vllm.v1.worker.gpu_worker.Worker"
-_MOST_EXPERTS = 512
+_MOST_EXPERTS = 512  # It only steers vLLM's choice of a kernel. Each layer is checked once it has loaded.
 
 
-def chosen_parts() -> list[str]:
+def _chosen_parts() -> list[str]:
     text = os.environ.get(VARIABLE, "1")
     names = PARTS if text == "1" else [name.strip() for name in text.split(",")]
     if not set(names) <= set(PARTS):
@@ -47,10 +47,9 @@ def _why_not(platform: Any, config: Any) -> str | None:
     return None
 
 
-def why_left(config: Any, part: str) -> str | None:
-    """Why this part stays vLLM's, whatever the model's layers are."""
+def _why_left(config: Any, part: str) -> str | None:
     kernels, parallel, offload = config.kernel_config, config.parallel_config, config.offload_config
-    if part not in config.additional_config[KEY]["parts"]:
+    if part not in _chosen_parts():
         return f"{VARIABLE} does not name it"
     if part == "attention":
         return None
@@ -64,6 +63,12 @@ def why_left(config: Any, part: str) -> str | None:
     if part == "experts" and (parallel.enable_expert_parallel or gathers_tokens):
         return "they serve several GPUs' tokens"
     return None
+
+
+def why_left(config: Any, part: str) -> str | None:
+    """Why this part stays vLLM's, whatever the model's layers are."""
+    reason: str | None = config.additional_config[KEY]["left"][part]
+    return reason
 
 
 def _has_plain_experts(config: Any) -> bool:
@@ -86,7 +91,6 @@ class Platform(CudaPlatform):  # type: ignore[misc]
     def check_and_update_config(cls, vllm_config: Any) -> None:
         """vLLM calls it again for each copy that it makes of a config."""
         super().check_and_update_config(vllm_config)
-        parts = chosen_parts()
         if vllm_config.model_config is None:
             return
         if reason := _why_not(cls, vllm_config):
@@ -96,10 +100,12 @@ class Platform(CudaPlatform):  # type: ignore[misc]
         if KEY in vllm_config.additional_config:
             return
         source, compilation = _source_hash(), vllm_config.compilation_config
+        left = {part: _why_left(vllm_config, part) for part in PARTS}
         vllm_config.additional_config = vllm_config.additional_config | {
-            KEY: {"parts": parts, "source": source}
+            KEY: {"left": left, "source": source}
         }
         if _has_plain_experts(vllm_config):
             vllm_config.kernel_config.moe_backend = "triton"  # Only it leaves the weights in their order.
         if compilation.cache_dir:  # vLLM uses a folder that the user names without looking at any key.
+            parts = [part for part in PARTS if left[part] is None]
             compilation.cache_dir = str(Path(compilation.cache_dir, "-".join([KEY, *parts, source])))

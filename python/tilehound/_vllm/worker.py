@@ -30,3 +30,7 @@ class Worker(gpu_worker.Worker):  # type: ignore[misc]
         if self.rank == 0:
             log.info("%s", self.tilehound.report())
         return times
+
+    def shutdown(self) -> None:
+        self.__dict__.pop("tilehound", None)  # It would keep the weights on the GPU.
+        super().shutdown()
