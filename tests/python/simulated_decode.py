@@ -6,6 +6,8 @@ from collections import defaultdict
 import torch
 from torch.nn import functional
 
+from tilehound import _native
+
 
 def evaluate(call, view, unpacked):
     tokens, hidden, size, rotary = (call[each] for each in ("tokens", "hidden", "head_size", "rotary_size"))
@@ -20,8 +22,11 @@ def evaluate(call, view, unpacked):
         return scaled * (dense(weights, x.shape[-1]).float() + call["norm_offset"])
 
     def linear(x, weights, n, bias=0, is_packed=call["weight_format"]):
-        form = {"b_format": call["weight_format"], "b_type": call["type"], "stride_b": 2 * n * len(x)}
-        matrix = unpacked(form, weights, (1, n, len(x)))[0] if is_packed else dense(weights, n, len(x))
+        # Each strip has its square's scale, so a matrix may begin within a square.
+        rows = 16 if call["weight_format"] == _native.PACKED_E4M3_BLOCKS else n
+        form = {"b_format": call["weight_format"], "b_type": call["type"], "stride_b": 2 * rows * len(x)}
+        shape = -(-n // rows), rows, len(x)
+        matrix = unpacked(form, weights, shape).flatten(0, 1)[:n] if is_packed else dense(weights, n, len(x))
         return x @ matrix.float().T + (dense(bias, n) if bias else 0)
 
     def rotate(x, angles):

@@ -8,10 +8,12 @@ import pytest
 import tokenizers
 import torch
 import transformers
+from packed_cases import random_case
 from transformers import AutoConfig, AutoModelForCausalLM, DynamicCache
 
 import tilehound
 from tilehound._decode import steps
+from tilehound._quantized.layer import become_packed
 
 CACHE = (
     "cache"
@@ -262,6 +264,20 @@ def test_a_packed_model_is_fused(device, kind):
         torch.stack(generate(each, inputs, 3, **options).logits)[:2] for each in (packed, fused_copy(model))
     )
     assert (own - dense).norm() < 0.02 * dense.norm()
+
+
+@pytest.mark.parametrize("variant", ["int4 32 zeros", "fp8 block"])
+def test_quantised_layers_that_are_joined_take_two_launches_for_19_sequences(device, variant):
+    """Phi-3's K and up begin within a block of 128 rows."""
+    model = make_model(device, "phi3", intermediate_size=192, num_attention_heads=6, num_hidden_layers=1)
+    quantised = copy.deepcopy(model)
+    for dense, layer in zip(model.modules(), list(quantised.modules()), strict=True):
+        if isinstance(dense, torch.nn.Linear):
+            given, weight = random_case(variant, dense.weight.shape, device)
+            given["scales"] /= 8
+            dense.weight.data.copy_(weight / 8)
+            become_packed(layer, tilehound.pack_weight(**given), None, torch.bfloat16, None)
+    require_logits_as_good_as_stock(model, prompts(device, range(1, 20)), 3, tilehound.optimize(quantised))
 
 
 def test_a_batch_too_large_for_one_launch_takes_two(device):
