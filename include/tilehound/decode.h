@@ -93,7 +93,7 @@ typedef struct tilehound_decode_args {
    * head_size], with each key followed by its value, and v_cache is not used. sequence_stride is the pages'
    * stride, and a cursor's first_key and slot count a sequence's keys. `capacity` is how many a row of the
    * table covers. Entries outside 0 to pages - 1 are clamped, and only those of the keys that a token sees
-   * are read. */
+   * are read. Sequences may share pages, but no token may see a slot that another of the same call writes. */
   const int32_t* page_table; /* [tokens, page_table_stride] */
   int64_t page_table_stride;
   int64_t pages;
