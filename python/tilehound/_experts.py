@@ -1,6 +1,7 @@
 """tilehound as an experts implementation of transformers."""
 
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -11,12 +12,20 @@ from ._fp8 import as_operand, has_block_scales
 from ._functions import grouped_matmul
 from ._hopper import why_not_hopper
 from ._moe import moe
+from ._moe_formula import sort_pairs
 from ._moe_gate import note_gate, noted_gate
 from ._moe_routers import take_router
+from ._packed import HALF_TYPES, PackedWeight, multiplies
+from ._packed_product import recomputed
 
 NAME = "tilehound"
 _DEFAULTS = ("auto", "grouped_mm")  # Those that it stands in for.
-_HALF_TYPES = (torch.float16, torch.bfloat16)
+
+
+class Projection(NamedTuple):
+    weight: Any  # [experts, N, K], dense or packed.
+    bias: Tensor | None = None
+    scales: Tensor | None = None  # Of dense FP8.
 
 
 def is_experts(module: nn.Module) -> bool:
@@ -24,22 +33,33 @@ def is_experts(module: nn.Module) -> bool:
     return all(hasattr(module, name) for name in ("config", "has_gate", "is_transposed", "_apply_gate"))
 
 
-def _projections(experts: Any) -> list[tuple[Tensor, Any, Any]]:
-    """The weight, the bias and the scales of each."""
-    return [
-        (
-            getattr(experts, name),
-            getattr(experts, f"{name}_bias") if experts.has_bias else None,
-            getattr(experts, f"{name}_scale_inv", None),
+def stack_names(experts: Any) -> tuple[str, str]:
+    return "gate_up_proj" if experts.has_gate else "up_proj", "down_proj"
+
+
+def activate(experts: Any, product: Tensor) -> Any:
+    return experts._apply_gate(product) if experts.has_gate else experts.act_fn(product)
+
+
+def bias_of(experts: Any, name: str) -> Tensor | None:
+    return getattr(experts, f"{name}_bias") if experts.has_bias else None
+
+
+def projections(experts: Any) -> list[Projection]:
+    found = []
+    for name in stack_names(experts):
+        weight = getattr(experts, name)
+        scales = getattr(experts, f"{name}_scale_inv", None) if weight.dtype.itemsize == 1 else None
+        found.append(
+            Projection(weight.mT if experts.is_transposed else weight, bias_of(experts, name), scales)
         )
-        for name in ("gate_up_proj" if experts.has_gate else "up_proj", "down_proj")
-    ]
+    return found
 
 
-def _has_kernels(experts: Any) -> bool:
-    return not getattr(experts, "has_post_expert_norm", False) and all(
-        weight.dtype in _HALF_TYPES if scales is None else has_block_scales(experts, weight, scales)
-        for weight, _, scales in _projections(experts)
+def _has_kernels(experts: Any, both: list[Projection]) -> bool:
+    return not experts.__dict__.get("has_post_expert_norm") and all(
+        weight.dtype in HALF_TYPES if scales is None else has_block_scales(experts, weight, scales)
+        for weight, _, scales in both
     )
 
 
@@ -47,73 +67,93 @@ def _by_default(experts: Any, *inputs: Tensor) -> Any:
     from transformers.integrations.finegrained_fp8 import ALL_FP8_EXPERTS_FUNCTIONS
     from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
-    functions = ALL_EXPERTS_FUNCTIONS if _projections(experts)[0][2] is None else ALL_FP8_EXPERTS_FUNCTIONS
+    is_fp8 = hasattr(experts, "down_proj_scale_inv")
+    functions = ALL_FP8_EXPERTS_FUNCTIONS if is_fp8 else ALL_EXPERTS_FUNCTIONS
     return functions["auto" if "auto" in functions else "grouped_mm"](experts, *inputs)
 
 
-def _by_grouped_products(experts: Any, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
-    """With the module's own activation between them."""
-    up, down = _projections(experts)
-    count, (tokens, top) = up[0].shape[0], ids.shape
-    counted = (ids >= 0) & (ids < count)
-    chosen, order = torch.where(counted, ids, count).flatten().sort()
-    each = torch.arange(count, device=x.device, dtype=chosen.dtype)
-    ends = torch.searchsorted(chosen, each, right=True, out_int32=True)
+def _by_unpacked(packed: PackedWeight, ends: Tensor, rows: Tensor, bias: Tensor | None) -> Tensor:
+    return grouped_matmul(rows, packed.unpack(dtype_of(rows)).mT, ends, bias=bias)
 
-    def project(rows: Tensor, weight: Tensor, bias: Any, scales: Any) -> Tensor:
-        if scales is None:
-            return grouped_matmul(rows, weight if experts.is_transposed else weight.mT, ends, bias=bias)
+
+def _project(rows: Tensor, projection: Projection, ends: Tensor) -> Tensor:
+    (weight, bias, scales), dtype = projection, dtype_of(rows)
+    if scales is not None:
         rows, row_scales = as_operand(rows)
-        return grouped_matmul(rows, weight.mT, ends, scale_a=row_scales, scale_b=scales.mT, out_dtype=x.dtype)
-
-    inner = project(x[order // top], *up)
-    rows = project(experts._apply_gate(inner) if experts.has_gate else experts.act_fn(inner), *down)
-    rows = torch.empty_like(rows).index_copy_(0, order, rows).view(tokens, top, rows.shape[1])
-    # The rows of another GPU's experts are unset.
-    return torch.where(counted[..., None], rows * weights[..., None], 0).sum(1).to(x.dtype)
-
-
-def _ranks(experts: Any, count: int) -> int:
-    """Of expert parallelism."""
-    for name in ("num_local_experts", "num_experts", "n_routed_experts"):
-        if isinstance(total := getattr(experts.config, name, None), int):
-            return max(total // count, 1)
-    return 1
+        return grouped_matmul(rows, weight.mT, ends, scale_a=row_scales, scale_b=scales.mT, out_dtype=dtype)
+    if not isinstance(weight, PackedWeight):
+        return grouped_matmul(rows, weight.mT, ends, bias=bias)
+    if multiplies(weight, dtype) and not needs_gradient(rows, bias):
+        return grouped_matmul(rows, weight, ends, bias=bias)
+    count_fallback("tensor" if multiplies(weight, dtype) else "dtype")
+    return recomputed(partial(_by_unpacked, weight, ends), rows, bias)
 
 
-def as_one_layer(
-    experts: Any, inputs: tuple[Tensor, Tensor, Tensor], up: tuple[Any, ...], down: tuple[Any, ...]
-) -> Tensor | None:
-    """`up` and `down` are each a weight [experts, N, K], its bias and its scales.
+def by_grouped_products(
+    experts: Any, x: Tensor, ids: Tensor, weights: Tensor, up: Projection, down: Projection
+) -> Tensor:
+    """With the module's own activation between them."""
+    count = up.weight.shape[0]
+    pairs = sort_pairs(ids, count)
+    ends = torch.searchsorted(pairs.experts, torch.arange(count, device=x.device), right=True, out_int32=True)
+    inner = activate(experts, _project(pairs.gather(x), up, ends))
+    return pairs.combine(_project(inner, down, ends), weights).to(x.dtype)
 
-    None if `moe` lacks the activation that note_gate found, or would not keep the constraints.
-    """
+
+def _total(config: Any) -> int:
+    """The experts of all GPUs together; 0 if the config does not say."""
+    counts = (
+        getattr(config, name, None) for name in ("num_local_experts", "num_experts", "n_routed_experts")
+    )
+    return next((count for count in counts if isinstance(count, int)), 0)
+
+
+def note_experts(experts: Any, width: int) -> None:
+    """What would be slow to find out at each call. `width` is that of the first product."""
+    note_gate(experts, width)
+    experts._tilehound_total = _total(experts.config)
+
+
+def ranks_of(experts: Any, count: int) -> int:
+    """Of expert parallelism, if so many experts are here."""
+    return max(int(experts._tilehound_total) // count, 1)
+
+
+def by_kernels(
+    experts: Any, x: Tensor, ids: Tensor, weights: Tensor, up: Projection, down: Projection
+) -> Tensor:
+    """As one layer, unless `moe` lacks the activation, or would not keep the constraints."""
     gate: Any = noted_gate(experts)
     if gate is None or _gpus.constraints().sms:
-        return None
-    x, ids, weights = inputs
-    options = {"gate_up_bias": up[1], "down_bias": down[1], "gate_up_scales": up[2], "down_scales": down[2]}
-    options |= dict(zip(gate._fields, gate, strict=True))
-    return moe(x, up[0], down[0], ids, weights, ranks=_ranks(experts, up[0].shape[0]), **options)
+        return by_grouped_products(experts, x, ids, weights, up, down)
+    return moe(
+        *(x, up.weight, down.weight, ids, weights),
+        activation=gate.activation,
+        gate_up_bias=up.bias,
+        down_bias=down.bias,
+        gate_up_scales=up.scales,
+        down_scales=down.scales,
+        interleaved=gate.interleaved,
+        limit=gate.limit,
+        gate_scale=gate.gate_scale,
+        up_offset=gate.up_offset,
+        ranks=ranks_of(experts, up.weight.shape[0]),
+    )
 
 
 def _forward(experts: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Any:
-    x, (up, down) = hidden_states, _projections(experts)
+    x, both = hidden_states, projections(experts)
+    up, down = both
     reason = why_not_hopper(x, *up, *down)
-    types = _HALF_TYPES if up[2] is not None else (up[0].dtype,)
-    if not _has_kernels(experts) or x.dtype not in types or dtype_of(x) != x.dtype:
+    types = HALF_TYPES if up.scales is not None else (up.weight.dtype,)
+    if not _has_kernels(experts, both) or x.dtype not in types or dtype_of(x) != x.dtype:
         reason = "dtype"
     elif needs_gradient(x, top_k_weights, *up, *down):
         reason = "tensor"
-    if reason is not None:
-        count_fallback(reason)
-        return _by_default(experts, x, top_k_index, top_k_weights)
-
-    inputs = x, top_k_index, top_k_weights
-    result = as_one_layer(
-        experts, inputs, *((each[0].mT, *each[1:]) if experts.is_transposed else each for each in (up, down))
-    )
-    return _by_grouped_products(experts, *inputs) if result is None else result
+    if reason is None:
+        return by_kernels(experts, x, top_k_index, top_k_weights, up, down)
+    count_fallback(reason)
+    return _by_default(experts, x, top_k_index, top_k_weights)
 
 
 def take_experts(model: nn.Module) -> None:
@@ -131,10 +171,10 @@ def take_experts(model: nn.Module) -> None:
     for experts in found:
         config = experts.config
         if config._experts_implementation in _DEFAULTS and all(
-            _has_kernels(other) for other in found if other.config is config
+            _has_kernels(other, projections(other)) for other in found if other.config is config
         ):
             config._experts_implementation_internal = NAME
-        note_gate(experts, _projections(experts)[0][0].shape[2 if experts.is_transposed else 1])
+        note_experts(experts, projections(experts)[0].weight.shape[1])
 
 
 def is_taken_experts(module: Any) -> bool:

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
@@ -14,6 +13,7 @@ from ._functions import as_rows, scaled_matmul
 from ._hopper import why_not_hopper
 from ._launch import PLAIN_TYPES
 from ._layer import try_product
+from ._packed import HALF_TYPES
 
 
 def _plain_forward(base: Any, transposed: bool) -> Callable[..., Any]:
@@ -35,7 +35,7 @@ def _fp8_forward(base: Any) -> Callable[..., Any]:
     def forward(self: Any, input: Tensor) -> Any:
         weight, scales, bias = self.weight, self.weight_scale_inv, self.bias
         if (
-            input.dtype not in (torch.float16, torch.bfloat16)
+            input.dtype not in HALF_TYPES
             or not _is_taken_fp8(self)
             or why_not_hopper(input, weight, scales, bias)
             or needs_gradient(input, weight, scales, bias)

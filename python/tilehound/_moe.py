@@ -1,21 +1,21 @@
 """A whole mixture-of-experts layer, and the operator tilehound::moe, through which compilers see it."""
 
 import math
-from typing import Any, Literal, cast
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
-from torch.utils.checkpoint import checkpoint
 
 from . import _gpus, _native
-from ._dispatch import autocast, count_fallback, dtype_of, is_ordinary, needs_gradient
+from ._dispatch import autocast, count_fallback, dtype_of, needs_gradient
 from ._fp8 import FP8
 from ._hopper import why_not_hopper
 from ._launch import DTYPES, Call, Output, launch, on_one_device
 from ._library import define
 from ._moe_formula import Gate, Layer, compute_with_pytorch
-from ._moe_packed import Packing, expanded, packing_of, stand_in, unpacked, with_stand_ins
-from ._packed import PackedWeight
+from ._moe_packed import Packing, as_stored, expanded, packing_of, stand_in, unpacked, with_stand_ins
+from ._packed import HALF_TYPES, PackedWeight
+from ._packed_product import recomputed
 from ._product import BLOCK
 
 ACTIVATIONS = {
@@ -24,7 +24,6 @@ ACTIVATIONS = {
     "geglu_tanh": _native.MOE_GEGLU_TANH,
     "relu2": _native.MOE_RELU2,
 }
-_HALF_TYPES = (torch.float16, torch.bfloat16)
 _GATE_FIELDS = len(Gate._fields)
 
 
@@ -107,7 +106,7 @@ def _strides(tensor: Tensor) -> list[int] | None:
 
 
 def _why_not_types(layer: Layer) -> str | None:
-    return None if layer.x.dtype in _HALF_TYPES and layer.expert_weights.dtype in DTYPES else "dtype"
+    return None if layer.x.dtype in HALF_TYPES and layer.expert_weights.dtype in DTYPES else "dtype"
 
 
 def read_moe(options: tuple[Any, ...], tensors: Any) -> Call | str | None:
@@ -208,7 +207,8 @@ def moe(
     gpt-oss's gate has limit=7, gate_scale=1.702 and up_offset=1. `ranks` is a hint for speed: only one id in
     so many is of an expert here.
     """
-    weights: Any = gate_up, down
+    weights: Any = as_stored(gate_up), as_stored(down)
+    gate_up, down = weights
     packing: Packing | None = Packing()
     if isinstance(gate_up, PackedWeight) or isinstance(down, PackedWeight):
         packing = packing_of(gate_up, down, dtype_of(x))
@@ -243,9 +243,4 @@ def moe(
             )
         return compute_with_pytorch(own, gate)
 
-    if (is_packed or down_scales is not None) and needs_gradient(*layer) and is_ordinary(*layer):
-        # Or every layer would keep its widened weights until the backward pass.
-        result = checkpoint(formula, *layer, use_reentrant=False, preserve_rng_state=False)
-    else:
-        result = formula(*layer)
-    return cast(Tensor, result)
+    return recomputed(formula, *layer) if is_packed or down_scales is not None else formula(*layer)

@@ -33,6 +33,29 @@ class Gate(NamedTuple):
     up_offset: float = 0.0
 
 
+class Pairs(NamedTuple):
+    """Each is a token and one of its experts. They are sorted by expert, and those of no expert come last."""
+
+    counted: Tensor  # [tokens, top]: whether the id is an expert's.
+    experts: Tensor  # Of each sorted pair.
+    order: Tensor
+
+    def gather(self, x: Tensor) -> Tensor:
+        return functional.embedding(self.order // self.counted.shape[1], x)
+
+    def combine(self, rows: Tensor, weights: Tensor) -> Tensor:
+        """Each token's weighted sum. The row and the weight of a pair that is not counted may hold NaN."""
+        results = rows[self.order.argsort()].view(*self.counted.shape, rows.shape[1])
+        weights = torch.where(self.counted, weights, 0).to(torch.promote_types(rows.dtype, torch.float32))
+        return (torch.where(self.counted[..., None], results, 0) * weights[..., None]).sum(1).to(rows.dtype)
+
+
+def sort_pairs(ids: Tensor, experts: int) -> Pairs:
+    counted = (ids >= 0) & (ids < experts)
+    chosen, order = torch.where(counted, ids, experts).long().flatten().sort(stable=True)
+    return Pairs(counted, chosen, order)
+
+
 def apply_gate(product: Tensor, options: Gate) -> Tensor:
     if options.activation == "relu2":
         return product.relu().square()
@@ -119,14 +142,10 @@ def _may_wait(ids: Tensor) -> bool:
 def compute_with_pytorch(layer: Layer, gate: Gate) -> Tensor:
     """FP8 weights are widened to the type of x."""
     ids, experts = layer.expert_ids, layer.gate_up.shape[0]
-    counted = (ids >= 0) & (ids < experts)
-    chosen, order = torch.where(counted, ids, experts).long().flatten().sort(stable=True)
-    counts = chosen.new_zeros(experts + 1).index_add(0, chosen, torch.ones_like(chosen))
-    rows = functional.embedding(order // ids.shape[1], layer.x)
+    pairs = sort_pairs(ids, experts)
+    counts = pairs.experts.new_zeros(experts + 1).index_add(0, pairs.experts, torch.ones_like(pairs.experts))
     if _may_wait(ids):
-        rows = _by_experts(layer, gate, rows, counts)
+        rows = _by_experts(layer, gate, pairs.gather(layer.x), counts)
     else:
-        rows = _by_blocks(layer, gate, rows, counts, chosen)
-    results = torch.where(counted[..., None], rows[order.argsort()].view(*ids.shape, rows.shape[1]), 0)
-    weights = torch.where(counted, layer.expert_weights, 0).to(torch.promote_types(rows.dtype, torch.float32))
-    return (results * weights[..., None]).sum(1).to(rows.dtype)
+        rows = _by_blocks(layer, gate, pairs.gather(layer.x), counts, pairs.experts)
+    return pairs.combine(rows, layer.expert_weights)

@@ -10,16 +10,16 @@ from ._moe_formula import Gate, apply_gate
 
 _LIMITS = ("limit", "swiglu_limit")
 _SCALES = ("alpha", "swiglu_alpha")
-_SETTINGS = (*_LIMITS, *_SCALES, "limit_after_act", "gate_softcap")
+_SETTINGS = (*_LIMITS, *_SCALES, "limit_after_act", "gate_softcap", "up_softcap")
 
 
 def _state(experts: Any) -> tuple[Any, ...]:
-    """What its activation is known to depend on."""
-    activation = getattr(experts, "act_fn", None)
+    """What its activation is known to depend on. Each call reads it, and a getattr that fails is slow."""
+    own, activation = experts.__dict__, experts._modules.get("act_fn")
     return (
-        type(activation) if isinstance(activation, nn.Module) else activation,
-        getattr(experts._apply_gate, "__func__", experts._apply_gate),
-        *(getattr(experts, name, None) for name in _SETTINGS),
+        own.get("act_fn") if activation is None else type(activation),
+        type(experts)._apply_gate,
+        *[own.get(name) for name in ("_apply_gate", *_SETTINGS)],
     )
 
 
@@ -59,7 +59,7 @@ def _recognise(experts: Any, width: int) -> Gate | None:
 
 def note_gate(experts: Any, width: int) -> None:
     """`width` is that of the first product."""
-    if not any(isinstance(each, torch.Tensor) for each in _state(experts)):
+    if not any(isinstance(getattr(experts, name, None), torch.Tensor) for name in _SETTINGS):
         experts._tilehound_gate = _state(experts), _recognise(experts, width)
 
 

@@ -7,13 +7,10 @@ import torch
 from torch import Tensor
 
 from . import _native
-from ._dispatch import dtype_of, needs_gradient
-from ._hopper import why_not_hopper
 from ._moe_formula import Layer
-from ._packed import HALF_TYPES, PackedWeight
-from ._packed_layouts import Form, expand
+from ._packed import HALF_TYPES, PackedWeight, multiplies
+from ._packed_layouts import STRIP_ROWS, Form, expand
 
-_STRIP_ROWS = 16
 _MXFP4 = {_native.PACKED_MXFP4, _native.PACKED_MXFP4_WIDE}
 
 
@@ -34,9 +31,7 @@ def packing_of(
     if not isinstance(gate_up, PackedWeight) or not isinstance(down, PackedWeight):
         return None
     for each in (gate_up, down):
-        has_kernel = each.format in ("mxfp4", "nvfp4", "fp8") or (
-            each.format == "int4" and each.dtype == dtype
-        )
+        has_kernel = multiplies(each, dtype) and each.format not in ("lossless", "2:4")
         if not has_kernel or each.ndim != 3 or each.order is not None:
             return None
     if gate_up.layout == down.layout:
@@ -45,22 +40,21 @@ def packing_of(
     return Packing(_native.PACKED_MXFP4_WIDE, (*gate_up.shape, *down.shape)) if both_are_mxfp4 else None
 
 
-def has_packed_kernel(x: Tensor, expert_weights: Tensor, gate_up: PackedWeight, down: PackedWeight) -> bool:
-    """For those who have a better way than to unpack them."""
-    return (
-        x.dtype in HALF_TYPES
-        and dtype_of(x) == x.dtype
-        and packing_of(gate_up, down, x.dtype) is not None
-        and down.shape[1] % _STRIP_ROWS == down.shape[2] % _STRIP_ROWS == 0
-        and why_not_hopper(x, down.data) is None
-        and not needs_gradient(x, expert_weights)
-    )
+def is_one_layer(gate_up: Tensor | PackedWeight, down: Tensor | PackedWeight, dtype: torch.dtype) -> bool:
+    """Whether the layer's kernels take these weights with tokens of this type."""
+    if isinstance(gate_up, Tensor) and isinstance(down, Tensor):
+        return dtype in HALF_TYPES and dtype == gate_up.dtype == down.dtype
+    is_whole_strips = down.shape[1] % STRIP_ROWS == down.shape[2] % STRIP_ROWS == 0
+    return is_whole_strips and packing_of(gate_up, down, dtype) is not None
+
+
+def as_stored(weight: Tensor | PackedWeight) -> Tensor | PackedWeight:
+    """One that stayed dense is an ordinary tensor."""
+    return weight.data if isinstance(weight, PackedWeight) and weight.is_dense else weight
 
 
 def unpacked(weight: Tensor | PackedWeight, dtype: torch.dtype) -> Tensor:
-    from ._quantized.dense_view import dense  # That package imports this module.
-
-    return dense(weight, dtype) if isinstance(weight, PackedWeight) else weight
+    return weight.unpack(dtype) if isinstance(weight, PackedWeight) else weight
 
 
 def stand_in(weight: Tensor | PackedWeight, dtype: torch.dtype) -> Tensor:

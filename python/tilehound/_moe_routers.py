@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -11,19 +11,18 @@ from torch.nn import functional
 from . import _gpus
 from ._classes import give_forward, own_class
 from ._dispatch import dtype_of, needs_gradient
+from ._functions import as_rows
 from ._hopper import why_not_hopper
-from ._moe_routing import Choice, choose_with_pytorch, route
+from ._moe_routing import Choice, choose, choose_with_pytorch
+from ._packed import HALF_TYPES
 
 _BIAS = "e_score_correction_bias"
 
 
-def _choice(router: Any, logits: Tensor, wide_weights: bool) -> Choice:
+def _choice(router: Any, has_choice_bias: bool, dtype: torch.dtype) -> Choice:
     """Mixtral's, Qwen's and gpt-oss's; or with a bias for the choice, DeepSeek-V3's."""
-    dtype, renormalise = (
-        torch.float32 if wide_weights else logits.dtype,
-        getattr(router, "norm_topk_prob", True),
-    )
-    if not hasattr(router, _BIAS):
+    renormalise = getattr(router, "norm_topk_prob", True)
+    if not has_choice_bias:
         return Choice(router.top_k, "softmax", renormalise, 1.0, 1, 1, 1, dtype, torch.int64)
     groups = router.num_group, router.topk_group, 2
     return Choice(
@@ -31,27 +30,39 @@ def _choice(router: Any, logits: Tensor, wide_weights: bool) -> Choice:
     )
 
 
-def _logits(router: Any, x: Tensor, wide_logits: bool) -> Tensor:
-    x, weight = x.reshape(-1, x.shape[-1]), router.weight
-    if wide_logits:
-        x, weight = x.float(), weight.float()
-    return functional.linear(x, weight, getattr(router, "bias", None))
+class _Form(NamedTuple):
+    """Of a class of routers. The logits and the weights are wide if they are float32 for a 16-bit input."""
+
+    wide_logits: bool
+    wide_weights: bool
+    has_bias: bool
+    has_choice_bias: bool
 
 
-def _forward(base: Any, wide_logits: bool, wide_weights: bool) -> Callable[..., Any]:
+def _logits(x: Tensor, weight: Tensor, bias: Tensor | None, is_wide: bool) -> Tensor:
+    if is_wide:
+        x, weight, bias = x.float(), weight.float(), None if bias is None else bias.float()
+    return functional.linear(as_rows(x), weight, bias)
+
+
+def _forward(base: Any, form: _Form) -> Callable[..., Any]:
+    wide_logits, wide_weights, has_bias, has_choice_bias = form
+
     def forward(self: Any, hidden_states: Tensor) -> Any:
-        x, bias = hidden_states, getattr(self, _BIAS, None)
+        x, weight, bias = hidden_states, self.weight, self.bias if has_bias else None
+        choice_bias = getattr(self, _BIAS) if has_choice_bias else None
         if (
             self.training
-            or x.dtype not in (torch.float16, torch.bfloat16)
-            or dtype_of(self.weight) != self.weight.dtype
-            or why_not_hopper(x, self.weight, bias)
-            or needs_gradient(x, self.weight, getattr(self, "bias", None))
+            or x.dtype not in HALF_TYPES
+            or dtype_of(weight) != weight.dtype
+            or why_not_hopper(x, weight, choice_bias)
+            or needs_gradient(x, weight, bias)
             or any(_gpus.constraints())
         ):
             return base.forward(self, hidden_states)
-        logits = _logits(self, x, wide_logits)
-        ids, weights = route(logits, bias=bias, **_choice(self, logits, wide_weights)._asdict())
+        logits = _logits(x, weight, bias, wide_logits)
+        choice = _choice(self, has_choice_bias, torch.float32 if wide_weights else logits.dtype)
+        ids, weights = choose(logits, choice_bias, choice)
         return logits, weights, ids
 
     return forward
@@ -69,8 +80,7 @@ def _stand_in(router: nn.Module, draw: Callable[..., Tensor]) -> Any:
     return other
 
 
-def _recognise(router: nn.Module) -> tuple[bool, bool] | None:
-    """Whether its logits, and its weights, are float32 for a 16-bit input."""
+def _recognise(router: nn.Module) -> _Form | None:
     generator, forward = torch.Generator().manual_seed(0), own_class(router).forward
 
     def draw(*shape: int) -> Tensor:
@@ -79,12 +89,14 @@ def _recognise(router: nn.Module) -> tuple[bool, bool] | None:
     other, x = _stand_in(router, draw), draw(16, 8) * draw(16, 1)
     wide_logits, wide_weights = (each.dtype == torch.float32 for each in forward(other, x.bfloat16())[:2])
     logits, weights, ids = forward(other.float(), x)
+    bias, choice_bias = (getattr(other, name, None) for name in ("bias", _BIAS))
+    form = _Form(wide_logits, wide_weights, bias is not None, choice_bias is not None)
     own_ids, own_weights = choose_with_pytorch(
-        logits, getattr(other, _BIAS, None), _choice(other, logits, True)
+        logits, choice_bias, _choice(other, form.has_choice_bias, torch.float32)
     )
     spread = (torch.zeros_like(logits).scatter(1, *each) for each in ((ids, weights), (own_ids, own_weights)))
     is_same = torch.allclose(next(spread), next(spread), rtol=1e-4, atol=1e-12)
-    return (wide_logits, wide_weights) if is_same and torch.equal(logits, _logits(other, x, False)) else None
+    return form if is_same and torch.equal(logits, _logits(x, other.weight, bias, False)) else None
 
 
 def take_router(module: nn.Module) -> None:
@@ -99,4 +111,4 @@ def take_router(module: nn.Module) -> None:
     except Exception:  # Whatever the cause, it is some other router.
         return
     if found is not None:
-        give_forward(module, _forward, *found)
+        give_forward(module, _forward, found)

@@ -128,6 +128,17 @@ _operator: Any = define(
 )
 
 
+def choose(logits: Tensor, bias: Tensor | None, choice: Choice) -> tuple[Tensor, Tensor]:
+    result = launch(_read, choice, (logits, bias))
+    if type(result) is not list:
+        _check(logits, bias, choice)
+        if not is_ordinary(logits, bias) or needs_gradient(logits) or logits.device.type != _cuda.DEVICE_TYPE:
+            count_fallback("tensor" if logits.device.type == _cuda.DEVICE_TYPE else "device")
+            return choose_with_pytorch(logits, bias, choice)
+        result = _operator(logits, None if bias is None else bias.detach().float(), *choice)
+    return result[0], result[1]
+
+
 def route(
     logits: Tensor,
     top: int,
@@ -149,12 +160,5 @@ def route(
     `top_groups` are chosen; a group's score is the sum of its best `group_top`, which is 1 or 2.
     """
     top_groups = groups if top_groups is None else top_groups
-    options = top, scoring, renormalise, scale, groups, top_groups, group_top, dtype, id_dtype
-    result = launch(_read, options, (logits, bias))
-    if type(result) is not list:
-        _check(logits, bias, Choice(*options))
-        if not is_ordinary(logits, bias) or needs_gradient(logits) or logits.device.type != _cuda.DEVICE_TYPE:
-            count_fallback("tensor" if logits.device.type == _cuda.DEVICE_TYPE else "device")
-            return choose_with_pytorch(logits, bias, Choice(*options))
-        result = _operator(logits, None if bias is None else bias.detach().float(), *options)
-    return result[0], result[1]
+    choice = Choice(top, scoring, renormalise, scale, groups, top_groups, group_top, dtype, id_dtype)
+    return choose(logits, bias, choice)

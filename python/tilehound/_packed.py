@@ -75,6 +75,10 @@ class PackedWeight:
         return self.layout == _native.PACKED_NONE
 
     @property
+    def takes_either_type(self) -> bool:
+        return self.format in ("mxfp4", "nvfp4", "fp8")
+
+    @property
     def ndim(self) -> int:
         return len(self.shape)
 
@@ -121,6 +125,11 @@ class PackedWeight:
         return Sources(codes, self.format, scales, zeros, self.global_scale, self.g_idx)
 
 
+def multiplies(packed: PackedWeight, dtype: torch.dtype) -> bool:
+    """Whether a product takes it with an input of this type."""
+    return dtype in HALF_TYPES and (dtype == packed.dtype or packed.takes_either_type)
+
+
 def _check(name: str, tensor: Tensor, w: Tensor, dtypes: tuple[torch.dtype, ...]) -> None:
     if tensor.dtype not in dtypes or tensor.device != w.device:
         expected = " or ".join(map(str, dtypes))
@@ -141,14 +150,12 @@ def _packed(format: Format, form: Form, arrays: Arrays) -> PackedWeight:
     return PackedWeight(format, form.shape, form.dtype, data, form.layout, form.group)
 
 
-def _int4_group(k: int, groups: int) -> int:
+def int4_group(k: int, groups: int) -> int | None:
+    """The columns of a group, where no g_idx says otherwise."""
     if groups == 1:
         return k + -k % 128
     even = [k // groups] if groups > 0 and k % (32 * groups) == 0 else []
-    for group in (*even, 128, 64, 32):
-        if -(-k // group) == groups:
-            return group
-    raise ValueError(f"scales has {groups} groups for a K of {k}; a group is a multiple of 32 or a whole row")
+    return next((group for group in (*even, 128, 64, 32) if -(-k // group) == groups), None)
 
 
 def _whole_zeros(zeros: Tensor, scales: Tensor, w: Tensor) -> Tensor:
@@ -175,7 +182,12 @@ def _pack_int4(w: Tensor, scales: Tensor, zeros: Tensor | None, g_idx: Tensor | 
         )
 
     if g_idx is None:
-        return packed(w, scales, zeros, _int4_group(w.shape[-1], groups))
+        if (group := int4_group(w.shape[-1], groups)) is None:
+            raise ValueError(
+                f"scales has {groups} groups for a K of {w.shape[-1]}; "
+                "a group is a multiple of 32 or a whole row"
+            )
+        return packed(w, scales, zeros, group)
     _check("g_idx", g_idx, w, (torch.int32, torch.int64))
     _check_shape("g_idx", g_idx, (w.shape[-1],), w)
     arranged = arrange(g_idx, groups)

@@ -12,6 +12,7 @@ from ._library import define
 from ._program import share_cuda_libraries
 
 SQUARE = 128
+STRIP_ROWS = 16
 DEFAULT_ZERO = 8
 # By the columns that share a scale, and whether there are zero points.
 INT4_LAYOUTS = {

@@ -4,24 +4,25 @@ tilehound::packed_product is tilehound::product with the bytes of a packed weigh
 is multiplied by the unpacked weight. Only the plain product has a gradient, for its input.
 """
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
 
-from ._dispatch import autocast, dtype_of, needs_gradient
+from ._dispatch import autocast, dtype_of, is_ordinary, needs_gradient
 from ._epilogues import GATED_PAIRS, activate, check_activation
 from ._gpus import fallbacks
 from ._launch import Call, Tensors, is_constrained, launch, on_one_device
 from ._library import define
-from ._packed import HALF_TYPES, PackedWeight
-from ._packed_layouts import Form, expand, expand_operator, matrix_bytes
+from ._packed import HALF_TYPES, PackedWeight, multiplies
+from ._packed_layouts import STRIP_ROWS, Form, expand, expand_operator, matrix_bytes
 from ._product import Operands, Recipe, checked_shape, read_product
 from ._product_fallback import compute_with_pytorch
 
 _ROW_BYTES = 16  # What an input's rows are multiples of.
-_STRIP_ROWS = 16
 
 
 def _as_dense(operands: Operands, form: Form) -> Operands:
@@ -100,8 +101,11 @@ _product = define(
 )
 
 
-def _takes_either_type(packed: PackedWeight) -> bool:
-    return packed.format in ("mxfp4", "nvfp4", "fp8")
+def recomputed(function: Callable[..., Tensor], *tensors: Tensor | None) -> Tensor:
+    """For one that widens a weight. Otherwise every layer would keep that until the backward pass."""
+    if needs_gradient(*tensors) and is_ordinary(*tensors):
+        return cast(Tensor, checkpoint(function, *tensors, use_reentrant=False, preserve_rng_state=False))
+    return function(*tensors)
 
 
 def autocast_for(packed: PackedWeight, tensor: Tensor) -> Tensor:
@@ -111,7 +115,7 @@ def autocast_for(packed: PackedWeight, tensor: Tensor) -> Tensor:
         is_on
         and dtype_of(tensor) in HALF_TYPES
         and packed.dtype in HALF_TYPES
-        and not _takes_either_type(packed)
+        and not packed.takes_either_type
     ):
         return tensor.to(packed.dtype)
     return autocast(tensor)
@@ -123,7 +127,7 @@ def packed_product(operands: Operands, packed: PackedWeight, recipe: Recipe) -> 
     if a.dim() == 0 or a.shape[-1] != shape[-1] or len(shape) != (2 if operands.offsets is None else 3):
         expected = "[..., K] and [N, K]" if operands.offsets is None else "[T, K] and [G, N, K]"
         raise ValueError(f"the input is {tuple(a.shape)} and the packed weight {shape}; expected {expected}")
-    dtype = a.dtype if _takes_either_type(packed) and a.dtype in HALF_TYPES else packed.dtype
+    dtype = a.dtype if multiplies(packed, a.dtype) else packed.dtype
     if packed.order is not None:
         a = a.index_select(-1, packed.order)
     if padding := -a.shape[-1] % (_ROW_BYTES // dtype.itemsize):  # The last tile has room for it.
@@ -155,7 +159,7 @@ def packed_linear(
             f"bias is {tuple(bias.shape)} of {bias.dtype}; expected {w.shape[-2:-1]} of {x.dtype}"
         )
     is_gated = activation in GATED_PAIRS
-    if needs_gradient(x, bias, residual) or (is_gated and w.shape[-2] % (2 * _STRIP_ROWS) != 0):
+    if needs_gradient(x, bias, residual) or (is_gated and w.shape[-2] % (2 * STRIP_ROWS) != 0):
         result = packed_product(Operands(x, w.data), w, Recipe())
         result = activate(result if bias is None else result + bias, activation)
     else:
@@ -168,17 +172,19 @@ def packed_linear(
     return result if residual is None else result + residual
 
 
-def can_fuse_pair(x: Tensor, gate: PackedWeight, up: PackedWeight, biases: tuple[Tensor | None, ...]) -> bool:
-    """Whether one kernel takes a gated pair whose halves were packed one by one."""
+def are_a_pair(gate: PackedWeight, up: PackedWeight, biases: tuple[Tensor | None, ...]) -> bool:
+    """Whether one kernel can take a gated pair whose halves were packed one by one."""
     return (
         (gate.layout, gate.shape, gate.dtype) == (up.layout, up.shape, up.dtype)
         and not gate.is_dense
         and gate.order is up.order
-        and gate.shape[-2] % _STRIP_ROWS == 0
+        and gate.shape[-2] % STRIP_ROWS == 0
         and (biases[0] is None) == (biases[1] is None)
-        and not needs_gradient(x, *biases)
-        and not _is_constrained(x.dtype)
     )
+
+
+def can_fuse_pair(x: Tensor, gate: PackedWeight, up: PackedWeight, biases: tuple[Tensor | None, ...]) -> bool:
+    return are_a_pair(gate, up, biases) and not needs_gradient(x, *biases) and not _is_constrained(x.dtype)
 
 
 def _is_constrained(dtype: torch.dtype) -> bool:

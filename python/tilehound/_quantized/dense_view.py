@@ -1,24 +1,11 @@
 """The `weight` of a packed layer, for code that reads it. Its shape, type and device cost nothing."""
 
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
-from torch.compiler import is_dynamo_compiling
 from torch.utils._pytree import tree_leaves, tree_map_only
-
-from .._packed import PackedWeight
-from .._packed_layouts import expand_operator
-
-
-def dense(packed: PackedWeight, dtype: torch.dtype) -> Tensor:
-    """As `unpack`, also under a compiler."""
-    if packed.is_dense or not is_dynamo_compiling():
-        return packed.unpack(dtype)
-    weight = expand_operator(packed.data, packed.layout, packed.form().shape, packed.dtype).to(dtype)
-    if packed.order is None:
-        return weight
-    return weight.new_zeros(packed.shape).index_add(-1, packed.order, weight)  # Padding is 0.
 
 
 def refuse_change(*_: object) -> NoReturn:
@@ -29,17 +16,17 @@ def refuse_change(*_: object) -> NoReturn:
 
 
 class DenseView(Tensor):
-    """Each operator that reads it unpacks the weight."""
+    """Each operator that reads it unpacks the weight. A write to it, or to a part of it, would be lost."""
 
-    packed: PackedWeight
+    read: Callable[[], Tensor]
 
-    def __new__(cls, packed: PackedWeight, dtype: torch.dtype) -> "DenseView":
-        view = Tensor._make_wrapper_subclass(cls, packed.shape, dtype=dtype, device=packed.device)
-        view.packed = packed
+    def __new__(cls, read: Callable[[], Tensor], shape: Sequence[int], **options: Any) -> "DenseView":
+        view = Tensor._make_wrapper_subclass(cls, shape, **options)
+        view.read = read
         return view
 
     def __repr__(self) -> str:  # type: ignore[override]
-        return f"DenseView({self.packed})"
+        return f"DenseView({self.read()})"
 
     def data_ptr(self) -> NoReturn:
         raise RuntimeError("this layer's weight is packed, so it has no address; use weight.clone()")
@@ -50,6 +37,8 @@ class DenseView(Tensor):
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         """PyTorch's fused transformer layers see that there is one, and call their linear layers instead."""
+        if func in (Tensor.tolist, Tensor.numpy):
+            args = (args[0].read(), *args[1:])
         with torch._C.DisableTorchFunctionSubclass():
             return func(*args, **kwargs or {})
 
@@ -57,11 +46,21 @@ class DenseView(Tensor):
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs = kwargs or {}
         if func in (torch.ops.aten.detach.default, torch.ops.aten.alias.default):
-            return cls(args[0].packed, args[0].dtype)
+            return _like(args[0], args[0].read)
         for place, argument in enumerate(func._schema.arguments):
             given = args[place] if place < len(args) else kwargs.get(argument.name)
             is_written = argument.alias_info is not None and argument.alias_info.is_write
             if is_written and any(isinstance(each, cls) for each in tree_leaves(given)):
                 refuse_change()
-        args, kwargs = tree_map_only(cls, lambda view: view.packed.unpack(view.dtype), (args, kwargs))
-        return func(*args, **kwargs)
+        may_be_part = func.is_view and isinstance(args[0], cls)
+        args, kwargs = tree_map_only(cls, lambda view: view.read(), (args, kwargs))
+
+        def guarded(result: Tensor) -> Tensor:
+            is_part = may_be_part and result.untyped_storage() is args[0].untyped_storage()
+            return _like(result, lambda: result) if is_part else result
+
+        return tree_map_only(Tensor, guarded, func(*args, **kwargs))
+
+
+def _like(tensor: Tensor, read: Callable[[], Tensor]) -> DenseView:
+    return DenseView(read, tensor.shape, strides=tensor.stride(), dtype=tensor.dtype, device=tensor.device)

@@ -6,28 +6,26 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._dispatch import count_fallback, dtype_of
-from .._experts import as_one_layer
-from .._functions import grouped_matmul
-from .._moe_gate import note_gate
-from .._moe_packed import has_packed_kernel
+from .._dispatch import dtype_of, needs_gradient
+from .._experts import (
+    Projection,
+    activate,
+    bias_of,
+    by_grouped_products,
+    by_kernels,
+    note_experts,
+    stack_names,
+)
+from .._hopper import why_not_hopper
+from .._moe_packed import as_stored, is_one_layer
 from .._packed import PackedWeight
-from .dense_view import dense
 from .holder import Holder
-from .layer import change_class, multiplies, pack_layer
+from .layer import change_class, pack_layer
 from .record import Plan, pack
 from .scheme import Scheme, UnpackableError
 
 # The names that checkpoints give an expert's gate, up projection and down projection.
 _NAMES = (("gate_proj", "up_proj", "down_proj"), ("w1", "w3", "w2"))
-
-
-def stack_names(experts: Any) -> tuple[str, str]:
-    return "gate_up_proj" if experts.has_gate else "up_proj", "down_proj"
-
-
-def _activate(stock: Any, inner: Tensor) -> Any:
-    return stock._apply_gate(inner) if stock.has_gate else stock.act_fn(inner)
 
 
 class PackedExperts(Holder):
@@ -37,37 +35,20 @@ class PackedExperts(Holder):
     packed_down: PackedWeight
     stock: Any  # The module that it was, without weights, for its activation and biases.
 
+    def projections(self) -> list[Projection]:
+        pairs = zip((self.packed_up, self.packed_down), stack_names(self.stock), strict=True)
+        return [Projection(as_stored(packed), bias_of(self.stock, name)) for packed, name in pairs]
+
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-        stock, count, (tokens, top) = self.stock, self.packed_up.shape[0], top_k_index.shape
-        inputs, weights = (hidden_states, top_k_index, top_k_weights), (self.packed_up, self.packed_down)
-        if has_packed_kernel(hidden_states, top_k_weights, *weights):
-            biases = [
-                getattr(stock, f"{name}_bias").detach() if stock.has_bias else None
-                for name in stack_names(stock)
-            ]
-            if (
-                result := as_one_layer(stock, inputs, *zip(weights, biases, (None, None), strict=True))
-            ) is not None:
-                return result
-
-        is_here = (top_k_index >= 0) & (top_k_index < count)
-        chosen, order = torch.where(is_here, top_k_index, count).flatten().sort()
-        each = torch.arange(count, device=chosen.device, dtype=chosen.dtype)
-        ends = torch.searchsorted(chosen, each, right=True, out_int32=True)
-
-        def project(rows: Tensor, packed: PackedWeight, name: str) -> Tensor:
-            bias, dtype = self._parameters[f"{name}_bias"] if stock.has_bias else None, dtype_of(rows)
-            if multiplies(packed, dtype) and not (torch.is_grad_enabled() and rows.requires_grad):
-                return grouped_matmul(rows, packed, ends, bias=None if bias is None else bias.detach())
-            count_fallback("tensor" if multiplies(packed, dtype) else "dtype")
-            return grouped_matmul(rows, dense(packed, dtype).mT, ends, bias=bias)
-
-        up, down = stack_names(stock)
-        inner = _activate(stock, project(hidden_states[order // top], self.packed_up, up))
-        rows = project(inner, self.packed_down, down)
-        rows = rows[torch.empty_like(order).scatter_(0, order, torch.arange(len(order), device=order.device))]
-        weighted = rows.view(tokens, top, rows.shape[1]) * top_k_weights[..., None]
-        return torch.where(is_here[..., None], weighted, 0).sum(1).to(hidden_states.dtype)
+        x, (up, down) = hidden_states, self.projections()
+        has_kernel = (
+            dtype_of(x) == x.dtype
+            and is_one_layer(up.weight, down.weight, x.dtype)
+            and why_not_hopper(x, self.packed_down.data) is None
+            and not needs_gradient(x, top_k_weights, up.bias, down.bias)
+        )
+        compute = by_kernels if has_kernel else by_grouped_products
+        return compute(self.stock, x, top_k_index, top_k_weights, up, down)
 
 
 class SeparateExperts(nn.Module):
@@ -84,7 +65,7 @@ class SeparateExperts(nn.Module):
                 *ups, down = (getattr(expert, name) for name in self.names)
                 tokens, places = torch.where(top_k_index == number)
                 rows = hidden_states[tokens]
-                rows = down(_activate(self.stock, torch.cat([up(rows) for up in ups], -1)))
+                rows = down(activate(self.stock, torch.cat([up(rows) for up in ups], -1)))
                 total.index_add_(0, tokens, rows.float() * top_k_weights[tokens, places, None].float())
         return total.to(hidden_states.dtype)
 
@@ -121,7 +102,7 @@ def _become(experts: Any, kind: type) -> None:
 def _hold(experts: Any, tensors: dict[str, Tensor], plans: list[Plan], dtype: torch.dtype) -> None:
     held = [pack(tensors, plan, dtype) for plan in plans]
     _become(experts, PackedExperts)
-    note_gate(experts.stock, held[0][0].shape[1])
+    note_experts(experts.stock, held[0][0].shape[1])
     experts.compute_dtype = dtype
     for name, (packed, record) in zip(("packed_up", "packed_down"), held, strict=True):
         experts.hold(name, packed, record)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from .._packed import HALF_TYPES, Sources
+from .._packed import HALF_TYPES, Sources, int4_group
 from .._packed_layouts import DEFAULT_ZERO, SQUARE
 from .scheme import Scheme, UnpackableError
 
@@ -23,10 +23,11 @@ _ACTIVATION_NAMES = frozenset(
     f"{of}_{what}"
     for of in ("input", "output", "q", "k", "v", "kv")
     for what in ("scale", "global_scale", "zero_point")
-)
+) | {"k_bias", "v_bias"}  # ModelOpt's zero points of the cache.
+_IDLE_IF_ZERO = ("bias", "weight_zero_point")
 _AWQ_ORDER = [0, 2, 4, 6, 1, 3, 5, 7]  # The columns of a word, from its lowest nibble.
 _AWQ_PLACES = [_AWQ_ORDER.index(column) for column in range(8)]
-_ONE_IN_EACH_NIBBLE = 0x11111111
+ONE_IN_EACH_NIBBLE = 0x11111111
 
 
 class Layer(NamedTuple):
@@ -80,7 +81,7 @@ def _int4(codes: Tensor, scales: Tensor, zeros: Tensor | None, g_idx: Tensor | N
         if not sizes:
             raise UnpackableError(f"it has {groups} groups for {k} columns, which is not the config's size")
         g_idx = columns // sizes[0]
-    if (groups == 1 or k % (32 * groups) == 0) and torch.equal(g_idx.int(), columns // (k // groups)):
+    if (group := int4_group(k, groups)) and torch.equal(g_idx.int(), columns // group):
         g_idx = None
     if zeros is not None and bool((zeros == DEFAULT_ZERO).all()):
         zeros = None
@@ -99,7 +100,7 @@ def _read_gptq(tensors: Tensors, layer: Layer) -> Sources:
     codes = _nibbles(_expect(tensors, "qweight", (_ceil(k, 8), n), torch.int32).T)[:, :k]
     words = _expect(tensors, "qzeros", (groups, _ceil(n, 8)), torch.int32)
     if layer.scheme.zeros == "less_one_with_borrows":
-        words = words + _ONE_IN_EACH_NIBBLE
+        words = words + ONE_IN_EACH_NIBBLE
     zeros = (_nibbles(words)[:, :n] + (layer.scheme.zeros == "less_one")) & 15
     g_idx = _expect(tensors, "g_idx", (k,)) if "g_idx" in tensors else None
     return _int4(codes, _expect(tensors, "scales", (groups, n)).T, zeros.T, g_idx, layer)
@@ -109,7 +110,7 @@ def _write_gptq(sources: Sources, _: Tensors, scheme: Scheme) -> dict[str, Tenso
     codes, scales, zeros = _int4_parts(sources)
     words = _words((zeros.T + 15 * (scheme.zeros == "less_one")) & 15, torch.int32)
     if scheme.zeros == "less_one_with_borrows":
-        words = words - _ONE_IN_EACH_NIBBLE
+        words = words - ONE_IN_EACH_NIBBLE
     return {"qweight": _words(codes, torch.int32).T, "qzeros": words, "scales": scales.T}
 
 
@@ -134,7 +135,10 @@ def _write_awq(sources: Sources, *_: object) -> dict[str, Tensor]:
 
 def _read_compressed_int4(tensors: Tensors, layer: Layer) -> Sources:
     n, k = layer.shape
-    codes = _nibbles(_expect(tensors, "weight_packed", (n, _ceil(k, 8))))[:, :k]
+    if "weight_packed" in tensors:
+        codes = _nibbles(_expect(tensors, "weight_packed", (n, _ceil(k, 8))))[:, :k]
+    else:  # Beside 8-bit inputs, each signed value has a byte.
+        codes = (_expect(tensors, "weight", (n, k)) + DEFAULT_ZERO).view(torch.uint8)
     scales, zeros, g_idx = (
         tensors["weight_scale"],
         tensors.get("weight_zero_point"),
@@ -154,7 +158,7 @@ def _read_compressed_int4(tensors: Tensors, layer: Layer) -> Sources:
 def _write_compressed_int4(sources: Sources, *_: object) -> dict[str, Tensor]:
     codes, scales, zeros = _int4_parts(sources)
     words = {"weight_packed": _words(codes, torch.int32), "weight_zero_point": _words(zeros.T, torch.int32).T}
-    return words | {"weight_scale": scales}
+    return words | {"weight": codes.view(torch.int8) - DEFAULT_ZERO, "weight_scale": scales}
 
 
 def _read_modelopt_int4(tensors: Tensors, layer: Layer) -> Sources:
@@ -248,6 +252,12 @@ FORMATS = {
         _read_compressed_int4,
         _write_compressed_int4,
     ),
+    "compressed_int4_bytes": Format(
+        ("weight", "weight_scale"),
+        ("weight_zero_point", "weight_g_idx"),
+        _read_compressed_int4,
+        _write_compressed_int4,
+    ),
     "compressed_fp4": _fp4("weight_packed", "weight_scale", "weight_global_scale"),
     "modelopt_int4": Format(("weight", "weight_scale"), (), _read_modelopt_int4, _write_modelopt_int4),
     "modelopt_fp4": _fp4("weight", "weight_scale", "weight_scale_2"),
@@ -255,8 +265,15 @@ FORMATS = {
     "bitmask": Format(("compressed", "bitmask"), ("shape", "weight_scale"), _read_bitmask, _write_bitmask),
     "values": Format(("weight",), ("weight_scale",), _read_values, lambda sources, *_: {"weight": sources.w}),
 }
-# A layer that has none of these is an ordinary one.
-MARKS = ("qweight", "weight_packed", "weight_scale", "compressed", "blocks")
+_MARKS = ("qweight", "weight_packed", "weight_scale", "compressed", "blocks")
+
+
+def is_quantised(tensors: Tensors) -> bool:
+    """Of one module's. Codes under unknown names count too, or they would be loaded without their scales."""
+    return any(
+        name.endswith(_MARKS) or (name.endswith(("weight", "_proj")) and tensor.itemsize == 1)
+        for name, tensor in tensors.items()
+    )
 
 
 def _format_name(tensors: Tensors, layer: Layer) -> str:
@@ -264,7 +281,10 @@ def _format_name(tensors: Tensors, layer: Layer) -> str:
         return "awq" if layer.scheme.method == "awq" else "gptq"
     if "weight_packed" in tensors:
         return "compressed_int4" if tensors["weight_packed"].dtype == torch.int32 else "compressed_fp4"
-    if "weight" in tensors and tensors["weight"].dtype == torch.uint8:
+    dtype = tensors["weight"].dtype if "weight" in tensors else None
+    if dtype == torch.int8 and layer.scheme.method == "compressed-tensors":
+        return "compressed_int4_bytes"
+    if dtype == torch.uint8:
         return "modelopt_int4" if tensors["weight"].shape[-1] == layer.shape[-1] else "modelopt_fp4"
     return "bitmask" if "compressed" in tensors else "blocks" if "blocks" in tensors else "values"
 
@@ -276,6 +296,6 @@ def format_of(tensors: Tensors, layer: Layer) -> str:
     if missing := [each for each in needs if each not in tensors]:
         raise UnpackableError(f"it has no {missing[0]}")
     for each in sorted(tensors.keys() - {*needs, *may_have}):
-        if not is_about_activations(each) and (each != "bias" or tensors[each].any()):
+        if not is_about_activations(each) and (each not in _IDLE_IF_ZERO or tensors[each].float().any()):
             raise UnpackableError(f"it has a {each}, which tilehound cannot apply")
     return name

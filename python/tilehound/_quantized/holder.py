@@ -70,12 +70,17 @@ class Holder(nn.Module):
         for key, each in given.items():
             if each.shape != specs[key][0]:
                 raise ValueError(f"{key} is {tuple(each.shape)}; expected {specs[key][0]}")
-        tensors = {key: each.to(old.device, copy=True) for key, each in given.items()}
+        # A layer on the meta device has no memory to fill, as for load_state_dict(assign=True).
+        device = next(iter(given.values())).device if old.data.is_meta else old.device
+        tensors = {key: each.to(device, copy=True) for key, each in given.items()}
         if len(tensors) < len(specs):
+            if old.data.is_meta:
+                raise ValueError("it is on the meta device, so it needs all of its tensors")
             tensors = restore(old, record) | tensors
         new, record = pack(tensors, record.plan, self.compute_dtype)
         # A CUDA graph that was captured before goes on reading the same memory.
-        if (new.layout, new.data.shape) == (old.layout, old.data.shape) and not old.data.is_inference():
+        is_alike = (new.layout, new.data.shape, new.device) == (old.layout, old.data.shape, old.device)
+        if is_alike and new.order is old.order and not old.data.is_inference():
             new = replace(new, data=old.data.copy_(new.data))
         self.hold(name, new, record)
 

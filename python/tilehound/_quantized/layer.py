@@ -1,5 +1,6 @@
 """The class of every linear layer whose weight is packed."""
 
+from functools import partial
 from types import MethodType
 from typing import Any, TypeGuard
 
@@ -10,8 +11,10 @@ from torch.nn import functional
 
 from .._dispatch import count_fallback, dtype_of
 from .._functions import linear
-from .._packed import HALF_TYPES, PackedWeight
-from .dense_view import DenseView, dense, refuse_change
+from .._packed import PackedWeight
+from .._packed import multiplies as multiplies
+from .._packed_product import recomputed
+from .dense_view import DenseView, refuse_change
 from .formats import PRE_SCALE, Tensors
 from .holder import Holder
 from .record import Plan, Record, pack
@@ -20,9 +23,9 @@ _MODULE_STATE = frozenset(vars(nn.Module()))
 _ACCELERATE_STATE = frozenset(("_hf_hook", "_old_forward", "forward"))
 
 
-def multiplies(packed: PackedWeight, dtype: torch.dtype) -> bool:
-    """Whether `linear` takes it with an input of this type."""
-    return dtype in HALF_TYPES and (dtype == packed.dtype or packed.format in ("mxfp4", "nvfp4", "fp8"))
+def _dense(packed: PackedWeight, dtype: torch.dtype, pre_scale: Tensor | None) -> Tensor:
+    weight = packed.unpack(dtype).contiguous()
+    return weight if pre_scale is None else (weight * pre_scale).to(dtype)
 
 
 class PackedLinear(Holder, nn.Linear):
@@ -35,13 +38,15 @@ class PackedLinear(Holder, nn.Linear):
         if multiplies(packed, dtype):
             return linear(input, packed, bias)
         count_fallback("dtype")
-        return functional.linear(input, dense(packed, dtype), bias)
+        return recomputed(lambda x, bias: functional.linear(x, packed.unpack(dtype), bias), input, bias)
 
     @property
     def weight(self) -> Tensor:  # type: ignore[override]
+        packed, dtype = self.packed, self.compute_dtype
+        read = partial(_dense, packed, dtype, self._buffers.get(PRE_SCALE))
         if is_dynamo_compiling():  # The compiler drops the unpacking if no element is read.
-            return dense(self.packed, self.compute_dtype)
-        return DenseView(self.packed, self.compute_dtype)
+            return read()
+        return DenseView(read, packed.shape, dtype=dtype, device=packed.device)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "weight":
@@ -59,10 +64,6 @@ class PrescaledLinear(PackedLinear):
 
     def forward(self, input: Tensor) -> Tensor:
         return super().forward((input * self.pre_quant_scale).to(input.dtype))
-
-    @property
-    def weight(self) -> Tensor:  # type: ignore[override]
-        return (dense(self.packed, self.compute_dtype) * self.pre_quant_scale).to(self.compute_dtype)
 
 
 def is_packed_linear(module: nn.Module) -> TypeGuard[PackedLinear]:

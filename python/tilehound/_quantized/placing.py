@@ -14,9 +14,9 @@ from transformers.core_model_loading import WeightConverter, WeightRenaming, ren
 from transformers.pytorch_utils import Conv1D
 
 from .._classes import give_forward
-from .._experts import is_experts
-from .experts import pack_experts, stack_names
-from .formats import MARKS, is_about_activations
+from .._experts import is_experts, stack_names
+from .experts import pack_experts
+from .formats import is_about_activations, is_quantised
 from .layer import pack_layer
 from .record import Plan
 from .scheme import Scheme
@@ -71,7 +71,7 @@ class Placing:
         for key, tensor in headers.items():
             owner, _, leaf = key.rpartition(".")
             owners.setdefault(owner, {})[leaf] = tensor
-        marked = {owner for owner, tensors in owners.items() if any(leaf.endswith(MARKS) for leaf in tensors)}
+        marked = {owner for owner, tensors in owners.items() if is_quantised(tensors)}
         names = {owner: self._name(owner, next(iter(tensors))) for owner, tensors in owners.items()}
         takes_experts = any(self._experts_of(names[owner]) for owner in marked)
         for owner, tensors in owners.items():

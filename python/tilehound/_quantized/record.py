@@ -14,7 +14,7 @@ from .._packed_layouts import DEFAULT_ZERO, SQUARE
 from .formats import FORMATS, FP8_TYPES, Layer, Tensors, as_integers, format_of
 from .scheme import Scheme, UnpackableError
 
-_orders: WeakValueDictionary[tuple[torch.device, bytes], Tensor] = WeakValueDictionary()
+_orders: WeakValueDictionary[tuple[torch.device, bool, bytes], Tensor] = WeakValueDictionary()
 
 
 class Plan(NamedTuple):
@@ -53,7 +53,8 @@ def share_order(packed: PackedWeight) -> PackedWeight:
     """Layers with one input have one activation order. As one tensor, it shows that they can be fused."""
     if packed.order is None or packed.order.is_meta:
         return packed
-    key = packed.device, hashlib.sha256(repr(packed.order.tolist()).encode()).digest()
+    digest = hashlib.sha256(repr(packed.order.tolist()).encode()).digest()
+    key = packed.device, packed.order.is_inference(), digest
     return replace(packed, order=_orders.setdefault(key, packed.order))
 
 
@@ -145,7 +146,9 @@ def pack(tensors: Tensors, plan: Plan, dtype: torch.dtype) -> tuple[PackedWeight
     sources = _join(
         [FORMATS[name].read(each, layer) for name, each in zip(formats, layers, strict=True)], plan
     )
-    if sources.scales is None and dtype not in HALF_TYPES:
+    # Only `pack="lossless"` asks for that format. Experts that a checkpoint exempts are faster dense.
+    is_exempt = sources.format == "lossless" and plan.scheme.method != "lossless"
+    if is_exempt or (sources.scales is None and dtype not in HALF_TYPES):
         packed = PackedWeight("lossless", plan.shape, dtype, sources.w, _native.PACKED_NONE)
     else:
         packed = share_order(pack_weight(**sources._asdict()))

@@ -1,6 +1,6 @@
 """What a checkpoint's quantization_config says that its tensors do not."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any, Literal, NamedTuple
 
 _MODELOPT_ALGORITHMS = (
@@ -8,9 +8,10 @@ _MODELOPT_ALGORITHMS = (
     *("NVFP4", "W4A16_NVFP4", "NVFP4_AWQ", "MXFP4", "W4A16_MXFP4", "W4A8_MXFP4_FP8", "W4A16_AWQ"),
 )
 _COMPRESSED_FORMATS = (
-    *(None, "dense", "mixed-precision", "naive-quantized", "float-quantized"),
+    *(None, "dense", "mixed-precision", "naive-quantized", "float-quantized", "int-quantized"),
     *("pack-quantized", "nvfp4-pack-quantized", "mxfp4-pack-quantized"),
 )
+_USUAL_GROUP = 128
 
 
 class UnpackableError(ValueError):
@@ -35,25 +36,36 @@ def _require(condition: object, reason: str) -> None:
         raise UnpackableError(reason)
 
 
+def _first(stated: Mapping[str, Any], *names: str) -> Any:
+    """Of a setting's spellings."""
+    return next((stated[name] for name in names if stated.get(name) is not None), None)
+
+
 def _int4_groups(stated: Mapping[str, Any]) -> tuple[int, ...]:
     overrides = [each for each in (stated.get("dynamic") or {}).values() if isinstance(each, Mapping)]
-    for bits in (stated.get("bits", 4), *(each.get("bits", 4) for each in overrides)):
-        _require(bits == 4, f"its weights have {bits} bits, not 4")
+    for each in (stated, *overrides):
+        bits = _first(each, "bits", "w_bit", "wbits")
+        _require(bits in (None, 4), f"its weights have {bits!r} bits, not 4")
     words = _word(stated.get("pack_dtype") or "int32")
     _require(words.endswith("int32"), f"its codes are packed in {words}, not int32")
     _require(not stated.get("rotation"), "its inputs are rotated")
-    return tuple(each["group_size"] for each in (stated, *overrides) if each.get("group_size"))
+    sizes = [_first(each, "group_size", "q_group_size") for each in (stated, *overrides)]
+    return sizes[0] or _USUAL_GROUP, *filter(None, sizes[1:])
 
 
 def _awq(stated: Mapping[str, Any]) -> Scheme:
-    layout = _word(stated.get("version") or stated.get("format") or "gemm")
+    layout = _word(_first(stated, "version", "format", "checkpoint_format") or "gemm")
     _require(layout == "gemm" and stated.get("backend") != "llm-awq", f"its layout is {layout}, not gemm")
     return Scheme("awq", _int4_groups(stated))
 
 
+def gptq_layout(stated: Mapping[str, Any]) -> str:
+    layout = _word(_first(stated, "checkpoint_format", "format") or "gptq")
+    return "marlin" if stated.get("is_marlin_format") else layout
+
+
 def _gptq(stated: Mapping[str, Any]) -> Scheme:
-    layout = _word(stated.get("checkpoint_format") or stated.get("format") or "gptq")
-    layout = "marlin" if stated.get("is_marlin_format") else layout
+    layout = gptq_layout(stated)
     _require(layout in ("gptq", "gptq_v2"), f"its layout is {layout}, not gptq or gptq_v2")
     if layout == "gptq_v2":
         return Scheme("gptq", _int4_groups(stated))
@@ -97,18 +109,14 @@ def _compressed_tensors(stated: Mapping[str, Any]) -> Scheme:
     return Scheme("compressed-tensors", tuple(groups), is_sparse=is_sparse)
 
 
-def _algorithms(stated: Mapping[str, Any]) -> Iterator[object]:
-    if stated.get("quant_algo") == "MIXED_PRECISION":
-        yield from (each.get("quant_algo") for each in stated.get("quantized_layers", {}).values())
-    else:
-        yield stated.get("quant_algo")
-
-
 def _modelopt(stated: Mapping[str, Any]) -> Scheme:
     stated = stated.get("quantization", stated)
-    for algorithm in _algorithms(stated):
-        _require(algorithm in _MODELOPT_ALGORITHMS, f"its algorithm is {algorithm}")
-    return Scheme("modelopt", (stated.get("group_size") or 128,))
+    is_mixed = stated.get("quant_algo") == "MIXED_PRECISION"
+    layers = list(stated.get("quantized_layers", {}).values()) if is_mixed else [stated]
+    for each in layers:
+        _require(each.get("quant_algo") in _MODELOPT_ALGORITHMS, f"its algorithm is {each.get('quant_algo')}")
+    int4_layers = [each for each in layers if each["quant_algo"] == "W4A16_AWQ"]
+    return Scheme("modelopt", tuple(sorted({each.get("group_size") or _USUAL_GROUP for each in int4_layers})))
 
 
 def method_of(stated: Mapping[str, Any]) -> str:

@@ -8,10 +8,11 @@ from torch import Tensor, nn
 
 from .._layer import OptimizedLinear, TunedLinear, is_plain_linear
 from .._packed import HALF_TYPES
+from .formats import ONE_IN_EACH_NIBBLE
 from .holder import Holder
 from .layer import become_packed, pack_layer
 from .record import Plan, pack
-from .scheme import Scheme, UnpackableError, compressed_groups
+from .scheme import Scheme, UnpackableError, compressed_groups, gptq_layout
 
 _WHY_LEFT = "_tilehound_why_unpacked"
 _WAY_OUT = "call tilehound.register_checkpoints() before from_pretrained"
@@ -31,7 +32,7 @@ def _is_offloaded(module: nn.Module) -> bool:
     return is_meta or type(module._parameters) is not dict
 
 
-def _scheme_of(module: Any) -> Scheme | None:
+def _scheme_of(module: Any, config: dict[str, Any]) -> Scheme | None:
     """None unless one of the quantisation libraries made it."""
     stated: Any = getattr(module, "quantization_scheme", None)
     if stated is not None and isinstance(module, nn.Linear):
@@ -51,11 +52,28 @@ def _scheme_of(module: Any) -> Scheme | None:
         raise UnpackableError(f"its weights have {bits} bits, not 4")
     if name not in (*_GPTQ_CLASSES, *_AWQ_CLASSES) or getattr(module, "adapter", None) is not None:
         raise UnpackableError(f"it has a layout or an adapter of its own; {_WAY_OUT}")
+    if getattr(module, "online_full_had", False) or getattr(module, "online_partial_had", False):
+        raise UnpackableError("its inputs are rotated")
     if name in _AWQ_CLASSES:
         return Scheme("awq", (module.group_size,))
-    return Scheme(
-        "gptq", (module.group_size,), "plain" if module.qzero_format() == 2 else "less_one_with_borrows"
-    )
+    # A saved copy will be read as its config says.
+    layout = gptq_layout(config or {"format": getattr(module, "format", None) or "gptq_v2"})
+    return Scheme("gptq", (module.group_size,), "less_one_with_borrows" if layout == "gptq" else "plain")
+
+
+def _stated_by(model: nn.Module) -> dict[str, Any]:
+    stated = getattr(getattr(model, "config", None), "quantization_config", None)
+    return stated if isinstance(stated, dict) else getattr(stated, "__dict__", {})
+
+
+def _as_saved(module: nn.Module, scheme: Scheme) -> dict[str, Tensor]:
+    tensors = _own_tensors(module)
+    if scheme.method == "awq":
+        tensors.pop("g_idx", None)
+    # GPTQModel's layers hold the zero points themselves, whatever the file did and their qzero_format says.
+    if scheme.zeros == "less_one_with_borrows":
+        tensors["qzeros"] = tensors["qzeros"] - ONE_IN_EACH_NIBBLE
+    return tensors
 
 
 def _main_dtype(model: nn.Module) -> torch.dtype:
@@ -73,19 +91,16 @@ def _main_dtype(model: nn.Module) -> torch.dtype:
 
 def take_quantised_layers(model: nn.Module) -> None:
     """Those that compressed-tensors, GPTQModel or AutoAWQ loaded."""
-    dtype = _main_dtype(model)
+    dtype, config = _main_dtype(model), _stated_by(model)
     layers: list[Any] = list(model.modules())
     for module in layers:
         try:
-            if (scheme := _scheme_of(module)) is None:
+            if (scheme := _scheme_of(module, config)) is None:
                 continue
             if _is_offloaded(module):
                 raise UnpackableError("its weight is offloaded")
             plan = Plan(scheme, (module.out_features, module.in_features))
-            tensors = _own_tensors(module)
-            if scheme.method == "awq":
-                tensors.pop("g_idx", None)
-            pack_layer(module, tensors, plan, dtype, module.bias)
+            pack_layer(module, _as_saved(module, scheme), plan, dtype, module.bias)
         except ValueError as error:
             setattr(module, _WHY_LEFT, f"{type(module).__name__} layers were not packed: {error}")
     # On the first call, compressed-tensors decompresses the layers that it has left, and edits the config.
@@ -109,15 +124,26 @@ def _is_dense_layer(module: nn.Module) -> TypeGuard[nn.Linear]:
     return (is_plain_linear(module) or is_dispatched) and _own_tensors(module).keys() == {"weight"}
 
 
+def _adapters(model: nn.Module) -> set[nn.Module]:
+    """PEFT's. They are there to be trained and swapped, which a packed weight cannot be."""
+    return {
+        each
+        for module in model.modules()
+        for name in getattr(module, "adapter_layer_names", ())
+        if name in module._modules
+        for each in module.get_submodule(name).modules()
+    }
+
+
 def pack_dense_layers(model: nn.Module, scheme: Scheme, format: str) -> bool:
     """Those that come out in this format, one at a time. False if there was none to try.
 
     A weight that another module shares, such as a tied head, would not be freed, and so stays.
     """
     users = Counter(_address(each) for module in model.modules() for each in module.parameters(recurse=False))
-    has_tried = False
+    has_tried, adapters = False, _adapters(model)
     for module in model.modules():
-        if not _is_dense_layer(module):
+        if module in adapters or not _is_dense_layer(module):
             continue
         dtype, address = module.weight.dtype, _address(module.weight)
         if dtype in HALF_TYPES and address is not None and users[address] == 1 and module.weight.numel() > 0:
