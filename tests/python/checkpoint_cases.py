@@ -24,6 +24,17 @@ def load(folder: Path, device: str = "cpu", **options: Any) -> Any:
     return model
 
 
+def shapes_kept_by_training(model: Any) -> set[tuple[int, ...]]:
+    """Of the tensors that a step keeps for its backward pass, which it then runs."""
+    shapes, tokens = set(), TOKENS.to(model.device)
+    hooks = (lambda each: shapes.add(tuple(each.shape)) or each), (lambda each: each)
+    with torch.enable_grad():
+        with torch.autograd.graph.saved_tensors_hooks(*hooks):
+            loss = model(tokens, labels=tokens).loss
+        loss.backward()
+    return shapes
+
+
 def tensors_of(folder: Path) -> dict[str, Tensor]:
     from safetensors.torch import load_file
 

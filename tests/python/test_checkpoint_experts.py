@@ -7,7 +7,16 @@ from typing import Any
 
 import pytest
 import torch
-from checkpoint_cases import FOLDER, TOKENS, assert_close, assert_same_tensors, config_of, load, tensors_of
+from checkpoint_cases import (
+    FOLDER,
+    TOKENS,
+    assert_close,
+    assert_same_tensors,
+    config_of,
+    load,
+    shapes_kept_by_training,
+    tensors_of,
+)
 from checks import counting
 
 import tilehound
@@ -22,12 +31,13 @@ def no_gradients():
         yield
 
 
-def with_experts(name: str, kind: str, folder: Path) -> tuple[Path, Any]:
-    """A checkpoint whose two experts are made of this one's MLP, and the same model with dense weights."""
+def with_experts(name: str, kind: str, folder: Path, layers: int = 1) -> tuple[Path, Any]:
+    """A checkpoint whose first two experts are made of this one's MLP, and the same model with dense
+    weights."""
     small, stored, mlp = load(FOLDER / name), tensors_of(FOLDER / name), "model.layers.0.mlp"
-    block, layers = ("block_sparse_moe", ("w1", "w3", "w2")) if kind == "mixtral" else ("mlp", None)
+    block, targets = ("block_sparse_moe", ("w1", "w3", "w2")) if kind == "mixtral" else ("mlp", None)
     sources = [("gate_proj", "up_proj", "down_proj"), ("up_proj", "gate_proj", "down_proj")]
-    sizes = ("hidden_size", "intermediate_size", "num_hidden_layers", "vocab_size", "head_dim")
+    sizes = ("hidden_size", "intermediate_size", "vocab_size", "head_dim")
     config = transformers.AutoConfig.for_model(
         kind,
         **{
@@ -35,6 +45,7 @@ def with_experts(name: str, kind: str, folder: Path) -> tuple[Path, Any]:
             for size in (*sizes, "num_attention_heads", "num_key_value_heads")
         },
         **{"num_local_experts": 2, "num_experts_per_tok": 2, "initializer_range": 0.2},
+        num_hidden_layers=layers,
         moe_intermediate_size=small.config.intermediate_size,
     )
     dense = transformers.AutoModelForCausalLM.from_config(config, dtype=small.dtype)
@@ -43,9 +54,11 @@ def with_experts(name: str, kind: str, folder: Path) -> tuple[Path, Any]:
         gate, up, down = (small.get_submodule(f"{mlp}.{each}").weight for each in names)
         experts.gate_up_proj[number], experts.down_proj[number] = torch.cat([gate, up]), down
     dense.save_pretrained(folder)
-    tensors = {key: each for key, each in tensors_of(folder).items() if ".experts." not in key}
+    tensors = {
+        key: each for key, each in tensors_of(folder).items() if f"layers.0.{block}.experts." not in key
+    }
     for number, names in enumerate(sources):
-        for source, target in zip(names, layers or sources[0], strict=True):
+        for source, target in zip(names, targets or sources[0], strict=True):
             prefix = f"model.layers.0.{block}.experts.{number}.{target}."
             found = {key: each for key, each in stored.items() if key.startswith(f"{mlp}.{source}.")}
             tensors |= {prefix + key.rpartition(".")[2]: each.clone() for key, each in found.items()}
@@ -76,6 +89,31 @@ def test_experts_that_are_stored_one_by_one(name, kind, holder, device, tmp_path
     assert_same_tensors(tensors_of(tmp_path / "saved"), tensors_of(folder))
 
 
+def test_a_compiled_block_of_packed_experts_is_one_graph(simulated, tmp_path):
+    mlp = tilehound.optimize(load(with_experts("awq", "qwen3_moe", tmp_path)[0])).model.layers[0].mlp
+    x = torch.randn(1, 3, 64).half()
+    with counting(own=4):
+        assert torch.equal(torch.compile(mlp, fullgraph=True, backend="eager")(x), mlp(x))
+
+
+def test_training_through_experts_keeps_no_dense_weights(device, tmp_path):
+    folder, dense = with_experts("awq", "qwen3_moe", tmp_path)
+    model = tilehound.optimize(load(folder, device))
+    assert not {(2, 64, 128), (2, 128, 64), (2, 64, 64)} & shapes_kept_by_training(model)
+    shapes_kept_by_training(dense.float())
+    assert_close(*(each.model.embed_tokens.weight.grad for each in (model, dense)), torch.bfloat16)
+
+
+def test_experts_that_a_checkpoint_exempts_stay_dense_and_are_one_layer(device, tmp_path):
+    folder, dense = with_experts("compressed_int4", "qwen3_moe", tmp_path, layers=2)
+    model = tilehound.optimize(load(folder, device))
+    mlp, x = model.model.layers[1].mlp, torch.randn(1, 5, 64, dtype=model.dtype)
+    assert mlp.experts.packed_up.is_dense
+    with counting(own=2):
+        assert_close(mlp(x.to(device)), dense.model.layers[1].mlp(x), model.dtype)
+    assert_same_tensors(model.state_dict(), tensors_of(folder))
+
+
 def test_gpt_oss_is_as_transformers_dequantises_it(device, tmp_path):
     config = transformers.GptOssConfig(
         **{"hidden_size": 96, "intermediate_size": 32, "num_hidden_layers": 1, "vocab_size": 16},
@@ -103,5 +141,9 @@ def test_gpt_oss_is_as_transformers_dequantises_it(device, tmp_path):
     assert mlp.experts.packed_up.format == "mxfp4"
     with counting(own=2):  # The routing, and the whole layer.
         assert_close(mlp(x.to(device))[0], dense.model.layers[0].mlp(x)[0], torch.bfloat16)
+    with torch.enable_grad():
+        routing = torch.tensor([[0, 2]] * 5, device=device), torch.ones(5, 2, device=device)
+        mlp.experts(x[0].to(device), *routing).sum().backward()
+    assert mlp.experts.down_proj_bias.grad[:, 0].tolist() == [5, 0, 5]
     model.save_pretrained(tmp_path / "saved")
     assert_same_tensors(tensors_of(tmp_path / "saved"), tensors)

@@ -5,11 +5,21 @@ import json
 import pickle
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import pytest
 import torch
-from checkpoint_cases import FOLDER, TOKENS, assert_close, assert_same_tensors, config_of, load, tensors_of
+from checkpoint_cases import (
+    FOLDER,
+    TOKENS,
+    assert_close,
+    assert_same_tensors,
+    config_of,
+    load,
+    shapes_kept_by_training,
+    tensors_of,
+)
 from checks import counting
 from torch import Tensor
 
@@ -127,6 +137,10 @@ def test_a_state_dict_loads_in_the_checkpoints_format():
     model.load_state_dict(stored)
     assert_as_its_tool(model, "awq")
 
+    on_meta = copy.deepcopy(model.model.layers[0].mlp).to("meta")
+    on_meta.load_state_dict(model.model.layers[0].mlp.state_dict(), assign=True)
+    assert torch.equal(on_meta.up_proj.weight, model.model.layers[0].mlp.up_proj.weight)
+
     key = "model.layers.0.mlp.up_proj.qzeros"
     with pytest.raises(RuntimeError, match=r"up_proj: qzeros is \(1, 8\); expected \(2, 8\)"):
         model.load_state_dict(stored | {key: stored[key][:1]})
@@ -187,6 +201,58 @@ def test_a_bias_that_only_the_checkpoint_has_is_added(tmp_path):
 
 
 @pytest.mark.parametrize(
+    ("name", "stated"),
+    [
+        ("awq", {"bits": None, "group_size": None, "w_bit": 4, "q_group_size": 32, "version": "GEMM"}),
+        (
+            "modelopt_int4_awq",
+            {
+                "quant_algo": "MIXED_PRECISION",
+                "group_size": None,
+                "quantized_layers": {
+                    "model.layers.0.mlp.up_proj": {"quant_algo": "W4A16_AWQ", "group_size": 32}
+                },
+            },
+        ),
+    ],
+)
+def test_a_group_size_is_found_wherever_its_tool_puts_it(name, stated, tmp_path):
+    assert_as_its_tool(load(edited(name, tmp_path, **stated)), name)
+
+
+@pytest.mark.parametrize(
+    ("name", "leaf", "tensor"),
+    [
+        ("modelopt_fp8", "k_bias", torch.ones(1, 1, 1, 32)),
+        ("compressed_fp8", "weight_zero_point", torch.zeros(32, 1, dtype=torch.float8_e4m3fn)),
+    ],
+)
+def test_a_tensor_that_changes_no_weight_is_kept(name, leaf, tensor, tmp_path):
+    tensors = tensors_of(FOLDER / name) | {f"model.layers.0.self_attn.k_proj.{leaf}": tensor}
+    model = load(edited(name, tmp_path, tensors))
+    assert_as_its_tool(model, name)
+    assert_same_tensors(model.state_dict(), tensors)
+
+
+def test_int4_with_a_byte_for_each_value(tmp_path):
+    tensors = tensors_of(FOLDER / "compressed_int4")
+    for name in [key.removesuffix("_packed") for key in tensors if key.endswith("_packed")]:
+        codes = tensors.pop(f"{name}_packed")[..., None] >> torch.arange(0, 32, 4) & 15
+        tensors[name] = (codes.flatten(1) - 8).to(torch.int8)
+        del tensors[f"{name}_shape"]
+    model = load(edited("compressed_int4", tmp_path, tensors, format="int-quantized"))
+    assert_as_its_tool(model, "compressed_int4")
+    assert_same_tensors(model.state_dict(), tensors)
+
+
+def test_codes_are_never_loaded_without_their_scales(tmp_path):
+    tensors, key = tensors_of(FOLDER / "modelopt_fp8"), "model.layers.0.mlp.up_proj.weight_scale"
+    tensors[f"{key}_inv"] = tensors.pop(key)
+    with pytest.raises(ValueError, match="up_proj: it has a weight_scale_inv"):
+        load(edited("modelopt_fp8", tmp_path, tensors))
+
+
+@pytest.mark.parametrize(
     ("leaf", "tensor", "message"),
     [
         (
@@ -221,12 +287,21 @@ def test_other_checkpoints_are_left_to_transformers_or_refused(tmp_path, monkeyp
         load(FOLDER / "awq", {"model": "cpu", "lm_head": "disk"})
 
 
-def test_lora_trains_over_packed_layers(device):
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
+def test_lora_trains_over_packed_layers_and_no_dense_weight_is_kept(dtype, device):
     peft = pytest.importorskip("peft")
-    model = peft.get_peft_model(load(FOLDER / "awq", device), peft.LoraConfig(target_modules=["q_proj"]))
-    with torch.enable_grad():
-        model(TOKENS.to(device), labels=TOKENS.to(device)).loss.backward()
+    model = load(FOLDER / "awq", device, dtype=dtype)
+    model = peft.get_peft_model(model, peft.LoraConfig(target_modules=["q_proj"]))
+    assert (64, 64) not in shapes_kept_by_training(model)
     assert all(each.grad.any() for name, each in model.named_parameters() if "lora_B" in name)
+
+
+@pytest.mark.parametrize("name", ["awq", "modelopt_int4_awq"])
+def test_an_adapter_is_not_lost_by_merging_it(name):
+    peft = pytest.importorskip("peft")
+    model = peft.get_peft_model(load(FOLDER / name), peft.LoraConfig(target_modules=["down_proj"]))
+    with pytest.raises(RuntimeError, match="weight is packed, and cannot be changed"):
+        model.merge_and_unload()
 
 
 @pytest.mark.parametrize(
@@ -243,15 +318,32 @@ def test_optimize_repacks_what_compressed_tensors_loaded(name, device):
     assert_same_tensors(model.state_dict(), before)
 
 
+def library_layer(kind: str, stored: dict[str, Tensor]) -> Any:
+    layer = type(kind, (torch.nn.Module,), {"__module__": "gptqmodel.nn_modules"})()
+    vars(layer).update(bits=4, group_size=32, in_features=64, out_features=64, bias=None)
+    for leaf, tensor in stored.items():
+        layer.register_buffer(leaf, tensor)
+    return layer
+
+
+@pytest.mark.parametrize("layout", ["gptq", "gptq_v2"])
+def test_gptqmodels_layers_hold_plain_zero_points_and_are_saved_as_their_config_says(layout):
+    layer = load(FOLDER / "gptqmodel").model.layers[0].mlp.up_proj
+    first = layer.state_dict()
+    second = first | {"qzeros": first["qzeros"] + 0x11111111}
+    model = torch.nn.ModuleList([library_layer("TorchLinear", second) for _ in range(2)])
+    model.config = SimpleNamespace(quantization_config={"checkpoint_format": layout})
+    model[1].online_full_had = True
+    tilehound.optimize(model)
+    assert torch.equal(model[0].weight, layer.weight)
+    assert_same_tensors(model[0].state_dict(), first if layout == "gptq" else second)
+    assert "its inputs are rotated" in str(tilehound.coverage(model))
+
+
 def test_optimize_repacks_a_librarys_layer_only_if_it_has_the_checkpoints_layout(device):
-    name, model = "model.layers.0.mlp.up_proj", torch.nn.ModuleList()
+    name = "model.layers.0.mlp.up_proj"
     stored = {leaf: tensors_of(FOLDER / "awq")[f"{name}.{leaf}"] for leaf in ("qweight", "qzeros", "scales")}
-    for kind in ("AwqGEMMLinear", "AwqMarlinLinear"):
-        layer = type(kind, (torch.nn.Module,), {"__module__": "gptqmodel.nn_modules"})()
-        vars(layer).update(bits=4, group_size=32, in_features=64, out_features=64, bias=None)
-        for leaf, tensor in stored.items():
-            layer.register_buffer(leaf, tensor)
-        model.append(layer)
+    model = torch.nn.ModuleList(library_layer(kind, stored) for kind in ("AwqGEMMLinear", "AwqMarlinLinear"))
     tilehound.optimize(model.to(device))
     assert torch.equal(model[0].weight.cpu(), load(FOLDER / "awq").get_submodule(name).weight)
     assert_same_tensors(model[1].state_dict(), stored)

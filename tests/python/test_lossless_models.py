@@ -69,10 +69,15 @@ def test_the_weight_can_be_read_and_not_written():
     layer = packed(stock)[0]
     assert (layer.weight.shape, layer.weight.dtype) == ((128, 256), torch.bfloat16)
     assert torch.equal(layer.weight.data[3:].float(), stock[0].weight[3:].float())
+    assert layer.weight[5, ::2].tolist() == stock[0].weight[5, ::2].tolist()
+    with torch.inference_mode():
+        assert torch.equal(layer.weight.T.float().mul_(2), 2 * stock[0].weight.T.float())
     for change in (
         lambda: layer.weight.data.add_(1),
         lambda: layer.weight.detach().zero_(),
         lambda: layer.weight.__setitem__(0, 1),
+        lambda: layer.weight[3:].T.mul_(2),
+        lambda: layer.weight.chunk(2)[1].zero_(),
         lambda: setattr(layer.weight, "data", stock[0].weight),
         lambda: setattr(layer, "weight", stock[0].weight),
     ):
@@ -87,6 +92,15 @@ def test_pytorchs_own_transformer_layer_runs():
     model, x = packed(stock), torch.randn(1, 3, 128, dtype=torch.bfloat16)
     assert isinstance(model.linear1, PackedLinear)
     torch.testing.assert_close(model(x), stock(x), atol=0.05, rtol=0.02)
+
+
+def test_adapters_stay_parameters():
+    peft = pytest.importorskip("peft")
+    lora = peft.LoraConfig(r=128, target_modules=["0"], init_lora_weights=False)
+    stock = peft.get_peft_model(layers(), lora, autocast_adapter_dtype=False)
+    model = packed(stock)
+    assert isinstance(model.base_model.model[0].base_layer, PackedLinear)
+    assert model.get_nb_trainable_parameters()[0] == stock.get_nb_trainable_parameters()[0]
 
 
 def test_what_cannot_be_packed_is_reported():

@@ -19,13 +19,15 @@ KINDS = {
     "gpt_oss": {"num_local_experts": 6},
     "deepseek_v3": DEEPSEEK,
 }
-# The real widths, with fewer experts.
+# The defaults of these configs are Mixtral 8x7B's, Qwen3-30B-A3B's, gpt-oss's and DeepSeek-V3's.
 REAL = {
     "mixtral": {"num_local_experts": 4},
-    "qwen3_moe": {"norm_topk_prob": True},
+    "qwen3_moe": {"norm_topk_prob": True, "head_dim": 128},
     "gpt_oss": {"num_local_experts": 16},
     "deepseek_v3": DEEPSEEK,
 }
+SMALL_HEADS = {"num_attention_heads": 2, "num_key_value_heads": 2}
+VOCABULARY = 512
 
 
 @pytest.fixture(autouse=True)
@@ -34,50 +36,71 @@ def no_gradients():
         yield
 
 
-def block_of(kind, device, **sizes):
+def model_of(kind, device, **sizes):
+    """With one layer, so that a token's logits depend on no other token's routing."""
     config = transformers.AutoConfig.for_model(
-        kind, num_hidden_layers=1, experts_implementation="grouped_mm", **sizes
+        kind, num_hidden_layers=1, vocab_size=VOCABULARY, experts_implementation="grouped_mm", **sizes
     )
-    with torch.device("meta"):
-        block = transformers.AutoModel.from_config(config).layers[0].mlp.bfloat16()
-    for name, tensor in block.to_empty(device=device).state_dict().items():
-        tensor.normal_(0, 0.1 if name.endswith("bias") else 2 * config.hidden_size**-0.5)
-    return block.eval()
+    with torch.device(device):
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    # The experts are most of what the logits are made of.
+    for name, tensor in model.state_dict().items():
+        if "norm" not in name:
+            gain = 2 if ".mlp." in name and "shared" not in name else 0.5
+            tensor.normal_(0, 0.1 if name.endswith(("bias", "sinks")) else gain * config.hidden_size**-0.5)
+    model.get_input_embeddings().weight.normal_()
+    return model.eval()
 
 
-def first(result):
-    return (result[0] if isinstance(result, tuple) else result)[0].float()
+def block_of(kind, device, **sizes):
+    return model_of(kind, device, **sizes, **SMALL_HEADS).model.layers[0].mlp
 
 
-def assert_as_good_as_stock(block, tokens):
-    """On the tokens that have the same experts in both types."""
-    router = block.router if hasattr(block, "router") else block.gate
-    x = torch.randn(1, tokens, router.weight.shape[1], device=router.weight.device).bfloat16()
-    exact = copy.deepcopy(block).float()
-    exact.experts.config._experts_implementation_internal = "eager"
-    chosen = []
-    for each in (router, exact.router if hasattr(block, "router") else exact.gate):
-        each.register_forward_hook(lambda _, __, result: chosen.append(result[2].sort().values))
-    expected, stock = first(exact(x.float())), first(block(x))
-    tilehound.optimize(block)
-    before = tilehound.stats()["own"]
-    result = first(block(x))
-    assert tilehound.stats()["own"] >= before + 2
-    clear = ((chosen[0] == chosen[1]) & (chosen[0] == chosen[2])).all(1)
-    assert clear.float().mean() > 0.7
-    assert (result - expected)[clear].norm() <= 2 * (stock - expected)[clear].norm()
+def router_of(block):
+    return block.router if hasattr(block, "router") else block.gate
+
+
+def logits_and_experts(model, calls):
+    router, chosen = router_of(model.model.layers[0].mlp), []
+    with router.register_forward_hook(lambda _, __, result: chosen.append(result[2].sort().values)):
+        logits = [model(tokens[None], use_cache=False).logits[0].float() for tokens in calls]
+    return torch.cat(logits), torch.cat(chosen)
+
+
+def assert_as_good_as_stock(model, prompt, steps):
+    """On a prompt, and on single tokens. A near tie shows as other experts than float32's, and is left
+    out."""
+    tokens = torch.randperm(VOCABULARY, device=model.device)
+    passes = [tokens[:prompt]], tokens[:steps].split(1)
+    exact = copy.deepcopy(model).float()
+    exact.set_attn_implementation("eager")
+    exact.config._experts_implementation_internal = "eager"
+    references = [[logits_and_experts(each, calls) for each in (exact, model)] for calls in passes]
+    block = tilehound.optimize(model).model.layers[0].mlp
+    for calls, ((expected, right), (stock, of_stock)) in zip(passes, references, strict=True):
+        result, own = logits_and_experts(model, calls)
+        x = model.get_input_embeddings()(calls[0])
+        with counting(own=2):  # The routing, and the whole layer.
+            _, weights, ids = router_of(block)(x)
+            block.experts(x, ids, weights)
+        stock_ties, own_ties = ((each != right).any(1) for each in (of_stock, own))
+        assert own_ties.sum() <= 2 * stock_ties.sum() + 4
+        clear = ~(stock_ties | own_ties)
+        assert clear.float().mean() > 0.5
+        assert (result - expected)[clear].norm() <= 2 * (stock - expected)[clear].norm()
 
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_block_is_routed_and_computed_by_one_call_each(simulated, kind):
-    assert_as_good_as_stock(block_of(kind, "cpu", **SMALL, **KINDS[kind]), 40)
-    routing, layer = (call for call in simulated.launches if hasattr(call, "expert_ids"))
+    model = model_of(kind, "cpu", **SMALL, **SMALL_HEADS, **KINDS[kind])
+    assert_as_good_as_stock(model, 40, 4)
+    routing, layer = [call for call in simulated.launches if hasattr(call, "expert_ids")][-2:]
     assert (routing.sigmoid, layer.transposed) == (kind == "deepseek_v3", kind == "gpt_oss")
 
 
 @pytest.mark.parametrize("kind", REAL)
-def test_a_block_of_the_real_widths_is_as_good_as_stock(cuda, kind):
-    assert_as_good_as_stock(block_of(kind, cuda, **REAL[kind]), 200)
+def test_a_model_of_the_real_widths_gives_logits_as_good_as_stocks(cuda, kind):
+    assert_as_good_as_stock(model_of(kind, cuda, **REAL[kind]), 200, 24)
 
 
 def test_a_compiled_block_is_one_graph(simulated):
