@@ -34,6 +34,11 @@ def quantise(rows: Tensor) -> tuple[Tensor, Tensor]:
     return (blocks * (most / largest)).to(FP8).flatten(1), (largest / most)[..., 0]
 
 
+def quantises_itself(m: int, k: int) -> bool:
+    """Whether the product of so large an input does, outside a compiler."""
+    return m <= _FEW_TOKENS or (m * k <= _MOST_IN_SCRATCH and not _gpus.constraints().sms)
+
+
 def as_operand(rows: Tensor) -> tuple[Tensor, Tensor | None]:
     """The `a` and `scale_a` of a product. Without scales, the product quantises the rows itself."""
     if is_compiling():
@@ -42,7 +47,5 @@ def as_operand(rows: Tensor) -> tuple[Tensor, Tensor | None]:
         # Inductor quantises in the kernel that makes the rows, and once for all the layers that read them.
         by_product = statically_known_true(rows.shape[0] <= _FEW_TOKENS)
     else:
-        by_product = rows.shape[0] <= _FEW_TOKENS or (
-            rows.numel() <= _MOST_IN_SCRATCH and not _gpus.constraints().sms
-        )
+        by_product = quantises_itself(*rows.shape)
     return (rows, None) if by_product else quantise(rows)

@@ -29,6 +29,7 @@ _FP4_VALUES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 class Parts(NamedTuple):
     """What a layout is made of. None for the type of the weight."""
 
+    name: str  # As a problem's `weights`.
     codes: torch.dtype | None
     group: int = 0
     scales: torch.dtype | None = None
@@ -37,16 +38,21 @@ class Parts(NamedTuple):
 
 
 PARTS = {
-    **{layout: Parts(torch.uint8, group, None, zeros) for (group, zeros), layout in INT4_LAYOUTS.items()},
-    _native.PACKED_MXFP4: Parts(torch.uint8, 32, torch.uint8),
-    _native.PACKED_MXFP4_WIDE: Parts(torch.uint8, 32, torch.uint8),
-    _native.PACKED_NVFP4: Parts(torch.uint8, 16, torch.float8_e4m3fn, row_scales=True),
-    _native.PACKED_E4M3: Parts(torch.float8_e4m3fn, row_scales=True),
-    _native.PACKED_E5M2: Parts(torch.float8_e5m2, row_scales=True),
-    _native.PACKED_E4M3_BLOCKS: Parts(torch.float8_e4m3fn, SQUARE, torch.float32),
-    _native.PACKED_LOSSLESS: Parts(None),
-    _native.PACKED_SPARSE: Parts(None),
-    _native.PACKED_SPARSE_FP8: Parts(None),
+    **{
+        layout: Parts(
+            f"int4{f'_g{group}' * (group < 128)}{'_zeros' * zeros}", torch.uint8, group, None, zeros
+        )
+        for (group, zeros), layout in INT4_LAYOUTS.items()
+    },
+    _native.PACKED_MXFP4: Parts("mxfp4", torch.uint8, 32, torch.uint8),
+    _native.PACKED_MXFP4_WIDE: Parts("mxfp4_wide", torch.uint8, 32, torch.uint8),
+    _native.PACKED_NVFP4: Parts("nvfp4", torch.uint8, 16, torch.float8_e4m3fn, row_scales=True),
+    _native.PACKED_E4M3: Parts("fp8", torch.float8_e4m3fn, row_scales=True),
+    _native.PACKED_E5M2: Parts("fp8_e5m2", torch.float8_e5m2, row_scales=True),
+    _native.PACKED_E4M3_BLOCKS: Parts("fp8_block", torch.float8_e4m3fn, SQUARE, torch.float32),
+    _native.PACKED_LOSSLESS: Parts("lossless", None),
+    _native.PACKED_SPARSE: Parts("2:4", None),
+    _native.PACKED_SPARSE_FP8: Parts("2:4", None),
 }
 
 

@@ -22,8 +22,9 @@ std::optional<MoeActivation> activation_of(const std::string& name, bool gated) 
 
 std::optional<MoeWeights> weights_of(const ExpertsMatrix& matrix) {
   if (matrix.format.empty()) return MoeWeights::kPlain;
-  return known_dtype(matrix.format) == "e4m3" && matrix.scales == "block" ? std::optional(MoeWeights::kFp8)
-                                                                          : std::nullopt;
+  return known_dtype(matrix.format) == "e4m3" && is_one_of(matrix.scales, {"block", "dynamic"})
+             ? std::optional(MoeWeights::kFp8)
+             : std::nullopt;
 }
 
 int narrow(int64_t size) { return static_cast<int>(std::min<int64_t>(size, kMaxMoePairs)); }

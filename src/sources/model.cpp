@@ -136,10 +136,17 @@ void read_model(const Json& config, Collector& collector) {
   add_model(model, Quantization(config, file.parent_path()), collector);
 }
 
+Caller parse_caller(const std::string& text) {
+  if (lowercase(text) == "server") return Caller::kServer;
+  if (is_one_of(lowercase(text), {"optimize", "optimise"})) return Caller::kOptimize;
+  fail(Cause::kBadInput, "--for is {}; expected server or optimize", in_quotes(text));
+}
+
 void warn_of_model_options(const Options& options, std::vector<std::string>& warnings) {
   if (options.tensor_parallel > 1 || options.separate_layers)
     warnings.emplace_back("--tp and separate layers apply only to a model");
   if (options.expert_parallel > 1) warnings.emplace_back("--ep applies only to a model");
+  if (options.caller) warnings.emplace_back("--for applies only to a model");
   if (options.attention || options.decode)
     warnings.emplace_back("--attention, --decode and --context apply only to a model");
 }

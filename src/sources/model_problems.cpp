@@ -5,10 +5,13 @@
 #include <cmath>
 #include <map>
 #include <set>
+#include <tuple>
 
 #include "ops/decode/problem.hpp"
+#include "ops/gemm/packing.hpp"
 #include "ops/gemm/shape.hpp"
 #include "sources/attention.hpp"
+#include "sources/matrices.hpp"
 #include "sources/text.hpp"
 
 namespace tilehound::sources {
@@ -39,8 +42,12 @@ std::string for_any_block(std::string_view name) {
   return join(parts, ".");
 }
 
-bool has_word(std::string_view name, std::initializer_list<std::string_view> wanted) {
-  return std::ranges::any_of(words(leaf_of(name), "_"), [&](auto word) { return is_one_of(word, wanted); });
+// Whether they say how some program other than tilehound.optimize calls a model.
+bool describes_a_program(const Options& options) {
+  return options.tensor_parallel > 1 || options.expert_parallel > 1 || options.separate_layers ||
+         options.groups > 0 ||
+         !(options.out_dtype + options.layout + options.epilogue + options.scales + options.accumulate)
+              .empty();
 }
 
 class ModelProblems {
@@ -57,58 +64,35 @@ class ModelProblems {
     if (options_.tensor_parallel > 1 && divided_.empty())
       fail(Cause::kBadInput, "nothing says how --tp divides this model; record a run of it instead");
     for (const AttentionLayer& layer : model.attention) attention_[layer.name] = share_of(layer);
-  }
-
-  void add_products() {
-    std::vector<Matrix> matrices = fused_matrices();
-    GemmKind asked;
-    gemm::set_epilogue(asked, options_.epilogue);
-    const bool placed = asked.gated() && std::ranges::any_of(matrices, &Matrix::gated);
-
-    // Equal layers of many blocks are added once.
-    std::vector<std::pair<Product, const Layer*>> products;
-    std::map<std::string, size_t> places;
-    for (const Matrix& matrix : matrices) {
-      Product product = matrix_product(matrix);
-      if (placed && matrix.gated)
-        product.epilogue = (matrix.layer.bias && !asked.bias ? "bias+" : "") + options_.epilogue;
-      product.epilogue_placed = placed;
-      const auto [place, is_new] =
-          places.try_emplace(formatted("{} {} {} {} {} {} {} {} {}", product.origin.layer, product.n,
-                                       product.k, product.batch, product.groups, matrix.format.key(),
-                                       product.layout, product.epilogue, extent_key(matrix.layer.rows)),
-                             products.size());
-      if (is_new) products.emplace_back(std::move(product), &matrix.layer);
-      products[place->second].first.calls += is_new ? 0 : 1;
-    }
-    for (auto& [product, layer] : products) {
-      std::set<int64_t> added;
-      for (const int64_t tokens : collector_.token_counts()) {
-        const bool last_only = layer->samples && tokens > kLargestDecodeBatch && !options_.training;
-        product.m = size_at(layer->rows, last_only ? 1 : tokens);
-        product.origin.pass.tokens = tokens;
-        product.origin.repeated = !added.insert(*product.m).second;
-        collector_.add(product);
-      }
+    for (const Layer& layer : model.layers) {
+      layers_.push_back({share_of(layer),
+                         options_.dtype.empty() ? quantization.format_of(layer) : WeightFormat(),
+                         contains(layer.name, "gate_up")});
     }
   }
 
-  // Their products are listed too, for the programs that call those.
-  void add_experts() {
-    const std::vector<Matrix> matrices = fused_matrices();
-    std::map<std::string_view, std::vector<ExpertsMatrix>> modules;
-    for (const auto& [layer, format, gated] : matrices) {
-      if (layer.groups > 0)
-        modules[parent_of(layer.name)].push_back({&layer, format.dtype, format.scales, format.packing});
+  // The experts' products are listed beside their layers, for the programs that call those.
+  void add_server_calls() {
+    const std::vector<Matrix> matrices = server_matrices(layers_, options_);
+    add_products(matrices, std::ranges::any_of(matrices, [](auto& one) { return !one.epilogue.empty(); }),
+                 {});
+    add_experts(matrices, {});
+  }
+
+  // Beside a server's, they are passes of their own.
+  void add_optimized_calls() {
+    const auto is_left = [&](const Matrix& one) { return !quantization_.under_optimize(one.format); };
+    if (const auto left = std::ranges::find_if(layers_, is_left); options_.caller && left != layers_.end()) {
+      collector_.warn(formatted("optimize leaves layers such as {} to their library, so they are not listed",
+                                for_any_block(left->layer.name)));
     }
-    if (modules.empty() && options_.expert_parallel > 1)
-      collector_.warn("--ep changes nothing without experts");
-    for (const auto& [name, parts] : modules) {
-      const auto shape = experts_shape(parts, model_.experts, dtype_, options_.expert_parallel);
-      if (!shape || options_.training) continue;
-      for (const int64_t tokens : collector_.token_counts())
-        collector_.add(moe::MoeProblem(*shape).with_tokens(tokens), 1, "", {for_any_block(name), {tokens}});
-    }
+    std::vector<Matrix> matrices = optimized_matrices(layers_, model_, quantization_, dtype_);
+    const Pass pass{.optimized = !options_.caller};
+    const std::set<std::string> whole = add_experts(matrices, pass);
+    std::erase_if(matrices, [&](const Matrix& matrix) {
+      return matrix.layer.groups > 0 && whole.contains(std::string(parent_of(matrix.layer.name)));
+    });
+    add_products(matrices, true, pass);
   }
 
   void add_attention() {
@@ -151,6 +135,62 @@ class ModelProblems {
   }
 
  private:
+  // False if that layer already has that problem, in another pass. Its calls count once.
+  bool is_new(const std::string& key, int64_t rows) { return added_.emplace(key, rows).second; }
+
+  // If `placed`, no other matrix gets --epilogue than those that have it.
+  void add_products(const std::vector<Matrix>& matrices, bool placed, Pass pass) {
+    // Equal layers of many blocks are added once.
+    std::vector<std::tuple<Product, const Matrix*, std::string>> products;
+    std::map<std::string, size_t> places;
+    for (const Matrix& matrix : matrices) {
+      Product product = matrix_product(matrix);
+      product.epilogue_placed = placed;
+      const std::string key = formatted("{} {} {} {} {} {} {} {} {}", product.origin.layer, product.n,
+                                        product.k, product.batch, product.groups, matrix.format.key(),
+                                        product.layout, product.epilogue, extent_key(matrix.layer.rows));
+      const auto [place, is_first] = places.try_emplace(key, products.size());
+      if (is_first) products.emplace_back(std::move(product), &matrix, key);
+      std::get<Product>(products[place->second]).calls += is_first ? 0 : 1;
+    }
+    for (auto& [product, matrix, key] : products) {
+      for (const int64_t tokens : collector_.token_counts()) {
+        const bool last_only = matrix->layer.samples && tokens > kLargestDecodeBatch && !options_.training;
+        product.m = size_at(matrix->layer.rows, last_only ? 1 : tokens);
+        if (is_fp8_name(product.dtype)) product.scales = scales_for(*matrix, *product.m);
+        pass.tokens = tokens;
+        product.origin.pass = pass;
+        product.origin.repeated = !is_new(key, *product.m);
+        collector_.add(product);
+      }
+    }
+  }
+
+  // Gives the modules that are whole layers.
+  std::set<std::string> add_experts(const std::vector<Matrix>& matrices, Pass pass) {
+    std::map<std::string, std::vector<ExpertsMatrix>> modules;
+    for (const auto& [layer, format, gated, epilogue] : matrices) {
+      if (layer.groups > 0)
+        modules[std::string(parent_of(layer.name))].push_back(
+            {&layer, format.dtype, format.scales, format.packing});
+    }
+    if (modules.empty() && options_.expert_parallel > 1)
+      collector_.warn("--ep changes nothing without experts");
+    std::set<std::string> whole;
+    for (const auto& [name, parts] : modules) {
+      const auto shape = experts_shape(parts, model_.experts, dtype_, options_.expert_parallel);
+      if (!shape || options_.training) continue;
+      whole.insert(name);
+      const moe::MoeProblem problem(*shape);
+      for (const int64_t tokens : collector_.token_counts()) {
+        pass.tokens = tokens;
+        collector_.add(problem.with_tokens(tokens), 1, "",
+                       {for_any_block(name), pass, !is_new(name + problem.text(), tokens)});
+      }
+    }
+    return whole;
+  }
+
   // The most of its layers that divide all, and fit into any GPU beside their checks.
   static decode::Shape part_to_time(const decode::Shape& step) {
     constexpr double kMostBytes = 8e9;
@@ -166,9 +206,16 @@ class ModelProblems {
     if (!model_.decoding.obstacle.empty()) return model_.decoding.obstacle;
     if (options_.tensor_parallel > 1) return "a decoding step runs on one GPU, so it takes no --tp";
     const Layer* down = nullptr;
-    for (const Layer& layer : model_.layers) {
-      if (options_.dtype.empty() && !quantization_.format_of(layer).empty())
-        return "a decoding step takes no quantised weights; --dtype bf16 reads the model unquantised";
+    std::set<std::string> packings;
+    std::string of_head;
+    for (const auto& [layer, stored, gated, epilogue] : layers_) {
+      const WeightFormat format = quantization_.under_optimize(stored).value_or(WeightFormat{"other"});
+      if (!format.dtype.empty() || format.reorders || format.prescales) {
+        return "a decoding step takes quantised weights only if they are packed, and need no work on their "
+               "inputs; --dtype bf16 reads the model unquantised";
+      }
+      if (layer.samples) of_head = format.packing;
+      if (!layer.samples || !of_head.empty()) packings.insert(format.packing);
       if (layer.bias && !has_word(layer.name, {"q", "k", "v", "qkv"}))
         return formatted("{} has a bias, which a decoding step takes only for q, k and v",
                          for_any_block(layer.name));
@@ -177,6 +224,7 @@ class ModelProblems {
     const int64_t blocks = std::ssize(model_.attention);
     if (down == nullptr || blocks < 1 || blocks > kMaxDecodeLayers)
       return formatted("a decoding step takes 1 to {} blocks of attention and an MLP", kMaxDecodeLayers);
+    if (packings.size() > 1) return "a decoding step takes weights that are all of one format";
     const std::string dtype = dtype_.empty() ? "f16" : known_dtype(dtype_).value_or(dtype_);
     const AttentionLayer& attention = model_.attention.front();
     const auto narrow = [](int64_t size) { return static_cast<int>(std::min<int64_t>(size, INT_MAX)); };
@@ -189,17 +237,12 @@ class ModelProblems {
                  .kv_heads = narrow(attention.kv_heads),
                  .head_size = narrow(attention.head_size),
                  .gelu = int{model_.decoding.gelu},
-                 .output_norms = int{model_.decoding.output_norms}};
+                 .output_norms = int{model_.decoding.output_norms},
+                 .packed_head = int{!of_head.empty()}};
+    if (!packings.contains("")) step.kind.format = gemm::parse_format(*packings.begin(), step.kind.type);
     step.layers = narrow(blocks);
     return decode::unsupported(step);
   }
-
-  // One layer, or several that run as one product.
-  struct Matrix {
-    Layer layer;
-    WeightFormat format;
-    bool gated = false;  // It is a gate and its up projection.
-  };
 
   int64_t share(int64_t size, std::string_view what) const {
     if (size % options_.tensor_parallel != 0) {
@@ -234,40 +277,6 @@ class ModelProblems {
     return layer;
   }
 
-  // Servers run Q, K and V as one product, and a gate with its up projection.
-  std::vector<Matrix> fused_matrices() const {
-    GemmKind asked;
-    gemm::set_epilogue(asked, options_.epilogue);
-    std::vector<Matrix> matrices;
-    std::map<std::string, size_t> siblings;
-    for (const Layer& whole : model_.layers) {
-      Matrix matrix{share_of(whole), options_.dtype.empty() ? quantization_.format_of(whole) : WeightFormat(),
-                    contains(whole.name, "gate_up")};
-      const Layer& layer = matrix.layer;
-      const bool of_mlp = has_word(layer.name, {"gate", "up", "w1", "w3", "wi"});
-      const bool of_attention =
-          has_word(layer.name, {"q", "k", "v", "kv", "query", "key", "value", "wq", "wk", "wv"});
-      size_t place = matrices.size() - layer.joined;
-      if (!layer.joined && layer.input >= 0 &&
-          (options_.separate_layers ? of_mlp && asked.gated() : of_mlp || of_attention)) {
-        const std::string key =
-            formatted("{} {} {} {} {} {} {}", parent_of(layer.name), layer.input, of_mlp ? layer.n : 0,
-                      static_cast<int>(layer.split), layer.transposed, layer.batch, matrix.format.key());
-        place = siblings.try_emplace(key, place).first->second;
-      }
-      if (place == matrices.size() || (!layer.joined && matrices[place].layer.name == layer.name)) {
-        matrices.push_back(std::move(matrix));
-        continue;
-      }
-      Matrix& first = matrices[place];
-      first.layer.n += layer.n;
-      first.layer.bias |= layer.bias;
-      first.gated = of_mlp;
-      if (!layer.joined) first.layer.name += formatted("+{}", leaf_of(layer.name));
-    }
-    return matrices;
-  }
-
   Product matrix_product(const Matrix& matrix) const {
     const Layer& layer = matrix.layer;
     if (std::max(layer.n, layer.k) > gemm::kMaxExtent)
@@ -282,14 +291,13 @@ class ModelProblems {
                     .epilogue = epilogue_of(false, layer.bias),
                     .groups = layer.groups,
                     .origin = {for_any_block(layer.name)}};
+    if (!matrix.epilogue.empty()) product.epilogue = matrix.epilogue;
     product.weights = matrix.format.packing;
     if (!product.weights.empty()) product.layout = "tn";  // However the checkpoint has it.
     if (!matrix.format.dtype.empty()) {
       product.out_dtype = known_dtype(dtype_).value_or("f16");
       product.dtype = matrix.format.dtype;
-      if (is_fp8_name(product.dtype)) {
-        product.scales = matrix.format.scales;
-      } else {
+      if (!is_fp8_name(product.dtype)) {
         product.obstacle = formatted("{} weights are not supported; --dtype bf16 reads the model unquantised",
                                      product.dtype);
       }
@@ -331,6 +339,8 @@ class ModelProblems {
       std::ranges::any_of(model_.layers, &Layer::transposed);  // Then --layout is for none.
   std::set<std::string_view> divided_;                         // The modules whose layers are split along N.
   std::map<std::string_view, AttentionLayer> attention_;       // One GPU's share, by name.
+  std::vector<Matrix> layers_;                                 // The same, each by itself.
+  std::set<std::pair<std::string, int64_t>> added_;
 };
 
 }  // namespace
@@ -345,10 +355,13 @@ void add_model(const Model& model, const Quantization& quantization, Collector& 
     if (known_dtype(model.dtype) == "f32")
       collector.warn("the weights are f32; --dtype bf16 reads them as 16-bit");
   }
-  problems.add_products();
-  problems.add_experts();
-  if (collector.options().attention) problems.add_attention();
-  if (collector.options().decode || collector.options().decode_if_any) problems.add_decoding_steps();
+  const Options& options = collector.options();
+  const bool is_server = options.caller != Caller::kOptimize;
+  const bool may_be_optimized = options.decode_if_any && options.caller != Caller::kServer;
+  if (is_server) problems.add_server_calls();
+  if (!is_server || (may_be_optimized && !describes_a_program(options))) problems.add_optimized_calls();
+  if (options.attention) problems.add_attention();
+  if (options.decode || may_be_optimized) problems.add_decoding_steps();
 }
 
 }  // namespace tilehound::sources

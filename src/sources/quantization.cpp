@@ -67,19 +67,23 @@ WeightFormat integer_weights(const std::string& bits, const std::string& group, 
 
 WeightFormat fp8_factors(const Json& block_sizes, const std::string& dtype, const char* other_scales) {
   if (block_sizes.is_null()) return {dtype, other_scales};
-  const bool is_square = block_sizes == Json::array({128, 128});
+  const auto is_128 = [](const Json& size) { return is_one_of(scalar_text(size), {"128", "128.0"}); };
+  const bool is_square =
+      block_sizes.size() == 2 && std::all_of(block_sizes.begin(), block_sizes.end(), is_128);
   return {is_square ? dtype : dtype + " (in blocks other than 128 by 128)", "block"};
 }
 
-WeightFormat gptq_weights(const Json& settings) {
-  return integer_weights(first_scalar(settings, {"bits"}), first_scalar(settings, {"group_size"}),
-                         first_scalar(settings, {"sym"}) == "false");
-}
-
-WeightFormat awq_weights(const Json& settings) {
-  return integer_weights(first_scalar(settings, {"bits", "w_bit"}),
-                         first_scalar(settings, {"group_size", "q_group_size"}),
-                         first_scalar(settings, {"zero_point"}) != "false");
+// GPTQModel writes both methods, and takes each one's spellings for the other.
+WeightFormat gptq_or_awq_weights(const Json& settings) {
+  const std::string group = first_scalar(settings, {"group_size", "q_group_size"});
+  const std::string symmetric = first_scalar(settings, {"sym"});
+  const bool has_zeros = symmetric.empty() ? first_text(settings, {"quant_method"}) == "awq" &&
+                                                 first_scalar(settings, {"zero_point"}) != "false"
+                                           : symmetric == "false";
+  WeightFormat format = integer_weights(first_scalar(settings, {"bits", "w_bit", "wbits"}), group, has_zeros);
+  format.reorders =
+      member(settings, "desc_act") == true && member(settings, "static_groups") != true && group != "-1";
+  return format;
 }
 
 // One of compressed-tensors' config groups. Only FP8 weights are multiplied by quantised inputs.
@@ -91,9 +95,13 @@ WeightFormat compressed_weights(const Json& group, bool is_sparse) {
   const Json& inputs = member(group, "input_activations");
   if (!weights.is_object()) return {group.is_object() ? "" : "compressed-tensors"};
   const std::string size = first_scalar(weights, {"group_size"});
-  if (first_text(weights, {"type"}) != "float")
-    return integer_weights(weights.contains("num_bits") ? first_scalar(weights, {"num_bits"}) : "8", size,
-                           member(weights, "symmetric") == false);
+  if (first_text(weights, {"type"}) != "float") {
+    WeightFormat format =
+        integer_weights(weights.contains("num_bits") ? first_scalar(weights, {"num_bits"}) : "8", size,
+                        member(weights, "symmetric") == false);
+    format.reorders = is_one_of(first_scalar(weights, {"actorder"}), {"group", "dynamic", "true"});
+    return format;
+  }
   if (type_of(weights) == "float4" && is_one_of(size, {"16", "32"}))
     return {.packing = size == "16" ? "nvfp4" : "mxfp4"};
   const std::string strategy = first_text(weights, {"strategy"});
@@ -113,15 +121,17 @@ WeightFormat modelopt_weights(const Json& settings) {
   const std::string algorithm = first_text(settings, {"quant_algo"});
   if (algorithm == "fp8_per_channel_per_token") return {"e4m3", "row"};
   if (algorithm == "fp8_pb_wo") return {.packing = "fp8_block"};
-  if (is_one_of(algorithm, {"nvfp4", "w4a16_nvfp4", "nvfp4_awq"})) return {.packing = "nvfp4"};
+  if (is_one_of(algorithm, {"nvfp4", "w4a16_nvfp4", "nvfp4_awq"}))
+    return {.packing = "nvfp4", .prescales = algorithm == "nvfp4_awq"};
   if (is_one_of(algorithm, {"mxfp4", "w4a16_mxfp4", "w4a8_mxfp4_fp8"})) return {.packing = "mxfp4"};
-  if (algorithm == "w4a16_awq") return integer_weights("4", first_scalar(settings, {"group_size"}), false);
-  return {algorithm == "fp8" ? "e4m3" : algorithm};
+  if (algorithm != "w4a16_awq") return {algorithm == "fp8" ? "e4m3" : algorithm};
+  WeightFormat format = integer_weights("4", first_scalar(settings, {"group_size"}), false);
+  format.prescales = true;
+  return format;
 }
 
 WeightFormat other_weights(const Json& settings) {
   const std::string method = first_text(settings, {"fmt", "quant_method"});
-  if (method == "awq") return awq_weights(settings);
   if (is_one_of(method, {"mxfp4", "nvfp4"})) return {.packing = method};
   if (method == "fbgemm_fp8") return {"e4m3", "row"};
   const std::string dtype = known_dtype(method).value_or(method.empty() ? "quantised" : method);
@@ -137,14 +147,22 @@ Quantization::Quantization(const Json& config, const std::filesystem::path& fold
        {"modules_to_not_convert", "ignore", "ignored_layers", "exclude_modules", "llm_int8_skip_modules"}) {
     for (const Json& item : member(settings, list)) add_rule(scalar_text(item), {});
   }
+  const std::string method = first_text(settings, {"quant_method"});
+  loader_ = Loader::kPacking;
   if (!member(settings, "quant_algo").is_null()) {
     read_modelopt(settings);
-  } else if (first_text(settings, {"quant_method"}) == "gptq") {
-    read_gptq(settings);
+  } else if (is_one_of(method, {"gptq", "awq"})) {
+    read_gptq_or_awq(settings);
   } else if (settings.contains("config_groups") || settings.contains("sparsity_config")) {
     read_compressed_tensors(settings);
+    // Its tools list each linear layer that they leave out. A tied head is the embedding's.
+    has_head_ = !member(settings, "ignore").empty() && member(config, "tie_word_embeddings") != true;
   } else {
     format_ = other_weights(settings);
+    const bool has_dynamic_f32_scales = first_text(settings, {"activation_scheme"}) != "static" &&
+                                        first_text(settings, {"scale_fmt"}) != "ue8m0";
+    if (method != "mxfp4")
+      loader_ = method == "fp8" && has_dynamic_f32_scales ? Loader::kBlockFp8 : Loader::kOther;
   }
   // DeepSeek's FP4 experts have a power of two for each 32 values.
   if (const auto dtype = known_dtype(first_text(config, {"expert_dtype"})); dtype && *dtype != format_.dtype)
@@ -152,8 +170,7 @@ Quantization::Quantization(const Json& config, const std::filesystem::path& fold
 }
 
 // GPTQModel's `dynamic` maps regular expressions to other settings, and those after "-:" to none.
-void Quantization::read_gptq(const Json& settings) {
-  format_ = gptq_weights(settings);
+void Quantization::read_gptq_or_awq(const Json& settings) {
   has_head_ = member(settings, "lm_head") == true;
   for (const auto& [pattern, changes] : member(settings, "dynamic").items()) {
     if (pattern.starts_with("-:")) add_rule("re:" + pattern.substr(2), {});
@@ -162,7 +179,13 @@ void Quantization::read_gptq(const Json& settings) {
     if (pattern.starts_with("-:") || !changes.is_object()) continue;
     Json changed = settings;
     changed.update(changes);
-    add_rule("re:" + pattern.substr(pattern.starts_with("+:") ? 2 : 0), gptq_weights(changed));
+    add_rule("re:" + pattern.substr(pattern.starts_with("+:") ? 2 : 0), gptq_or_awq_weights(changed));
+  }
+  // Optimum may name the layers of a block that are quantised.
+  const Json& chosen = member(settings, "modules_in_block_to_quantize");
+  if (chosen.empty()) format_ = gptq_or_awq_weights(settings);
+  for (const Json& step : chosen) {
+    for (const Json& name : step) add_rule(scalar_text(name), gptq_or_awq_weights(settings));
   }
 }
 
@@ -190,6 +213,7 @@ void Quantization::read_compressed_tensors(const Json& settings) {
 void Quantization::read_modelopt(const Json& settings) {
   const Json& layers = member(settings, "quantized_layers");
   if (layers.empty()) format_ = modelopt_weights(settings);
+  has_head_ = !layers.empty();  // If they name it.
   for (const auto& [name, own] : layers.items()) named_[dotted(name)] = modelopt_weights(own);
 }
 
@@ -219,9 +243,8 @@ void Quantization::add_rule(const std::string& pattern, const WeightFormat& form
 WeightFormat Quantization::format_of(const Layer& layer) const {
   if (!layer.stored_format.empty())
     return format_.empty() || layer.stored_format != "e4m3" ? WeightFormat{layer.stored_format} : format_;
-  const bool is_router =
-      is_one_of(leaf_of(layer.name), {"gate", "shared_expert_gate"}) || contains(layer.name, "router");
-  if (is_router || !(layer.quantizable || (has_head_ && leaf_of(layer.name) == "lm_head"))) return {};
+  if (is_router(layer) || leaf_of(layer.name) == "shared_expert_gate") return {};
+  if (!(layer.quantizable || (has_head_ && leaf_of(layer.name) == "lm_head"))) return {};
   const std::vector<Name> names = mapped(checkpoint_names(layer), [](const std::string& name) {
     return Name{name, dotted(name)};
   });
@@ -233,5 +256,18 @@ WeightFormat Quantization::format_of(const Layer& layer) const {
   }
   return layer.groups > 0 && !expert_format_.empty() ? expert_format_ : format_;
 }
+
+// As python/tilehound/_quantized and _fp8.py take layers. tests/python/test_tuning_models.py compares the
+// two.
+std::optional<WeightFormat> Quantization::under_optimize(const WeightFormat& stored) const {
+  if (stored.empty()) return stored;
+  const bool has_blocks = stored.scales == "block";
+  if (loader_ == Loader::kBlockFp8 && stored.dtype == "e4m3" && has_blocks) return {{"e4m3", "dynamic"}};
+  if (loader_ != Loader::kPacking) return std::nullopt;
+  if (stored.dtype == "e4m3") return {{.packing = has_blocks ? "fp8_block" : "fp8"}};
+  return stored.dtype.empty() ? std::optional(stored) : std::nullopt;
+}
+
+bool is_router(const Layer& layer) { return leaf_of(layer.name) == "gate" || contains(layer.name, "router"); }
 
 }  // namespace tilehound::sources

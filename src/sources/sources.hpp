@@ -3,12 +3,16 @@
 
 #include <cstdint>
 #include <map>
+#include <optional>
 #include <string>
 #include <vector>
 
 #include "ops/problem.hpp"
 
 namespace tilehound::sources {
+
+// The program whose calls a model stands for.
+enum class Caller { kServer, kOptimize };
 
 // Fills in what a source leaves open. Only a model's dtype can be overridden: it says how weights are stored.
 struct Options {
@@ -29,8 +33,12 @@ struct Options {
   bool decode = false;             // Adds a model's whole decoding steps.
   bool decode_if_any = false;      // The same, without a word if it has none.
   int expert_parallel = 1;
+  // Empty: a server, and with decode_if_any tilehound.optimize too, whose steps those are.
+  std::optional<Caller> caller;
 };
 
+// "server" or "optimize". Throws Cause::kBadInput.
+Caller parse_caller(const std::string& text);
 // "1,16,512" or "serving". Throws Cause::kBadInput.
 std::vector<int64_t> parse_tokens(const std::string& text);
 // "4096,32768". Throws Cause::kBadInput.
@@ -41,6 +49,7 @@ struct Pass {
   int64_t tokens = 0;
   bool one_launch = false;  // A decoding step, which stands in for the other problems of its token count.
   int64_t context = 0;      // The cached keys. 0 for a problem that runs at any number of them.
+  bool optimized = false;   // As tilehound.optimize runs it, where the other passes are a server's.
 
   auto operator<=>(const Pass&) const = default;
 };

@@ -111,6 +111,7 @@ TEST(Model, Fp8WeightsGetTheScalesOfTheirScheme) {
   for (const auto& [scheme, scales] : std::vector<std::pair<std::string, std::string>>{
            {R"("fp8")", "tensor"},
            {R"("fp8", "fmt": "e4m3", "weight_block_size": [128, 128])", "block"},
+           {R"("fp8", "weight_block_size": ["128", 128.0])", "block"},
            {R"("fp8", "weight_block_size": [64, 64])", ""},
            {R"("fbgemm_fp8")", "row"},
            {compressed("channel", fp8), "row"},
@@ -187,7 +188,7 @@ TEST(Model, EachLayerHasTheFormatThatItsConfigGivesIt) {
       "dynamic": {"+:.*(down|o)_proj": {"group_size": 32}, "-:.*self_attn": {}})"),
             expected);
   EXPECT_EQ(layers_quantised_by(formatted(
-                R"("ignore": ["re:.*self_attn"], "config_groups": {{"a": {}, "b": {}}})",
+                R"("ignore": ["re:.*self_attn", "lm_head"], "config_groups": {{"a": {}, "b": {}}})",
                 compressed_group(R"("type": "int", "num_bits": 4, "group_size": 32)", "re:.*down_proj"),
                 compressed_group(R"("type": "int", "num_bits": 4, "group_size": 128)"))),
             expected);
@@ -195,8 +196,41 @@ TEST(Model, EachLayerHasTheFormatThatItsConfigGivesIt) {
       "model.layers.1.mlp.down_proj": {"quant_algo": "NVFP4"}, "model.layers.2.mlp.down_proj": {"quant_algo": "FP8"}})");
   for (const char* down : {"bf16 bf16 tn *1", "bf16 bf16 tn nvfp4 *1", "e4m3 bf16 tn tensor *1"})
     EXPECT_TRUE(mentions(mixed, formatted("7 256 704 1 {}", down)));
-  EXPECT_EQ(layers_quantised_by(R"("quant_method": "gptq", "lm_head": true)").back(),
-            "7 1000 256 1 bf16 bf16 tn int4 *1");
+  EXPECT_EQ(layers_quantised_by(R"("quant_method": "awq", "zero_point": false, "group_size": 128,
+      "dynamic": {"+:.*down_proj": {"group_size": 32}}, "modules_to_not_convert": ["self_attn"])"),
+            expected);
+  EXPECT_EQ(layers_quantised_by(R"("quant_method": "gptq", "dynamic": {".*down_proj": {"group_size": 32}},
+      "modules_in_block_to_quantize": [["mlp.gate_proj", "mlp.up_proj"], ["mlp.down_proj"]])"),
+            expected);
+  for (
+      const std::string& settings :
+      {std::string(R"("quant_method": "gptq", "lm_head": true)"),
+       std::string(
+           R"("quant_algo": "MIXED_PRECISION", "quantized_layers": {"lm_head": {"quant_algo": "W4A16_AWQ"}})"),
+       formatted(R"("ignore": ["re:.*self_attn"], "config_groups": {{"a": {}}})",
+                 compressed_group(R"("type": "int", "num_bits": 4)"))})
+    EXPECT_EQ(layers_quantised_by(settings).back(), "7 1000 256 1 bf16 bf16 tn int4 *1") << settings;
+}
+
+TEST(Model, TuningAddsWhatOptimizeCallsAsPassesOfItsOwn) {
+  const std::string fp8 =
+      dense_with(R"("quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]})");
+  // The down projection's K is no multiple of 128.
+  const Lines optimized = {"7 384 256 1 e4m3 bf16 tn dynamic *3", "7 96 256 1 e4m3 bf16 tn dynamic *6",
+                           "7 256 384 1 e4m3 bf16 tn dynamic *3", "7 704 256 1 e4m3 bf16 tn dynamic *6"};
+  Lines both = layers_of(fp8);
+  EXPECT_EQ(layers_of(fp8, {.decode_if_any = true, .caller = Caller::kServer}), both);
+  EXPECT_EQ(layers_of(fp8, {.layout = "tn", .decode_if_any = true}), both);
+  both.insert(both.end(), optimized.begin(), optimized.end());
+  const Workload workload = read_bytes(fp8, {.tokens = {7}, .decode_if_any = true});
+  EXPECT_EQ(lines_of(workload), both);
+  EXPECT_EQ(workload.entries.at(4).calls_by_pass,
+            (std::map<Pass, int64_t>{{{7}, 1}, {{.tokens = 7, .optimized = true}, 1}}));
+
+  const Workload left = read_bytes(replaced(fp8, "\"fp8\"", R"("fp8", "activation_scheme": "static")"),
+                                   {.tokens = {7}, .caller = Caller::kOptimize});
+  EXPECT_EQ(lines_of(left), Lines{kDenseLayers[4]});
+  EXPECT_TRUE(mentions(left.warnings, "optimize leaves layers such as model.layers.*.self_attn.q_proj"));
 }
 
 TEST(Model, ModulesThatAreNotQuantisedKeepTheModelsType) {
