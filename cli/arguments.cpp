@@ -229,6 +229,8 @@ class Parser {
     add_number(command, "--ep", options.expert_parallel, 1, kMaxGroups, "A model's expert-parallel degree");
     command.add_flag("--training", options.training, "Add both gradients");
     command.add_flag("--separate-layers", options.separate_layers, "Do not fuse a model's projections");
+    add_parsed(command, "--for", "CALLER", "Read a model as a server (default) or optimize calls it",
+               [&](const std::string& text) { options.caller = sources::parse_caller(text); });
     command.add_flag("--trust-remote-code", options.trust_remote_code,
                      "Run the code that comes with a model");
     command.add_flag("--attention", options.attention, "Add a model's attention");

@@ -150,7 +150,8 @@ std::string pass_text(const sources::Pass& pass, const Total& total) {
   if (pass.tokens == 0) return "as the sources list them";
   return (pass.one_launch ? "all blocks in one launch, without the head"
                           : join(total.operations, " and ", &Operation::title)) +
-         (pass.context > 0 ? formatted("; {} cached keys", pass.context) : "");
+         (pass.context > 0 ? formatted("; {} cached keys", pass.context) : "") +
+         (pass.optimized ? ", as optimize calls them" : "");
 }
 
 std::string totals_table(const PageContent& content) {

@@ -43,7 +43,7 @@ def _source_words(source: object) -> list[str]:
 
 def _flags(options: dict[str, object]) -> Iterator[str]:
     for name, value in options.items():
-        flag = "--" + name.replace("_", "-")
+        flag = "--" + name.removesuffix("_").replace("_", "-")
         if value is True:
             yield flag
         elif value is not None and value is not False:
@@ -56,6 +56,7 @@ def _flags(options: dict[str, object]) -> Iterator[str]:
 def _layer_table(model: "torch.nn.Module", dtype: object, fuse: bool) -> str:
     """A row without M for each layer that `patch` takes or fuses. Equal rows add up to a problem's calls."""
     from ._epilogues import epilogue_text
+    from ._layer import is_plain_linear
     from ._patch import gated_mlps, linear_layers
 
     def row(layer: Any, halves: int = 1, activation: str | None = None) -> str:
@@ -65,11 +66,22 @@ def _layer_table(model: "torch.nn.Module", dtype: object, fuse: bool) -> str:
     rows = [row(layer) for layer in linear_layers(model)]
     for module, parts in gated_mlps(model) if fuse else ():
         gate: Any = module.get_submodule(parts.gate)
-        if _text(dtype or gate.weight.dtype) in ("f16", "bf16"):
+        if is_plain_linear(gate) and _text(dtype or gate.weight.dtype) in ("f16", "bf16"):
             rows.append(row(gate, 2, parts.activation))
-    if not rows:
-        raise ValueError(f"{type(model).__name__} has no torch.nn.Linear to tune")
-    return "\n".join(["n,k,dtype,epilogue", *rows, ""])
+    return "\n".join(["n,k,dtype,epilogue", *rows, ""]) if rows else ""
+
+
+def _other_layers(model: "torch.nn.Module", tokens: object, fuse: bool) -> list[str]:
+    from ._packed_problems import problems_of
+
+    if not problems_of(model, [1], fuse):
+        return []
+    # The program knows the default token counts, and what "serving" means.
+    command = [str(PROGRAM), "shapes", "--json", *_flags({"tokens": tokens}), "gemm:n=8,k=8"]
+    ended = subprocess.run(command, capture_output=True, text=True)
+    if ended.returncode != 0:
+        raise ValueError(ended.stderr.strip())
+    return problems_of(model, [row["m"] for row in json.loads(ended.stdout)], fuse)
 
 
 def _run(arguments: list[str], table: str) -> tuple[int, str, str]:
@@ -111,7 +123,10 @@ def tune(source: "Source | Iterable[Source] | torch.nn.Module", **options: objec
     if pytorch is not None and isinstance(source, pytorch.nn.Module):
         # A call that needs gradients, or is under constraints, is never fused.
         fuse = not any([*_gpus.constraints(), *map(options.get, ("training", "sms", "batch_invariant"))])
-        table, sources = _layer_table(source, options.pop("dtype", None), fuse), ["-"]
+        table = _layer_table(source, options.pop("dtype", None), fuse)
+        sources = ["-"] * bool(table) + _other_layers(source, options.get("tokens"), fuse)
+        if not sources:
+            raise ValueError(f"{type(source).__name__} has no torch.nn.Linear to tune")
     else:
         sources = _source_words(source)
 
