@@ -40,6 +40,8 @@ MODELS = {
     "gemma-3-1b": ("gemma3_text", 1152, 6912, 26, 4, 1, 256, 262144, True),
     "gemma-2-9b": ("gemma2", 3584, 14336, 42, 16, 8, 256, 256000, True),
     "phi-3-mini": ("phi3", 3072, 8192, 32, 32, 32, 96, 32064, False),
+    "qwen3-30b-a3b": ("qwen3_moe", 2048, 768, 48, 32, 4, 128, 151936, False),
+    "mixtral-8x7b": ("mixtral", 4096, 14336, 32, 32, 8, 128, 32000, False),
 }
 SHORT, LONG = 8, 208  # New tokens.
 LEAST_CACHE = 256  # Keys.
@@ -85,9 +87,13 @@ def read_rate() -> float:
 
 
 def step_bytes(model: Any, batch: int, context: int) -> int:
-    """The layers' weights, the head's, and the keys and values that a step sees."""
+    """The layers' weights, the head's, and the keys and values that a step sees. Only one token's experts
+    count."""
     config = model.config
-    weights = sum(each.nbytes for each in (*model.model.layers.parameters(), model.lm_head.weight))
+    weights = sum(
+        each.nbytes // len(each) * config.num_experts_per_tok if each.dim() == 3 else each.nbytes
+        for each in (*model.model.layers.parameters(), model.lm_head.weight)
+    )
     windows = [getattr(layer.self_attn, "sliding_window", None) or context for layer in model.model.layers]
     return int(
         weights
@@ -156,6 +162,8 @@ def main() -> None:
     arguments = parser.parse_args()
 
     stock = make_model(arguments.model)
+    if arguments.packed and hasattr(stock.config, "num_experts_per_tok"):
+        parser.error("a step takes no packed experts")
     weights = torch.cuda.memory_allocated()
     optimized = tilehound.optimize(copy.deepcopy(stock, {id(each): each for each in stock.parameters()}))
     added = torch.cuda.memory_allocated() - weights + extra_memory(optimized, arguments.batch)

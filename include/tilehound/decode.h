@@ -1,4 +1,4 @@
-/* One decoding step of a dense transformer, all layers in one launch, on Hopper GPUs. tilehound.h includes
+/* One decoding step of a transformer, all layers in one launch, on Hopper GPUs. tilehound.h includes
  * this, and its rules hold here. */
 #ifndef TILEHOUND_DECODE_H
 #define TILEHOUND_DECODE_H
@@ -33,6 +33,9 @@ typedef struct tilehound_decoder_layer {
   const void* down;
   const void* mlp_output_norm;
   int64_t window; /* A token sees at most this many keys, its own included. 0: all. */
+  /* With experts: [experts, hidden]. `gate` is then [experts, 2 * intermediate, hidden], with each expert's
+   * gate before its up, `up` is not used, and `down` is [experts, hidden, intermediate]. */
+  const void* router;
 } tilehound_decoder_layer;
 
 /* A new token sees the cached keys from first_key up to its slot, where its own key and value are written.
@@ -103,6 +106,12 @@ typedef struct tilehound_decode_args {
    * tokens, and hidden, intermediate and heads * head_size are multiples of 64. */
   int32_t weight_format; /* TILEHOUND_PACKED_... */
   int32_t packed_head;   /* 1: the head has that format too. */
+
+  /* With experts, each layer's MLP is the sum of the `top` for which router(norm(h)) is largest, each times
+   * its softmax. A tie goes to the lowest. It then takes up to 16 tokens, and no packed weights. */
+  int32_t experts;     /* Up to 512. */
+  int32_t top;         /* Up to 16. */
+  int32_t renormalise; /* 1: the softmax is over the chosen experts alone. */
 } tilehound_decode_args;
 
 static inline tilehound_decode_args tilehound_default_decode_args(void) {

@@ -49,7 +49,12 @@ struct Seen {
   }
 };
 
-// One token's step, by a whole block. Each member ends with a barrier.
+__device__ inline const int* choices_of(const DecodeCase& test, int layer, int token) {
+  return static_cast<const int*>(test.call.scratch) + kFirstChoice +
+         (layer * test.call.tokens + token) * test.results.kind.top;
+}
+
+// One token's step, by a whole block, on the experts that the kernel chose. Each member ends with a barrier.
 class Reference {
  public:
   __device__ Reference(const DecodeCase& test, int token, bool plain)
@@ -58,11 +63,10 @@ class Reference {
   __device__ void run(double* results) const {
     const DecodeResults& layout = test_.results;
     double* const h = results;
-    double* const input = results + layout.start(layout.count());
+    double* const input = results + layout.router_logits(layout.layers);
     double* const first = input + layout.work_size();
     double* const second = first + layout.work_size();
-    const auto add_to_h = [&](const void* weights, const double* from, int k, const void* norm) {
-      multiply(second, weights, nullptr, from, kind_.hidden, k);
+    const auto add_to_h = [&](const void* norm) {
       if (kind_.output_norms) normalise(second, second, norm, 1, kind_.hidden);
       for_each(kind_.hidden, [&](int i) { h[i] = round(h[i] + second[i]); });
     };
@@ -79,13 +83,16 @@ class Reference {
       rotate(first, kind_.heads, layer.q_norm, number);
       rotate(key, kind_.kv_heads, layer.k_norm, number);
       attend(input, first, key, value, Seen(test_, number, token_));
-      add_to_h(layer.o, input, kind_.query_width(), layer.attention_output_norm);
+      multiply(second, layer.o, nullptr, input, kind_.hidden, kind_.query_width());
+      add_to_h(layer.attention_output_norm);
 
       normalise(input, h, layer.mlp_norm, 1, kind_.hidden);
-      multiply(first, layer.gate, nullptr, input, kind_.intermediate, kind_.hidden);
-      multiply(second, layer.up, nullptr, input, kind_.intermediate, kind_.hidden);
-      for_each(kind_.intermediate, [&](int i) { first[i] = round(round(activation(first[i])) * second[i]); });
-      add_to_h(layer.down, first, kind_.intermediate, layer.mlp_output_norm);
+      if (kind_.is_routed()) {
+        experts(second, first, input, results + layout.router_logits(number), number);
+      } else {
+        mlp(second, first, input, layer, 0);
+      }
+      add_to_h(layer.mlp_output_norm);
     }
     if (call_.vocabulary == 0) return;
     normalise(input, h, call_.final_norm, 1, kind_.hidden);
@@ -139,6 +146,36 @@ class Reference {
       sum = warp_sum(sum);
       if (lane == 0) to[row] = round(sum + (bias != nullptr ? at(bias, row) : 0));
     });
+  }
+
+  __device__ void mlp(double* to, double* inner, const double* from, const DecodeLayer& layer,
+                      int expert) const {
+    const auto own = [&](const void* first, int matrices) {
+      return static_cast<const u16*>(first) + i64{expert} * matrices * kind_.intermediate * kind_.hidden;
+    };
+    multiply(inner, own(layer.gate, 2), nullptr, from, kind_.intermediate, kind_.hidden);
+    multiply(to, own(layer.up, 2), nullptr, from, kind_.intermediate, kind_.hidden);
+    for_each(kind_.intermediate, [&](int i) { inner[i] = round(round(activation(inner[i])) * to[i]); });
+    multiply(to, own(layer.down, 1), nullptr, inner, kind_.hidden, kind_.intermediate);
+  }
+
+  // Their sum is kept behind the input.
+  __device__ void experts(double* to, double* inner, double* from, double* logits, int number) const {
+    multiply(logits, call_.layers[number].router, nullptr, from, kind_.experts, kind_.hidden);
+    const auto chosen = [&](int rank) {
+      return u32(choices_of(test_, number, token_)[rank]) % kind_.experts;
+    };
+    const double first = logits[chosen(0)];
+    double total = 0;
+    for (int i = 0; i < (call_.renormalise ? kind_.top : kind_.experts); ++i)
+      total += exp(logits[call_.renormalise ? chosen(i) : i] - first);
+    double* const sum = from + kind_.hidden;
+    for (int rank = 0; rank < kind_.top; ++rank) {
+      mlp(to, inner, from, call_.layers[number], chosen(rank));
+      const double weight = round(exp(logits[chosen(rank)] - first) / total);
+      for_each(kind_.hidden, [&](int i) { sum[i] = (rank == 0 ? 0 : sum[i]) + round(weight * to[i]); });
+    }
+    for_each(kind_.hidden, [&](int i) { to[i] = round(sum[i]); });
   }
 
   __device__ void rotate(double* heads, int count, const void* norm, int layer) const {
@@ -217,6 +254,48 @@ extern "C" __global__ void hide_keys(const __grid_constant__ DecodeCase test) {
   }
 }
 
+// By a warp.
+template <class Value>
+__device__ double rms(int size, Value value) {
+  double squares = 0;
+  for (int i = threadIdx.x; i < size; i += 32) squares += value(i) * value(i);
+  return sqrt(warp_sum(squares) / size);
+}
+
+__device__ inline double ulp_of(Dtype type) { return type == Dtype::kF16 ? 0x1p-10 : 0x1p-7; }
+
+// The RMS error that a result may have.
+__device__ inline double allowed_error(const DecodeResults& layout, const double* exact, int size) {
+  const double* plain = exact + layout.doubles();
+  return 2 * rms(size, [&](int i) { return plain[i] - exact[i]; }) +
+         ulp_of(layout.kind.type) * rms(size, [&](int i) { return exact[i]; });
+}
+
+// No expert may be passed over for one whose logit is clearly less. With a warp for each layer of each token.
+extern "C" __global__ void compare_choices(const __grid_constant__ DecodeCase test, Findings* findings) {
+  const DecodeResults& layout = test.results;
+  const auto [experts, top] = int2{layout.kind.experts, layout.kind.top};
+  const int token = blockIdx.x / layout.layers;
+  const int layer = blockIdx.x % layout.layers;
+  const int* choices = choices_of(test, layer, token);
+  const double* logits = test.references + i64{2 * token} * layout.doubles() + layout.router_logits(layer);
+  const double tolerance = 6 * allowed_error(layout, logits, experts);
+  if (threadIdx.x > 0) return;
+  int distinct = 0;
+  double least_chosen = 1e300;
+  double best_left = -1e300;
+  for (int expert = 0; expert < experts; ++expert) {
+    bool is_chosen = false;
+    for (int rank = 0; rank < top; ++rank) is_chosen |= choices[rank] == expert;
+    distinct += is_chosen;
+    if (is_chosen) least_chosen = fmin(least_chosen, logits[expert]);
+    if (!is_chosen) best_left = fmax(best_left, logits[expert]);
+  }
+  Tally tally(layout.kind.type, choices, u64{kWrongChoice} << 48);
+  if (distinct != top || best_left - least_chosen > tolerance) tally.add(0, best_left, tolerance);
+  tally.report(findings);
+}
+
 // With a warp for each result of each token. It poisons them again, so that all memory is as before the step.
 // From bit 48 up, a finding's index has the block's.
 extern "C" __global__ void compare_results(const __grid_constant__ DecodeCase test, Findings* findings) {
@@ -234,18 +313,11 @@ extern "C" __global__ void compare_results(const __grid_constant__ DecodeCase te
                       : seen.index(i / layout.kind.head_size, seen.end, i % layout.kind.head_size);
   };
   const double* exact = test.references + i64{2 * token} * layout.doubles() + layout.start(result);
-  const double* plain = exact + layout.doubles();
-  const auto rms = [&](auto value) {
-    double squares = 0;
-    for (int i = threadIdx.x; i < size; i += 32) squares += value(i) * value(i);
-    return sqrt(warp_sum(squares) / size);
-  };
   const auto error = [&](int i) { return fabs(load(layout.kind.type, output, place(i)) - exact[i]); };
 
-  const double ulp = layout.kind.type == Dtype::kF16 ? 0x1p-10 : 0x1p-7;
-  const double allowed =
-      2 * rms([&](int i) { return plain[i] - exact[i]; }) + ulp * rms([&](int i) { return exact[i]; });
-  const double found = rms(error);
+  const double ulp = ulp_of(layout.kind.type);
+  const double allowed = allowed_error(layout, exact, size);
+  const double found = rms(size, error);
   Tally tally(layout.kind.type, output, u64{blockIdx.x} << 48);
   tally.weigh(static_cast<float>(found), static_cast<float>(allowed));
   for (int i = threadIdx.x; i < size; i += 32) {

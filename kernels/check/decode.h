@@ -7,6 +7,7 @@
 namespace tilehound::check {
 
 constexpr int kReferenceThreads = 512;
+constexpr int kWrongChoice = 0xffff;  // In a finding, in the place of a block.
 
 // What a step leaves of a token: y, its logits, and then each layer's new key and new value.
 struct DecodeResults {
@@ -22,9 +23,11 @@ struct DecodeResults {
     return result < 2 ? result * kind.hidden : kind.hidden + vocabulary + (result - 2) * kind.key_width();
   }
 
-  // The reference works in what follows the results.
-  constexpr int work_size() const { return kind.hidden + kind.intermediate + kind.query_width(); }
-  constexpr int doubles() const { return start(count()) + 3 * work_size(); }
+  constexpr int router_logits(int layer) const { return start(count()) + layer * kind.experts; }
+
+  // The reference works in what follows those.
+  constexpr int work_size() const { return 2 * kind.hidden + kind.intermediate + kind.query_width(); }
+  constexpr int doubles() const { return router_logits(layers) + 3 * work_size(); }
 };
 
 struct DecodeCase {

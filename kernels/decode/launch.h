@@ -18,6 +18,9 @@ namespace tilehound {
 //
 //   h += o(attention(rotate(q(norm(h))), rotate(k(norm(h))), v(norm(h))))
 //   h += down(activation(gate(norm(h))) * up(norm(h)))
+//
+// With experts, the second line is a sum over the `top` of them for which router(norm(h)) is largest, each
+// times its softmax. A tie goes to the lowest.
 struct DecodeKind {
   Dtype type = Dtype::kBf16;  // Of the weights, the cache, the input and the outputs.
   int hidden = 0;             // This, intermediate and head_size are multiples of 32.
@@ -30,7 +33,10 @@ struct DecodeKind {
   int paged = 0;         // The cache is in pages, with each key followed by its value.
   packed::Format format = packed::Format::kDense;  // Of the layers' matrices.
   int packed_head = 0;                             // The head has that format too.
+  int experts = 0;                                 // Each is `intermediate` wide.
+  int top = 0;
 
+  constexpr bool is_routed() const { return experts > 0; }
   constexpr int query_width() const { return heads * head_size; }
   constexpr int key_width() const { return kv_heads * head_size; }
   constexpr bool is_packed() const { return format != packed::Format::kDense; }
@@ -41,10 +47,12 @@ struct DecodeKind {
 
 constexpr int kMaxDecodeTokens = 64;
 constexpr int kMaxDecodeLayers = 128;
+constexpr int kMaxDecodeExperts = 512;
+constexpr int kMaxDecodeTop = 16;
 constexpr int kMaxDecodeBlocks = 192;
 constexpr int kMaxDecodeRows = 1 << 22;  // Of any weight.
 
-constexpr int kDecodeLaunchVersion = 2 << 16;
+constexpr int kDecodeLaunchVersion = 3 << 16;
 
 struct DecodeLaunch {
   int version = kDecodeLaunchVersion;
@@ -76,6 +84,8 @@ struct DecodeLayer {
   const void* down;
   const void* mlp_output_norm;
   i64 window;  // A token sees at most this many keys, its own included. 0 is no limit.
+  // With experts, gate, up and down are the first one's. The next follow 2, 2 and 1 such matrices further on.
+  const void* router;
 };
 
 // A new token sees the cached keys from first_key up to its slot, where its own key and value are written.
@@ -104,6 +114,10 @@ struct PageTable {
 // The launcher zeroes this much at the start of scratch. The rest has arbitrary bytes on entry.
 constexpr int kZeroedScratchBytes = 1024;
 
+// After that the kernel leaves its experts, as ints of [layer_count, tokens, top], so that a check can follow
+// them past a near-tie.
+constexpr int kFirstChoice = kZeroedScratchBytes / sizeof(int);
+
 // A weight map reaches every matrix with one K, wherever it lies. Its coordinates are an address's place in
 // its span, in elements; a row from there on; and the span's number. Its boxes are swizzled by 128 bytes.
 enum WeightMap { kOfHidden, kOfQueryWidth, kOfIntermediate, kWeightMaps };
@@ -122,7 +136,8 @@ struct DecodeParams {
   float epsilon = 0;
   float norm_offset = 0;  // Added to every norm's weight: 0 or 1.
   float scale = 1;
-  float softcap = 0;  // 0 is none.
+  float softcap = 0;    // 0 is none.
+  int renormalise = 0;  // The experts' softmax is over the chosen ones alone.
 
   const void* x = nullptr;  // [tokens, hidden], dense.
   const DecodeCursor* cursors = nullptr;

@@ -75,7 +75,8 @@ void mark_sampling_head(Model& model, const Json& config) {
 Decoding decoding_of(const Json& config) {
   const std::string type = first_text(config, {"model_type"});
   const bool output_norms = is_one_of(type, {"gemma2", "gemma3_text"});
-  if (!output_norms && !is_one_of(type, {"llama", "mistral", "qwen2", "qwen3", "phi3", "gemma"}))
+  if (!output_norms &&
+      !is_one_of(type, {"llama", "mistral", "qwen2", "qwen3", "phi3", "gemma", "mixtral", "qwen3_moe"}))
     return {formatted("a decoding step does not take the model type {}", in_quotes(type))};
   if (!architecture_of(config).ends_with("CausalLM") || member(config, "is_causal") == false ||
       member(config, "use_bidirectional_attention") == true)

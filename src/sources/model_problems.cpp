@@ -195,16 +195,19 @@ class ModelProblems {
   static decode::Shape part_to_time(const decode::Shape& step) {
     constexpr double kMostBytes = 8e9;
     decode::Shape part = step;
+    part.kind.top = step.kind.experts;  // All of them take memory.
     while (part.layers > 1 &&
            (step.layers % part.layers != 0 || decode::DecodeProblem(part).bytes() > kMostBytes))
       --part.layers;
+    part.kind = step.kind;
     return part;
   }
 
   // Fills in its kind and its layers, or else says why the model has no such step.
   std::string describe_step(decode::Shape& step) const {
     if (!model_.decoding.obstacle.empty()) return model_.decoding.obstacle;
-    if (options_.tensor_parallel > 1) return "a decoding step runs on one GPU, so it takes no --tp";
+    if (options_.tensor_parallel > 1 || options_.expert_parallel > 1)
+      return "a decoding step runs on one GPU, so it takes no --tp or --ep";
     const Layer* down = nullptr;
     std::set<std::string> packings;
     std::string of_head;
@@ -219,7 +222,10 @@ class ModelProblems {
       if (layer.bias && !has_word(layer.name, {"q", "k", "v", "qkv"}))
         return formatted("{} has a bias, which a decoding step takes only for q, k and v",
                          for_any_block(layer.name));
-      if (leaf_of(layer.name) == "down_proj") down = &layer;
+      if (leaf_of(layer.name) != "down_proj") continue;
+      if (down != nullptr && down->groups != layer.groups)
+        return "a decoding step takes experts in all blocks or none";
+      down = &layer;
     }
     const int64_t blocks = std::ssize(model_.attention);
     if (down == nullptr || blocks < 1 || blocks > kMaxDecodeLayers)
@@ -238,7 +244,9 @@ class ModelProblems {
                  .head_size = narrow(attention.head_size),
                  .gelu = int{model_.decoding.gelu},
                  .output_norms = int{model_.decoding.output_norms},
-                 .packed_head = int{!of_head.empty()}};
+                 .packed_head = int{!of_head.empty()},
+                 .experts = narrow(down->groups),
+                 .top = down->groups > 0 ? narrow(size_at(down->rows, 1)) : 0};
     if (!packings.contains("")) step.kind.format = gemm::parse_format(*packings.begin(), step.kind.type);
     step.layers = narrow(blocks);
     return decode::unsupported(step);

@@ -20,6 +20,10 @@ Config first_choice(const Problem& problem, const gpu::Device& device) {
 
 constexpr const char* kSmall =
     "tokens=3,hidden=576,intermediate=1568,heads=9,kv_heads=3,d=64,context=300,dtype=bf16";
+constexpr const char* kSmallRouted =
+    "tokens=5,hidden=576,intermediate=352,heads=9,kv_heads=3,d=64,context=99,dtype=bf16,experts=6,top=2";
+constexpr const char* kQwen3Experts =
+    "hidden=2048,intermediate=768,heads=32,kv_heads=4,d=128,dtype=bf16,experts=128,top=8";
 
 TEST(DecodeProblem, ItsTextReadsBackAndCountsItsBytes) {
   const ProblemPtr problem =
@@ -28,6 +32,11 @@ TEST(DecodeProblem, ItsTextReadsBackAndCountsItsBytes) {
   // A layer of Llama 3.1 8B has 218,103,808 weights in its matrices, and 1,024 keys and values of 1,024
   // elements.
   EXPECT_EQ(problem->bytes(), 2.0 * (218'103'808 + 2 * 1024 * 1024));
+
+  const ProblemPtr routed = step(formatted("{},layers=1", kQwen3Experts));
+  EXPECT_EQ(parse_problem(routed->text())->text(), routed->text());
+  // Qwen3-30B-A3B's attention, its router, 8 experts, and 1,024 keys and values of 512 elements.
+  EXPECT_EQ(routed->bytes(), 2.0 * (18'874'368 + 262'144 + 8 * 4'718'592 + 2 * 1024 * 512));
 }
 
 TEST(DecodeProblem, EachFaultIsNamed) {
@@ -38,6 +47,12 @@ TEST(DecodeProblem, EachFaultIsNamed) {
       {"hidden=64,intermediate=64,heads=4,kv_heads=3,d=64", "kv_heads, which is 3"},
       {"hidden=64,intermediate=64,heads=1,d=64,tokens=65", "tokens is 65"},
       {"hidden=96,intermediate=64,heads=1,d=64,tokens=17", "multiples of 64"},
+      {"hidden=64,intermediate=64,heads=1,d=64,experts=8", "top is 0"},
+      {"hidden=64,intermediate=64,heads=1,d=64,top=2", "at most experts, which is 0"},
+      {"hidden=64,intermediate=64,heads=1,d=64,experts=513,top=2", "at most 512"},
+      {"hidden=64,intermediate=64,heads=1,d=64,experts=8,top=2,tokens=17", "with experts takes at most 16"},
+      {"hidden=64,intermediate=64,heads=1,d=64,experts=8,top=2,weights=fp8", "no packed weights"},
+      {"hidden=64,intermediate=8192,heads=1,d=64,experts=64,top=8", "64 experts may be chosen"},
       {"hidden=64,intermediate=64,heads=1,d=64,dtype=f32", "only f16 or bf16"},
       {"hidden=64,intermediate=64,heads=1,d=64,activation=relu", "silu or gelu_tanh"}};
   for (const auto& [fields, message] : faults)
@@ -59,11 +74,21 @@ ProblemPtr random_step(std::mt19937& random, int most_hidden) {
       up_to(2) == 1 ? "silu" : "gelu_tanh", up_to(2) - 1, up_to(2) - 1));
 }
 
+ProblemPtr random_routed_step(std::mt19937& random) {
+  const auto up_to = [&](int most) { return 1 + static_cast<int>(random() % most); };
+  const int experts = up_to(1 << up_to(9));
+  return step(
+      formatted("tokens={},hidden={},intermediate={},heads=6,kv_heads=2,d={},context={},layers=2,dtype={},"
+                "paged={},experts={},top={}",
+                up_to(16), 32 * up_to(80), 32 * up_to(30), 32 * up_to(8), up_to(600),
+                up_to(2) == 1 ? "f16" : "bf16", up_to(2) - 1, experts, up_to(std::min(experts, 16))));
+}
+
 TEST(StreamingFamily, EveryStepHasAConfigThatCanRunIt) {
   std::mt19937 random(1);
   const gpu::Device device = gpu::named_device("h100");
   for (int i = 0; i < 200; ++i) {
-    const ProblemPtr problem = random_step(random, 8192);
+    const ProblemPtr problem = i % 4 == 3 ? random_routed_step(random) : random_step(random, 8192);
     EXPECT_EQ(problem->cannot_implement({device}, first_choice(*problem, device)), "") << problem->text();
     EXPECT_EQ(problem->cannot_implement({device}, problem->general_config(device)), "") << problem->text();
   }
@@ -85,12 +110,14 @@ TEST(StreamingFamily, FirstChoicesCompileWithoutSpills) {
        {"tokens=16,hidden=4096,intermediate=14336,heads=32,kv_heads=8,d=128,dtype=bf16",
         "hidden=1152,intermediate=6912,heads=4,kv_heads=1,d=256,dtype=f16,activation="
         "gelu_tanh,output_norms",
-        "tokens=64,hidden=4096,intermediate=14336,heads=32,kv_heads=8,d=128,dtype=bf16,paged"}) {
+        "tokens=64,hidden=4096,intermediate=14336,heads=32,kv_heads=8,d=128,dtype=bf16,paged",
+        kQwen3Experts}) {
     cubins.push_back(pool.submit(step(fields)->program(device, first_choice(*step(fields), device))));
   }
   EXPECT_EQ(read_launch(*cubins[0].get()).tokens, 16);
   EXPECT_EQ(read_launch(*cubins[1].get()).kind.head_size, 256);
   EXPECT_EQ(read_launch(*cubins[2].get()).tokens, 64);
+  EXPECT_EQ(read_launch(*cubins[3].get()).kind.top, 8);
 }
 
 const SourceEdit kFlaws[] = {
@@ -100,10 +127,18 @@ const SourceEdit kFlaws[] = {
     {"decode/streaming/new_token.cuh", "cursor.slot >= 0 && ", ""},
     {"decode/streaming/new_token.cuh", "normed_ ? params.norm_offset : 0", "0"},
     {"decode/streaming/block.cuh", " + params.epsilon", ""},
-    {"decode/streaming/exchange.cuh", "largest_ != kUnwritten", "true"}};
+    {"decode/streaming/exchange.cuh", "largest_ != kUnwritten", "true"},
+    {"decode/streaming/routing.cuh", "common::key_of(logits[i])", "common::key_of(-logits[i])"},
+    {"decode/streaming/routing.cuh", "params.renormalise || ", ""},
+    {"decode/streaming/routing.cuh", "== expert ? routing().weights[pair]",
+     "== expert ? routing().weights[rank]"}};
+
+ProblemPtr step_for(const SourceEdit& flaw) {
+  return step(std::string_view(flaw.path).ends_with("routing.cuh") ? kSmallRouted : kSmall);
+}
 
 jit::Program flawed(const SourceEdit& flaw, const gpu::Device& device) {
-  return edited_program(*step(kSmall), first_choice(*step(kSmall), device), device, flaw);
+  return edited_program(*step_for(flaw), first_choice(*step_for(flaw), device), device, flaw);
 }
 
 TEST(StreamingFamily, EachPlantedFlawStillFitsTheSource) {
@@ -152,6 +187,21 @@ TEST_F(GpuStreaming, RealAndRandomLayersPassTheReferee) {
   expect_right(cases);
 }
 
+TEST_F(GpuStreaming, ExpertsPassTheReferee) {
+  std::vector<std::pair<ProblemPtr, std::string>> cases{
+      {step(kSmallRouted), "hold=0"},
+      {step(kSmallRouted), "hold=1,stages=8,in_flight=56"},
+      {step(formatted("{},layers=2", kQwen3Experts)), ""},
+      {step(formatted("{},layers=2,tokens=16", kQwen3Experts)), ""},
+      {step("tokens=3,hidden=4096,intermediate=14336,heads=32,kv_heads=8,d=128,dtype=bf16,experts=3,top=2,"
+            "layers=2"),
+       ""},
+      {step("tokens=2,hidden=32,intermediate=32,heads=1,d=32,dtype=f16,output_norms,experts=512,top=1"), ""}};
+  std::mt19937 random(3);
+  for (int i = 0; i < 6; ++i) cases.emplace_back(random_routed_step(random), "");
+  expect_right(cases);
+}
+
 TEST_F(GpuStreaming, PackedWeightsPassTheReferee) {
   std::vector<std::pair<ProblemPtr, std::string>> cases;
   for (const char* fields :
@@ -173,16 +223,19 @@ TEST_F(GpuStreaming, TheRefereeRefusesAFlawedKernel) {
   std::vector<std::shared_future<jit::CubinPtr>> cubins;
   for (const SourceEdit& flaw : kFlaws) cubins.push_back(pool.submit(flawed(flaw, device)));
   for (size_t i = 0; i < cubins.size(); ++i)
-    EXPECT_EQ(shared_referee().verify(*step(kSmall), cubins[i].get()).outcome, Outcome::kWrong)
+    EXPECT_EQ(shared_referee().verify(*step_for(kFlaws[i]), cubins[i].get()).outcome, Outcome::kWrong)
         << kFlaws[i].before;
 }
 
 TEST_F(GpuStreaming, AStepGivesTheSameBitsAThousandTimesWhileAnotherStreamTakesAThirdOfTheSms) {
   Workbench workbench(0);
   const gpu::Stream other = gpu::make_stream();
-  for (const int tokens : {1, 16, 64}) {
-    const DecodeProblem problem(
-        {.kind = {Dtype::kBf16, 2048, 8192, 32, 8, 64}, .tokens = tokens, .layers = 3});
+  for (const auto& [tokens, experts] : {std::pair(1, 0), {16, 0}, {64, 0}, {4, 16}}) {
+    Shape shape{
+        .kind = {Dtype::kBf16, 2048, experts > 0 ? 768 : 8192, 32, 8, 64}, .tokens = tokens, .layers = 3};
+    shape.kind.experts = experts;
+    shape.kind.top = experts / 4;
+    const DecodeProblem problem(shape);
     const Kernel kernel(*pool.submit(problem.program(device, first_choice(problem, device))).get(), device);
     const Variation variation{.vocabulary = 999, .ragged_up_to = 1024};
     const size_t bytes = Operands(problem.shape(), variation, nullptr).bytes();

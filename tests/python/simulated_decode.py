@@ -29,6 +29,17 @@ def evaluate(call, view, unpacked):
         matrix = unpacked(form, weights, shape).flatten(0, 1)[:n] if is_packed else dense(weights, n, len(x))
         return x @ matrix.float().T + (dense(bias, n) if bias else 0)
 
+    def mlp(x, gate, up, down):
+        gate, up = (linear(x, each, call["intermediate"]) for each in (gate, up))
+        gate = functional.gelu(gate, approximate="tanh") if call["activation"] else functional.silu(gate)
+        return linear(gate * up, down, hidden)
+
+    def experts(x, layer):
+        weights, ids = linear(x, layer["router"], call["experts"]).softmax(0).topk(call["top"])
+        step, total = 2 * hidden * call["intermediate"], weights.sum() if call["renormalise"] else 1
+        gates = [(layer["gate"] + 2 * step * each, layer["down"] + step * each) for each in ids.tolist()]
+        return weights / total @ torch.stack([mlp(x, gate, gate + step, down) for gate, down in gates])
+
     def rotate(x, angles):
         first, second = x[:, :rotary].chunk(2, -1)
         cos, sin = (each * call["rotary_scale"] for each in (angles.cos(), angles.sin()))
@@ -79,9 +90,8 @@ def evaluate(call, view, unpacked):
             h = h + norm(linear(attended, layer["o"], hidden), layer["attention_output_norm"])
 
             x = norm(h, layer["mlp_norm"])
-            gate, up = (linear(x, layer[name], call["intermediate"]) for name in ("gate", "up"))
-            gate = functional.gelu(gate, approximate="tanh") if call["activation"] else functional.silu(gate)
-            h = h + norm(linear(gate * up, layer["down"], hidden), layer["mlp_output_norm"])
+            made = experts(x, layer) if call["experts"] else mlp(x, layer["gate"], layer["up"], layer["down"])
+            h = h + norm(made, layer["mlp_output_norm"])
         dense(call["y"], tokens, hidden)[token] = h
         if call["vocabulary"]:
             logits = linear(

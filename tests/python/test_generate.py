@@ -47,6 +47,9 @@ MODELS = {
     "gemma2": SLIDING
     | {"attn_logit_softcapping": 1.0, "final_logit_softcapping": 3.0, "query_pre_attn_scalar": 16},
     "gemma3_text": SLIDING | {"query_pre_attn_scalar": 16},
+    # Each token takes all experts, so that no near-tie can change its choice.
+    "mixtral": {"num_local_experts": 3, "num_experts_per_tok": 3, "sliding_window": 9},
+    "qwen3_moe": {"num_experts": 2, "num_experts_per_tok": 2, "moe_intermediate_size": 96},
 }
 
 
@@ -57,9 +60,7 @@ def make_model(device, kind="llama", dtype=torch.bfloat16, **changes):
     with torch.no_grad():
         for weight in model.parameters():
             weight.copy_(
-                torch.randn_like(weight) * 0.1
-                if weight.ndim == 2
-                else weight + torch.randn_like(weight) * 0.3
+                torch.randn_like(weight) * 0.1 if weight.ndim > 1 else weight + torch.randn_like(weight) * 0.3
             )
     return model.to(device, dtype)
 
@@ -104,7 +105,8 @@ class Recorder:
         self.seen.append("end")
 
 
-def require_logits_as_good_as_stock(model, inputs, count, fused=None, steps_taken=None, **options):
+def logit_errors(model, inputs, count, fused=None, steps_taken=None, **options):
+    """The fused steps' and stock's, by step and sequence."""
     forced = Forced(torch.randint(2, 200, (len(inputs["input_ids"]), 300)))
     options |= {
         "max_new_tokens": count,
@@ -116,7 +118,11 @@ def require_logits_as_good_as_stock(model, inputs, count, fused=None, steps_take
     stock = torch.stack(copy.deepcopy(model).generate(**inputs, **options).logits)
     steps_taken = count - 1 if steps_taken is None else steps_taken
     own = torch.stack(generate(fused or fused_copy(model), inputs, steps_taken, **options).logits)
-    errors = [(each - exact).square().mean((1, 2)).sqrt() for each in (own, stock)]
+    return [(each - exact).square().mean(2).sqrt() for each in (own, stock)]
+
+
+def require_logits_as_good_as_stock(*arguments, **options):
+    errors = [each.square().mean(1).sqrt() for each in logit_errors(*arguments, **options)]
     assert (errors[0] <= 2 * errors[1].clamp(min=errors[1].mean())).all()
 
 
@@ -125,6 +131,21 @@ def test_every_steps_logits_are_within_twice_stocks_error(device, kind):
     require_logits_as_good_as_stock(
         make_model(device, kind), prompts(device), 200 if device == "cuda" else 14
     )
+
+
+@pytest.mark.parametrize(
+    ("kind", "lengths", "changes"),
+    [
+        ("mixtral", (7,), {"num_local_experts": 8}),
+        ("qwen3_moe", (4, 9, 2), {"num_experts": 40, "norm_topk_prob": True, "dtype": torch.float16}),
+        ("qwen3_moe", (3,) * 19, {"num_experts": 6, "use_sliding_window": True, "sliding_window": 5}),
+    ],
+)
+def test_each_token_takes_its_own_experts(device, kind, lengths, changes):
+    model = make_model(device, kind, **changes | {"num_experts_per_tok": 2})
+    own, stock = logit_errors(model, prompts(device, lengths), 60 if device == "cuda" else 12)
+    # On either side, a near-tie gives a few steps other experts.
+    assert (own.quantile(0.7, 0) <= 2 * stock.quantile(0.7)).all()
 
 
 def test_f16_takes_weights_and_embeddings_far_from_one(device):

@@ -150,3 +150,33 @@ def test_coverage_says_whether_generate_is_fused(device):
     steer(model)
     assert note(model) == "generate() is left to transformers: model.layers.0.mlp has a hook"
     assert "the head size is 48" in note(fused_copy(make_model(device, head_dim=48)))
+
+
+def swap_experts(model):
+    transformers.integrations.moe.ALL_EXPERTS_FUNCTIONS.register("none", lambda _, x, *__: 0 * x)
+    model.config._experts_implementation_internal = "none"
+
+
+def clamp_gate(model):
+    model.model.layers[1].mlp.experts._apply_gate = lambda x: x[:, :96].clamp(-1, 1)
+
+
+def choose_fewer(model):
+    model.model.layers[0].mlp.gate.top_k = 1
+
+
+@pytest.mark.parametrize(
+    ("change", "changes", "reason"),
+    [
+        (swap_experts, {}, 'its experts are "none"'),
+        (clamp_gate, {}, "another activation"),
+        (choose_fewer, {}, "differ in their routing"),
+        (lambda model: tilehound.optimize(model, pack="lossless"), {}, "left to transformers"),
+        (id, {"mlp_only_layers": [1]}, "differ in shape"),
+    ],
+)
+def test_other_experts_are_left_to_transformers(simulated, caplog, change, changes, reason):
+    change(model := fused_copy(make_model("cpu", "qwen3_moe", **changes)))
+    with caplog.at_level(logging.INFO, "tilehound"):
+        generate(model, prompts("cpu"), 0, max_new_tokens=3)
+    assert reason in caplog.text

@@ -17,6 +17,7 @@ constexpr bool kWide = kPlan.wide;
 constexpr bool kSeparateNorms = kPlan.separate_norms;
 constexpr bool kPaged = kKind.paged;
 constexpr bool kPacked = kKind.is_packed();
+constexpr bool kRouted = kKind.is_routed();
 constexpr packed::Layout kLayout(kKind.format);
 constexpr int kStageBytes = kPlan.stage_bytes;
 constexpr int kHeadSize = kKind.head_size;
@@ -49,12 +50,24 @@ struct SmallShared {
 };
 static_assert(kPlan.small_offset + sizeof(SmallShared) <= kPlan.barrier_offset);
 
+// Of the layer at hand. A pair is a token and one of its experts.
+struct Routing {
+  static constexpr int kPairs = kRouted ? Config::tile_tokens * kKind.top : 1;
+
+  float weights[kPairs];
+  u16 choices[kPairs];
+  int count;
+  u16 experts[kPlan.most_experts + 1];  // Those that any token has chosen. The last tile may look past them.
+};
+static_assert(!kRouted || kPlan.routing_offset + sizeof(Routing) <= kPlan.launch.shared_bytes);
+
 template <class T>
 __device__ __forceinline__ T* in_shared(int offset) {
   return reinterpret_cast<T*>(common::shared_memory + offset);
 }
 
 __device__ __forceinline__ SmallShared& shared() { return *in_shared<SmallShared>(kPlan.small_offset); }
+__device__ __forceinline__ Routing& routing() { return *in_shared<Routing>(kPlan.routing_offset); }
 
 // What the compiler derives from it, it would keep in registers through all phases, and a wide product or
 // head has none to spare.

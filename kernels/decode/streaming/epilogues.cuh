@@ -7,6 +7,7 @@
 #pragma once
 
 #include "decode/streaming/product.cuh"
+#include "decode/streaming/routing.cuh"
 
 namespace tilehound::streaming {
 
@@ -19,7 +20,7 @@ __device__ __forceinline__ float* squares_of_own_token(const Sublayer& sublayer)
   return sublayer.squares() + own_token() * kMaxDecodeBlocks;
 }
 
-// Makes q, k and v, or the gated activation, or the logits.
+// Makes q, k and v, or the gated activation, or the logits of the router or of the head.
 class NormedEpilogue {
  public:
   struct Fetched {};
@@ -49,10 +50,13 @@ class NormedEpilogue {
   __device__ __forceinline__ void finish(float sum, Fetched, int output, bool exists) {
     const DecodeParams& params = sublayer_.params;
     sum *= factor_;
-    if (kPacked && sublayer_.is_mlp() && output / kTileRows % 2 == 0) {
+    if (sublayer_.is_router()) {
+      if (exists) send(sublayer_.router_logits(own_token()) + output, sum);
+    } else if (kPacked && sublayer_.is_mlp() && output / kTileRows % 2 == 0) {
       gate_ = sum;
     } else if (sublayer_.is_mlp()) {
-      const float value = kPacked ? gated(gate_, sum) : gated(sum, __shfl_xor_sync(~0U, sum, kTileRows / 2));
+      float value = kPacked ? gated(gate_, sum) : gated(sum, __shfl_xor_sync(~0U, sum, kTileRows / 2));
+      if (kRouted && exists) value = weighted(value, own_token(), output);
       if constexpr (kPacked) output = weights(output).row;
       if (exists) send(sublayer_.in_area<u16>(kPlan.gated_offset) + input_index(own_token(), output), value);
     } else if (exists && sublayer_.is_head()) {

@@ -15,7 +15,7 @@ constexpr u32 kUnwritten = ~0U;
 
 template <class T>
 __device__ __forceinline__ T* in_area(const DecodeParams& params, int layer, int offset) {
-  return reinterpret_cast<T*>(static_cast<char*>(params.scratch) + kZeroedScratchBytes +
+  return reinterpret_cast<T*>(static_cast<char*>(params.scratch) + kZeroedScratchBytes + kPlan.choices_bytes +
                               layer % 2 * kPlan.area_bytes + offset);
 }
 

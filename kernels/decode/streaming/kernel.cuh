@@ -1,8 +1,8 @@
 // A whole decoding step as one persistent kernel, for Hopper. A step of few tokens is bound by reading its
 // weights, and separate kernels leave DRAM idle between them. Here each block's producers stream its share of
-// all weights, keys and values through one ring, and never wait for a result. Its consumers go through a
-// layer's phases, and exchange their results with the other blocks'; the ring fills meanwhile. family.json
-// has the knobs, and plan.h what follows from them.
+// all weights, keys and values through one ring, and wait for no result but a routing. Its consumers go
+// through a layer's phases, and exchange their results with the other blocks'; the ring fills meanwhile.
+// family.json has the knobs, and plan.h what follows from them.
 #pragma once
 
 #include "decode/streaming/attention.cuh"
@@ -32,7 +32,12 @@ __device__ __forceinline__ void consume(const DecodeParams& params) {
 
     if (kPacked && !kKind.packed_head && sublayer.is_head())
       return multiply_normed<MatrixTiles>(sublayer, ring, grid);
-    kWide ? wide::multiply_normed(sublayer, ring, grid) : multiply_normed(sublayer, ring, grid);
+#pragma unroll 1
+    for (sublayer.at_router = sublayer.is_routed();; sublayer.at_router = false) {
+      kWide ? wide::multiply_normed(sublayer, ring, grid) : multiply_normed(sublayer, ring, grid);
+      if (!sublayer.is_router()) break;
+      route(sublayer, ring);
+    }
     if (sublayer.is_head()) return;
     if (!sublayer.is_mlp()) {
       attend(params, layer, ring);

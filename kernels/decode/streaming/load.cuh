@@ -1,5 +1,5 @@
-// The producers. Nothing that they load depends on this step, so they run a whole ring ahead of the
-// consumers, from phase to phase and from layer to layer.
+// The producers. Only experts depend on this step, so elsewhere they run a whole ring ahead of the consumers,
+// from phase to phase and from layer to layer.
 #pragma once
 
 #include "decode/streaming/jobs.cuh"
@@ -55,6 +55,42 @@ class Loader {
         rows == kProducerRows&& left >= kTileK
             ? load_whole_rows(weights, product.k, kPitch, 2 * kTileK)
             : load_some_rows(weights, product.k, kPitch, bytes, rows * bytes);
+      }
+    });
+  }
+
+  // The other side of route().
+  __device__ __forceinline__ void wait_for_routing() {
+    Ring next_lap = ring_;
+    next_lap.skip(Config::stages);
+    fill(0, [](u32, u32) {});
+    next_lap.wait_until_empty();
+  }
+
+  // The chosen experts' matrices, side by side along K.
+  __device__ __forceinline__ void load_experts(const Product& product, const void* matrices) {
+    constexpr u32 kWidth = kKind.intermediate;
+    for_each_tile(product, [&](int tile, u32 k, int left) {
+      const int output = tile + producer_ * kProducerRows;
+      const int rows = min(max(product.end - output, 0), kProducerRows);
+#pragma unroll 1
+      for (; left > 0; left -= kTileK) {
+        const u32 end = k + min(left, kTileK);
+        fill(2 * rows * (end - k), [&](u32 stage, u32 barrier) {
+#pragma unroll 1
+          for (u32 to = stage + producer_ * kProducerRows * kWeightPitch; k < end;) {
+            const u32 depth = min(end - k, kWidth - k % kWidth);
+            const WeightRow first{matrices, routing().experts[k / kWidth] * kKind.hidden + output};
+            const u16* from = first.dense(kWidth) + k % kWidth;
+#pragma unroll
+            for (int row = 0; row < kProducerRows; ++row) {
+              if (row < rows)
+                ptx::load_bytes_once(to + row * kWeightPitch, from + row * kWidth, 2 * depth, barrier);
+            }
+            k += depth;
+            to += 2 * depth;
+          }
+        });
       }
     });
   }
@@ -210,8 +246,17 @@ __device__ __forceinline__ void produce(const DecodeParams& params, int producer
     };
     if (kPacked && !kKind.packed_head && sublayer.is_head())
       return loader.load_rows<kMatrixPitch>(sublayer.normed_product(), normed_row);
-    loader.load_product(sublayer.normed_product(), &params.weight_maps[kOfHidden], normed_row);
+#pragma unroll 1
+    for (sublayer.at_router = sublayer.is_routed();; sublayer.at_router = false) {
+      loader.load_product(sublayer.normed_product(), &params.weight_maps[kOfHidden], normed_row);
+      if (!sublayer.is_router()) break;
+      loader.wait_for_routing();
+    }
     if (sublayer.is_head()) return;
+    if (sublayer.is_routed()) {
+      loader.load_experts(sublayer.residual_product(), sublayer.layer().down);
+      continue;
+    }
 
     if (attends) loader.load_cache(params, sublayer.layer_number());
     loader.load_product(sublayer.residual_product(),

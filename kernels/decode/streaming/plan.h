@@ -65,6 +65,10 @@ struct Plan {
   int reduction_offset;
   int small_offset;
   int barrier_offset;
+  int routing_offset;
+  int most_experts;  // That a layer reads.
+
+  int choices_bytes;  // Of scratch, before the areas.
 
   // A layer's area of scratch, in bytes. Each of its two sublayers begins with a normalised input, and with
   // the squares that a folded norm takes.
@@ -73,6 +77,7 @@ struct Plan {
   int qkv_offset;
   int parts_offset;
   int attended_offset;
+  int router_offset;
   int gated_offset;
   int area_bytes;
   bool separate_norms;  // Each is a phase of its own.
@@ -113,6 +118,11 @@ struct Plan {
     barrier_offset =
         small_offset + 2 * pack * (kind.head_size + 8) + 4 * kind.head_size + 20 * knobs.tile_tokens + 128;
 
+    const int pairs = knobs.tile_tokens * kind.top;
+    most_experts = !kind.is_routed() ? 1 : pairs < kind.experts ? pairs : kind.experts;
+    routing_offset = barrier_offset + 16 * knobs.stages;
+    choices_bytes = 4 * kMaxDecodeLayers * pairs;
+
     separate_norms = kind.type == Dtype::kF16 || kind.output_norms || wide;
     const auto sum_bytes = [&](int splits) { return (wide ? 2 * splits : 4) * knobs.tile_tokens; };
     sums_bytes = separate_norms ? sum_bytes(residual_splits) * kind.hidden : 0;
@@ -121,13 +131,14 @@ struct Plan {
     qkv_offset = 2 * sublayer_bytes;
     parts_offset = qkv_offset + sum_bytes(qkv_splits) * (kind.query_width() + 2 * kind.key_width());
     attended_offset = parts_offset + 4 * kMaxDecodeBlocks * pack * part_floats;
-    gated_offset = attended_offset + 2 * knobs.tile_tokens * kind.query_width();
-    area_bytes = gated_offset + 2 * knobs.tile_tokens * (kind.intermediate + kBatchK);
+    router_offset = attended_offset + 2 * knobs.tile_tokens * kind.query_width();
+    gated_offset = router_offset + 4 * knobs.tile_tokens * 4 * ceil_div(kind.experts, 4);
+    area_bytes = gated_offset + 2 * knobs.tile_tokens * (most_experts * kind.intermediate + kBatchK);
     launch = {.kind = kind,
               .threads = kConsumerThreads + 32 * kProducerWarps,
-              .shared_bytes = barrier_offset + 16 * knobs.stages,
+              .shared_bytes = routing_offset + (kind.is_routed() ? 8 * pairs + 16 : 0),
               .tokens = knobs.tile_tokens,
-              .scratch_bytes = kZeroedScratchBytes + 2 * (area_bytes + sums_bytes),
+              .scratch_bytes = kZeroedScratchBytes + choices_bytes + 2 * (area_bytes + sums_bytes),
               .least_blocks = qkv_splits > residual_splits ? qkv_splits : residual_splits};
   }
 };

@@ -61,14 +61,17 @@ struct WeightRow {
 
 // Half a layer: a norm and a product, attention or the gate, and a product that is added to the residual. The
 // head is a last one with only the first of these. All take the same code, which so fits the instruction
-// cache.
+// cache. An MLP of experts begins with one more product, the router's.
 struct Sublayer {
   const DecodeParams& params;
   int number;
+  bool at_router = false;
 
   __device__ bool exists() const { return number < 2 * params.layer_count + int{params.vocabulary > 0}; }
   __device__ bool is_head() const { return number == 2 * params.layer_count; }
   __device__ bool is_mlp() const { return number % 2 == 1; }
+  __device__ bool is_routed() const { return kRouted && is_mlp(); }
+  __device__ bool is_router() const { return kRouted && at_router; }
   __device__ bool has_norm_phase() const { return kSeparateNorms || number == 0; }
   __device__ int layer_number() const { return number / 2; }
   __device__ const DecodeLayer& layer() const { return params.layers[layer_number()]; }
@@ -89,6 +92,11 @@ struct Sublayer {
     return in_area<u16>(is_mlp() ? kPlan.gated_offset : kPlan.attended_offset);
   }
 
+  __device__ float* router_logits(int token) const {
+    return in_area<float>(kPlan.router_offset) + token * kKind.experts;
+  }
+  __device__ int mlp_width() const { return (kRouted ? routing().count : 1) * kKind.intermediate; }
+
   // Null after the last layer, if there is no head.
   __device__ const void* norm() const {
     return is_head() ? params.final_norm : is_mlp() ? layer().mlp_norm : layer().attention_norm;
@@ -100,23 +108,29 @@ struct Sublayer {
   // The first half of a gated tile, or chunk, is rows of the gate, and the second the same of up. Packed,
   // their strips take turns, and both count as outputs.
   __device__ Product normed_product() const {
+    if (is_router()) return Product(kKind.experts, kKind.hidden, false, 1);
     if (kPacked && is_mlp()) return Product(2 * kKind.intermediate, kKind.hidden, false, 1, 5);
     const bool is_qkv = !is_head() && !is_mlp();  // A producer's four rows must be of one matrix.
     return Product(is_head()  ? params.vocabulary
-                   : is_mlp() ? kKind.intermediate
+                   : is_mlp() ? mlp_width()
                               : kQkvWidth,
                    kKind.hidden, is_mlp(), is_qkv ? kPlan.qkv_splits : 1,
-                   kPacked  ? 4
-                   : is_qkv ? 2
-                            : 0);
+                   kPacked                 ? 4
+                   : is_qkv || is_routed() ? 2
+                                           : 0);
   }
   __device__ Product residual_product() const {
-    return Product(kKind.hidden, is_mlp() ? kKind.intermediate : kQueryWidth, false, kPlan.residual_splits,
+    return Product(kKind.hidden, is_mlp() ? mlp_width() : kQueryWidth, false, kPlan.residual_splits,
                    kPacked ? 4 : 0);
   }
 
   __device__ WeightRow normed_row(int output, bool is_up = false) const {
     if (is_head()) return {params.head, output};
+    if (is_router()) return {layer().router, output};
+    if (is_routed()) {
+      const u32 expert = routing().experts[u32(output) / kKind.intermediate];
+      output = 2 * kKind.intermediate * expert + u32(output) % kKind.intermediate;
+    }
     if (kPacked && is_mlp())
       return {output / kTileRows % 2 == 1 ? layer().up : layer().gate,
               output / (2 * kTileRows) * kTileRows + output % kTileRows};

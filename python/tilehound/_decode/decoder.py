@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from .._launch import DTYPES, PLAIN_TYPES
 from .._transformers import NAME
-from .matrices import Matrix, common_layout, matrix_of
+from .matrices import Matrix, common_layout, matrix_of, routed_matrices
 from .stock import GATES, UnfusedError, require, stock_modules
 
 _ATTENTIONS = (NAME, "sdpa", "eager", "flex_attention", *(f"flash_attention_{each}" for each in (2, 3, 4)))
@@ -50,7 +50,7 @@ def _matrices(layer: Any, key_width: int, read: Callable[[Any], Matrix]) -> dict
         found |= zip("qkv", qkv.split([qkv.shape[0] - 2 * key_width, key_width, key_width]), strict=True)
     if pair := found.pop("gate_up", None):
         found |= zip(("gate", "up"), pair.split([pair.shape[0] // 2] * 2), strict=True)
-    return found
+    return found | routed_matrices(layer.mlp) if "experts" in layer.mlp._modules else found
 
 
 def _vectors(layer: Any, key_width: int) -> dict[str, Tensor | None]:
@@ -74,12 +74,14 @@ def _vectors(layer: Any, key_width: int) -> dict[str, Tensor | None]:
 
 def _window(attention: Any) -> int:
     config = attention.config
-    if config.model_type in ("mistral", "phi3"):
+    if config.model_type in ("mistral", "mixtral", "phi3"):
         return int(config.sliding_window or 0)
     if "sliding_window" not in vars(attention):
         return 0
     # Masks go by the config, and FlashAttention by the layer.
-    slides = config.layer_types[attention.layer_idx] == "sliding_attention"
+    slides = (
+        config.model_type == "qwen3_moe" or config.layer_types[attention.layer_idx] == "sliding_attention"
+    )
     window = config.sliding_window if slides else None
     require(window == attention.sliding_window, "the config's windows are not the layers'")
     return int(window or 0)
@@ -212,6 +214,12 @@ def read_decoder(model: Any, position: int = 0, length: int = 0) -> Decoder:
         "scale": one([attention.scaling for attention in attentions], "their scale"),
         "softcap": one(caps, "their cap") or 0.0,
     }
+    if "router" in fields["layers"][0]:
+        routers = [layer.mlp.gate for layer in layers]
+        choices = [
+            (len(each.weight), each.top_k, int(getattr(each, "norm_topk_prob", 1))) for each in routers
+        ]
+        fields |= zip(("experts", "top", "renormalise"), one(choices, "their routing"), strict=True)
     return Decoder(
         json.dumps(fields | _addresses(of_model), default=float),
         [*tensors, *of_model.values()],

@@ -7,11 +7,15 @@ import torch
 from torch import Tensor
 
 from .. import _native
+from .._moe_formula import Gate
+from .._moe_gate import noted_gate
 from .._packed_layouts import Form, matrix_bytes
 from .._quantized.layer import is_packed_linear, multiplies
+from .._transformers import NAME
 from .stock import require
 
 _MXFP4 = {_native.PACKED_MXFP4, _native.PACKED_MXFP4_WIDE}  # The second reads the bytes of both.
+_EXPERTS = (NAME, "eager", "auto", "grouped_mm", "batched_mm")
 
 
 class Matrix(NamedTuple):
@@ -39,6 +43,24 @@ def matrix_of(linear: Any) -> Matrix:
     require(packed.order is None, "a layer reads its input in another order, as GPTQ's may")
     require(multiplies(packed, linear.compute_dtype), f"its packed weights take no {linear.compute_dtype}")
     return Matrix(packed.data, packed.shape, linear.compute_dtype, packed.layout)
+
+
+def routed_matrices(block: Any) -> dict[str, Matrix]:
+    """The router, and the first of the experts, which the others follow."""
+    experts, router = block.experts, block.gate.weight
+    implementation = experts.config._experts_implementation
+    require(implementation in _EXPERTS, f'its experts are "{implementation}"')
+    pair, down = map(experts._parameters.get, ("gate_up_proj", "down_proj"))
+    require(pair is not None and down is not None, "its experts are packed")
+    require(noted_gate(experts) in (Gate(), Gate("geglu_tanh")), "its experts have another activation")
+    (count, hidden), inner = router.shape, down.shape[-1]
+    is_whole = (pair.shape, down.shape) == ((count, 2 * inner, hidden), (count, hidden, inner))
+    require(is_whole and not getattr(experts, "_is_expert_parallel", False), "its experts are not all here")
+    shapes = {"router": (count, hidden), "gate": (inner, hidden), "down": (hidden, inner)}
+    return {
+        name: Matrix(each, shapes[name], each.dtype)
+        for name, each in zip(shapes, (router, pair, down), strict=True)
+    }
 
 
 def common_layout(matrices: Iterable[Matrix]) -> int:

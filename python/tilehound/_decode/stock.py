@@ -14,7 +14,7 @@ from .._quantized.layer import is_packed_linear
 
 # The classes whose every line is known.
 MODELS = {
-    *(f"{name}ForCausalLM" for name in ("Llama", "Mistral", "Qwen2", "Qwen3", "Phi3")),
+    *(f"{name}ForCausalLM" for name in ("Llama", "Mistral", "Qwen2", "Qwen3", "Phi3", "Mixtral", "Qwen3Moe")),
     *("GemmaForCausalLM", "Gemma2ForCausalLM", "Gemma3ForCausalLM", "Gemma3ForConditionalGeneration"),
 }
 GATES = {
@@ -29,7 +29,7 @@ _VERSIONS = ((5, 17), (6, 0))
 _STEP_METHODS = ("forward", "prepare_inputs_for_generation", "_update_model_kwargs_for_generation")
 _LIBRARIES = ("transformers", "torch", "kernels")
 # Without these, training mode computes the same.
-_TRAINING_SETTINGS = ("p", "attention_dropout", "gradient_checkpointing")
+_TRAINING_SETTINGS = ("p", "attention_dropout", "gradient_checkpointing", "jitter_noise")
 
 
 class UnfusedError(Exception):

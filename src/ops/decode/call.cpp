@@ -53,7 +53,9 @@ DecodeCall::DecodeCall(const tilehound_decode_args* given, Purpose purpose) {
                                      .output_norms = int{args.layers[0].mlp_output_norm != nullptr},
                                      .paged = int{args.page_size != 0 || args.page_table != nullptr},
                                      .format = gemm::read_format(args.weight_format, "weight_format"),
-                                     .packed_head = read_switch(args.packed_head, "packed_head")},
+                                     .packed_head = read_switch(args.packed_head, "packed_head"),
+                                     .experts = size(args.experts, "experts"),
+                                     .top = size(args.top, "top")},
                             .tokens = params_.tokens});
   if (const std::string reason = unsupported(problem_.shape()); !reason.empty())
     throw Refusal(TILEHOUND_UNSUPPORTED, reason);
@@ -69,6 +71,7 @@ DecodeCall::DecodeCall(const tilehound_decode_args* given, Purpose purpose) {
   params_.norm_offset = static_cast<float>(read_switch(args.norm_offset, "norm_offset"));
   params_.scale = read_factor(args.scale, "scale", 1 / std::sqrt(static_cast<float>(args.head_size)));
   params_.softcap = read_factor(args.softcap, "softcap", 0);
+  params_.renormalise = read_switch(args.renormalise, "renormalise");
   params_.vocabulary = size(args.vocabulary, "vocabulary");
   if (params_.tokens > kFewTokens && params_.vocabulary > 0 && params_.vocabulary < kWeightBoxRows) {
     throw Refusal(TILEHOUND_UNSUPPORTED, formatted("vocabulary is {}; above {} tokens it must be at least {}",
@@ -92,9 +95,11 @@ DecodeCall::DecodeCall(const tilehound_decode_args* given, Purpose purpose) {
 }
 
 void DecodeCall::read_weights(const tilehound_decode_args& args, Purpose purpose) {
-  const bool output_norms = problem_.shape().kind.output_norms != 0;
+  const DecodeKind& kind = problem_.shape().kind;
+  const bool output_norms = kind.output_norms != 0;
   for (int number = 0; number < params_.layer_count; ++number) {
-    const DecodeLayer& layer = params_.layers[number] = std::bit_cast<DecodeLayer>(args.layers[number]);
+    DecodeLayer& layer = params_.layers[number] = std::bit_cast<DecodeLayer>(args.layers[number]);
+    if (kind.is_routed()) layer.up = first_up(layer.gate, kind);
     const std::tuple<const void*, const char*, bool> weights[] = {
         {layer.attention_norm, "attention_norm", true},
         {layer.q, "q", true},
@@ -111,11 +116,14 @@ void DecodeCall::read_weights(const tilehound_decode_args& args, Purpose purpose
         {layer.gate, "gate", true},
         {layer.up, "up", true},
         {layer.down, "down", true},
-        {layer.mlp_output_norm, "mlp_output_norm", output_norms}};
+        {layer.mlp_output_norm, "mlp_output_norm", output_norms},
+        {layer.router, "router", kind.is_routed()}};
     try {
       for (const auto& [weight, name, needed] : weights) check_weight(weight, name, needed, purpose);
       if (!output_norms && (layer.attention_output_norm != nullptr || layer.mlp_output_norm != nullptr))
         fail(Cause::kBadInput, "it has an output norm; then every layer needs both");
+      if (!kind.is_routed() && layer.router != nullptr)
+        fail(Cause::kBadInput, "it has a router, but experts is 0");
       read_extent(layer.window, "window", kMaxContext);
     } catch (const Refusal& refusal) {
       throw Refusal(refusal.status(), formatted("layer {}: {}", number, refusal.what()));

@@ -66,7 +66,9 @@ constexpr Field kFields[] = {{"tokens"},
                              {"output_norms", Field::kFlag},
                              {"paged", Field::kFlag},
                              {"weights", Field::kWord},
-                             {"packed_head", Field::kFlag}};
+                             {"packed_head", Field::kFlag},
+                             {"experts"},
+                             {"top"}};
 
 constexpr const char* kOperandNames[] = {"x",       "cursors", "frequencies", "k_cache",
                                          "v_cache", "y",       "logits",      "page_table"};
@@ -81,7 +83,7 @@ const Operation kOperation{
     .legend =
         "A decoding step has tokens t, a hidden x an intermediate size, heads h (of queries / of keys), a "
         "head size d, "
-        "cached keys kv and layers l.",
+        "cached keys kv, layers l and perhaps experts e (of a token / in all).",
     .baselines = "missing: no library has a whole step, so compare it with the hardware limit.",
     .tokens = "number of tokens",
     .fields = kFields,

@@ -1,5 +1,7 @@
 #include "ops/decode/problem.hpp"
 
+#include <cmath>
+
 #include "base/hash.hpp"
 #include "ops/decode/operation.hpp"
 #include "ops/decode/streaming_model.hpp"
@@ -10,18 +12,52 @@
 namespace tilehound::decode {
 namespace {
 
+constexpr int kMostMlpWidth = 1 << 18;
+
+// Those that one token is multiplied by.
 double layer_weights(const DecodeKind& kind) {
-  return kind.hidden * (2.0 * kind.query_width() + 2.0 * kind.key_width() + 3.0 * kind.intermediate);
+  return kind.hidden * (2.0 * kind.query_width() + 2.0 * kind.key_width() + kind.experts +
+                        3.0 * std::max(kind.top, 1) * kind.intermediate);
+}
+
+std::string unsupported_experts(const Shape& shape) {
+  const DecodeKind& kind = shape.kind;
+  if (kind.experts > kMaxDecodeExperts)
+    return formatted("experts is {}; a step takes at most {}", kind.experts, kMaxDecodeExperts);
+  if (kind.top < 1 || kind.top > std::min(kind.experts, kMaxDecodeTop))
+    return formatted("top is {}; expected 1 to {}, and at most experts, which is {}", kind.top, kMaxDecodeTop,
+                     kind.experts);
+  if (shape.tokens > kFewTokens)
+    return formatted("tokens is {}; a step with experts takes at most {}", shape.tokens, kFewTokens);
+  if (kind.is_packed()) return "a step with experts takes no packed weights";
+  const int most = std::min(kind.experts, tile_tokens_for(shape.tokens) * kind.top);
+  return most * kind.intermediate <= kMostMlpWidth
+             ? ""
+             : formatted("{} experts may be chosen; together they must be at most {} wide", most,
+                         kMostMlpWidth);
+}
+
+// Of those that the tokens choose at random, beyond the first token's.
+double further_experts(const Shape& shape) {
+  const DecodeKind& kind = shape.kind;
+  if (!kind.is_routed()) return 0;
+  return kind.experts * (1 - std::pow(1 - 1.0 * kind.top / kind.experts, shape.tokens)) - kind.top;
 }
 
 }  // namespace
 
+const void* first_up(const void* gate, const DecodeKind& kind) {
+  return reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(gate) +
+                                       size_t{2} * kind.intermediate * kind.hidden);
+}
+
 std::string unsupported(const Shape& shape) {
   const DecodeKind& kind = shape.kind;
   if (kind.type != Dtype::kF16 && kind.type != Dtype::kBf16) return "a decoding step takes only f16 or bf16";
-  const std::tuple<const char*, int, int> sizes[] = {{"the hidden size", kind.hidden, 8192},
-                                                     {"the intermediate size", kind.intermediate, 1 << 18},
-                                                     {"the head size", kind.head_size, 256}};
+  const std::tuple<const char*, int, int> sizes[] = {
+      {"the hidden size", kind.hidden, 8192},
+      {"the intermediate size", kind.intermediate, kMostMlpWidth},
+      {"the head size", kind.head_size, 256}};
   for (const auto& [name, size, most] : sizes) {
     if (size < 32 || size % 32 != 0 || size > most)
       return formatted("{} is {}; expected a multiple of 32, up to {}", name, size, most);
@@ -44,46 +80,49 @@ std::string unsupported(const Shape& shape) {
         "multiples of {}",
         shape.tokens, kFewTokens, kWeightBoxK);
   }
-  return "";
+  return kind.is_routed() || kind.top != 0 ? unsupported_experts(shape) : "";
 }
 
 const Operation& DecodeProblem::operation() const { return kOperation; }
 
 std::vector<Problem::Value> DecodeProblem::fields() const {
   const DecodeKind& kind = shape_.kind;
-  return {{"op", "decode"},
-          {"tokens", shape_.tokens},
-          {"hidden", kind.hidden},
-          {"intermediate", kind.intermediate},
-          {"heads", kind.heads},
-          {"kv_heads", kind.kv_heads},
-          {"d", kind.head_size},
-          {"context", shape_.context},
-          {"layers", shape_.layers},
-          {"dtype", std::string(to_string(kind.type))},
-          {"activation", kind.gelu != 0 ? "gelu_tanh" : "silu"},
-          {"output_norms", kind.output_norms},
-          {"paged", kind.paged},
-          {"weights", std::string(gemm::to_string(kind.format))},
-          {"packed_head", kind.packed_head}};
+  std::vector<Value> values{{"op", "decode"},
+                            {"tokens", shape_.tokens},
+                            {"hidden", kind.hidden},
+                            {"intermediate", kind.intermediate},
+                            {"heads", kind.heads},
+                            {"kv_heads", kind.kv_heads},
+                            {"d", kind.head_size},
+                            {"context", shape_.context},
+                            {"layers", shape_.layers},
+                            {"dtype", std::string(to_string(kind.type))},
+                            {"activation", kind.gelu != 0 ? "gelu_tanh" : "silu"},
+                            {"output_norms", kind.output_norms},
+                            {"paged", kind.paged},
+                            {"weights", std::string(gemm::to_string(kind.format))},
+                            {"packed_head", kind.packed_head}};
+  if (kind.is_routed()) values.insert(values.end(), {{"experts", kind.experts}, {"top", kind.top}});
+  return values;
 }
 
 std::string DecodeProblem::label() const {
   const DecodeKind& kind = shape_.kind;
-  return formatted("decode t{} {}x{} h{}/{} d{} kv{} l{} {}{}{}{}{}{}", shape_.tokens, kind.hidden,
+  return formatted("decode t{} {}x{} h{}/{} d{} kv{} l{} {}{}{}{}{}{}{}", shape_.tokens, kind.hidden,
                    kind.intermediate, kind.heads, kind.kv_heads, kind.head_size, shape_.context,
                    shape_.layers, to_string(kind.type), kind.gelu != 0 ? " gelu_tanh" : "",
                    kind.output_norms != 0 ? " output_norms" : "", kind.paged != 0 ? " paged" : "",
                    kind.is_packed() ? formatted(" weights={}", gemm::to_string(kind.format)) : "",
-                   kind.packed_head != 0 ? " packed_head" : "");
+                   kind.packed_head != 0 ? " packed_head" : "",
+                   kind.is_routed() ? formatted(" e{}/{}", kind.top, kind.experts) : "");
 }
 
 Signature DecodeProblem::signature() const {
   const auto& [type, hidden, intermediate, heads, kv_heads, head_size, gelu, output_norms, paged, format,
-               packed_head] = shape_.kind;
+               packed_head, experts, top] = shape_.kind;
   // A kernel for more tokens is slower with few.
   return {hash_of(kDecodeLaunchVersion, type, hidden, intermediate, heads, kv_heads, head_size, gelu,
-                  output_norms, paged, format, packed_head, tile_tokens_for(shape_.tokens)),
+                  output_norms, paged, format, packed_head, experts, top, tile_tokens_for(shape_.tokens)),
           shape_.tokens,
           {shape_.tokens, shape_.context}};
 }
@@ -93,6 +132,7 @@ double DecodeProblem::flops() const {
   return 2.0 * shape_.layers * shape_.tokens * (layer_weights(shape_.kind) + attended);
 }
 
+// The least: all tokens may choose the same experts.
 double DecodeProblem::bytes() const {
   const double cached = 2.0 * shape_.tokens * shape_.context * shape_.kind.key_width();
   const packed::Layout layout(shape_.kind.format);
@@ -108,7 +148,10 @@ ProblemPtr DecodeProblem::with_tokens(int64_t tokens) const {
 
 std::vector<Candidate> DecodeProblem::propose(const Target& target, size_t count) const {
   if (target.objective.constraints.any()) return {};
-  std::vector<Candidate> ranked = rank_streaming(shape_, target.device, limit_us(*this, target.device));
+  const double further_bytes =
+      6.0 * shape_.layers * further_experts(shape_) * shape_.kind.hidden * shape_.kind.intermediate;
+  std::vector<Candidate> ranked =
+      rank_streaming(shape_, target.device, limit_us(*this, target.device) * (1 + further_bytes / bytes()));
   ranked.resize(std::min(count, ranked.size()));
   return ranked;
 }
@@ -119,13 +162,13 @@ const char* DecodeProblem::why_infeasible(const Target& target, const Config& co
 
 jit::Program DecodeProblem::program(const gpu::Device& device, const Config& config) const {
   const auto& [type, hidden, intermediate, heads, kv_heads, head_size, gelu, output_norms, paged, format,
-               packed_head] = shape_.kind;
+               packed_head, experts, top] = shape_.kind;
   const std::string constants = formatted(
       "  static constexpr DecodeKind kind{{.type = Dtype::{}, .hidden = {}, .intermediate = {}, .heads = {}, "
       ".kv_heads = {}, .head_size = {}, .gelu = {}, .output_norms = {}, .paged = {}, .format = "
-      "packed::Format{{{}}}, .packed_head = {}}};\n",
+      "packed::Format{{{}}}, .packed_head = {}, .experts = {}, .top = {}}};\n",
       type == Dtype::kBf16 ? "kBf16" : "kF16", hidden, intermediate, heads, kv_heads, head_size, gelu,
-      output_norms, paged, static_cast<int>(format), packed_head);
+      output_norms, paged, static_cast<int>(format), packed_head, experts, top);
   return instantiate(config, "decode/launch.h", constants, gpu::architecture(device));
 }
 
@@ -156,7 +199,9 @@ ProblemPtr problem_of_fields(const FieldValues& given) {
                              .output_norms = int{given.flag("output_norms")},
                              .paged = int{given.flag("paged")},
                              .format = gemm::parse_format(given.word("weights", "dense"), type),
-                             .packed_head = int{given.flag("packed_head")}},
+                             .packed_head = int{given.flag("packed_head")},
+                             .experts = size("experts", kMaxDecodeRows),
+                             .top = size("top", kMaxDecodeRows)},
                     .tokens = size("tokens", kMaxDecodeTokens, Shape{}.tokens),
                     .context = size("context", kMaxContext, Shape{}.context),
                     .layers = size("layers", kMaxDecodeLayers, Shape{}.layers)};

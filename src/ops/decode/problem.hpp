@@ -22,6 +22,9 @@ struct Shape {
   int layers = 8;
 };
 
+// Each expert's up follows its gate.
+const void* first_up(const void* gate, const DecodeKind& kind);
+
 // Why no kernel can take it; empty if one can.
 std::string unsupported(const Shape& shape);
 

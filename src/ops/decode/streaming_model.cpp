@@ -35,6 +35,7 @@ const char* infeasibility(const Shape& shape, const gpu::Device& device, const K
 double layer_us(const Shape& shape, const gpu::Device& device, const Knobs& knobs, double stream_us) {
   constexpr double kExchangeUs = 1.7;
   constexpr double kHoldUs = 1;
+  constexpr double kRoutingUs = 7;     // Two exchanges and a load, with the ring empty.
   constexpr double kLatencyUs = 1.4;   // Of a load, with DRAM just saturated.
   constexpr double kInputShare = 0.1;  // What unsplit products lose by reading a wide input from L2.
   const double block_bytes_per_us = device.sustained_bandwidth / 1e6 / device.sms;
@@ -53,6 +54,7 @@ double layer_us(const Shape& shape, const gpu::Device& device, const Knobs& knob
   // them.
   const double inputs = shape.tokens > kFewTokens ? kInputShare / knobs.split_k : 0;
   return stream_us * (1 + inputs + std::max(1 - window, 0.0) / 4) + holding_us +
+         (shape.kind.is_routed() ? kRoutingUs : 0) +
          exchanges * kExchangeUs * std::sqrt(window) / (1 + ring_us / 5);
 }
 

@@ -81,7 +81,7 @@ class DecodeTrial final : public Trial {
     const Operands operands(shape, variation, set);
     check::DecodeCase test{results, reinterpret_cast<double*>(set + bytes), operands.dense_call()};
     DecodeParams call = operands.call();
-    call.scratch = workbench_.workspace();
+    call.scratch = test.call.scratch = workbench_.workspace();
     const size_t scratch_bytes = kernel.description().scratch_bytes;
 
     workbench_.poison(workbench_.workspace() - kGuardBytes, scratch_bytes + 2 * kGuardBytes);
@@ -93,7 +93,6 @@ class DecodeTrial final : public Trial {
     workbench_.poison(set, bytes);
     operands.fill(workbench_);
     run("hide_keys", shape.layers * shape.tokens, check::kThreads, test);
-    run("compute_references", 2 * shape.tokens, check::kReferenceThreads, test);
 
     check::Findings* findings = workbench_.clear_findings();
     const check::Spans spans{{{set, bytes},
@@ -101,6 +100,8 @@ class DecodeTrial final : public Trial {
                               {workbench_.workspace() + scratch_bytes, kGuardBytes}}};
     workbench_.add_checksums(spans, findings->checksums_before);
     kernel.launch(call, workbench_.stream());
+    run("compute_references", 2 * shape.tokens, check::kReferenceThreads, test);
+    if (shape.kind.is_routed()) run("compare_choices", shape.tokens * shape.layers, 32, test, findings);
     run("compare_results", shape.tokens * results.count(), 32, test, findings);
     workbench_.add_checksums(spans, findings->checksums_after);
     return describe(workbench_.read_findings(), results);
@@ -115,6 +116,7 @@ class DecodeTrial final : public Trial {
   static std::string describe(const check::Findings& found, const check::DecodeResults& results) {
     if (found.wrong > 0) {
       const int block = static_cast<int>(found.index >> 48);
+      if (block == check::kWrongChoice) return "a token's experts are not its best, or one is there twice";
       return formatted(
           "{} elements are wrong: in {} of token {}, one is {:.6g} instead of {:.6g}, where {:.3g} off is "
           "allowed",

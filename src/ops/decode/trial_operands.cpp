@@ -31,6 +31,7 @@ Operands::Operands(const Shape& shape, const Variation& variation, std::byte* st
            .norm_offset = options ? 1.0F : 0,
            .scale = 2 / root(kind.head_size),  // A few keys get most of the weight, so that each one counts.
            .softcap = options ? 3.0F : 0,
+           .renormalise = int{!options},
            .cache_strides = {head_stride * kind.kv_heads * own_pages * shape.tokens,
                              head_stride * kind.kv_heads, head_stride}};
   for (DecodeLayer& layer : std::span(call_.layers, shape.layers)) lay_out_layer(layer);
@@ -108,9 +109,17 @@ void Operands::lay_out_layer(DecodeLayer& layer) {
   layer.v = matrix(kind.key_width(), kind.hidden, packed);
   layer.o = matrix(kind.hidden, kind.query_width(), packed, 2);
   layer.mlp_norm = norm(kind.hidden, gain);
-  layer.gate = matrix(kind.intermediate, kind.hidden, packed);
-  layer.up = matrix(kind.intermediate, kind.hidden, packed);
-  layer.down = matrix(kind.hidden, kind.intermediate, packed);
+  if (kind.is_routed()) {
+    // A token's experts together then weigh as much as attention, and each one counts.
+    layer.router = matrix(kind.experts, kind.hidden, false);
+    layer.gate = matrix(2 * kind.experts * kind.intermediate, kind.hidden, false);
+    layer.up = first_up(layer.gate, kind);
+    layer.down = matrix(kind.experts * kind.hidden, kind.intermediate, false, 2 * root(kind.top));
+  } else {
+    layer.gate = matrix(kind.intermediate, kind.hidden, packed);
+    layer.up = matrix(kind.intermediate, kind.hidden, packed);
+    layer.down = matrix(kind.hidden, kind.intermediate, packed);
+  }
   if (kind.output_norms != 0) {
     layer.attention_output_norm = norm(kind.hidden);
     layer.mlp_output_norm = norm(kind.hidden);

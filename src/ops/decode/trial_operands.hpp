@@ -12,7 +12,8 @@ namespace tilehound::decode {
 
 // What a call has beyond a plain Llama's, or instead.
 struct Variation {
-  bool options = false;  // Biases, the heads' norms, a partial rotation of neighbours, a cap and a window.
+  bool options = false;  // Biases, the heads' norms, a partial rotation of neighbours, a cap, a window, and a
+                         // softmax over all experts.
   int vocabulary = 0;
   int ragged_up_to = 0;  // Sequences have at most this many keys, each its own number.
   bool extreme = false;  // Inputs of very different sizes, far positions, and a token without a slot.
