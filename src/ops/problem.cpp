@@ -25,6 +25,25 @@ std::vector<Candidate> Problem::rank(const Target& target, size_t count) const {
   return ranked;
 }
 
+std::vector<Candidate> Problem::neighbours(const Target& target, const Config& config) const {
+  std::vector<Candidate> found;
+  for (size_t knob = 0; knob < config.values.size(); ++knob) {
+    for (Config next = config; const int value : config.family->knobs[knob].values) {
+      next.values[knob] = value;
+      if (next == config || !cannot_implement(target, next).empty()) continue;
+      if (const double us = profile(target, next).predicted_us; us > 0) found.push_back({next, us});
+    }
+  }
+  std::ranges::stable_sort(found, {}, &Candidate::predicted_us);
+  return found;
+}
+
+Profile Problem::profile(const Target& target, const Config& config) const {
+  const std::vector<Candidate> all = propose(target, SIZE_MAX);
+  const auto found = std::ranges::find(all, config, &Candidate::config);
+  return {.predicted_us = found == all.end() ? 0 : found->predicted_us};
+}
+
 std::string Problem::cannot_implement(const Target& target, const Config& config) const {
   const Family& family = *config.family;
   if (family.operation != operation().name)

@@ -75,18 +75,18 @@ class Problem {
   virtual std::vector<Candidate> propose(const Target& target, size_t count) const = 0;
   // The same, but never empty: it throws Cause::kBadInput instead.
   std::vector<Candidate> rank(const Target& target, size_t count) const;
-  // Feasible configs one step from `config`, the most promising first.
-  virtual std::vector<Candidate> neighbours(const Target& /*target*/, const Config& /*config*/) const {
-    return {};
-  }
+  // Feasible configs one step from `config`, the most promising first. By default, those that differ in one
+  // knob and have a profile.
+  virtual std::vector<Candidate> neighbours(const Target& target, const Config& config) const;
   // Why `config` cannot run this problem, or would break the objective's constraints; empty if it can.
   std::string cannot_implement(const Target& target, const Config& config) const;
   virtual jit::Program program(const gpu::Device& device, const Config& config) const = 0;
   // A config that runs every problem of this one's types, layout and epilogue, however its operands lie.
   virtual Config general_config(const gpu::Device& device) const = 0;
 
-  // For a config that can implement it. Empty if no cost model covers the config.
-  virtual Profile profile(const Target& /*target*/, const Config& /*config*/) const { return {}; }
+  // For a config that can implement it. Empty if no cost model covers the config. By default it has only the
+  // time that propose() gives, and a policy goes by that, the fields and the knobs.
+  virtual Profile profile(const Target& target, const Config& config) const;
   // What is learnt on one problem carries over only to those of the same genre, such as "16-to-16-bit".
   virtual std::string genre() const { return "any"; }
   // False for a call's problem that `tune` could not state, on which no measurement bears.

@@ -203,6 +203,21 @@ double flash_us(const Query& query, const Knobs& knobs) {
          (cut_rounds > 0 ? kJoinUs : 0);
 }
 
+void add_flash_traits(const Query& query, const Knobs& knobs, Profile& profile) {
+  const Shape& shape = query.shape;
+  const AttentionLaunch launch = plan_of(query, knobs).launch;
+  const auto rows = static_cast<double>(ceil_div<int64_t>(shape.queries, launch.tile_tokens));
+  const auto steps = static_cast<double>(ceil_div<int64_t>(shape.keys, launch.tile_keys));
+  const double waves =
+      rows * static_cast<double>(shape.batch * shape.heads) / knobs.pack * knobs.cluster / query.device.sms;
+  profile.add_log("waves", waves);
+  profile.add("busy_share", waves / std::ceil(waves));
+  profile.add_log("steps", mean_steps(shape, launch, steps));
+  profile.add_log("queries_filled", static_cast<double>(shape.queries) / (rows * launch.tile_tokens));
+  profile.add_log("keys_filled", static_cast<double>(shape.keys) / (steps * launch.tile_keys));
+  profile.add("shared_memory", 1.0 * launch.shared_bytes / query.device.shared_per_sm);
+}
+
 std::vector<Knobs> flash_proposals(const Query& query) {
   const Shape& shape = query.shape;
   const int64_t group = shape.heads / shape.kv_heads;

@@ -27,6 +27,9 @@ class AttentionProblem final : public Problem {
   jit::Program program(const gpu::Device& device, const Config& config) const override;
   Config general_config(const gpu::Device& device) const override;
   Profile profile(const Target& target, const Config& config) const override;
+  std::string genre() const override {
+    return shape_.features.fp8_cache ? "8-bit cache" : shape_.features.paged ? "paged" : Problem::genre();
+  }
   bool has_baseline() const override {
     return !shape_.features.softcap && !shape_.features.sinks && !shape_.features.paged;
   }

@@ -63,6 +63,7 @@ Profile profile(const Query& query, const Config& config) {
   found.add_log("head_size", shape.kind.head_size);
   found.add("visible", visible_pairs(shape) / static_cast<double>(shape.queries * shape.keys));
   found.add_flag("variable_lengths", shape.variable_lengths);
+  add_flash_traits(query, knobs_of<flash::Knobs>(config), found);
   return found;
 }
 

@@ -59,6 +59,10 @@ Config BackwardProblem::general_config(const gpu::Device& device) const {
   return rank({device}, 1).front().config;
 }
 
+Profile BackwardProblem::profile(const Target& target, const Config& config) const {
+  return relay_profile(shape(), target.device, config);
+}
+
 std::unique_ptr<Trial> BackwardProblem::trial(Workbench& workbench) const {
   return attention_backward::make_trial(shape(), workbench);
 }

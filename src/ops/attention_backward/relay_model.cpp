@@ -35,6 +35,15 @@ double relay_us(const Shape& shape, const gpu::Device& device, const Knobs& knob
 
 }  // namespace
 
+Profile relay_profile(const Shape& shape, const gpu::Device& device, const Config& config) {
+  if (config.family != &relay_family()) return {};
+  Profile found{.predicted_us = relay_us(shape, device, knobs_of<Knobs>(config))};
+  found.add_log("shared_heads", shape.heads / shape.kv_heads);
+  found.add_log("keys_per_sm", static_cast<double>(shape.batch * shape.kv_heads * shape.keys) / device.sms);
+  found.add("visible", attention::visible_pairs(shape) / static_cast<double>(shape.queries * shape.keys));
+  return found;
+}
+
 std::vector<Candidate> rank_relay(const Shape& shape, const gpu::Device& device) {
   if (!runs_on(relay_family(), device.compute)) {
     fail(Cause::kUnavailable,

@@ -234,6 +234,22 @@ std::vector<Candidate> rank_gather(const Shape& shape, const gpu::Device& device
   return ranked;
 }
 
+Profile gather_profile(const Shape& shape, const gpu::Device& device, const Config& config) {
+  if (config.family != &gather_family()) return {};
+  const Model model(shape, device);
+  const auto knobs = knobs_of<Knobs>(config);
+  const double up_us = model.product_us(knobs, false);
+  const double down_us = model.product_us(knobs, true);
+  Profile found{.predicted_us = up_us + down_us + model.others_us(knobs)};
+  found.add("up_share", up_us / found.predicted_us);
+  found.add("down_share", down_us / found.predicted_us);
+  found.add_log("largest_over_up", 1.0 * model.largest_count() / knobs.up_tokens);
+  found.add_log("largest_over_down", 1.0 * model.largest_count() / knobs.down_tokens);
+  found.add_log("up_stages", Plan(knobs, shape.kind, false).stages);
+  found.add_log("down_stages", Plan(knobs, shape.kind, true).stages);
+  return found;
+}
+
 Config general_gather_config() {
   return config_of(gather_family(), Knobs{.up_tokens = 64, .down_tokens = 64, .slabs = 2});
 }

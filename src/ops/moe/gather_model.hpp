@@ -11,6 +11,9 @@ const char* gather_cannot_run(const Shape& shape, const gpu::Device& device, con
 // All that are worth a try, best first. Throws Cause::kUnavailable on a GPU that the family does not run on.
 std::vector<Candidate> rank_gather(const Shape& shape, const gpu::Device& device);
 
+// For a config that can run it. Empty for one of another family.
+Profile gather_profile(const Shape& shape, const gpu::Device& device, const Config& config);
+
 // It runs every problem.
 Config general_gather_config();
 

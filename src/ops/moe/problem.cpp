@@ -140,6 +140,10 @@ jit::Program MoeProblem::program(const gpu::Device& device, const Config& config
 
 Config MoeProblem::general_config(const gpu::Device& /*device*/) const { return general_gather_config(); }
 
+Profile MoeProblem::profile(const Target& target, const Config& config) const {
+  return gather_profile(shape_, target.device, config);
+}
+
 std::unique_ptr<Trial> MoeProblem::trial(Workbench& workbench) const { return make_trial(shape_, workbench); }
 
 ProblemPtr problem_of_fields(const FieldValues& given) {
