@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "ops/operation.hpp"
+
 namespace tilehound::policy {
 namespace {
 
@@ -30,7 +32,7 @@ Advisor::Advisor(const Policy& policy, const Problem& problem, const Target& tar
   const std::string domain = domain_of(problem, target);
   for (const Family* family : builtin_families()) {
     const auto found = policy.networks.find(family->name);
-    if (found == policy.networks.end()) continue;
+    if (found == policy.networks.end() || family->operation != problem.operation().name) continue;
     const Network& network = found->second;
     const auto input = std::ranges::find(network.inputs, domain, &Input::name);
     if (input != network.inputs.end() && input->high > 0.5F) trained_[family].network = &network;
@@ -54,7 +56,12 @@ void Advisor::correct(const Family& family, Trained& trained, std::vector<Candid
   Batch inputs = arrange(network, trained.places, features.batch);
   keep_in_range(network, inputs);
   standardise(network, inputs);
-  const std::vector<float> corrections = forward(network.weights, inputs).outputs;
+  std::vector<float> corrections(described.size());
+  for (const Weights& member : network.members) {
+    const std::vector<float> outputs = forward(member, inputs).outputs;
+    for (size_t i = 0; i < outputs.size(); ++i)
+      corrections[i] += outputs[i] / static_cast<float>(network.members.size());
+  }
   for (size_t i = 0; i < described.size(); ++i) {
     const float correction = std::fmin(std::fmax(corrections[i], -kLargestCorrection), kLargestCorrection);
     described[i]->predicted_us = features.predicted_us[i] * std::exp(correction);

@@ -1,5 +1,6 @@
 #include "policy/features.hpp"
 
+#include <algorithm>
 #include <unordered_map>
 
 #include "base/format.hpp"
@@ -29,6 +30,18 @@ std::string domain_of(const Problem& problem, const Target& target) {
   return formatted("{} on sm_{} for {}", problem.genre(), target.device.compute, to_string(target.objective));
 }
 
+std::vector<NamedValue> field_values(const Problem& problem) {
+  std::vector<NamedValue> found;
+  for (const auto& [name, value] : problem.fields()) {
+    if (const auto* size = std::get_if<int64_t>(&value)) {
+      found.emplace_back(name, std::log2(1 + static_cast<float>(*size)));
+    } else if (name != "op") {
+      found.emplace_back(name + "=" + std::get<std::string>(value), 1);
+    }
+  }
+  return found;
+}
+
 Describer::Describer(const Problem& problem, const Target& target)
     : problem_(problem), target_(target), limit_us_(limit_us(problem, target.device)) {
   const gpu::Device& device = target.device;
@@ -43,7 +56,13 @@ bool Describer::describe(const Config& config, Features& features) const {
   if (profile.predicted_us <= 0) return false;
   if (features.names.empty()) {
     features.names = feature_names(common_, profile, *config.family);
-    features.names.push_back(domain_of(problem_, target_));
+    std::vector<NamedValue> shared = field_values(problem_);
+    shared.emplace_back(domain_of(problem_, target_), 1);
+    for (auto& [name, value] : shared) {
+      if (std::ranges::count(features.names, name) > 0) continue;  // The profile has it.
+      features.names.push_back(std::move(name));
+      features.shared.push_back(value);
+    }
     features.batch.width = features.names.size();
   }
   features.predicted_us.push_back(profile.predicted_us);
@@ -60,7 +79,7 @@ bool Describer::describe(const Config& config, Features& features) const {
     if (!is_choice(knob)) continue;
     for (const int value : knob.values) values.push_back(value == config.values[i] ? 1 : 0);
   }
-  values.push_back(1);
+  values.insert(values.end(), features.shared.begin(), features.shared.end());
   return true;
 }
 

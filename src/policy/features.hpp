@@ -12,10 +12,15 @@ namespace tilehound::policy {
 // A policy speaks only for domains that it was trained in: "16-to-16-bit on sm_90 for mixed".
 std::string domain_of(const Problem& problem, const Target& target);
 
+// A size is the logarithm of one more than it. A word is 1, under a name such as "layout=tn".
+using NamedValue = std::pair<std::string, float>;
+std::vector<NamedValue> field_values(const Problem& problem);
+
 // Those of configs of one family, on one problem.
 struct Features {
   std::vector<std::string> names;
-  Batch batch;  // A value for each name.
+  std::vector<float> shared;  // The last values of every sample: the problem's fields, and its domain.
+  Batch batch;                // A value for each name.
   std::vector<double> predicted_us;
 };
 

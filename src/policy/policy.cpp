@@ -27,33 +27,72 @@ Network parse_network(const nlohmann::json& stored) {
     network.inputs.push_back({input.at(0), sound_number(input.at(1)), sound_number(input.at(2)),
                               sound_number(input.at(3)), sound_number(input.at(4))});
   }
-  network.weights = mapped(stored.at("weights"), sound_number);
-  if (network.weights.size() != weight_count(network.inputs.size())) {
+  network.members.push_back(mapped(stored.at("weights"), sound_number));
+  // Apart from the first, so that a reader of single networks finds one.
+  if (const auto others = stored.find("other_members"); others != stored.end()) {
+    for (const auto& member : *others) network.members.push_back(mapped(member, sound_number));
+  }
+  for (const Weights& member : network.members) {
+    if (member.size() == weight_count(network.inputs.size())) continue;
     fail(Cause::kBadInput, "a network of {} inputs has {} weights; expected {}", network.inputs.size(),
-         network.weights.size(), weight_count(network.inputs.size()));
+         member.size(), weight_count(network.inputs.size()));
   }
   return network;
 }
 
+Accuracy parse_accuracy(const nlohmann::json& stored) {
+  Accuracy accuracy{
+      stored.at("gpu"),      stored.at("operation"),          stored.at("domain"),
+      stored.at("problems"), sound_number(stored.at("bias")), sound_number(stored.at("margin"))};
+  if (accuracy.bias <= 0 || accuracy.margin < 0)
+    fail(Cause::kBadInput, "a bias is {} and its margin {}", accuracy.bias, accuracy.margin);
+  for (const auto& [name, range] : stored.at("ranges").items())
+    accuracy.ranges[name] = {sound_number(range.at(0)), sound_number(range.at(1))};
+  return accuracy;
+}
+
+std::string json_text(const std::string& text) { return nlohmann::json(text).dump(); }
+
 std::string network_json(const Network& network) {
   const auto input = [](const Input& each) {
-    return formatted("[{}, {}, {}, {}, {}]", nlohmann::json(each.name).dump(), each.centre, each.scale,
-                     each.low, each.high);
+    return formatted("[{}, {}, {}, {}, {}]", json_text(each.name), each.centre, each.scale, each.low,
+                     each.high);
   };
-  const auto weight = [](float each) { return formatted("{:.5g}", each); };
-  return formatted("{{\"inputs\": [\n  {}],\n \"weights\": [{}]}}", join(network.inputs, ",\n  ", input),
-                   join(network.weights, ",", weight));
+  const auto weights = [](const Weights& member) {
+    return formatted("[{}]", join(member, ",", [](float each) { return formatted("{:.5g}", each); }));
+  };
+  return formatted("{{\"inputs\": [\n  {}],\n \"weights\": {},\n \"other_members\": [{}]}}",
+                   join(network.inputs, ",\n  ", input), weights(network.members.at(0)),
+                   join(std::span(network.members).subspan(1), ",\n", weights));
+}
+
+std::string accuracy_json(const Accuracy& accuracy) {
+  const auto range = [](const auto& each) {
+    return formatted("{}: [{:.3f}, {:.3f}]", json_text(each.first), each.second.first, each.second.second);
+  };
+  return formatted(
+      "\n{{\"gpu\": {}, \"operation\": {}, \"domain\": {}, \"problems\": {}, \"bias\": {:.4f}, "
+      "\"margin\": {:.4f},\n \"ranges\": {{{}}}}}",
+      json_text(accuracy.gpu), json_text(accuracy.operation), json_text(accuracy.domain), accuracy.problems,
+      accuracy.bias, accuracy.margin, join(accuracy.ranges, ", ", range));
 }
 
 }  // namespace
 
+std::string to_json(const std::vector<Accuracy>& accuracies) {
+  return formatted("[{}]\n", join(accuracies, ",", accuracy_json));
+}
+
 std::string to_json(const Policy& policy) {
   std::vector<std::string> networks;
-  for (const auto& [family, network] : policy.networks) {
-    networks.push_back(formatted("\n{}: {}", nlohmann::json(family).dump(), network_json(network)));
-  }
-  return formatted("{{\"format\": {}, \"steps\": {}, \"networks\": {{{}}}}}\n", kPolicyFormat, policy.steps,
-                   join(networks, ","));
+  for (const auto& [family, network] : policy.networks)
+    networks.push_back(formatted("\n{}: {}", json_text(family), network_json(network)));
+  return formatted("{{\"format\": {}, \"steps\": {}, \"networks\": {{{}}},\n\"accuracies\": {}}}\n",
+                   kPolicyFormat, policy.steps, join(networks, ","), to_json(policy.accuracies));
+}
+
+std::vector<Accuracy> parse_accuracies(std::string_view json) {
+  return mapped(nlohmann::json::parse(json), parse_accuracy);
 }
 
 Policy parse_policy(std::string_view json, std::string_view origin) {
@@ -64,8 +103,13 @@ Policy parse_policy(std::string_view json, std::string_view origin) {
     }
     Policy policy{.steps = stored.at("steps").get<uint32_t>()};
     for (const auto& [family, network] : stored.at("networks").items()) {
-      policy.networks.emplace(family, parse_network(network));
+      Network parsed = parse_network(network);
+      if (policy.members() > 0 && parsed.members.size() != policy.members())
+        fail(Cause::kBadInput, "its networks have {} members and {}", policy.members(),
+             parsed.members.size());
+      policy.networks.emplace(family, std::move(parsed));
     }
+    if (stored.contains("accuracies")) policy.accuracies = mapped(stored.at("accuracies"), parse_accuracy);
     return policy;
   } catch (const std::exception& error) {
     fail(Cause::kBadInput, "{} is not a policy that `tilehound train` wrote ({}); name another, or remove it",

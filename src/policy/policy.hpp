@@ -21,20 +21,41 @@ struct Input {
   float high = -1;
 };
 
+using Weights = std::vector<float>;
+
+// An ensemble: its members are trained apart, and it gives the mean of their outputs.
 struct Network {
   std::vector<Input> inputs;
-  std::vector<float> weights;  // weight_count(inputs.size())
+  std::vector<Weights> members;  // Each has weight_count(inputs.size()).
+};
+
+// How the times of first guesses differed from the policy's, on problems that it had not seen.
+struct Accuracy {
+  std::string gpu;
+  std::string operation;
+  std::string domain;
+  int problems = 0;
+  double bias = 1;    // The measured time over the policy's, at the median.
+  double margin = 0;  // Nine in ten lay within a factor of 1 + margin of that.
+  // The least and the most of each of those problems' fields, and of their times.
+  std::map<std::string, std::pair<float, float>> ranges;
 };
 
 struct Policy {
   std::map<std::string, Network, std::less<>> networks;  // By family.
   int64_t steps = 0;                                     // Of training, in all.
+  std::vector<Accuracy> accuracies;                      // Training clears them.
+
+  // All networks have equally many. 0 without a network.
+  size_t members() const { return networks.empty() ? 0 : networks.begin()->second.members.size(); }
 };
 
 std::string to_json(const Policy& policy);
+std::string to_json(const std::vector<Accuracy>& accuracies);
 
 // Throws Cause::kBadInput, naming `origin`.
 Policy parse_policy(std::string_view json, std::string_view origin);
+std::vector<Accuracy> parse_accuracies(std::string_view json);
 Policy read_policy(const std::filesystem::path& path);
 
 // Where `tilehound train` keeps its work: TILEHOUND_POLICY, or else a file in the cache folder.

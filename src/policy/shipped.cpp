@@ -30,8 +30,11 @@ std::string_view first_line_from(std::string_view table, std::string_view wanted
 }  // namespace
 
 const Policy& shipped_policy() {
-  static const auto* const policy =
-      new Policy(parse_policy(shipped_file("policy.json"), "the shipped policy"));
+  static const auto* const policy = [] {
+    auto* shipped = new Policy(parse_policy(shipped_file("policy.json"), "the shipped policy"));
+    shipped->accuracies = parse_accuracies(shipped_file("accuracy.json"));
+    return shipped;
+  }();
   return *policy;
 }
 

@@ -37,7 +37,7 @@ struct Moments {
 };
 
 // Inputs for every feature of the family's parts, centred and scaled by their values there.
-policy::Network new_network(std::string_view family, std::span<const Example> examples,
+policy::Network new_network(std::string_view family, std::span<const Example> examples, size_t members,
                             std::mt19937& random) {
   std::map<std::string, Moments> moments;
   double samples = 0;
@@ -54,7 +54,9 @@ policy::Network new_network(std::string_view family, std::span<const Example> ex
       }
     }
   }
-  policy::Network network{.weights = policy::initial_weights(moments.size(), random)};
+  policy::Network network;
+  while (network.members.size() < members)
+    network.members.push_back(policy::initial_weights(moments.size(), random));
   for (const auto& [name, each] : moments) {
     const double mean = each.sum / samples;
     const double spread =
@@ -72,7 +74,7 @@ std::vector<int> places_with_new_inputs(policy::Network& network, std::span<cons
     places[i] = static_cast<int>(network.inputs.size());
     network.inputs.push_back({.name = names[i], .low = 0, .high = 0});
   }
-  network.weights.resize(policy::weight_count(network.inputs.size()));
+  for (policy::Weights& member : network.members) member.resize(policy::weight_count(network.inputs.size()));
   return places;
 }
 
@@ -106,7 +108,9 @@ Example make_example(const Problem& problem, const Target& target,
 
 Example recorded_example(const Sheet& sheet) {
   if (sheet.best_us() == 0) return {};
-  const std::vector<Candidate> ranked = sheet.problem->rank(sheet.target, kDeepestBlindRank);
+  const bool lacks_origins = std::ranges::count(sheet.timings, Origin::kUnknown, &Timing::origin) > 0;
+  const std::vector<Candidate> ranked =
+      lacks_origins ? sheet.problem->rank(sheet.target, kDeepestBlindRank) : std::vector<Candidate>{};
   std::vector<std::vector<Config>> menus(1);
   for (size_t i = 0; i < sheet.timings.size(); ++i) {
     const Timing& timing = sheet.timings[i];
@@ -129,11 +133,13 @@ Example recorded_example(const Sheet& sheet) {
   return example;
 }
 
-void prepare_inputs(policy::Policy& policy, std::span<Example> examples, std::mt19937& random) {
+void prepare_inputs(policy::Policy& policy, std::span<Example> examples, size_t members,
+                    std::mt19937& random) {
+  if (policy.members() > 0) members = policy.members();
   for (const Example& example : examples) {
     for (const Example::Part& part : example.parts) {
       if (!policy.networks.contains(part.family)) {
-        policy.networks[part.family] = new_network(part.family, examples, random);
+        policy.networks[part.family] = new_network(part.family, examples, members, random);
       }
     }
   }

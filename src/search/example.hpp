@@ -42,8 +42,9 @@ Example make_example(const Problem& problem, const Target& target,
 Example recorded_example(const Sheet& sheet);
 
 // Gives the policy the networks and inputs that the examples need, and the examples their inputs. What the
-// policy predicts does not change.
-void prepare_inputs(policy::Policy& policy, std::span<Example> examples, std::mt19937& random);
+// policy predicts does not change. `members` is for a policy that has no network yet.
+void prepare_inputs(policy::Policy& policy, std::span<Example> examples, size_t members,
+                    std::mt19937& random);
 
 // Widens the ranges of the policy's inputs to those of a prepared example's measured actions.
 void widen_ranges(policy::Policy& policy, const Example& example);

@@ -25,10 +25,10 @@ struct Prediction {
   std::vector<double> log_us;
 };
 
-Prediction predict_example(const policy::Policy& policy, const Example& example) {
+Prediction predict_example(const policy::Policy& policy, size_t member, const Example& example) {
   Prediction found{.log_us = std::vector<double>(example.actions.size())};
   for (const Example::Part& part : example.parts) {
-    found.parts.push_back(policy::forward(policy.networks.at(part.family).weights, part.inputs));
+    found.parts.push_back(policy::forward(policy.networks.at(part.family).members.at(member), part.inputs));
     for (size_t i = 0; i < part.actions.size(); ++i) {
       const size_t action = part.actions[i];
       found.log_us[action] = double{example.actions[action].log_predicted} + found.parts.back().outputs[i];
@@ -87,8 +87,9 @@ double scale_loss(const Example& example, const Group& group, const std::vector<
 
 }  // namespace
 
-Episode rollout(const policy::Policy& policy, const Example& example, int size, std::mt19937& random) {
-  const std::vector<double> log_us = predict_example(policy, example).log_us;
+Episode rollout(const policy::Policy& policy, size_t member, const Example& example, int size,
+                std::mt19937& random) {
+  const std::vector<double> log_us = predict_example(policy, member, example).log_us;
   Episode episode{&example};
   for (const Menu& menu : example.menus) {
     const std::vector<double> logs = log_probabilities(log_us, menu);
@@ -126,11 +127,12 @@ void score(Episode& episode) {
   }
 }
 
-double loss(const policy::Policy& policy, std::span<const Episode> episodes, Gradient* gradient) {
+double loss(const policy::Policy& policy, size_t member, std::span<const Episode> episodes,
+            Gradient* gradient) {
   const double share = 1 / static_cast<double>(episodes.size());
   double total = 0;
   for (const auto& [example, groups] : episodes) {
-    const Prediction prediction = predict_example(policy, *example);
+    const Prediction prediction = predict_example(policy, member, *example);
     std::vector<double> slopes(example->actions.size());
     for (const Group& group : groups) {
       total += share * surrogate(group, prediction.log_us, slopes);
@@ -138,7 +140,7 @@ double loss(const policy::Policy& policy, std::span<const Episode> episodes, Gra
     }
     for (size_t i = 0; gradient != nullptr && i < example->parts.size(); ++i) {
       const Example::Part& part = example->parts[i];
-      const std::vector<float>& weights = policy.networks.at(part.family).weights;
+      const policy::Weights& weights = policy.networks.at(part.family).members.at(member);
       const auto own =
           mapped(part.actions, [&](size_t each) { return static_cast<float>(share * slopes[each]); });
       std::vector<float>& sums = (*gradient)[part.family];
@@ -153,12 +155,11 @@ void Optimiser::update(policy::Policy& policy, std::span<const Episode> episodes
   if (episodes.empty()) return;
   for (int step = 0; step < kStepsOnEpisodes; ++step) {
     Gradient gradient;
-    loss(policy, episodes, &gradient);
+    loss(policy, member_, episodes, &gradient);
     for (const auto& [family, sums] : gradient) {
-      descend(policy.networks.at(family).weights, sums, states_[family], rate);
+      descend(policy.networks.at(family).members.at(member_), sums, states_[family], rate);
     }
   }
-  ++policy.steps;
 }
 
 void Optimiser::descend(std::vector<float>& weights, const std::vector<float>& gradient, State& state,

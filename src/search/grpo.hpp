@@ -25,8 +25,9 @@ struct Episode {
   std::vector<Group> groups;
 };
 
-// A group of `size` from each menu of a prepared example, with replacement.
-Episode rollout(const policy::Policy& policy, const Example& example, int size, std::mt19937& random);
+// A group of `size` from each menu of a prepared example, with replacement, by one member of the policy.
+Episode rollout(const policy::Policy& policy, size_t member, const Example& example, int size,
+                std::mt19937& random);
 
 // Sets the advantages, once the example has the times of the actions that were drawn.
 void score(Episode& episode);
@@ -36,11 +37,16 @@ using Gradient = std::map<std::string, std::vector<float>>;
 
 // The clipped surrogate, and a small term that keeps the policy's times in µs. Adds to `gradient`, if it is
 // not null.
-double loss(const policy::Policy& policy, std::span<const Episode> episodes, Gradient* gradient);
+double loss(const policy::Policy& policy, size_t member, std::span<const Episode> episodes,
+            Gradient* gradient);
 
-// Adam, with decoupled weight decay.
+// Adam, with decoupled weight decay. It touches only one member, so the members can learn side by side.
 class Optimiser {
  public:
+  explicit Optimiser(size_t member) : member_(member) {}
+
+  size_t member() const { return member_; }
+
   // A few steps on the same episodes, which is what the clipped ratio is for.
   void update(policy::Policy& policy, std::span<const Episode> episodes, double rate);
 
@@ -54,6 +60,7 @@ class Optimiser {
   static void descend(std::vector<float>& weights, const std::vector<float>& gradient, State& state,
                       double rate);
 
+  size_t member_;
   std::map<std::string, State> states_;
 };
 

@@ -58,6 +58,11 @@ std::vector<Verdict> screen_pending(referee::Referee& referee, const Problem& pr
 
 Seconds steady_time() { return std::chrono::steady_clock::now().time_since_epoch(); }
 
+bool needs_anchor(const Problem& problem, const gpu::Device& device) {
+  constexpr double kLeastAnchoredUs = 20;
+  return limit_us(problem, device) >= kLeastAnchoredUs;
+}
+
 void require_room(const Problem& problem, const gpu::Device& device) {
   constexpr double kGiB = 1 << 30;
   const auto memory = static_cast<double>(device.memory_bytes);

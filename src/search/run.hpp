@@ -43,6 +43,10 @@ struct Host {
   std::function<Seconds()> clock = steady_time;
 };
 
+// Under a large problem the clock moves by a tenth between rounds, so they compare only through a kernel that
+// they share.
+bool needs_anchor(const Problem& problem, const gpu::Device& device);
+
 // Throws Cause::kOutOfMemory if the operands alone are more than the GPU holds.
 void require_room(const Problem& problem, const gpu::Device& device);
 
@@ -73,6 +77,7 @@ class Run {
   // What is left of the budget is for finishing the problems in flight.
   bool closing() const;
 
+  size_t problems() const { return order_.size(); }
   int width(size_t entry) const;
   void advance(size_t entry, size_t candidates);
 

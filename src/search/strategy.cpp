@@ -34,7 +34,8 @@ std::vector<int> choices_for(size_t knob, const std::vector<Candidate>& probes, 
 
 // Every problem draws the same sequence, so that problems of one kind share their compiled kernels.
 std::vector<Candidate> random_draws(const FamilySet& families, unsigned seed, const SearchState& now) {
-  constexpr int kMostMisses = 500'000;
+  constexpr double kMostMisses = 500'000;
+  constexpr double kMissesForEachConfig = 20;
   constexpr size_t kProbes = 200;
   std::vector<Candidate> probes = rank_among(families, now.problem, now.target, kProbes);
   const Candidate first = probes.at(0);
@@ -42,11 +43,15 @@ std::vector<Candidate> random_draws(const FamilySet& families, unsigned seed, co
   probes.push_back({default_config(*first.config.family)});
   std::vector<std::vector<int>> choices;
   for (size_t i = 0; i < first.config.values.size(); ++i) choices.push_back(choices_for(i, probes, now));
+  // A small space runs out.
+  double patience = kMissesForEachConfig;
+  for (const std::vector<int>& values : choices)
+    patience = std::min(patience * static_cast<double>(values.size()), kMostMisses);
 
   std::mt19937 random(seed);
   std::vector<Candidate> found;
   Config config = first.config;
-  for (int misses = 0; found.size() < now.quota && misses < kMostMisses; ++misses) {
+  for (int misses = 0; found.size() < now.quota && misses < patience; ++misses) {
     for (size_t i = 0; i < choices.size(); ++i) config.values[i] = choices[i][random() % choices[i].size()];
     if (!now.problem.cannot_implement(now.target, config).empty()) continue;
     if (std::ranges::count(found, config, &Candidate::config) > 0) continue;
@@ -135,6 +140,11 @@ Method parse_method(std::string_view text) {
     fail(Cause::kBadInput, "the strategy is \"{}\"; expected one of {}", text, join(kMethodNames, ", "));
   }
   return static_cast<Method>(found - kMethodNames.begin());
+}
+
+bool Strategy::is_trained(const FamilySet& families, const Problem& problem, const Target& target) const {
+  return method == Method::kPolicy && !families.only && families.named.empty() &&
+         policy::Advisor(policy ? *policy : policy::shipped_policy(), problem, target).is_trained();
 }
 
 std::vector<Candidate> Strategy::propose(const SearchState& now, const FamilySet& families) const {

@@ -44,6 +44,9 @@ struct Strategy {
   std::shared_ptr<const policy::Policy> policy;  // Null for the shipped one.
   unsigned seed = 0;
 
+  // Whether it is a policy that has learnt from such problems.
+  bool is_trained(const FamilySet& families, const Problem& problem, const Target& target) const;
+
   // The most promising first. The caller skips those that it has tried, and takes as many as it has room for.
   std::vector<Candidate> propose(const SearchState& now, const FamilySet& families = {}) const;
 };

@@ -6,7 +6,7 @@
 #include "base/error.hpp"
 #include "ops/operation.hpp"
 #include "policy/advisor.hpp"
-#include "search/grpo.hpp"
+#include "search/experience.hpp"
 
 namespace tilehound::search {
 namespace {
@@ -15,8 +15,6 @@ constexpr int kMilestones = 10;
 constexpr double kRate = 3e-3;
 constexpr int kUsualPassesOfTable = 100;
 constexpr int kUsualPassesOnline = 2;
-constexpr size_t kBatchSize = 16;
-constexpr int kRecordedGroup = 32;
 constexpr int kMeasuredGroup = 5;
 constexpr size_t kProblemsInStep = 8;
 // Measuring costs far more than learning, so each step online is followed by some on all that is known.
@@ -60,71 +58,33 @@ class Schedule {
   int reported_ = -1;
 };
 
-// What the policy's draws lose against the fastest action that was measured, in the logarithm.
-double regret(const Episode& episode) {
-  const std::vector<Action>& actions = episode.example->actions;
-  double best = 1e12;
-  for (const Action& action : actions) best = action.us > 0 ? std::min(best, *action.us) : best;
-  const Group& group = episode.groups.at(0);
-  const Draw& likeliest = *std::ranges::max_element(group.draws, {}, &Draw::log_probability);
-  const double us = actions[group.menu[likeliest.choice]].us.value();
-  return us > 0 ? std::log(us / best) : 1;
-}
-
-// Examples whose times are all known. Each is taken as often as its weight says.
-class ExperienceBuffer {
- public:
-  explicit ExperienceBuffer(Aggregate aggregate) : aggregate_(aggregate) {}
-
-  void add(Example example) {
-    if (example.menus.empty() || example.weight == 0) return;
-    chances_.push_back(example.weight);
-    examples_.push_back(std::move(example));
-  }
-
-  size_t size() const { return examples_.size(); }
-
-  void train_step(policy::Policy& policy, Optimiser& optimiser, double rate, std::mt19937& random) {
-    // Under Aggregate::kWorst, an example on which the policy loses 10% is taken six times as often.
-    constexpr double kFocus = 50;
-    if (examples_.empty()) return;
-    std::discrete_distribution<size_t> choose(chances_.begin(), chances_.end());
-    std::vector<Episode> episodes;
-    for (size_t i = 0; i < kBatchSize; ++i) {
-      const size_t chosen = choose(random);
-      const Example& example = examples_[chosen];
-      score(episodes.emplace_back(rollout(policy, example, kRecordedGroup, random)));
-      if (aggregate_ == Aggregate::kWorst)
-        chances_[chosen] = example.weight * (1 + kFocus * regret(episodes.back()));
-    }
-    optimiser.update(policy, episodes, rate);
-  }
-
- private:
-  Aggregate aggregate_;
-  std::vector<Example> examples_;
-  std::vector<double> chances_;
-};
-
 std::mt19937 generator_for(const policy::Policy& policy, const TrainOptions& options) {
   std::seed_seq seeds{options.seed, static_cast<unsigned>(policy.steps)};
   return std::mt19937(seeds);
 }
 
-// A few times of another family would make a network that then speaks for all of its problems.
+// A few times of another family would make a network that then speaks for all problems of their domain.
 Table without_rare_families(Table table) {
   constexpr size_t kEnough = 500;
   constexpr size_t kLeastOneIn = 100;
-  std::map<const Family*, size_t> counts;
-  size_t total = 0;
+  struct Counts {
+    std::map<const Family*, size_t> by_family;
+    size_t total = 0;
+  };
+  std::map<std::pair<const Operation*, std::string>, Counts> domains;
+  const auto counts_of = [&](const Sheet& sheet) -> Counts& {
+    return domains[{&sheet.problem->operation(), policy::domain_of(*sheet.problem, sheet.target)}];
+  };
   for (const Sheet& sheet : table.sheets) {
-    total += sheet.timings.size();
-    for (const Timing& timing : sheet.timings) ++counts[timing.config.family];
+    Counts& counts = counts_of(sheet);
+    counts.total += sheet.timings.size();
+    for (const Timing& timing : sheet.timings) ++counts.by_family[timing.config.family];
   }
   for (Sheet& sheet : table.sheets) {
+    Counts& counts = counts_of(sheet);
     sheet.winner.reset();
     std::erase_if(sheet.timings, [&](const Timing& timing) {
-      return counts[timing.config.family] < std::min(kEnough, total / kLeastOneIn);
+      return counts.by_family[timing.config.family] < std::min(kEnough, counts.total / kLeastOneIn);
     });
   }
   return table;
@@ -157,6 +117,7 @@ class OnlineTraining {
 
  private:
   struct Step {
+    size_t member = 0;  // They take turns to draw.
     std::vector<ProblemPtr> problems;
     std::vector<Example> examples;
     std::vector<Episode> episodes;
@@ -191,12 +152,14 @@ class OnlineTraining {
       step.examples.push_back(example_for(*entry.problem));
       step.examples.back().weight = options_.reward.weight_of(entry);
     }
-    prepare_inputs(policy_, step.examples, random_);
+    prepare_inputs(policy_, step.examples, options_.members, random_);
+    step.member = draws_++ % std::max<size_t>(policy_.members(), 1);
     for (size_t i = 0; i < step.examples.size(); ++i) {
       const Example& example = step.examples[i];
       std::map<size_t, PendingCubin>& kernels = step.kernels.emplace_back();
       for (const Group& group :
-           step.episodes.emplace_back(rollout(policy_, example, kMeasuredGroup, random_)).groups) {
+           step.episodes.emplace_back(rollout(policy_, step.member, example, kMeasuredGroup, random_))
+               .groups) {
         for (const Draw& each : group.draws) {
           const size_t action = group.menu[each.choice];
           kernels[action] =
@@ -250,7 +213,7 @@ class OnlineTraining {
       widen_ranges(policy_, step.examples[i]);
       score(scored.emplace_back(std::move(step.episodes[i])));
     }
-    optimiser_.update(policy_, scored, rate);
+    buffer_.learn(policy_, step.member, scored, rate);
 
     for (Example& example : step.examples) {
       for (Menu& menu : example.menus)
@@ -258,7 +221,7 @@ class OnlineTraining {
       std::erase_if(example.menus, [](const Menu& menu) { return menu.size() < 2; });
       buffer_.add(std::move(example));
     }
-    for (int i = 0; i < kBufferSteps; ++i) buffer_.train_step(policy_, optimiser_, rate, random_);
+    for (int i = 0; i < kBufferSteps; ++i) buffer_.train_step(policy_, rate, random_);
   }
 
   policy::Policy& policy_;
@@ -270,8 +233,8 @@ class OnlineTraining {
   const Host& host_;
   std::mt19937 random_ = generator_for(policy_, options_);
   std::vector<const sources::Entry*> queue_;
-  ExperienceBuffer buffer_{options_.reward.aggregate};
-  Optimiser optimiser_;
+  Experience buffer_{options_.reward.aggregate};
+  size_t draws_ = 0;
   size_t measurements_ = 0;
 };
 
@@ -292,18 +255,18 @@ void train_on_table(policy::Policy& policy, const Table& table, const TrainOptio
   if (examples.empty()) {
     fail(Cause::kBadInput, "no problem has two measured configs to learn from; run `tilehound tune` first");
   }
-  prepare_inputs(policy, examples, random);
-  ExperienceBuffer buffer(options.reward.aggregate);
+  policy.accuracies.clear();
+  prepare_inputs(policy, examples, options.members, random);
+  Experience buffer(options.reward.aggregate);
   for (Example& example : examples) {
     widen_ranges(policy, example);
     buffer.add(std::move(example));
   }
 
   const size_t passes = options.passes > 0 ? options.passes : kUsualPassesOfTable;
-  Schedule schedule(policy, options, host, (passes * buffer.size() + kBatchSize - 1) / kBatchSize);
-  for (Optimiser optimiser; schedule.goes_on(measurements); schedule.step()) {
-    buffer.train_step(policy, optimiser, schedule.rate(), random);
-  }
+  Schedule schedule(policy, options, host,
+                    (passes * buffer.size() + Experience::kBatchSize - 1) / Experience::kBatchSize);
+  for (; schedule.goes_on(measurements); schedule.step()) buffer.train_step(policy, schedule.rate(), random);
 }
 
 void train_online(policy::Policy& policy, const std::vector<sources::Entry>& entries,
@@ -315,6 +278,7 @@ void train_online(policy::Policy& policy, const std::vector<sources::Entry>& ent
            entry.problem->bytes() > static_cast<double>(referee.device().memory_bytes);
   });
   if (usable.empty()) fail(Cause::kBadInput, "no problem has a weight and fits on {}", referee.device().name);
+  policy.accuracies.clear();
   OnlineTraining(policy, usable, options, referee, database, host).run();
 }
 
@@ -339,6 +303,17 @@ double Validator::first_guess(const policy::Policy& policy) const {
     sum += std::log(sheet.best_us() / sheet.find(guess.config)->truest_us());
   }
   return cases_.empty() ? 0 : std::exp(sum / static_cast<double>(cases_.size()));
+}
+
+std::vector<policy::Observation> observe_first_guesses(const policy::Policy& policy, const Table& table) {
+  std::vector<policy::Observation> found;
+  for (const Sheet& sheet : table.sheets) {
+    if (sheet.best_us() == 0) continue;
+    const auto is_timed = [&](const Config& config) { return sheet.has_time_of(config); };
+    for (const Candidate& guess : policy::Advisor(policy, *sheet.problem, sheet.target).rank(1, is_timed))
+      found.push_back({sheet.problem.get(), &sheet.target, guess, sheet.find(guess.config)->truest_us()});
+  }
+  return found;
 }
 
 }  // namespace tilehound::search

@@ -4,7 +4,7 @@
 #include <functional>
 
 #include "db/database.hpp"
-#include "policy/policy.hpp"
+#include "policy/estimate.hpp"
 #include "referee/referee.hpp"
 #include "search/reward.hpp"
 #include "search/run.hpp"
@@ -24,6 +24,7 @@ struct TrainOptions {
   int passes = 0;  // Over the problems; 0 for as many as are usual.
   std::optional<Seconds> budget;
   unsigned seed = 0;
+  size_t members = 4;   // Of each ensemble, if the policy has no network yet.
   std::string command;  // Stored with each measurement.
   std::function<void(const Milestone&)> reached = [](const Milestone&) {};
 };
@@ -56,5 +57,8 @@ class Validator {
 
   std::vector<Case> cases_;
 };
+
+// Of each sheet, among the configs that it has. They refer to the table.
+std::vector<policy::Observation> observe_first_guesses(const policy::Policy& policy, const Table& table);
 
 }  // namespace tilehound::search

@@ -4,6 +4,7 @@
 #include <array>
 
 #include "base/error.hpp"
+#include "common/types.h"
 #include "ops/fields.hpp"
 #include "ops/operation.hpp"
 #include "search/reward.hpp"
@@ -12,12 +13,14 @@ namespace tilehound::search {
 namespace {
 
 constexpr size_t kFinalists = 3;
-constexpr double kLeastAnchoredUs = 20;
 constexpr size_t kCompiledWithoutGpu = 3;
 // In a long run, compiling would take several times as long as measuring. So once the run has compiled as
 // many kernels as this many whole searches, a round takes few new kernels, and otherwise compiled ones.
 constexpr size_t kUnrationedSearches = 16;
 constexpr size_t kCandidatesForOneNew = 32;
+// A trained policy's first few choices gain nearly all that there is. So its problems share as many new
+// kernels as this many whole searches would compile, though each round may have one.
+constexpr size_t kTrainedSearches = 3;
 
 // Whether its family is here, and is no longer the one that it was compiled from.
 bool has_changed_source(const db::Winner& winner) {
@@ -163,10 +166,16 @@ class Search {
         {problem_, tuning_.target, history_, round, quota_after(round, width_), compiled}, families());
   }
 
-  Round open_round(size_t places) const {
-    const auto candidates = static_cast<size_t>(tuning_.options.candidates);
-    const bool rationed = run_.new_programs() >= kUnrationedSearches * candidates;
-    return {places, rationed ? (candidates + kCandidatesForOneNew - 1) / kCandidatesForOneNew : places};
+  Round open_round(int number, size_t places) const {
+    const int candidates = tuning_.options.candidates;
+    const size_t ration = ceil_div<size_t>(candidates, kCandidatesForOneNew);
+    if (run_.new_programs() >= kUnrationedSearches * candidates) return {places, ration};
+    if (run_.problems() <= kTrainedSearches ||
+        !tuning_.options.strategy.is_trained(families(), problem_, tuning_.target))
+      return {places, places};
+    const size_t whole =
+        quota_after(number, candidates) - (number == 0 ? 0 : quota_after(number - 1, candidates));
+    return {places, std::max(ration, whole * kTrainedSearches / run_.problems())};
   }
 
   bool is_untried(const Config& config, const Round& round) const {
@@ -194,7 +203,7 @@ class Search {
 
   // The strategy's choices, and the winner that this search is to replace.
   std::vector<Config> first_round(const std::optional<db::Winner>& incumbent) {
-    Round round = open_round(quota_after(0, width_));
+    Round round = open_round(0, quota_after(0, width_));
     enter(round, proposals(0));
     const std::optional<Config> previous = incumbent ? known_config(incumbent->config) : std::nullopt;
     if (previous && is_untried(*previous, round) &&
@@ -211,16 +220,15 @@ class Search {
     if (history_.size() >= quota) return true;
     if (run_.closing()) return false;
 
-    Round round = open_round(quota - history_.size());
+    Round round = open_round(number, quota - history_.size());
     enter(round, proposals(number));
     return screen(round.configs);
   }
 
-  // Under a large problem the clock moves by a tenth between rounds, so they compare only through a kernel
-  // that they share. Appends the leader's and returns its time so far, or else 0.
+  // Appends the leader's kernel if the problem needs an anchor, and returns its time so far, or else 0.
   double add_anchor(std::vector<jit::CubinPtr>& cubins) {
     const std::vector<History::Entry> fastest_first = history_.fastest_first();
-    if (fastest_first.empty() || limit_us(problem_, tuning_.target.device) < kLeastAnchoredUs) return 0;
+    if (fastest_first.empty() || !needs_anchor(problem_, tuning_.target.device)) return 0;
     const Compiled leader = compile({fastest_first[0].config}, &Run::closing);
     if (leader.cubins.empty()) return 0;
     cubins.push_back(leader.cubins[0]);

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <set>
 
 #include "base/files.hpp"
 #include "ops/gemm/problem.hpp"
@@ -10,6 +11,7 @@
 #include "search/grpo.hpp"
 #include "search/replay.hpp"
 #include "search/train.hpp"
+#include "search/tune.hpp"
 #include "simulation.hpp"
 #include "support/errors.hpp"
 #include "support/temp_folder.hpp"
@@ -30,7 +32,7 @@ const Table& validation_table() {
 const policy::Policy& practised_policy() {
   static const policy::Policy policy = [] {
     policy::Policy trained;
-    train_on_table(trained, practice_table(), {.passes = 50}, {});
+    train_on_table(trained, practice_table(), {.passes = 50, .members = 2}, {});
     return trained;
   }();
   return policy;
@@ -44,7 +46,7 @@ Host host_without_compiler() {
 
 void shake(policy::Policy& policy, float spread, std::mt19937& random) {
   for (auto& [family, network] : policy.networks) {
-    for (float& weight : network.weights) weight += std::normal_distribution<float>(0, spread)(random);
+    for (float& weight : network.members[0]) weight += std::normal_distribution<float>(0, spread)(random);
   }
 }
 
@@ -54,10 +56,11 @@ TEST(Grpo, TheGradientIsTheSlopeOfTheLoss) {
   std::vector<Example> examples;
   for (size_t i = 0; i < 3; ++i) examples.push_back(recorded_example(practice_table().sheets[i]));
   policy::Policy policy;
-  prepare_inputs(policy, examples, random);
+  prepare_inputs(policy, examples, 1, random);
   shake(policy, 0.02F, random);
   std::vector<Episode> episodes;
-  for (const Example& example : examples) score(episodes.emplace_back(rollout(policy, example, 16, random)));
+  for (const Example& example : examples)
+    score(episodes.emplace_back(rollout(policy, 0, example, 16, random)));
   // The episodes are now another policy's: some ratios are clipped, and the others are not 1.
   for (Episode& episode : episodes) {
     for (Draw& draw : episode.groups[0].draws)
@@ -65,7 +68,7 @@ TEST(Grpo, TheGradientIsTheSlopeOfTheLoss) {
   }
 
   Gradient gradient;
-  loss(policy, episodes, &gradient);
+  loss(policy, 0, episodes, &gradient);
   const std::vector<float>& slopes = gradient.at("hopper");
   constexpr size_t kSecond = policy::kSecondLayer;
   const size_t bounds[] = {0,
@@ -87,9 +90,9 @@ TEST(Grpo, TheGradientIsTheSlopeOfTheLoss) {
       const double step = (layer < 2 ? 3e-4 : 5e-3) / length;
       const auto loss_at = [&](double distance) {
         policy::Policy moved = policy;
-        std::vector<float>& weights = moved.networks.at("hopper").weights;
+        std::vector<float>& weights = moved.networks.at("hopper").members[0];
         for (size_t i = 0; i < weights.size(); ++i) weights[i] += static_cast<float>(distance * direction[i]);
-        return loss(moved, episodes, nullptr);
+        return loss(moved, 0, episodes, nullptr);
       };
       double expected = 0;
       for (size_t i = 0; i < slopes.size(); ++i) expected += slopes[i] * direction[i];
@@ -103,15 +106,15 @@ TEST(Grpo, AnActionThatHasRisenBeyondTheClipIsPushedNoFurther) {
   std::mt19937 random(4);
   std::vector<Example> examples{recorded_example(practice_table().sheets[0])};
   policy::Policy policy;
-  prepare_inputs(policy, examples, random);
-  Episode episode = rollout(policy, examples[0], 1, random);
+  prepare_inputs(policy, examples, 1, random);
+  Episode episode = rollout(policy, 0, examples[0], 1, random);
   episode.groups.resize(1);
   Draw& draw = episode.groups[0].draws[0];
   const double now = draw.log_probability;
   const auto gradient_with = [&](double ratio, double advantage) {
     draw = {draw.choice, now - std::log(ratio), advantage};
     Gradient gradient;
-    loss(policy, {&episode, 1}, &gradient);
+    loss(policy, 0, {&episode, 1}, &gradient);
     return gradient;
   };
   EXPECT_EQ(gradient_with(1.3, 1), gradient_with(1, 0));
@@ -133,6 +136,20 @@ TEST(Training, ThePolicysTimesAreMicroseconds) {
   }
 }
 
+TEST(Policy, AnEnsemblesTimeIsTheGeometricMeanOfItsMembers) {
+  const Sheet& sheet = validation_table().sheets[0];
+  const policy::Policy both = policy::parse_policy(to_json(practised_policy()), "a test");
+  const auto time_by = [&](const std::vector<policy::Weights>& members) {
+    policy::Policy some = both;
+    some.networks.at("hopper").members = members;
+    return policy::Advisor(some, *sheet.problem, sheet.target).time_of(sheet.timings[0].config);
+  };
+  const std::vector<policy::Weights>& members = both.networks.at("hopper").members;
+  ASSERT_EQ(members.size(), 2);
+  EXPECT_NE(time_by({members[0]}), time_by({members[1]}));
+  EXPECT_NEAR(time_by(members) / std::sqrt(time_by({members[0]}) * time_by({members[1]})), 1, 1e-5);
+}
+
 TEST(Training, ResumesFromItsFile) {
   policy::Policy resumed = policy::parse_policy(to_json(practised_policy()), "a test");
   const Validator validator(validation_table());
@@ -149,9 +166,10 @@ TEST(Training, LearnsOnlineAndStoresWhatItMeasures) {
   referee.noise = 0.01;
   std::vector<Milestone> milestones;
   policy::Policy policy;
-  train_online(policy, random_entries(24, 1),
-               {.passes = 4, .reached = [&](const Milestone& each) { milestones.push_back(each); }}, referee,
-               database, host_without_compiler());
+  train_online(
+      policy, random_entries(24, 1),
+      {.passes = 4, .members = 2, .reached = [&](const Milestone& each) { milestones.push_back(each); }},
+      referee, database, host_without_compiler());
 
   EXPECT_GT(Validator(validation_table()).first_guess(policy), 0.97);
   EXPECT_EQ(milestones.front().measurements, 0);
@@ -183,7 +201,7 @@ TEST(Policy, AStrayFamilyIsNotLearntAndDoesNotOvertakeByDefault) {
     for (Timing& timing : each.timings) timing.us *= 2;
   }
   policy::Policy policy;
-  train_on_table(policy, table, {.passes = 30}, {});
+  train_on_table(policy, table, {.passes = 30, .members = 1}, {});
   EXPECT_FALSE(policy.networks.contains(stray.family->name));
 
   const Candidate first = sheet.problem->rank(sheet.target, 1).at(0);
@@ -191,6 +209,26 @@ TEST(Policy, AStrayFamilyIsNotLearntAndDoesNotOvertakeByDefault) {
                           .reconsider({first, {stray, 1.1 * first.predicted_us}});
   EXPECT_GT(ranked[0].predicted_us, 1.3 * first.predicted_us);
   EXPECT_EQ(ranked[0].config, first.config);
+}
+
+TEST(Policy, ALongRunCompilesFewKernelsOnlyWhereItIsTrained) {
+  const auto compiled = [](int problems, Mode mode) {
+    std::mutex mutex;
+    std::set<std::string> sources;
+    const Host host{.compile = [&](const jit::Program& program) {
+      const std::lock_guard lock(mutex);
+      sources.insert(program.source);
+      return already_compiled(jit::make_cubin(program.source));
+    }};
+    SimulatedReferee referee;
+    db::Database database;
+    const Strategy strategy{Method::kPolicy, std::make_shared<policy::Policy>(practised_policy())};
+    tune(random_entries(problems, 3), {.objective = {mode}, .strategy = strategy}, referee, database, host);
+    return sources.size();
+  };
+  EXPECT_EQ(compiled(1, Mode::kMixed), 32);
+  EXPECT_LE(compiled(8, Mode::kMixed), 3 * 32);
+  EXPECT_GT(compiled(8, Mode::kOffline), 5 * 32);
 }
 
 TEST(Policy, OutlivesAChangeOfKnobs) {
@@ -209,9 +247,10 @@ TEST(Policy, ADamagedFileIsRefusedByName) {
   const auto with = [&](std::string_view from, std::string_view to) {
     return std::string(good).replace(good.find(from), from.size(), to);
   };
-  for (const std::string& bad : {good.substr(0, good.size() / 2), with("\"format\": 1", "\"format\": 2"),
-                                 with("\"weights\": [", "\"weights\": [1,"),
-                                 with("\"weights\": [", "\"weights\": [1e300,"), std::string("[]")}) {
+  for (const std::string& bad :
+       {good.substr(0, good.size() / 2), with("\"format\": 1", "\"format\": 2"),
+        with("\"weights\": [", "\"weights\": [1,"), with("\"weights\": [", "\"weights\": [1e300,"),
+        with("\"other_members\": [[", "\"other_members\": [[1,"), std::string("[]")}) {
     EXPECT_TRUE(fails_with(Cause::kBadInput, "mine.json", [&] { policy::parse_policy(bad, "mine.json"); }));
   }
 }
@@ -235,9 +274,11 @@ TEST(ShippedTable, FindsEveryLineAndNothingElse) {
 }
 
 TEST(ShippedTable, EveryWinnerStillRunsAndIsTheFirstChoice) {
-  const std::vector<std::string_view> lines = split(policy::shipped_file("h200.txt"), '\n');
-  ASSERT_GT(lines.size(), 1000);
-  for (const char* gpu : {"h100", "h200"}) {
+  ASSERT_GT(split(policy::shipped_file("h200.txt"), '\n').size(), 1000);
+  for (const std::string gpu : {"h100", "h200"}) {
+    const std::string_view own = policy::shipped_file(gpu + ".txt");
+    const std::vector<std::string_view> lines =
+        split(own.empty() ? policy::shipped_file("h200.txt") : own, '\n');
     for (const std::string_view line : std::span(lines).first(lines.size() - 1)) {
       const std::vector<std::string_view> words = split(line, ' ');
       const Target target{gpu::named_device(gpu), parse_objective(words.at(1))};

@@ -1,6 +1,7 @@
 #include "simulation.hpp"
 
 #include <algorithm>
+#include <cmath>
 
 #include "ops/gemm/problem.hpp"
 #include "ops/profile.hpp"
@@ -34,13 +35,24 @@ double simulated_us(const Problem& problem, const Target& target, const Config& 
          (knob_value(config, "evict") == 0 ? 0.95 : 1);
 }
 
+double quirky_us(const Problem& problem, const Target& target, const Config& config) {
+  double us = problem.profile(target, config).predicted_us;
+  for (size_t i = 0; i < config.values.size(); ++i)
+    us *= 1 - 0.15 * std::sin(2.0 * static_cast<double>(i) + 2 * std::log2(1 + config.values[i]));
+  return us;
+}
+
+Verdict SimulatedReferee::verify(const Problem& /*problem*/, const jit::CubinPtr& kernel) {
+  return {config_in(kernel->image).family->name == wrong_family ? Outcome::kWrong : Outcome::kTimed};
+}
+
 std::vector<Verdict> SimulatedReferee::screen(const Problem& problem, const Objective& objective,
                                               const std::vector<jit::CubinPtr>& kernels) {
   std::vector<Verdict> verdicts;
   for (const jit::CubinPtr& kernel : kernels) {
     const double luck = 1 + noise * std::uniform_real_distribution(-1.0, 1.0)(random_);
-    verdicts.push_back(
-        {Outcome::kTimed, luck * simulated_us(problem, {device_, objective}, config_in(kernel->image))});
+    const double us = luck * truth(problem, {device_, objective}, config_in(kernel->image));
+    verdicts.push_back({us > 0 ? Outcome::kTimed : Outcome::kUnfit, us});
     ++screened;
   }
   return verdicts;
@@ -61,14 +73,15 @@ std::vector<sources::Entry> random_entries(int count, unsigned seed) {
   return entries;
 }
 
-Table simulated_table(const std::vector<sources::Entry>& entries) {
+Table simulated_table(const std::vector<sources::Entry>& entries,
+                      double (*truth)(const Problem&, const Target&, const Config&)) {
   Table table;
   for (const sources::Entry& entry : entries) {
     Sheet& sheet = table.sheets.emplace_back(Sheet{entry.problem, {gpu::named_device("h200")}});
     const auto record = [&](const std::vector<Candidate>& candidates) {
       for (const auto& [config, us] : candidates) {
         if (sheet.find(config) == nullptr)
-          sheet.timings.push_back({config, simulated_us(*sheet.problem, sheet.target, config)});
+          sheet.timings.push_back({config, truth(*sheet.problem, sheet.target, config)});
       }
     };
     record(entry.problem->rank(sheet.target, 24));
