@@ -17,6 +17,7 @@ struct Attempt {
 Quality quality_of(const std::function<Attempt(const Sheet&)>& search, const Table& table) {
   double log_sum = 0;
   double problems = 0;
+  double worst = kNoLimit;
   double tried = 0;
   double recorded = 0;
   for (const Sheet& sheet : table.sheets) {
@@ -29,12 +30,14 @@ Quality quality_of(const std::function<Attempt(const Sheet&)>& search, const Tab
     const auto reserve =
         std::ranges::find_if(reserves, [&](const Config& each) { return sheet.has_time_of(each); });
     if (fastest_first.empty() && reserve == reserves.end()) continue;
-    log_sum += std::log(sheet.best_us() /
-                        sheet.find(fastest_first.empty() ? *reserve : fastest_first[0].config)->truest_us());
+    const double share =
+        sheet.best_us() / sheet.find(fastest_first.empty() ? *reserve : fastest_first[0].config)->truest_us();
+    log_sum += std::log(share);
+    worst = std::min(worst, share);
     ++problems;
   }
   if (problems == 0) fail(Cause::kBadInput, "the table has none of the configs that were tried");
-  return {std::exp(log_sum / problems), recorded / tried};
+  return {std::exp(log_sum / problems), recorded / tried, worst};
 }
 
 }  // namespace

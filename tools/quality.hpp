@@ -13,6 +13,7 @@ std::vector<Config> next_round(const Strategy& strategy, const Sheet& sheet, con
 struct Quality {
   double share = 0;     // The speed of the config chosen over the table's best, as a geometric mean.
   double recorded = 0;  // The part of the configs tried that the table has.
+  double worst = 0;     // The least share of any problem.
 };
 
 // A config that the table lacks uses up a place and gains nothing, so the share is too low if anything. Where

@@ -1,4 +1,4 @@
-// How good the strategies are. docs/search.md has the commands in order.
+// Makes the tables, the policy and the winners in data/, and scores strategies. See docs/search.md.
 #include <CLI/CLI.hpp>
 #include <csignal>
 #include <iostream>
@@ -9,9 +9,12 @@
 #include "base/error.hpp"
 #include "base/files.hpp"
 #include "db/database.hpp"
+#include "jit/compiler.hpp"
 #include "jit/pool.hpp"
 #include "policy/shipped.hpp"
 #include "quality.hpp"
+#include "remake.hpp"
+#include "scores.hpp"
 #include "wide.hpp"
 
 namespace tilehound::search {
@@ -23,7 +26,9 @@ struct Settings {
   std::string table;
   std::vector<std::string> files;
   std::string given;
-  double seconds = 300;
+  std::string database = cache_folder() / "remake.db";
+  double seconds = RemakeOptions{}.budget.count();
+  int jobs = static_cast<int>(std::thread::hardware_concurrency()) - 2;
   size_t ranked = WideOptions{}.ranked;
   size_t random = WideOptions{}.random;
 };
@@ -63,35 +68,58 @@ void print_widths(const Table& table) {
   }
 }
 
+void print_line(const std::string& line) { std::cout << line << std::endl; }
+
+// The GPU, the compilers, and Ctrl-C.
+struct Machine {
+  explicit Machine(const Settings& settings) : pool(settings.jobs) {
+    for (const int signal : {SIGINT, SIGTERM}) std::signal(signal, [](int) { interrupted = 1; });
+  }
+
+  std::unique_ptr<referee::Referee> referee =
+      referee::start_referee({.time_limit = std::chrono::seconds{2}, .warn = print_line});
+  jit::CompilePool pool;
+  Host host{.compile = [this](const jit::Program& program) { return pool.submit(program); },
+            .is_cached = jit::is_cached,
+            .interrupted = [] { return interrupted != 0; }};
+};
+
+void remake_data(const Settings& settings) {
+  Machine machine(settings);
+  const RemakeOptions options{.data = settings.table,
+                              .database = settings.database,
+                              .budget = Seconds{settings.seconds},
+                              .note = print_line};
+  if (!remake(options, *machine.referee, machine.host))
+    fail(Cause::kUnavailable, "{}",
+         interrupted != 0 ? "interrupted; run it again to go on" : "see the lines above");
+}
+
+void score(const Settings& settings) {
+  const std::filesystem::path data = settings.table;
+  if (settings.files.empty()) {
+    std::cout << write_scores(data, policy::read_policy(data / "shipped/policy.json"));
+  } else {
+    policy::Policy policy = policy::read_policy(settings.files[0]);
+    std::cout << score_tables(data, policy);
+  }
+}
+
 void record(const Settings& settings) {
-  Table table = std::filesystem::exists(settings.table) ? read_table(settings.table) : Table{};
   const sources::Workload workload = sources::read(settings.files, {});
   if (!workload.errors.empty()) fail(Cause::kBadInput, "{}", workload.errors[0]);
-  for (const int signal : {SIGINT, SIGTERM}) std::signal(signal, [](int) { interrupted = 1; });
-  const auto referee =
-      referee::start_referee({.time_limit = std::chrono::seconds{2},
-                              .warn = [](const std::string& warning) { std::cerr << warning << '\n'; }});
-  jit::CompilePool pool(static_cast<int>(std::thread::hardware_concurrency()) - 2);
-  const Host host{.compile = [&](const jit::Program& program) { return pool.submit(program); },
-                  .interrupted = [] { return interrupted != 0; }};
-  const gpu::Device& device = referee->device();
-  for (Sheet& sheet : table.sheets) {
-    if (sheet.target.device.name != device.name)
-      fail(Cause::kBadInput, "the table is of {}", sheet.target.device.name);
-    sheet.target.device = device;
-  }
-  for (const sources::Entry& entry : workload.entries) {
-    const auto is_its = [&](const Sheet& sheet) { return sheet.problem->text() == entry.problem->text(); };
-    if (std::ranges::none_of(table.sheets, is_its)) table.sheets.push_back({entry.problem, {device, {}}});
-  }
+  Machine machine(settings);
+  Table table = open_table(settings.table, mapped(workload.entries, &sources::Entry::problem),
+                           machine.referee->device());
   const Strategy by_policy{Method::kPolicy, std::make_shared<policy::Policy>(policy::default_policy())};
   const WideOptions options{.ranked = settings.ranked,
                             .random = settings.random,
                             .given = read_lists(settings.given),
                             .scored = {{by_policy, 1}, {by_policy, 8}, {Strategy{Method::kModel}, 1}},
                             .budget = Seconds{settings.seconds},
-                            .save = [&] { write_table(settings.table, table); }};
-  search_widely(table, options, *referee, host);
+                            .save = [&] { write_table(settings.table, table); },
+                            .warn = print_line};
+  search_widely(sheets_of(table), options, *machine.referee, machine.host);
   print_widths(table);
 }
 
@@ -146,43 +174,33 @@ void time_first_guesses(const Settings& settings) {
 
 // A later database's winner replaces an earlier one's.
 void ship(const Settings& settings) {
-  std::map<std::string, std::map<std::string, std::string>> tables;
-  for (const std::string& file : settings.files) {
-    for (const db::Winner& winner : db::Database(file, db::Database::Access::kRead).winners()) {
-      const gpu::Device* device = gpu::find_named_device(winner.key.gpu);
-      const std::optional<Config> config = known_config(winner.config);
-      if (device == nullptr || !config || winner.candidates == 0) continue;
-      const std::string line = policy::winner_line(*parse_problem(winner.key.problem),
-                                                   parse_objective(winner.key.objective), *config);
-      tables[policy::table_name(*device)][line.substr(0, line.rfind(' ') + 1)] = line;
-    }
-  }
-  for (const auto& [name, lines] : tables) {
-    std::string text;
-    for (const auto& [start, line] : lines) text += line;
-    write_file_atomically(std::filesystem::path(settings.table) / name, text);
-    std::cout << formatted("{}: {} winners\n", name, lines.size());
-  }
-}
-
-void pack(const Settings& settings) {
-  Table all;
+  std::vector<db::Winner> winners;
   for (const std::string& file : settings.files)
-    std::ranges::move(read_table(file).sheets, std::back_inserter(all.sheets));
-  write_table(settings.table, all);
-  print_widths(all);
+    std::ranges::move(db::Database(file, db::Database::Access::kRead).winners(), std::back_inserter(winners));
+  print_line(formatted("{} winners", ship_winners(settings.table, winners)));
 }
 
 int run_study(int argc, char** argv) {
   Settings settings;
   CLI::App app("Records wide searches, and scores strategies against them.");
   app.require_subcommand(1);
-  const auto add = [&](const char* name, const char* help, void (*run)(const Settings&)) {
+  const auto add = [&](const char* name, const char* help, void (*run)(const Settings&),
+                       const char* first = "TABLE") {
     CLI::App* command = app.add_subcommand(name, help)->callback([&settings, run] { run(settings); });
-    command->add_option("TABLE", settings.table)->required();
+    command->add_option(first, settings.table)->required();
     return command;
   };
-  CLI::App* command = add("record", "Search widely on the GPU, or go on doing so", record);
+  CLI::App* command =
+      add("remake", "Record, train, score and tune on the GPU, or go on doing so", remake_data, "DATA");
+  command->add_option("--seconds", settings.seconds)->check(CLI::PositiveNumber)->capture_default_str();
+  command->add_option("--jobs", settings.jobs, "Compilers")->check(CLI::PositiveNumber);
+  command->add_option("--db", settings.database, "Where the layers are tuned")->capture_default_str();
+
+  add("score", "Write the scores and accuracies of the folder's policy, or print another's", score, "DATA")
+      ->add_option("POLICY", settings.files)
+      ->expected(0, 1);
+
+  command = add("record", "Search widely on the GPU, or go on doing so", record);
   command->add_option("SOURCE", settings.files)->required();
   command->add_option("--seconds", settings.seconds)->check(CLI::PositiveNumber);
   command->add_option("--ranked", settings.ranked, "How many of the cost model's configs");
@@ -194,11 +212,8 @@ int run_study(int argc, char** argv) {
   command->add_option("--given", settings.given, "Another proposer's choices, as for record");
 
   add("time", "Time the first guess for each of the table's problems", time_first_guesses);
-  add("ship", "Write the winners of databases into the folder TABLE, for data/shipped", ship)
+  add("ship", "Add the winners of databases to a folder such as data/shipped", ship, "FOLDER")
       ->add_option("DATABASE", settings.files)
-      ->required();
-  add("pack", "Write measurements as one compact table", pack)
-      ->add_option("FILE", settings.files)
       ->required();
   CLI11_PARSE(app, argc, argv);
   return 0;

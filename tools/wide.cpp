@@ -2,9 +2,11 @@
 
 #include <algorithm>
 #include <list>
+#include <random>
 #include <thread>
 
 #include "base/error.hpp"
+#include "compile_queue.hpp"
 #include "quality.hpp"
 #include "search/replay.hpp"
 
@@ -13,15 +15,15 @@ namespace {
 
 // Shares of the budget.
 constexpr double kRefiningFrom = 0.6;
-constexpr double kChoosingFrom = 0.88;
+constexpr double kChoosingFrom = 0.8;
+constexpr double kChoosingUntil = 1.25;
 
 constexpr size_t kScreenedTogether = 24;
 // Screening samples at most this many kernels more than once.
 constexpr size_t kTimedWithCare = 6;
 constexpr size_t kWideFinalists = 8;
 constexpr size_t kTimedAfresh = 8;
-// Enough to keep the compilers busy, and few enough that a new request need not wait long.
-constexpr size_t kMostCompiling = 48;
+constexpr double kUrgent = 1000;  // As a priority.
 constexpr Seconds kSaveInterval{20};
 
 // 0 for a kernel that is refused.
@@ -36,67 +38,6 @@ std::vector<double> screened_times(referee::Referee& referee, const Host& host, 
 Timing& timing_of(Sheet& sheet, const Config& config) {
   return *std::ranges::find(sheet.timings, config, &Timing::config);
 }
-
-// Decides what is compiled next, by how much the problems want it.
-class CompileQueue {
- public:
-  struct Kernel {
-    jit::Program program;
-    PendingCubin cubin;  // Not valid until it is started.
-    double demand = 0;
-    bool faulted = false;  // It has cost a worker, which takes seconds, and is not run on other problems.
-
-    bool is_ready() const { return cubin.valid() && cubin.wait_for(Seconds{0}) == std::future_status::ready; }
-  };
-
-  explicit CompileQueue(const Host& host) : host_(host) {}
-
-  Kernel& kernel_for(const Sheet& sheet, const Config& config) {
-    jit::Program program = sheet.problem->program(sheet.target.device, config);
-    Kernel& kernel = kernels_[program.source];
-    kernel.program = std::move(program);
-    return kernel;
-  }
-
-  // One for all problems that share their kernels.
-  const std::vector<Candidate>& random_pool(const Sheet& sheet, size_t size) {
-    const Config first = sheet.problem->rank(sheet.target, 1).at(0).config;
-    std::vector<Candidate>& pool =
-        pools_[sheet.problem->program(sheet.target.device, default_config(*first.family)).source];
-    if (pool.empty())
-      pool = first_guesses({.method = Method::kRandom}, {}, *sheet.problem, sheet.target, size);
-    return pool;
-  }
-
-  // Queues the kernels by the demand since the last call.
-  void plan() {
-    queue_.clear();
-    for (auto& [source, kernel] : kernels_) {
-      if (const double demand = std::exchange(kernel.demand, 0); demand > 0 && !kernel.cubin.valid()) {
-        queue_.emplace_back(demand, &kernel);
-      }
-    }
-    std::ranges::stable_sort(queue_, {}, &std::pair<double, Kernel*>::first);
-  }
-
-  bool is_busy() const { return !compiling_.empty(); }
-
-  void feed() {
-    std::erase_if(compiling_, [](const Kernel* kernel) { return kernel->is_ready(); });
-    for (; !queue_.empty() && compiling_.size() < kMostCompiling; queue_.pop_back()) {
-      Kernel* kernel = queue_.back().second;
-      kernel->cubin = host_.compile(kernel->program);
-      if (!kernel->is_ready()) compiling_.push_back(kernel);
-    }
-  }
-
- private:
-  const Host& host_;
-  std::map<std::string, Kernel> kernels_;
-  std::map<std::string, std::vector<Candidate>> pools_;
-  std::vector<std::pair<double, Kernel*>> queue_;  // The most wanted last.
-  std::vector<const Kernel*> compiling_;
-};
 
 struct Request {
   Config config;
@@ -175,10 +116,18 @@ class SheetSearch {
       kernels.push_back(request.kernel->faulted ? PendingCubin() : request.kernel->cubin);
     }
     if (taken.empty()) return requests.size();
+    const double anchor_us = add_anchor(kernels);
+    if (kernels.empty()) return requests.size();
 
-    const std::vector<Verdict> verdicts =
+    std::vector<Verdict> verdicts =
         screen_pending(referee, *sheet_.problem, sheet_.target.objective, kernels);
+    const double scale = anchor_us > 0 && verdicts.back().us > 0 ? anchor_us / verdicts.back().us : 1;
     for (size_t i = 0; i < taken.size(); ++i) {
+      verdicts[i].us *= scale;
+      if (sheet_.winner && verdicts[i].us > 0 && verdicts[i].us < sheet_.find(*sheet_.winner)->us) {
+        sheet_.winner.reset();
+        for (Timing& timing : sheet_.timings) timing.fresh_us = 0;
+      }
       taken[i].kernel->faulted |=
           verdicts[i].outcome == Outcome::kFault || verdicts[i].outcome == Outcome::kTimeout;
       sheet_.timings.push_back({.config = taken[i].config, .us = verdicts[i].us, .origin = taken[i].origin});
@@ -188,12 +137,17 @@ class SheetSearch {
     return requests.size();
   }
 
+  const Sheet& sheet() const { return sheet_; }
+
+  std::vector<Config> leaders() const {
+    std::vector<Config> fastest = mapped(history_.fastest_first(), &History::Entry::config);
+    fastest.resize(std::min(fastest.size(), kTimedAfresh + 1));
+    return fastest;
+  }
+
   // Two more races choose the winner. Only then is it timed, with the runners-up and the strategies' choices.
   void choose_winner(referee::Referee& referee, const Host& host) {
-    std::vector<Config> fastest;
-    for (const History::Entry& entry : history_.fastest_first()) {
-      if (fastest.size() <= kTimedAfresh) fastest.push_back(entry.config);
-    }
+    std::vector<Config> fastest = leaders();
     const std::vector<Config> finalists(fastest.begin(),
                                         fastest.begin() + std::min(kWideFinalists, fastest.size()));
     const std::vector<double> first = screened_times(referee, host, sheet_, finalists);
@@ -216,14 +170,25 @@ class SheetSearch {
   }
 
  private:
+  // Appends the leader's kernel if the problem needs an anchor, and returns its time so far, or else 0. Until
+  // that kernel is compiled, it leaves none to be timed.
+  double add_anchor(std::vector<PendingCubin>& kernels) {
+    const std::vector<History::Entry> fastest_first = history_.fastest_first();
+    if (fastest_first.empty() || !needs_anchor(*sheet_.problem, sheet_.target.device)) return 0;
+    CompileQueue::Kernel& leader = compiler_.kernel_for(sheet_, fastest_first[0].config);
+    leader.demand += kUrgent;
+    kernels.push_back(leader.cubin);
+    if (!leader.is_ready()) kernels.clear();
+    return fastest_first[0].verdict.us;
+  }
+
   std::vector<Request> strategy_requests() {
-    constexpr double kPriority = 1000;
     std::vector<Request> requests;
     for (StrategyRun& strategy : strategies_) {
       for (const Config& config : strategy.wanted(sheet_)) {
         const auto own = std::ranges::find(requests_, config, &Request::config);
         const Origin origin = own == requests_.end() ? Origin::kGiven : own->origin;
-        requests.push_back({config, origin, kPriority, &compiler_.kernel_for(sheet_, config)});
+        requests.push_back({config, origin, kUrgent, &compiler_.kernel_for(sheet_, config)});
       }
     }
     return requests;
@@ -268,7 +233,29 @@ class SheetSearch {
 
 }  // namespace
 
-void search_widely(Table& table, const WideOptions& options, referee::Referee& referee, const Host& host) {
+Table open_table(const std::filesystem::path& path, const std::vector<ProblemPtr>& problems,
+                 const gpu::Device& device) {
+  Table table = std::filesystem::exists(path) ? read_table(path) : Table{};
+  for (Sheet& sheet : table.sheets) {
+    if (sheet.target.device.name != device.name)
+      fail(Cause::kBadInput, "{} is of {}, not of {}", path.string(), sheet.target.device.name, device.name);
+    sheet.target.device = device;
+  }
+  auto texts = mapped(table.sheets, [](const Sheet& sheet) { return sheet.problem->text(); });
+  for (const ProblemPtr& problem : problems) {
+    if (std::ranges::count(texts, problem->text()) == 0) table.sheets.push_back({problem, {device, {}}});
+  }
+  return table;
+}
+
+std::vector<Sheet*> sheets_of(Table& table) {
+  std::vector<Sheet*> sheets;
+  for (Sheet& sheet : table.sheets) sheets.push_back(&sheet);
+  return sheets;
+}
+
+bool search_widely(const std::vector<Sheet*>& sheets, const WideOptions& options, referee::Referee& referee,
+                   const Host& host) {
   const Seconds start = host.clock();
   const auto past = [&](double share) {
     return host.interrupted() || host.clock() - start >= options.budget * share;
@@ -281,29 +268,51 @@ void search_widely(Table& table, const WideOptions& options, referee::Referee& r
     options.save();
     next_save = host.clock() + kSaveInterval;
   };
+  const auto fails = [&](const Sheet& sheet, const auto& step) {
+    try {
+      step();
+      return false;
+    } catch (const Error& error) {
+      options.warn(formatted("{} is left out: {}", sheet.problem->text(), error.what()));
+      return true;
+    }
+  };
 
   std::list<SheetSearch> searches;
-  for (Sheet& sheet : table.sheets) {
-    if (!sheet.winner) searches.emplace_back(sheet, options, compiler);
-  }
-  for (bool refining = false; !past(kChoosingFrom);) {
+  for (Sheet* sheet : sheets) fails(*sheet, [&] { searches.emplace_back(*sheet, options, compiler); });
+  const double end = options.chooses_winners ? kChoosingFrom : 1;
+  bool complete = false;
+  for (bool refining = false; !complete && !past(end);) {
     size_t requests = 0;
-    for (SheetSearch& search : searches) {
-      if (!past(kChoosingFrom)) requests += search.advance(refining, referee);
+    searches.remove_if([&](SheetSearch& search) {
       feed_and_save();
-    }
-    if (requests == 0 && refining) break;
-    refining = refining || requests == 0 || past(kRefiningFrom);
+      return !past(end) && fails(search.sheet(), [&] { requests += search.advance(refining, referee); });
+    });
+    complete = requests == 0 && refining && !past(end);
+    refining = refining || requests == 0 || past(kRefiningFrom * end);
     compiler.plan();
     compiler.feed();
     if (compiler.is_busy()) std::this_thread::sleep_for(std::chrono::milliseconds(20));
   }
-
   options.save();
-  for (SheetSearch& search : searches) {
-    if (!host.interrupted()) search.choose_winner(referee, host);
+  if (!options.chooses_winners || host.interrupted()) return complete && !host.interrupted();
+
+  searches.remove_if([](const SheetSearch& search) { return search.sheet().winner.has_value(); });
+  // If time runs out, it is not the last subjects that go without.
+  std::vector<SheetSearch*> order;
+  for (SheetSearch& search : searches) order.push_back(&search);
+  std::ranges::shuffle(order, std::minstd_rand{});
+  // Those that an earlier run timed may not be in the cache.
+  for (const SheetSearch* search : order) {
+    for (const Config& config : search->leaders())
+      host.compile(compiler.kernel_for(search->sheet(), config).program);
+  }
+  for (SheetSearch* search : order) {
+    complete = complete && !past(kChoosingUntil);
+    if (!past(kChoosingUntil)) fails(search->sheet(), [&] { search->choose_winner(referee, host); });
   }
   options.save();
+  return complete;
 }
 
 }  // namespace tilehound::search

@@ -21,13 +21,24 @@ struct WideOptions {
   std::map<std::string, std::vector<Config>> given;  // More configs to time, by problem.
   // All that these try is timed, and their choices afresh, so that their replay is exact.
   std::vector<ScoredStrategy> scored;
-  Seconds budget{300};                 // Choosing and timing the winners may overrun it.
-  std::function<void()> save = [] {};  // Called every few seconds, with the table in order.
+  bool chooses_winners = true;
+  Seconds budget{300};                 // Choosing and timing the winners may overrun it by a quarter.
+  std::function<void()> save = [] {};  // Called every few seconds, with the sheets in order.
+  std::function<void(const std::string&)> warn = [](const std::string&) {};
 };
 
-// For each sheet without a winner: times the cost model's best, random configs and neighbours of the fastest,
-// as many as the budget allows, and then chooses the winner and times the fastest afresh. Compiling is the
-// slowest part, so the kernels that most problems want most go first. An interrupted search can be resumed.
-void search_widely(Table& table, const WideOptions& options, referee::Referee& referee, const Host& host);
+// The table at `path`, if there is one, with a sheet for each of the problems. Throws Cause::kBadInput if it
+// is of another GPU model.
+Table open_table(const std::filesystem::path& path, const std::vector<ProblemPtr>& problems,
+                 const gpu::Device& device);
+
+std::vector<Sheet*> sheets_of(Table& table);
+
+// For each sheet: times the cost model's best, random configs and neighbours of the fastest, as many as the
+// budget allows, and then chooses the winner and times the fastest afresh. Compiling is the slowest part, so
+// the kernels that most problems want most go first. A problem that cannot run is left out, with a warning.
+// False if another search would add to it. That one keeps a winner unless it finds a faster config.
+bool search_widely(const std::vector<Sheet*>& sheets, const WideOptions& options, referee::Referee& referee,
+                   const Host& host);
 
 }  // namespace tilehound::search

@@ -1,3 +1,3 @@
-target_sources(${target} PRIVATE search/simulation.cpp ../tools/quality.cpp ../tools/wide.cpp)
-target_include_directories(${target} PRIVATE ../tools)
-target_link_libraries(${target} PRIVATE th_search)
+include("${PROJECT_SOURCE_DIR}/tools/study.cmake")
+target_sources(${target} PRIVATE search/simulation.cpp)
+target_link_libraries(${target} PRIVATE th_study th_search rownorm)

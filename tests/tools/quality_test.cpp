@@ -7,7 +7,10 @@
 #include <algorithm>
 #include <set>
 
+#include "base/files.hpp"
+#include "base/format.hpp"
 #include "policy/shipped.hpp"
+#include "scores.hpp"
 #include "support/paths.hpp"
 
 namespace tilehound::search {
@@ -40,6 +43,30 @@ TEST_F(SearchQuality, HasNotFallen) {
   EXPECT_GE(quality(Method::kModel, 8).share, 0.975);
   EXPECT_GE(quality(kDefaultMethod, 1).share, 0.972);
   EXPECT_GE(quality(kDefaultMethod, 8).share, 0.988);
+}
+
+// Of every operation that has a held-out table.
+TEST_F(SearchQuality, IsWhatScoresCsvSays) {
+  policy::Policy policy = policy::shipped_policy();
+  const std::string now = score_tables(source_path("data"), policy);
+  const std::string written = read_file(source_path("data/search/scores.csv"));
+  const std::vector<std::string_view> rows = split(now, '\n');
+  const std::vector<std::string_view> written_rows = split(written, '\n');
+  ASSERT_EQ(rows.size(), written_rows.size()) << now;
+  for (size_t row = 1; row + 1 < rows.size(); ++row) {
+    for (const size_t column : {4, 5}) {  // The first guess, and the best of 8.
+      EXPECT_GE(std::stod(std::string(split(rows[row], ',').at(column))),
+                std::stod(std::string(split(written_rows[row], ',').at(column))) - 0.003)
+          << rows[row];
+    }
+  }
+
+  const std::vector<policy::Accuracy>& shipped = policy::shipped_policy().accuracies;
+  ASSERT_EQ(policy.accuracies.size(), shipped.size());
+  for (size_t i = 0; i < shipped.size(); ++i) {
+    EXPECT_NEAR(policy.accuracies[i].bias, shipped[i].bias, 0.01) << shipped[i].domain;
+    EXPECT_NEAR(policy.accuracies[i].margin, shipped[i].margin, 0.01) << shipped[i].domain;
+  }
 }
 
 TEST_F(SearchQuality, TheProblemsAreUnseen) {
