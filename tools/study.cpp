@@ -72,12 +72,12 @@ void print_line(const std::string& line) { std::cout << line << std::endl; }
 
 // The GPU, the compilers, and Ctrl-C.
 struct Machine {
-  explicit Machine(const Settings& settings) : pool(settings.jobs) {
+  Machine(const Settings& settings, std::chrono::milliseconds time_limit)
+      : referee(referee::start_referee({.time_limit = time_limit, .warn = print_line})), pool(settings.jobs) {
     for (const int signal : {SIGINT, SIGTERM}) std::signal(signal, [](int) { interrupted = 1; });
   }
 
-  std::unique_ptr<referee::Referee> referee =
-      referee::start_referee({.time_limit = std::chrono::seconds{2}, .warn = print_line});
+  std::unique_ptr<referee::Referee> referee;
   jit::CompilePool pool;
   Host host{.compile = [this](const jit::Program& program) { return pool.submit(program); },
             .is_cached = jit::is_cached,
@@ -85,14 +85,16 @@ struct Machine {
 };
 
 void remake_data(const Settings& settings) {
-  Machine machine(settings);
+  // The checks need the usual time limit, as they compile kernels of their own.
+  Machine machine(settings, referee::Options{}.time_limit);
   const RemakeOptions options{.data = settings.table,
                               .database = settings.database,
                               .budget = Seconds{settings.seconds},
                               .note = print_line};
   if (!remake(options, *machine.referee, machine.host))
     fail(Cause::kUnavailable, "{}",
-         interrupted != 0 ? "interrupted; run it again to go on" : "see the lines above");
+         interrupted != 0 ? "interrupted; run it again to go on"
+                          : "a first guess or a layer failed, as told above");
 }
 
 void score(const Settings& settings) {
@@ -108,7 +110,7 @@ void score(const Settings& settings) {
 void record(const Settings& settings) {
   const sources::Workload workload = sources::read(settings.files, {});
   if (!workload.errors.empty()) fail(Cause::kBadInput, "{}", workload.errors[0]);
-  Machine machine(settings);
+  Machine machine(settings, std::chrono::seconds{2});
   Table table = open_table(settings.table, mapped(workload.entries, &sources::Entry::problem),
                            machine.referee->device());
   const Strategy by_policy{Method::kPolicy, std::make_shared<policy::Policy>(policy::default_policy())};

@@ -23,7 +23,7 @@ constexpr size_t kScreenedTogether = 24;
 constexpr size_t kTimedWithCare = 6;
 constexpr size_t kWideFinalists = 8;
 constexpr size_t kTimedAfresh = 8;
-constexpr double kUrgent = 1000;  // As a priority.
+constexpr double kUrgent = 10000;  // As a priority.
 constexpr Seconds kSaveInterval{20};
 
 // 0 for a kernel that is refused.
@@ -66,6 +66,7 @@ class StrategyRun {
   }
 
   const History& history() const { return history_; }
+  int width() const { return scored_.width; }
 
  private:
   ScoredStrategy scored_;
@@ -188,7 +189,8 @@ class SheetSearch {
       for (const Config& config : strategy.wanted(sheet_)) {
         const auto own = std::ranges::find(requests_, config, &Request::config);
         const Origin origin = own == requests_.end() ? Origin::kGiven : own->origin;
-        requests.push_back({config, origin, kUrgent, &compiler_.kernel_for(sheet_, config)});
+        requests.push_back(
+            {config, origin, kUrgent / strategy.width(), &compiler_.kernel_for(sheet_, config)});
       }
     }
     return requests;

@@ -71,8 +71,8 @@ std::string accuracy_json(const Accuracy& accuracy) {
     return formatted("{}: [{:.3f}, {:.3f}]", json_text(each.first), each.second.first, each.second.second);
   };
   return formatted(
-      "\n{{\"gpu\": {}, \"operation\": {}, \"domain\": {}, \"problems\": {}, \"bias\": {:.4f}, "
-      "\"margin\": {:.4f},\n \"ranges\": {{{}}}}}",
+      "\n{{\"gpu\": {}, \"operation\": {}, \"domain\": {}, \"problems\": {}, \"bias\": {:.4g}, "
+      "\"margin\": {:.4g},\n \"ranges\": {{{}}}}}",
       json_text(accuracy.gpu), json_text(accuracy.operation), json_text(accuracy.domain), accuracy.problems,
       accuracy.bias, accuracy.margin, join(accuracy.ranges, ", ", range));
 }
