@@ -75,7 +75,9 @@ Exit train_command(const Arguments& arguments, const sources::Workload& workload
                     duration_text(milestone.elapsed), share > 0 ? formatted("{:.4f}", share) : "-"});
     note(formatted("training: step {} after {}{}", line[0], line[2],
                    share > 0 ? ", first guess " + line[3] : ""));
-    if (policy.steps > steps_before) write_file_atomically(path, to_json(policy));
+    if (policy.steps == steps_before) return;
+    policy.accuracies = policy::accuracies_of(search::observe_first_guesses(policy, validation));
+    write_file_atomically(path, to_json(policy));
   };
   const search::TrainOptions options{
       .reward = search.reward.value_or(search::Reward{arguments.objective_or_default()}),

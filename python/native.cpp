@@ -115,6 +115,8 @@ NB_MODULE(_native, module) {
       .def("launch", &Route::launch);
   nb::class_<NativePlan>(module, "Plan")
       .def_prop_ro("scratch_bytes", [](const NativePlan& plan) { return plan.choice().scratch_bytes; })
+      .def_prop_ro("expected_us", [](const NativePlan& plan) { return plan.choice().expected_us; })
+      .def_prop_ro("margin", [](const NativePlan& plan) { return plan.choice().margin; })
       .def_prop_ro("miss", [](const NativePlan& plan) {
         return plan.choice().source == TILEHOUND_SOURCE_NONE ? plan.choice().miss : 0;
       });

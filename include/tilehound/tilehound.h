@@ -276,6 +276,10 @@ typedef struct tilehound_choice {
   int32_t miss;         /* TILEHOUND_MISS_... */
   const char* config;   /* As the CLI prints it, or "cublaslt", or "". It lives as long as the context. */
   size_t scratch_bytes; /* How much of the call's scratch memory is used. */
+  /* Nine times in ten, a first choice takes expected_us to within a factor of 1 + margin. Both are 0 for
+   * another source, and where the policy was not tested on such calls on this GPU model. */
+  double expected_us;
+  double margin;
 } tilehound_choice;
 
 /* What the call would get now. */

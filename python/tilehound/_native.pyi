@@ -80,6 +80,12 @@ class Plan:
     @property
     def scratch_bytes(self) -> int: ...
     @property
+    def expected_us(self) -> float:
+        """The time of a first choice; 0 if the policy cannot say."""
+    @property
+    def margin(self) -> float:
+        """Nine times in ten, the true time is within a factor of 1 + margin of that."""
+    @property
     def miss(self) -> int:
         """Why it has no kernel; 0 if it has one."""
 

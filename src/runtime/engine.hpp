@@ -38,6 +38,10 @@ class Engine {
   // Both at once, on the call's own pointers.
   Choice launch(const Call& call, CUstream stream, Scope scope = Scope::kAnyKernel);
 
+  std::optional<policy::Estimate> estimate(const Plan& plan, const Call& call) const {
+    return plan.site->primary ? router_->estimate(call, plan.choice) : std::nullopt;
+  }
+
   // Compiles, loads and counts nothing.
   tilehound_winner winner(const Call& call) const;
 

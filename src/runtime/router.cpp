@@ -62,6 +62,14 @@ Choice Router::choose(const Call& call, Scope scope, bool scratch, int largest_c
   return choice;
 }
 
+std::optional<policy::Estimate> Router::estimate(const Call& call, const Choice& choice) const {
+  if (choice.source != Source::kFirstChoice) return std::nullopt;
+  Target target{device_, {.mode = mode_, .constraints = catalog_.constraints()}};
+  target.objective.constraints.batch_invariant |= call.batch_invariant;
+  return policy::estimate(policy::serving_policy().policy, call.problem(), target,
+                          parse_config(choice.binary->config()));
+}
+
 // A key is coarser than a call, so a remembered route is checked against the call itself.
 Choice Router::choose_untuned(const Call& call, const Demands& demands) {
   if (!can_be_constrained(call.problem(), {.constraints = demands.constraints})) return {};

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "base/append_only_map.hpp"
+#include "policy/estimate.hpp"
 #include "runtime/builder.hpp"
 #include "runtime/catalog.hpp"
 #include "tilehound/tilehound.h"
@@ -51,6 +52,9 @@ class Router {
   // The call is not empty. Without `scratch`, only kernels that never need any are in the running.
   Choice choose(const Call& call, Scope scope, bool scratch = true,
                 int largest_cluster = gpu::kLargestCluster);
+
+  // Only of a first choice.
+  std::optional<policy::Estimate> estimate(const Call& call, const Choice& choice) const;
 
  private:
   // For calls that get no winner: the build once it has a binary, and until then the stand-in.

@@ -100,6 +100,18 @@ TEST_F(Routing, AWinnerServesDownToTheNextOneButNotBelowHalf) {
   EXPECT_EQ(choose({.m = 64, .n = 64, .k = 64, .bias = true}).miss, Miss::kUntuned);
 }
 
+TEST_F(Routing, AFirstChoiceComesWithItsExpectedTime) {
+  device = gpu::named_device("h200");
+  add({64, 64, 64}, "a winner");
+  start(compile_anything);
+  const auto estimate = [&](const Case& spec) { return router->estimate(call_for(spec), choose(spec)); };
+  // The first guess for this problem took 9.2 µs in data/search/wide.json.gz.
+  const policy::Estimate found = estimate({48, 1152, 11008}).value();
+  EXPECT_NEAR(found.us / 9.2, 1, 0.15);
+  EXPECT_TRUE(found.margin > 0.01 && found.margin < 0.15) << found.margin;
+  EXPECT_FALSE(estimate({64, 64, 64}));
+}
+
 TEST_F(Routing, OnlyWinnersOfTheSameConstraintsServe) {
   add({64, 64, 64}, "free");
   add({64, 64, 64}, "limited", "", "mixed:sms=4");

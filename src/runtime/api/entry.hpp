@@ -34,7 +34,7 @@ inline size_t most_scratch(const Call& call) {
   return call.problem().operation().needs_scratch ? SIZE_MAX : TILEHOUND_MAX_SCRATCH_BYTES;
 }
 
-void write_choice(const Plan& plan, tilehound_choice* choice);
+void write_choice(const Engine& engine, const Plan& plan, const Call& call, tilehound_choice* choice);
 
 // An operation's three typed entry points.
 template <class TypedCall, class Args>
@@ -58,7 +58,8 @@ template <class TypedCall, class Args>
 tilehound_status query_choice(tilehound_context* context, const Args* args, tilehound_choice* choice) {
   return guarded([&] {
     const TypedCall call(args, Purpose::kQuery);
-    write_choice(required(context, "context").engine.plan(call, call.scratch.bytes), choice);
+    Engine& engine = required(context, "context").engine;
+    write_choice(engine, engine.plan(call, call.scratch.bytes), call, choice);
   });
 }
 

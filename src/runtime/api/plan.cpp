@@ -18,13 +18,17 @@ const Operation& named_operation(const char* name) { return find_operation(&requ
 
 }  // namespace
 
-void tilehound::runtime::write_choice(const Plan& plan, tilehound_choice* choice) {
+void tilehound::runtime::write_choice(const Engine& engine, const Plan& plan, const Call& call,
+                                      tilehound_choice* choice) {
+  const policy::Estimate estimate = engine.estimate(plan, call).value_or(policy::Estimate{});
   const Binary* binary = plan.choice.binary;
   const char* other = plan.choice.source == Source::kCublasLt ? "cublaslt" : "";
   const tilehound_choice known{.source = static_cast<int32_t>(plan.choice.source),
                                .miss = static_cast<int32_t>(plan.choice.miss),
                                .config = binary != nullptr ? binary->config().c_str() : other,
-                               .scratch_bytes = plan.scratch_bytes};
+                               .scratch_bytes = plan.scratch_bytes,
+                               .expected_us = estimate.us,
+                               .margin = estimate.margin};
   write_struct(choice, &known, sizeof known, "tilehound_choice");
 }
 
@@ -46,7 +50,7 @@ tilehound_status tilehound_plan_create(tilehound_context* context, const char* o
     std::ranges::transform(made->call->pointers(), made->alignments.begin(), [](const void* pointer) {
       return pointer == nullptr ? 0 : 1 << std::countr_zero(reinterpret_cast<uintptr_t>(pointer) | 16);
     });
-    write_choice(made->plan, choice);
+    write_choice(made->engine, made->plan, *made->call, choice);
     *plan = made.release();
   });
 }
