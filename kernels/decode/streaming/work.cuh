@@ -45,7 +45,8 @@ struct Product {
 // Tiles go through K in groups of this many. On a whole GPU that is all of a block's share of h, if the
 // registers allow.
 constexpr int kOwnTiles = ceil_div(kKind.hidden, 128 * kTileRows);
-constexpr int kGroupTiles = kOwnTiles * kPlan.token_tiles > 6 ? 3 : kOwnTiles;
+constexpr int kMostTiles = kPlan.token_tiles == 1 ? 6 : kRouted ? 2 : 3;
+constexpr int kGroupTiles = kOwnTiles < kMostTiles ? kOwnTiles : kMostTiles;
 
 // Where an output's weights are.
 struct WeightRow {
