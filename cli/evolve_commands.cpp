@@ -252,7 +252,8 @@ Exit evolve_init_command(const Arguments& arguments) {
       try {
         rank_among({.named = {&family}, .only = true}, *problem, target, 1);
       } catch (const Error& error) {
-        fail(Cause::kBadInput, "{}: {}", problem->label(), error.what());
+        fail(Cause::kBadInput, "{}: {}. It starts from {}, and one family must run every problem",
+             problem->label(), error.what(), task.origin);
       }
     }
   }

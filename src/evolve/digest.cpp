@@ -1,7 +1,8 @@
 #include "evolve/digest.hpp"
 
 #include "base/format.hpp"
-#include "ops/problem.hpp"
+#include "evolve/notes.hpp"
+#include "ops/operation.hpp"
 
 namespace tilehound::evolve {
 namespace {
@@ -101,12 +102,25 @@ std::string task_digest(const Task& task, const Try& best) {
   std::string text =
       formatted("Make the CUDA kernel family \"{}\" faster on {}, in timing mode {}, on these problems:\n",
                 task.name, task.gpu, task.objective);
-  if (best.score && best.score->refusal.empty())
-    return text + score_details(*best.score) + std::string(kRules);
-  for (size_t i = 0; i < task.problems.size(); ++i) {
-    text += formatted("  {}. {}\n", i + 1, parse_problem(task.problems[i])->label());
+  const std::vector<ProblemPtr> problems = mapped(task.problems, parse_problem);
+  if (best.score && best.score->refusal.empty()) {
+    text += score_details(*best.score);
+  } else {
+    for (size_t i = 0; i < problems.size(); ++i) text += formatted("  {}. {}\n", i + 1, problems[i]->label());
   }
-  return text + std::string(kRules);
+  if (const gpu::Device* device = gpu::find_named_device(task.gpu)) {
+    const auto limit = [&](const ProblemPtr& problem) {
+      return formatted("{:.2f}", limit_us(*problem, *device));
+    };
+    text += formatted("At the hardware's limit they would take {} us.\n", join(problems, ", ", limit));
+  }
+  const std::string_view operation = problems.at(0)->operation().name;
+  std::vector<std::string> notes = notes_on(operation);
+  if (std::ranges::count(notes, "notes/hopper.md") == 0) notes.emplace_back("notes/hopper.md");
+  return text +
+         formatted(
+             "The contract with the launcher, which names the kernels, is {}/launch.h. Read also {}.\n{}",
+             operation, join(notes, ", "), kRules);
 }
 
 std::string shortened(std::string_view text, size_t limit) {

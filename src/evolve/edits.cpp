@@ -90,6 +90,12 @@ std::string apply_to(std::string& text, const Edit& edit) {
   // An edit that was written as a block has a line end, even where the file's last line lacks one.
   if (text.find(edit.before) == std::string::npos && !text.ends_with('\n')) text += '\n';
   const size_t at = text.find(edit.before);
+  // Or it ends within a line of the file.
+  if (at == std::string::npos && edit.before.ends_with('\n') && !edit.before.ends_with("\n\n") &&
+      edit.after.ends_with('\n')) {
+    const auto unended = [](const std::string& block) { return block.substr(0, block.size() - 1); };
+    return apply_to(text, {edit.path, unended(edit.before), unended(edit.after)});
+  }
   if (at == std::string::npos)
     return "the text to replace is not in the file; it must match exactly, blanks included";
   if (text.find(edit.before, at + 1) != std::string::npos) {
@@ -166,6 +172,24 @@ std::vector<Edit> edits_between(const FamilyFiles& from, const FamilyFiles& to) 
     }
   }
   return all;
+}
+
+std::vector<std::string> merge_into(FamilyFiles& files, const FamilyFiles& from, const FamilyFiles& to) {
+  constexpr int kConflicts = 1;
+  std::vector<std::string> conflicts;
+  for (const Change& change : changed_files(from, to)) {
+    const std::string* own = text_in(files, change.path);
+    const ScratchFolder scratch;
+    std::string text =
+        output_of({"diff3", "-a", "-m", "-E", "-L", "working copy", "-L", "", "-L", "merged",
+                   scratch.write("own", own != nullptr ? *own : ""), scratch.write("before", change.before),
+                   scratch.write("after", change.after)},
+                  "", kConflicts);
+    require_family_file(change.path, text);
+    if (text.find("<<<<<<< working copy") != std::string::npos) conflicts.push_back(change.path);
+    files[change.path] = std::move(text);
+  }
+  return conflicts;
 }
 
 std::string difference(const FamilyFiles& from, const FamilyFiles& to) {

@@ -33,7 +33,11 @@ FamilyFiles with_edits(FamilyFiles files, const std::vector<Edit>& edits);
 // What leads from one to the other. A file that `to` lacks is emptied, or made the built-in header again.
 std::vector<Edit> edits_between(const FamilyFiles& from, const FamilyFiles& to);
 
-// The same for reading: lines that begin with -, + or a blank.
+// Makes in `files` the changes that lead from `from` to `to`, by diff3. Returns the paths where both changed
+// the same lines. Those then have both texts, between diff3's marks.
+std::vector<std::string> merge_into(FamilyFiles& files, const FamilyFiles& from, const FamilyFiles& to);
+
+// What leads from one to the other, for reading: lines that begin with -, + or a blank.
 std::string difference(const FamilyFiles& from, const FamilyFiles& to);
 
 }  // namespace tilehound::evolve

@@ -24,15 +24,19 @@ std::string text_with_tokens(const Problem& problem, int64_t tokens) try {
 }
 
 // Ever further from the scored counts, on both sides, in steps of about an eighth that keep their alignment.
+// Where an operation takes too few of those, in steps of 1.
 void hold_out_other_token_counts(const std::vector<ProblemPtr>& problems, Task& task) {
-  for (size_t i = 0; task.held_out.size() < kLeastHeldOut; ++i) {
-    if (i == kMostProblems * kMostProblems)
+  constexpr size_t kMostSteps = kMostProblems * kMostProblems;
+  for (size_t turn = 0; task.held_out.size() < kLeastHeldOut; ++turn) {
+    if (turn == 2 * kMostSteps)
       fail(Cause::kBadInput,
            "these problems have too few other sizes to hold out; name some with --held-out");
+    const size_t i = turn % kMostSteps;
     const Problem& problem = *problems[i % problems.size()];
     const auto lap = static_cast<int64_t>(i / problems.size());
-    const int64_t step =
+    const int64_t eighth =
         problem.tokens() < 64 ? std::max<int64_t>(problem.tokens() / 8, 1) : problem.tokens() / 64 * 8;
+    const int64_t step = turn < kMostSteps ? eighth : 1;
     const int64_t tokens = problem.tokens() + (lap / 2 + 1) * (lap % 2 == 0 ? -step : step);
     const std::string other = tokens < 1 ? "" : text_with_tokens(problem, tokens);
     if (!other.empty() && !is_in_task(task, other)) task.held_out.push_back(other);

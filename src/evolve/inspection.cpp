@@ -77,36 +77,21 @@ std::string kernel_digest(const std::vector<std::string_view>& names,
 
 std::string compile_digest(std::string_view log) {
   std::string text;
+  bool is_noise = false;
   for (std::string_view line : split(log, '\n')) {
     const auto has = [&](std::string_view part) { return line.find(part) != std::string::npos; };
+    // A knob of 0 makes some loops empty, and the compiler warns of each, with indented lines to follow.
+    if (!line.starts_with(' ')) is_noise = has("warning #186-D") || line.starts_with("Remark:");
+    if (is_noise) continue;
     if (line.starts_with("ptxas info")) {
-      if (!has("Compiling entry") && !has("Used ")) continue;
+      if (!has("Compiling entry") && !has("Used ") && !has("(C7"))
+        continue;  // C7xxx says why wgmma is serial.
       line.remove_prefix(line.find(':') + 1);
     }
     if (line.starts_with("ptxas  ")) line.remove_prefix(std::min(line.find('.') + 1, line.size()));
     if (!line.empty()) text += formatted("{}\n", line);
   }
   return text;
-}
-
-std::string sass_listing(const jit::Cubin& cubin) {
-  const ScratchFolder scratch;
-  return output_of({"nvdisasm", "--print-code", scratch.write("kernel.cubin", cubin.image)});
-}
-
-std::vector<std::string> disassemble(const jit::Cubin& cubin) {
-  const std::string listing = sass_listing(cubin);
-  std::vector<std::string> lines;
-  for (std::string_view line : split(listing, '\n')) {
-    const size_t address_end = line.find("*/");
-    if (address_end != std::string::npos) {
-      line.remove_prefix(std::min(line.find_first_not_of(' ', address_end + 2), line.size()));
-      lines.push_back(formatted("  {}", line));
-    } else if (line.ends_with(':') && !line.starts_with(".text")) {
-      lines.emplace_back(line);
-    }
-  }
-  return lines;
 }
 
 std::string profile_digest(const Problem& problem, const jit::Cubin& cubin, int gpu) {

@@ -1,4 +1,4 @@
-// What the compiler, the disassembler and the profiler say of a kernel, cut down to what a model can use.
+// What the compiler and the profiler say of a kernel, cut down to what a model can use.
 #pragma once
 
 #include <string>
@@ -11,11 +11,6 @@ namespace tilehound::evolve {
 
 // Registers, spills and warnings.
 std::string compile_digest(std::string_view log);
-
-// By nvdisasm. Throws Cause::kUnavailable if that is missing.
-std::string sass_listing(const jit::Cubin& cubin);
-// The same with only an instruction, label or function name to a line.
-std::vector<std::string> disassemble(const jit::Cubin& cubin);
 
 // Runs the kernel once under Nsight Compute, in this program started with kProfileWorkerCommand as its first
 // argument; main() must then return run_profile_worker() of the others.

@@ -69,6 +69,19 @@ void name_notes(Task& task, const std::vector<std::string>& folders) {
   if (!folders.empty()) write_file_atomically(consent_file(task), join(task.notes, "\n") + "\n");
 }
 
+std::vector<std::string> notes_on(std::string_view operation) {
+  std::vector<std::string> paths;
+  for (const auto& [name, text] : kProjectNotes) {
+    const auto has = [page = std::string_view(text)](const std::string& part) {
+      return page.find(part) != page.npos;
+    };
+    const auto has_problem = [&](char before) { return has(formatted("{}{}:", before, operation)); };
+    if (has(formatted("kernels/{}/", operation)) || has_problem('`') || has_problem(' '))
+      paths.push_back(std::string(kNotesFolder) + name);
+  }
+  return paths;
+}
+
 Notes read_notes(const Task& task) {
   Notes notes;
   for (const auto& [name, text] : kProjectNotes) notes.files.emplace(std::string(kNotesFolder) + name, text);

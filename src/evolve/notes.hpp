@@ -22,4 +22,7 @@ struct Notes {
 
 Notes read_notes(const Task& task);
 
+// The project's pages that link to an operation's kernels or show a problem of it, by their paths.
+std::vector<std::string> notes_on(std::string_view operation);
+
 }  // namespace tilehound::evolve

@@ -1,6 +1,7 @@
 #include "evolve/tools.hpp"
 
 #include <algorithm>
+#include <set>
 
 #include "base/error.hpp"
 #include "evolve/containment.hpp"
@@ -8,9 +9,12 @@
 #include "evolve/edits.hpp"
 #include "evolve/inspection.hpp"
 #include "evolve/notes.hpp"
+#include "evolve/sass.hpp"
 #include "evolve/scoring.hpp"
 #include "ops/family_set.hpp"
 #include "ops/fields.hpp"
+#include "ops/guide.hpp"
+#include "ops/operation.hpp"
 
 namespace tilehound::evolve {
 
@@ -53,20 +57,23 @@ int problem_index(const Call& call) {
   return static_cast<int>(number - 1);
 }
 
-// The working copy on one problem, at the config that it would be timed at first.
+// The working copy on one problem.
 struct Build {
+  ProblemPtr problem;
   std::string title;
   jit::Program program;
 };
 
-Build build_of(const Call& call, int index) {
+// At the configs that it would be timed at, in their order.
+std::vector<Build> builds_of(const Call& call, int index) {
   const Family family = contained_family(call.workspace.working_copy());
   const ProblemPtr problem = parse_problem(call.workspace.task().problems.at(index));
   const Target target = target_of(call);
-  const Config config = with_settings(configs_to_time(family, call.workspace.best(), *problem, target).at(0),
-                                      call.text("settings"));
-  return {formatted("{}, with {}", problem->label(), settings_of(config)),
-          problem->program(target.device, config)};
+  return mapped(configs_to_time(family, call.workspace.best(), *problem, target), [&](const Config& timed) {
+    const Config config = with_settings(timed, call.text("settings"));
+    return Build{problem, formatted("{}, with {}", problem->label(), settings_of(config)),
+                 problem->program(target.device, config)};
+  });
 }
 
 jit::CubinPtr compile_now(const Call& call, const jit::Program& program) {
@@ -74,10 +81,24 @@ jit::CubinPtr compile_now(const Call& call, const jit::Program& program) {
   return await_compiler(host, host.compile(program));
 }
 
+// Of the built-in family that these files inherit from, as "gemm/hopper/". Empty if there is none.
+std::string base_folder(const FamilyFiles& files) try {
+  const Family* base = contained_family(files).base;
+  return base == nullptr ? "" : base->source_path.substr(0, base->source_path.rfind('/') + 1);
+} catch (const Error&) {
+  return "";  // Broken files have to be readable too.
+}
+
 // By path. The tools look a path up here, so the agent's own text never reaches the file system.
 std::map<std::string, std::string> readable_files(const Call& call, bool with_notes = true) {
   std::map<std::string, std::string> files = call.workspace.working_copy();
-  files.insert(jit::embedded_files().begin(), jit::embedded_files().end());
+  // A built-in file that the family has under its plain name would be found twice, and edited in vain.
+  const FamilyFiles own = files;
+  const std::string original = base_folder(own);
+  for (const auto& [path, text] : jit::embedded_files()) {
+    if (original.empty() || !path.starts_with(original) || !own.contains(path.substr(original.size())))
+      files.emplace(path, text);
+  }
   if (!with_notes) return files;
   Notes notes = read_notes(call.workspace.task());
   if (!notes.left_out.empty()) call.toolbox.warn(shortened(join(notes.left_out, "\n"), kLongestNote));
@@ -85,12 +106,17 @@ std::map<std::string, std::string> readable_files(const Call& call, bool with_no
   return files;
 }
 
+// Counted from 1, and with the last.
+std::pair<int64_t, int64_t> page_of(const Call& call, int64_t total) {
+  const int64_t first = std::clamp<int64_t>(call.number("from", 1), 1, total + 1);
+  return {first,
+          std::min(first - 1 + std::clamp<int64_t>(call.number("lines", kLinesAtOnce), 1, total + 1), total)};
+}
+
 template <class Lines>
 std::string numbered_page(const Call& call, const Lines& lines) {
   const int64_t total = std::ssize(lines);
-  const int64_t first = std::clamp<int64_t>(call.number("from", 1), 1, total + 1);
-  const int64_t last =
-      std::min(first - 1 + std::clamp<int64_t>(call.number("lines", kLinesAtOnce), 1, total + 1), total);
+  const auto [first, last] = page_of(call, total);
   std::string text;
   for (int64_t number = first; number <= last; ++number)
     text += formatted("{}\t{}\n", number, lines[number - 1]);
@@ -101,9 +127,23 @@ bool has_part(std::string_view line, std::string_view part) {
   return lowercase(line).find(lowercase(part)) != std::string::npos;
 }
 
+// A warning for each file whose changes would not reach the kernel.
+std::string unused_files(const FamilyFiles& files) try {
+  const Family family = contained_family(files);
+  std::string text;
+  for (const auto& [path, source] : files) {
+    if (path != kManifestName && !family.headers->files.contains(path))
+      text += formatted("The kernel does not include {}.\n", path);
+  }
+  return text;
+} catch (const Error& error) {
+  return formatted("As it is now, it will be refused: {}\n", error.what());
+}
+
 std::string change_working_copy(Call& call, const std::vector<Edit>& edits) {
-  call.workspace.set_working_copy(with_edits(call.workspace.working_copy(), edits));
-  return formatted("Made {} edit{}.\n", edits.size(), edits.size() == 1 ? "" : "s");
+  const FamilyFiles files = with_edits(call.workspace.working_copy(), edits);
+  call.workspace.set_working_copy(files);
+  return formatted("Made {} edit{}.\n{}", edits.size(), edits.size() == 1 ? "" : "s", unused_files(files));
 }
 
 void measure_what_waits(Call& call) {
@@ -147,17 +187,28 @@ std::string precheck(const Call& call, const FamilyFiles& files) {
 
 std::string task_tool(Call& call) { return task_digest(call.workspace.task(), call.workspace.best()); }
 
+// Of the built-in files, it names those that are shared, and only counts the rest.
 std::string list_tool(Call& call) {
   const FamilyFiles own = call.workspace.working_copy();
+  const std::string under = call.text("under");
+  const std::string operation =
+      formatted("{}/", parse_problem(call.workspace.task().problems.at(0))->operation().name);
   std::string groups[] = {"The family:\n", "Built-in headers (an edit gives the family its own copy):\n",
                           "Notes:\n"};
+  std::map<std::string, int> others;
   for (const auto& [path, text] : readable_files(call)) {
-    groups[own.contains(path)               ? 0
-           : path.starts_with(kNotesFolder) ? 2
-                                            : 1] +=
-        formatted("  {} ({} lines)\n", path, std::ranges::count(text, '\n'));
+    if (!path.starts_with(under)) continue;
+    const std::string folder = path.substr(0, path.rfind('/') + 1);
+    const int group = own.contains(path) ? 0 : path.starts_with(kNotesFolder) ? 2 : 1;
+    if (group == 1 && under.empty() && !is_one_of(folder, {"ptx/", "common/", operation})) {
+      ++others[folder];
+    } else {
+      groups[group] += formatted("  {} ({} lines)\n", path, std::ranges::count(text, '\n'));
+    }
   }
-  return groups[0] + groups[1] + groups[2];
+  const auto counted = [](const auto& folder) { return formatted("{} ({})", folder.first, folder.second); };
+  return groups[0] + groups[1] + groups[2] +
+         (others.empty() ? "" : formatted("More files are under {}.\n", join(others, ", ", counted)));
 }
 
 std::string read_tool(Call& call) {
@@ -211,7 +262,7 @@ std::string write_tool(Call& call) {
   FamilyFiles files = call.workspace.working_copy();
   files[call.text("path")] = call.text("text");
   call.workspace.set_working_copy(files);
-  return formatted("Wrote {}.\n", call.text("path"));
+  return formatted("Wrote {}.\n{}", call.text("path"), unused_files(files));
 }
 
 std::string diff_tool(Call& call) {
@@ -229,38 +280,82 @@ std::string checkout_tool(Call& call) {
 std::string merge_tool(Call& call) {
   const Try& tried = call.workspace.find_try(call.number("try", 0));
   const Try& base = call.workspace.find_try(call.number("since", tried.parent));
-  return change_working_copy(call, edits_between(base.files, tried.files));
+  FamilyFiles files = call.workspace.working_copy();
+  const std::vector<std::string> conflicts = merge_into(files, base.files, tried.files);
+  call.workspace.set_working_copy(files);
+  if (conflicts.empty()) return formatted("Merged try {}.\n", tried.id);
+  return formatted(
+      "Merged try {}, but both changed the same lines of {}. Search for <<<<<<<, and `edit` each place.\n",
+      tried.id, join(conflicts, ", "));
 }
 
+// The assembler knows neither of these.
+std::string footprint_text(const Call& call, const Build& build) {
+  if (build.problem->operation().guide == nullptr) return "";
+  const Footprint footprint =
+      guide_of(*build.problem).footprint(*build.problem, *compile_now(call, build.program));
+  const int most = target_of(call).device.shared_per_block;
+  if (footprint.shared_bytes > most)
+    fail(Cause::kCompile, "it asks for {} bytes of shared memory; a block has {}", footprint.shared_bytes,
+         most);
+  return formatted(" {} threads, {} of {} bytes of shared memory; {}\n", footprint.threads,
+                   footprint.shared_bytes, most, footprint.work);
+}
+
+// All are submitted at once. One that fails does not hide the others.
 std::string compile_tool(Call& call) {
-  std::string text;
-  std::vector<std::string> seen;
+  const Machine& machine = call.toolbox.machine;
   const bool all = call.number("problem", 1) == 0;
+  const int64_t configs = call.number("configs", 1);
+  if (configs < 0) fail(Cause::kBadInput, "configs is {}; expected a count, or 0 for all", configs);
+  std::vector<Build> builds;
   const int first = all ? 0 : problem_index(call);
   for (int index = first; index < (all ? std::ssize(call.workspace.task().problems) : first + 1); ++index) {
-    const Build build = build_of(call, index);
+    const std::vector<Build> own = builds_of(call, index);
+    builds.insert(builds.end(), own.begin(),
+                  configs == 0 ? own.end() : own.begin() + std::min(configs, std::ssize(own)));
+  }
+  std::map<std::string, std::shared_future<std::string>> logs;  // By source.
+  for (const Build& build : builds) {
+    if (!logs.contains(build.program.source))
+      logs[build.program.source] = machine.compile_for_log(build.program);
+  }
+
+  std::string text;
+  std::set<std::string> failures;
+  for (const Build& build : builds) {
     text += build.title + "\n";
-    if (std::ranges::count(seen, build.program.source) > 0) continue;
-    seen.push_back(build.program.source);
+    const auto log = logs.extract(build.program.source);
+    if (log.empty()) continue;
     try {
-      const Machine& machine = call.toolbox.machine;
-      text += compile_digest(await_compiler(machine.host, machine.compile_for_log(build.program)));
+      text += compile_digest(await_compiler(machine.host, log.mapped()));
+      text += footprint_text(call, build);
     } catch (const Error& error) {
-      throw Error(error.cause(), text + error.what());
+      if (error.cause() != Cause::kCompile) throw;
+      text += failures.emplace(error.what()).second ? compile_digest(error.what()) : "It fails as above.\n";
     }
   }
+  if (!failures.empty()) throw Error(Cause::kCompile, text);
   return text;
 }
 
 std::string sass_tool(Call& call) {
-  const Build build = build_of(call, problem_index(call));
-  const std::vector<std::string> lines = disassemble(*compile_now(call, build.program));
-  if (!call.has("text")) return formatted("{}\n{}", build.title, numbered_page(call, lines));
+  const Build build = builds_of(call, problem_index(call)).at(0);
+  const Sass lines = disassemble(*compile_now(call, build.program));
   std::string text = build.title + "\n";
-  for (size_t i = 0; i < lines.size(); ++i) {
-    if (has_part(lines[i], call.text("text"))) text += formatted("{}\t{}\n", i + 1, lines[i]);
+  if (call.has("text")) {
+    const std::string wanted = call.text("text");
+    for (size_t i = 0; i < lines.size(); ++i) {
+      if (std::ranges::any_of(split(wanted, '|'), [&](auto part) { return has_part(lines[i], part); }))
+        text += formatted("{}\t{}\n", i + 1, lines[i]);
+    }
+    return text + formatted("[there are {} lines in all]\n", lines.size());
   }
-  return text + formatted("[there are {} lines in all]\n", lines.size());
+  if (call.number("brief", 0) != 0) {
+    const auto [first, last] = page_of(call, std::ssize(lines));
+    return text + skeleton(lines, first, last);
+  }
+  return text + (call.has("from") || call.has("lines") ? numbered_page(call, lines) : outline(lines));
 }
 
 std::string score_tool(Call& call) {
@@ -346,7 +441,10 @@ const std::vector<Tool>& all_tools() {
                                       "Knobs to change, such as stages=5,store=1."};
   static const std::vector<Tool> tools{
       {"task", "The problems, their times so far, and the rules. Start here.", {}, task_tool},
-      {"list", "The family's files, the built-in headers, and the notes on the hardware.", {}, list_tool},
+      {"list",
+       "The family's files, the built-in headers, and the notes on the hardware.",
+       {{"under", kText, kOptional, "All files whose paths begin so."}},
+       list_tool},
       {"read", "A file, with line numbers.", {kPath, kFrom, kLines}, read_tool},
       {"search",
        "Lines that contain a text, in any letter case, in all files and notes.",
@@ -383,12 +481,23 @@ const std::vector<Tool>& all_tools() {
         {"since", kInteger, kOptional, "Take all its changes since this try; by default, its parent."}},
        merge_tool},
       {"compile",
-       "Compiles the working copy, and gives errors, warnings, registers and spills. It is not a try.",
-       {{"problem", kInteger, kOptional, "Its number in the task; 1 by default, and 0 for all."}, kSettings},
+       "Compiles the working copy, and gives errors, warnings, registers, spills and shared memory. It is "
+       "not a try.",
+       {{"problem", kInteger, kOptional, "Its number in the task; 1 by default, and 0 for all."},
+        {"configs", kInteger, kOptional,
+         "How many of the configs that a try is timed at; 1 by default, and 0 for all."},
+        kSettings},
        compile_tool},
       {"sass",
-       "The working copy's machine code.",
-       {kProblem, kSettings, kFrom, kLines, {"text", kText, kOptional, "Only the lines that contain this."}},
+       "The working copy's machine code: an outline of its kernels and their loops, unless you ask for "
+       "lines.",
+       {kProblem,
+        kSettings,
+        kFrom,
+        kLines,
+        {"brief", kInteger, kOptional,
+         "1 shows only products, copies, waits and branches, and counts the rest."},
+        {"text", kText, kOptional, "Only the lines that contain this, or one of A|B."}},
        sass_tool},
       {"score",
        "Records the working copy as a try, and has it checked and timed: at once, or with no GPU in the next "

@@ -46,6 +46,7 @@ TEST_F(Commands, ProposeTriesWithNoGpu) {
        {"side=8,depth=32", "\"unused\" was declared but never", "0 bytes spill stores", " registers"}) {
     EXPECT_TRUE(has(compiled.out, part)) << compiled;
   }
+  EXPECT_TRUE(has(compiled.out, "64 threads, ")) << compiled;
   EXPECT_TRUE(has(evolve({"score", "-m", "harmless"}).out, "try 1 (from 0): waiting"));
   edit("int unused;", "syntax error");
   EXPECT_TRUE(has(evolve({"score", "-m", "<broken>"}).out, "try 2 (from 1): refused (kernel.cuh("));

@@ -3,6 +3,7 @@
 #include "evolve/edits.hpp"
 #include "evolve/inspection.hpp"
 #include "evolve/redact.hpp"
+#include "evolve/sass.hpp"
 #include "stage.hpp"
 #include "support/errors.hpp"
 
@@ -70,6 +71,73 @@ TEST_F(Tools, APatchIsMadeWholeOrNotAtAll) {
   EXPECT_FALSE(workspace().working_copy().contains("ptx/grid.cuh"));
   std::filesystem::remove(toolbox.workspace / "family/kernel.cuh");
   EXPECT_EQ(use("diff"), "@@ kernel.cuh\n-// takes 10 us\n");
+}
+
+TEST_F(Tools, TakeABlockThatEndsWithinALineAndWarnOfEditsInVain) {
+  use("patch", {{"edits", to_string({{"kernel.cuh", "// takes\n", "// first\n// takes\n"}})}});
+  EXPECT_EQ(workspace().working_copy().at("kernel.cuh"), "// first\n// takes 10 us\n");
+  EXPECT_TRUE(has(use("write", {{"path", "spare.cuh"}, {"text", "\n"}}), "does not include spare.cuh"));
+  EXPECT_FALSE(has(use("write", {{"path", "kernel.cuh"}, {"text", "#include \"spare.cuh\"\n"}}), "spare"));
+  EXPECT_TRUE(has(use("write", {{"path", "family.json"}, {"text", "{"}}), "will be refused"));
+  EXPECT_EQ(use("read", {{"path", "family.json"}}), "1\t{\n");
+}
+
+TEST_F(Tools, ShowACopiedFamilyOnceAndOtherFamiliesOnRequest) {
+  workspace().set_working_copy(renamed(copy_of(find_family("simt")), "evolved"));
+  const std::string found = use("search", {{"text", "namespace tilehound::simt {"}});
+  EXPECT_TRUE(has(found, "loader.cuh:"));
+  EXPECT_FALSE(has(found, "gemm/simt/"));
+  EXPECT_FALSE(has(use("list"), "gemm/hopper/kernel.cuh"));
+  EXPECT_TRUE(has(use("list", {{"under", "gemm/hopper/"}}), "gemm/hopper/kernel.cuh"));
+}
+
+TEST_F(Tools, MergeNeighbouringEditsAndMarkThoseOfOneLine) {
+  const auto source = [&] { return workspace().working_copy().at("kernel.cuh"); };
+  const auto write = [&](const char* text) { use("write", {{"path", "kernel.cuh"}, {"text", text}}); };
+  remove_gpu();
+  write("// first\n// takes 10 us\n");
+  use("score", {{"note", "a line before"}});
+  write("// takes 10 us\n// last\n");
+  EXPECT_EQ(use("merge", {{"try", 1}}), "Merged try 1.\n");
+  EXPECT_EQ(source(), "// first\n// takes 10 us\n// last\n");
+  write("// other\n// takes 10 us\n");
+  EXPECT_TRUE(has(use("merge", {{"try", 1}}), "the same lines of kernel.cuh"));
+  EXPECT_EQ(source(), "<<<<<<< working copy\n// other\n=======\n// first\n>>>>>>> merged\n// takes 10 us\n");
+}
+
+// A loop in lines 3 to 39. The retry of its wait, after the kernel's end, also jumps backwards.
+Sass loop_with_a_wait() {
+  Sass sass{"tilehound_kernel:",
+            "  MOV R1, UR99 ;",
+            ".L_x_0:",
+            "  SYNCS.PHASECHK P0, [UR4], R2 ;",
+            "  @!P0 BRA `(.L_x_1) ;",
+            ".L_x_2:",
+            "  HGMMA.64x64x16 R24, gdesc[UR80], R24 ;"};
+  sass.insert(sass.end(), 31, "  FFMA R57, R3, R4, R5 ;");
+  sass.insert(sass.end(), {"  @P1 BRA `(.L_x_0) ;", "  EXIT ;", ".L_x_1:", "  SYNCS.PHASECHK P0, [UR4], R2 ;",
+                           "  @!P0 BRA `(.L_x_1) ;", "  BRA `(.L_x_2) ;", "tilehound_finish:", "  EXIT ;"});
+  return sass;
+}
+
+TEST(MachineCode, AnOutlineHasEachKernelAndItsTrueLoops) {
+  EXPECT_EQ(outline(loop_with_a_wait()),
+            "tilehound_kernel: lines 1 to 44\n"
+            "  loop in lines 3 to 39, up to R57, of 35: 1 HGMMA, 31 FFMA, 2 BRA, 1 SYNCS\n"
+            "tilehound_finish: lines 45 to 46\n");
+}
+
+TEST(MachineCode, ASkeletonCountsWhatLiesBetweenProductsAndBranches) {
+  EXPECT_EQ(skeleton(loop_with_a_wait(), 7, 39),
+            "7\t  HGMMA.64x64x16 R24, gdesc[UR80], R24 ;\n8\t    [31: 31 FFMA]\n39\t  @P1 BRA `(.L_x_0) ;\n");
+}
+
+TEST(CompileDigest, KeepsWhatMattersAndLeavesOutTheWarningsOfEmptyLoops) {
+  EXPECT_EQ(compile_digest("ptxas info    : 0 bytes gmem\nptxas info    : (C7510) serialized\n"),
+            " (C7510) serialized\n");
+  EXPECT_EQ(compile_digest("a.cuh(8): warning #186-D: pointless\n  for (;;)\n  ^\n\nRemark: see\n\n"
+                           "a.cuh(9): warning #177-D: unused\n  int x;\n"),
+            "a.cuh(9): warning #177-D: unused\n  int x;\n");
 }
 
 TEST(Edits, LeadFromAnyFilesToAnyOthersAndSurviveTheirText) {
