@@ -72,7 +72,7 @@ add_layer(search th_referee th_db th_policy th_sources)
 add_layer(evolve th_search)
 include(cmake/notes.cmake)
 
-file(GLOB_RECURSE standalone_files CONFIGURE_DEPENDS standalone/* src/ops/* src/gpu/*)
+file(GLOB_RECURSE standalone_files CONFIGURE_DEPENDS standalone/* src/ops/* src/gpu/* include/*)
 add_custom_command(
   OUTPUT "${generated}/standalone.cpp"
   COMMAND "${CMAKE_COMMAND}" "-DROOT=${PROJECT_SOURCE_DIR}" "-DOUTPUT=${generated}/standalone.cpp"

@@ -6,7 +6,6 @@
 #include "console.hpp"
 #include "jit/pool.hpp"
 #include "ops/fields.hpp"
-#include "ops/operation.hpp"
 #include "search/bench.hpp"
 
 namespace tilehound::cli {
@@ -47,9 +46,7 @@ Chosen choose(const sources::Entry& entry, const Target& target, const std::vect
     });
     if (elsewhere != winners.end())
       note(formatted("{} has a winner only for {}; see --gpu", problem.label(), elsewhere->key.gpu));
-    const Candidate first = search::first_guesses(strategy, families, problem, target, 1).at(0);
-    chosen.config = first.config;
-    chosen.ranked_us = first.predicted_us;
+    chosen.config = search::first_guesses(strategy, families, problem, target, 1).at(0).config;
   }
   if (const std::string obstacle = problem.cannot_implement(target, chosen.config); !obstacle.empty()) {
     fail(Cause::kBadInput, "{} cannot run it: {}", to_string(chosen.config), obstacle);
@@ -60,8 +57,7 @@ Chosen choose(const sources::Entry& entry, const Target& target, const std::vect
 
 }  // namespace
 
-Choices choose_kernels(const sources::Workload& workload, const Arguments& arguments,
-                       std::string_view from_guide) {
+Choices choose_kernels(const sources::Workload& workload, const Arguments& arguments) {
   const Target target{device_to_predict_for(arguments), arguments.objective_or_default()};
   const auto database = arguments.configs.empty() ? open_existing(arguments) : nullptr;
   const FamilySet families = load_families(arguments);
@@ -76,10 +72,6 @@ Choices choose_kernels(const sources::Workload& workload, const Arguments& argum
   std::vector<search::PendingCubin> cubins;
   for (const sources::Entry& entry : workload.entries) {
     try {
-      if (const Operation& operation = entry.problem->operation();
-          operation.guide == nullptr && !from_guide.empty())
-        fail(Cause::kUnavailable, "{} has no {}; `explain --show source` prints its kernel", operation.title,
-             from_guide);
       choices.kernels.push_back(choose(entry, target, winners, families, strategy, given));
       cubins.push_back(pool.submit(choices.kernels.back().program));
     } catch (const Error& error) {

@@ -16,7 +16,6 @@ struct Chosen {
   jit::Program program;
   jit::CubinPtr cubin;                   // Of `program`.
   std::optional<Comparison> comparison;  // A winner's stored figures.
-  double ranked_us = 0;                  // What the strategy expects of its first choice.
 };
 
 struct Choices {
@@ -25,10 +24,8 @@ struct Choices {
 };
 
 // For each problem --config, else its winner (this mode's, else any), else the strategy's first choice. A
-// problem that gets none is named on standard error, and does not stop the others. If there is something
-// `from_guide` to make, such as "ladder", a problem whose operation has no guide gets none.
-Choices choose_kernels(const sources::Workload& workload, const Arguments& arguments,
-                       std::string_view from_guide);
+// problem that gets none is named on standard error, and does not stop the others.
+Choices choose_kernels(const sources::Workload& workload, const Arguments& arguments);
 
 // "the winner", "the given config" or "the untuned first choice".
 std::string choice_text(search::Choice choice);

@@ -4,6 +4,7 @@
 #include "chosen.hpp"
 #include "commands.hpp"
 #include "emit/emit.hpp"
+#include "jit/pool.hpp"
 #include "listings.hpp"
 
 namespace tilehound::cli {
@@ -22,21 +23,31 @@ void require_room_for(const std::filesystem::path& folder, const emit::Files& fi
   }
 }
 
+emit::Files files_of(const emit::Request& request, jit::CompilePool& pool) {
+  emit::Files files = emit::standalone_files(request);
+  std::map<std::string, search::PendingCubin> checks;
+  for (const auto& [path, program] : emit::check_programs(request, files))
+    checks[path] = pool.submit(program);
+  for (const auto& [path, cubin] : checks) files[path] = cubin.get()->image;
+  return files;
+}
+
 }  // namespace
 
 Exit emit_command(const Arguments& arguments, const sources::Workload& workload) {
-  const auto [kernels, status] = choose_kernels(workload, arguments, "standalone launcher");
+  const auto [kernels, status] = choose_kernels(workload, arguments);
   if (kernels.empty()) return status;
 
   Listing listing{.columns = {{"problem"}, {"kernel"}, {"folder"}, {"config"}}};
   std::vector<std::pair<std::filesystem::path, emit::Files>> folders;
+  jit::CompilePool pool(arguments.jobs);
   for (const Chosen& chosen : kernels) {
     const Problem& problem = *chosen.entry.problem;
     const double tuned_us = chosen.comparison ? chosen.comparison->us : 0;
     const std::string name = emit::name_of(problem);
     const auto& [folder, files] = folders.emplace_back(
         workload.entries.size() == 1 ? arguments.output : arguments.output / name,
-        emit::standalone_files({problem, chosen.target, chosen.config, *chosen.cubin, tuned_us}));
+        files_of({problem, chosen.target, chosen.config, *chosen.cubin, tuned_us}, pool));
     if (!arguments.force) require_room_for(folder, files);
 
     const std::string config = to_string(chosen.config);

@@ -7,11 +7,12 @@
 #include "commands.hpp"
 #include "console.hpp"
 #include "emit/emit.hpp"
-#include "evolve/inspection.hpp"
+#include "evolve/sass.hpp"
 #include "jit/compiler.hpp"
 #include "jit/pool.hpp"
 #include "listings.hpp"
 #include "ops/guide.hpp"
+#include "ops/operation.hpp"
 #include "search/bench.hpp"
 
 namespace tilehound::cli {
@@ -37,6 +38,7 @@ double teraflops(const Problem& problem, double us) { return us > 0 ? problem.fl
 struct Facts {
   Footprint footprint;  // Without threads if the operation has no guide.
   int registers = 0;
+  std::vector<std::string> kernels;  // With their registers. A call need not launch all.
   int blocks_per_sm = 0;
   double limit_us = 0;
   bool limited_by_memory = false;
@@ -63,11 +65,11 @@ Facts facts_of(const Chosen& chosen) {
               .limited_by_memory = problem.bytes() / device.sustained_bandwidth >
                                    problem.flops() / problem.relative_rate(device) / device.sustained_flops,
               .predicted_us = problem.profile(chosen.target, chosen.config).predicted_us};
+  for (const std::string& name : evolve::kernels_in(*chosen.cubin))
+    facts.kernels.push_back(formatted("{} ({})", name, jit::read_registers(*chosen.cubin, name).value_or(0)));
   if (problem.operation().guide != nullptr) {
     facts.footprint = guide_of(problem).footprint(problem, *chosen.cubin);
     facts.blocks_per_sm = blocks_that_fit(facts.footprint, facts.registers, device);
-  } else if (facts.predicted_us == 0) {
-    facts.predicted_us = chosen.ranked_us;
   }
   facts.us = chosen.comparison ? chosen.comparison->us : facts.predicted_us;
   return facts;
@@ -108,6 +110,8 @@ std::string description(const Chosen& chosen, const Facts& facts) {
   std::string text = formatted("{}: {}\n{}\n\n{}\n", heading(chosen), choice_text(chosen.choice),
                                short_config(to_string(chosen.config)), render(knobs, Format::kTable));
   text += resources_text(facts);
+  if (facts.kernels.size() > 1)
+    text += wrapped("kernels    ", "with their registers: " + join(facts.kernels, ", "), kTerminalColumns);
   text += formatted("time       {}\n", time_text(chosen, facts));
   text += formatted("limit      {} us, set by {} and a launch", microseconds_text(facts.limit_us),
                     facts.limited_by_memory ? "memory bandwidth" : "arithmetic");
@@ -165,6 +169,23 @@ void describe_kernels(const std::vector<Chosen>& kernels, const Arguments& argum
 }
 
 // ---- The ladder
+
+// The operation's own, or else from the family's defaults, a knob at a time.
+std::vector<LadderStep> steps_towards(const Chosen& chosen) {
+  const Problem& problem = *chosen.entry.problem;
+  if (problem.operation().guide != nullptr) {
+    if (auto steps = guide_of(problem).ladder(problem, chosen.target); !steps.empty()) return steps;
+  }
+  const Family& family = *chosen.config.family;
+  LadderBuilder ladder(problem, chosen.target);
+  ladder.start("defaults", "Every knob has its first value.", family.name);
+  for (size_t i = 0; i < family.knobs.size(); ++i) {
+    const Knob& knob = family.knobs[i];
+    const std::string setting = formatted("{}={}", knob.name, chosen.config.values[i]);
+    if (chosen.config.values[i] != knob.values.front()) ladder.add(setting, knob.meaning, setting);
+  }
+  return ladder.steps();
+}
 
 double rung_us(const search::Report& report) {
   if (report.status == search::Status::kMeasured) return report.comparison.us;
@@ -234,8 +255,7 @@ Exit print_ladders(const std::vector<Chosen>& kernels, const Arguments& argument
   Exit status = Exit::kDone;
   Listing all;
   for (const Chosen& chosen : kernels) {
-    std::vector<LadderStep> steps =
-        guide_of(*chosen.entry.problem).ladder(*chosen.entry.problem, chosen.target);
+    std::vector<LadderStep> steps = steps_towards(chosen);
     steps.push_back({choice_name(chosen.choice), to_string(chosen.config), chosen.config});
     const std::vector<search::Rung> rungs =
         search::measure_ladder(chosen.entry, steps, chosen.target, referee.get(), host);
@@ -266,7 +286,7 @@ Exit print_ladders(const std::vector<Chosen>& kernels, const Arguments& argument
 }  // namespace
 
 Exit explain_command(const Arguments& arguments, const sources::Workload& workload) {
-  const auto [kernels, status] = choose_kernels(workload, arguments, arguments.ladder ? "ladder" : "");
+  const auto [kernels, status] = choose_kernels(workload, arguments);
   if (arguments.ladder) return std::max(status, print_ladders(kernels, arguments));
   describe_kernels(kernels, arguments);
   return status;

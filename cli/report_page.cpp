@@ -28,6 +28,7 @@ std::string unmeasured(const PageContent& content) {
 std::string operations_title(const PageContent& content) {
   std::vector<const Operation*> operations = operations_of(content.reports);
   if (operations.size() < 2) return join(operations, "", &Operation::title);
+  if (operations.size() > 3) return "kernel";
   const std::string_view last = operations.back()->title;
   operations.pop_back();
   return formatted("{} and {}", join(operations, ", ", &Operation::title), last);

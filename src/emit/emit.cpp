@@ -7,8 +7,10 @@
 #include "base/error.hpp"
 #include "base/format.hpp"
 #include "base/hash.hpp"
+#include "evolve/sass.hpp"
 #include "ops/guide.hpp"
 #include "ops/operation.hpp"
+#include "ops/workbench.hpp"
 #include "referee/race.hpp"
 
 namespace tilehound::emit {
@@ -42,25 +44,47 @@ std::string using_directives(const jit::Program& program, const Family& family) 
   return directives;
 }
 
+// With names of its own, so that a program can hold several kernels.
+std::string renamed_source(const jit::Program& program, const Request& request) {
+  std::string source = "// Names of its own, so that a program can hold several kernels.\n";
+  std::vector<std::string> symbols = evolve::kernels_in(request.cubin);
+  symbols.emplace_back("tilehound_launch");
+  for (const std::string& symbol : symbols)
+    source +=
+        formatted("#define {} {}{}\n", symbol, name_of(request.problem), symbol.substr(symbol.find('_')));
+  source += formatted("#define Config {}_config\n", name_of(request.problem));
+  return source + "\n#pragma nv_diag_suppress 186  // A knob of 0 makes some loops empty.\n\n" +
+         program.source + using_directives(program, *request.config.family);
+}
+
+// An initialiser of the stand-in for jit::Cubin.
+std::string linked_cubin(const jit::Cubin& cubin) {
+  const auto entry = [](const std::string& kernel) {
+    return formatted("{{\"{0}\", (const void*){0}}}", kernel);
+  };
+  return formatted("{{.image = {{.linked = {{\n      {}}}}},\n      .description = &tilehound_launch}}",
+                   join(evolve::kernels_in(cubin), ",\n      ", entry));
+}
+
 Values values_of(const Request& request, const jit::Program& program) {
   const auto& [problem, target, config, cubin, tuned_us] = request;
   const Mode mode = target.objective.mode == Mode::kOffline ? Mode::kOffline : Mode::kMixed;
   const bool comparable = tuned_us > 0 && mode == target.objective.mode;
-  Values values{
-      {"name", name_of(problem)},
-      {"label", problem.label()},
-      {"config", to_string(config)},
-      {"gpu", target.device.name},
-      {"architecture", program.architecture.substr(program.architecture.find('_') + 1)},
-      {"clusters", join(target.device.clusters, ", ")},
-      {"sm_limit", std::to_string(target.objective.constraints.sms)},
-      {"program", program.source + using_directives(program, *config.family)},
-      {"finish", jit::read_registers(cubin, "tilehound_finish") ? "tilehound_finish" : "nullptr"},
-      {"prepass", jit::read_registers(cubin, "tilehound_prepass") ? "tilehound_prepass" : "nullptr"},
-      {"mode", std::string(to_string(mode))},
-      {"calls", std::to_string(referee::calls_per_sample(problem, {target.device, {.mode = mode}},
-                                                         referee::kFullSample))},
-      {"tuned_us", formatted("{:.6g}", comparable ? tuned_us : 0)}};
+  Values values{{"name", name_of(problem)},
+                {"label", problem.label()},
+                {"config", to_string(config)},
+                {"gpu", target.device.name},
+                {"architecture", program.architecture.substr(program.architecture.find('_') + 1)},
+                {"clusters", join(target.device.clusters, ", ")},
+                {"sm_limit", std::to_string(target.objective.constraints.sms)},
+                {"op", std::string(problem.operation().name)},
+                {"shape_of", std::string(problem.operation().name)},
+                {"program", renamed_source(program, request)},
+                {"cubin", linked_cubin(cubin)},
+                {"mode", std::string(to_string(mode))},
+                {"calls", std::to_string(referee::calls_per_sample(problem, {target.device, {.mode = mode}},
+                                                                   referee::kFullSample))},
+                {"tuned_us", formatted("{:.6g}", comparable ? tuned_us : 0)}};
   for (auto& [name, text] : guide_of(problem).standalone_values(problem)) values[name] = std::move(text);
   return values;
 }
@@ -101,27 +125,51 @@ std::string name_of(const Problem& problem) {
 }
 
 Files standalone_files(const Request& request) {
-  const std::string_view operation = request.problem.operation().name;
+  const std::string own_folder = formatted("templates/{}/", request.problem.operation().name);
+  if (!embedded_sources().contains(own_folder + "launcher.cpp.in")) {
+    fail(Cause::kUnavailable, "{} has no standalone launcher; `explain --show source` prints its kernel",
+         request.problem.operation().title);
+  }
+  std::vector<std::string> roots{"example.cu", "kernel.cu", "launcher.cpp"};
+  if (embedded_sources().contains(own_folder + "referee.cpp.in")) roots.emplace_back("referee.cpp");
   const jit::Program program = request.problem.program(request.target.device, request.config);
-  const Values values = values_of(request, program);
+  Values values = values_of(request, program);
+  values["sources"] = join(roots, " ");
 
   Files known = embedded_sources();
   known.insert(program.headers->files.begin(), program.headers->files.end());
   Files files;
-  for (const char* name : {"kernel.h", "kernel.cu", "launcher.cpp", "example.cu", "Makefile", "README.md"}) {
-    auto pattern = known.find(formatted("templates/{}/{}.in", operation, name));
+  std::vector<std::string> names{"kernel.h", "Makefile", "README.md"};
+  names.insert(names.end(), roots.begin(), roots.end());
+  for (const std::string& name : names) {
+    auto pattern = known.find(formatted("{}{}.in", own_folder, name));
     if (pattern == known.end()) pattern = known.find(formatted("templates/{}.in", name));
-    if (pattern == known.end())
-      fail(Cause::kUnavailable, "tilehound cannot emit the kernels of {}", operation);
     if (known.contains(name))
       fail(Cause::kBadInput, "the family has a file {}, as emit has; rename it", name);
     files[name] = known[name] = filled_in(pattern->second, values);
   }
-  for (const char* root : {"kernel.cu", "launcher.cpp", "example.cu"}) {
+  for (const std::string& root : roots) {
     const jit::HeadersPtr headers = jit::collect_headers(root, known);
     files.insert(headers->files.begin(), headers->files.end());
   }
+  // The C API's header, for its limits. It includes the others in angle brackets.
+  for (const auto& file : embedded_sources()) {
+    if (file.first.starts_with("tilehound/") && files.contains("tilehound/tilehound.h")) files.insert(file);
+  }
   return files;
+}
+
+Programs check_programs(const Request& request, const Files& files) {
+  Programs programs = guide_of(request.problem).helpers(request.problem, request.target.device);
+  for (const auto& [name, text] : files) {
+    if (!name.starts_with("ops/") || !name.ends_with(".cpp")) continue;
+    for (const std::string_view piece : split(text, '"')) {
+      if (!piece.starts_with("check/") || !piece.ends_with(".cuh")) continue;
+      programs.emplace(formatted("{}.cubin", piece.substr(0, piece.rfind('.'))),
+                       check_program(std::string(piece), request.target.device));
+    }
+  }
+  return programs;
 }
 
 std::string source_listing(const jit::Program& program) {

@@ -29,6 +29,11 @@ std::string name_of(const Problem& problem);
 // Throws Cause::kUnavailable for an operation that has no folder under standalone/templates/.
 Files standalone_files(const Request& request);
 
+// Where the example runs the referee's own checks, their kernels, by the paths that the cubins are to have in
+// the folder. They are those that the host code among `files` names.
+using Programs = std::map<std::string, jit::Program>;
+Programs check_programs(const Request& request, const Files& files);
+
 // standalone/, and the launchers' sources by their paths under src/. Embedded at build time.
 const Files& embedded_sources();
 

@@ -54,10 +54,18 @@ class Guide {
   virtual ~Guide() = default;
 
   virtual Footprint footprint(const Problem& problem, const jit::Cubin& kernel) const = 0;
-  // From the plainest kernel that the built-in families have.
-  virtual std::vector<LadderStep> ladder(const Problem& problem, const Target& target) const = 0;
+  // From the plainest kernel that the built-in families have. Without one, `explain` goes knob by knob.
+  virtual std::vector<LadderStep> ladder(const Problem& /*problem*/, const Target& /*target*/) const {
+    return {};
+  }
   // What the operation's templates under standalone/ need to know of a problem, as C++ source.
   virtual std::map<std::string, std::string> standalone_values(const Problem& problem) const = 0;
+  // Kernels of other operations that its trial runs, by the paths at which the stand-ins look for their
+  // cubins.
+  virtual std::map<std::string, jit::Program> helpers(const Problem& /*problem*/,
+                                                      const gpu::Device& /*device*/) const {
+    return {};
+  }
 };
 
 const Guide& guide_of(const Problem& problem);

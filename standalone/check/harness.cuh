@@ -88,15 +88,13 @@ class Verdict {
 
 // One call's median time in µs. L2 is flushed, and then a graph makes `calls` calls, each on other operands.
 // If `mixed`, a small ordinary kernel runs before each, and its own time is subtracted.
-inline double time_us(bool mixed, int calls, const std::function<void(int, cudaStream_t)>& call) {
+inline double time_us(bool mixed, int calls, cudaStream_t stream, const std::function<void(int)>& call) {
   constexpr int kRounds = 15;
   constexpr int kSpacerBlocks = 16;
   const th::gpu::Device device = th::gpu::current_device({});
   const size_t flushed = 2 * device.l2_bytes / sizeof(uint4);
   uint4* zeros = upload(std::vector<uint4>(flushed));
   float* spacers = upload(std::vector<float>(kSpacerBlocks * kThreads));
-  cudaStream_t stream = nullptr;
-  check(cudaStreamCreate(&stream), "making a stream");
 
   const auto capture = [&](bool with_calls) {
     cudaGraph_t graph = nullptr;
@@ -104,7 +102,7 @@ inline double time_us(bool mixed, int calls, const std::function<void(int, cudaS
     check(cudaStreamBeginCapture(stream, cudaStreamCaptureModeRelaxed), "capturing a graph");
     for (int i = 0; i < calls; ++i) {
       if (mixed) th::check::spacer<<<kSpacerBlocks, kThreads, 0, stream>>>(spacers);
-      if (with_calls) call(i, stream);
+      if (with_calls) call(i);
     }
     check(cudaStreamEndCapture(stream, &graph), "capturing a graph");
     check(cudaGraphInstantiate(&ready, graph), "preparing a graph");
@@ -132,9 +130,9 @@ inline double time_us(bool mixed, int calls, const std::function<void(int, cudaS
 }
 
 // `tuned_us` is 0 if unknown.
-inline void report_time(const std::string& mode, int calls, double tuned_us,
-                        const std::function<void(int, cudaStream_t)>& call) {
-  const double us = time_us(mode == "mixed", calls, call);
+inline void report_time(const std::string& mode, int calls, double tuned_us, cudaStream_t stream,
+                        const std::function<void(int)>& call) {
+  const double us = time_us(mode == "mixed", calls, stream, call);
   std::printf("%.2f us a call, mode %s", us, mode.c_str());
   if (tuned_us > 0) std::printf("; %.2f us when it was tuned (%+.1f%%)", tuned_us, 100 * (us / tuned_us - 1));
   std::printf("\n");

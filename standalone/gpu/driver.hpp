@@ -33,6 +33,18 @@ struct Driver {
   TILEHOUND_ENTRY(cuLaunchKernelEx);
   TILEHOUND_ENTRY(cuTensorMapEncodeTiled);
   TILEHOUND_ENTRY(cuTensorMapReplaceAddress);
+  TILEHOUND_ENTRY(cuMemsetD8Async);
+  // Only the referee's checks need the rest.
+  TILEHOUND_ENTRY(cuModuleLoad);
+  TILEHOUND_ENTRY(cuModuleGetFunction);
+  TILEHOUND_ENTRY(cuModuleGetGlobal);
+  TILEHOUND_ENTRY(cuLaunchKernel);
+  TILEHOUND_ENTRY(cuStreamSynchronize);
+  TILEHOUND_ENTRY(cuMemGetInfo);
+  TILEHOUND_ENTRY(cuMemHostAlloc);
+  TILEHOUND_ENTRY(cuMemFreeHost);
+  TILEHOUND_ENTRY(cuMemcpyDtoH);
+  TILEHOUND_ENTRY(cuMemcpyHtoDAsync);
 };
 
 #undef TILEHOUND_ENTRY

@@ -1,4 +1,4 @@
-// The commands, on an operation that has neither a baseline nor a guide.
+// The commands, on an operation that has no baseline.
 #include "base/files.hpp"
 #include "program.hpp"
 #include "support/fake_gpu.hpp"
@@ -37,24 +37,10 @@ TEST_F(DecodingStep, IsFoundByTuningAModelForAGpuThatRunsIt) {
   EXPECT_EQ(last("a100"), "gemm");
 }
 
-TEST_F(DecodingStep, IsExplainedAsFarAsItsCubinAndItsPlanTell) {
-  const nlohmann::json row = run({"explain", step, "--gpu", "h100", "--json"}).rows().at(0);
-  EXPECT_GT(row.at("registers"), 0);
-  EXPECT_TRUE(row.at("threads").is_null());
-  EXPECT_EQ(row.at("predicted_us"),
-            run({"plan", step, "--gpu", "h100", "--json"}).rows().at(0).at("predicted_us"));
-  EXPECT_TRUE(ended(run({"explain", step, "--ladder"}), 1, "decoding has no ladder"));
-}
-
-TEST_F(DecodingStep, IsNotEmittedAndStopsNoOtherProblem) {
-  const Result emit = run({"emit", step, "8x8x8", "--gpu", "h100", "-o", folder / "out", "--json"});
-  EXPECT_TRUE(ended(emit, 1, "decoding has no standalone launcher"));
-  EXPECT_EQ(emit.rows().at(0).at("op"), "gemm");
-}
-
 TEST_F(DecodingStep, HoldsOutOnlyTokenCountsThatItTakes) {
   const ScopedVariable no_gpu("CUDA_VISIBLE_DEVICES", "");
   EXPECT_TRUE(ended(run({"evolve", "init", step, "suite:decode", "-w", folder / "workspace"}), 0));
+  EXPECT_TRUE(ended(run({"evolve", "init", step + ",weights=int4", "-w", folder / "packed"}), 0));
 }
 
 }  // namespace

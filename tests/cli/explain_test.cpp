@@ -19,15 +19,6 @@ using evolve::output_of;
 
 constexpr const char* kSmallConfig = "portable:tile_m=32,tile_n=64,warps=4";
 
-bool is_installed(const std::string& program) {
-  try {
-    output_of({program, "--version"});
-    return true;
-  } catch (const Error&) {
-    return false;
-  }
-}
-
 class Explaining : public ::testing::Test {
  protected:
   // At 8 µs, beside a baseline at 10.

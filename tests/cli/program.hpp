@@ -56,4 +56,8 @@ inline Result run_tool(const std::string& program, const Words& arguments) {
   return Process(arguments, {}, program).wait();
 }
 
+inline bool is_installed(const std::string& program) {
+  return run_tool("env", {program, "--version"}).status == 0;
+}
+
 }  // namespace tilehound::cli

@@ -134,7 +134,8 @@ struct Plan {
     router_offset = attended_offset + 2 * knobs.tile_tokens * kind.query_width();
     gated_offset = router_offset + 4 * knobs.tile_tokens * 4 * ceil_div(kind.experts, 4);
     area_bytes = gated_offset + 2 * knobs.tile_tokens * (most_experts * kind.intermediate + kBatchK);
-    launch = {.kind = kind,
+    launch = {.version = kDecodeLaunchVersion,  // nvcc drops these designators, so none may be skipped.
+              .kind = kind,
               .threads = kConsumerThreads + 32 * kProducerWarps,
               .shared_bytes = routing_offset + (kind.is_routed() ? 8 * pairs + 16 : 0),
               .tokens = knobs.tile_tokens,

@@ -9,10 +9,10 @@ namespace tilehound::gather {
 
 // One column of packed tiles in a stage. Two sets of registers take turns, so that one chunk's products run
 // while the next is expanded.
-template <class P, int kColumns>
+template <class P, int kColumns, packed::Format kFormat = kKind.format>
 __device__ __forceinline__ void multiply_tiles(float (&sums)[P::kRowBlocks][P::kTokens / 2], int first_strip,
                                                int stage, int tile, bool add) {
-  using Chunk = packed::Chunk<kKind.format, kType>;
+  using Chunk = packed::Chunk<kFormat, kType>;  // Dependent, or nvcc would want it for dense weights too.
   constexpr Plan kPlan = P::kPlan;
   constexpr int kPieces = kLayout.chunks * P::kRowBlocks;
   const int start = stage * kPlan.stage_bytes;

@@ -1,6 +1,7 @@
 #include "ops/attention_backward/operation.hpp"
 
 #include "ops/attention_backward/call.hpp"
+#include "ops/attention_backward/guide.hpp"
 #include "ops/attention_backward/kernel.hpp"
 
 namespace tilehound::attention_backward {
@@ -108,6 +109,7 @@ const Operation kOperation{
     },
     .read_solution = [](const jit::CubinPtr& cubin, std::string_view /*config*/)
         -> std::unique_ptr<Solution> { return std::make_unique<BackwardSolution>(cubin); },
-    .suites = kSuites};
+    .suites = kSuites,
+    .guide = guide};
 
 }  // namespace tilehound::attention_backward

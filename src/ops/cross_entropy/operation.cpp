@@ -1,6 +1,7 @@
 #include "ops/cross_entropy/operation.hpp"
 
 #include "ops/cross_entropy/call.hpp"
+#include "ops/cross_entropy/guide.hpp"
 #include "ops/cross_entropy/kernel.hpp"
 #include "ops/types.hpp"
 
@@ -72,6 +73,7 @@ const Operation kOperation{.name = "cross_entropy",
                            .read_solution = [](const jit::CubinPtr& cubin,
                                                std::string_view /*config*/) -> std::unique_ptr<Solution> {
                              return std::make_unique<CrossEntropySolution>(cubin);
-                           }};
+                           },
+                           .guide = guide};
 
 }  // namespace tilehound::cross_entropy

@@ -1,6 +1,7 @@
 #include "ops/decode/operation.hpp"
 
 #include "ops/decode/call.hpp"
+#include "ops/decode/guide.hpp"
 #include "ops/decode/kernel.hpp"
 
 namespace tilehound::decode {
@@ -95,6 +96,7 @@ const Operation kOperation{
     },
     .read_solution = [](const jit::CubinPtr& cubin, std::string_view /*config*/)
         -> std::unique_ptr<Solution> { return std::make_unique<DecodeSolution>(cubin); },
-    .suites = kSuites};
+    .suites = kSuites,
+    .guide = guide};
 
 }  // namespace tilehound::decode

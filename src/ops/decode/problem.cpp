@@ -46,11 +46,6 @@ double further_experts(const Shape& shape) {
 
 }  // namespace
 
-const void* first_up(const void* gate, const DecodeKind& kind) {
-  return reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(gate) +
-                                       size_t{2} * kind.intermediate * kind.hidden);
-}
-
 std::string unsupported(const Shape& shape) {
   const DecodeKind& kind = shape.kind;
   if (kind.type != Dtype::kF16 && kind.type != Dtype::kBf16) return "a decoding step takes only f16 or bf16";

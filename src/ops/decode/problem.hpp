@@ -23,7 +23,10 @@ struct Shape {
 };
 
 // Each expert's up follows its gate.
-const void* first_up(const void* gate, const DecodeKind& kind);
+inline const void* first_up(const void* gate, const DecodeKind& kind) {
+  return reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(gate) +
+                                       size_t{2} * kind.intermediate * kind.hidden);
+}
 
 // Why no kernel can take it; empty if one can.
 std::string unsupported(const Shape& shape);

@@ -89,13 +89,11 @@ class GemmGuide final : public Guide {
       climb_with_packed_weights(ladder);
       return ladder.steps();
     }
-    climb_to_shared_memory(ladder);
-    if (const GemmKind& kind = shape_of(problem)->kind; size_of(kind.in) == 4) {
-      climb_on_cuda_cores(ladder, kind);
-    } else {
-      climb_on_tensor_cores(ladder);
-      climb_on_hopper(ladder);
-    }
+    const GemmKind& kind = shape_of(problem)->kind;
+    if (!is_fp8(kind.in)) climb_to_shared_memory(ladder);
+    if (size_of(kind.in) == 4) climb_on_cuda_cores(ladder, kind);
+    if (size_of(kind.in) == 2) climb_on_tensor_cores(ladder);
+    if (kind.in != Dtype::kF32) climb_on_hopper(ladder);
     ladder.resume();
     ladder.add("tile order", "Tiles go in bands 8 high, so that those in flight share their operands in L2.",
                "band=8");
@@ -106,9 +104,6 @@ class GemmGuide final : public Guide {
 
   std::map<std::string, std::string> standalone_values(const Problem& problem) const override {
     const Shape& shape = *shape_of(problem);
-    if (shape.kind.is_packed())
-      fail(Cause::kUnavailable,
-           "a kernel for packed weights cannot be emitted; its folder would have no way to pack them");
     std::vector<std::string> ends;
     if (shape.kind.grouped) {
       for (const int end : typical_group_ends(shape)) ends.push_back(std::to_string(end));

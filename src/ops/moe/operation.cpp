@@ -1,6 +1,7 @@
 #include "ops/moe/operation.hpp"
 
 #include "ops/moe/call.hpp"
+#include "ops/moe/guide.hpp"
 
 namespace tilehound::moe {
 namespace {
@@ -98,6 +99,7 @@ const Operation kOperation{
     },
     .read_solution = [](const jit::CubinPtr& cubin, std::string_view /*config*/)
         -> std::unique_ptr<Solution> { return std::make_unique<MoeSolution>(cubin); },
-    .suites = kSuites};
+    .suites = kSuites,
+    .guide = guide};
 
 }  // namespace tilehound::moe

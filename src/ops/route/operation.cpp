@@ -1,6 +1,7 @@
 #include "ops/route/operation.hpp"
 
 #include "ops/route/call.hpp"
+#include "ops/route/guide.hpp"
 #include "ops/route/kernel.hpp"
 
 namespace tilehound::route {
@@ -61,6 +62,7 @@ const Operation kOperation{
       return std::make_unique<RouteCall>(static_cast<const tilehound_route_args*>(args), Purpose::kLaunch);
     },
     .read_solution = [](const jit::CubinPtr& cubin, std::string_view /*config*/)
-        -> std::unique_ptr<Solution> { return std::make_unique<RouteSolution>(cubin); }};
+        -> std::unique_ptr<Solution> { return std::make_unique<RouteSolution>(cubin); },
+    .guide = guide};
 
 }  // namespace tilehound::route

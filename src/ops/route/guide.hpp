@@ -1,0 +1,9 @@
+#pragma once
+
+#include "ops/guide.hpp"
+
+namespace tilehound::route {
+
+const Guide& guide();
+
+}  // namespace tilehound::route
