@@ -17,6 +17,7 @@ from typing import Any
 
 import torch
 import transformers
+from rows import report
 
 import tilehound
 from tilehound._quantized.layer import become_packed
@@ -192,6 +193,9 @@ def main() -> None:
         print(f"  {each} over 16 bits {step / statistics.median(sides[each].steps):.2f}")
     if "stock" in sides:
         print(f"  speedup {statistics.median(sides['stock'].steps) / step:.2f}")
+        own, peer = ([1e3 * each for each in sides[name].steps] for name in ("tilehound", "stock"))
+        case = f"{arguments.model}, a step at batch {arguments.batch} after {arguments.context:,} tokens"
+        report(case, own, {"transformers, compiled": peer}, "ms")
 
 
 if __name__ == "__main__":

@@ -13,6 +13,7 @@ from typing import NamedTuple
 import deep_gemm
 import timing
 import torch
+from rows import report
 from torch import Tensor
 
 import tilehound
@@ -65,6 +66,7 @@ def compare(m: int, n: int, k: int, rounds: int) -> float:
     calls = {name: [partial(product, *operands) for operands in sets] for name, product in products.items()}
     own, peer = timing.compare(calls, rounds).values()
     speedup = peer / own
+    report(f"{m}x{n}x{k}", own, {"DeepGEMM": peer})
     print(f"{m:>6}{n:>7}{k:>7}{own:>11.2f}{peer:>10.2f}{speedup:>9.3f}{errors[0]:>11.3e}{errors[1]:>11.3e}")
     return speedup
 

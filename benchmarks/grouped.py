@@ -18,6 +18,7 @@ from typing import Any, NamedTuple
 import torch
 import triton
 import triton.language as tl
+from rows import report
 from timing import Timer
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
@@ -182,6 +183,7 @@ def compare(layer: Layer, w: Tensor, tokens: int, rounds: int) -> float:
             times[name].append(timers[name].microseconds())
     us = {name: statistics.median(times[name]) - statistics.median(times["nothing"]) for name in names[:-1]}
     speedup = min(us[name] for name in PEERS) / us["tilehound"]
+    report(f"{layer.name}, {tokens} tokens", us["tilehound"], {name: us[name] for name in PEERS})
     columns = "".join(f"{each:>11.1f}" for each in us.values())
     tile = "x".join(map(str, best[:3])) + (" TMA" if best.tma else "")
     print(f"{layer.name:<16}{tokens:>7}{columns}{speedup:>9.3f}  {tile}", flush=True)

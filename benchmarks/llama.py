@@ -23,6 +23,7 @@ from typing import Any, NamedTuple
 
 import torch
 import transformers
+from rows import report
 from torch import Tensor, nn
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
@@ -243,6 +244,8 @@ def compare(name: str, contestants: list[Any], case: Case, rounds: int) -> None:
         low, middle, high = statistics.quantiles([x / y for x, y in zip(times[0], own, strict=True)])
         line += f"  |{statistics.median(own):>10.1f}{middle:>8.3f}  {low:.3f} to {high:.3f}{share:>10}"
     print(line, flush=True)
+    if case.kind in ("step", "prefill"):
+        report(name, times[NAMES.index("patch")], {"stock PyTorch": times[0]})
 
 
 def compare_logits(contestants: list[Any], batches: list[int], context: int) -> None:

@@ -15,6 +15,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import torch
+from rows import report
 from timing import Timer
 from torch import Tensor
 from vllm.model_executor.layers.fused_moe.config import fp8_w8a8_moe_quant_config
@@ -130,6 +131,8 @@ def compare(name: str, layers: tuple[Layer, Layer], tokens: int, rounds: int) ->
     lower, _, upper = statistics.quantiles((b / a for a, b in zip(*times[:2], strict=True)), n=4)
     figures = f"{own_us:>11.1f}{peer_us:>11.1f}{peer_us / own_us:>9.3f}{(upper - lower) / lower:>8.1%}"
     print(f"{name:<14}{tokens:>7}{figures}{memory}", flush=True)
+    rival = "tilehound in bf16" if model.format == "MXFP4" else "vLLM's fused_experts"
+    report(f"{name}, {tokens} tokens", own_us, {rival: peer_us}, group=model.format)
     return peer_us / own_us
 
 

@@ -17,6 +17,7 @@ from typing import NamedTuple
 
 import timing
 import torch
+from rows import report
 from torch import Tensor
 
 import tilehound
@@ -152,6 +153,8 @@ def compare(format: str, n: int, k: int, token_counts: list[int], rounds: int) -
             calls[name] = [partial(product, w) for w in copies[name][: sets if tokens <= 256 else 4]]
         us = timing.compare(calls, rounds)
         speedups.append(min([us[name] for name in peers if name in us] or [us["bf16"]]) / us["packed"])
+        rivals = {name: us[name] for name in peers if name in us} or {"tilehound in bf16": us["bf16"]}
+        report(f"{tokens}x{n}x{k}", us["packed"], rivals, group=format)
         columns = "".join(f"  {name} {each:.2f}" for name, each in us.items())
         print(f"{format:<9}{f'{tokens}x{n}x{k}':<18}{speedups[-1]:.3f}{columns}", flush=True)
     return speedups

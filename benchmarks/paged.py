@@ -11,6 +11,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import torch
+from rows import report
 from timing import cold_sets, compare
 from torch import Tensor
 
@@ -72,6 +73,8 @@ def speedup(row: Row) -> float:
     }
     own_us, *others_us = compare(calls).values()
     print(*(f"{each:8}" for each in row), f"{min(others_us):9.1f}{own_us:9.1f}{min(others_us) / own_us:9.3f}")
+    case = " ".join(f"{name}={size}" for name, size in row._asdict().items())
+    report(case, own_us, {"FlashAttention-3": min(others_us)})
     return min(others_us) / own_us
 
 

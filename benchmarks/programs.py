@@ -23,6 +23,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
+from rows import report
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
@@ -312,6 +313,9 @@ def compare(name: str, sides: list[Remote], arguments: argparse.Namespace) -> bo
     exact = torch.from_numpy(sides[0].call("exact_result"))
     errors = [float((each - exact).norm() / exact.norm()) for each in results]
     is_right = errors[1] <= 2 * errors[0]
+    if is_right:
+        peer_ms, own_ms = ([1e3 * each for each in side] for side in times)
+        report(name, own_ms, {"Inductor with cuDNN attention": peer_ms}, "ms")
     stock, own = (1e3 * statistics.median(each) for each in times)
     print(
         f"{name:<38}{stock:>9.2f}{own:>9.2f}{speedup:>9.3f}  {low:.3f} to {high:.3f}"

@@ -24,6 +24,8 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+from rows import report
+
 Prompts = list[list[int]]
 
 _LLAMA: dict[str, Any] = {"architectures": ["LlamaForCausalLM"], "model_type": "llama", "vocab_size": 128256}
@@ -195,6 +197,7 @@ def _show(work: str, stock: Sequence[float], own: Sequence[float], more_is_bette
     cells = [f"{statistics.median(each):.5g} ({min(each):.5g} to {max(each):.5g})" for each in (stock, own)]
     ratio = statistics.median(stock) / statistics.median(own)
     print(f"| {work} | {' | '.join(cells)} | {1 / ratio if more_is_better else ratio:.2f} |", flush=True)
+    report(work.rpartition(", ")[0], own, {"stock vLLM": stock}, "tokens/s" if more_is_better else "ms")
 
 
 def _in_turn(engines: Sequence[Engine], rounds: int, work: Callable[[Engine, int], Any]) -> list[Any]:
