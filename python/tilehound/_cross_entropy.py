@@ -4,14 +4,15 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 from torch.nn import functional
 
 from . import _gpus
 from ._dispatch import autocast, count_fallback, is_ordinary, needs_gradient
+from ._first_order import first_order
 from ._launch import DTYPES, Call, Output, launch, on_one_device
 from ._library import define
 
+_NAME = "linear_cross_entropy"
 _LOGIT_BYTES = 900_000_000
 _WAVE_ROWS = 1024  # Chunks of a multiple of this fill the last wave of the input's gradient.
 
@@ -137,16 +138,16 @@ class _Summed(torch.autograd.Function):
     ) -> Tensor:
         losses, dx, dw = _operator(x, w, labels, None, ignore_index, *wanted)
         count = (labels != ignore_index).sum() if averages else labels.new_ones(())
-        ctx.save_for_backward(dx, dw, count)
+        ctx.save_for_backward(x, w, dx, dw, count)
         ctx.wanted, ctx.dtype = wanted, x.dtype
         total: Tensor = losses.sum() / count
         return total
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        dx, dw, count = ctx.saved_tensors
-        return *_finished(ctx, dx, dw, grad / count.clamp(min=1)), None, None, None, None
+        x, w, dx, dw, count = ctx.saved_tensors
+        found = first_order(_NAME, lambda: _finished(ctx, dx, dw, grad / count.clamp(min=1)), x, w, grad)
+        return *found, None, None, None, None
 
 
 class _Each(torch.autograd.Function):
@@ -162,14 +163,17 @@ class _Each(torch.autograd.Function):
         return losses
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, w, labels = ctx.saved_tensors
-        grad = grad.masked_fill(labels == ctx.ignore_index, 0)
-        # Weights of at most 1 keep the logits' gradients in range.
-        largest = functional.pad(grad.abs(), (0, 1), value=torch.finfo(grad.dtype).tiny).max()
-        _, dx, dw = _operator(x, w, labels, grad / largest, ctx.ignore_index, *ctx.wanted)
-        return *_finished(ctx, dx, dw, largest), None, None, None
+
+        def compute() -> list[Tensor | None]:
+            weights = grad.masked_fill(labels == ctx.ignore_index, 0)
+            # Weights of at most 1 keep the logits' gradients in range.
+            largest = functional.pad(weights.abs(), (0, 1), value=torch.finfo(grad.dtype).tiny).max()
+            _, dx, dw = _operator(x, w, labels, weights / largest, ctx.ignore_index, *ctx.wanted)
+            return _finished(ctx, dx, dw, largest)
+
+        return *first_order(_NAME, compute, x, w, grad), None, None, None
 
 
 def _finished(ctx: Any, dx: Tensor, dw: Tensor, factor: Tensor) -> list[Tensor | None]:

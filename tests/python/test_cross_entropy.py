@@ -1,5 +1,6 @@
 """linear_cross_entropy gives PyTorch's losses and gradients, without all the logits."""
 
+from functools import partial
 from typing import Any
 
 import pytest
@@ -7,6 +8,7 @@ import torch
 from checks import counting
 from torch import Tensor
 from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
 
 from tilehound import _cross_entropy, linear_cross_entropy
 
@@ -101,6 +103,17 @@ def test_a_frozen_weight_autocast_and_no_tokens(device: str) -> None:
     torch.testing.assert_close(torch.autograd.grad(3 * loss, x)[0], expected[1].float(), rtol=0.02, atol=1e-3)
     for reduction in ("sum", "none"):
         assert not with_gradients(linear_cross_entropy, x[:0], w, labels[:0], reduction=reduction)[2].any()
+
+
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+def test_a_gradient_penalty_is_refused_even_through_a_checkpoint(device: str, reduction: str) -> None:
+    x, w, labels = inputs(device)
+    function = partial(checkpoint, linear_cross_entropy, use_reentrant=False)
+    assert_right(function, x, w, labels, reduction=reduction)
+    loss = function(x.requires_grad_(), w, labels, reduction=reduction).sum()
+    (gradient,) = torch.autograd.grad(loss, x, create_graph=True)
+    with pytest.raises(RuntimeError, match="linear_cross_entropy has no second derivatives"):
+        torch.autograd.grad(loss + gradient.square().sum(), x)
 
 
 def test_malformed_calls_are_refused() -> None:
