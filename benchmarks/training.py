@@ -1,22 +1,29 @@
 #!/usr/bin/env python3
 """Training against stock PyTorch with cuDNN attention: backward kernels, cross-entropy, and whole steps.
 
-Everything is random bf16, and nothing is tuned. The sides take turns, and a time is the median of theirs.
-A step is the forward and backward pass of one layer under torch.compile, without an optimizer.
+Everything is random bf16, and nothing is tuned. The sides take turns in CUDA graphs, and a time is the median
+of theirs. A step is the forward and backward pass of a model's first layers under torch.compile, without an
+optimizer: by Inductor, and by tilehound's `optimize` and backend. Steps need transformers and diffusers.
 """
 
 import argparse
+import copy
+import gc
 import statistics
-from collections.abc import Callable, Iterator
+import sys
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
 from importlib import import_module
 from typing import Any, NamedTuple
 
+import programs
+import timing
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
-from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention import sdpa_kernel
+from torch.overrides import TorchFunctionMode
 
 import tilehound
 
@@ -24,13 +31,18 @@ TOKENS = 32768
 # Heads, those of the keys, their size, and whether they are causal.
 HEADS = [(16, 16, 128, False), (16, 16, 128, True), (32, 8, 128, True)]
 HEADS += [(heads, heads, size, causal) for heads, size in ((32, 64), (8, 256)) for causal in (False, True)]
+# Their number, how many a token takes, the hidden size, and their own.
+EXPERTS = {"Qwen3-30B-A3B": (128, 8, 2048, 768), "Mixtral": (8, 2, 4096, 14336)}
+
+Gradients = Callable[[], Sequence[Tensor]]
 
 
 class Contest(NamedTuple):
     name: str
     group: str
-    sides: dict[str, Callable[[], Any]]  # Each returns gradients. tilehound is the last.
+    sides: dict[str, Gradients]  # Stock is the first, and tilehound the last.
     flops: float = 0
+    exact: Gradients | None = None
 
 
 def normal(*shape: int, scale: float = 1) -> Tensor:
@@ -38,7 +50,7 @@ def normal(*shape: int, scale: float = 1) -> Tensor:
 
 
 def with_cudnn(function: Callable[..., Tensor], *inputs: Tensor, **options: Any) -> Tensor:
-    with sdpa_kernel([SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION], set_priority=True):
+    with sdpa_kernel(programs.ATTENTIONS, set_priority=True):
         return function(*inputs, **options)
 
 
@@ -85,148 +97,171 @@ def cross_entropy() -> Iterator[Contest]:
     yield Contest("16384 x 128256 x 4096", "cross-entropy", dict(sides), 6 * len(x) * w.numel())
 
 
-class Attention(nn.Module):
-    """Heads of 128. Wan's form has biases, and normalises its queries and keys."""
+def of_tokens(model: Any, batch: int, length: int) -> programs.Program:
+    ids = torch.randint(model.config.vocab_size, (batch, length))
+    return programs.Program(model, {"input_ids": ids, "use_cache": False})
 
-    def __init__(self, heads: int, kv_heads: int, is_wan: bool) -> None:
+
+def llama(batch: int, length: int, layers: int) -> programs.Program:
+    return of_tokens(programs.llama(layers).model.model, batch, length)
+
+
+def qwen(layers: int) -> programs.Program:
+    """Qwen3-30B-A3B, on torch._grouped_mm. The routers' scales make the routing uneven."""
+    from transformers import AutoConfig, AutoModel
+
+    experts, top, hidden, inner = EXPERTS["Qwen3-30B-A3B"]
+    sizes = {"num_experts": experts, "num_experts_per_tok": top, "moe_intermediate_size": inner}
+    sizes |= {"hidden_size": hidden, "num_attention_heads": 32, "num_key_value_heads": 4, "head_dim": 128}
+    config = AutoConfig.for_model("qwen3_moe", **sizes, num_hidden_layers=layers, norm_topk_prob=True)
+    model = AutoModel.from_config(config, experts_implementation="grouped_mm")
+    for layer in model.layers:
+        layer.mlp.gate.weight.detach().mul_(torch.linspace(0.7, 1.3, experts)[torch.randperm(experts), None])
+    return of_tokens(model, 2, 4096)
+
+
+class Layers(nn.Module):
+    """A model's layers alone, with what the model gives them."""
+
+    def __init__(self, model: Any, inputs: dict[str, Any]) -> None:
         super().__init__()
-        widths = (128 * each for each in (heads, kv_heads, kv_heads, heads))
-        self.q, self.k, self.v, self.o = (nn.Linear(128 * heads, width, bias=is_wan) for width in widths)
-        self.q_norm, self.k_norm = (nn.RMSNorm(128 * heads) if is_wan else nn.Identity() for _ in range(2))
-        self.causal = not is_wan
-
-    def forward(self, x: Tensor, context: Tensor, turns: Tensor | None = None) -> Any:
-        projected = self.q_norm(self.q(x)), self.k_norm(self.k(context)), self.v(context)
-        q, k, v = (each.unflatten(2, (-1, 128)).transpose(1, 2) for each in projected)
-        if turns is not None:
-            q, k = (
-                each * turns[0] + torch.cat((-each[..., 64:], each[..., :64]), -1) * turns[1]
-                for each in (q, k)
-            )
-        o = functional.scaled_dot_product_attention(q, k, v, is_causal=self.causal, enable_gqa=True)
-        return self.o(o.transpose(1, 2).flatten(2))
-
-
-class LlamaLayer(nn.Module):
-    """Of Llama 3.1 8B."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.attention, self.norms = (
-            Attention(32, 8, False),
-            nn.ModuleList(nn.RMSNorm(4096) for _ in range(2)),
+        self.layers = model.blocks if hasattr(model, "blocks") else model.layers
+        seen = []
+        hook = self.layers[0].register_forward_pre_hook(
+            lambda _, *given: seen.append(given), with_kwargs=True
         )
-        self.gate, self.up = (nn.Linear(4096, 14336, bias=False) for _ in range(2))
-        self.down = nn.Linear(14336, 4096, bias=False)
+        with hook, torch.no_grad():
+            model(**inputs)
+        (self.x, *self.others), self.options = seen[0]
 
-    def forward(self, x: Tensor, turns: Tensor) -> Any:
-        y = self.norms[0](x)
-        x = x + self.attention(y, y, turns)
-        y = self.norms[1](x)
-        return x + self.down(functional.silu(self.gate(y)) * self.up(y))
-
-
-class WanBlock(nn.Module):
-    """Of Wan 2.1 1.3B."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.attention, self.cross, self.norm = (
-            Attention(12, 12, True),
-            Attention(12, 12, True),
-            nn.LayerNorm(1536),
-        )
-        self.mlp = nn.Sequential(nn.Linear(1536, 8960), nn.GELU("tanh"), nn.Linear(8960, 1536))
-        self.modulation = nn.Parameter(torch.randn(2, 3, 1536) / 40)
-
-    def forward(self, x: Tensor, turns: Tensor, text: Tensor) -> Any:
-        shift, scale, gate = self.modulation[0]
-        y = functional.layer_norm(x, (1536,)) * (1 + scale) + shift
-        x = x + gate * self.attention(y, y, turns)
-        x = x + self.cross(self.norm(x), text)
-        shift, scale, gate = self.modulation[1]
-        return x + gate * self.mlp(functional.layer_norm(x, (1536,)) * (1 + scale) + shift)
+    def forward(self, x: Tensor) -> Tensor:
+        for layer in self.layers:
+            x = programs.first_tensor(layer(x, *self.others, **self.options))
+        return x
 
 
-def step(name: str, layer: nn.Module, x: Tensor, *others: Tensor) -> Iterator[Contest]:
-    layer.to("cuda", torch.bfloat16)
-    angles = torch.outer(torch.arange(x.shape[1]), 1e4 ** -torch.linspace(0, 1, 64)).repeat(1, 2)
-    turns, grad = torch.stack((angles.cos(), angles.sin())).to(x), torch.randn_like(x)
+class UngroupedHeads(TorchFunctionMode):
+    """In fp32, PyTorch would hold all the scores of grouped heads."""
 
-    def gradients(compiled: Callable[..., Tensor]) -> tuple[Tensor, ...]:
-        return torch.autograd.grad(with_cudnn(compiled, x, turns, *others), (x, *layer.parameters()), grad)
+    def __torch_function__(self, function: Any, types: Any, inputs: Any = (), options: Any = None) -> Any:
+        if function is functional.scaled_dot_product_attention and options.pop("enable_gqa", False):
+            q, k, v = inputs
+            inputs = q, *(each.repeat_interleave(q.shape[1] // k.shape[1], 1) for each in (k, v))
+        return function(*inputs, **options or {})
 
-    sides = {
-        backend: partial(gradients, torch.compile(layer, backend=backend, dynamic=False, fullgraph=True))
-        for backend in ("inductor", "tilehound")
+
+def step(name: str, build: Callable[[int], programs.Program], depth: int) -> Iterator[Contest]:
+    torch.set_default_dtype(torch.bfloat16)
+    with torch.device("cuda"):
+        model, inputs = build(depth)[:2]
+    torch.set_default_dtype(torch.float32)
+    stock = Layers(model.train(), inputs)
+    own = Layers(tilehound.optimize(copy.deepcopy(model)), inputs)
+    grad = torch.randn_like(stock.x)
+
+    def gradients(layers: Any, dtype: torch.dtype = torch.bfloat16) -> tuple[Tensor, ...]:
+        x = stock.x.detach().to(dtype).requires_grad_()
+        return torch.autograd.grad(with_cudnn(layers, x), (x, *layers.parameters()), grad.to(dtype))
+
+    def exact() -> tuple[Tensor, ...]:
+        wide = copy.deepcopy(model).float()
+        if hasattr(wide.config, "num_experts"):
+            wide.set_experts_implementation("eager")
+        with UngroupedHeads():
+            return gradients(Layers(wide, programs.cast(inputs, torch.float32)), torch.float32)
+
+    torch.compiler.reset()
+    sides: dict[str, Gradients] = {
+        backend: partial(gradients, torch.compile(layers, backend=backend, dynamic=False))
+        for backend, layers in (("inductor", stock), ("tilehound", own))
     }
-    yield Contest(name, name, dict(sides))
+    yield Contest(name, name, sides, exact=exact)
 
 
-PARTS: dict[str, Callable[[], Iterator[Contest]]] = {
-    "attention": attention,
-    "cross_entropy": cross_entropy,
-    "llama_4k": lambda: step("Llama 3.1 8B, 4 x 4096", LlamaLayer(), normal(4, 4096, 4096)),
-    "llama_16k": lambda: step("Llama 3.1 8B, 1 x 16384", LlamaLayer(), normal(1, 16384, 4096)),
-    "wan": lambda: step(
-        "Wan 2.1 1.3B, 32760", WanBlock(), normal(1, 32760, 1536), normal(1, 512, 1536).detach()
-    ),
+KERNELS = {"attention": attention, "cross_entropy": cross_entropy}
+STEPS: dict[str, tuple[str, Callable[[int], programs.Program]]] = {
+    "llama_4k": ("Llama 3.1 8B, 4 x 4096", partial(llama, 4, 4096)),
+    "llama_16k": ("Llama 3.1 8B, 1 x 16384", partial(llama, 1, 16384)),
+    "wan": ("Wan 2.1 1.3B, 32760", programs.wan),
+    "qwen": ("Qwen3-30B-A3B, 2 x 4096", qwen),
 }
 
 
-def milliseconds(work: Callable[[], Any], calls: int) -> float:
-    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-    torch.cuda._sleep(1_000_000)  # The host gets ahead meanwhile.
-    start.record()
-    for _ in range(calls):
-        work()
-    end.record()
-    end.synchronize()
-    return float(start.elapsed_time(end) / calls)
-
-
-def first_gradient_and_megabytes(work: Callable[[], Any]) -> tuple[Tensor, float]:
-    """At the peak, beyond what is held before the call."""
+def peak_megabytes(work: Gradients) -> float:
+    """Beyond what is held before the call."""
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
-    gradient = work()[0]
-    return gradient, (torch.cuda.max_memory_allocated() - before) / 1e6
+    work()
+    return (torch.cuda.max_memory_allocated() - before) / 1e6
 
 
-def report(contest: Contest, turns: int) -> float:
-    """Returns the speedup over the fastest other side."""
-    sides = contest.sides
-    calls = max(round(10 / min(milliseconds(work, 1) for work in sides.values())), 1)
-    gradients, megabytes = zip(*map(first_gradient_and_megabytes, sides.values()), strict=True)
-    rounds = [[milliseconds(work, calls) for work in sides.values()] for _ in range(turns)]
-    times = [statistics.median(each) for each in zip(*rounds, strict=True)]
+def distance(found: Sequence[Tensor], expected: Sequence[Tensor]) -> float:
+    """Relative, over all the gradients together."""
+    pairs = zip(found, expected, strict=True)
+    errors, sizes = zip(
+        *((torch.dist(x.float(), y.float()), y.float().norm()) for x, y in pairs), strict=True
+    )
+    return float(torch.stack(errors).norm() / torch.stack(sizes).norm())
+
+
+def accuracy(contest: Contest) -> tuple[str, bool]:
+    """tilehound's error may be twice stock's. Without a reference, the two only have to be near."""
+    stock, *_, own = contest.sides.values()
+    if contest.exact is None:
+        difference = distance(own(), stock())
+        return f"gradients differ by {difference:.1e}", difference < 0.02
+    exact = contest.exact()
+    errors = [distance(work(), exact) for work in (stock, own)]
+    return f"error against fp32 {errors[1]:.2e}, stock {errors[0]:.2e}", errors[1] <= 2 * errors[0]
+
+
+def report(contest: Contest, turns: int) -> tuple[float, bool]:
+    """Returns the speedup over the fastest other side, and whether the gradients are right."""
+    verdict, is_right = accuracy(contest)
+    for work in contest.sides.values():
+        work()  # Whatever is still to compile.
+    megabytes = {name: peak_megabytes(work) for name, work in contest.sides.items()}
+    gc.collect()
+    torch.cuda.empty_cache()  # Each graph has memory of its own.
+    times = timing.compare({name: [work] * 3 for name, work in contest.sides.items()}, turns)
     print(f"{contest.name}:", end="")
-    for name, time, memory in zip(sides, times, megabytes, strict=True):
-        rate = f", {contest.flops / time / 1e9:.0f} TFLOP/s" if contest.flops else ""
-        print(f" {name} {time:.3f} ms{rate}, {memory:.0f} MB;", end="")
-    speedup = float(min(times[:-1]) / times[-1])
-    difference = (gradients[-1] - gradients[0]).float().norm() / gradients[0].float().norm()
-    print(f" speedup {speedup:.3f}; gradients differ by {difference:.1e}", flush=True)
-    return speedup
+    for name, time in times.items():
+        rate = f", {contest.flops / time / 1e6:.0f} TFLOP/s" if contest.flops else ""
+        print(f" {name} {time / 1e3:.3f} ms{rate}, {megabytes[name]:.0f} MB;", end="")
+    *others, own = times.values()
+    print(f" speedup {min(others) / own:.3f}; {verdict}{'' if is_right else '  WRONG'}", flush=True)
+    return min(others) / own, is_right
 
 
 def main() -> None:
+    parts = [*KERNELS, *STEPS]
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", metavar="PART", help=f"any of {', '.join(PARTS)}; all by default")
-    parser.add_argument("--turns", type=int, default=5, help="timings of each side")
+    parser.add_argument("parts", nargs="*", metavar="PART", help=f"any of {', '.join(parts)}; all by default")
+    parser.add_argument("--turns", type=int, default=7, help="timings of each side")
+    parser.add_argument("--layers", type=int, default=2, help="of each step")
     options = parser.parse_args()
-    if unknown := set(options.parts) - set(PARTS):
+    if unknown := set(options.parts) - set(parts):
         parser.error(f"there is no part {unknown.pop()}")
+    if options.turns < 1 or options.layers < 1:
+        parser.error("--turns and --layers must be at least 1")
+    if not torch.cuda.is_available():
+        raise SystemExit("this benchmark needs a GPU, and a PyTorch built for CUDA")
     print(
         f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}, cuDNN {torch.backends.cudnn.version()}"
     )
     speedups: dict[str, list[float]] = {}
-    for contest in (each for part in options.parts or PARTS for each in PARTS[part]()):
-        for work in contest.sides.values():
-            work()  # This compiles it.
-        speedups.setdefault(contest.group, []).append(report(contest, options.turns))
+    passed = True
+    # A backward pass runs on its forward pass's stream, and a graph cannot capture the default one.
+    with torch.cuda.stream(torch.cuda.Stream()):
+        for part in options.parts or parts:
+            torch.manual_seed(0)
+            for contest in KERNELS[part]() if part in KERNELS else step(*STEPS[part], options.layers):
+                speedup, is_right = report(contest, options.turns)
+                speedups.setdefault(contest.group, []).append(speedup)
+                passed &= is_right
     for group, found in speedups.items():
         print(f"{group}: geometric mean {statistics.geometric_mean(found):.3f}")
+    sys.exit(not passed)
 
 
 if __name__ == "__main__":
