@@ -88,5 +88,47 @@ TEST_F(Training, CrossEntropyIsOneLaunchAndEachFaultIsNamed) {
   with(loss.labels, nullptr, TILEHOUND_BAD_ARGUMENT, "labels is null");
 }
 
+TEST_F(Training, AWeightGradientIsWrittenEvenWithoutRowsAndEachFaultIsNamed) {
+  const Context context({.struct_size = sizeof(tilehound_options), .path = ""});
+  tilehound_weight_gradient_args args{.struct_size = sizeof args,
+                                      .type = TILEHOUND_BF16,
+                                      .rows = 100,
+                                      .groups = 3,
+                                      .height = 264,
+                                      .width = 16,
+                                      .a = at_page(1),
+                                      .b = at_page(2),
+                                      .group_ends = static_cast<int32_t*>(at_page(3)),
+                                      .d = at_page(4)};
+  const auto with = [&](auto& field, auto value, tilehound_status status, std::string_view message) {
+    expect_refused("weight_gradient", &args, field, value, status, message);
+  };
+  with(args.type, TILEHOUND_F32, TILEHOUND_UNSUPPORTED, "only f16 or bf16");
+  with(args.width, 12, TILEHOUND_UNSUPPORTED, "multiples of 8");
+  with(args.lda, 256, TILEHOUND_BAD_ARGUMENT, "lda is 256");
+  with(args.ldb, 20, TILEHOUND_UNSUPPORTED, "aligned to 16 bytes");
+  with(args.group_ends, nullptr, TILEHOUND_BAD_ARGUMENT, "group_ends is null");
+  with(args.d, at_page(2), TILEHOUND_BAD_ARGUMENT, "the same memory");
+
+  const auto run = [&] { return tilehound_weight_gradient(context.get(), &args, nullptr); };
+  EXPECT_TRUE(refused(run(), TILEHOUND_BAD_ARGUMENT, "scratch_bytes"));
+  args.scratch = at_page(5);
+  args.scratch_bytes = TILEHOUND_WEIGHT_GRADIENT_SCRATCH_BYTES;
+  require(run());
+  args.rows = 0;
+  args.a = args.b = nullptr;
+  require(run());
+  args.groups = 0;
+  require(run());
+  EXPECT_EQ(fake.launched, 4U);
+
+  args.groups = 3;
+  const Context limited(
+      {.struct_size = sizeof(tilehound_options), .path = "", .sms = 5, .batch_invariant = 1});
+  require(tilehound_weight_gradient(limited.get(), &args, nullptr));
+  EXPECT_EQ(fake.launches.at(1).blocks, 12U);
+  EXPECT_EQ(fake.launches.at(5).blocks, 4U);
+}
+
 }  // namespace
 }  // namespace tilehound

@@ -1,0 +1,9 @@
+#pragma once
+
+#include "ops/operation.hpp"
+
+namespace tilehound::weight_gradient {
+
+extern const Operation kOperation;
+
+}  // namespace tilehound::weight_gradient
