@@ -97,6 +97,27 @@ def cross_entropy() -> Iterator[Contest]:
     yield Contest("16384 x 128256 x 4096", "cross-entropy", dict(sides), 6 * len(x) * w.numel())
 
 
+def grouped() -> Iterator[Contest]:
+    """The gradients of experts' weights. The experts' popularity spans a factor of seven."""
+    for model, (experts, top, hidden, inner) in EXPERTS.items():
+        for tokens in (1024, 8192):
+            popularity = torch.linspace(0, 2, experts).exp()[torch.randperm(experts)]
+            counts = torch.multinomial(popularity, tokens * top, True).bincount(minlength=experts)
+            ends = counts.cumsum(0).to("cuda", torch.int32)
+            for name, n, k in (("gate and up", 2 * inner, hidden), ("down", hidden, inner)):
+                grad, x = (normal(tokens * top, each).detach() for each in (n, k))
+                own = torch.ops.tilehound.grouped_weight_gradient
+                sides: dict[str, Gradients] = {
+                    "_grouped_mm": partial(alone, torch._grouped_mm, grad.T, x, ends),
+                    "tilehound": partial(alone, own, grad, x, ends),
+                }
+                yield Contest(f"{model}, {name}, {tokens}", "weight gradients", sides, 2 * grad.numel() * k)
+
+
+def alone(function: Callable[..., Tensor], *inputs: Tensor) -> list[Tensor]:
+    return [function(*inputs)]
+
+
 def of_tokens(model: Any, batch: int, length: int) -> programs.Program:
     ids = torch.randint(model.config.vocab_size, (batch, length))
     return programs.Program(model, {"input_ids": ids, "use_cache": False})
@@ -178,7 +199,7 @@ def step(name: str, build: Callable[[int], programs.Program], depth: int) -> Ite
     yield Contest(name, name, sides, exact=exact)
 
 
-KERNELS = {"attention": attention, "cross_entropy": cross_entropy}
+KERNELS = {"attention": attention, "cross_entropy": cross_entropy, "grouped": grouped}
 STEPS: dict[str, tuple[str, Callable[[int], programs.Program]]] = {
     "llama_4k": ("Llama 3.1 8B, 4 x 4096", partial(llama, 4, 4096)),
     "llama_16k": ("Llama 3.1 8B, 1 x 16384", partial(llama, 1, 16384)),

@@ -286,9 +286,4 @@ def grouped_matmul(
         return _fused(operands, recipe)
 
     checked_shape(operands, recipe)
-    result = _fused(operands._replace(bias=None), recipe._replace(activation=None))
-    if bias is not None:
-        rows = torch.arange(a.shape[0], device=a.device, dtype=torch.int32)
-        groups = torch.searchsorted(offsets.cummax(0).values, rows, right=True)
-        result = result + torch.cat([bias, bias.new_zeros(1, bias.shape[1])])[groups]
-    return activate(result, activation)
+    return activate(_fused(operands, recipe._replace(activation=None)), activation)

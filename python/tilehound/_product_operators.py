@@ -4,8 +4,8 @@ tilehound::gemm computes alpha * a @ b + beta * c + bias. `a` and `b` are two ma
 size, `c` has the result's shape, and `bias` is one row. Broadcasting and transposing are views made outside
 it, whose gradients PyTorch knows. With `tuned_only`, PyTorch computes what no good winner takes.
 
-tilehound::fused_gemm adds activations, FP8 and groups. Only a plain grouped product has a gradient: that of
-an activation needs the product before it, which a fused kernel does not keep.
+tilehound::fused_gemm adds activations, FP8 and groups. Only a grouped product with at most a bias has a
+gradient: that of an activation needs the product before it, which a fused kernel does not keep.
 
 tilehound::product takes every operand. The compiler backend calls it once the gradients have been traced.
 """
@@ -20,7 +20,8 @@ from ._gpus import fallbacks
 from ._launch import launch
 from ._library import define
 from ._product import Operands, Recipe, checked_shape, read_product, transposed
-from ._product_fallback import compute_with_pytorch, group_rows
+from ._product_fallback import compute_with_pytorch
+from ._weight_gradient import allocate_weight_gradient, compute_weight_gradient
 
 
 def _allocate(operands: Operands, recipe: Recipe) -> Tensor:
@@ -73,7 +74,7 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     if needs_b:  # In a weight's own layout, which saves a copy when it is accumulated.
         grad_b = product(grad.mT, a).mT if ctx.b_is_transposed else product(a.mT, grad)
     grad_c = (grad if ctx.beta == 1 else grad * ctx.beta) if needs_c else None
-    grad_bias = grad.flatten(end_dim=-2).sum(0) if needs_bias else None
+    grad_bias = grad.sum(tuple(range(grad.dim() - 1))) if needs_bias else None
     return grad_a, grad_b, grad_c, grad_bias, None, None, None
 
 
@@ -98,24 +99,38 @@ def fused_product(operands: Operands, recipe: Recipe) -> Tensor:
     )
 
 
-def _allocate_weight_gradient(a: Tensor, grad: Tensor, offsets: Tensor) -> Tensor:
-    return a.new_empty(offsets.shape[0], a.shape[1], grad.shape[1])
+def grouped_product(a: Tensor, w: Tensor, offsets: Tensor, bias: Tensor | None = None) -> Tensor:
+    """With weights [G, N, K]. Rows after the last group hold arbitrary values."""
+    return fused_product(Operands(a, w, bias=bias, offsets=offsets), Recipe())
 
 
-def _weight_gradient(a: Tensor, grad: Tensor, offsets: Tensor) -> Tensor:
-    """These groups divide K, for which tilehound has no kernel."""
-    gradient = _allocate_weight_gradient(a, grad, offsets)
-    for group, rows in enumerate(group_rows(offsets, a.shape[0])):
-        torch.mm(a[rows].T, grad[rows], out=gradient[group])
-    return gradient
+def _input_gradient(grad: Tensor, b: Tensor, offsets: Tensor) -> Tensor:
+    in_a_group = torch.arange(grad.shape[0], device=grad.device).unsqueeze(1) < offsets.max()
+    return torch.where(in_a_group, grouped_product(grad, b, offsets), 0)
+
+
+def weight_gradient(grad: Tensor, a: Tensor, offsets: Tensor, is_transposed: bool) -> Tensor:
+    """Of weights [G, N, K], in their own layout, which saves a copy when it is accumulated."""
+    return _weight_gradient(a, grad, offsets).mT if is_transposed else _weight_gradient(grad, a, offsets)
+
+
+def bias_gradient(grad: Tensor, offsets: Tensor, factors: Tensor | None = None) -> Tensor:
+    """The sum of each group's rows, each times its factor. A scatter would add them in no fixed order."""
+    column = grad.new_ones(grad.shape[0]) if factors is None else factors.to(grad.dtype)
+    return _weight_gradient(column.unsqueeze(1).repeat(1, 8), grad, offsets)[
+        :, 0
+    ]  # The kernel's least height.
 
 
 def _save_groups(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     operands, recipe = _fused(*inputs)
-    extras = (operands.c, operands.bias, operands.scale_b, recipe.activation)
+    extras = (operands.c, operands.scale_b, recipe.activation)
     ctx.has_gradient = operands.offsets is not None and all(each is None for each in extras)
     if ctx.has_gradient:
-        ctx.save_for_backward(operands.a, inputs[1], operands.offsets)
+        a, b = inputs[:2]
+        ctx.is_transposed = b.stride(2) == 1
+        needs_a, needs_b = ctx.needs_input_grad[:2]
+        ctx.save_for_backward(a if needs_b else None, b if needs_a else None, operands.offsets)
 
 
 def _backward_of_groups(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -125,14 +140,17 @@ def _backward_of_groups(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
             "or write the gradient's products in a torch.autograd.Function"
         )
     a, b, offsets = ctx.saved_tensors
-    grad_a = grad_b = None
-    if ctx.needs_input_grad[0]:
-        grad_a = fused_product(Operands(grad, b, offsets=offsets), Recipe())
-        in_a_group = torch.arange(a.shape[0], device=a.device).unsqueeze(1) < offsets.max()
-        grad_a = torch.where(in_a_group, grad_a, 0)
-    if ctx.needs_input_grad[1]:
-        grad_b = _grouped_weight_gradient(a, grad, offsets)
-    return grad_a, grad_b, *[None] * 8
+    needs_a, needs_b, _, needs_bias = ctx.needs_input_grad[:4]
+    grad_a = _input_gradient(grad, b, offsets) if needs_a else None
+    grad_b = weight_gradient(grad, a, offsets, ctx.is_transposed).mT if needs_b else None
+    return grad_a, grad_b, None, bias_gradient(grad, offsets) if needs_bias else None, *[None] * 6
+
+
+def _backward_of_weight_gradient(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    a, b, offsets = ctx.saved_tensors
+    grad_a = _input_gradient(b, grad, offsets) if ctx.needs_input_grad[0] else None
+    grad_b = _input_gradient(a, grad.mT, offsets) if ctx.needs_input_grad[1] else None
+    return grad_a, grad_b, None
 
 
 _fused_gemm = define(
@@ -142,11 +160,11 @@ _fused_gemm = define(
     lambda *arguments: _allocate(*_fused(*arguments)),
     gradient=(_save_groups, _backward_of_groups),
 )
-_grouped_weight_gradient = define(
-    "grouped_weight_gradient(Tensor a, Tensor grad, Tensor offsets) -> Tensor",
-    _weight_gradient,
-    _allocate_weight_gradient,
-    waits=True,
+_weight_gradient = define(
+    "grouped_weight_gradient(Tensor a, Tensor b, Tensor offsets) -> Tensor",
+    compute_weight_gradient,
+    allocate_weight_gradient,
+    gradient=(lambda ctx, inputs, output: ctx.save_for_backward(*inputs), _backward_of_weight_gradient),
 )
 
 

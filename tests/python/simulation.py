@@ -200,6 +200,16 @@ def evaluate_cross_entropy(call):
         _view(call["type"], call["gradients"], *layout).copy_(factors * (logits.softmax(1) - hot.double()))
 
 
+def evaluate_weight_gradient(call):
+    rows, groups, height, width = (call[each] for each in ("rows", "groups", "height", "width"))
+    a = _view(call["type"], call["a"], (rows, height), (call["lda"], 1)).double()
+    b = _view(call["type"], call["b"], (rows, width), (call["ldb"], 1)).double()
+    d = _view(call["type"], call["d"], (groups, height, width), (height * width, width, 1))
+    start = 0
+    for group, end in enumerate(_integers(call["group_ends"], groups)):
+        d[group], start = a[start:end].T @ b[start:end], max(start, end)
+
+
 def evaluate_decode(call):
     simulated_decode.evaluate(call, _view, _unpacked)
 
