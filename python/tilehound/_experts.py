@@ -13,6 +13,7 @@ from ._hopper import why_not_hopper
 from ._moe import moe
 from ._moe_gate import note_gate, noted_gate
 from ._moe_routers import take_router
+from ._moe_training import can_train
 
 NAME = "tilehound"
 _DEFAULTS = ("auto", "grouped_mm")  # Those that it stands in for.
@@ -97,13 +98,19 @@ def as_one_layer(
     return moe(x, up[0], down[0], ids, weights, ranks=_ranks(experts, up[0].shape[0]), **options)
 
 
+def _can_train(experts: Any, ids: Tensor, down: Tensor) -> bool:
+    """Else the stock code is faster than what `moe` falls back on."""
+    is_one_layer = noted_gate(experts) is not None and not _gpus.constraints().sms
+    return is_one_layer and can_train(down.mT if experts.is_transposed else down, ids)
+
+
 def _forward(experts: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Any:
     x, (up, down) = hidden_states, _projections(experts)
     reason = why_not_hopper(x, *up, *down)
     types = _HALF_TYPES if up[2] is not None else (up[0].dtype,)
     if not _has_kernels(experts) or x.dtype not in types or dtype_of(x) != x.dtype:
         reason = "dtype"
-    elif needs_gradient(x, top_k_weights, *up, *down):
+    elif needs_gradient(x, top_k_weights, *up, *down) and not _can_train(experts, top_k_index, down[0]):
         reason = "tensor"
     if reason is not None:
         count_fallback(reason)

@@ -15,6 +15,7 @@ from ._launch import DTYPES, Call, Output, launch, on_one_device
 from ._library import define
 from ._moe_formula import Gate, Layer, compute_with_pytorch
 from ._moe_packed import Packing, expanded, packing_of, stand_in, unpacked, with_stand_ins
+from ._moe_training import can_train, train
 from ._packed import PackedWeight
 from ._product import BLOCK
 
@@ -229,11 +230,15 @@ def moe(
         return result
     layer, gate = _cast(Layer(*tensors)), Gate(*options[:_GATE_FIELDS])
     _check(with_stand_ins(layer, packing or Packing()), gate, ranks)
-    reason = why_not_hopper(*layer) or _why_not_types(layer) or ("tensor" if needs_gradient(*layer) else None)
+    reason = why_not_hopper(*layer) or _why_not_types(layer)
+    is_packed = packing is None or packing.layout != _native.PACKED_NONE
+    if reason is None and needs_gradient(*layer):
+        if not is_packed and can_train(layer.down, expert_ids):
+            return train(layer, gate)
+        reason = "tensor"
     if packing and reason is None:
         return _operator(*layer, *options)
     count_fallback(reason if packing and reason else "dtype")
-    is_packed = packing is None or packing.layout != _native.PACKED_NONE
 
     def formula(*operands: Any) -> Tensor:
         own = Layer(*operands)

@@ -230,7 +230,7 @@ def test_what_no_kernel_takes_is_computed_and_counted(device):
         ("dtype", make_layer(device, dtype=torch.float32)),
         ("shape", make_layer(device, inner=12)),
         ("shape", make_layer(device, experts=513, hidden=8, inner=8)),
-        ("tensor", [each.requires_grad_(each.is_floating_point()) for each in make_layer(device)]),
+        ("tensor", [each.requires_grad_(each.is_floating_point()) for each in make_layer(device, inner=12)]),
     ):
         with counting(fallback=1, **{f"fallback_{reason}": 1}):
             assert_near(tilehound.moe(*layer), plain_moe(*layer), 8)
