@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 from torch.compiler import is_dynamo_compiling
 
 from . import _gpus
@@ -25,6 +24,7 @@ from ._attention_call import (
 )
 from ._attention_fallback import each_by_pytorch, gradients_by_pytorch
 from ._dispatch import needs_gradient
+from ._first_order import first_order
 from ._launch import PLAIN_TYPES, Reader, is_watched, launch
 from ._library import define
 
@@ -138,10 +138,9 @@ def _backward(ctx: Any, grad: Tensor | None, *_: object) -> tuple[Tensor | None,
     call, outputs = joined(ctx.options, saved[: len(TENSORS)]), saved[len(TENSORS) :]
     if grad is None:
         return (None,) * len(call)
-    if outputs:
-        found = attention_lse_backward(grad, *call[:3], *outputs, *call[3:])
-    else:
-        found = _attention_backward(grad, *call)
+    operator = attention_lse_backward if outputs else _attention_backward
+    arguments = grad, *call[:3], *outputs, *call[3:]
+    found = first_order("attention", lambda: list(operator(*arguments)), grad, *tensors_of(call))
     gradients = dict(zip(learning(call), found, strict=True))
     return tuple(gradients.get(name) for name in Attention._fields)
 
@@ -158,13 +157,16 @@ class _Unwatched(torch.autograd.Function):
         return o
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         *tensors, o, lse = ctx.saved_tensors
         call = joined(ctx.options, tensors)
-        if lse is not None and is_watched():
-            return (None, *attention_lse_backward(grad, *call[:3], o, lse, *call[3:]), None)[:5]
-        return (None, *_compute_gradients(grad, o, lse, call), None)[:5]
+
+        def compute() -> list[Tensor]:
+            if lse is not None and is_watched():
+                return list(attention_lse_backward(grad, *call[:3], o, lse, *call[3:]))
+            return _compute_gradients(grad, o, lse, call)
+
+        return (None, *first_order("attention", compute, grad, *tensors), None)[:5]
 
 
 _QKV = "Tensor q, Tensor k, Tensor v"

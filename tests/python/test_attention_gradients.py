@@ -3,6 +3,7 @@ type."""
 
 import math
 import random
+from contextlib import nullcontext
 from functools import partial
 from itertools import accumulate, pairwise
 from typing import Any
@@ -12,6 +13,7 @@ import torch
 from checks import counting, plain_attention
 from torch import Tensor
 from torch.nn import functional
+from torch.utils.flop_counter import FlopCounterMode
 
 import tilehound
 from tilehound import _attention_operator, scaled_dot_product_attention, varlen_attention
@@ -138,6 +140,16 @@ def test_what_no_kernel_takes_gets_pytorchs_gradients(device: str, dtype: torch.
         partial(plain_attention, scale=scale), grad.double(), *(each.double() for each in inputs)
     )
     torch.testing.assert_close([each.double() for each in found], exact, rtol=0, atol=0.03)
+
+
+@pytest.mark.parametrize("by_operator", [False, True])
+def test_a_gradient_penalty_is_refused(device: str, by_operator: bool) -> None:
+    q = torch.randn(1, 2, 8, 64, device=device).bfloat16().requires_grad_()
+    with FlopCounterMode(display=False) if by_operator else nullcontext():
+        loss = tilehound.scaled_dot_product_attention(q, q, q).sum()
+    (gradient,) = torch.autograd.grad(loss, q, create_graph=True)
+    with pytest.raises(RuntimeError, match="attention has no second derivatives"):
+        torch.autograd.grad(loss + gradient.square().sum(), q)
 
 
 def test_the_operator_keeps_pytorchs_rules(device: str) -> None:
