@@ -134,6 +134,10 @@ inline std::shared_ptr<void> arguments_of(std::string_view operation, const nb::
       FIELD(type), FIELD(rows), FIELD(classes), FIELD(logits), FIELD(stride), FIELD(labels), FIELD(losses),
       FIELD(ignore_index), FIELD(gradients), FIELD(weights), FIELD(scale)};
   if (operation == "cross_entropy") return filled(tilehound_default_cross_entropy_args(), kCrossEntropy, fields);
+  static const Setters<tilehound_weight_gradient_args> kWeightGradient{
+      FIELD(type), FIELD(rows), FIELD(groups), FIELD(height), FIELD(width), FIELD(a), FIELD(b), FIELD(group_ends), FIELD(d),
+      FIELD(lda), FIELD(ldb)};
+  if (operation == "weight_gradient") return filled(tilehound_default_weight_gradient_args(), kWeightGradient, fields);
   if (operation == "decode") return filled({tilehound_default_decode_args()}, kDecode, fields);
   if (operation == "gemm") return filled(tilehound_default_gemm_args(), kGemm, fields);
   if (operation == "attention") return filled(tilehound_default_attention_args(), kAttention, fields);

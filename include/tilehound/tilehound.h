@@ -365,5 +365,6 @@ TILEHOUND_API tilehound_status tilehound_get_stats(const tilehound_context* cont
 #include <tilehound/decode.h>
 #include <tilehound/moe.h>
 #include <tilehound/packed.h>
+#include <tilehound/weight_gradient.h>
 
 #endif

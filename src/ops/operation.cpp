@@ -7,6 +7,7 @@
 #include "ops/gemm/operation.hpp"
 #include "ops/moe/operation.hpp"
 #include "ops/route/operation.hpp"
+#include "ops/weight_gradient/operation.hpp"
 
 namespace tilehound {
 namespace {
@@ -14,8 +15,9 @@ namespace {
 // Never freed: calls may come while the process exits.
 std::vector<const Operation*>& registry() {
   static auto& all = *new std::vector<const Operation*>{
-      &gemm::kOperation,  &attention::kOperation,          &decode::kOperation,        &moe::kOperation,
-      &route::kOperation, &attention_backward::kOperation, &cross_entropy::kOperation,
+      &gemm::kOperation,          &attention::kOperation,       &decode::kOperation,
+      &moe::kOperation,           &route::kOperation,           &attention_backward::kOperation,
+      &cross_entropy::kOperation, &weight_gradient::kOperation,
   };
   return all;
 }
