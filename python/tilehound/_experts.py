@@ -15,6 +15,7 @@ from ._moe import moe
 from ._moe_formula import sort_pairs
 from ._moe_gate import note_gate, noted_gate
 from ._moe_routers import take_router
+from ._moe_training import can_train
 from ._packed import HALF_TYPES, PackedWeight, multiplies
 from ._packed_product import recomputed
 
@@ -141,6 +142,12 @@ def by_kernels(
     )
 
 
+def _can_train(experts: Any, ids: Tensor, down: Tensor) -> bool:
+    """Else the stock code is faster than what `moe` falls back on."""
+    is_one_layer = noted_gate(experts) is not None and not _gpus.constraints().sms
+    return is_one_layer and can_train(down, ids)
+
+
 def _forward(experts: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Any:
     x, both = hidden_states, projections(experts)
     up, down = both
@@ -148,7 +155,7 @@ def _forward(experts: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_wei
     types = HALF_TYPES if up.scales is not None else (up.weight.dtype,)
     if not _has_kernels(experts, both) or x.dtype not in types or dtype_of(x) != x.dtype:
         reason = "dtype"
-    elif needs_gradient(x, top_k_weights, *up, *down):
+    elif needs_gradient(x, top_k_weights, *up, *down) and not _can_train(experts, top_k_index, down.weight):
         reason = "tensor"
     if reason is None:
         return by_kernels(experts, x, top_k_index, top_k_weights, up, down)

@@ -44,7 +44,7 @@ def test_the_official_client_lists_and_calls_every_tool(workspace: Path, mode: s
         ("score", {"note": "name the zero"}, "try 1 (from 0): waiting"),
         ("profile", {}, "The next batch profiles try 1"),
         ("checkout", {}, "try 0"),
-        ("merge", {"try": 1}, "3 edits"),
+        ("merge", {"try": 1}, "Merged try 1."),
         ("lineage", {}, "name the zero"),
     ]
     environment = {**os.environ, "CUDA_VISIBLE_DEVICES": ""}
