@@ -18,6 +18,7 @@ from importlib import import_module
 from typing import Any, NamedTuple
 
 import programs
+import rows
 import timing
 import torch
 from torch import Tensor, nn
@@ -250,6 +251,8 @@ def report(contest: Contest, turns: int) -> tuple[float, bool]:
         rate = f", {contest.flops / time / 1e6:.0f} TFLOP/s" if contest.flops else ""
         print(f" {name} {time / 1e3:.3f} ms{rate}, {megabytes[name]:.0f} MB;", end="")
     *others, own = times.values()
+    if is_right:
+        rows.report(contest.name, own, dict(list(times.items())[:-1]), group=contest.group)
     print(f" speedup {min(others) / own:.3f}; {verdict}{'' if is_right else '  WRONG'}", flush=True)
     return min(others) / own, is_right
 

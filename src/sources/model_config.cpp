@@ -235,7 +235,11 @@ class ConfigReader {
   }
 
   int64_t experts() const {
-    return optional_size(config_, {"num_local_experts", "num_experts", "n_routed_experts"});
+    const Keys keys = {"num_local_experts", "num_experts", "n_routed_experts"};
+    const bool has_default = type_.ends_with("moe") || type_.starts_with("deepseek") ||
+                             is_one_of(type_, {"mixtral", "gpt_oss", "kimi_k2"});
+    const bool is_stated = std::ranges::any_of(keys, [&](auto key) { return config_.contains(key); });
+    return has_default && !is_stated ? size(keys) : optional_size(config_, keys);
   }
 
   bool has_experts() const {
@@ -248,7 +252,9 @@ class ConfigReader {
 
   void add_experts() {
     const bool gated = type_ != "nemotron_h";
-    const int64_t inner = size({"moe_intermediate_size", "intermediate_size"});
+    const bool has_own_width = contains(type_, "_moe") || type_.starts_with("deepseek") || !gated;
+    const int64_t inner = has_own_width ? size({"moe_intermediate_size"})
+                                        : size({"moe_intermediate_size", "intermediate_size"});
     const std::string block_prefix = std::exchange(prefix_, prefix_ + (gated ? "mlp." : "mixer."));
     add(type_ == "gpt_oss" ? "router" : "gate", experts(), hidden_, type_ == "gpt_oss");
 

@@ -22,7 +22,8 @@ const std::map<std::string_view, std::string> kExamples{
     {"cross_entropy", "cross_entropy:rows=40,classes=9000"},
     {"decode", "decode:tokens=16,hidden=256,intermediate=512,heads=4,d=64,layers=2"},
     {"moe", "moe:tokens=4,experts=8,top=2,hidden=256,intermediate=128"},
-    {"route", "route:tokens=20,experts=64,top=4,groups=4,top_groups=2,sigmoid"}};
+    {"route", "route:tokens=20,experts=64,top=4,groups=4,top_groups=2,sigmoid"},
+    {"weight_gradient", "weight_gradient:rows=300,groups=4,height=256,width=128"}};
 
 std::vector<std::string> operation_names() {
   return mapped(operations(), [](const Operation* each) { return std::string(each->name); });

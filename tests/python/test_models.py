@@ -9,6 +9,7 @@ import sys
 import pytest
 import torch
 
+import tilehound
 from tilehound import _native
 from tilehound._decode import decoder, stock
 from tilehound._launch import DTYPES
@@ -263,13 +264,16 @@ def test_a_decoding_step_is_the_one_that_generate_asks_for(tmp_path, architectur
     model_class = getattr(transformers, architecture)
     config = LANGUAGE | {"model_type": model_class.config_class.model_type, "architectures": [architecture]}
     config |= {"head_dim": 32, "hidden_size": 192, "dtype": "bfloat16"} | changes
+    if hasattr(model_class.config_class(), "num_experts_per_tok"):
+        config |= {"num_local_experts": 6, "num_experts_per_tok": 2}
+        config |= {"moe_intermediate_size": 64} if architecture == "Qwen3MoeForCausalLM" else {}
     (tmp_path / "config.json").write_text(json.dumps(config))
     rows, _ = run([PROGRAM, "shapes", tmp_path, "--decode", "--tokens=3,65", "--context=100"])
-    (step,) = (row for row in rows if row["op"] != "gemm")
+    (step,) = (row for row in rows if row["op"] not in ("gemm", "moe", "route"))
 
     model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.from_pretrained(tmp_path))
     try:
-        fields = json.loads(decoder.read_decoder(model.eval(), 100).fields)
+        fields = json.loads(decoder.read_decoder(tilehound.optimize(model.eval()), 100).fields)
     except stock.UnfusedError:
         assert changes and "unsupported" in step
         return
@@ -286,6 +290,7 @@ def test_a_decoding_step_is_the_one_that_generate_asks_for(tmp_path, architectur
         "paged": 0,
         "weights": "dense",
         "packed_head": 0,
+        **{name: fields[name] for name in ("experts", "top") if name in fields},
         "calls": 1,
     }
 

@@ -127,8 +127,8 @@ TEST(AttentionSource, OnlyTheLayersThatHaveAModelsWindowGetIt) {
       {R"("model_type": "gemma2")", 3},
       {R"("model_type": "gemma3_text", "sliding_window_pattern": 3)", 4},
       {R"("model_type": "qwen2", "use_sliding_window": true, "max_window_layers": 4)", 2},
-      {R"("model_type": "gpt_oss", "layer_types": ["sliding_attention", "full_attention", "full_attention",
-          "full_attention", "full_attention", "full_attention"])",
+      {R"("model_type": "gpt_oss", "num_local_experts": 0, "layer_types": ["sliding_attention",
+          "full_attention", "full_attention", "full_attention", "full_attention", "full_attention"])",
        1}};
   for (const auto& [members, layers] : models) {
     const Lines lines = attention_in(model_attention(formatted(R"({}, "sliding_window": 128)", members)));
@@ -139,10 +139,11 @@ TEST(AttentionSource, OnlyTheLayersThatHaveAModelsWindowGetIt) {
 }
 
 TEST(AttentionSource, WhatAModelsAttentionHasBeyondTilehoundsIsNamed) {
-  EXPECT_TRUE(mentions(model_attention(R"("model_type": "gpt_oss")").warnings, "without its sinks"));
+  EXPECT_TRUE(mentions(model_attention(R"("model_type": "gpt_oss", "num_local_experts": 0)").warnings,
+                       "without its sinks"));
   const Workload latent = model_attention(
       R"("model_type": "deepseek_v3", "kv_lora_rank": 32, "qk_nope_head_dim": 16, "qk_rope_head_dim": 8,
-          "v_head_dim": 16)");
+          "v_head_dim": 16, "n_routed_experts": null)");
   EXPECT_EQ(latent.unsupported.at(0).reason, "low-rank attention is not supported");
   EXPECT_TRUE(mentions(read({"8x8x8"}, {.attention = true}).warnings, "apply only to a model"));
 }

@@ -80,8 +80,12 @@ TEST(Model, RoutedExpertsAreGroupsWithARowForEachTokenThatTheyGet) {
              "7 16 256 1 bf16 bf16 tn *3", "28 160 256 1 bf16 bf16 tn 16 *3",
              "28 256 80 1 bf16 bf16 tn 16 *3", "7 320 256 1 bf16 bf16 tn *3", "7 256 160 1 bf16 bf16 tn *3",
              "7 1000 256 1 bf16 bf16 tn *1", "7 16 4 256 80 1 bf16 plain dense swiglu 0 0 *3"}));
-  EXPECT_TRUE(mentions(layers_of(replaced(fixture("config.json"), "num_experts_per_tok", "x")),
-                       "the config has no num_experts_per_tok"));
+  for (const auto& [key, named] : {std::pair("num_experts_per_tok", "num_experts_per_tok"),
+                                   {"n_routed_experts", "num_local_experts"},
+                                   {"moe_intermediate_size", "moe_intermediate_size"}}) {
+    EXPECT_TRUE(mentions(layers_of(replaced(fixture("config.json"), key, "x")),
+                         formatted("the config has no {}", named)));
+  }
   EXPECT_TRUE(
       mentions(layers_of(replaced(fixture("config.json"), ": 16,\n  \"n_shared", ": 513, \"n_shared")),
                "!28 160 256 1 bf16 bf16 tn 513"));

@@ -2,6 +2,7 @@
 
 #include "ops/types.hpp"
 #include "ops/weight_gradient/call.hpp"
+#include "ops/weight_gradient/guide.hpp"
 #include "ops/weight_gradient/kernel.hpp"
 
 namespace tilehound::weight_gradient {
@@ -75,6 +76,7 @@ const Operation kOperation{.name = "weight_gradient",
                            .read_solution = [](const jit::CubinPtr& cubin,
                                                std::string_view /*config*/) -> std::unique_ptr<Solution> {
                              return std::make_unique<GradientSolution>(cubin);
-                           }};
+                           },
+                           .guide = guide};
 
 }  // namespace tilehound::weight_gradient

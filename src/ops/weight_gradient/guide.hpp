@@ -1,0 +1,9 @@
+#pragma once
+
+#include "ops/guide.hpp"
+
+namespace tilehound::weight_gradient {
+
+const Guide& guide();
+
+}  // namespace tilehound::weight_gradient
