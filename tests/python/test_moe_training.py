@@ -125,7 +125,7 @@ def test_a_step_never_waits_and_repeats_its_bits(cuda):
 @pytest.mark.parametrize("kind", ["mixtral", "gpt_oss"])
 def test_an_optimised_block_trains_on_own_kernels(device, kind):
     pytest.importorskip("transformers")
-    from test_moe_models import KINDS, SMALL, block_of, first
+    from test_moe_models import KINDS, SMALL, block_of
 
     stock, x = (
         block_of(kind, device, **SMALL, **KINDS[kind]),
@@ -134,6 +134,7 @@ def test_an_optimised_block_trains_on_own_kernels(device, kind):
     block = tilehound.optimize(copy.deepcopy(stock))
     with counting(own=8 if kind == "gpt_oss" else 6):
         for each in (block, stock):
-            first(each(x.requires_grad_())).square().sum().backward()
+            result = each(x.requires_grad_())
+            (result[0] if kind == "gpt_oss" else result).square().sum().backward()
     for own, plain in zip(block.parameters(), stock.parameters(), strict=True):
         assert (own.grad - plain.grad).norm() < 0.03 * plain.grad.norm()
