@@ -48,7 +48,7 @@ def model_of(kind, device, **sizes):
         if "norm" not in name:
             gain = 2 if ".mlp." in name and "shared" not in name else 0.5
             tensor.normal_(0, 0.1 if name.endswith(("bias", "sinks")) else gain * config.hidden_size**-0.5)
-    model.get_input_embeddings().weight.normal_()
+    model.get_input_embeddings().weight.detach().normal_()
     return model.eval()
 
 
