@@ -32,7 +32,7 @@ LONGROPE = {
 HYBRID = {
     "kind": "lfm2", "num_hidden_layers": 2, "full_attn_idxs": [1], "conv_dim": 128, "block_dim": 128,
 }  # fmt: skip
-EXPERTS = {"num_experts": 4, "num_experts_per_tok": 4, "moe_intermediate_size": 128}
+EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 128}
 
 
 def _call(name, *arguments, **options):
@@ -199,9 +199,19 @@ def test_4_bit_layers_are_fused_only_if_they_are_plain_products(in_vllm, method,
     assert result.first_int4_kernel.startswith("vllm.")
 
 
-@pytest.mark.parametrize(("method", "mode"), [(None, "direct"), ("awq", "direct"), ("gptq", "layerwise")])
-def test_reloaded_weights_take_effect_where_the_graphs_read_them(in_vllm, method, mode):
-    result, have_stayed = in_vllm("serve_reloaded", "qwen3", {"num_hidden_layers": 1}, method, mode)
+@pytest.mark.parametrize(
+    ("kind", "method", "mode"),
+    [
+        ("qwen3", None, "direct"),
+        ("qwen3", "awq", "direct"),
+        ("qwen3", "gptq", "layerwise"),
+        ("mixtral", None, "direct"),
+        ("mixtral", None, "layerwise"),
+    ],
+)
+def test_reloaded_weights_take_effect_where_the_graphs_read_them(in_vllm, kind, method, mode):
+    settings = {"num_hidden_layers": 1, "num_local_experts": 2}  # Both are chosen, whatever the rounding.
+    result, have_stayed = in_vllm("serve_reloaded", kind, settings, method, mode)
     assert max(result.errors) < ROUNDING
     assert steps(result) == [0, 1]
     assert have_stayed
@@ -222,10 +232,6 @@ def test_reloaded_weights_take_effect_where_the_graphs_read_them(in_vllm, method
         ({"kind": "mistral", "rope_parameters": LONGROPE}, "as its rotation is a Phi3LongRoPE"),
         ({"options": {"cpu_offload_gb": 1}}, "products: 5 left to vLLM, as weights are offloaded"),
         ({"options": {"enable_lora": True}}, "products: 5 left to vLLM, as LoRA is on"),
-        (
-            {"kind": "qwen3_moe", "change": "substitution", **EXPERTS},
-            "experts: 1 left to vLLM, as the model routes",
-        ),
     ],
 )
 def test_an_unusual_model_starts_and_its_log_says_what_is_left(in_vllm, model, line):
@@ -237,11 +243,54 @@ def test_vllm_chooses_the_kernel_of_experts_that_stay_its_own(in_vllm):
     assert [in_vllm("experts_backend", each) for each in options] == ["triton", "auto", "auto", "auto"]
 
 
-def test_experts_are_one_call(in_vllm):
-    """Every token goes to all of them, so that rounding cannot change its routing."""
-    result = in_vllm("serve", "qwen3_moe", EXPERTS, {})
-    assert max(result.errors) < ROUNDING
-    assert all(each["experts"] == 3 for each in result.launches)
+@pytest.mark.parametrize(
+    ("kind", "settings"),
+    [
+        ("mixtral", {"num_local_experts": 5, "sliding_window": 16}),
+        ("qwen3_moe", EXPERTS | {"norm_topk_prob": False}),
+    ],
+)
+def test_experts_are_in_the_step_up_to_16_requests_and_one_call_a_layer_above(in_vllm, kind, settings):
+    """In f16, whose rounding changes no token's experts here."""
+    batches = ((21, 5), 0, "NONE"), ((1, 1), 0, "FULL"), ((1, 1), 30, "FULL"), ((1, 1), 14, "FULL")
+    options = {"dtype": "float16", "max_num_seqs": 32}
+    result = in_vllm("serve", kind, settings, options, batches=batches)
+    assert max(result.errors) < ROUNDING / 4
+    assert steps(result) == [0, 1, 0, 1]
+    assert [each["experts"] for each in result.launches] == [3, 0, 3, 0]
+    assert not result.wrote_null_page
+    assert "step: one kernel, in the graphs of up to 16 requests" in result.report
+
+
+def test_rows_of_padding_all_choose_the_same_experts(in_vllm):
+    assert in_vllm("rows_of_padded_step", kind="qwen3_moe", **EXPERTS) == [0, 1, 0, 0]
+
+
+@pytest.mark.parametrize(
+    ("model", "reason", "is_whole_layer_left"),
+    [
+        ({"change": "interleaved experts"}, "the experts run on FlashInferCuteDSLSm90Experts; try", True),
+        ({"change": "substitution"}, "constants stand in for pruned experts", True),
+        ({"change": "sliced experts"}, "the experts are spread over several GPUs", False),
+        ({"change": "scaled experts"}, "its experts have a bias, a scale", False),
+        ({"change": "balancing"}, "the experts' load is balanced", False),
+        ({"change": "sigmoid"}, "its router's scores are sigmoid", False),
+        ({"change": "groups"}, "its router is a GroupedTopKRouter", False),
+        ({"change": "f32 router"}, "its router is in torch.float32", False),
+        ({"shared_expert_intermediate_size": 128}, "it has shared experts", False),
+        ({"num_hidden_layers": 2, "mlp_only_layers": [0]}, "the layers differ in shape: only some", False),
+        ({"options": {"enable_return_routed_experts": True}}, "each token's experts are to be", False),
+        ({"options": {"model_impl": "transformers"}}, "there is no fused step for vllm.", False),
+        ({"architectures": ["TransformersForCausalLM"]}, "its experts are a Qwen3MoeExperts", False),
+        ({"quantisation": "fp8-block", "head_dim": 64}, "its experts are quantised", False),
+    ],
+)
+def test_experts_that_the_step_would_get_wrong_run_layer_by_layer(
+    in_vllm, model, reason, is_whole_layer_left
+):
+    report = in_vllm("taken", **{"kind": "qwen3_moe", "parts": "step,experts"} | EXPERTS | model).report
+    assert f"step: layer by layer, as {reason}" in report
+    assert (f"experts: 1 left to vLLM, as {reason}" in report) == is_whole_layer_left
 
 
 def test_products_that_no_guess_would_win_stay_vllms(in_vllm):
@@ -260,7 +309,7 @@ def test_only_an_activation_that_alone_reads_its_layer_is_fused(in_vllm):
         ({}, "dense", {"n": 512, "dtype": "bf16", "epilogue": "swiglu"}),
         ({"quantisation": "awq"}, "int4_zeros", {"n": 512, "weights": "int4_zeros", "epilogue": "swiglu"}),
         ({"quantisation": "fp8-block", "head_dim": 64}, None, {"n": 512, "dtype": "e4m3", "scales": "block"}),
-        ({"kind": "qwen3_moe", **EXPERTS}, None, {"op": "moe", "experts": 4, "intermediate": 128}),
+        ({"kind": "qwen3_moe", **EXPERTS}, "dense", {"op": "moe", "experts": 4, "intermediate": 128}),
     ],
 )
 def test_tune_reads_the_recorded_problems(in_vllm, tmp_path, model, step, expected):
@@ -273,3 +322,4 @@ def test_tune_reads_the_recorded_problems(in_vllm, tmp_path, model, step, expect
     assert {row.get("m") or row["tokens"] for row in rows if row.items() >= expected.items()} >= {1, 48, 256}
     of_steps = {(row["tokens"], row["weights"]) for row in rows if row.get("paged")}
     assert of_steps == {(tokens, step) for tokens in (1, 2, 4) if step}
+    assert {row.get("experts") or None for row in rows if row.get("paged")} <= {expected.get("experts")}

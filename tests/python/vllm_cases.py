@@ -9,6 +9,7 @@ import weakref
 from collections import Counter
 from functools import cache, partial
 from importlib.metadata import EntryPoint
+from operator import attrgetter
 from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
@@ -24,13 +25,17 @@ from vllm.compilation.caching import aot_compile_hash_factors
 from vllm.config import set_current_vllm_config
 from vllm.model_executor.kernels import linear
 from vllm.model_executor.layers.fused_moe.expert_substitution import SubstitutedRoutedExperts
+from vllm.model_executor.layers.fused_moe.experts.flashinfer_cutedsl_sm90_moe import (
+    FlashInferCuteDSLSm90Experts,
+)
+from vllm.model_executor.layers.fused_moe.router.grouped_topk_router import GroupedTopKRouter
 from vllm.model_executor.layers.quantization.compressed_tensors import compressed_tensors as compressed
 from vllm.model_executor.model_loader.reload.inplace import reload_weights
 from vllm.platforms import PlatformEnum, resolve_current_platform_cls_qualname
 from vllm.utils.import_utils import resolve_obj_by_qualname
 
 from tilehound import _gpus
-from tilehound._vllm import gates, preparing, products
+from tilehound._vllm import gates, preparing, products, step
 
 SIZES = {
     "hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 3, "num_attention_heads": 4,
@@ -148,8 +153,9 @@ def _checkpoint(kind, settings, quantisation):
     return reference, folder
 
 
-def serve(kind, settings, options, quantisation=None, is_worthwhile=True, batches=None):
-    """The logits' relative error in each batch, its launches, and the plugin's report."""
+def serve(kind, settings, options, quantisation=None, is_worthwhile=True, batches=len(BATCHES)):
+    """The logits' relative error in each batch, its launches, and the plugin's report. `batches` are like
+    BATCHES, or say how many of those."""
     reference, folder = _checkpoint(kind, settings, quantisation)
     config = host.make_config(folder, type(reference).__name__, **options)
     _gpus.plans.clear()
@@ -174,7 +180,7 @@ def serve_reloaded(kind, settings, quantisation, mode):
 
 def _run_batches(engine, reference, batches):
     sequences, errors, launches = [[], [], []], [], []
-    for counts, padding, graph in BATCHES[:batches]:
+    for counts, padding, graph in BATCHES[:batches] if isinstance(batches, int) else batches:
         new = [torch.randint(3, SIZES["vocab_size"], (count,)).tolist() for count in counts]
         host.gpu.launches.clear()
         host.stock_attentions.clear()
@@ -265,7 +271,9 @@ def fused_gates():
 def _dummy(kind="qwen3", quantisation=None, options=None, **settings):
     """A config of vLLM's for one layer, and no checkpoint."""
     config = transformers.AutoConfig.for_model(kind, **SIZES | {"num_hidden_layers": 1} | settings)
-    config.architectures = [transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)].__name__]
+    config.architectures = config.architectures or [
+        transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)].__name__
+    ]
     if quantisation is not None:
         config.quantization_config = _CONFIGS[quantisation]
     config.save_pretrained(folder := tempfile.mkdtemp())
@@ -294,6 +302,12 @@ def _with_rotations(model):
             layer.quant_method = compressed.CompressedTensorsLinearTransformMethod(layer.quant_method, {}, {})
 
 
+def _of_experts(path, value):
+    """Sets an attribute of the first layer's block of experts."""
+    owner, _, name = f"mlp.{path}".rpartition(".")
+    return lambda model: setattr(attrgetter(owner)(model.model.layers[0]), name, value)
+
+
 _CHANGES = {
     None: lambda model: None,
     "no weight": lambda model: delattr(model.model.layers[0].mlp.down_proj, "weight"),
@@ -301,9 +315,17 @@ _CHANGES = {
     "no language model": _without_language_model,
     "rotations": _with_rotations,
     "tower": lambda model: setattr(model, "_tower_model_names", ("model.layers.0.mlp",)),
-    "substitution": lambda model: setattr(
-        model.model.layers[0].mlp.experts.routed_experts, "__class__", SubstitutedRoutedExperts
+    "substitution": _of_experts("experts.routed_experts.__class__", SubstitutedRoutedExperts),
+    "interleaved experts": _of_experts(
+        "experts.routed_experts.quant_method.moe_kernel.impl.fused_experts",
+        object.__new__(FlashInferCuteDSLSm90Experts),
     ),
+    "sliced experts": _of_experts("experts.moe_config.moe_parallel_config.tp_size", 2),
+    "scaled experts": _of_experts("experts.routed_scaling_factor", 2.5),
+    "balancing": _of_experts("experts.router.eplb_state", object()),
+    "sigmoid": _of_experts("experts.router.scoring_func", "sigmoid"),
+    "groups": _of_experts("experts.router.__class__", GroupedTopKRouter),
+    "f32 router": _of_experts("gate.out_dtype", torch.float32),
 }
 
 
@@ -356,6 +378,15 @@ def tokens_of_graphs(*batches):
         )
         found.append(runner.gather_batch_req_state(scheduled, False)[1])
     return found
+
+
+def rows_of_padded_step(**model):
+    """For each row that the step gets, of two requests and two rows of padding, the first that is equal."""
+    engine = host.Engine(_dummy(**model))
+    with mock.patch.object(step._launch, "launch", wraps=step._launch.launch) as launch:
+        engine.logits([[5], [6]], 2, "FULL")
+    rows = launch.call_args_list[0].args[2][0].tolist()
+    return [rows.index(each) for each in rows]
 
 
 def attention_of_rounded_queries():

@@ -17,6 +17,7 @@ from unittest import mock
 os.environ |= {
     "VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1", "HF_HUB_OFFLINE": "1", "VLLM_HOST_IP": "127.0.0.1",
     "GLOO_SOCKET_IFNAME": "lo", "VLLM_LOGGING_LEVEL": "ERROR", "TILEHOUND_VLLM": "1",
+    "VLLM_DISABLE_SHARED_EXPERTS_STREAM": "1",
 }  # fmt: skip
 for library in ("_C_stable_libtorch", "_moe_C_stable_libtorch", "vllm_flash_attn._vllm_fa3_C"):
     sys.modules[f"vllm.{library}"] = ModuleType(library)
@@ -102,9 +103,9 @@ def _scaled_product(out, a, b, scale_a, scale_b, bias):
     out.copy_(scaled(a, scale_a) @ scaled(b, by_column) + (0 if bias is None else bias))
 
 
-def _route(weights, ids, _, logits, *__):
-    best = logits.float().softmax(-1).topk(ids.shape[1])
-    weights[:], ids[:] = best
+def _route(weights, ids, _, logits, renormalise, *__):
+    best, ids[:] = logits.float().softmax(-1).topk(ids.shape[1])
+    weights[:] = best / best.sum(-1, keepdim=True) if renormalise else best
 
 
 def _flash_attention(*, q, k, v, out, cu_seqlens_q, seqused_k, block_table, softmax_scale, **options):
@@ -233,7 +234,10 @@ class Engine:
         positions = torch.tensor([at for span in spans for at in span] + [7] * padding)
         owners = torch.arange(len(spans)).repeat_interleave(torch.tensor(counts))
         first_table = (
-            torch.arange(1, 65, dtype=torch.int32).view(16, 4).T.contiguous()[: len(spans) + padding]
+            torch.arange(1, 65, dtype=torch.int32)
+            .view(16, 4)
+            .T[torch.arange(len(spans) + padding) % 4]
+            .contiguous()
         )
         tables = [first_table + 65 * group for group in range(len(self.groups))]
         real = positions[: len(owners)]
@@ -245,7 +249,7 @@ class Engine:
             self.groups, len(lengths), len(positions), starts, starts, max(counts), lengths, 256, tables,
             slots, self.caches,
         )  # fmt: skip
-        ids = torch.tensor([token for each in new_tokens for token in each] + [0] * padding)
+        ids = torch.tensor([token for each in new_tokens for token in each] + list(range(padding)))
         with forward_context.set_forward_context(
             metadata,
             self.config,

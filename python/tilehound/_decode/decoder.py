@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from .._launch import DTYPES, PLAIN_TYPES
 from .._transformers import NAME
-from .matrices import Matrix, common_layout, matrix_of, routed_matrices
+from .matrices import Experts, Matrix, common_layout, experts_of, matrix_of
 from .stock import GATES, UnfusedError, require, stock_modules
 
 _ATTENTIONS = (NAME, "sdpa", "eager", "flex_attention", *(f"flash_attention_{each}" for each in (2, 3, 4)))
@@ -40,9 +40,13 @@ def one(values: list[Any], what: str) -> Any:
     return values[0]
 
 
+def mlp_of(layer: Any) -> Any:
+    return layer._modules.get("mlp") or layer.block_sparse_moe  # In vLLM's Mixtral.
+
+
 def _matrices(layer: Any, key_width: int, read: Callable[[Any], Matrix]) -> dict[str, Matrix]:
     """vLLM's layers have the same names as transformers', with Q, K and V joined, and gate and up too."""
-    linears = layer.self_attn._modules | layer.mlp._modules
+    linears = layer.self_attn._modules | mlp_of(layer)._modules
     found = {
         name.removesuffix("_proj"): read(each) for name, each in linears.items() if name.endswith("_proj")
     }
@@ -50,7 +54,7 @@ def _matrices(layer: Any, key_width: int, read: Callable[[Any], Matrix]) -> dict
         found |= zip("qkv", qkv.split([qkv.shape[0] - 2 * key_width, key_width, key_width]), strict=True)
     if pair := found.pop("gate_up", None):
         found |= zip(("gate", "up"), pair.split([pair.shape[0] // 2] * 2), strict=True)
-    return found | routed_matrices(layer.mlp) if "experts" in layer.mlp._modules else found
+    return found
 
 
 def _vectors(layer: Any, key_width: int) -> dict[str, Tensor | None]:
@@ -61,8 +65,8 @@ def _vectors(layer: Any, key_width: int) -> dict[str, Tensor | None]:
     elif (bias := attention.qkv_proj.bias) is not None:
         parts = bias.split([len(bias) - 2 * key_width, key_width, key_width])
         tensors |= zip(("q_bias", "k_bias", "v_bias"), parts, strict=True)
-    plain = [attention.o_proj, *(each for name, each in layer.mlp._modules.items() if name.endswith("_proj"))]
-    require(all(linear.bias is None for linear in plain), "only q, k and v may have a bias")
+    of_mlp = [each for name, each in mlp_of(layer)._modules.items() if name.endswith("_proj")]
+    require(all(each.bias is None for each in (attention.o_proj, *of_mlp)), "only q, k and v may have a bias")
     if "q_norm" in attention._modules:
         tensors |= {"q_norm": attention.q_norm.weight, "k_norm": attention.k_norm.weight}
     if "pre_feedforward_layernorm" in layer._modules:
@@ -137,9 +141,14 @@ def layer_fields(
     windows: list[int],
     others: list[Tensor],
     read: Callable[[Any], Matrix] = matrix_of,
+    read_experts: Callable[[Any], Experts] = experts_of,
 ) -> tuple[dict[str, Any], list[Tensor]]:
     """Those of tilehound_decode_args that the weights decide, and the weights. `others` must be alike."""
+    mixtures = [read_experts(mlp) for mlp in map(mlp_of, layers) if "experts" in mlp._modules]
+    require(len(mixtures) in (0, len(layers)), "the layers differ in shape: only some have experts")
     matrices = [_matrices(layer, kv_heads * head_size, read) for layer in layers]
+    for named, mixture in zip(matrices, mixtures, strict=False):
+        named |= mixture.matrices()
     vectors = [_vectors(layer, kv_heads * head_size) for layer in layers]
     for group in (matrices, vectors):
         one([tuple([each is None or each.shape for each in layer.values()]) for layer in group], "shape")
@@ -168,6 +177,8 @@ def layer_fields(
             for of_matrices, of_vectors, window in zip(matrices, vectors, windows, strict=True)
         ],
     }
+    if mixtures:
+        fields |= one([tuple(each.fields().items()) for each in mixtures], "their routing")
     return fields, tensors
 
 
@@ -214,12 +225,6 @@ def read_decoder(model: Any, position: int = 0, length: int = 0) -> Decoder:
         "scale": one([attention.scaling for attention in attentions], "their scale"),
         "softcap": one(caps, "their cap") or 0.0,
     }
-    if "router" in fields["layers"][0]:
-        routers = [layer.mlp.gate for layer in layers]
-        choices = [
-            (len(each.weight), each.top_k, int(getattr(each, "norm_topk_prob", 1))) for each in routers
-        ]
-        fields |= zip(("experts", "top", "renormalise"), one(choices, "their routing"), strict=True)
     return Decoder(
         json.dumps(fields | _addresses(of_model), default=float),
         [*tensors, *of_model.values()],

@@ -16,6 +16,7 @@ from .stock import require
 
 _MXFP4 = {_native.PACKED_MXFP4, _native.PACKED_MXFP4_WIDE}  # The second reads the bytes of both.
 _EXPERTS = (NAME, "eager", "auto", "grouped_mm", "batched_mm")
+_NOT_HERE = "its experts are not all here"
 
 
 class Matrix(NamedTuple):
@@ -33,6 +34,28 @@ class Matrix(NamedTuple):
         return parts
 
 
+class Experts(NamedTuple):
+    router: Tensor
+    pair: Tensor  # Each expert's gate is before its up.
+    down: Tensor
+    top: int
+    renormalise: bool
+
+    def fields(self) -> dict[str, int]:
+        return {"experts": len(self.router), "top": self.top, "renormalise": int(self.renormalise)}
+
+    def matrices(self) -> dict[str, Matrix]:
+        """The router, and the first of the experts, which the others follow. Raises UnfusedError."""
+        (count, hidden), inner = self.router.shape, self.down.shape[-1]
+        whole = (count, 2 * inner, hidden), (count, hidden, inner)
+        require((self.pair.shape, self.down.shape) == whole, _NOT_HERE)
+        shapes = {"router": (count, hidden), "gate": (inner, hidden), "down": (hidden, inner)}
+        return {
+            name: Matrix(each, shapes[name], each.dtype)
+            for name, each in zip(shapes, (self.router, self.pair, self.down), strict=True)
+        }
+
+
 def matrix_of(linear: Any) -> Matrix:
     """Raises UnfusedError."""
     while "base_layer" in linear._modules:  # Of an adapter that is idle.
@@ -45,22 +68,16 @@ def matrix_of(linear: Any) -> Matrix:
     return Matrix(packed.data, packed.shape, linear.compute_dtype, packed.layout)
 
 
-def routed_matrices(block: Any) -> dict[str, Matrix]:
-    """The router, and the first of the experts, which the others follow."""
-    experts, router = block.experts, block.gate.weight
+def experts_of(block: Any) -> Experts:
+    """Raises UnfusedError."""
+    experts, router = block.experts, block.gate
     implementation = experts.config._experts_implementation
     require(implementation in _EXPERTS, f'its experts are "{implementation}"')
     pair, down = map(experts._parameters.get, ("gate_up_proj", "down_proj"))
     require(pair is not None and down is not None, "its experts are packed")
     require(noted_gate(experts) in (Gate(), Gate("geglu_tanh")), "its experts have another activation")
-    (count, hidden), inner = router.shape, down.shape[-1]
-    is_whole = (pair.shape, down.shape) == ((count, 2 * inner, hidden), (count, hidden, inner))
-    require(is_whole and not getattr(experts, "_is_expert_parallel", False), "its experts are not all here")
-    shapes = {"router": (count, hidden), "gate": (inner, hidden), "down": (hidden, inner)}
-    return {
-        name: Matrix(each, shapes[name], each.dtype)
-        for name, each in zip(shapes, (router, pair, down), strict=True)
-    }
+    require(not getattr(experts, "_is_expert_parallel", False), _NOT_HERE)
+    return Experts(router.weight, pair, down, router.top_k, bool(getattr(router, "norm_topk_prob", True)))
 
 
 def common_layout(matrices: Iterable[Matrix]) -> int:

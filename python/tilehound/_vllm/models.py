@@ -10,16 +10,20 @@ from vllm.model_executor.layers.rotary_embedding import RotaryEmbedding
 
 from .. import _native
 from .._classes import own_class
-from .._decode.decoder import layer_fields, one, rotation_fields, transformers_rotations
+from .._decode.decoder import layer_fields, mlp_of, one, rotation_fields, transformers_rotations
 from .._decode.matrices import Matrix, matrix_of
 from .._decode.stock import GATES, MODELS, has_hook, require, require_transformers_version
+from . import experts
 from .gates import Fused, gate_of
 from .int4 import is_bare, kernel_of
 from .products import is_dense
 
 PACKAGE = "vllm.model_executor.models"
 # vLLM's own classes whose every line is known. It runs other architectures on transformers' classes.
-_NATIVE = {f"{PACKAGE}.{name.lower()}.{name}ForCausalLM" for name in ("Mistral", "Qwen3", "Gemma2", "Gemma3")}
+_NATIVE = {
+    f"{PACKAGE}.{name.lower().replace('moe', '_moe')}.{name}ForCausalLM"
+    for name in ("Mistral", "Mixtral", "Qwen3", "Qwen3Moe", "Gemma2", "Gemma3")
+}
 _WRAPPER = f"{PACKAGE}.transformers.TransformersForCausalLM"
 _GATES: dict[str | None, int] = {"swiglu": _native.GATE_SILU, "geglu_tanh": _native.GATE_GELU_TANH}
 _POSITIONS_TO_CHECK = 64
@@ -90,6 +94,8 @@ def _rotations(body: Any) -> list[tuple[Tensor, float]]:
 
 def _gate(mlp: nn.Module) -> int:
     """vLLM leaves some of transformers' activations as they are."""
+    if "experts" in mlp._modules:
+        return int(_native.GATE_SILU)  # The step takes no other experts.
     gates = [
         _GATES.get(each.gate if isinstance(each, Fused) else gate_of(each), GATES.get(type(each).__name__))
         for each in mlp.modules()
@@ -120,10 +126,11 @@ def read_layers(model: Any) -> Layers:
     norms = [each for name, each in body.named_modules() if name.endswith("norm")]
     require(all(isinstance(each, RMSNorm | GemmaRMSNorm) for each in norms), "it has a norm of another kind")
     windows = [each.sliding_window or 0 for each in attentions]
-    fields, _ = layer_fields(layers, size, kv_heads, windows, [body.norm.weight.data], _matrix_of)
+    others = [body.norm.weight.data]
+    fields, _ = layer_fields(layers, size, kv_heads, windows, others, _matrix_of, experts.for_step)
     rotation, frequencies = rotation_fields(_rotations(body), body.norm.weight.device)
     fields |= rotation | {
-        "activation": one([_gate(layer.mlp) for layer in layers], "their activation"),
+        "activation": one([_gate(mlp_of(layer)) for layer in layers], "their activation"),
         "norm_offset": one([int(isinstance(each, GemmaRMSNorm)) for each in norms], "their norms"),
         "epsilon": one([each.variance_epsilon for each in norms], "their epsilon"),
         "scale": one([each.impl.scale for each in attentions], "their scale"),

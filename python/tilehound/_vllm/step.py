@@ -52,6 +52,7 @@ def _require_config(config: Any) -> None:
     require(compilation.mode != CompilationMode.STOCK_TORCH_COMPILE, "the whole model is compiled")
     require(parallel.world_size == 1 and not parallel.use_ubatching, "the model is on several GPUs")
     require(config.kv_transfer_config is None, "a KV connector may act between layers")
+    require(not config.aux_output_config.enabled, "each token's experts are to be returned")
     require(
         speculation is None or not speculation.uses_aux_hidden_states,
         "speculation needs the layers' hidden states",
@@ -124,6 +125,7 @@ class Step:
         flags = ",activation=gelu_tanh" * fields["activation"]
         flags += ",output_norms" * ("mlp_output_norm" in fields["layers"][0])
         flags += f",weights={FORMAT_NAMES[fields['weight_format']]}" if fields["weight_format"] else ""
+        flags += ",experts={experts},top={top}".format(**fields) if "experts" in fields else ""
         dtype = preparing.TYPE_NAMES[fields["type"]]
         return [
             f"decode:tokens={size},{text.format(**fields)},dtype={dtype},paged{flags}" for size in self._sizes
@@ -182,6 +184,9 @@ class Step:
         # A token's slot is its position. vLLM maps a padding row to -1, whose sign makes both -1.
         cursors, signs = self._cursors[:tokens], metadata.slot_mapping[:tokens] >> 63
         torch.bitwise_or(signs.unsqueeze(1), positions.unsqueeze(1).expand(-1, 2), out=cursors[:, 1:])
+        if "experts" in layers.fields and tokens > 1:
+            # Each padding row would have experts of its own read. These all choose the same.
+            x = torch.where(cursors[:, 1:2] < 0, x[:1], x)
         tensors = (
             x.contiguous(),
             cursors,
