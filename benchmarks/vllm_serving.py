@@ -1,179 +1,57 @@
 #!/usr/bin/env python3
-"""vLLM with TILEHOUND_VLLM=1 against stock vLLM. Each engine has a process of its own, and they take turns.
+"""vLLM with TILEHOUND_VLLM=1 against stock vLLM. Each engine has a process of its own.
 
 `speed` uses dummy weights. A decoding step is the difference between two generation lengths, after prompts of
-1,024 tokens that stay in the prefix cache. Times are medians of alternating rounds.
+1,024 tokens that stay in the prefix cache. Times are medians of rounds in which the engines take turns. If
+the GPU cannot hold both, one runs after the other.
 
 `accuracy` takes a model's folder. It compares the log-probability of each generated token with that which
-transformers gives it in fp32. The prompts share prefixes, and the cache is so small that requests are
-preempted.
+transformers gives it in fp32. It fails if the plugin's mean error is over twice stock's, or if a run had no
+hit in the prefix cache, no preemption, or no accepted speculation where that is on.
+
+`start-up` runs `vllm serve` on loopback from empty caches, and has it answer an OpenAI client. It needs the
+GPU to itself.
 """
 
 import argparse
 import contextlib
+import itertools
 import json
 import math
-import multiprocessing
-import os
 import random
 import statistics
-import tempfile
-import time
-import traceback
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from rows import report
+from vllm_engines import (
+    MODELS,
+    QUANTISATIONS,
+    Engine,
+    Prompts,
+    add_tokenizer,
+    bytes_of,
+    cold_start,
+    dummy_model,
+)
 
-Prompts = list[list[int]]
-
-_LLAMA: dict[str, Any] = {"architectures": ["LlamaForCausalLM"], "model_type": "llama", "vocab_size": 128256}
-_LLAMA |= {"num_attention_heads": 32, "num_key_value_heads": 8}
-MODELS: dict[str, dict[str, Any]] = {
-    "llama-3.1-8b": _LLAMA | {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32},
-    "llama-3.2-1b": _LLAMA | {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16},
-    "qwen3-30b-a3b": {
-        "architectures": ["Qwen3MoeForCausalLM"], "model_type": "qwen3_moe", "vocab_size": 151936,
-        "hidden_size": 2048, "intermediate_size": 6144, "num_hidden_layers": 48, "head_dim": 128,
-        "num_attention_heads": 32, "num_key_value_heads": 4,
-        "num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768, "norm_topk_prob": True,
-    },
-}  # fmt: skip
-QUANTISATIONS: dict[str, dict[str, Any]] = {
-    "int4": {"quant_method": "gptq", "bits": 4, "group_size": 128, "sym": True, "desc_act": False},
-    "fp8": {"quant_method": "fp8", "activation_scheme": "dynamic"},
-    "fp8-block": {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]},
-}
 CONTEXT, PREFILL = 1024, 8192
-SHORT, LONG = 8, 72  # New tokens.
-SPEED_OPTIONS = {
-    "load_format": "dummy", "max_model_len": PREFILL + 256, "max_num_batched_tokens": PREFILL,
-    "max_num_seqs": 256, "kv_cache_memory_bytes": 10 << 30, "gpu_memory_utilization": 0.2,
+CACHED_TOKENS = 80 << 10  # The prompts of batch 64 and their new tokens take 72 Ki.
+OVERHEAD = 5 << 30  # An engine's bytes beside its weights and cache.
+DUMMY_OPTIONS = {"load_format": "dummy", "max_model_len": PREFILL + 256}
+SPEED_OPTIONS = DUMMY_OPTIONS | {
+    "max_num_batched_tokens": PREFILL, "max_num_seqs": 256, "gpu_memory_utilization": 0.03,
 }  # fmt: skip
+PAGE = 64  # vLLM's, on Hopper. Only whole pages are shared.
 ACCURACY_OPTIONS = {
-    "max_model_len": 512, "max_num_batched_tokens": 256, "max_num_seqs": 64, "num_gpu_blocks_override": 48,
-    "kv_cache_memory_bytes": 1 << 30, "gpu_memory_utilization": 0.03, "disable_log_stats": False,
+    "max_model_len": 512, "max_num_batched_tokens": 256, "max_num_seqs": 64, "num_gpu_blocks_override": 32,
+    "block_size": PAGE, "kv_cache_memory_bytes": 1 << 30, "gpu_memory_utilization": 0.03,
+    "disable_log_stats": False,
 }  # fmt: skip
+ACCURACY_TOKENS = 48
 NGRAM = {"speculative_config": {"method": "ngram", "num_speculative_tokens": 3}}
-
-
-class Counts:
-    """vLLM adds this to its worker."""
-
-    def tilehound_counts(self) -> dict[str, int]:
-        import tilehound
-
-        return {name: count for name, count in tilehound.stats().items() if count}
-
-
-class Server:
-    """What an engine's process can be asked for."""
-
-    def __init__(self, model: str, options: dict[str, Any]) -> None:
-        start = time.perf_counter()
-        import vllm
-
-        extension = {"worker_extension_cls": f"{Path(__file__).stem}.Counts"}
-        self._vllm, self.llm = vllm, vllm.LLM(model, skip_tokenizer_init=True, **extension | options)
-        self._start_up = time.perf_counter() - start
-
-    def close(self) -> None:
-        """This process could not end before vLLM's own has."""
-        self.llm.llm_engine.engine_core.shutdown()
-
-    def facts(self) -> dict[str, Any]:
-        cache = self.llm.llm_engine.vllm_config.cache_config
-        facts = {"start-up, s": round(self._start_up), "cache pages": cache.num_gpu_blocks}
-        if self.llm.llm_engine.log_stats:
-            metrics = {each.name: each for each in self.llm.get_metrics()}
-            for name in ("num_preemptions", "prefix_cache_hits", "spec_decode_num_accepted_tokens"):
-                facts[name] = getattr(metrics.get(f"vllm:{name}"), "value", 0)
-        return facts | dict(self.llm.collective_rpc("tilehound_counts")[0])
-
-    def _greedy(self, tokens: int, **options: Any) -> Any:
-        return self._vllm.SamplingParams(
-            temperature=0, max_tokens=tokens, ignore_eos=True, detokenize=False, **options
-        )
-
-    def _generate(self, prompts: Prompts, parameters: Any) -> list[Any]:
-        requests = [{"prompt_token_ids": each} for each in prompts]
-        return [each.outputs[0] for each in self.llm.generate(requests, parameters, use_tqdm=False)]
-
-    def milliseconds(self, prompts: Prompts, tokens: int) -> float:
-        start = time.perf_counter()
-        self._generate(prompts, self._greedy(tokens))
-        return (time.perf_counter() - start) * 1e3
-
-    def step(self, prompts: Prompts) -> float:
-        short = self.milliseconds(prompts, SHORT)
-        return (self.milliseconds(prompts, LONG) - short) / (LONG - SHORT)
-
-    def serve(self, prompts: Prompts, lengths: Sequence[int]) -> tuple[float, float]:
-        """All arrive at once. New tokens a second, and the 99th percentile of ms to the first token."""
-        engine, start = self.llm.llm_engine, time.perf_counter()
-        firsts: dict[str, float] = {}
-        for number, (prompt, length) in enumerate(zip(prompts, lengths, strict=True)):
-            engine.add_request(f"{start}-{number}", {"prompt_token_ids": prompt}, self._greedy(length))
-        while engine.has_unfinished_requests():
-            for output in engine.step():
-                firsts.setdefault(output.request_id, (time.perf_counter() - start) * 1e3)
-        rate = sum(lengths) / (time.perf_counter() - start)
-        return rate, statistics.quantiles(firsts.values(), n=100, method="inclusive")[-1]
-
-    def continuations(self, prompts: Prompts, tokens: int) -> list[list[tuple[int, float]]]:
-        """Each new token, and its log-probability."""
-        return [
-            [
-                (token, of_token[token].logprob)
-                for token, of_token in zip(each.token_ids, each.logprobs, strict=True)
-            ]
-            for each in self._generate(prompts, self._greedy(tokens, logprobs=0))
-        ]
-
-
-def _answer(pipe: Any, server: type[Server], model: str, plugin: str, options: dict[str, Any]) -> None:
-    os.environ["TILEHOUND_VLLM"] = plugin
-    try:
-        with contextlib.closing(server(model, options)) as started:
-            while (request := pipe.recv()) is not None:
-                pipe.send(getattr(started, request[0])(*request[1:]))
-    except Exception:
-        pipe.send(RuntimeError(traceback.format_exc()))
-
-
-class Engine:
-    """A Server in another process, which starts while this one goes on."""
-
-    def __init__(
-        self, model: str, plugin: str, options: dict[str, Any], server: type[Server] = Server
-    ) -> None:
-        context = multiprocessing.get_context("spawn")
-        self._pipe, theirs = context.Pipe()
-        self._process = context.Process(target=_answer, args=(theirs, server, model, plugin, options))
-        self._process.start()
-        theirs.close()
-
-    def __call__(self, method: str, *arguments: object) -> Any:
-        self._pipe.send((method, *arguments))
-        if isinstance(result := self._pipe.recv(), RuntimeError):
-            raise result
-        return result
-
-    def close(self) -> None:
-        with contextlib.suppress(OSError):  # It has failed.
-            self._pipe.send(None)
-        self._process.join()
-
-
-def dummy_model(name: str, quantisation: str | None = None, layers: int | None = None) -> str:
-    """A folder with its config."""
-    config = MODELS[name] | {"dtype": "bfloat16", "max_position_embeddings": 32768}
-    config |= {"num_hidden_layers": layers} if layers else {}
-    config |= {"quantization_config": QUANTISATIONS[quantisation]} if quantisation else {}
-    folder = tempfile.mkdtemp(prefix=name)
-    Path(folder, "config.json").write_text(json.dumps(config))
-    return folder
 
 
 def random_prompts(lengths: Sequence[int], seed: object) -> Prompts:
@@ -193,6 +71,34 @@ def mixed_requests(seed: int) -> tuple[Prompts, list[int]]:
     return [generator.choice(prefixes) + each for each in prompts], lengths(16, 256)
 
 
+class Work(NamedTuple):
+    rows: tuple[str, ...]
+    measure: Callable[[Engine, int], Sequence[float]]  # In a given round, a figure for each row.
+
+
+def _step(batch: int) -> Work:
+    prompts = random_prompts([CONTEXT] * batch, "step")
+
+    def measure(engine: Engine, turn: int) -> list[float]:
+        if turn == 0:
+            engine("milliseconds", prompts, 1)  # So that the warm-up, too, finds them cached.
+        return [engine("step", prompts)]
+
+    return Work((f"a step at batch {batch}, ms",), measure)
+
+
+WORKS = {str(batch): _step(batch) for batch in (1, 16, 64)} | {
+    "prefill": Work(
+        (f"a prefill of {PREFILL:,} tokens, ms",),
+        lambda engine, turn: [engine("milliseconds", random_prompts([PREFILL], turn), 1)],
+    ),
+    "mixed": Work(
+        ("256 mixed requests, new tokens a second", "their 99th percentile to the first token, ms"),
+        lambda engine, turn: engine("serve", *mixed_requests(turn)),
+    ),
+}
+
+
 def _show(work: str, stock: Sequence[float], own: Sequence[float], more_is_better: bool = False) -> None:
     cells = [f"{statistics.median(each):.5g} ({min(each):.5g} to {max(each):.5g})" for each in (stock, own)]
     ratio = statistics.median(stock) / statistics.median(own)
@@ -200,40 +106,57 @@ def _show(work: str, stock: Sequence[float], own: Sequence[float], more_is_bette
     report(work.rpartition(", ")[0], own, {"stock vLLM": stock}, "tokens/s" if more_is_better else "ms")
 
 
-def _in_turn(engines: Sequence[Engine], rounds: int, work: Callable[[Engine, int], Any]) -> list[Any]:
-    return list(zip(*([work(engine, turn) for engine in engines] for turn in range(rounds)), strict=True))
+def _started(stack: contextlib.ExitStack, model: str, plugin: str, options: dict[str, Any]) -> Engine:
+    return stack.enter_context(contextlib.closing(Engine(model, plugin, options)))
 
 
-def compare_steps(engines: Sequence[Engine], batch: int, rounds: int) -> None:
-    prompts = random_prompts([CONTEXT] * batch, "step")
-    for engine in engines:
-        engine("milliseconds", prompts, SHORT)
-    _show(
-        f"a step at batch {batch}, ms", *_in_turn(engines, rounds, lambda engine, _: engine("step", prompts))
-    )
+def _gpu_bytes() -> int:
+    import torch
+
+    return int(torch.cuda.get_device_properties(0).total_memory)
 
 
-def compare_prefills(engines: Sequence[Engine], rounds: int) -> None:
-    times = _in_turn(
-        engines, rounds + 1, lambda engine, turn: engine("milliseconds", random_prompts([PREFILL], turn), 1)
-    )
-    _show(f"a prefill of {PREFILL:,} tokens, ms", times[0][1:], times[1][1:])
+def speed(arguments: argparse.Namespace) -> None:
+    model = dummy_model(arguments.model, arguments.quantisation, arguments.layers)
+    weights, of_token = bytes_of(model)
+    options = SPEED_OPTIONS | {"kv_cache_memory_bytes": CACHED_TOKENS * of_token} | arguments.options
+    sides = "0", arguments.parts
+    fit_together = 2 * (weights + options["kv_cache_memory_bytes"] + OVERHEAD) <= _gpu_bytes()
+    print("The engines take turns." if fit_together else "The engines run one after the other.")
+    figures: defaultdict[tuple[str, str], list[float]] = defaultdict(list)
+    for plugins in [sides] if fit_together else [sides[:1], sides[1:]]:
+        with contextlib.ExitStack() as stack:
+            engines = [_started(stack, model, plugin, options) for plugin in plugins]
+            for engine in engines:
+                engine.facts()
+            if has_both := plugins[-1] == arguments.parts:
+                print("| Work | Stock | tilehound | Speedup |\n| --- | --- | --- | --- |")
+            for work in (WORKS[name] for name in dict.fromkeys(arguments.works)):
+                for turn, engine in itertools.product(range(arguments.rounds + 1), engines):
+                    for row, figure in zip(work.rows, work.measure(engine, turn), strict=True):
+                        figures[row, engine.plugin].append(figure)
+                for row in work.rows if has_both else ():
+                    # vLLM compiles some kernels at their first use, so the first round is a warm-up.
+                    stock, own = (figures[row, each][1:] for each in sides)
+                    _show(row, stock, own, more_is_better=row.endswith("a second"))
+            engines[-1].facts()
 
 
-def compare_serving(engines: Sequence[Engine], rounds: int) -> None:
-    results = _in_turn(engines, rounds, lambda engine, turn: engine("serve", *mixed_requests(turn)))
-    (stock_rates, stock_waits), (rates, waits) = (zip(*each, strict=True) for each in results)
-    _show("256 mixed requests, new tokens a second", stock_rates, rates, more_is_better=True)
-    _show("their 99th percentile to the first token, ms", stock_waits, waits)
+def shared_prompts(tokens: list[int]) -> Prompts:
+    """48 passages, of which every four share two pages. The last of them has only one token of its own."""
+    return [
+        tokens[at // 4 * 500 :][: 2 * PAGE] + tokens[at * 300 :][: 1 if at % 4 == 3 else 5 + 5 * at]
+        for at in range(48)
+    ]
 
 
 def text_prompts(folder: str) -> Prompts:
-    """48 passages of this project's documentation, of which every four share their first page."""
+    """From this project's documentation."""
     import transformers
 
     pages = sorted(Path(__file__).parents[1].glob("docs/*.md"))
-    tokens = transformers.AutoTokenizer.from_pretrained(folder).encode(" ".join(map(Path.read_text, pages)))
-    return [tokens[at // 4 * 500 :][:80] + tokens[at * 300 :][: 5 + 5 * at] for at in range(48)]
+    text = " ".join(page.read_text(encoding="utf-8") for page in pages)
+    return shared_prompts(transformers.AutoTokenizer.from_pretrained(folder).encode(text))
 
 
 def errors(reference: Any, prompts: Prompts, continuations: list[list[tuple[int, float]]]) -> list[float]:
@@ -253,55 +176,77 @@ def errors(reference: Any, prompts: Prompts, continuations: list[list[tuple[int,
     return found
 
 
-def speed(arguments: argparse.Namespace) -> None:
-    model = dummy_model(arguments.model, arguments.quantisation, arguments.layers)
-    engines = [Engine(model, plugin, SPEED_OPTIONS | arguments.options) for plugin in ("0", arguments.parts)]
-    try:
-        print(*(engine("facts") for engine in engines), sep="\n")
-        print("| Work | Stock | tilehound | Speedup |\n| --- | --- | --- | --- |")
-        for batch in (1, 16, 64):
-            compare_steps(engines, batch, arguments.rounds)
-        compare_prefills(engines, arguments.rounds)
-        compare_serving(engines, arguments.rounds)
-        print(engines[1]("facts"))
-    finally:
-        for engine in engines:
-            engine.close()
-
-
 def accuracy(arguments: argparse.Namespace) -> None:
     import torch
     import transformers
 
-    prompts = text_prompts(arguments.model)
-    reference = transformers.AutoModelForCausalLM.from_pretrained(arguments.model, dtype=torch.float32).cuda()
-    for label, options in (("", {}), (", n-gram speculation", NGRAM)):
-        for name, plugin in (("stock", "0"), ("tilehound", arguments.parts)):
-            engine = Engine(arguments.model, plugin, ACCURACY_OPTIONS | options | arguments.options)
-            try:
-                found = errors(reference, prompts, engine("continuations", prompts, 48))
-                print(
-                    f"{name}{label}: mean {statistics.mean(found):.5f}, most {max(found):.4f}",
-                    engine("facts"),
-                )
-            finally:
-                engine.close()
+    lines, faults, counts = (
+        [],
+        [],
+        ["prefix_cache_hits", "num_preemptions", "spec_decode_num_accepted_tokens"],
+    )
+    with contextlib.ExitStack() as stack:
+        pairs = {
+            label: [
+                _started(stack, arguments.model, plugin, ACCURACY_OPTIONS | options | arguments.options)
+                for plugin in ("0", arguments.parts)
+            ]
+            for label, options in (("", {}), (" with n-gram speculation", NGRAM))
+        }
+        prompts = text_prompts(arguments.model)
+        reference = transformers.AutoModelForCausalLM.from_pretrained(arguments.model, dtype=torch.float32)
+        reference.cuda()
+        for label, engines in pairs.items():
+            means = []
+            for name, engine in zip((f"stock{label}", f"tilehound{label}"), engines, strict=True):
+                found = errors(reference, prompts, engine("continuations", prompts, ACCURACY_TOKENS))
+                facts = engine.facts()
+                means.append(statistics.fmean(found))
+                cells = [
+                    name,
+                    f"{means[-1]:.5f}",
+                    f"{max(found):.4f}",
+                    *(f"{facts[each]:.0f}" for each in counts),
+                ]
+                lines.append(f"| {' | '.join(cells)} |")
+                faults += [f"{name}: {each} is 0" for each in counts[: 2 + bool(label)] if not facts[each]]
+            if not means[1] <= 2 * means[0]:
+                faults.append(f"tilehound{label}: the mean error is over twice stock's")
+    print("| Engine | Mean | Largest | Tokens from the prefix cache | Preemptions | Accepted drafts |")
+    print("| --- " * 6 + "|", *lines, sep="\n")
+    if faults:
+        raise SystemExit("\n".join(faults))
+
+
+def start_up(arguments: argparse.Namespace) -> None:
+    add_tokenizer(model := dummy_model(arguments.model, arguments.quantisation, arguments.layers))
+    # The first also waits for its files to be read from the disk, so that is the plugin.
+    own, stock = (
+        cold_start(model, each, DUMMY_OPTIONS | arguments.options) for each in (arguments.parts, "0")
+    )
+    print("Both answered an OpenAI client.\n| | Stock | tilehound | Change |\n| --- | --- | --- | --- |")
+    print(f"| start-up, s | {stock[0]:.0f} | {own[0]:.0f} | {own[0] - stock[0]:+.0f} |")
+    print(f"| KV cache, tokens | {stock[1]:,} | {own[1]:,} | {own[1] / stock[1] - 1:+.1%} |")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     commands = parser.add_subparsers(required=True)
-    timed, checked = commands.add_parser("speed"), commands.add_parser("accuracy")
-    timed.add_argument("model", choices=MODELS)
-    timed.add_argument("--quantisation", choices=QUANTISATIONS)
-    timed.add_argument("--layers", type=int, help="cuts the model, so that two fit the GPU")
+    timed, checked, served = map(commands.add_parser, ("speed", "accuracy", "start-up"))
+    for command in (timed, served):
+        command.add_argument("model", choices=MODELS)
+        command.add_argument("--quantisation", choices=QUANTISATIONS)
+        command.add_argument("--layers", type=int, help="cuts the model")
+    timed.add_argument("--works", nargs="+", choices=WORKS, default=list(WORKS), help="a number is a batch")
     timed.add_argument("--rounds", type=int, default=3)
     checked.add_argument("model", help="a folder")
-    for command, run in ((timed, speed), (checked, accuracy)):
+    for command, run in ((timed, speed), (checked, accuracy), (served, start_up)):
         command.add_argument("--parts", default="1", help="the value of TILEHOUND_VLLM")
         command.add_argument("--options", type=json.loads, default={}, help="more of vllm.LLM's, as JSON")
         command.set_defaults(run=run)
     arguments = parser.parse_args()
+    if arguments.parts == "0":
+        parser.error("--parts 0 would compare stock vLLM with itself")
     arguments.run(arguments)
 
 

@@ -293,6 +293,12 @@ def test_experts_that_the_step_would_get_wrong_run_layer_by_layer(
     assert (f"experts: 1 left to vLLM, as {reason}" in report) == is_whole_layer_left
 
 
+def test_the_benchmarks_requests_for_accuracy_hit_the_prefix_cache_and_are_preempted(in_vllm):
+    hits, preemptions = in_vllm("rehearsed_accuracy")
+    assert hits == 36 * 128  # All but the first of every four.
+    assert preemptions > 0
+
+
 def test_products_that_no_guess_would_win_stay_vllms(in_vllm):
     result = in_vllm("serve", "qwen3", {}, {}, is_worthwhile=False, batches=1)
     assert max(result.errors) < ROUNDING

@@ -2,12 +2,14 @@
 
 import copy
 import gc
-import json
+import importlib
 import os
+import sys
 import tempfile
 import weakref
 from collections import Counter
-from functools import cache, partial
+from dataclasses import replace
+from functools import cache
 from importlib.metadata import EntryPoint
 from operator import attrgetter
 from pathlib import Path
@@ -32,16 +34,19 @@ from vllm.model_executor.layers.fused_moe.router.grouped_topk_router import Grou
 from vllm.model_executor.layers.quantization.compressed_tensors import compressed_tensors as compressed
 from vllm.model_executor.model_loader.reload.inplace import reload_weights
 from vllm.platforms import PlatformEnum, resolve_current_platform_cls_qualname
+from vllm.sampling_params import SamplingParams
+from vllm.utils.hashing import sha256
 from vllm.utils.import_utils import resolve_obj_by_qualname
+from vllm.v1.core.kv_cache_utils import get_request_block_hasher, init_none_hash
+from vllm.v1.core.sched.scheduler import Scheduler
+from vllm.v1.outputs import ModelRunnerOutput
+from vllm.v1.request import Request
+from vllm.v1.structured_output import StructuredOutputManager
+from vllm_checkpoints import COMPRESSED, INT4, QUANTISATIONS, SIZES, checkpoint, saved_model
 
 from tilehound import _gpus
 from tilehound._vllm import gates, preparing, products, step
 
-SIZES = {
-    "hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 3, "num_attention_heads": 4,
-    "num_key_value_heads": 2, "head_dim": 32, "vocab_size": 192, "max_position_embeddings": 512,
-    "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2,
-}  # fmt: skip
 # Each sequence's new tokens, the rows of padding, and the kind of graph.
 BATCHES = (
     ((35, 14), 0, "NONE"),
@@ -54,109 +59,10 @@ BATCHES = (
 )
 
 
-def saved_model(kind, **settings):
-    """In fp32, with weights that bf16 holds, and the folder that it is in."""
-    torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(kind, **SIZES | settings)
-    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager")
-    for name, weight in model.named_parameters():
-        centre = float(name.endswith("norm.weight") and not kind.startswith("gemma"))
-        weight.data = (centre + torch.randn_like(weight) / weight.shape[-1] ** 0.5).bfloat16()
-    folder = tempfile.mkdtemp()
-    model.save_pretrained(folder)
-    for weight in model.parameters():
-        weight.data = weight.data.float()
-    return model.eval(), folder
-
-
-def in_fp8(weight, block):
-    """The checkpoint's tensors for it, and the weight that they stand for."""
-    rows, columns = block or weight.shape
-    squares = weight.view(-1, rows, weight.shape[1] // columns, columns)
-    scales = squares.abs().amax((1, 3), keepdim=True) / 448
-    codes = (squares / scales).to(torch.float8_e4m3fn)
-    scale = {"weight_scale_inv": scales[:, 0, :, 0]} if block else {"weight_scale": scales.view(())}
-    return {"weight": codes.view_as(weight)} | scale, (codes.float() * scales).view_as(weight)
-
-
-def _words(codes, order=range(8)):
-    """Eight of a row in each int32."""
-    eights = codes.long().unflatten(1, (-1, 8))[..., list(order)]
-    return (eights << 4 * torch.arange(8)).sum(-1).to(torch.int32)
-
-
-def in_int4(weight, method):
-    groups = weight.unflatten(1, (-1, 128))
-    scales = (groups.abs().amax(-1, keepdim=True) / 6).bfloat16().float()
-    zeros = torch.full_like(scales, 8) if method == "gptq" else torch.randint_like(scales, 6, 10)
-    codes = (groups / scales + zeros).round().clamp(0, 15)
-    rounded = ((codes - zeros) * scales).flatten(1)
-    codes, scales, zeros = codes.flatten(1), scales[..., 0].bfloat16(), zeros[..., 0]
-    if method == "gptq":
-        return {"qweight": _words(codes).T, "scales": scales.T, "qzeros": _words(zeros.T - 1)}, rounded
-    if method == "awq":
-        order = (0, 2, 4, 6, 1, 3, 5, 7)
-        return {
-            "qweight": _words(codes.T, order),
-            "scales": scales.T,
-            "qzeros": _words(zeros.T, order),
-        }, rounded
-    stored = {
-        "packed": _words(codes),
-        "scale": scales,
-        "zero_point": _words(zeros.T).T,
-        "shape": torch.tensor(weight.shape),
-    }
-    return {f"weight_{name}": each for name, each in stored.items()}, rounded
-
-
-def quantise(model, folder, method):
-    """Rewrites the checkpoint, and gives the model the same rounded weights."""
-    config, convert = QUANTISATIONS[method]
-    tensors = safetensors.torch.load_file(path := f"{folder}/model.safetensors")
-    for name, layer in model.model.named_modules(prefix="model"):
-        if isinstance(layer, torch.nn.Linear):
-            del tensors[f"{name}.weight"]
-            stored, layer.weight.data = convert(layer.weight.data)
-            tensors |= {f"{name}.{key}": each.contiguous() for key, each in stored.items()}
-    safetensors.torch.save_file(tensors, path)
-    Path(folder, "config.json").write_text(
-        json.dumps(model.config.to_dict() | {"quantization_config": config})
-    )
-
-
-_FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic"}
-_INT4 = {"num_bits": 4, "type": "int", "symmetric": False, "strategy": "group", "group_size": 128}
-_COMPRESSED = {
-    "quant_method": "compressed-tensors", "format": "pack-quantized", "ignore": ["lm_head"],
-    "config_groups": {"all": {"targets": ["Linear"], "weights": _INT4}},
-}  # fmt: skip
-QUANTISATIONS = {
-    "gptq": (
-        {"quant_method": "gptq", "bits": 4, "group_size": 128, "sym": True, "desc_act": False},
-        partial(in_int4, method="gptq"),
-    ),
-    "awq": (
-        {"quant_method": "awq", "bits": 4, "group_size": 128, "zero_point": True, "version": "gemm"},
-        partial(in_int4, method="awq"),
-    ),
-    "compressed-tensors": (_COMPRESSED, partial(in_int4, method="compressed-tensors")),
-    "fp8": (_FP8, partial(in_fp8, block=None)),
-    "fp8-block": (_FP8 | {"weight_block_size": [128, 128]}, partial(in_fp8, block=(128, 128))),
-}
-
-
-def _checkpoint(kind, settings, quantisation):
-    reference, folder = saved_model(kind, **settings)
-    if quantisation is not None:
-        quantise(reference, folder, quantisation)
-    return reference, folder
-
-
-def serve(kind, settings, options, quantisation=None, is_worthwhile=True, batches=len(BATCHES)):
+def serve(kind, settings, options, quantisation=None, is_worthwhile=True, batches=BATCHES):
     """The logits' relative error in each batch, its launches, and the plugin's report. `batches` are like
     BATCHES, or say how many of those."""
-    reference, folder = _checkpoint(kind, settings, quantisation)
+    reference, folder = checkpoint(kind, settings, quantisation)
     config = host.make_config(folder, type(reference).__name__, **options)
     _gpus.plans.clear()
     with mock.patch.object(products, "is_worthwhile", return_value=is_worthwhile):
@@ -166,7 +72,7 @@ def serve(kind, settings, options, quantisation=None, is_worthwhile=True, batche
 def serve_reloaded(kind, settings, quantisation, mode):
     """As in reinforcement learning: it starts on dummy weights. Also whether every weight has stayed in
     place."""
-    reference, folder = _checkpoint(kind, settings, quantisation)
+    reference, folder = checkpoint(kind, settings, quantisation)
     config = host.make_config(folder, type(reference).__name__, load_format="dummy")
     with mock.patch.dict(os.environ, VLLM_RELOAD_MODE=mode), set_current_vllm_config(config):
         engine = host.Engine(config)
@@ -281,9 +187,9 @@ def _dummy(kind="qwen3", quantisation=None, options=None, **settings):
 
 
 _INT8 = {"num_bits": 8, "type": "int", "strategy": "tensor", "dynamic": False}
-_ROUNDED = {"weights": _INT4 | {"symmetric": True}, "input_activations": _INT8, "output_activations": _INT8}
+_ROUNDED = {"weights": INT4 | {"symmetric": True}, "input_activations": _INT8, "output_activations": _INT8}
 _CONFIGS = {name: config for name, (config, _) in QUANTISATIONS.items()} | {
-    "rounded": _COMPRESSED | {"config_groups": {"all": {"targets": ["Linear"], **_ROUNDED}}},
+    "rounded": COMPRESSED | {"config_groups": {"all": {"targets": ["Linear"], **_ROUNDED}}},
     "auto-round": {"quant_method": "auto-round", "bits": 4, "group_size": 128, "sym": True},
 }
 
@@ -387,6 +293,33 @@ def rows_of_padded_step(**model):
         engine.logits([[5], [6]], 2, "FULL")
     rows = launch.call_args_list[0].args[2][0].tolist()
     return [rows.index(each) for each in rows]
+
+
+def rehearsed_accuracy():
+    """The prompts' tokens from the prefix cache, and the preemptions, when vLLM's scheduler gets the requests
+    of `vllm_serving.py accuracy`."""
+    sys.path.append(str(Path(__file__).resolve().parents[2] / "benchmarks"))
+    benchmark = importlib.import_module("vllm_serving")
+    config = _dummy(options=benchmark.ACCURACY_OPTIONS | {"async_scheduling": False})
+    caches = replace(host.Engine(config).caches, num_blocks=config.cache_config.num_gpu_blocks_override)
+    config.cache_config.num_gpu_blocks, page = caches.num_blocks, config.cache_config.block_size
+    scheduler = Scheduler(config, caches, StructuredOutputManager(config), page, collect_stats=True)
+    init_none_hash(sha256)
+    greedy = SamplingParams(temperature=0, max_tokens=benchmark.ACCURACY_TOKENS, ignore_eos=True, logprobs=0)
+    hasher = get_request_block_hasher(page, sha256)
+    requests = [
+        Request(str(at), prompt, greedy, None, block_hasher=hasher)
+        for at, prompt in enumerate(benchmark.shared_prompts(list(range(20000))))
+    ]
+    for request in requests:
+        scheduler.add_request(request)
+    hits = 0
+    while scheduler.has_unfinished_requests():
+        names = list((batch := scheduler.schedule()).num_scheduled_tokens)
+        new = [[] if requests[int(each)].is_prefill_chunk else [5] for each in names]
+        hits += scheduler.kv_cache_manager.prefix_cache_stats.hits
+        scheduler.update_from_output(batch, ModelRunnerOutput(names, new))
+    return hits, sum(each.num_preemptions for each in requests)
 
 
 def attention_of_rounded_queries():
