@@ -59,7 +59,7 @@ RUNS = [
     _generate("qwen3-30b-a3b", 1),
     _vllm("llama-3.1-8b", "llama-3.1-8b"),
     _vllm("llama-3.1-8b-int4", "llama-3.1-8b --quantisation int4"),
-    _vllm("qwen3-30b-a3b-8-layers", "qwen3-30b-a3b --layers 8"),
+    _vllm("qwen3-30b-a3b", "qwen3-30b-a3b --works 1 64"),
     _script(
         "program-large", "Large models, compiled", "programs.py table --jobs 1", "transformers diffusers"
     ),
