@@ -42,6 +42,16 @@ void check_pointer(const void* pointer, std::string_view field, int alignment, P
   check_alignment(pointer, field, alignment);
 }
 
+void check_vectors(const void* pointer, std::string_view field, Purpose purpose) {
+  check_pointer(pointer, field, 1, purpose);
+  if (reinterpret_cast<uintptr_t>(pointer) % 16 != 0)
+    throw Refusal(TILEHOUND_UNSUPPORTED, formatted("{} is not aligned to 16 bytes", field));
+}
+
+int read_switch(int32_t value, const char* field) {
+  return read_constant(value, field, "0 or 1", std::array{0, 1});
+}
+
 Workspace read_scratch(void* memory, size_t bytes, Purpose purpose) {
   if (bytes == 0) return {};
   if (memory == nullptr && purpose == Purpose::kLaunch)

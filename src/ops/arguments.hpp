@@ -35,6 +35,9 @@ int read_extent(int64_t value, const char* field, int64_t most);
 void check_alignment(const void* pointer, std::string_view field, int bytes);
 // Of an operand that the call uses.
 void check_pointer(const void* pointer, std::string_view field, int alignment, Purpose purpose);
+// Kernels read it in vectors of 16 bytes. If they cannot where it lies, that is no mistake of the caller's.
+void check_vectors(const void* pointer, std::string_view field, Purpose purpose);
+int read_switch(int32_t value, const char* field);
 
 template <class Struct>
 Struct read_struct(const Struct* given, Struct defaults, size_t least, const char* name) {

@@ -81,8 +81,9 @@ class Problem {
   // Why `config` cannot run this problem, or would break the objective's constraints; empty if it can.
   std::string cannot_implement(const Target& target, const Config& config) const;
   virtual jit::Program program(const gpu::Device& device, const Config& config) const = 0;
-  // A config that runs every problem of this one's types, layout and epilogue, however its operands lie.
-  virtual Config general_config(const gpu::Device& device) const = 0;
+  // A config that runs every problem of this one's types, layout and epilogue, however its operands lie. By
+  // default, the cost model's best.
+  virtual Config general_config(const gpu::Device& device) const { return rank({device}, 1).front().config; }
 
   // For a config that can implement it. Empty if no cost model covers the config. By default it has only the
   // time that propose() gives, and a policy goes by that, the fields and the knobs.

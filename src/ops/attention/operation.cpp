@@ -4,46 +4,27 @@
 #include "ops/attention/cudnn.hpp"
 #include "ops/attention/guide.hpp"
 #include "ops/attention/kernel.hpp"
+#include "ops/cubin_solution.hpp"
 
 namespace tilehound::attention {
 namespace {
 
-const AttentionCall& as_attention(const Call& call) { return static_cast<const AttentionCall&>(call); }
+struct AttentionRules {
+  AttentionLaunch described;
 
-class AttentionLauncher final : public Launcher {
- public:
-  AttentionLauncher(const jit::Cubin& cubin, const gpu::Device& device) : kernel_(cubin, device) {}
-
-  size_t scratch_bytes(const Call& call) const override {
-    return kernel_.scratch_bytes(as_attention(call).params);
+  bool can_run(const AttentionCall& call, const Demands& demands, const gpu::Device& /*device*/) const {
+    return (demands.scratch || described.max_parts == 1) && described.cluster <= demands.largest_cluster &&
+           cannot_run(described, call.shape().kind, call.params) == nullptr;
   }
 
-  void launch(const Call& call, const Pointers& at, void* scratch, CUstream stream,
-              int /*sm_limit*/) const override {
-    kernel_.launch(as_attention(call).params_at(at, scratch), stream);
+  static size_t scratch_bytes(const Kernel& kernel, const AttentionCall& call) {
+    return kernel.scratch_bytes(call.params);
   }
 
- private:
-  Kernel kernel_;
-};
-
-class AttentionSolution final : public Solution {
- public:
-  explicit AttentionSolution(jit::CubinPtr cubin) : cubin_(std::move(cubin)), launch_(read_launch(*cubin_)) {}
-
-  bool can_run(const Call& any, const Demands& demands, const gpu::Device& /*device*/) const override {
-    const AttentionCall& call = as_attention(any);
-    return (demands.scratch || launch_.max_parts == 1) && launch_.cluster <= demands.largest_cluster &&
-           cannot_run(launch_, call.shape().kind, call.params) == nullptr;
+  static void launch(const Kernel& kernel, const AttentionCall& call, const Pointers& at, void* scratch,
+                     CUstream stream, int /*sm_limit*/) {
+    kernel.launch(call.params_at(at, scratch), stream);
   }
-
-  std::unique_ptr<Launcher> load(const gpu::Device& device) const override {
-    return std::make_unique<AttentionLauncher>(*cubin_, device);
-  }
-
- private:
-  jit::CubinPtr cubin_;
-  AttentionLaunch launch_;
 };
 
 std::vector<ProblemPtr> prefill_suite() {
@@ -134,12 +115,8 @@ const Operation kOperation{
     .fields = kFields,
     .operands = kOperandNames,
     .make_problem = problem_of_fields,
-    .read_call = [](const void* args) -> std::unique_ptr<Call> {
-      return std::make_unique<AttentionCall>(static_cast<const tilehound_attention_args*>(args),
-                                             Purpose::kLaunch);
-    },
-    .read_solution = [](const jit::CubinPtr& cubin, std::string_view /*config*/)
-        -> std::unique_ptr<Solution> { return std::make_unique<AttentionSolution>(cubin); },
+    .read_call = read_call_as<AttentionCall, tilehound_attention_args>,
+    .read_solution = read_solution_as<AttentionCall, Kernel, AttentionRules, read_launch>,
     .suites = kSuites,
     .guide = guide,
     .vendor_version = vendor::cudnn_version};

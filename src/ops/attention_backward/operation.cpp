@@ -3,45 +3,26 @@
 #include "ops/attention_backward/call.hpp"
 #include "ops/attention_backward/guide.hpp"
 #include "ops/attention_backward/kernel.hpp"
+#include "ops/cubin_solution.hpp"
 
 namespace tilehound::attention_backward {
 namespace {
 
-const BackwardCall& as_backward(const Call& call) { return static_cast<const BackwardCall&>(call); }
+struct BackwardRules {
+  BackwardLaunch described;
 
-class BackwardLauncher final : public Launcher {
- public:
-  BackwardLauncher(const jit::Cubin& cubin, const gpu::Device& device) : kernel_(cubin, device) {}
-
-  size_t scratch_bytes(const Call& call) const override {
-    return kernel_.scratch_bytes(as_backward(call).params);
+  bool can_run(const BackwardCall& call, const Demands& /*demands*/, const gpu::Device& /*device*/) const {
+    return cannot_run(described, call.shape().kind, call.params.forward) == nullptr;
   }
 
-  void launch(const Call& call, const Pointers& at, void* scratch, CUstream stream,
-              int /*sm_limit*/) const override {
-    kernel_.launch(as_backward(call).params_at(at), scratch, stream);
+  static size_t scratch_bytes(const Kernel& kernel, const BackwardCall& call) {
+    return kernel.scratch_bytes(call.params);
   }
 
- private:
-  Kernel kernel_;
-};
-
-class BackwardSolution final : public Solution {
- public:
-  explicit BackwardSolution(jit::CubinPtr cubin) : cubin_(std::move(cubin)), launch_(read_launch(*cubin_)) {}
-
-  bool can_run(const Call& any, const Demands& /*demands*/, const gpu::Device& /*device*/) const override {
-    const BackwardCall& call = as_backward(any);
-    return cannot_run(launch_, call.shape().kind, call.params.forward) == nullptr;
+  static void launch(const Kernel& kernel, const BackwardCall& call, const Pointers& at, void* scratch,
+                     CUstream stream, int /*sm_limit*/) {
+    kernel.launch(call.params_at(at), scratch, stream);
   }
-
-  std::unique_ptr<Launcher> load(const gpu::Device& device) const override {
-    return std::make_unique<BackwardLauncher>(*cubin_, device);
-  }
-
- private:
-  jit::CubinPtr cubin_;
-  BackwardLaunch launch_;
 };
 
 std::vector<ProblemPtr> training_suite() {
@@ -103,12 +84,8 @@ const Operation kOperation{
     .needs_scratch = true,
     .make_problem =
         [](const FieldValues& given) { return backward_of(*attention::problem_of_fields(given)); },
-    .read_call = [](const void* args) -> std::unique_ptr<Call> {
-      return std::make_unique<BackwardCall>(static_cast<const tilehound_attention_backward_args*>(args),
-                                            Purpose::kLaunch);
-    },
-    .read_solution = [](const jit::CubinPtr& cubin, std::string_view /*config*/)
-        -> std::unique_ptr<Solution> { return std::make_unique<BackwardSolution>(cubin); },
+    .read_call = read_call_as<BackwardCall, tilehound_attention_backward_args>,
+    .read_solution = read_solution_as<BackwardCall, Kernel, BackwardRules, read_launch>,
     .suites = kSuites,
     .guide = guide};
 

@@ -55,10 +55,6 @@ jit::Program BackwardProblem::program(const gpu::Device& device, const Config& c
   return instantiate(config, "attention_backward/launch.h", constants, gpu::architecture(device));
 }
 
-Config BackwardProblem::general_config(const gpu::Device& device) const {
-  return rank({device}, 1).front().config;
-}
-
 Profile BackwardProblem::profile(const Target& target, const Config& config) const {
   return relay_profile(shape(), target.device, config);
 }

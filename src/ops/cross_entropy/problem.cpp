@@ -84,10 +84,6 @@ jit::Program CrossEntropyProblem::program(const gpu::Device& device, const Confi
   return instantiate(config, "cross_entropy/launch.h", constants, gpu::architecture(device));
 }
 
-Config CrossEntropyProblem::general_config(const gpu::Device& device) const {
-  return rank({device}, 1).front().config;
-}
-
 std::unique_ptr<Trial> CrossEntropyProblem::trial(Workbench& workbench) const {
   return make_trial(shape_, workbench);
 }

@@ -19,17 +19,6 @@ float read_factor(float value, const char* field, float otherwise) {
   return value == 0 ? otherwise : value;
 }
 
-int read_switch(int32_t value, const char* field) {
-  return read_constant(value, field, "0 or 1", std::array{0, 1});
-}
-
-// A weight that the kernels cannot read where it lies is no mistake of the caller's.
-void check_weight(const void* weight, std::string_view name, bool needed, Purpose purpose) {
-  if (needed) check_pointer(weight, name, 2, purpose);
-  if (reinterpret_cast<uintptr_t>(weight) % kAlignment != 0)
-    throw Refusal(TILEHOUND_UNSUPPORTED, formatted("{} is not aligned to {} bytes", name, kAlignment));
-}
-
 }  // namespace
 
 DecodeCall::DecodeCall(const tilehound_decode_args* given, Purpose purpose) {
@@ -119,7 +108,8 @@ void DecodeCall::read_weights(const tilehound_decode_args& args, Purpose purpose
         {layer.mlp_output_norm, "mlp_output_norm", output_norms},
         {layer.router, "router", kind.is_routed()}};
     try {
-      for (const auto& [weight, name, needed] : weights) check_weight(weight, name, needed, purpose);
+      for (const auto& [weight, name, needed] : weights)
+        check_vectors(weight, name, needed ? purpose : Purpose::kQuery);
       if (!output_norms && (layer.attention_output_norm != nullptr || layer.mlp_output_norm != nullptr))
         fail(Cause::kBadInput, "it has an output norm; then every layer needs both");
       if (!kind.is_routed() && layer.router != nullptr)
@@ -132,8 +122,8 @@ void DecodeCall::read_weights(const tilehound_decode_args& args, Purpose purpose
     }
   }
   if (params_.vocabulary == 0) return;
-  check_weight(params_.final_norm = args.final_norm, "final_norm", true, purpose);
-  check_weight(params_.head = args.head, "head", true, purpose);
+  check_vectors(params_.final_norm = args.final_norm, "final_norm", purpose);
+  check_vectors(params_.head = args.head, "head", purpose);
 }
 
 void DecodeCall::read_pages(const tilehound_decode_args& args, Purpose purpose) {

@@ -1,5 +1,6 @@
 #include "ops/decode/operation.hpp"
 
+#include "ops/cubin_solution.hpp"
 #include "ops/decode/call.hpp"
 #include "ops/decode/guide.hpp"
 #include "ops/decode/kernel.hpp"
@@ -7,40 +8,24 @@
 namespace tilehound::decode {
 namespace {
 
-const DecodeCall& as_decode(const Call& call) { return static_cast<const DecodeCall&>(call); }
+struct DecodeRules {
+  DecodeLaunch described;
 
-class DecodeLauncher final : public Launcher {
- public:
-  DecodeLauncher(const jit::Cubin& cubin, const gpu::Device& device) : kernel_(cubin, device) {}
-
-  size_t scratch_bytes(const Call& /*call*/) const override { return kernel_.description().scratch_bytes; }
-
-  void launch(const Call& call, const Pointers& at, void* scratch, CUstream stream,
-              int /*sm_limit*/) const override {
-    kernel_.launch(as_decode(call).params_at(at, scratch), stream);
+  bool can_run(const DecodeCall& call, const Demands& /*demands*/, const gpu::Device& device) const {
+    const Shape& shape = call.problem().shape();
+    return cannot_run(described, shape.kind, shape.tokens) == nullptr &&
+           described.least_blocks <= device.sms &&
+           (described.tokens > kFewTokens) == (shape.tokens > kFewTokens);
   }
 
- private:
-  Kernel kernel_;
-};
-
-class DecodeSolution final : public Solution {
- public:
-  explicit DecodeSolution(jit::CubinPtr cubin) : cubin_(std::move(cubin)), launch_(read_launch(*cubin_)) {}
-
-  bool can_run(const Call& call, const Demands& /*demands*/, const gpu::Device& device) const override {
-    const Shape& shape = as_decode(call).problem().shape();
-    return cannot_run(launch_, shape.kind, shape.tokens) == nullptr && launch_.least_blocks <= device.sms &&
-           (launch_.tokens > kFewTokens) == (shape.tokens > kFewTokens);
+  static size_t scratch_bytes(const Kernel& kernel, const DecodeCall& /*call*/) {
+    return kernel.description().scratch_bytes;
   }
 
-  std::unique_ptr<Launcher> load(const gpu::Device& device) const override {
-    return std::make_unique<DecodeLauncher>(*cubin_, device);
+  static void launch(const Kernel& kernel, const DecodeCall& call, const Pointers& at, void* scratch,
+                     CUstream stream, int /*sm_limit*/) {
+    kernel.launch(call.params_at(at, scratch), stream);
   }
-
- private:
-  jit::CubinPtr cubin_;
-  DecodeLaunch launch_;
 };
 
 // Llama 3.1 8B and Llama 3.2 1B.
@@ -91,11 +76,8 @@ const Operation kOperation{
     .operands = kOperandNames,
     .needs_scratch = true,
     .make_problem = problem_of_fields,
-    .read_call = [](const void* args) -> std::unique_ptr<Call> {
-      return std::make_unique<DecodeCall>(static_cast<const tilehound_decode_args*>(args), Purpose::kLaunch);
-    },
-    .read_solution = [](const jit::CubinPtr& cubin, std::string_view /*config*/)
-        -> std::unique_ptr<Solution> { return std::make_unique<DecodeSolution>(cubin); },
+    .read_call = read_call_as<DecodeCall, tilehound_decode_args>,
+    .read_solution = read_solution_as<DecodeCall, Kernel, DecodeRules, read_launch>,
     .suites = kSuites,
     .guide = guide};
 

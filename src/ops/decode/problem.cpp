@@ -167,10 +167,6 @@ jit::Program DecodeProblem::program(const gpu::Device& device, const Config& con
   return instantiate(config, "decode/launch.h", constants, gpu::architecture(device));
 }
 
-Config DecodeProblem::general_config(const gpu::Device& device) const {
-  return rank({device}, 1).front().config;
-}
-
 std::unique_ptr<Trial> DecodeProblem::trial(Workbench& workbench) const {
   return make_trial(shape_, workbench);
 }

@@ -1,5 +1,6 @@
 #include "ops/gemm/operation.hpp"
 
+#include "ops/cubin_solution.hpp"
 #include "ops/gemm/call.hpp"
 #include "ops/gemm/constraints.hpp"
 #include "ops/gemm/guide.hpp"
@@ -9,47 +10,29 @@
 namespace tilehound::gemm {
 namespace {
 
-class GemmLauncher final : public Launcher {
- public:
-  GemmLauncher(const jit::Cubin& cubin, const gpu::Device& device) : kernel_(cubin, device) {}
+struct GemmRules {
+  GemmLaunch described;
+  std::string family;
 
-  size_t scratch_bytes(const Call& call) const override {
-    return kernel_.scratch_bytes(as_gemm(call).params);
-  }
-
-  void launch(const Call& call, const Pointers& at, void* scratch, CUstream stream,
-              int sm_limit) const override {
-    kernel_.launch(as_gemm(call).params_at(at, scratch), stream, sm_limit);
-  }
-
- private:
-  Kernel kernel_;
-};
-
-class GemmSolution final : public Solution {
- public:
-  GemmSolution(jit::CubinPtr cubin, std::string_view config)
-      : cubin_(std::move(cubin)), family_(parse_record(config).name), launch_(read_launch(*cubin_)) {}
-
-  bool can_run(const Call& any, const Demands& demands, const gpu::Device& device) const override {
-    const GemmCall& call = as_gemm(any);
-    if (!demands.scratch && (launch_.max_parts > 1 || launch_.prepass_threads > 0)) return false;
-    if (launch_.cluster_m * launch_.cluster_n * launch_.cluster_k > demands.largest_cluster) return false;
-    if (call.has_separate_halves() && !launch_.separate_halves) return false;
-    if (cannot_run(launch_, call.kind(), call.params) != nullptr) return false;
+  bool can_run(const GemmCall& call, const Demands& demands, const gpu::Device& device) const {
+    if (!demands.scratch && (described.max_parts > 1 || described.prepass_threads > 0)) return false;
+    if (described.cluster_m * described.cluster_n * described.cluster_k > demands.largest_cluster)
+      return false;
+    if (call.has_separate_halves() && !described.separate_halves) return false;
+    if (cannot_run(described, call.kind(), call.params) != nullptr) return false;
     return !demands.constraints.any() ||
-           (violation(demands.constraints, launch_, call.shape()) == nullptr &&
-            violation(demands.constraints, family_, call.shape(), device) == nullptr);
+           (violation(demands.constraints, described, call.shape()) == nullptr &&
+            violation(demands.constraints, family, call.shape(), device) == nullptr);
   }
 
-  std::unique_ptr<Launcher> load(const gpu::Device& device) const override {
-    return std::make_unique<GemmLauncher>(*cubin_, device);
+  static size_t scratch_bytes(const Kernel& kernel, const GemmCall& call) {
+    return kernel.scratch_bytes(call.params);
   }
 
- private:
-  jit::CubinPtr cubin_;
-  std::string family_;
-  GemmLaunch launch_;
+  static void launch(const Kernel& kernel, const GemmCall& call, const Pointers& at, void* scratch,
+                     CUstream stream, int sm_limit) {
+    kernel.launch(call.params_at(at, scratch), stream, sm_limit);
+  }
 };
 
 constexpr Field kFields[] = {{"m", Field::kSize, true},    {"n", Field::kSize, true},
@@ -82,11 +65,10 @@ const Operation kOperation{
     .operands = kOperandNames,
     .has_constraints = true,
     .make_problem = problem_of_fields,
-    .read_call = [](const void* args) -> std::unique_ptr<Call> {
-      return std::make_unique<GemmCall>(static_cast<const tilehound_gemm_args*>(args), Purpose::kLaunch);
-    },
+    .read_call = read_call_as<GemmCall, tilehound_gemm_args>,
     .read_solution = [](const jit::CubinPtr& cubin, std::string_view config) -> std::unique_ptr<Solution> {
-      return std::make_unique<GemmSolution>(cubin, config);
+      return std::make_unique<CubinSolution<GemmCall, Kernel, GemmRules>>(
+          cubin, GemmRules{read_launch(*cubin), std::string(parse_record(config).name)});
     },
     .guide = guide,
     .open_vendor = open_cublaslt,

@@ -5,10 +5,6 @@
 
 namespace tilehound::moe {
 
-inline int read_switch(int32_t value, const char* field) {
-  return read_constant(value, field, "0 or 1", std::array{0, 1});
-}
-
 inline Dtype read_weight_type(int32_t value) {
   return read_constant(value, "weight_type", "F16, BF16 or F32",
                        std::array{Dtype::kF32, Dtype::kF16, Dtype::kBf16, Dtype::kF32});

@@ -52,13 +52,6 @@ void read_gate(const tilehound_moe_args& args, MoeParams& params) {
   params.up_offset = args.up_offset;
 }
 
-// An operand that the kernels cannot read where it lies is no mistake of the caller's.
-void check_vectors(const void* operand, const char* name, Purpose purpose) {
-  check_pointer(operand, name, 1, purpose);
-  if (reinterpret_cast<uintptr_t>(operand) % kAlignment != 0)
-    throw Refusal(TILEHOUND_UNSUPPORTED, formatted("{} is not aligned to {} bytes", name, kAlignment));
-}
-
 // In bytes, as `dense` and `most` are.
 i64 read_pitch(int64_t stride, const char* name, int element_bytes, i64 dense, i64 most) {
   if (stride < 0) fail(Cause::kBadInput, "{} is {}; it cannot be negative", name, stride);

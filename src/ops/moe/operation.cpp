@@ -1,45 +1,27 @@
 #include "ops/moe/operation.hpp"
 
+#include "ops/cubin_solution.hpp"
 #include "ops/moe/call.hpp"
 #include "ops/moe/guide.hpp"
 
 namespace tilehound::moe {
 namespace {
 
-const MoeCall& as_moe(const Call& call) { return static_cast<const MoeCall&>(call); }
+struct MoeRules {
+  MoeLaunch described;
 
-class MoeLauncher final : public Launcher {
- public:
-  MoeLauncher(const jit::Cubin& cubin, const gpu::Device& device) : kernel_(cubin, device) {}
-
-  size_t scratch_bytes(const Call& call) const override {
-    return moe::scratch_bytes(as_moe(call).problem().shape(), kernel_.description());
+  bool can_run(const MoeCall& call, const Demands& demands, const gpu::Device& /*device*/) const {
+    return cannot_run(described, call.problem().shape(), demands.constraints) == nullptr;
   }
 
-  void launch(const Call& call, const Pointers& at, void* scratch, CUstream stream,
-              int /*sm_limit*/) const override {
-    kernel_.launch(as_moe(call).layer_at(at), scratch, stream);
+  static size_t scratch_bytes(const Kernel& kernel, const MoeCall& call) {
+    return moe::scratch_bytes(call.problem().shape(), kernel.description());
   }
 
- private:
-  Kernel kernel_;
-};
-
-class MoeSolution final : public Solution {
- public:
-  explicit MoeSolution(jit::CubinPtr cubin) : cubin_(std::move(cubin)), launch_(read_launch(*cubin_)) {}
-
-  bool can_run(const Call& call, const Demands& demands, const gpu::Device& /*device*/) const override {
-    return cannot_run(launch_, as_moe(call).problem().shape(), demands.constraints) == nullptr;
+  static void launch(const Kernel& kernel, const MoeCall& call, const Pointers& at, void* scratch,
+                     CUstream stream, int /*sm_limit*/) {
+    kernel.launch(call.layer_at(at), scratch, stream);
   }
-
-  std::unique_ptr<Launcher> load(const gpu::Device& device) const override {
-    return std::make_unique<MoeLauncher>(*cubin_, device);
-  }
-
- private:
-  jit::CubinPtr cubin_;
-  MoeLaunch launch_;
 };
 
 // Qwen3-30B-A3B and Mixtral 8x7B.
@@ -94,11 +76,8 @@ const Operation kOperation{
     .has_constraints = true,
     .needs_scratch = true,
     .make_problem = problem_of_fields,
-    .read_call = [](const void* args) -> std::unique_ptr<Call> {
-      return std::make_unique<MoeCall>(static_cast<const tilehound_moe_args*>(args), Purpose::kLaunch);
-    },
-    .read_solution = [](const jit::CubinPtr& cubin, std::string_view /*config*/)
-        -> std::unique_ptr<Solution> { return std::make_unique<MoeSolution>(cubin); },
+    .read_call = read_call_as<MoeCall, tilehound_moe_args>,
+    .read_solution = read_solution_as<MoeCall, Kernel, MoeRules, read_launch>,
     .suites = kSuites,
     .guide = guide};
 

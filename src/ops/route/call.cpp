@@ -6,9 +6,6 @@
 
 namespace tilehound::route {
 
-using moe::read_switch;
-using moe::read_weight_type;
-
 RouteCall::RouteCall(const tilehound_route_args* given, Purpose purpose) {
   const tilehound_route_args args =
       read_struct(given, {}, offsetof(tilehound_route_args, logits_stride), "tilehound_route_args");
@@ -34,7 +31,7 @@ RouteCall::RouteCall(const tilehound_route_args* given, Purpose purpose) {
              .renormalise = read_switch(args.renormalise, "renormalise"),
              .scale = args.scale == 0 ? 1 : args.scale,
              .wide_ids = read_switch(args.wide_ids, "wide_ids"),
-             .weight_type = read_weight_type(args.weight_type),
+             .weight_type = moe::read_weight_type(args.weight_type),
              .stride = args.logits_stride == 0 ? shape.kind.experts : args.logits_stride};
   if (params_.group_top > shape.kind.experts / groups)
     fail(Cause::kBadInput, "group_top is {}, but a group has only one expert", args.group_top);

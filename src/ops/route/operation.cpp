@@ -1,5 +1,6 @@
 #include "ops/route/operation.hpp"
 
+#include "ops/cubin_solution.hpp"
 #include "ops/route/call.hpp"
 #include "ops/route/guide.hpp"
 #include "ops/route/kernel.hpp"
@@ -7,38 +8,19 @@
 namespace tilehound::route {
 namespace {
 
-const RouteCall& as_route(const Call& call) { return static_cast<const RouteCall&>(call); }
+struct RouteRules {
+  RouteLaunch described;
 
-class RouteLauncher final : public Launcher {
- public:
-  RouteLauncher(const jit::Cubin& cubin, const gpu::Device& device) : kernel_(cubin, device) {}
-
-  size_t scratch_bytes(const Call& /*call*/) const override { return 0; }
-
-  void launch(const Call& call, const Pointers& at, void* /*scratch*/, CUstream stream,
-              int /*sm_limit*/) const override {
-    kernel_.launch(as_route(call).params_at(at), stream);
+  bool can_run(const RouteCall& call, const Demands& demands, const gpu::Device& /*device*/) const {
+    return call.problem().shape().kind == described.kind && !demands.constraints.any();
   }
 
- private:
-  Kernel kernel_;
-};
+  static size_t scratch_bytes(const Kernel& /*kernel*/, const RouteCall& /*call*/) { return 0; }
 
-class RouteSolution final : public Solution {
- public:
-  explicit RouteSolution(jit::CubinPtr cubin) : cubin_(std::move(cubin)), kind_(read_launch(*cubin_).kind) {}
-
-  bool can_run(const Call& call, const Demands& demands, const gpu::Device& /*device*/) const override {
-    return as_route(call).problem().shape().kind == kind_ && !demands.constraints.any();
+  static void launch(const Kernel& kernel, const RouteCall& call, const Pointers& at, void* /*scratch*/,
+                     CUstream stream, int /*sm_limit*/) {
+    kernel.launch(call.params_at(at), stream);
   }
-
-  std::unique_ptr<Launcher> load(const gpu::Device& device) const override {
-    return std::make_unique<RouteLauncher>(*cubin_, device);
-  }
-
- private:
-  jit::CubinPtr cubin_;
-  RouteKind kind_;
 };
 
 constexpr Field kFields[] = {
@@ -49,20 +31,16 @@ constexpr const char* kOperandNames[] = {"logits", "bias", "expert_ids", "expert
 
 }  // namespace
 
-const Operation kOperation{
-    .name = "route",
-    .title = "routing",
-    .legend = "Routing chooses the top experts of each token, from the best groups.",
-    .baselines = "missing: no library of NVIDIA's has it.",
-    .tokens = "number of tokens",
-    .fields = kFields,
-    .operands = kOperandNames,
-    .make_problem = problem_of_fields,
-    .read_call = [](const void* args) -> std::unique_ptr<Call> {
-      return std::make_unique<RouteCall>(static_cast<const tilehound_route_args*>(args), Purpose::kLaunch);
-    },
-    .read_solution = [](const jit::CubinPtr& cubin, std::string_view /*config*/)
-        -> std::unique_ptr<Solution> { return std::make_unique<RouteSolution>(cubin); },
-    .guide = guide};
+const Operation kOperation{.name = "route",
+                           .title = "routing",
+                           .legend = "Routing chooses the top experts of each token, from the best groups.",
+                           .baselines = "missing: no library of NVIDIA's has it.",
+                           .tokens = "number of tokens",
+                           .fields = kFields,
+                           .operands = kOperandNames,
+                           .make_problem = problem_of_fields,
+                           .read_call = read_call_as<RouteCall, tilehound_route_args>,
+                           .read_solution = read_solution_as<RouteCall, Kernel, RouteRules, read_launch>,
+                           .guide = guide};
 
 }  // namespace tilehound::route

@@ -74,10 +74,6 @@ jit::Program RouteProblem::program(const gpu::Device& device, const Config& conf
       gpu::architecture(device));
 }
 
-Config RouteProblem::general_config(const gpu::Device& device) const {
-  return rank({device}, 1).front().config;
-}
-
 std::unique_ptr<Trial> RouteProblem::trial(Workbench& workbench) const {
   return make_trial(shape_, workbench);
 }

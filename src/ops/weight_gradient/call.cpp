@@ -5,12 +5,6 @@
 namespace tilehound::weight_gradient {
 namespace {
 
-void check_matrix(const void* data, const char* name, Purpose purpose) {
-  check_pointer(data, name, 2, purpose);
-  if (reinterpret_cast<uintptr_t>(data) % 16 != 0)
-    throw Refusal(TILEHOUND_UNSUPPORTED, formatted("{} is {}; rows must be aligned to 16 bytes", name, data));
-}
-
 i64 read_stride(int64_t stride, const char* field, int rows, int columns) {
   if (stride == 0 || rows <= 1) return columns;
   if (stride < columns || stride >= kMaxSpanBytes / rows) {
@@ -37,13 +31,13 @@ GradientCall::GradientCall(const tilehound_weight_gradient_args* given, Purpose 
   if (empty()) return;
 
   if (shape.rows > 0) {
-    check_matrix(params_.a = args.a, "a", purpose);
-    check_matrix(params_.b = args.b, "b", purpose);
+    check_vectors(params_.a = args.a, "a", purpose);
+    check_vectors(params_.b = args.b, "b", purpose);
     params_.lda = read_stride(args.lda, "lda", shape.rows, shape.height);
     params_.ldb = read_stride(args.ldb, "ldb", shape.rows, shape.width);
   }
   check_pointer(params_.group_ends = args.group_ends, "group_ends", sizeof(int32_t), purpose);
-  check_matrix(params_.d = args.d, "d", purpose);
+  check_vectors(params_.d = args.d, "d", purpose);
   if (args.d != nullptr && (args.d == params_.a || args.d == params_.b))
     fail(Cause::kBadInput, "d is the same memory as a or b");
   scratch = read_scratch(args.scratch, args.scratch_bytes, purpose);

@@ -40,7 +40,6 @@ class GradientProblem final : public Problem {
 
   std::vector<Candidate> propose(const Target& target, size_t count) const override;
   jit::Program program(const gpu::Device& device, const Config& config) const override;
-  Config general_config(const gpu::Device& device) const override { return rank({device}, 1)[0].config; }
   bool has_baseline() const override { return false; }
   std::unique_ptr<Trial> trial(Workbench& workbench) const override;
 
