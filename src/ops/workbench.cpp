@@ -89,7 +89,12 @@ std::byte* Workbench::arena(double bytes) {
 
 CUfunction Workbench::check_kernel(const std::string& path, const char* name) {
   gpu::Module& module = check_modules_[path];
-  if (!module) module = gpu::load_module(jit::compile(check_program(path, device_))->image);
+  if (!module) {
+    if (on_compile) on_compile(true);
+    const jit::CubinPtr cubin = jit::compile(check_program(path, device_));
+    if (on_compile) on_compile(false);
+    module = gpu::load_module(cubin->image);
+  }
   return gpu::function(module, name);
 }
 

@@ -48,6 +48,8 @@ class Workbench {
 
   // A kernel of check_program(path), which is compiled on first use.
   CUfunction check_kernel(const std::string& path, const char* name);
+  // If set, it is told when such a compile begins, and when it has ended.
+  std::function<void(bool begins)> on_compile;
   // Enough blocks of check::kThreads threads for `items`, or to fill the GPU.
   unsigned blocks_for(double items) const;
 

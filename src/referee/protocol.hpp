@@ -1,7 +1,8 @@
 // The messages between the referee and its worker. Both are the same program, so nothing is versioned.
 //
 // Each request gets one last reply. A request that runs kernels first gets Reply::Status::kStarted, once all
-// that can be slow or fail through no fault of theirs is done. The time limit runs from there.
+// that can be slow or fail through no fault of theirs is done. The time limit runs from there. If the checks'
+// own kernels have to be compiled later, kCompiling stops it, and another kStarted begins it anew.
 #pragma once
 
 #include <string>
@@ -27,7 +28,7 @@ struct Request {
 };
 
 struct Reply {
-  enum class Status { kStarted, kDone, kFailed };
+  enum class Status { kStarted, kCompiling, kDone, kFailed };
 
   Status status = Status::kDone;
   Cause cause = Cause::kInternal;  // With Status::kFailed, as is `error`.

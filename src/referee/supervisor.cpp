@@ -96,7 +96,9 @@ class Supervisor final : public Referee {
     if (reply.status != Reply::Status::kStarted) fail(reply.cause, "{}", reply.error);
 
     const size_t turns = task == Task::kJudge ? kTurnsOfBaselines : kernels.size();
-    reply = await(options_.time_limit + allowance(problem, target, turns));
+    const milliseconds limit = options_.time_limit + allowance(problem, target, turns);
+    while (reply.status == Reply::Status::kStarted || reply.status == Reply::Status::kCompiling)
+      reply = await(reply.status == Reply::Status::kStarted ? limit : kSetUpLimit);
     if (reply.status == Reply::Status::kDone) warn_of_other_users();
     return reply;
   }

@@ -56,9 +56,13 @@ class Worker {
       kernels.push_back(known);
     }
 
+    auto& on_compile = workbench_.value().on_compile = nullptr;
     Session session(track_.value(), parse_problem(request.problem), request.objective);
     if (request.task == Task::kJudge) session.choose_baselines();
     send_to_parent(encode(Reply{.status = Reply::Status::kStarted}));
+    on_compile = [](bool begins) {
+      send_to_parent(encode(Reply{.status = begins ? Reply::Status::kCompiling : Reply::Status::kStarted}));
+    };
 
     Reply reply;
     if (request.task == Task::kScreen) reply.verdicts = session.screen(kernels);

@@ -22,6 +22,8 @@ struct WorkerLog {
   int set_ups_to_fail = 0;
   int other_users = 0;
   std::vector<std::string> warnings;
+  bool compiles_checks = false;
+  std::vector<std::chrono::milliseconds> limits;
 };
 
 // A kernel's image says what it does: "fault", "crash", "hang", "wrong 3" or "right 5", with its time.
@@ -44,12 +46,17 @@ class ScriptedWorker final : public Channel {
       reply({.status = Reply::Status::kFailed, .cause = Cause::kGpu, .error = "cuBLAS failed"});
     } else {
       reply({.status = Reply::Status::kStarted});
+      if (log_.compiles_checks) {
+        reply({.status = Reply::Status::kCompiling});
+        reply({.status = Reply::Status::kStarted});
+      }
       run(request);
     }
     return true;
   }
 
-  Received receive(std::chrono::milliseconds) override {
+  Received receive(std::chrono::milliseconds limit) override {
+    log_.limits.push_back(limit);
     if (outbox_.empty()) return {Received::Status::kTimedOut, ""};
     const Received next = outbox_.front();
     outbox_.pop_front();
@@ -96,6 +103,14 @@ class Supervising : public ::testing::Test {
                        .start_worker = [this] { return std::make_unique<ScriptedWorker>(log_); },
                        .count_other_users = [this] { return log_.other_users; }});
 };
+
+TEST_F(Supervising, CompilingTheChecksIsNotHeldAgainstAKernel) {
+  log_.compiles_checks = true;
+  EXPECT_EQ(referee_->verify(*problem_, kernels({"right 1"})[0]).outcome, Outcome::kTimed);
+  EXPECT_GT(log_.limits.end()[-2], std::chrono::minutes(1));
+  EXPECT_EQ(referee_->verify(*problem_, kernels({"hang"})[0]).outcome, Outcome::kTimeout);
+  EXPECT_LT(log_.limits.back(), std::chrono::seconds(11));
+}
 
 TEST_F(Supervising, ACubinIsSentOnceAndTheWorkerIsAskedToQuit) {
   referee_->screen(*problem_, {}, kernels({"right 1", "right 2", "right 1"}));
