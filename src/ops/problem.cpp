@@ -19,6 +19,8 @@ std::string Problem::text() const {
 std::vector<Candidate> Problem::rank(const Target& target, size_t count) const {
   std::vector<Candidate> ranked = propose(target, count);
   if (ranked.empty() && count > 0) {
+    if (!target.objective.constraints.any())
+      fail(Cause::kUnavailable, "no kernel for these sizes fits on {}", target.device.name);
     fail(Cause::kBadInput, "no kernel for {} on {} keeps the constraints ({})", label(), target.device.name,
          describe(target.objective.constraints));
   }
@@ -65,9 +67,9 @@ ProblemPtr parse_problem(std::string_view text) {
 }
 
 double limit_us(const Problem& problem, const gpu::Device& device) {
-  constexpr double kLaunchUs = 1;
-  return kLaunchUs + 1e6 * std::max(problem.flops() / problem.relative_rate(device) / device.sustained_flops,
-                                    problem.bytes() / device.sustained_bandwidth);
+  return kLeastLaunchUs +
+         1e6 * std::max(problem.flops() / problem.relative_rate(device) / device.sustained_flops,
+                        problem.bytes() / device.sustained_bandwidth);
 }
 
 }  // namespace tilehound

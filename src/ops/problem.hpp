@@ -70,10 +70,10 @@ class Problem {
   int64_t tokens() const { return signature().tokens; }
   virtual ProblemPtr with_tokens(int64_t tokens) const = 0;
 
-  // The `count` configs that the cost model expects to be fastest, best first. Empty only if none keeps the
-  // objective's constraints. Throws Cause::kUnavailable on a GPU that has no family for it.
+  // The `count` configs that the cost model expects to be fastest, best first. Empty only if none fits on the
+  // GPU and keeps the objective's constraints. Throws Cause::kUnavailable on a GPU that has no family for it.
   virtual std::vector<Candidate> propose(const Target& target, size_t count) const = 0;
-  // The same, but never empty: it throws Cause::kBadInput instead.
+  // The same, but never empty: it throws instead, with Cause::kBadInput under constraints.
   std::vector<Candidate> rank(const Target& target, size_t count) const;
   // Feasible configs one step from `config`, the most promising first. By default, those that differ in one
   // knob and have a profile.
@@ -109,7 +109,9 @@ class Problem {
 // Reads Problem::text(). Throws Cause::kBadInput.
 ProblemPtr parse_problem(std::string_view text);
 
-// The hardware limit: the time at the device's sustained rates, plus 1 µs for a launch.
+constexpr double kLeastLaunchUs = 1;
+
+// The hardware limit: the time at the device's sustained rates, plus a launch.
 double limit_us(const Problem& problem, const gpu::Device& device);
 
 constexpr const char* kUnconstrainable = "this operation has neither an SM limit nor batch invariance";

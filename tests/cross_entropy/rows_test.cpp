@@ -21,6 +21,10 @@ TEST(CrossEntropyProblem, ItsTextReadsBackAndItsFirstChoiceCompilesForAnA100) {
             Dtype::kBf16);
 }
 
+TEST(CrossEntropyProblem, ATinyOneTakesLittleMoreThanALaunch) {
+  EXPECT_LT(loss("rows=1,classes=1024")->rank({gpu::named_device("h100")}, 1).front().predicted_us, 10);
+}
+
 const SourceEdit kFlaws[] = {
     {"cross_entropy/rows/kernel.cuh", "0xfc00 : 0xff80", "0 : 0"},
     {"cross_entropy/rows/kernel.cuh", "i == label % 8 ? weight", "i == label % 8 ? 1"},

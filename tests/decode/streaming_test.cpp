@@ -25,6 +25,12 @@ constexpr const char* kSmallRouted =
 constexpr const char* kQwen3Experts =
     "hidden=2048,intermediate=768,heads=32,kv_heads=4,d=128,dtype=bf16,experts=128,top=8";
 
+TEST(DecodeProblem, OneThatNoKernelHasRoomForIsNoMistake) {
+  EXPECT_TRUE(fails_with(Cause::kUnavailable, "no kernel for these sizes fits", [] {
+    first_choice(*step("tokens=64,hidden=8192,intermediate=8192,heads=512,d=256"), gpu::named_device("h100"));
+  }));
+}
+
 TEST(DecodeProblem, ItsTextReadsBackAndCountsItsBytes) {
   const ProblemPtr problem =
       step("hidden=4096,intermediate=14336,heads=32,kv_heads=8,d=128,layers=1,dtype=bf16");

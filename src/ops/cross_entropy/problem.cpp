@@ -61,6 +61,7 @@ std::vector<Candidate> CrossEntropyProblem::propose(const Target& target, size_t
     fail(Cause::kUnavailable, "{} is too old for cross-entropy, which needs compute capability 8.0",
          device.name);
   if (target.objective.constraints.any()) return {};
+  const double pass_us = (limit_us(*this, device) - kLeastLaunchUs) / 2;
   std::vector<Candidate> ranked;
   for (const int threads : family.knobs[0].values) {
     for (const int blocks : family.knobs[1].values) {
@@ -69,7 +70,7 @@ std::vector<Candidate> CrossEntropyProblem::propose(const Target& target, size_t
         // More would not have the registers.
         if (threads * blocks > 1024 || threads * blocks * loads > 4096) continue;
         ranked.push_back(
-            {config_of(family, knobs), limit_us(*this, device) / 2 * passes(shape_, device, knobs)});
+            {config_of(family, knobs), kLeastLaunchUs + pass_us * passes(shape_, device, knobs)});
       }
     }
   }
