@@ -1,4 +1,5 @@
 #include <random>
+#include <set>
 
 #include "jit/pool.hpp"
 #include "ops/moe/kernel.hpp"
@@ -67,6 +68,15 @@ TEST(MoeProblem, TheTimedRoutingIsUnevenAndNoTokenRepeatsAnExpert) {
   }
   const auto [least, most] = std::ranges::minmax(timed_counts(shape_of(problem)));
   EXPECT_GT(most, 5 * least);
+}
+
+TEST(MoeProblem, WithMoreIdsThanExpertsATokenTakesEachAndRepeatsSome) {
+  const ProblemPtr problem = layer("tokens=2000,experts=4,top=10,ranks=2,hidden=64,intermediate=64");
+  const std::vector<int> ids = timed_ids(shape_of(problem));
+  for (auto token = ids.begin(); token != ids.end(); token += 10)
+    EXPECT_EQ(std::set(token, token + 10), (std::set{-1, 0, 1, 2, 3}));
+  for (int expert = 0; expert < 4; ++expert)
+    EXPECT_NEAR(timed_counts(shape_of(problem))[expert], std::ranges::count(ids, expert), 100);
 }
 
 ProblemPtr random_layer(std::mt19937& random, int most_width, int most_log_tokens) {

@@ -50,8 +50,11 @@ std::vector<int> timed_counts(const Shape& shape) {
   }
   double total = 0;
   for (int expert = 0; expert < shape.experts; ++expert) total += popularity(expert);
+  // A token with more ids than there are experts takes each once, and only the rest by their popularity.
+  const int each = shape.top > shape.experts * shape.ranks ? shape.tokens : 0;
   for (int expert = 0; expert < shape.experts; ++expert)
-    counts[expert] = static_cast<int>(std::ceil(pairs * popularity(expert) / total));
+    counts[expert] =
+        each + static_cast<int>(std::ceil((pairs - each * shape.experts) * popularity(expert) / total));
   return counts;
 }
 
