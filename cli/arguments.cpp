@@ -146,7 +146,7 @@ class Parser {
     app_.set_version_flag("--version", "tilehound " TILEHOUND_VERSION);
     app_.require_subcommand(0, 1);
     app_.footer(
-        "A SOURCE is MxNxK, attention:FIELDS, decode:FIELDS, suite:NAME, or a file or model folder. "
+        "A SOURCE is MxNxK, OPERATION:FIELDS, suite:NAME, or a file or model folder. "
         "COMMAND --help lists a command's options.");
     add_common_options(app_);
     add_tune();
@@ -210,7 +210,7 @@ class Parser {
     command
         .add_option(
             "SOURCE", arguments_.sources,
-            "MxNxK, attention:FIELDS, decode:FIELDS, moe:FIELDS, suite:NAME, or a file or model folder")
+            "MxNxK, OPERATION:FIELDS such as moe:experts=8,..., suite:NAME, or a file or model folder")
         ->required(required);
     command.add_option("--dtype", options.dtype,
                        "The inputs' type: f16 (default), bf16, f32, tf32, e4m3 or e5m2");
@@ -227,7 +227,7 @@ class Parser {
                [&](const std::string& text) { options.tokens = sources::parse_tokens(text); });
     add_number(command, "--tp", options.tensor_parallel, 1, kMostDevices, "A model's tensor-parallel degree");
     add_number(command, "--ep", options.expert_parallel, 1, kMaxGroups, "A model's expert-parallel degree");
-    command.add_flag("--training", options.training, "Add both gradients");
+    command.add_flag("--training", options.training, "Add the gradients of products and of attention");
     command.add_flag("--separate-layers", options.separate_layers, "Do not fuse a model's projections");
     add_parsed(command, "--for", "CALLER", "Read a model as a server (default) or optimize calls it",
                [&](const std::string& text) { options.caller = sources::parse_caller(text); });

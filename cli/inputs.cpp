@@ -8,7 +8,7 @@
 #include "console.hpp"
 #include "evolve/adopt.hpp"
 #include "gpu/driver.hpp"
-#include "ops/fields.hpp"
+#include "ops/operation.hpp"
 
 namespace tilehound::cli {
 namespace {
@@ -44,22 +44,27 @@ void keep_shard(std::vector<sources::Entry>& entries, Shard shard) {
   std::erase_if(entries, [&](const sources::Entry& entry) { return !own.contains(entry.problem->text()); });
 }
 
-// Where no kernel could run a model's whole layers of experts, their grouped products stand for them.
-void drop_layers_of_experts(sources::Workload& workload, const Arguments& arguments) {
-  std::erase_if(workload.entries, [&](const sources::Entry& entry) {
-    return entry.problem->operation().name == "moe" && !entry.layers.empty() &&
-           (!arguments.search.replay.empty() || !arguments.families.empty() ||
-            arguments.objective_or_default().constraints.sms > 0 ||
-            device_to_predict_for(arguments).compute != 90);
-  });
+// Experts, their routing and the gradients of their weights have kernels only for Hopper.
+bool has_kernels(const Problem& problem, const Arguments& arguments) {
+  const Objective objective = arguments.objective_or_default();
+  return arguments.search.replay.empty() && arguments.families.empty() &&
+         can_be_constrained(problem, objective) &&
+         (objective.constraints.sms == 0 || problem.operation().name != "moe") &&
+         device_to_predict_for(arguments).compute == 90;
 }
 
 }  // namespace
 
 sources::Workload read_workload(const Arguments& arguments) {
   if (arguments.sources.empty()) return {};
-  sources::Workload workload = sources::read(arguments.sources, arguments.source_options);
-  drop_layers_of_experts(workload, arguments);
+  sources::Options options = arguments.source_options;
+  std::map<const Operation*, bool> known;  // Asking the driver takes time.
+  options.has_kernels = [&](const Problem& problem) {
+    const auto [place, is_new] = known.try_emplace(&problem.operation());
+    if (is_new) place->second = has_kernels(problem, arguments);
+    return place->second;
+  };
+  sources::Workload workload = sources::read(arguments.sources, options);
   for (const std::string& error : workload.errors) note(error);
   for (const std::string& warning : workload.warnings) note(warning);
   for (const sources::Unsupported& problem : workload.unsupported) {

@@ -149,8 +149,10 @@ std::string own_heading(const PageContent& content) {
 
 std::string pass_text(const sources::Pass& pass, const Total& total) {
   if (pass.tokens == 0) return "as the sources list them";
-  return (pass.one_launch ? "all blocks in one launch, without the head"
-                          : join(total.operations, " and ", &Operation::title)) +
+  if (pass.stands_in && pass.context == 0)
+    return "only the experts, as whole layers in place of their grouped products";
+  return (pass.stands_in ? "all blocks in one launch, without the head"
+                         : join(total.operations, " and ", &Operation::title)) +
          (pass.context > 0 ? formatted("; {} cached keys", pass.context) : "") +
          (pass.optimized ? ", as optimize calls them" : "");
 }

@@ -72,7 +72,7 @@ std::map<Pass, Terms> as_passes(const Terms& terms) {
   std::set<Pass> parts;
   for (auto& [pass, own] : passes) {
     const auto part = passes.find({pass.tokens});
-    if (pass.context == 0 || pass.one_launch || part == passes.end()) continue;
+    if (pass.context == 0 || pass.stands_in || part == passes.end()) continue;
     own.insert(own.begin(), part->second.begin(), part->second.end());
     parts.insert(part->first);
   }

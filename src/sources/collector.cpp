@@ -4,6 +4,7 @@
 #include <array>
 #include <utility>
 
+#include "ops/attention_backward/problem.hpp"
 #include "ops/gemm/groups.hpp"
 #include "ops/gemm/packing.hpp"
 #include "ops/gemm/problem.hpp"
@@ -68,10 +69,20 @@ std::array<Product, 2> gradients_of(const Product& forward) {
     gradient.epilogue = "none";
     gradient.calls = forward.calls;
     gradient.origin = forward.origin;
-    gradient.obstacle =
-        forward.groups > 0 ? "the gradients of grouped products are not supported" : forward.obstacle;
+    gradient.obstacle = forward.obstacle;
   }
   return gradients;
+}
+
+// Of a grouped product, in the layout of its weights. Null if no kernel takes it.
+ProblemPtr weight_gradient_of(const Product& forward) try {
+  if (!is_one_of(forward.weights, {"", "dense"}) || !is_one_of(forward.layout, {"tn", "nn"})) return nullptr;
+  const bool is_tn = forward.layout == "tn";
+  return parse_problem(formatted("weight_gradient:rows={},groups={},height={},width={},dtype={}", *forward.m,
+                                 forward.groups, is_tn ? forward.n : forward.k, is_tn ? forward.k : forward.n,
+                                 forward.dtype));
+} catch (const Error&) {
+  return nullptr;
 }
 
 // Why `product` cannot run, as far as that shows without a GemmKind; empty if nothing does.
@@ -158,8 +169,7 @@ void Collector::add(const Product& stated) {
   found_anything_ = true;
   const auto merge_with_gradients = [&] {
     merge(product);
-    if (!options_.training) return;
-    for (const Product& gradient : gradients_of(product)) merge(gradient);
+    if (options_.training) merge_gradients(product);
   };
   if (product.m) return merge_with_gradients();
 
@@ -173,10 +183,32 @@ void Collector::add(const Product& stated) {
 void Collector::add(ProblemPtr problem, int64_t calls, const std::string& planned_config,
                     const Origin& origin) {
   found_anything_ = true;
-  if (options_.training)
-    warn(formatted("--training adds no gradients of {}, which is forward only", problem->operation().title));
-  merge(std::move(problem), calls, planned_config, origin);
+  merge(problem, calls, planned_config, origin);
+  if (options_.training) {
+    const attention::Shape* forward = attention::shape_of(*problem);
+    if (forward != nullptr && attention_backward::unsupported(*forward) == nullptr) {
+      merge(attention_backward::backward_of(*problem), calls, "", origin);
+    } else {
+      warn(formatted("--training adds no gradients of {}", problem->label()));
+    }
+  }
   check_limits();
+}
+
+void Collector::merge_gradients(const Product& forward) {
+  auto [of_input, of_weights] = gradients_of(forward);
+  if (forward.groups > 0 && obstacle_of(forward).empty()) {
+    const ProblemPtr summed = weight_gradient_of(forward);
+    if (summed != nullptr && options_.has_kernels(*summed)) {
+      merge(of_input);
+      return merge(summed, forward.calls, "", forward.origin);
+    }
+    of_input.obstacle = of_weights.obstacle =
+        "the gradients of grouped products need Hopper, dense 16-bit weights, and N and K that are multiples "
+        "of 8";
+  }
+  merge(of_input);
+  merge(of_weights);
 }
 
 void Collector::add_unsupported(Unsupported problem, const Origin& origin) {

@@ -27,7 +27,8 @@ class Collector {
   // Fills in what is open from the options, adds gradients if asked, and merges. Throws Cause::kBadInput.
   void add(const Product& product);
 
-  // Merges it. It has no gradients. Throws Cause::kBadInput if there are too many shapes.
+  // Merges it, and if asked the backward pass of attention. Throws Cause::kBadInput if there are too many
+  // shapes.
   void add(ProblemPtr problem, int64_t calls, const std::string& planned_config = "",
            const Origin& origin = {});
   void add_unsupported(Unsupported problem, const Origin& origin = {});
@@ -64,6 +65,7 @@ class Collector {
   void check_limits() const;
   Product filled_in(Product product);
   void merge(const Product& product);
+  void merge_gradients(const Product& forward);
   void merge(ProblemPtr problem, int64_t calls, const std::string& planned_config, const Origin& origin);
   void merge_unsupported(const Product& product, const std::string& reason);
 

@@ -5,6 +5,7 @@
 #include <numeric>
 
 #include "ops/gemm/packing.hpp"
+#include "ops/types.hpp"
 #include "sources/model.hpp"
 #include "sources/product.hpp"
 #include "sources/text.hpp"
@@ -29,12 +30,27 @@ std::optional<MoeWeights> weights_of(const ExpertsMatrix& matrix) {
 
 int narrow(int64_t size) { return static_cast<int>(std::min<int64_t>(size, kMaxMoePairs)); }
 
+// As python/tilehound/_moe_routers.py finds the routers that transformers builds for these types.
+std::optional<route::Shape> routing_of(const Json& language) {
+  const std::string type = first_text(language, {"model_type"});
+  const auto begins = [&](std::initializer_list<std::string_view> names) {
+    return std::ranges::any_of(names, [&](std::string_view name) { return type.starts_with(name); });
+  };
+  const auto count = [&](const char* key) {
+    return narrow(plain_number(scalar_text(member(language, key))).value_or(1));
+  };
+  if (begins({"mixtral", "qwen", "olmoe", "gpt_oss"})) return route::Shape{.kind = {.type = Dtype::kF16}};
+  if (begins({"granitemoe"})) return route::Shape{};
+  if (!begins({"deepseek_v3", "kimi_k2", "glm4", "glm_moe", "nemotron_h"})) return std::nullopt;
+  return route::Shape{.kind = {.sigmoid = 1, .groups = count("n_group")}, .top_groups = count("topk_group")};
+}
+
 }  // namespace
 
 ExpertsForm experts_form_of(const Json& config) {
   const Json& language = language_section(config);
   return {first_text(language, {"mlp_hidden_act", "hidden_activation", "hidden_act"}),
-          first_text(language, {"model_type"}) == "gpt_oss"};
+          first_text(language, {"model_type"}) == "gpt_oss", routing_of(language)};
 }
 
 Layer share_of_experts(Layer layer, int tensor_parallel, int ranks) {
@@ -87,6 +103,22 @@ std::optional<moe::Shape> experts_shape(const std::vector<ExpertsMatrix>& matric
       .intermediate = narrow(last.k),
       .ranks = ranks};
   return moe::unsupported(shape).empty() ? std::optional(shape) : std::nullopt;
+}
+
+std::optional<route::Shape> routing_shape(const Layer& layer, const ExpertsForm& form,
+                                          const std::string& dtype) {
+  const std::string type = dtype.empty() ? "f16" : known_dtype(dtype).value_or("");
+  if (!form.routing || !is_one_of(type, {"f16", "bf16"})) return std::nullopt;
+  route::Shape shape = *form.routing;
+  if (shape.kind.type != Dtype::kF32) shape.kind.type = parse_dtype(type);
+  shape.kind.experts = narrow(layer.groups);
+  shape.top = narrow(std::llround(layer.rows.growth));
+  try {
+    parse_problem(route::RouteProblem(shape).text());  // It holds each size to the kernel's limits.
+  } catch (const Error&) {
+    return std::nullopt;
+  }
+  return shape;
 }
 
 }  // namespace tilehound::sources

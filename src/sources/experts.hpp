@@ -4,6 +4,7 @@
 #include <optional>
 
 #include "ops/moe/problem.hpp"
+#include "ops/route/problem.hpp"
 #include "sources/json.hpp"
 
 namespace tilehound::sources {
@@ -14,6 +15,9 @@ struct Layer;
 struct ExpertsForm {
   std::string activation;  // As the config names it.
   bool is_gpt_oss = false;
+  // Where tilehound.optimize takes the router. It lacks the experts and the top, and its type is f32 or else
+  // open.
+  std::optional<route::Shape> routing;
 };
 
 ExpertsForm experts_form_of(const Json& config);
@@ -33,5 +37,9 @@ struct ExpertsMatrix {
 // `matrices` are those of one module. Nothing if no kernel computes them as a layer.
 std::optional<moe::Shape> experts_shape(const std::vector<ExpertsMatrix>& matrices, const ExpertsForm& form,
                                         const std::string& dtype, int ranks);
+
+// `layer` is a matrix of all experts. Nothing if tilehound.optimize would not call a kernel for its routing.
+std::optional<route::Shape> routing_shape(const Layer& layer, const ExpertsForm& form,
+                                          const std::string& dtype);
 
 }  // namespace tilehound::sources

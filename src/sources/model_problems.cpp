@@ -76,7 +76,7 @@ class ModelProblems {
     const std::vector<Matrix> matrices = server_matrices(layers_, options_);
     add_products(matrices, std::ranges::any_of(matrices, [](auto& one) { return !one.epilogue.empty(); }),
                  {});
-    add_experts(matrices, {});
+    add_experts(matrices, {.stands_in = true});
   }
 
   // Beside a server's, they are passes of their own.
@@ -93,6 +93,7 @@ class ModelProblems {
       return matrix.layer.groups > 0 && whole.contains(std::string(parent_of(matrix.layer.name)));
     });
     add_products(matrices, true, pass);
+    if (!options_.training) add_routing(pass);
   }
 
   void add_attention() {
@@ -180,15 +181,30 @@ class ModelProblems {
     for (const auto& [name, parts] : modules) {
       const auto shape = experts_shape(parts, model_.experts, dtype_, options_.expert_parallel);
       if (!shape || options_.training) continue;
-      whole.insert(name);
-      const moe::MoeProblem problem(*shape);
-      for (const int64_t tokens : collector_.token_counts()) {
-        pass.tokens = tokens;
-        collector_.add(problem.with_tokens(tokens), 1, "",
-                       {for_any_block(name), pass, !is_new(name + problem.text(), tokens)});
-      }
+      if (add_for_module(moe::MoeProblem(*shape), name, pass)) whole.insert(name);
     }
     return whole;
+  }
+
+  void add_routing(Pass pass) {
+    std::set<std::string> modules;
+    for (const Layer& layer : model_.layers) {
+      const std::string name(parent_of(parent_of(layer.name)));
+      if (layer.groups == 0 || !modules.insert(name).second) continue;
+      if (const auto shape = routing_shape(layer, model_.experts, dtype_))
+        add_for_module(route::RouteProblem(*shape), name, pass);
+    }
+  }
+
+  // At each token count. False if the command has no kernels for it.
+  bool add_for_module(const Problem& problem, const std::string& name, Pass pass) {
+    if (!options_.has_kernels(problem)) return false;
+    for (const int64_t tokens : collector_.token_counts()) {
+      pass.tokens = tokens;
+      collector_.add(problem.with_tokens(tokens), 1, "",
+                     {for_any_block(name), pass, !is_new(name + problem.text(), tokens)});
+    }
+    return true;
   }
 
   // The most of its layers that divide all, and fit into any GPU beside their checks.
@@ -327,7 +343,7 @@ class ModelProblems {
       shapes.emplace_back(shape, Origin{for_any_block(layer.name), pass, repeated});
     };
     for (const int64_t tokens : collector_.token_counts()) {
-      if (!layer.decodes || tokens > kLargestDecodeBatch) {
+      if (!layer.decodes || options_.training || tokens > kLargestDecodeBatch) {
         add({tokens}, size_at(layer.batch, tokens), size_at(layer.queries, tokens),
             size_at(layer.keys, tokens), attention::make_mask(layer.causal, layer.window));
         continue;

@@ -106,6 +106,9 @@ void read_source(const std::string& source, Collector& collector) {
   // An epilogue may divide, or have a decimal point.
   const bool has_dot = extension.size() > 1 && !is_digit(extension[1]);
   const bool names_file = !contains(source, "epilogue=") && (contains(source, "/") || has_dot);
+  if (!names_file && contains(source, "=") && source.find(':') < source.find('=') &&
+      !starts_with_digit(source))
+    find_operation(lowercase(parse_record(source).name));  // Its error names them all.
   if (names_file || !(looks_typed(source) || starts_with_digit(source))) {
     fail(Cause::kBadInput,
          "no such file; a source is MxNxK, OPERATION:FIELDS, suite:NAME, a file, a model's folder or hub id, "

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <map>
 #include <optional>
 #include <string>
@@ -35,6 +36,8 @@ struct Options {
   int expert_parallel = 1;
   // Empty: a server, and with decode_if_any tilehound.optimize too, whose steps those are.
   std::optional<Caller> caller;
+  // Whether the command has kernels for a problem that no source states, such as a model's layer of experts.
+  std::function<bool(const Problem&)> has_kernels = [](const Problem&) { return true; };
 };
 
 // "server" or "optimize". Throws Cause::kBadInput.
@@ -47,9 +50,9 @@ std::vector<int64_t> parse_contexts(const std::string& text);
 // One run of a model.
 struct Pass {
   int64_t tokens = 0;
-  bool one_launch = false;  // A decoding step, which stands in for the other problems of its token count.
-  int64_t context = 0;      // The cached keys. 0 for a problem that runs at any number of them.
-  bool optimized = false;   // As tilehound.optimize runs it, where the other passes are a server's.
+  bool stands_in = false;  // For other problems of its token count: a decoding step, or layers of experts.
+  int64_t context = 0;     // The cached keys. 0 for a problem that runs at any number of them.
+  bool optimized = false;  // As tilehound.optimize runs it, where the other passes are a server's.
 
   auto operator<=>(const Pass&) const = default;
 };

@@ -65,8 +65,17 @@ void add_stated(const Operation& operation, const NamedValues& values, const std
   if (!has_dtype && !collector.options().dtype.empty() && is_field_of(&operation, "dtype"))
     assignments.push_back("dtype=" + collector.options().dtype);
   warn_of_product_options(operation, collector);
-  collector.add(parse_problem(formatted("{}:{}", operation.name, join(assignments, ","))), calls,
-                planned_config);
+  const auto problem = [&] {
+    return parse_problem(formatted("{}:{}", operation.name, join(assignments, ",")));
+  };
+  if (collector.options().tokens.empty() || !is_field_of(&operation, "tokens") ||
+      std::ranges::count(values, "tokens", &NamedValues::value_type::first) > 0)
+    return collector.add(problem(), calls, planned_config);
+  assignments.emplace_back();
+  for (const int64_t tokens : collector.token_counts()) {
+    assignments.back() = formatted("tokens={}", tokens);
+    collector.add(problem(), calls, planned_config, {.pass = {tokens}});
+  }
 }
 
 }  // namespace
@@ -98,7 +107,11 @@ const Operation* operation_of_row(const NamedValues& row) {
                                               return field.required && !cell_named(row, field.name).empty();
                                             });
   };
-  const Operation* likeliest = std::ranges::max(operations(), {}, filled);
+  // Routing's are all among those of a mixture of experts.
+  const Operation* likeliest = std::ranges::max(operations(), {}, [&](const Operation* operation) {
+    const auto count = filled(operation);
+    return std::pair(count, count == std::ranges::count(operation->fields, true, &Field::required));
+  });
   return filled(likeliest) > 0 ? likeliest : nullptr;
 }
 

@@ -86,6 +86,16 @@ TEST(ReportPage, EachPassIsSummedByItselfAndAWholeStepIsPartOfNone) {
                    "1/20: 1 of 1, 1, 0", "600/0: 6 of 6, 16, 32"}));
 }
 
+// A block has two products for attention, the router's, and the experts' two.
+TEST(ReportPage, ExpertsCountOnceInEachPass) {
+  const TempFolder folder;
+  const std::string config = R"({"model_type": "mixtral", "hidden_size": 256, "num_attention_heads": 4,
+      "intermediate_size": 704, "num_hidden_layers": 3, "vocab_size": 1000, "num_local_experts": 8,
+      "num_experts_per_tok": 2})";
+  EXPECT_EQ(totals_of({folder.write("config.json", config)}, {.tokens = {7}}),
+            (Words{"7/0: 6 of 6, 16, 32", "7/0: 1 of 1, 3, 0"}));
+}
+
 TEST(ReportPage, AListIsDividedOnlyIfEachTokenCountHasTheSameProblems) {
   EXPECT_EQ(totals_of({"1x8x8", "1x8x16", "5x8x8", "5x8x16", "5x8x16"}, {}),
             (Words{"1/0: 2 of 2, 2, 4", "5/0: 2 of 2, 3, 6"}));

@@ -24,7 +24,15 @@ TEST(AttentionSource, IsTypedWithDefaultsAndAnySpellingOfItsType) {
             Lines{"1 4 4 9 9 64 bf16 equal *3"});
   EXPECT_TRUE(mentions(read({"attention:heads=4,q=9,d=64,dtype=half"}, {.dtype = "bf16"}).warnings,
                        "--dtype bf16 is not applied"));
-  EXPECT_TRUE(mentions(read({"attention:heads=4,q=9,d=64"}, {.training = true}).warnings, "forward only"));
+}
+
+TEST(AttentionSource, TrainingAddsTheBackwardPassWhereThereIsOne) {
+  const Workload workload =
+      read({"attention:heads=4,q=9,d=64,calls=3", "attention:heads=4,q=9,d=64,page=16"}, {.training = true});
+  ASSERT_EQ(workload.entries.size(), 3);
+  EXPECT_EQ(workload.entries[1].problem->label(), "attention_backward b1 h4 q9 kv9 d64 f16");
+  EXPECT_EQ(workload.entries[1].calls, 3);
+  EXPECT_TRUE(mentions(workload.warnings, "adds no gradients of attention b1 h4 q9 kv9 d64 f16 page=16"));
 }
 
 TEST(AttentionSource, SharesATableWithAnOperationThatHasSomeOfItsFields) {

@@ -99,6 +99,11 @@ TEST(Options, TrainingAddsEachGradientInItsOperandsLayout) {
   // y = x.T @ w; dx = w @ g.T; dw = x @ g
   EXPECT_EQ(with_gradients("2x3x5 nt"),
             (Lines{"2 3 5 1 f16 f16 nt *1", "5 2 3 1 f16 f16 tn *1", "5 3 2 1 f16 f16 nn *1"}));
+  // Each of 4 groups has its own w, and the gradient's rows, groups, height and width follow.
+  EXPECT_EQ(with_gradients("gemm:m=9,n=16,k=8,groups=4"),
+            (Lines{"9 16 8 1 f16 f16 tn 4 *1", "9 8 16 1 f16 f16 nn 4 *1", "9 4 16 8 f16 *1"}));
+  EXPECT_EQ(with_gradients("gemm:m=9,n=16,k=8,groups=4,layout=nn").back(), "9 4 8 16 f16 *1");
+  EXPECT_TRUE(with_gradients("gemm:m=9,n=16,k=8,groups=4,weights=int4").back().starts_with("!"));
 }
 
 TEST(Tokens, AreCountsOrTheServingSet) {
