@@ -95,6 +95,12 @@ TEST(PackedFamily, TakesOnlyPackedWeightsAndNoOtherFamilyDoes) {
     EXPECT_EQ(packed->cannot_implement(target, parse_config(family)), "it takes no packed weight");
   EXPECT_TRUE(fails_with(Cause::kUnavailable, "compute capability 9.0",
                          [&] { packed->rank({gpu::named_device("a100")}, 1); }));
+  try {
+    parse_problem("gemm:m=2000000000,n=2000000000,k=64,weights=int4")->rank(target, 1);
+    ADD_FAILURE() << "it has too many tiles";
+  } catch (const Error& error) {
+    EXPECT_TRUE(std::string_view(error.what()).ends_with(target.device.name)) << error.what();
+  }
 }
 
 TEST(PackedFamily, KeepsAnSmLimitAndBatchInvariance) {

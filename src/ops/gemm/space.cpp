@@ -74,7 +74,8 @@ std::vector<Candidate> rank(const Query& asked, size_t count) {
     if (query.device.compute >= 80) {
       fail(Cause::kUnavailable, "no kernel takes this {} product on {}{}", to_string(query.shape.kind.in),
            query.device.name,
-           query.shape.kind.is_packed() ? "; packed weights need compute capability 9.0"
+           query.shape.kind.is_packed() && query.device.compute != 90
+               ? "; packed weights need compute capability 9.0"
            : is_fp8(query.shape.kind.in)
                ? "; FP8 needs compute capability 9.0, and A and B aligned to 16 bytes"
                : "");
