@@ -99,6 +99,18 @@ def _recognise(router: nn.Module) -> _Form | None:
     return form if is_same and torch.equal(logits, _logits(x, other.weight, bias, False)) else None
 
 
+def routing_of(module: nn.Module, dtype: torch.dtype) -> tuple[Choice, torch.dtype] | None:
+    """Of a router that has been taken, with the type of its logits for inputs of `dtype`."""
+    if own_class(module) is type(module) or not type(module).__name__.endswith("Router"):
+        return None
+    with torch.no_grad(), torch.autocast("cpu", enabled=False):
+        form = _recognise(module)
+    return form and (
+        _choice(module, form.has_choice_bias, dtype),
+        torch.float32 if form.wide_logits else dtype,
+    )
+
+
 def take_router(module: nn.Module) -> None:
     base = own_class(module)
     if not (base.__module__.startswith("transformers.models.") and base.__name__.endswith("Router")):

@@ -13,6 +13,7 @@ from ._fp8 import FP8, quantises_itself
 from ._library_layers import is_taken_layer
 from ._moe_gate import noted_gate
 from ._moe_packed import as_stored, is_one_layer, packing_of
+from ._moe_routers import routing_of
 from ._packed import PackedWeight, multiplies
 from ._packed_layouts import PARTS
 from ._packed_product import are_a_pair
@@ -77,8 +78,19 @@ def _of_layer(tokens: int, layer: Any, dtype: torch.dtype) -> Iterator[str]:
         yield from _product(tokens, Projection(layer.weight, layer.bias, layer.weight_scale_inv), dtype)
 
 
+def _routing(token_counts: list[int], router: Any, dtype: torch.dtype) -> Iterator[str]:
+    if found := routing_of(router, dtype):
+        choice, logits = found
+        for tokens in token_counts:
+            yield (
+                f"route:tokens={tokens},experts={len(router.weight)},top={choice.top},groups={choice.groups},"
+                f"top_groups={choice.top_groups},sigmoid={int(choice.scoring == 'sigmoid')},"
+                f"dtype={_TYPES.get(logits, 'f32')}"
+            )
+
+
 def problems_of(model: nn.Module, token_counts: list[int], fuse: bool) -> list[str]:
-    """Of its packed layers, and of the FP8 layers and the experts that `optimize` has taken."""
+    """Of its packed layers, and of the FP8 layers, experts and routers that `optimize` has taken."""
     problems: Counter[str] = Counter()
     paired = set()
     for module, parts in gated_mlps(model) if fuse else ():
@@ -98,4 +110,6 @@ def problems_of(model: nn.Module, token_counts: list[int], fuse: bool) -> list[s
     for layer in model.modules():
         for tokens in token_counts if layer not in paired else ():
             problems.update(_of_layer(tokens, layer, dtype))
+        if fuse:
+            problems.update(_routing(token_counts, layer, dtype))
     return [f"{problem},calls={calls}" for problem, calls in problems.items()]

@@ -61,6 +61,11 @@ def text_of(launch: Any) -> str | None:
             + f"weights={WEIGHTS[call['packed']]},"
             + f"activation={('swiglu', 'geglu', 'geglu_tanh', 'relu2')[call['activation']]}"
         )
+    if "top_groups" in call:
+        sizes = ",".join(
+            f"{name}={call[name]}" for name in ("tokens", "experts", "top", "groups", "top_groups")
+        )
+        return f"route:{sizes},sigmoid={call['sigmoid']},dtype={TYPES[call['type']]}"
     if "ldd" not in call:
         return None
     epilogue = call.get("epilogue", "bias" if "bias" in call else "none")
@@ -137,6 +142,17 @@ def built(kind: str, folder: Path, stated: dict[str, Any] | None = None, **optio
 )
 def test_dense_models(kind, options, simulated, tmp_path):
     assert_tuned_as_called(tmp_path, built(kind, tmp_path, **options), simulated)
+
+
+def test_a_router_with_groups(simulated, tmp_path):
+    sizes = {"n_routed_experts": 8, "n_group": 4, "topk_group": 2, "first_k_dense_replace": 0}
+    model = tilehound.optimize(built("deepseek_v3", tmp_path, **EXPERTS, **sizes))
+    model.model.layers[0].mlp(torch.ones(1, TOKENS.numel(), 128, dtype=torch.bfloat16))
+    called = problems(
+        shapes(*(each for each in map(text_of, simulated.launches) if each and "route" in each))
+    )
+    listed = problems(shapes(tmp_path, "--for=optimize", f"--tokens={TOKENS.numel()}"))
+    assert called <= listed & found_in(model)
 
 
 @pytest.mark.parametrize(("kind", "options"), [("llama", {"mlp_bias": True}), ("gemma2", {})])
