@@ -73,6 +73,11 @@ def _route(ids: Tensor, count: int) -> _Routing:
     return _Routing(experts.clamp(max=count - 1), pairs, rows.view(ids.shape), counted, ends)
 
 
+def _dots(a: Tensor, b: Tensor) -> Tensor:
+    """Of each row, in fp32. A term could leave the range of f16."""
+    return ((a.float() if a.dtype == torch.float16 else a) * b).sum(1, keepdim=True, dtype=torch.float32)
+
+
 class _Up(torch.autograd.Function):
     """From tokens to the rows of the first product."""
 
@@ -107,26 +112,31 @@ class _Down(torch.autograd.Function):
         ctx.save_for_backward(inner, w, bias, shares, *tables)
         ctx.is_transposed = w.stride(1) == 1
         results = routing.collect(routing.multiply(inner, w, bias))
-        return (results * shares.unsqueeze(2)).sum(1).to(inner.dtype)
+        # Compiled, PyTorch 2.11 gives zero gradients if a last step, such as `to`, returns its own input.
+        return results.mul_(shares.unsqueeze(2)).sum(1, dtype=inner.dtype)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        """The shares are applied on the narrow side, where their own gradient needs no expert's result."""
+        """The shares are applied on the inner side, where their own gradient needs no expert's result.
+
+        They take the rows' type: rows in fp32 would make this the peak of a step's memory.
+        """
         inner, w, bias, shares, *tables = ctx.saved_tensors
         routing, grad_inner, grad_w, grad_bias, grad_shares = _Routing(*tables), None, None, None, None
-        grad, shares = routing.spread(grad), shares.flatten().index_select(0, routing.pairs).unsqueeze(1)
-        if ctx.needs_input_grad[0] or ctx.needs_input_grad[3]:
-            unweighted = routing.multiply(grad, w.mT).float()
-            grad_inner = (unweighted * shares).to(grad.dtype)
-        if ctx.needs_input_grad[3]:
-            sums = (unweighted * inner).sum(1, keepdim=True)
-            if bias is not None:
-                sums = sums + (grad.float() * bias.index_select(0, routing.experts)).sum(1, keepdim=True)
-            grad_shares = routing.collect(sums).squeeze(2)
-        if ctx.needs_input_grad[1]:
-            grad_w = weight_gradient(grad, (inner * shares).to(grad.dtype), routing.ends, ctx.is_transposed)
-        if ctx.needs_input_grad[2]:
-            grad_bias = bias_gradient(grad, routing.ends, shares.squeeze(1))
+        grad, shares = routing.spread(grad), shares.flatten().index_select(0, routing.pairs).to(grad.dtype)
+        needs_inner, needs_w, needs_bias, needs_shares = ctx.needs_input_grad[:4]
+        if needs_w:
+            grad_w = weight_gradient(grad, inner * shares.unsqueeze(1), routing.ends, ctx.is_transposed)
+        if needs_bias:
+            grad_bias = bias_gradient(grad, routing.ends, shares)
+        if needs_shares:
+            sums = 0 if bias is None else _dots(grad, bias.index_select(0, routing.experts))
+        if needs_inner or needs_shares:
+            grad = routing.multiply(grad, w.mT)
+        if needs_shares:
+            grad_shares = routing.collect(sums + _dots(grad, inner)).squeeze(2)
+        if needs_inner:
+            grad_inner = grad * shares.unsqueeze(1)
         return grad_inner, grad_w, grad_bias, grad_shares, *[None] * len(tables)
 
 

@@ -9,6 +9,7 @@ import torch
 from checks import counting
 from simulated_moe import plain_moe
 from test_moe import GPT_OSS, make_biases, make_layer
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 import tilehound
@@ -108,6 +109,24 @@ def test_second_derivatives_are_near_the_formulas(device):
     exact = with_gradients(partial(penalty, plain_moe), layer, torch.float64)
     for own, truth in zip(with_gradients(partial(penalty, tilehound.moe), layer), exact, strict=True):
         assert (own - truth).norm() < 0.03 * truth.norm()
+
+
+@pytest.mark.parametrize("inner", [24, 224])
+def test_a_step_in_bfloat16_makes_no_rows_in_float32(simulated, inner):
+    """They would take more memory than all that the stock code holds."""
+    layer, sizes = make_layer("cpu", tokens=40, inner=inner), []
+
+    class Watch(TorchDispatchMode):
+        def __torch_dispatch__(self, operator, types, arguments=(), options=None):
+            result = operator(*arguments, **options or {})
+            if getattr(result, "dtype", None) == torch.float32:
+                sizes.append(result.numel())
+            return result
+
+    biases = make_biases(layer)
+    with Watch(), counting(own=8):
+        with_gradients(tilehound.moe, layer, **biases)
+    assert max(sizes) == layer[3].numel()
 
 
 def test_a_step_never_waits_and_repeats_its_bits(cuda):
