@@ -51,6 +51,21 @@ def test_results_that_show_their_strides_stay_dense(gpu):
     assert {call.n for call in gpu.launches} == {128}
 
 
+@torch.library.custom_op("test_siblings::double", mutates_args=("x",))
+def double(x: torch.Tensor) -> None:
+    x.mul_(2)
+
+
+def test_results_that_a_custom_operator_changes_in_place_stay_dense(gpu):
+    def program(*arguments):
+        q, k = layers(*arguments)
+        double(q.view(-1, 2, 32)[1:, 1])  # The graph has this view as strides and an offset.
+        return q * k
+
+    check(program, normal(4, 16), [normal(64, 16), normal(64, 16)], [None, None], **GRAPHS)
+    assert {call.n for call in gpu.launches} == {128}
+
+
 def test_siblings_lie_anywhere_on_the_gpu(cuda):
     draw = random.Random(1)
     for rows in (1, 16, 200, 3000):

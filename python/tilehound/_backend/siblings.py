@@ -7,7 +7,7 @@ import torch
 from torch.fx import Node
 
 from .._siblings import MOST_SIBLINGS, read_siblings, siblings, tensors_of
-from .graph import CAST, RESHAPES, Rewrite, aten, insert, is_call, is_view, replace, sample, value
+from .graph import CAST, RESHAPES, Rewrite, aten, insert, is_call, is_own, is_view, replace, sample, value
 from .products import are_the_same, plain_layer
 
 _WIDTH_MULTIPLE = 64
@@ -29,9 +29,15 @@ def _prepared_after(operand: Node | None, first: Node) -> list[Node] | None:
     return None if earlier is None else [*earlier, operand]
 
 
+def _is_opaque(node: Node) -> bool:
+    """The output, or such as a Triton kernel or a custom operator, which may keep the traced strides."""
+    namespace = getattr(node.target, "namespace", None)
+    return not is_view(node) and not is_own(node) and namespace not in ("aten", "prims")
+
+
 def _shows_its_strides(node: Node) -> bool:
     return any(
-        user.op == "output"
+        _is_opaque(user)
         or "as_strided" in str(user.target)
         or is_call(user, aten.view.dtype, aten.view_as_complex.default)
         or (is_view(user) and _shows_its_strides(user))
