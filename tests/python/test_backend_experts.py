@@ -124,6 +124,21 @@ def test_what_only_looks_like_a_layer_is_left(simulated, uncompiled, flaw):
     assert not layers(simulated)
 
 
+@pytest.mark.parametrize("flaw", [None, "any number of experts", "a sum of integers"])
+def test_a_batched_layer_by_hand_is_taken_unless_it_differs(simulated, uncompiled, flaw):
+    def batched(x, gate_up, down, ids, weights):
+        gate, up = (gate_up[ids].bmm(x[..., None]).squeeze(2)).chunk(2, 1)
+        rows = down[ids].bmm((functional.silu(gate) * up)[..., None]).view(-1, 1, 64) * weights[..., None]
+        return rows.sum(1, dtype=torch.int32 if flaw == "a sum of integers" else None).to(x.dtype)
+
+    experts, (x, ids, weights) = experts_of("qwen3_moe", "batched_mm"), routed(10, top=1)
+    stacks = [each.detach() for each in experts.parameters()]
+    for each in stacks * (flaw == "any number of experts"):
+        torch._dynamo.mark_dynamic(each, 0)
+    torch.compile(batched, backend="tilehound")(x, *stacks, ids.flatten(), weights)
+    assert len(layers(simulated)) == (flaw is None)
+
+
 def test_a_layer_by_hand_is_tuned_and_run(simulated, uncompiled, monkeypatch):
     experts, (x, ids, weights) = experts_of("qwen3_moe", "grouped_mm"), routed(10)
     operands, problems = (x, experts.gate_up_proj, experts.down_proj, ids, weights), []

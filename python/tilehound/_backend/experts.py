@@ -198,7 +198,9 @@ class _Batched(_Routing):
         rows, (weights, ids) = (left, _gathered(right)) if transposed else (right, _gathered(left))
         self.ids = self.ids or ids
         _require(ids is self.ids and are_equal(_shape(ids), [self.tokens * self.top]))
-        _require(are_equal([_shape(rows)[1 if transposed else 2]], [1]))
+        _require(
+            are_equal([_shape(rows)[1 if transposed else 2]], [1]) and isinstance(_shape(weights)[0], int)
+        )
         return _Projection(node, unshaped(rows), weights, transposed)
 
     def x(self, rows: Any) -> Any:
@@ -239,6 +241,7 @@ def _read(product: Node) -> _Layer:
         _require(total)
     (terms,) = _inputs(total, aten.sum.dim_IntList, "self", dim=[1], keepdim=False)
     _require(len(_shape(terms)) == 3 and isinstance(_shape(terms)[1], int))
+    _require(value(total).is_floating_point())
     tokens, top, hidden = _shape(terms)
     rows, weights = _weighted(unshaped(terms), hidden)
     rows, order = _unsorted(rows)
