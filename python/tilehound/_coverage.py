@@ -9,7 +9,7 @@ from torch import nn
 
 from ._decode import generate_notes
 from ._diffusers import processors_left
-from ._experts import is_experts, is_taken_experts
+from ._experts import experts_per_token, is_experts, is_taken_experts
 from ._layer import OptimizedLinear, TunedLinear, is_plain_linear
 from ._library_layers import is_taken_layer
 from ._packed import HALF_TYPES
@@ -63,12 +63,12 @@ def _weights(module: Any) -> int:
     if not module._modules and hasattr(module, "in_features") and hasattr(module, "out_features"):
         return int(module.in_features * module.out_features)  # Packed weights have other shapes.
     if isinstance(module, PackedExperts):
-        top = getattr(module.stock.config, "num_experts_per_tok", None)
+        top = experts_per_token(module.stock.config)
         shapes = module.packed_up.shape, module.packed_down.shape
         return sum(n * k * (top or count) for count, n, k in shapes)
     tensors = {name: each for name, each in module.named_parameters(recurse=False) if each.dim() > 1}
     if is_experts(module):
-        top = getattr(module.config, "num_experts_per_tok", None)
+        top = experts_per_token(module.config)
         stacks = [each for name, each in tensors.items() if name.endswith("proj")]
         return sum(each.numel() // len(each) * (top or len(each)) for each in stacks)
     return sum(each.numel() for name, each in tensors.items() if "weight" in name or "proj" in name)

@@ -64,6 +64,13 @@ def _has_kernels(experts: Any, both: list[Projection]) -> bool:
     )
 
 
+def _have_its_type(x: Tensor, both: list[Projection]) -> bool:
+    """The stock code also takes a mixture, such as biases that are trained in float32."""
+    types = [weight.dtype for weight, _, scales in both if scales is None]
+    types += [bias.dtype for _, bias, _ in both if bias is not None]
+    return x.dtype in HALF_TYPES and all(each == x.dtype for each in (dtype_of(x), *types))
+
+
 def _by_default(experts: Any, *inputs: Tensor) -> Any:
     from transformers.integrations.finegrained_fp8 import ALL_FP8_EXPERTS_FUNCTIONS
     from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
@@ -101,18 +108,23 @@ def by_grouped_products(
     return pairs.combine(_project(inner, down, ends), weights).to(x.dtype)
 
 
-def _total(config: Any) -> int:
-    """The experts of all GPUs together; 0 if the config does not say."""
-    counts = (
-        getattr(config, name, None) for name in ("num_local_experts", "num_experts", "n_routed_experts")
-    )
-    return next((count for count in counts if isinstance(count, int)), 0)
+def _setting(config: Any, *names: str) -> int:
+    """The first that the config has, or 0. Of one for each layer, as Hunyuan's may be, the largest."""
+    found = next(filter(None, (getattr(config, name, None) for name in names)), 0)
+    return int(max(found) if isinstance(found, list | tuple) else found)
+
+
+def experts_per_token(config: Any) -> int:
+    """0 if the config does not say."""
+    return _setting(config, "num_experts_per_tok", "top_k_experts", "moe_topk")
 
 
 def note_experts(experts: Any, width: int) -> None:
     """What would be slow to find out at each call. `width` is that of the first product."""
     note_gate(experts, width)
-    experts._tilehound_total = _total(experts.config)
+    experts._tilehound_total = _setting(
+        experts.config, "num_local_experts", "num_experts", "n_routed_experts"
+    )
 
 
 def ranks_of(experts: Any, count: int) -> int:
@@ -152,8 +164,7 @@ def _forward(experts: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_wei
     x, both = hidden_states, projections(experts)
     up, down = both
     reason = why_not_hopper(x, *up, *down)
-    types = HALF_TYPES if up.scales is not None else (up.weight.dtype,)
-    if not _has_kernels(experts, both) or x.dtype not in types or dtype_of(x) != x.dtype:
+    if not _has_kernels(experts, both) or not _have_its_type(x, both):
         reason = "dtype"
     elif needs_gradient(x, top_k_weights, *up, *down) and not _can_train(experts, top_k_index, down.weight):
         reason = "tensor"
@@ -161,6 +172,12 @@ def _forward(experts: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_wei
         return by_kernels(experts, x, top_k_index, top_k_weights, up, down)
     count_fallback(reason)
     return _by_default(experts, x, top_k_index, top_k_weights)
+
+
+def _is_worth_taking(experts: Any) -> bool:
+    """On another GPU it would lose: generate() may decode on "batched_mm" only if it finds the default."""
+    both = projections(experts)
+    return _has_kernels(experts, both) and why_not_hopper(both[0].weight) != "no_kernel"
 
 
 def take_experts(model: nn.Module) -> None:
@@ -178,11 +195,12 @@ def take_experts(model: nn.Module) -> None:
     for experts in found:
         config = experts.config
         if config._experts_implementation in _DEFAULTS and all(
-            _has_kernels(other, projections(other)) for other in found if other.config is config
+            _is_worth_taking(other) for other in found if other.config is config
         ):
             config._experts_implementation_internal = NAME
         note_experts(experts, projections(experts)[0].weight.shape[1])
 
 
 def is_taken_experts(module: Any) -> bool:
-    return is_experts(module) and module.config._experts_implementation == NAME
+    is_taken = is_experts(module) and module.config._experts_implementation == NAME
+    return is_taken and _has_kernels(module, projections(module))

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from ._epilogues import epilogue_text
-from ._experts import Projection, is_taken_experts, projections, ranks_of
+from ._experts import Projection, experts_per_token, is_taken_experts, projections, ranks_of
 from ._fp8 import FP8, quantises_itself
 from ._library_layers import is_taken_layer
 from ._moe_gate import noted_gate
@@ -44,8 +44,7 @@ def _product(
 
 def _experts(tokens: int, experts: Any, both: list[Projection], dtype: torch.dtype) -> Iterator[str]:
     (up, down), gate = both, noted_gate(experts)
-    top = getattr(experts.config, "num_experts_per_tok", None)
-    if not isinstance(top, int):
+    if not (top := experts_per_token(experts.config)):
         return
     if gate is None or not (up.scales is not None or is_one_layer(up.weight, down.weight, dtype)):
         yield from (problem for each in both for problem in _product(tokens * top, each, dtype))

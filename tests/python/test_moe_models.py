@@ -125,6 +125,33 @@ def test_an_activation_that_no_kernel_has_runs_between_two_products(simulated, c
         torch.testing.assert_close(block(x), stock(x), atol=0.1, rtol=0.05)
 
 
+def test_biases_of_another_type_are_left_to_the_stock_code(simulated):
+    block, x = block_of("gpt_oss", "cpu", **SMALL, **KINDS["gpt_oss"]), torch.randn(5, 64).bfloat16()
+    block.experts.down_proj_bias.data = block.experts.down_proj_bias.float()
+    _, weights, ids = block.router(x)
+    expected = block.experts(x, ids, weights)
+    assert torch.equal(tilehound.optimize(block).experts(x, ids, weights), expected)
+
+
+def test_experts_on_another_gpu_keep_the_default_that_generate_looks_for(simulated, monkeypatch):
+    monkeypatch.setattr(tilehound._cuda, "is_hopper", lambda _: False)
+    with pytest.warns(RuntimeWarning, match="MixtralExperts layers were not replaced"):
+        block = tilehound.optimize(block_of("mixtral", "cpu", **SMALL))
+    assert block.experts.config._experts_implementation == "grouped_mm"
+
+
+def test_experts_that_have_become_float32_do_not_count_as_covered(simulated):
+    experts = tilehound.optimize(block_of("mixtral", "cpu", **SMALL)).experts
+    assert (tilehound.coverage(experts).own, tilehound.coverage(experts.float()).own) == (1, 0)
+
+
+def test_a_config_may_give_each_layers_experts_per_token(simulated):
+    sizes = {"hidden_size": 64, "intermediate_size": 40, "head_dim": 32, "num_experts": 4}
+    block = tilehound.optimize(block_of("hunyuan_v1_moe", "cpu", **sizes, moe_topk=[2]))
+    routed, shared, router = 2 * 3 * 40, 3 * 40, 4  # Weights for each input. The router's are float32.
+    assert tilehound.coverage(block).own == pytest.approx((routed + shared) / (routed + shared + router))
+
+
 def test_a_router_that_computes_something_else_is_left_alone(simulated, monkeypatch):
     block = block_of("mixtral", "cpu", **SMALL)
     kind, stock_forward = type(block.gate), type(block.gate).forward
