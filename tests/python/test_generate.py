@@ -309,6 +309,14 @@ def test_a_batch_too_large_for_one_launch_takes_two(device):
     )
 
 
+def test_large_experts_are_not_read_twice(simulated, monkeypatch):
+    model, inputs = fused_copy(make_model("cpu", "mixtral")), prompts("cpu", (2,) * 17)
+    size = sum(each.nbytes for each in model.model.layers[0].mlp.experts.parameters())
+    for most, steps_taken in ((size, 1), (size - 1, 0)):
+        monkeypatch.setattr(steps, "_MOST_EXPERT_BYTES_TO_SPLIT", most)
+        generate(model, inputs, steps_taken, max_new_tokens=2)
+
+
 @pytest.mark.parametrize("with_image", [False, True])
 def test_gemma_3_is_fused_beside_its_vision_tower(device, with_image):
     text = make_model("cpu", "gemma3_text", final_logit_softcapping=1.0)

@@ -23,6 +23,8 @@ _CACHES = {
 _LEAST_ROOM = 256  # Keys. Capacities are multiples of it, so that few plans serve all lengths.
 # Up to this hidden size, a layer is read twice in less time than eager PyTorch takes to launch it once.
 _WIDEST_TO_SPLIT = 4096
+# Each half also reads most of the experts. Those of Qwen3-30B-A3B are within this, and Mixtral's are not.
+_MOST_EXPERT_BYTES_TO_SPLIT = 1.5e9
 
 
 def read_step(model_fields: str, tensors: Tensors) -> Call:
@@ -52,13 +54,21 @@ def require_kernel(decoder: Decoder, batch: int, compiles: bool = True) -> None:
     require(isinstance(_gpus.plans.get(key), tuple), "its kernel cannot run on this GPU")
 
 
+def _is_quick_to_read(decoder: Decoder) -> bool:
+    fields = json.loads(decoder.fields)
+    of_experts = (
+        3 * fields.get("experts", 0) * fields["intermediate"] * fields["hidden"] * decoder.like.itemsize
+    )
+    return bool(fields["hidden"] <= _WIDEST_TO_SPLIT and of_experts <= _MOST_EXPERT_BYTES_TO_SPLIT)
+
+
 def _parts(decoder: Decoder, batch: int, is_eager: bool) -> list[slice]:
     """The sequences of each launch. Too many for one may take two, if stock's loop `is_eager`."""
     try:
         require_kernel(decoder, batch)
         return [slice(None)]
     except UnfusedError:
-        if batch > 1 and is_eager and decoder.like.shape[1] <= _WIDEST_TO_SPLIT:
+        if batch > 1 and is_eager and _is_quick_to_read(decoder):
             with suppress(UnfusedError):
                 require_kernel(decoder, batch - batch // 2)
                 require_kernel(decoder, batch // 2)
