@@ -96,14 +96,15 @@ def test_attention_with_a_bias_stays_as_it_is():
 
 
 @pytest.mark.parametrize("kind", ["gemma2", "mixtral"])
-def test_gradients_stay_right_and_only_attention_changes(simulated, kind):
+def test_gradients_stay_right_and_attention_runs_both_its_passes(simulated, kind):
     stock, inputs = in_fp32(decoder(kind, "cpu")), {"input_ids": torch.randint(96, (2, 7))}
     model = tilehound.optimize(decoder(kind, "cpu"))
     model.load_state_dict(stock.state_dict())
     with torch.enable_grad():
         for each in (model, stock):
             each(**inputs, labels=inputs["input_ids"]).loss.backward()
-    assert [hasattr(call, "dq") for call in simulated.launches if call.lse] == [False, False, True, True]
+    attentions = [call for call in simulated.launches if getattr(call, "lse", None)]
+    assert [hasattr(call, "dq") for call in attentions] == [False, False, True, True]
     for own, exact in zip(model.parameters(), stock.parameters(), strict=True):
         assert (own.grad - exact.grad).norm() < 0.2 * exact.grad.norm()
 
