@@ -186,6 +186,8 @@ TEST_F(Explaining, EmittedKernelsBuildWithNvccAloneAndLinkTogether) {
     EXPECT_NO_THROW(output_of(words));
   };
   nvcc(second, {"-c", second + "/kernel.cu", "-o", folder / "second.o"});
+  ASSERT_TRUE(ended(run({"emit", "64x64x512", "--dtype=f32", "--family=simt", "-o", folder / "simt"}), 0));
+  nvcc(folder / "simt", {"-c", folder / "simt/kernel.cu", "-o", folder / "simt.o"});
   nvcc(third, {"-c", third + "/launcher.cpp", "-o", folder / "third.o"});
   nvcc(first, {first + "/example.cu", first + "/kernel.cu", first + "/launcher.cpp", folder / "second.o",
                folder / "third.o", "-o", folder / "example"});

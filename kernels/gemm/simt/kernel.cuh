@@ -14,6 +14,7 @@ static_assert(contradiction(Config{}, Config::kind) == nullptr, "see contradicti
 static_assert(!Config::pdl || Config::compute >= 90, "`pdl` needs sm_90 or later");
 
 constexpr int kSlices = Config::tile_k / Slice::kDepth;
+constexpr bool kUnrolled = Config::unroll;  // In a pragma, nvcc takes no qualified name.
 
 __device__ __forceinline__ void follow_previous_kernel() {
   if constexpr (Config::pdl) {
@@ -98,7 +99,7 @@ __device__ __forceinline__ void multiply_unpipelined(Accumulators& acc, Rings& r
   for (int k_block = 0; k_block < k_blocks; ++k_block) {
     rings.fetch();
     rings.await_k_block();
-#pragma unroll(Config::unroll ? kSlices : 2)
+#pragma unroll(kUnrolled ? kSlices : 2)
     for (int index = 0; index < kSlices; ++index) {
       Slice slice;
       rings.read(slice, index);
@@ -120,7 +121,7 @@ __device__ __forceinline__ void multiply_pipelined(Accumulators& acc, Rings& rin
 #pragma unroll 1
   for (int k_block = 0; k_block < k_blocks; ++k_block) {
     rings.fetch();
-#pragma unroll(Config::unroll ? kSlices : 1)
+#pragma unroll(kUnrolled ? kSlices : 1)
     for (int index = 0; index < kSlices - 2; index += 2) {
       rings.read(odd, index + 1);
       even.add_to(acc);
