@@ -21,6 +21,8 @@ from ._packed_product import recomputed
 
 NAME = "tilehound"
 _DEFAULTS = ("auto", "grouped_mm")  # Those that it stands in for.
+# Multiply-adds of the second product. With fewer, training waits for the host, where stock makes fewer calls.
+_LEAST_EAGER_WORK = 5e10
 
 
 class Projection(NamedTuple):
@@ -155,9 +157,10 @@ def by_kernels(
 
 
 def _can_train(experts: Any, ids: Tensor, down: Tensor) -> bool:
-    """Else the stock code is faster than what `moe` falls back on."""
+    """Else the stock code is faster."""
     is_one_layer = noted_gate(experts) is not None and not _gpus.constraints().sms
-    return is_one_layer and can_train(down, ids)
+    hides_host = torch.compiler.is_compiling() or ids.numel() * down.shape[1:].numel() >= _LEAST_EAGER_WORK
+    return is_one_layer and hides_host and can_train(down, ids)
 
 
 def _forward(experts: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Any:

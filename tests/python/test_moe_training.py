@@ -20,6 +20,11 @@ def formula(*layer, gate_up_bias=None, down_bias=None, **gate):
     return compute_with_pytorch(Layer(*layer, gate_up_bias, down_bias), Gate(**gate))
 
 
+def gradient_of(result):
+    """Tokens with equal rows would have equal rounding errors, which a bias's gradient adds up."""
+    return torch.randint(-3, 4, result.shape, generator=torch.Generator().manual_seed(0)).to(result)
+
+
 def with_gradients(function, layer, dtype=None, **options):
     def leaf(each):
         is_float = isinstance(each, torch.Tensor) and each.is_floating_point()
@@ -28,8 +33,7 @@ def with_gradients(function, layer, dtype=None, **options):
     layer, options = [leaf(each) for each in layer], {name: leaf(each) for name, each in options.items()}
     leaves = [each for each in (*layer, *options.values()) if getattr(each, "requires_grad", False)]
     result = function(*layer, **options)
-    grad = torch.arange(result.numel(), device=result.device).view_as(result) % 7 - 3
-    return [result, *torch.autograd.grad(result, leaves, grad.to(result.dtype))]
+    return [result, *torch.autograd.grad(result, leaves, gradient_of(result))]
 
 
 def assert_right(function, layer, **options):
@@ -78,11 +82,11 @@ def test_nan_in_skipped_pairs_and_unused_experts_reaches_no_gradient(device):
 @pytest.mark.parametrize(("place", "launches"), [(0, 4), (1, 4), (2, 3), (4, 3)])
 def test_only_the_gradients_that_are_needed_are_computed(simulated, place, launches):
     layer = make_layer("cpu")
-    expected = with_gradients(lambda *each: tilehound.moe(*each).sum(), layer)[min(place + 1, 4)]
+    expected = with_gradients(tilehound.moe, layer)[min(place + 1, 4)]
+    layer[place].requires_grad_()
     with counting(own=launches):
-        (
-            -3 * tilehound.moe(*layer[:place], layer[place].requires_grad_(), *layer[place + 1 :]).sum()
-        ).backward()
+        result = tilehound.moe(*layer)
+        result.backward(gradient_of(result))
     assert torch.equal(layer[place].grad, expected)
 
 
@@ -142,7 +146,7 @@ def test_a_step_never_waits_and_repeats_its_bits(cuda):
 
 
 @pytest.mark.parametrize("kind", ["mixtral", "gpt_oss"])
-def test_an_optimised_block_trains_on_own_kernels(device, kind):
+def test_an_optimised_block_trains_on_own_kernels_unless_it_is_small(device, kind, monkeypatch):
     pytest.importorskip("transformers")
     from test_moe_models import KINDS, SMALL, block_of
 
@@ -151,6 +155,9 @@ def test_an_optimised_block_trains_on_own_kernels(device, kind):
         torch.randn(1, 40, 64, device=device).bfloat16(),
     )
     block = tilehound.optimize(copy.deepcopy(stock))
+    with counting(own=0, fallback=1):
+        block(x)
+    monkeypatch.setattr("tilehound._experts._LEAST_EAGER_WORK", 40 * 2 * 64 * 24)
     with counting(own=8 if kind == "gpt_oss" else 6):
         for each in (block, stock):
             result = each(x.requires_grad_())
