@@ -127,7 +127,8 @@ def difference(model: Any, layers: dict[str, Any], one: Pass, earlier: set[str],
     listed: Rows = Counter()
     config = {"model_type": "traced", "architectures": ["Traced"]}  # As in the pass, a head takes all tokens.
     for row in shapes(config, own, "--separate-layers", f"--tokens={tokens}"):
-        listed[row["n"], row["k"]] += row["m"] * row["batch"] * row["calls"]
+        if row["op"] == "gemm":  # A layer of experts also has rows for its products.
+            listed[row["n"], row["k"]] += row["m"] * row["batch"] * row["calls"]
     with torch.no_grad(), WeightProducts(model, earlier) as products:
         one.run(times * one.size)
     ran = +products.rows
