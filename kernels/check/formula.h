@@ -10,6 +10,8 @@
 
 namespace tilehound::check {
 
+constexpr double kPi = 3.14159265358979323846;
+
 struct Bounded {
   double value = 0;
   double error = 0;  // Not finite where fp32 may overflow or divide by zero. Any result is then right.
@@ -35,7 +37,6 @@ inline Bounded reference_value(Op op, const ReferenceTerms& terms) {
 }
 
 inline double exact_function(Op op, double x) {
-  constexpr double kPi = 3.14159265358979323846;
   switch (op) {
     case Op::kNegate:
       return -x;
@@ -90,6 +91,30 @@ inline Bounded reference_operation(Op op, Bounded x, Bounded y) {
   }
 }
 
+// An activation is x * weight(x), so its derivative is the weight plus `rise`.
+struct Derivative {
+  double weight;
+  double rise;
+};
+
+inline Derivative exact_derivative(Op op, double x) {
+  if (op == Op::kReluBackward) return {x <= 0 ? 0.0 : 1.0, 0};
+  if (op == Op::kGeluBackward) return {erfc(-x / sqrt(2.0)) / 2, x * exp(-x * x / 2) / sqrt(2 * kPi)};
+  const double linear = op == Op::kSiluBackward ? x : 2 * sqrt(2 / kPi) * x;
+  const double cubic = op == Op::kSiluBackward ? 0 : 0.044715 * x * x * linear;
+  const double weight = 1 / (1 + exp(-linear - cubic));
+  return {weight, (linear + 3 * cubic) * weight / (1 + exp(linear + cubic))};
+}
+
+// No derivative but ReLU's is steeper than 1.
+inline Bounded reference_derivative(Op op, Bounded argument, double slack) {
+  const auto [x, error] = argument;
+  const auto [weight, rise] = exact_derivative(op, x);
+  if (op == Op::kReluBackward) return {weight, x != 0 && fabs(x) <= error ? 1.0 : 0.0};
+  // An exponential is as sensitive to its argument's rounding as that is large.
+  return {weight + rise, error + (slack + 0x1p-22 * x * x) * (weight + fabs(rise)) + 0x1p-40};
+}
+
 // Before it is rounded to `out`.
 inline Bounded reference_formula(const Formula& formula, const ReferenceTerms& terms, Dtype out) {
   const double slack = out == Dtype::kBf16 ? 0x1p-8 : out == Dtype::kF16 ? 0x1p-9 : 0x1p-20;
@@ -100,7 +125,9 @@ inline Bounded reference_formula(const Formula& formula, const ReferenceTerms& t
     const Op op = formula.ops[i];
     depth -= arity(op);
     Bounded& top = stack[depth++];
-    if (arity(op) == 2) {
+    if (op >= Op::kReluBackward) {
+      top = reference_operation(Op::kMultiply, top, reference_derivative(op, stack[depth], slack));
+    } else if (arity(op) == 2) {
       top = reference_operation(op, top, stack[depth]);
     } else if (arity(op) == 1) {
       top = reference_function(op, top, slack);

@@ -2,12 +2,14 @@
 #pragma once
 
 #include "common/activations.cuh"
+#include "common/derivatives.cuh"
 #include "gemm/launch.h"
 #include "ptx/math.cuh"
 
 namespace tilehound {
 
 using Activations = common::Activations<Config::kind.out>;
+using Derivatives = common::Derivatives<Config::kind.out>;
 
 // What a formula can name, for one element of D. With a gated pair, acc and bias are the gate's.
 struct Terms {
@@ -52,6 +54,10 @@ __device__ __forceinline__ float apply(float x, float y) {
   if constexpr (kOp == Op::kDivide) return ptx::divide(x, y);
   if constexpr (kOp == Op::kMin) return ptx::minimum(x, y);
   if constexpr (kOp == Op::kMax) return ptx::maximum(x, y);
+  if constexpr (kOp == Op::kReluBackward) return y <= 0 ? 0 : x;
+  if constexpr (kOp == Op::kGeluBackward) return x * Derivatives::gelu(y);
+  if constexpr (kOp == Op::kGeluTanhBackward) return x * Derivatives::gelu_tanh(y);
+  if constexpr (kOp == Op::kSiluBackward) return x * Derivatives::silu(y);
 }
 
 // The subexpression whose last op is at kLast.

@@ -36,6 +36,10 @@ enum class Op : unsigned char {
   kDivide,
   kMin,
   kMax,
+  kReluBackward,  // The first operand, times the activation's derivative at the second.
+  kGeluBackward,
+  kGeluTanhBackward,
+  kSiluBackward,
 };
 
 constexpr int arity(Op op) { return static_cast<int>(op) / 64; }

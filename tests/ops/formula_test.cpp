@@ -138,9 +138,21 @@ TEST(Epilogue, TheReferenceGivesThePublishedValues) {
   EXPECT_LT(reference_of("gelu", terms).error, 1e-5);
 }
 
+TEST(Epilogue, ABackwardStepMultipliesByTheSlopeOfItsActivation) {
+  for (const std::string name : {"relu", "gelu", "gelu_tanh", "silu"}) {
+    const auto at = [&](double x) { return reference_of(name, {.acc = {x}}).value; };
+    for (int step = -100; step < 100; ++step) {
+      const double x = step / 16.0 + 0.03;
+      ASSERT_NEAR(reference_of(name + "_backward(acc, bias)", {.acc = {3}, .bias = x}).value,
+                  3 * (at(x + 1e-5) - at(x - 1e-5)) / 2e-5, 1e-7)
+          << name << x;
+    }
+  }
+}
+
 TEST(Epilogue, TheBoundCoversWhatAnErrorInTheSumDoes) {
-  for (const char* epilogue :
-       {"gelu", "gelu_tanh", "silu", "sigmoid", "exp", "acc*acc", "1/acc", "max(acc,1)"}) {
+  for (const char* epilogue : {"gelu", "gelu_tanh", "silu", "sigmoid", "exp", "acc*acc", "1/acc",
+                               "max(acc,1)", "gelu_backward(1,acc)", "silu_backward(acc,acc)"}) {
     for (int step = -100; step < 100; ++step) {
       const double sum = step / 16.0 + 0.03;
       const check::Bounded near = reference_of(epilogue, {.acc = {sum, 0.01}});

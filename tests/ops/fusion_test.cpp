@@ -18,6 +18,7 @@ const std::vector<const char*> kEpilogueProblems = {
     "m=13,n=1032,k=2000,dtype=bf16,epilogue=bias+gelu+residual",
     "m=200,n=520,k=136,batch=3,layout=nn,epilogue=row_scale+column_scale+relu",
     "m=77,n=107,k=105,out=f32,layout=nt,epilogue=min(exp(acc/4),2)-abs(tanh(-acc))*sigmoid(bias)",
+    "m=300,n=520,k=264,dtype=bf16,layout=nn,epilogue=gelu_backward(acc,residual)",
     "m=2100,n=4400,k=264,dtype=bf16,epilogue=swiglu",
     "m=24,n=2064,k=2048,epilogue=bias+geglu_tanh+residual",
     "m=200,n=20048,k=128,dtype=bf16,epilogue=swiglu+residual",

@@ -32,7 +32,10 @@ constexpr OpName kOpNames[] = {
     {Op::kSigmoid, "sigmoid", "kSigmoid"}, {Op::kTanh, "tanh", "kTanh"}, {Op::kExp, "exp", "kExp"},
     {Op::kAbs, "abs", "kAbs"},
     {Op::kAdd, "+", "kAdd"}, {Op::kSubtract, "-", "kSubtract"}, {Op::kMultiply, "*", "kMultiply"},
-    {Op::kDivide, "/", "kDivide"}, {Op::kMin, "min", "kMin"}, {Op::kMax, "max", "kMax"}};
+    {Op::kDivide, "/", "kDivide"}, {Op::kMin, "min", "kMin"}, {Op::kMax, "max", "kMax"},
+    {Op::kReluBackward, "relu_backward", "kReluBackward"}, {Op::kGeluBackward, "gelu_backward", "kGeluBackward"},
+    {Op::kGeluTanhBackward, "gelu_tanh_backward", "kGeluTanhBackward"},
+    {Op::kSiluBackward, "silu_backward", "kSiluBackward"}};
 // clang-format on
 
 const OpName& name_of(Op op) { return *std::ranges::find(kOpNames, op, &OpName::op); }
