@@ -115,6 +115,10 @@ class WeightSource : public packed::Tiling::Corner {
 
   __device__ u32 random_code(int i, int j) const {
     const u32 bits = hash(hash(seed() + 3, line(i)), column + j);
+    // Weights with a mean would multiply one direction of a decoding step's errors at each layer. So a row
+    // without zero points has one of its negative codes raised by 8.
+    if (packed::is_int4(format_) && !packed::Layout(format_).zeros && bits % 16 == line(i) % 8)
+      return bits % 16 + 8;
     if (packed::is_int4(format_) || packed::is_fp4(format_)) return bits % 16;
     const float nearly_normal = (bits % 2048 + bits / 2048 % 2048 + bits / 2048 / 2048 * 2 - 3070.0F) / 1024;
     const u32 code = bits_of(packed::has_fp8_codes(format_) ? 48 * nearly_normal : nearly_normal);

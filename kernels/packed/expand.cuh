@@ -115,30 +115,54 @@ class Chunk<kFormat, kType, When<is_int4(kFormat)>> {
 
   __device__ __forceinline__ void expand(int fragment, u32 (&registers)[4]) const {
     const auto [scales, zeros] = groups_[fragment * kGroups / kFragments];
-    const u32 factors =
-        kSubnormal ? ptx::multiply_pairs<kType>(scales, power(133) | power(129) << 16) : scales;
+    const u32 factors = kSubnormal ? ptx::multiply_pairs<kType>(scales, kUnits) : scales;
     // 8 times a scale is exact, so one fused instruction rounds as two would.
     constexpr bool kFused = kSubnormal && !kLayout.zeros;
-    const u32 offsets = kFused ? ptx::multiply_pairs<kType>(scales, 0x10001 * (0x8000 | power(3)))
-                               : kExponents | __byte_perm(zeros, zeros << 4, 0x7610);
+    const u32 offsets = kFused ? ptx::multiply_pairs<kType>(scales, negated_power(3)) : placed(zeros);
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      const bool odd = i % 2 == 1;
-      const u32 word = codes_.words[fragment] >> i / 2 * 8;
-      const u32 mask = odd ? 0x00f000f0 : 0x000f000f;
-      const u32 codes =
-          kSubnormal
-              ? word & mask
-              : ptx::mask_and_merge(word, mask, 0x10001 * (odd ? kExponents >> 16 : kExponents & 0xffff));
-      const u32 factor = ptx::both_halves(factors, odd);
-      const u32 offset = ptx::both_halves(offsets, odd);
-      registers[i] = kFused ? ptx::fuse_bf16_pairs(codes, factor, offset)
-                            : ptx::multiply_pairs<kType>(ptx::subtract_pairs<kType>(codes, offset), factor);
+      const u32 factor = ptx::both_halves(factors, i % 2 == 1);
+      const u32 offset = ptx::both_halves(offsets, i % 2 == 1);
+      registers[i] =
+          kFused ? ptx::fuse_bf16_pairs(codes(fragment, i), factor, offset)
+                 : ptx::multiply_pairs<kType>(ptx::subtract_pairs<kType>(codes(fragment, i), offset), factor);
     }
   }
 
+  // If a chunk is within one group, the sums of a lane's two rows may be multiplied by its scales() instead.
+  __device__ __forceinline__ void expand_unscaled(int fragment, u32 (&registers)[4]) const {
+    static_assert(kGroups == 1);
+    const u32 zeros = groups_[0].y;
+    const u32 offsets = kSubnormal ? ptx::multiply_pairs<kType>(zeros, negated_power(133)) : placed(zeros);
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const u32 offset = ptx::both_halves(offsets, i % 2 == 1);
+      registers[i] =
+          kSubnormal ? ptx::fuse_bf16_pairs(codes(fragment, i), ptx::both_halves(kUnits, i % 2 == 1), offset)
+                     : ptx::subtract_pairs<kType>(codes(fragment, i), offset);
+    }
+  }
+
+  __device__ __forceinline__ float2 scales() const {
+    return {ptx::widen<kType>(groups_[0].x), ptx::widen<kType>(groups_[0].x >> 16)};
+  }
+
  private:
-  static constexpr u32 power(u32 exponent) { return (127 + exponent - kInt4Shift) << 7; }
+  static constexpr u32 kUnits = (127 + 133 - kInt4Shift) << 7 | (127 + 129 - kInt4Shift) << 23;
+
+  static constexpr u32 negated_power(u32 exponent) {
+    return 0x10001 * (0x8000 | (127 + exponent - kInt4Shift) << 7);
+  }
+  static __device__ u32 placed(u32 zeros) { return kExponents | __byte_perm(zeros, zeros << 4, 0x7610); }
+
+  __device__ __forceinline__ u32 codes(int fragment, int reg) const {
+    const bool odd = reg % 2 == 1;
+    const u32 word = codes_.words[fragment] >> reg / 2 * 8;
+    const u32 mask = odd ? 0x00f000f0 : 0x000f000f;
+    return kSubnormal
+               ? word & mask
+               : ptx::mask_and_merge(word, mask, 0x10001 * (odd ? kExponents >> 16 : kExponents & 0xffff));
+  }
 
   Planes<1> codes_;
   uint2 groups_[kGroups];
@@ -158,13 +182,14 @@ class Chunk<kFormat, kType, When<is_fp4(kFormat)>> {
   __device__ __forceinline__ Chunk(const char* tile, int index, const char* /*origin*/,
                                    Places<kFormat> at = {})
       : codes_(tile + at.plane, index) {
-#pragma unroll
-    for (int i = 0; i < kGroups / 2; ++i)
-      scales_[i] = read_at<u32>(tile, at.rest + 32 * (index * kGroups / 2 + i));
+    // Each of a row's four lanes works out one of nvfp4's groups.
+    const int own = kGroups == 4 ? threadIdx.x % 4 : 0;
+    scales_ = read_at<u32>(tile, at.rest + 32 * (index * kGroups / 2 + own / 2)) >> own % 2 * 8;
+    if constexpr (kGroups == 4) scales_ = scales_of(0);
   }
 
   __device__ __forceinline__ void expand(int fragment, u32 (&registers)[4]) const {
-    const u32 scales = scales_of(fragment * kGroups / kFragments);
+    const u32 scales = kGroups == 4 ? __shfl_sync(~0U, scales_, fragment, 4) : scales_of(fragment / 2);
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       u32 pair = placed(codes_.words[fragment], i);
@@ -185,7 +210,7 @@ class Chunk<kFormat, kType, When<is_fp4(kFormat)>> {
 
   __device__ __forceinline__ u32 scales_of(int group) const {
     constexpr int kPlace = Pair::kFractionBits - (is_mxfp4(kFormat) ? 0 : 3);
-    const u32 bits = Pair::shifted(scales_[group / 2], kPlace - group % 2 * 8) & Pair::twice(0xff << kPlace);
+    const u32 bits = Pair::shifted(scales_, kPlace - group * 8) & Pair::twice(0xff << kPlace);
     // Up to 2, a scale has room for the power of two that the codes lack.
     if constexpr (kFormat == Format::kMxfp4) return bits + Pair::twice((Pair::kBias - 1) << kPlace);
     if constexpr (kFormat == Format::kMxfp4Wide) {
@@ -200,7 +225,7 @@ class Chunk<kFormat, kType, When<is_fp4(kFormat)>> {
   }
 
   Planes<1> codes_;
-  u32 scales_[kGroups / 2];
+  u32 scales_;
 };
 
 // The codes are finite.

@@ -20,6 +20,19 @@ __device__ __forceinline__ void wait_for_operands() {
   }
 }
 
+// With few tokens, DRAM would idle until the first copy starts. So the consumers ask L2 for the first of the
+// weights.
+__device__ __forceinline__ void prefetch_weights(const GemmParams& params) {
+  constexpr int kLineBytes = 128;
+  constexpr int kLines = (16 << 10) / kLineBytes / kPlan.slots;  // Of each strip.
+  const Job job = Tiles::job(params.schedule, Tiles::first_index());
+  const Strips strips(params, job);
+  const int bytes = (kLayout.tiles(params.k) - job.first_step * kPlan.stage_tiles) * kLayout.bytes;
+  const int own = threadIdx.x - 32 * kProducerWarps;
+  if (own / kLines < strips.slots() && own % kLines * kLineBytes < bytes)
+    ptx::prefetch_line(strips.address(own / kLines, job.first_step) + own % kLines * kLineBytes);
+}
+
 // Warp 0 makes the barriers. The producers need not wait for the consumers to start.
 __device__ __forceinline__ void set_up(int warp) {
   constexpr int kConsumersAndMaker = 32 * (kPlan.consumer_warps + 1);
@@ -77,6 +90,8 @@ extern "C" __global__ void __launch_bounds__(kLaunch.threads, Config::blocks)
   const int warp = common::warp_index();
   if (warp == 1 && ptx::elect_one())
     ptx::prefetch_map(params.m < Config::tile_m && !Config::kind.grouped ? &maps.a_edge : &maps.a);
+  if (Config::evict && Config::blocks == 1 && !Config::kind.grouped && warp >= kProducerWarps)
+    prefetch_weights(params);
   set_up(warp);
   if constexpr (Config::kind.grouped) {  // Its jobs depend on an operand.
     wait_for_operands();

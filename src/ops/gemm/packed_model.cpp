@@ -70,16 +70,16 @@ struct Rates {
   double loads_shown = 0.06;
   double first_stage = 0.035;  // In stages of the whole GPU, at DRAM's rate.
   double last_stage = 1.32;
-  double store = 170;
+  double store = 409;
   double store_per_unit = 3.28;
-  double reduction = 38.9;
-  double reduction_per_part = 1.3;
+  double reduction = 27.9;
+  double reduction_per_part = 0.843;
   double cluster = 678;
   double cluster_per_part = 24.8;
   double next_cluster = 3020;  // An SM starts one only after the one before it has ended.
   double dram_share = 1.07;
   double dram_shown = 0.241;
-  double crowding = 0.0354;  // What blocks that share an SM lose to uneven ends, if they have several jobs.
+  double crowding = 0.141;   // What blocks that share an SM lose to uneven ends, if they have several jobs.
   double exceptions = 18.8;  // A lossless tile's loop over them keeps wgmma's operands from being made early.
 };
 constexpr Rates kRates;
