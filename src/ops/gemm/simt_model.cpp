@@ -103,7 +103,10 @@ KBlock k_block_of(const Query& query, const Knobs& knobs, const Plan& plan) {
   constexpr double kLoopInstructions = 45;
   // Fitted to an H200: conflicts between register banks, and a loop that outgrows the instruction cache.
   const int outputs = knobs.thread_m * knobs.thread_n;
-  const double conflicts = (knobs.thread_n > 8 ? 1.03 : 1.08) * (outputs * knobs.tile_k > 1024 ? 1.1 : 1);
+  const double conflicts = (knobs.thread_n > 8 ? 1.03
+                            : outputs < 64     ? 1.25
+                                               : 1.08) *
+                           (outputs * knobs.tile_k > 1024 ? 1.1 : 1);
   const double warps = 1.0 * plan.threads / kWarpSize;
   const double products = 1.0 * outputs * knobs.tile_k;
   const double multiplying =
