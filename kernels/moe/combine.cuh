@@ -25,8 +25,8 @@ __device__ __forceinline__ void mark_unwritten(const MoeParams& params, int thre
     static_cast<uint4*>(params.down.output)[unit] = {kUnwritten, kUnwritten, kUnwritten, kUnwritten};
 }
 
-// With kPolls it reads the results until they are there. That cannot deadlock, since all blocks of the second
-// product are running by then.
+// With kPolls, which is for a warp of pairs, it reads the results until they are there. That cannot deadlock,
+// since all blocks of the second product are running by then.
 //
 // The grid has a row of blocks for each piece of y's rows. It starts once all but the second product is
 // complete.
@@ -40,11 +40,18 @@ __device__ __forceinline__ void combine(const MoeParams& params) {
 #pragma unroll 1
   for (int first = 0; first < top; first += kBatch) {
     const int slot = first + lane_index() % kBatch;
-    const int own_row = slot < top ? __ldcg(&params.pair_rows[blockIdx.x * top + slot]) : -1;
     const float own_weight = slot < top ? weight_of(params, blockIdx.x * top + slot) : 0;
     int rows[kBatch];
+    if constexpr (kPolls) {
+      const WarpOfPairs pairs(params);
 #pragma unroll
-    for (int i = 0; i < kBatch; ++i) rows[i] = __shfl_sync(~0U, own_row, i);
+      for (int i = 0; i < kBatch; ++i)
+        rows[i] = first + i < top ? pairs.row_of(blockIdx.x * top + first + i) : -1;
+    } else {
+      const int own_row = slot < top ? __ldcg(&params.pair_rows[blockIdx.x * top + slot]) : -1;
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i) rows[i] = __shfl_sync(~0U, own_row, i);
+    }
     if constexpr (!kPolls) ptx::wait_for_previous_kernel();
     if constexpr (!kPolls) ptx::let_next_kernel_start();
     uint4 results[kBatch] = {};
@@ -62,7 +69,8 @@ __device__ __forceinline__ void combine(const MoeParams& params) {
     });
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
-      const float weight = __shfl_sync(~0U, own_row >= 0 ? own_weight : 0, i);
+      const float given = __shfl_sync(~0U, own_weight, i);
+      const float weight = rows[i] >= 0 ? given : 0;
 #pragma unroll
       for (int j = 0; j < 8; ++j) sums[j] = fmaf(weight, element_of<kType>(results[i], j), sums[j]);
     }

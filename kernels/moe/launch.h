@@ -50,11 +50,12 @@ constexpr int kMaxMoePairs = 1 << 24;
 constexpr int kMaxMoeWidth = 1 << 16;
 constexpr int kMoeScaleBlock = 128;
 
+constexpr int kMoeWarpPairs = 32;  // A kernel for at most so many has no pair_rows.
 constexpr int kMoeSortThreads = 1024;
 constexpr int kMoeRowThreads =
     128;  // Of the kernels that prepare and combine. Each takes 8 elements of a row.
 
-constexpr int kMoeLaunchVersion = 3 << 16;
+constexpr int kMoeLaunchVersion = 4 << 16;
 
 struct MoeProductLaunch {
   int threads = 0;

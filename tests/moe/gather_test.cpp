@@ -123,7 +123,7 @@ TEST(GatherFamily, FirstChoicesCompileWithoutSpills) {
 
 const std::pair<const char*, SourceEdit> kFlaws[] = {
     {kFew, {"moe/gate.cuh", "ptx::minimum(gate, params.limit)", "gate"}},
-    {kFew, {"moe/combine.cuh", "own_row >= 0 ? own_weight : 0", "own_weight"}},
+    {kFew, {"moe/combine.cuh", "rows[i] >= 0 ? given : 0", "given"}},
     {kFew, {"moe/pairs.cuh", "static_cast<u64>(id)", "static_cast<u32>(id)"}},
     {kFew, {"moe/gather/schedule.cuh", "ptx::wait_for_previous_kernel();", ";"}},
     {kFew,

@@ -15,7 +15,7 @@ constexpr MoeKind kKind = Config::kind;
 constexpr Dtype kType = kKind.type;
 constexpr packed::Layout kLayout{kKind.format};
 constexpr bool kSorted = Config::pairs == 0;
-constexpr bool kFewPairs = Config::pairs == kWarpPairs;
+constexpr bool kFewPairs = Config::pairs == kMoeWarpPairs;
 constexpr int kInputBytes = kKind.fp8() ? 1 : 2;  // Of an element of a product's input.
 constexpr int kStepBytes = Config::slabs * kSlabBytes;
 

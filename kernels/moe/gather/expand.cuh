@@ -20,11 +20,18 @@ __device__ __forceinline__ void multiply_tiles(float (&sums)[P::kRowBlocks][P::k
       in_shared<char>(start + kPlan.weight_offset + first_strip * kPlan.strip_bytes + tile * kLayout.bytes);
   const u64 tokens = ptx::matrix_descriptor<kSlabBytes, 0>(
       shared_address(start + tile * kLayout.chunks * P::kTokens * kSlabBytes));
+  const auto load = [&](int piece) {
+    return Chunk(tiles + piece % P::kRowBlocks * kWgmmaRows / packed::kStripRows * kPlan.strip_bytes,
+                 piece / P::kRowBlocks, nullptr);
+  };
+  constexpr bool kLoadsAhead = P::kRowBlocks == 1;  // Higher tiles lack the registers.
+  Chunk next = load(0);
 #pragma unroll
   for (int piece = 0; piece < kPieces; ++piece) {
     const int slab = piece / P::kRowBlocks;
     const int block = piece % P::kRowBlocks;
-    const Chunk chunk(tiles + block * kWgmmaRows / packed::kStripRows * kPlan.strip_bytes, slab, nullptr);
+    const Chunk chunk = kLoadsAhead ? next : load(piece);
+    if (kLoadsAhead && piece + 1 < kPieces) next = load(piece + 1);
     u32 fragments[Chunk::kFragments][4];
 #pragma unroll
     for (int i = 0; i < Chunk::kFragments; ++i) chunk.expand(i, fragments[i]);

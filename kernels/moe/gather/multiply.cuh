@@ -32,6 +32,12 @@ class Accumulator {
     }
     const int steps = P::steps(product);
     if constexpr (kKind.is_packed()) {
+      if constexpr (kPlan.halves_tokens) {
+        if (tokens <= kGroupTokens / 2) {
+          sums[0][4] = sums[0][5] = sums[0][6] = sums[0][7] = 0;
+          return expand_and_multiply<kGroupTokens / 2>(ring, product, meanwhile);
+        }
+      }
       expand_and_multiply<kColumns>(ring, product, meanwhile);
     } else if constexpr (kKind.fp8()) {
       multiply_and_promote<kColumns>(ring, steps, meanwhile);
@@ -106,11 +112,12 @@ class Accumulator {
 #pragma unroll 1
     do {
       const int stage = ring.take();
-      int tile = 0;
-#pragma unroll 1
-      do {
+      const int tiles = P::tiles_in(product, step);
+#pragma unroll
+      for (int tile = 0; tile < kPlan.stage_tiles; ++tile) {
+        if (tile > 0 && tile >= tiles) break;
         multiply_tiles<P, kColumns>(sums, first_strip, stage, tile, step + tile > 0);
-      } while (++tile < P::tiles_in(product, step));
+      }
       ptx::wait_for_products<0>();
       P::Ring::release(stage);
       meanwhile();

@@ -6,7 +6,6 @@
 
 namespace tilehound::gather {
 
-constexpr int kWarpPairs = 32;
 constexpr int kBlockPairs = 256;
 constexpr int kSlabBytes = 128;    // Of K: one span of the swizzle.
 constexpr int kWgmmaBytes = 32;    // Of K.
@@ -30,8 +29,9 @@ struct Plan {
   int tokens;
   int consumers;
   int consumer_rows;
-  int run_rows;  // Of a tile, so many are neighbours in the weights.
-  int sums;      // In a consumer thread's registers.
+  int run_rows;        // Of a tile, so many are neighbours in the weights.
+  int sums;            // In a consumer thread's registers.
+  bool halves_tokens;  // A job with few of them multiplies only half a group.
   bool input_by_tma;
   bool quantises;  // Its results leave as FP8, since a tile has a whole block of them.
   bool defers;
@@ -68,6 +68,7 @@ struct Plan {
         consumer_rows(rows / consumers),
         run_rows(halves ? consumer_rows / 2 : consumer_rows),
         sums(consumer_rows * tokens / 128),
+        halves_tokens(kind.is_packed() && tokens == kGroupTokens && consumer_rows == kWgmmaRows),
         input_by_tma(second || knobs.spread != 0),
         quantises(!second && kind.fp8() && kind.gated() && rows == 2 * kMoeScaleBlock),
         defers(second && knobs.defer != 0),

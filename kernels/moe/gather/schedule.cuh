@@ -13,11 +13,6 @@ __device__ __forceinline__ void wait_for_routing() {
   if constexpr (!P::kSecond && !P::kPlan.launch.prepared) ptx::wait_for_previous_kernel();
 }
 
-// With a lane for each pair.
-__device__ __forceinline__ int own_expert(const MoeParams& params) {
-  return lane_index() < params.pairs() ? moe::expert_of(params, lane_index()) : -1;
-}
-
 // By the whole block. It leaves each expert's count of pairs in shared memory.
 template <class P>
 __device__ __forceinline__ void count_pairs(const MoeParams& params) {
@@ -120,21 +115,16 @@ class Schedule {
   u32 ticket_end_;
 };
 
-// The same for so few pairs that each has a lane, which spares the first load a microsecond. Experts come in
-// the order of their first pairs.
+// The same for so few pairs that each has a lane, which spares the first load a microsecond.
 template <class P>
 class WarpSchedule {
  public:
   __device__ explicit WarpSchedule(const MoeParams& params)
-      : row_tiles_(ceil_div<u32>(P::of(params).n, P::kRows)), expert_(own_expert(params)) {
-    const u32 same = __match_any_sync(~0U, expert_);
-    first_ = expert_ >= 0 ? __ffs(same) - 1 : kWarpPairs;
-    pairs_ = __popc(same);
-    rank_ = __popc(same & moe::lanes_before());
-    heads_ = __ballot_sync(~0U, expert_ >= 0 && rank_ % P::kTokens == 0);
-  }
+      : row_tiles_(ceil_div<u32>(P::of(params).n, P::kRows)),
+        pairs_(params),
+        heads_(__ballot_sync(~0U, pairs_.expert >= 0 && pairs_.rank % P::kTokens == 0)) {}
 
-  __device__ int rows() const { return __popc(__ballot_sync(~0U, expert_ >= 0)); }
+  __device__ int rows() const { return __popc(__ballot_sync(~0U, pairs_.expert >= 0)); }
   __device__ u32 tickets() const { return __popc(heads_) * row_tiles_; }
 
   __device__ __forceinline__ Job find(u32 ticket, bool& evicts) const {
@@ -142,18 +132,15 @@ class WarpSchedule {
     const int head = __ffs(heads_ & __ballot_sync(~0U, tile < row_tiles_)) - 1;
     if (head < 0) return {};
     const auto of_head = [&](int value) { return __shfl_sync(~0U, value, head); };
-    const int rank = of_head(rank_);
+    const int rank = of_head(pairs_.rank);
     evicts = true;
-    return {of_head(expert_), __popc(__ballot_sync(~0U, first_ < of_head(first_))) + rank, rank,
-            min(of_head(pairs_) - rank, P::kTokens), of_head(tile)};
+    return {of_head(pairs_.expert), pairs_.row_of(head), rank, min(of_head(pairs_.count) - rank, P::kTokens),
+            of_head(tile)};
   }
 
  private:
   u32 row_tiles_;
-  int expert_;
-  int first_;  // Of the lanes that have this one's expert,
-  int pairs_;  // their number,
-  u32 rank_;   // and this one's place among them.
+  moe::WarpOfPairs pairs_;
   u32 heads_;  // The lanes that begin a tile of tokens.
 };
 

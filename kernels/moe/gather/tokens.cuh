@@ -19,11 +19,7 @@ class TokenLoader {
  public:
   __device__ TokenLoader(const MoeParams& params, const TensorMap& map, int warp)
       : params_(params), product_(P::of(params)), map_(&map), first_(warp * kGroupTokens) {
-    if constexpr (kFewPairs && !P::kSecond) {
-      expert_ = own_expert(params);
-      if (expert_ < 0 && lane_index() < params.pairs() && blockIdx.x == 0)
-        params.pair_rows[lane_index()] = -1;
-    }
+    if constexpr (kFewPairs && !P::kSecond) expert_ = moe::own_expert(params);
   }
 
   // Lists the input's row for each of this warp's tokens, and -1 to the end of their group.
@@ -73,7 +69,7 @@ class TokenLoader {
       const u32 token = found + __popc(lanes & moe::lanes_before());
       if (chosen && token < job.tokens && token % kRound - first_ < kGroupTokens) {
         list()[token] = params_.top.quotient(pair);
-        if (job.tile == 0) params_.pair_rows[pair] = job.row + token;
+        if (!kFewPairs && job.tile == 0) params_.pair_rows[pair] = job.row + token;
       }
       found += __popc(lanes);
     }

@@ -37,6 +37,7 @@ constexpr double kHeadStartUs = 2;  // Of a second product that finds idle SMs.
 constexpr double kExpandUs = 0.001;
 constexpr double kExpandLatencyUs = 0.0045;  // Which the warps share.
 constexpr double kPackedTokenUs = 0.0000135;
+constexpr double kPackedFeedUs = 0.0005;  // For the room of one token, whatever the rows.
 
 constexpr int kExpandingRegisters = 72;
 constexpr int kMostPackedSums = 80;
@@ -78,13 +79,14 @@ class Model {
     const int n = second ? shape_.hidden : shape_.up_outputs();
     const int k = second ? shape_.intermediate : shape_.hidden;
     const int input_bytes = shape_.kind.fp8() ? 1 : 2;
+    const int grain = plan.halves_tokens ? plan.tokens / 2 : knobs.trim;
     double tiles = 0;
     double padded = 0;
     double experts = 0;
     for (const int count : counts_) {
       tiles += ceil_div(count, plan.tokens);
-      padded += ceil_div(count, knobs.trim) * knobs.trim;
-      experts += count > plan.tokens ? 1 + kSharedWeights : 1;
+      padded += ceil_div(count, grain) * grain;
+      experts += count > plan.tokens && !shape_.kind.is_packed() ? 1 + kSharedWeights : 1;
     }
     const double tokens = padded / tiles;
     const double units = plan.rows * tokens / kUnitTile;
@@ -121,7 +123,8 @@ class Model {
   // Of an SM that has so many warps to multiply with.
   double slab_us(const Plan& plan, double tokens, double warps) const {
     if (shape_.kind.is_packed())
-      return plan.rows * (kExpandUs + kExpandLatencyUs / warps + kPackedTokenUs * tokens);
+      return plan.rows * (kExpandUs + kExpandLatencyUs / warps + kPackedTokenUs * tokens) +
+             kPackedFeedUs * plan.tokens;
     // A lone warpgroup leaves the tensor cores idle while it applies FP8's scales.
     const double promotion = !shape_.kind.fp8() ? 1 : warps < 8 ? 2 * kPromotion : kPromotion;
     const double fed_us = kTensorUs * plan.rows * tokens / kUnitTile * promotion +
@@ -146,13 +149,13 @@ class Model {
 // The knobs that both products share.
 std::vector<Knobs> chains_for(const Shape& shape, int largest_count) {
   std::vector<Knobs> chains;
-  const int few_pairs = shape.pairs() <= gather::kWarpPairs ? gather::kWarpPairs : gather::kBlockPairs;
+  const int few_pairs = shape.pairs() <= kMoeWarpPairs ? kMoeWarpPairs : gather::kBlockPairs;
   for (const int pairs : {few_pairs, 0}) {
     const int lead = pairs != 0 ? 2 : 0;
     if (shape.kind.is_packed()) {
       for (const int blocks : {2, 4}) {
         // The few jobs of a few tokens need the finer tiles to keep all SMs expanding.
-        if (blocks == 4 || pairs != gather::kWarpPairs)
+        if (blocks == 4 || pairs != kMoeWarpPairs)
           chains.push_back({.pairs = pairs, .slabs = 4, .blocks = blocks, .lead = lead});
       }
     } else if (largest_count <= 128) {
@@ -189,7 +192,7 @@ std::vector<Tile> tiles_for(const Shape& shape, const gpu::Device& device, const
   for (const int rows : {64, 128, 256}) {
     if (rows * knobs.slabs < 128) continue;  // DRAM is slower with such small loads.
     for (const int tokens : {16, 32, 64, 96, 112, 128, 160}) {
-      if (tokens < std::min(enough, shape.kind.is_packed() && knobs.blocks > 1 ? 32 : 64)) continue;
+      if (tokens < std::min(enough, 64) && !(shape.kind.is_packed() && knobs.blocks > 1)) continue;
       (second ? knobs.down_rows : knobs.up_rows) = rows;
       (second ? knobs.down_tokens : knobs.up_tokens) = tokens;
       if (infeasibility(shape, device, knobs, second) == nullptr)

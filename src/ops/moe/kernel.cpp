@@ -9,8 +9,8 @@
 namespace tilehound::moe {
 namespace {
 
-// Offsets in scratch memory. After a sort, what only the first product reads lies where the second one's
-// results will.
+// Offsets in scratch memory. What only the first product reads lies where something later will: after a sort
+// the second product's results, or else its input, if a kernel between the two rounds that.
 struct ScratchPlan {
   size_t bytes = 0;
   size_t counts = 0;
@@ -29,16 +29,20 @@ struct ScratchPlan {
     const auto pairs = static_cast<size_t>(shape.pairs());
     const size_t fp8_rows = shape.kind.fp8() ? pairs : 0;
     const size_t x_rows = spread ? pairs : shape.kind.fp8() ? shape.tokens : 0;
-    counts = take(sorted ? sizeof(MoeCounts) : sizeof(MoeCounts::rows));
-    pair_rows = take(sizeof(int) * pairs);
-    activated = take(2 * pairs * shape.intermediate);
+    const bool rounds_later = launch.down.prepared != 0;
+    counts = take(sorted ? sizeof(MoeCounts) : shape.kind.fp8() ? sizeof(MoeCounts::rows) : 0);
+    pair_rows = take(sorted || launch.most_pairs > kMoeWarpPairs ? sizeof(int) * pairs : 0);
+    activated = take(shape.kind.fp8() && !rounds_later ? 0 : 2 * pairs * shape.intermediate);
+    if (!sorted) results = take(2 * pairs * shape.hidden);
     quantised = take(fp8_rows * shape.intermediate);
     quantised_scales = take(sizeof(float) * fp8_rows * shape.intermediate / kMoeScaleBlock);
-    results = take(sorted ? 0 : 2 * pairs * shape.hidden);
+    if (sorted) results = bytes;
+    const size_t least = std::max(bytes, results + 2 * pairs * shape.hidden);
+    if (!sorted && rounds_later) bytes = quantised;
     row_tokens = take(sorted && !spread ? sizeof(int) * pairs : 0);
     prepared_x = take(x_rows * shape.hidden * (shape.kind.fp8() ? 1 : 2));
     x_scales = take(shape.kind.fp8() ? sizeof(float) * x_rows * shape.hidden / kMoeScaleBlock : 0);
-    bytes = std::max(bytes, results + 2 * pairs * shape.hidden);
+    bytes = std::max(bytes, least);
   }
 
   size_t take(size_t size) {
