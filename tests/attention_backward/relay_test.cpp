@@ -107,7 +107,7 @@ TEST_F(GpuRelay, ManyRoundsOfJobsPassTheReferee) {
                 {"batch=4,heads=16,kv_heads=8,q=4000,d=64,dtype=f16,causal,window=700", ""},
                 {"heads=16,kv_heads=4,q=8192,d=128,dtype=bf16,causal", "spacing=15,most_steps=100"},
                 {"batch=16,heads=8,kv_heads=4,q=2000,d=256,dtype=bf16,causal", ""},
-                {"batch=2,heads=8,q=4096,d=256,dtype=bf16,causal", "evict=1"},
+                {"batch=2,heads=8,q=4096,d=256,dtype=bf16,causal", "spacing=6"},
                 {"heads=12,q=16000,kv=512,d=128,dtype=bf16", ""}});
 }
 

@@ -42,8 +42,8 @@ __device__ __forceinline__ void load_queries(AnySlot slot, const TensorMap* map,
   const u32 barrier = slot.acquire(kPlan.stage_bytes + kStatsBytes);
 #pragma unroll
   for (int slab = 0; slab < kPlan.slabs; ++slab) {
-    ptx::load_box_5d<Config::evict ? ptx::Eviction::kFirst : ptx::Eviction::kNormal>(
-        shared_address(slot.offset() + slab * kQuerySlabBytes), map, in_slab(corner, slab), barrier);
+    ptx::load_box_5d<ptx::Eviction::kNormal>(shared_address(slot.offset() + slab * kQuerySlabBytes), map,
+                                             in_slab(corner, slab), barrier);
   }
   ptx::load_bytes(slot.stats_address(), stats, kStatsBytes, barrier);
 }

@@ -19,7 +19,7 @@ const Family& relay_family() { return find_family("relay"); }
 // known to be least at one value.
 double relay_us(const Shape& shape, const gpu::Device& device, const Knobs& knobs) {
   constexpr double kLaunchesUs = 8;
-  constexpr int kWideSpacing = 12;  // Its steps take longer, and twice as much of L2.
+  constexpr int kWideSpacing = 15;  // Its steps take longer, and twice as much of L2.
   const Plan plan(knobs, shape.kind, shape.features.softcap);
   const double share_of_peak = plan.wide ? 0.55 : 0.85;
   const double steps = make_timetable(plan.launch, attention::dense_call(shape), device.sms).steps;
@@ -28,7 +28,7 @@ double relay_us(const Shape& shape, const gpu::Device& device, const Knobs& knob
       4.0 * static_cast<double>(shape.batch * shape.heads * shape.queries) * plan.width;
   const auto doublings = [](int value, int best) { return std::abs(std::log2(1.0 * value / best)); };
   const double loss = 0.02 * doublings(knobs.spacing, plan.wide ? kWideSpacing : Knobs{}.spacing) +
-                      0.02 * doublings(knobs.most_steps, Knobs{}.most_steps) + 0.02 * knobs.evict;
+                      0.02 * doublings(knobs.most_steps, Knobs{}.most_steps);
   return kLaunchesUs + 1e6 * prepared_bytes / device.sustained_bandwidth +
          1e6 * steps * step_flops * device.sms / (share_of_peak * device.sustained_flops) * (1 + loss);
 }
