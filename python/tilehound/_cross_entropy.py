@@ -9,12 +9,17 @@ from torch.nn import functional
 from . import _gpus
 from ._dispatch import autocast, count_fallback, is_ordinary, needs_gradient
 from ._first_order import first_order
+from ._hopper import why_not_hopper
 from ._launch import DTYPES, Call, Output, launch, on_one_device
 from ._library import define
+from ._product import Operands
+from ._product_operators import whole_product
 
 _NAME = "linear_cross_entropy"
 _LOGIT_BYTES = 900_000_000
 _WAVE_ROWS = 1024  # Chunks of a multiple of this fill the last wave of the input's gradient.
+_SPAN = 128
+_LEAST_TO_MULTIPLY = 1 << 25  # Elements of a gradient. With fewer, compiling a kernel would not pay.
 
 
 def _scale(dtype: torch.dtype) -> float:
@@ -67,13 +72,32 @@ def _multiply(a: Tensor, b: Tensor, out: Tensor, add: bool = False) -> None:
         out.addmm_(a.to(out.dtype), b.to(out.dtype), beta=int(add))
 
 
+def _gradient_type(dtype: torch.dtype) -> torch.dtype:
+    return dtype if _scale(dtype) == 1 else _wide(dtype)
+
+
 def _allocate(x: Tensor, w: Tensor, wants_dx: bool, wants_dw: bool) -> tuple[Tensor, Tensor, Tensor]:
-    wide = _wide(x.dtype)
+    dtype = _gradient_type(x.dtype)
     return (
-        x.new_empty(x.shape[0], dtype=wide),
-        x.new_empty(x.shape if wants_dx else 0, dtype=x.dtype if _scale(x.dtype) == 1 else wide),
-        w.new_empty(w.shape if wants_dw else 0, dtype=wide),
+        x.new_empty(x.shape[0], dtype=_wide(x.dtype)),
+        x.new_empty(x.shape if wants_dx else 0, dtype=dtype),
+        w.new_empty(w.shape if wants_dw else 0, dtype=dtype),
     )
+
+
+def _divide(tokens: int, row_bytes: int, w: Tensor, wants_dw: bool) -> tuple[int, torch.dtype]:
+    """The rows of a chunk, and the type in which the weight's gradient is added up.
+
+    Each chunk costs a pass over that sum, so the logits borrow the room that the rounded gradient takes
+    later. Two chunks can be added up in bf16, and then also have the room of an fp32 sum.
+    """
+    if tokens * row_bytes <= _LOGIT_BYTES:
+        return tokens, _gradient_type(w.dtype)
+    spare, half = w.nbytes if wants_dw and w.itemsize == 2 else 0, -(-tokens // 2)
+    if w.dtype == torch.bfloat16 and half * row_bytes <= _LOGIT_BYTES + 2 * spare:
+        return half, w.dtype
+    rows = max((_LOGIT_BYTES + spare) // row_bytes, 1)
+    return min(rows // _WAVE_ROWS * _WAVE_ROWS or rows, half), _wide(w.dtype)
 
 
 def _compute(
@@ -86,14 +110,13 @@ def _compute(
     wants_dw: bool,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Each token's loss, and _scale times the gradients of their weighted sum."""
-    losses, dx, dw = _allocate(x, w, wants_dx, wants_dw)
-    tokens, classes = len(x), len(w)
+    losses, dx, _ = _allocate(x, w, wants_dx, False)
+    tokens, classes, shape = len(x), len(w), w.shape if wants_dw else 0
     if tokens == 0:
-        return losses, dx, dw.zero_()
+        return losses, dx, w.new_zeros(shape, dtype=dx.dtype)
     stride = -(-classes // 8) * 8
-    rows = max(_LOGIT_BYTES // (stride * x.itemsize), 1)
-    rows = min(rows // _WAVE_ROWS * _WAVE_ROWS or rows, tokens)
-    room, labels = x.new_empty((rows, stride)), labels.contiguous()
+    rows, sum_type = _divide(tokens, stride * x.itemsize, w, wants_dw)
+    total, room, labels = w.new_empty(shape, dtype=sum_type), x.new_empty((rows, stride)), labels.contiguous()
     with torch._C._DisableAutocast():
         for first in range(0, tokens, rows):
             chunk = slice(first, first + rows)
@@ -104,8 +127,9 @@ def _compute(
             if wants_dx:
                 _multiply(logits, w, dx[chunk])
             if wants_dw:
-                _multiply(logits.T, x[chunk], dw, add=first > 0)
-    return losses, dx, dw
+                _multiply(logits.T, x[chunk], total, add=first > 0)
+    del room, logits
+    return losses, dx, total.to(dx.dtype)
 
 
 _operator: Any = define(
@@ -120,6 +144,12 @@ def _rounded(gradient: Tensor, factor: Tensor, dtype: torch.dtype) -> Tensor:
     factor = factor.view(1, 1) / _scale(dtype)  # Without dimensions, it would be rounded to bf16 first.
     if torch.compiler.is_compiling():
         return (gradient * factor).to(dtype)
+    is_large = gradient.numel() >= _LEAST_TO_MULTIPLY and gradient.numel() % _SPAN == 0
+    if is_large and gradient.dtype == torch.bfloat16 and not why_not_hopper(gradient):
+        # PyTorch's kernel for operands of two types takes several times as long as this product's epilogue.
+        identity = torch.eye(_SPAN, dtype=dtype, device=gradient.device)
+        operands = Operands(gradient.view(-1, _SPAN), identity, column_scale=factor.flatten().repeat(_SPAN))
+        return whole_product(*operands[:-1], None, dtype, False, False).view(gradient.shape)
     return torch.mul(gradient, factor, out=torch.empty_like(gradient, dtype=dtype))  # In one pass.
 
 
@@ -186,7 +216,7 @@ def _finished(ctx: Any, dx: Tensor, dw: Tensor, factor: Tensor) -> list[Tensor |
 def linear_cross_entropy(
     x: Tensor, w: Tensor, labels: Tensor, *, ignore_index: int = -100, reduction: str = "mean"
 ) -> Tensor:
-    """cross_entropy(linear(x, w).float(), labels), with under 1 GB of logits at a time.
+    """cross_entropy(linear(x, w).float(), labels), without all the logits at a time.
 
     x is [..., hidden], w is [classes, hidden], and labels are [...]. It has first derivatives.
     """

@@ -21,11 +21,13 @@ def stock(x: Tensor, w: Tensor, labels: Tensor, **options: Any) -> Tensor:
     return losses.view(labels.shape) if losses.dim() else losses
 
 
-def inputs(device: str, dtype: torch.dtype = torch.bfloat16, classes: int = 1003) -> tuple[Tensor, ...]:
-    labels = torch.randint(classes, (2, 25), device=device)
+def inputs(
+    device: str, dtype: torch.dtype = torch.bfloat16, classes: int = 1003, tokens: int = 25
+) -> tuple[Tensor, ...]:
+    labels = torch.randint(classes, (2, tokens), device=device)
     labels[0, 3], labels[1, 0] = -100, classes - 1
     return (
-        torch.randn(2, 25, 32, device=device).to(dtype),
+        torch.randn(2, tokens, 32, device=device).to(dtype),
         torch.randn(classes, 32, device=device).to(dtype) / 3,
         labels,
     )
@@ -55,8 +57,28 @@ def small_chunks(monkeypatch: pytest.MonkeyPatch) -> None:
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
 def test_losses_and_gradients_are_pytorchs(device: str, dtype: torch.dtype, reduction: str) -> None:
-    with counting(own=6 if reduction == "none" else 3):
+    with counting(own=5 if reduction == "none" else 2):
         assert_right(linear_cross_entropy, *inputs(device, dtype), reduction=reduction)
+
+
+@pytest.mark.parametrize(("tokens", "chunks"), [(21, 1), (22, 2), (168, 2), (170, 4), (400, 8)])
+def test_more_than_two_chunks_are_added_up_in_fp32(device: str, tokens: int, chunks: int) -> None:
+    """The weight's gradient has the room of 31 rows of logits."""
+    x, w, labels = inputs(device, tokens=tokens)
+    with counting(own=chunks):
+        assert_right(linear_cross_entropy, x[0], w, labels[0])
+
+
+def test_a_large_gradient_is_scaled_exactly_by_a_product(
+    device: str, monkeypatch: pytest.MonkeyPatch
+) -> None:
+    x, w, labels = inputs(device, classes=1000)
+    expected = with_gradients(linear_cross_entropy, x, w, labels)
+    monkeypatch.setattr(_cross_entropy, "_LEAST_TO_MULTIPLY", w.numel())
+    with counting(own=3):
+        torch.testing.assert_close(
+            with_gradients(linear_cross_entropy, x, w, labels), expected, rtol=0, atol=0
+        )
 
 
 @pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
