@@ -2,8 +2,9 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Literal
+from typing import Any, Literal
 
+import torch
 from torch import Tensor
 from torch.nn import functional
 
@@ -37,6 +38,19 @@ def output_columns(n: int, activation: str | None) -> int:
 def epilogue_text(bias: bool, activation: str | None, residual: bool, scaled: bool = False) -> str:
     steps = (bias and "bias", activation, scaled and "column_scale", residual and "residual")
     return "+".join(step for step in steps if step) or "none"
+
+
+def activation_gradient(grad: Tensor, x: Tensor, activation: str) -> Tensor:
+    """With PyTorch's own operators."""
+    aten: Any = torch.ops.aten
+    operator = {
+        "relu": partial(aten.threshold_backward, threshold=0),
+        "gelu": aten.gelu_backward,
+        "gelu_tanh": partial(aten.gelu_backward, approximate="tanh"),
+        "silu": aten.silu_backward,
+    }[activation]
+    result: Tensor = operator(grad, x)
+    return result
 
 
 def activate(product: Tensor, activation: str | None) -> Tensor:

@@ -62,6 +62,7 @@ class Recipe(NamedTuple):
     fast_accumulation: bool = False
     alpha: float = 1
     beta: float = 1
+    is_backward: bool = False  # The product is multiplied by the activation's derivative at `c`, and no more.
 
 
 def transposed(b: Tensor) -> Tensor:
@@ -115,12 +116,16 @@ def scales_of(operands: Operands) -> Scales | None:
     )
 
 
+def _wide(dtype: torch.dtype) -> torch.dtype:
+    return torch.float32 if dtype.itemsize == 2 else dtype
+
+
 def _check_types(operands: Operands, recipe: Recipe, out_dtype: torch.dtype) -> None:
     a, b = operands.a, operands.w
     if operands.scale_a is None and operands.scale_b is None:
         if a.dtype in _FP8_TYPES or b.dtype in _FP8_TYPES:
             raise ValueError("FP8 operands need scale_a and scale_b")
-        if not a.dtype == b.dtype == out_dtype or not a.is_floating_point():
+        if a.dtype != b.dtype or out_dtype not in (a.dtype, _wide(a.dtype)) or not a.is_floating_point():
             raise ValueError(
                 f"a is {a.dtype}, b is {b.dtype} and the result {out_dtype}; "
                 "without scales they must be of one floating type"
@@ -249,7 +254,9 @@ def read_product(options: tuple[object, ...], tensors: Tensors) -> Call | str | 
         "fast_accumulation": int(recipe.fast_accumulation), "batch_invariant": int(whole_k),
     }  # fmt: skip
     scaled = column_scale is not None
-    if recipe.activation is not None or scaled:
+    if recipe.is_backward:
+        fields["epilogue"] = f"{recipe.activation}_backward(acc,residual)"
+    elif recipe.activation is not None or scaled:
         fields["epilogue"] = epilogue_text(bias is not None, recipe.activation, c is not None, scaled)
     if (scales := scales_of(operands)) is not None:
         fields["scaling"] = scales.scaling

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from ._epilogues import activate
+from ._epilogues import activate, activation_gradient
 from ._fp8 import quantise
 from ._native import SCALING_BLOCK, SCALING_DYNAMIC
 from ._product import BLOCK, Operands, Recipe, scales_of
@@ -49,6 +49,9 @@ def compute_with_pytorch(d: Tensor, operands: Operands, recipe: Recipe) -> Tenso
         product = torch.matmul(a[rows], weight, out=a.new_empty(0))  # Autocast leaves `out` calls alone.
         if bias is not None:
             product += bias if offsets is None else bias[group]
+        if recipe.is_backward and c is not None:
+            d[rows] = activation_gradient(product, c[rows], str(recipe.activation))
+            continue
         product = activate(product, recipe.activation)
         if operands.column_scale is not None:
             product = product * operands.column_scale

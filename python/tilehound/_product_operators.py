@@ -170,13 +170,16 @@ _weight_gradient = define(
 
 def read_arguments(*arguments: Any) -> tuple[Operands, Recipe]:
     """Those of tilehound::product."""
-    return Operands(*arguments[:-3]), Recipe(arguments[-3], False, *arguments[-2:])
+    *tensors, activation, out_dtype, fast_accumulation, is_backward = arguments
+    return Operands(*tensors), Recipe(
+        activation, False, out_dtype, fast_accumulation, is_backward=is_backward
+    )
 
 
 whole_product = define(
     "product(Tensor a, Tensor w, Tensor? c, Tensor? bias, Tensor? scale_a, Tensor? scale_b, Tensor? offsets, "
     "Tensor? w_up, Tensor? bias_up, Tensor? column_scale, str? activation, ScalarType out_dtype, "
-    "bool fast_accumulation) -> Tensor",
+    "bool fast_accumulation, bool is_backward) -> Tensor",
     lambda *arguments: _run(*read_arguments(*arguments), compute_with_pytorch),
     lambda *arguments: _allocate(*read_arguments(*arguments)),
 )

@@ -28,7 +28,7 @@ def _microseconds(flops: float, elements: float) -> float:
     return _KERNEL_US + max(flops / _FLOPS_PER_US, 2 * elements / _BYTES_PER_US)
 
 
-def _product(fields: dict[str, Any], grouped: bool) -> tuple[float, float]:
+def _product(fields: dict[str, Any], grouped: bool, has_bias: bool) -> tuple[float, float]:
     """The time of the first guess, and its speedup over the stock product alone: 0 where none is known."""
     m, n, k, batch, layout = (fields[name] for name in ("m", "n", "k", "batch", "layout"))
     rows = m if grouped else m * batch
@@ -36,11 +36,16 @@ def _product(fields: dict[str, Any], grouped: bool) -> tuple[float, float]:
     gated = "glu" in fields.get("epilogue", "")
     if fields["a_type"] == _native.F32 or (batch > 1 and not grouped) or n % 8 or k % 8:
         return time, 0
-    if layout != _native.LAYOUT_TN and (gated or layout != _native.LAYOUT_NN):
+    if layout != _native.LAYOUT_TN and (gated or layout == _native.LAYOUT_TT):
         return time, 0
+    if layout == _native.LAYOUT_NT:
+        return time, 0 if grouped or m % 8 else 0.98
     if grouped:
         return time, 1.05
-    return time, 1.1 if m <= 64 or m * n * k < 2**28 else 0.98
+    is_layer = layout == _native.LAYOUT_TN and fields["a_type"] in (_native.F16, _native.BF16)
+    if m <= (256 if is_layer else 64) or m * n * k < 2**28:
+        return time, 1.1
+    return time, 1.04 if is_layer and (m <= 512 or (m > 6144 and not has_bias)) else 0.98
 
 
 def _attention(fields: dict[str, Any]) -> tuple[float, float]:
@@ -63,7 +68,7 @@ def is_worthwhile(call: Call, launch: Launch, saves_pass: bool = False, tuned: b
     if call.operation.startswith("attention"):
         time, speedup = _attention(fields)
     else:
-        time, speedup = _product(fields, "group_ends" in call.places)
+        time, speedup = _product(fields, "group_ends" in call.places, "bias" in call.places)
         if launch == "compiled":
             least_gain = _OPERATOR_US
         elif launch == "eager" and fields["m"] > _DECODING_ROWS:

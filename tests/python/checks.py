@@ -35,6 +35,11 @@ def plain_activation(x: Tensor, name: str | None) -> Tensor:
     )
 
 
+def plain_derivative(x: Tensor, name: str) -> Tensor:
+    """As a difference quotient, for float64."""
+    return (plain_activation(x + 1e-6, name) - plain_activation(x - 1e-6, name)) / 2e-6
+
+
 def plain_logits(
     q: Tensor,
     k: Tensor,

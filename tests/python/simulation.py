@@ -11,7 +11,7 @@ from types import SimpleNamespace
 import simulated_decode
 import simulated_moe
 import torch
-from checks import plain_activation, plain_attention, plain_logits
+from checks import plain_activation, plain_attention, plain_derivative, plain_logits
 
 from tilehound import _native, _packed_layouts
 
@@ -91,14 +91,18 @@ def evaluate_gemm(call):
         result = call["alpha"] * a[matrix, rows] @ (b[group] * _scales(call, "b_scales", group, n, 128)).T
         if call["bias"] or call["bias_second"] or call["bias_third"]:
             result += halves(d_type, "bias", (), (call["stride_bias"], 1))[group]
+        c = call["beta"] and _view(d_type, call["c"], shape, (call["stride_c"], call["ldc"], 1))[matrix, rows]
+        activation, is_backward, _ = (call["epilogue"] or "").partition("_backward(acc,residual)")
+        if is_backward:
+            d[matrix, rows] = result * plain_derivative(call["beta"] * c.double(), activation)
+            continue
         for step in (call["epilogue"] or "bias").split("+"):
             if step == "column_scale":
                 result *= _view(3, call[step], result.shape[-1:], (1,))
             elif step not in ("bias", "residual"):
                 result = plain_activation(result, step)
         if call["beta"]:
-            c = _view(d_type, call["c"], shape, (call["stride_c"], call["ldc"], 1))
-            result += call["beta"] * c[matrix, rows].double()
+            result += call["beta"] * c.double()
         d[matrix, rows] = result
 
 

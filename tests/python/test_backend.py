@@ -156,14 +156,15 @@ def test_one_graph_serves_every_size_under_autocast(gpu):
     assert epilogues(gpu) == ["bias+gelu", ""] * 2
 
 
+def gradients(function, *inputs):
+    inputs = [each.detach().requires_grad_() for each in inputs]
+    return torch.autograd.grad(function(*inputs), inputs)
+
+
 def test_gradients_stay_right_through_products_and_attention(gpu):
     def loss(x, w):
         q = functional.gelu(x @ w.T).view(1, 128, 1, 64).transpose(1, 2)
         return sdpa(q, q, q).square().sum()
-
-    def gradients(function, *inputs):
-        inputs = [each.detach().requires_grad_() for each in inputs]
-        return torch.autograd.grad(function(*inputs), inputs)
 
     inputs = normal(128, 16), normal(64, 16) / 4
     result = gradients(torch.compile(loss, backend="tilehound", **GRAPHS), *inputs)

@@ -22,7 +22,8 @@ def formula(*layer, gate_up_bias=None, down_bias=None, **gate):
 
 def gradient_of(result):
     """Tokens with equal rows would have equal rounding errors, which a bias's gradient adds up."""
-    return torch.randint(-3, 4, result.shape, generator=torch.Generator().manual_seed(0)).to(result)
+    generator = torch.Generator(result.device).manual_seed(0)
+    return torch.randint(-3, 4, result.shape, generator=generator, device=result.device).to(result)
 
 
 def with_gradients(function, layer, dtype=None, **options):

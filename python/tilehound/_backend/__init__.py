@@ -53,8 +53,8 @@ def problem_text(call: Call) -> str | None:
     return (
         "gemm:m={m},n={n},k={k},".format(**fields)
         + f"{'groups' if 'group_ends' in call.places else 'batch'}={fields['batch']},"
-        + f"dtype={_TYPES[fields['a_type']]},layout={_LAYOUTS[fields['layout']]},"
-        + f"epilogue={fields.get('epilogue') or plain or 'none'}"
+        + f"dtype={_TYPES[fields['a_type']]},out={_TYPES[fields['d_type']]},"
+        + f"layout={_LAYOUTS[fields['layout']]},epilogue={fields.get('epilogue') or plain or 'none'}"
     )
 
 

@@ -15,6 +15,7 @@ from .._product_operators import read_arguments, whole_product
 from .._worth import is_worth_splitting
 from .activations import find_activation
 from .attention import ATTENTIONS
+from .derivatives import find_derivative
 from .graph import (
     CAST,
     RESHAPES,
@@ -63,6 +64,7 @@ class _Product(NamedTuple):
     activation: str | None = None
     up: Any = None  # The other _Product of a gated pair.
     column_scale: Node | float | None = None
+    is_backward: bool = False  # As in Recipe.
     rows: list[Any] | None = None  # The sizes of `last` but for its last, if it was reshaped.
 
     @property
@@ -206,6 +208,32 @@ def _with_residual(product: _Product) -> _Product | None:
     return product._replace(last=user, c=c) if are_equal(value(c).shape, value(user).shape) else None
 
 
+def _with_derivative(product: _Product) -> _Product | None:
+    found = find_derivative(product.last, product.dtype) if product.bias is product.scale_a is None else None
+    if found is None or not are_equal(value(found[0]).shape, value(product.last).shape):
+        return None
+    last, x, activation = found
+    if not are_equal(value(x).shape[-1:], [product.columns]):
+        return None
+    return product._replace(last=last, c=x, activation=activation, is_backward=True)
+
+
+def _widened(product: _Product) -> Iterator[_Product]:
+    """A weight's gradient under autocast, which is stored in fp32, and perhaps added to an earlier one."""
+    cast = only_user(product.last, CAST)
+    if (
+        cast
+        and value(cast).dtype == torch.float32
+        and product.bias is product.scale_a is product.offsets is None
+    ):
+        yield (wide := product._replace(last=cast, dtype=torch.float32))
+        user, c = _next_step(wide, aten.add.Tensor)
+        if getattr(value(c) if isinstance(c, Node) else c, "dtype", None) == torch.float32 and are_equal(
+            value(c).shape, value(cast).shape
+        ):
+            yield wide._replace(last=user, c=c)
+
+
 def _longer(product: _Product, *steps: Callable[[_Product], _Product | None]) -> Iterator[_Product]:
     """With more and more of these steps, each where it applies."""
     for step in steps:
@@ -215,6 +243,8 @@ def _longer(product: _Product, *steps: Callable[[_Product], _Product | None]) ->
 
 
 def _with_epilogues(product: _Product) -> Iterator[_Product]:
+    yield from _widened(product)
+    yield from _longer(product, _with_derivative)
     biased = _onward(_with_bias(_onward(product)) or product)
     if biased.bias is not product.bias:
         yield biased
@@ -225,12 +255,16 @@ def _with_epilogues(product: _Product) -> Iterator[_Product]:
 
 
 def _is_only_stored(node: Node) -> bool:
-    """Whether no user is one into which Inductor could fuse the work that makes it."""
+    """Whether no user is one into which Inductor could fuse the work that makes it.
+
+    A bias's gradient only reads it once more, which still costs less than that work's own pass.
+    """
     return all(
         _is_only_stored(user)
         if is_view(user)
         else user.op == "output"
         or is_own(user)
+        or (is_call(user, aten.sum.dim_IntList) and user.args[1] == [0] and len(node.users) > 1)
         or is_call(user, *PRODUCTS, *ATTENTIONS, aten.convolution.default)
         for user in node.users
     )
@@ -250,14 +284,14 @@ def _arguments(product: _Product, call: Callable[..., Any], device: torch.device
 
     (w, bias), (w_up, bias_up) = weights(product), weights(product.up) if product.up else (None, None)
     c, scale = product.c, product.column_scale
-    if c is not None and product.rows is not None:
+    if c is not None and (product.rows is not None or product.is_backward):
         c = call(aten.reshape.default, c, [-1, n])
     if isinstance(scale, Node):
         scale = call(CAST, call(aten.reshape.default, scale, [n]), torch.float32)
     elif scale is not None:
         scale = call(aten.full.default, [n], scale, dtype=torch.float32, device=device)
     tensors = (product.a, w, c, bias, product.scale_a, product.scale_b, product.offsets, w_up, bias_up, scale)
-    return *tensors, product.activation, product.dtype, product.fast_accumulation
+    return *tensors, product.activation, product.dtype, product.fast_accumulation, product.is_backward
 
 
 def _apply(product: _Product) -> None:
@@ -336,8 +370,8 @@ def product_rewrites(node: Node) -> list[Rewrite]:
         raise Unsupported("the result's rows are padded")
     if value(node).dim() == 2 and isinstance(product.columns, int) and product.c is None:
         for each in _with_epilogues(product):
-            each = _onward(each, until=product.dtype)
+            each = _onward(each, until=each.dtype)
             result = sample(each.last)
-            if result.dtype == product.dtype and result.is_contiguous() and _is_only_stored(each.last):
+            if result.dtype == each.dtype and result.is_contiguous() and _is_only_stored(each.last):
                 fused.append(_rewrite(each, saves_pass=True))
     return [*reversed(fused), _rewrite(product, saves_pass=False)]
