@@ -59,7 +59,9 @@ inline void assign_layers(DecodeArgs& args, nb::handle layers) {
   static const Setters<tilehound_decoder_layer> kLayer{
       FIELD(attention_norm), FIELD(q), FIELD(k), FIELD(v), FIELD(q_bias), FIELD(k_bias), FIELD(v_bias),
       FIELD(q_norm), FIELD(k_norm), FIELD(o), FIELD(attention_output_norm), FIELD(window),
-      FIELD(mlp_norm), FIELD(gate), FIELD(up), FIELD(down), FIELD(mlp_output_norm), FIELD(router)};
+      FIELD(mlp_norm), FIELD(gate), FIELD(up), FIELD(down), FIELD(mlp_output_norm), FIELD(router),
+      FIELD(q_scales), FIELD(k_scales), FIELD(v_scales), FIELD(o_scales), FIELD(gate_scales), FIELD(up_scales),
+      FIELD(down_scales)};
   for (const nb::handle layer : layers) args.kept.push_back(*filled({}, kLayer, nb::cast<nb::dict>(layer)));
   args.layers = args.kept.data();
   args.layer_count = std::ssize(args.kept);
@@ -111,7 +113,7 @@ inline std::shared_ptr<void> arguments_of(std::string_view operation, const nb::
       FIELD(epsilon), FIELD(scale), FIELD(softcap), FIELD(rotary_size), FIELD(rotary_scale), FIELD(frequencies),
       FIELD(vocabulary), FIELD(final_norm), FIELD(head), FIELD(logits),
       FIELD(page_table), FIELD(page_table_stride), FIELD(pages), FIELD(page_size), FIELD(weight_format),
-      FIELD(packed_head), FIELD(experts), FIELD(top), FIELD(renormalise)};
+      FIELD(packed_head), FIELD(experts), FIELD(top), FIELD(renormalise), FIELD(scaling)};
   static const Setters<tilehound_moe_args> kMoe{
       FIELD(type), FIELD(top), FIELD(tokens), FIELD(experts), FIELD(hidden), FIELD(intermediate), FIELD(x), FIELD(y),
       FIELD(expert_ids), FIELD(expert_weights), FIELD(x_stride), FIELD(wide_ids), FIELD(weight_type), FIELD(activation),

@@ -36,6 +36,14 @@ typedef struct tilehound_decoder_layer {
   /* With experts: [experts, hidden]. `gate` is then [experts, 2 * intermediate, hidden], with each expert's
    * gate before its up, `up` is not used, and `down` is [experts, hidden, intermediate]. */
   const void* router;
+  /* Those of FP8 matrices; see `scaling`. */
+  const float* q_scales;
+  const float* k_scales;
+  const float* v_scales;
+  const float* o_scales;
+  const float* gate_scales;
+  const float* up_scales;
+  const float* down_scales;
 } tilehound_decoder_layer;
 
 /* A new token sees the cached keys from first_key up to its slot, where its own key and value are written.
@@ -50,7 +58,7 @@ typedef struct tilehound_decode_cursor {
 enum { TILEHOUND_GATE_SILU = 0, TILEHOUND_GATE_GELU_TANH = 1 };
 
 /* `layers` is in host memory, and is copied. All other pointers are to device memory, and but for `cursors`
- * and `frequencies` are aligned to 16 bytes. If tokens is 0, nothing is launched. */
+ * and the floats are aligned to 16 bytes. If tokens is 0, nothing is launched. */
 typedef struct tilehound_decode_args {
   size_t struct_size;
   int32_t type;      /* F16 or BF16, of all but frequencies and cursors. */
@@ -112,6 +120,11 @@ typedef struct tilehound_decode_args {
   int32_t experts;     /* Up to 512. */
   int32_t top;         /* Up to 16. */
   int32_t renormalise; /* 1: the softmax is over the chosen experts alone. */
+
+  /* With TILEHOUND_SCALING_TENSOR, ROW or BLOCK, the seven matrices are finite e4m3, and each [N, K] has 1, N
+   * or [N / 128, K / 128] dense scales. Their inputs are not rounded to FP8. It then takes up to 16 tokens
+   * and no experts, and their sides are multiples of 64, or with blocks of 128. */
+  int32_t scaling;
 } tilehound_decode_args;
 
 static inline tilehound_decode_args tilehound_default_decode_args(void) {

@@ -30,6 +30,23 @@ struct DecodeResults {
   constexpr int doubles() const { return router_logits(layers) + 3 * work_size(); }
 };
 
+// An FP8 matrix whose elements are about `deviation`. Its twin, if it has one, is the same in `type`.
+struct Fp8Matrix {
+  Dtype type;
+  Scaling scaling;
+  int n;
+  int k;
+  float deviation;
+  void* codes = nullptr;
+  float* scales = nullptr;
+  void* twin = nullptr;
+
+  constexpr int scale_index(int row, int column) const {
+    if (scaling == Scaling::kBlock) return row / kScaleBlock * (k / kScaleBlock) + column / kScaleBlock;
+    return scaling == Scaling::kRow ? row : 0;
+  }
+};
+
 struct DecodeCase {
   DecodeResults results;
   double* references;  // For each token, results.doubles() of the exact step, and then of the plain one.

@@ -10,7 +10,7 @@
 // any other change needs a new kDecodeLaunchVersion.
 #pragma once
 
-#include "packed/format.h"
+#include "gemm/launch.h"
 
 namespace tilehound {
 
@@ -35,11 +35,15 @@ struct DecodeKind {
   int packed_head = 0;                             // The head has that format too.
   int experts = 0;                                 // Each is `intermediate` wide.
   int top = 0;
+  // With scales, the layers' matrices are e4m3, as a product's B would be. Their inputs keep the type.
+  Scaling scaling = Scaling::kNone;
 
   constexpr bool is_routed() const { return experts > 0; }
   constexpr int query_width() const { return heads * head_size; }
   constexpr int key_width() const { return kv_heads * head_size; }
   constexpr bool is_packed() const { return format != packed::Format::kDense; }
+  constexpr bool is_fp8() const { return scaling != Scaling::kNone; }
+  constexpr bool is_quantised() const { return is_packed() || is_fp8(); }
   constexpr int key_stride() const { return paged ? 2 * head_size : head_size; }
 
   bool operator==(const DecodeKind&) const = default;
@@ -52,7 +56,7 @@ constexpr int kMaxDecodeTop = 16;
 constexpr int kMaxDecodeBlocks = 192;
 constexpr int kMaxDecodeRows = 1 << 22;  // Of any weight.
 
-constexpr int kDecodeLaunchVersion = 3 << 16;
+constexpr int kDecodeLaunchVersion = 4 << 16;
 
 struct DecodeLaunch {
   int version = kDecodeLaunchVersion;
@@ -86,6 +90,13 @@ struct DecodeLayer {
   i64 window;  // A token sees at most this many keys, its own included. 0 is no limit.
   // With experts, gate, up and down are the first one's. The next follow 2, 2 and 1 such matrices further on.
   const void* router;
+  const float* q_scales;  // Of FP8 matrices, and aligned only as floats.
+  const float* k_scales;
+  const float* v_scales;
+  const float* o_scales;
+  const float* gate_scales;
+  const float* up_scales;
+  const float* down_scales;
 };
 
 // A new token sees the cached keys from first_key up to its slot, where its own key and value are written.

@@ -49,6 +49,11 @@ __device__ __forceinline__ void arrive_after_copies(u32 barrier) {
   asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(barrier) : "memory");
 }
 
+// Keeps the barrier's present phase from ending before this thread's copies so far have landed.
+__device__ __forceinline__ void hold_until_copied(u32 barrier) {
+  asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" ::"r"(barrier) : "memory");
+}
+
 // Returns once all but the newest kPending of this thread's groups have landed.
 template <int kPending>
 __device__ __forceinline__ void wait_for_copies() {

@@ -48,6 +48,12 @@ __device__ __forceinline__ u32 both_halves(u32 pair, bool high) {
   return pair;
 }
 
+// The lower or the upper two bytes of a word, each with its sign extended.
+__device__ __forceinline__ u32 widen_bytes(u32 word, bool upper) {
+  asm("prmt.b32 %0, %0, 0, %1;" : "+r"(word) : "r"(upper ? 0xb3a2 : 0x9180));
+  return word;
+}
+
 // (bits & mask) | others. Given two constants, the compiler would take two instructions.
 __device__ __forceinline__ u32 mask_and_merge(u32 bits, u32 mask, u32 others) {
   asm("lop3.b32 %0, %0, %1, %2, 0xea;" : "+r"(bits) : "r"(mask), "r"(others));

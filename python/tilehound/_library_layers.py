@@ -69,5 +69,9 @@ def take_layer(module: nn.Module) -> None:
         give_forward(module, *found)
 
 
+def is_fp8_layer(module: nn.Module) -> bool:
+    return _forward_for(module) == (_fp8_forward,)
+
+
 def is_taken_layer(module: nn.Module) -> bool:
     return own_class(module) is not type(module) and _forward_for(module) is not None

@@ -229,12 +229,13 @@ class ModelProblems {
     std::string of_head;
     for (const auto& [layer, stored, gated, epilogue] : layers_) {
       const WeightFormat format = quantization_.under_optimize(stored).value_or(WeightFormat{"other"});
-      if (!format.dtype.empty() || format.reorders || format.prescales) {
-        return "a decoding step takes quantised weights only if they are packed, and need no work on their "
-               "inputs; --dtype bf16 reads the model unquantised";
+      const bool is_fp8 = format.dtype == "e4m3" && !layer.samples;  // `optimize` leaves only blocks so.
+      if ((!format.dtype.empty() && !is_fp8) || format.reorders || format.prescales) {
+        return "a decoding step takes quantised weights only if they are packed or block-scaled FP8, and "
+               "need no work on their inputs; --dtype bf16 reads the model unquantised";
       }
       if (layer.samples) of_head = format.packing;
-      if (!layer.samples || !of_head.empty()) packings.insert(format.packing);
+      if (!layer.samples || !of_head.empty()) packings.insert(is_fp8 ? format.dtype : format.packing);
       if (layer.bias && !has_word(layer.name, {"q", "k", "v", "qkv"}))
         return formatted("{} has a bias, which a decoding step takes only for q, k and v",
                          for_any_block(layer.name));
@@ -263,7 +264,11 @@ class ModelProblems {
                  .packed_head = int{!of_head.empty()},
                  .experts = narrow(down->groups),
                  .top = down->groups > 0 ? narrow(size_at(down->rows, 1)) : 0};
-    if (!packings.contains("")) step.kind.format = gemm::parse_format(*packings.begin(), step.kind.type);
+    if (packings.contains("e4m3")) {
+      step.kind.scaling = Scaling::kBlock;
+    } else if (!packings.contains("")) {
+      step.kind.format = gemm::parse_format(*packings.begin(), step.kind.type);
+    }
     step.layers = narrow(blocks);
     return decode::unsupported(step);
   }

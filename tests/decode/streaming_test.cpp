@@ -57,7 +57,10 @@ TEST(DecodeProblem, EachFaultIsNamed) {
       {"hidden=64,intermediate=64,heads=1,d=64,top=2", "at most experts, which is 0"},
       {"hidden=64,intermediate=64,heads=1,d=64,experts=513,top=2", "at most 512"},
       {"hidden=64,intermediate=64,heads=1,d=64,experts=8,top=2,tokens=17", "with experts takes at most 16"},
-      {"hidden=64,intermediate=64,heads=1,d=64,experts=8,top=2,weights=fp8", "no packed weights"},
+      {"hidden=64,intermediate=64,heads=1,d=64,experts=8,top=2,weights=fp8", "no packed or FP8 weights"},
+      {"hidden=64,intermediate=64,heads=1,d=64,scales=block", "multiples of 128"},
+      {"hidden=64,intermediate=64,heads=1,d=64,scales=row,weights=fp8", "weights that are not packed"},
+      {"hidden=64,intermediate=64,heads=1,d=64,scales=row,tokens=17", "FP8 weights takes at most 16"},
       {"hidden=64,intermediate=8192,heads=1,d=64,experts=64,top=8", "64 experts may be chosen"},
       {"hidden=64,intermediate=64,heads=1,d=64,dtype=f32", "only f16 or bf16"},
       {"hidden=64,intermediate=64,heads=1,d=64,activation=relu", "silu or gelu_tanh"}};
@@ -134,6 +137,7 @@ const SourceEdit kFlaws[] = {
     {"decode/streaming/new_token.cuh", "normed_ ? params.norm_offset : 0", "0"},
     {"decode/streaming/block.cuh", " + params.epsilon", ""},
     {"decode/streaming/exchange.cuh", "largest_ != kUnwritten", "true"},
+    {"decode/streaming/exchange.cuh", "kPlan.gated_offset + ", "kPlan.gated_offset + 0 * "},
     {"decode/streaming/routing.cuh", "common::key_of(logits[i])", "common::key_of(-logits[i])"},
     {"decode/streaming/routing.cuh", "params.renormalise || ", ""},
     {"decode/streaming/routing.cuh", "== expert ? routing().weights[pair]",
@@ -217,6 +221,23 @@ TEST_F(GpuStreaming, PackedWeightsPassTheReferee) {
         "weights=lossless,tokens=4,dtype=bf16,packed_head"})
     cases.emplace_back(
         step(formatted("hidden=2624,intermediate=4544,heads=9,kv_heads=3,d=64,context=99,{}", fields)), "");
+  for (const char* fields :
+       {"weights=int4_g64,tokens=9", "weights=int4,tokens=2", "weights=int4_zeros,tokens=8"})
+    cases.emplace_back(
+        step(formatted("hidden=2688,intermediate=4480,heads=6,kv_heads=2,d=64,context=99,dtype=f16,{}",
+                       fields)),
+        "");
+  expect_right(cases);
+}
+
+TEST_F(GpuStreaming, Fp8WeightsPassTheReferee) {
+  std::vector<std::pair<ProblemPtr, std::string>> cases;
+  for (const char* fields :
+       {"hidden=2624,intermediate=4544,heads=9,kv_heads=3,scales=tensor,dtype=bf16,paged",
+        "hidden=2624,intermediate=4544,heads=9,kv_heads=3,scales=row,dtype=f16,tokens=9",
+        "hidden=2688,intermediate=4480,heads=6,kv_heads=2,scales=block,dtype=bf16,tokens=16",
+        "hidden=128,intermediate=128,heads=2,scales=block,dtype=f16,tokens=3"})
+    cases.emplace_back(step(formatted("d=64,context=99,{}", fields)), "");
   expect_right(cases);
 }
 

@@ -21,7 +21,18 @@ def evaluate(call, view, unpacked):
         scaled = x * (x.square().mean(-1, keepdim=True) + call["epsilon"]).rsqrt()
         return scaled * (dense(weights, x.shape[-1]).float() + call["norm_offset"])
 
+    def scaled(weights, n, k):
+        scaling = call["scaling"]
+        shape = {_native.SCALING_TENSOR: (1, 1), _native.SCALING_ROW: (n, 1)}.get(
+            scaling, (n // 128, k // 128)
+        )
+        factors = dense(scales[weights], *shape, dtype=_native.F32)
+        codes = dense(weights, n, k, dtype=_native.E4M3).float().view(shape[0], -1, shape[1], k // shape[1])
+        return (codes * factors[:, None, :, None]).view(n, k)
+
     def linear(x, weights, n, bias=0, is_packed=call["weight_format"]):
+        if weights in scales:
+            return x @ scaled(weights, n, len(x)).T + (dense(bias, n) if bias else 0)
         # Each strip has its square's scale, so a matrix may begin within a square.
         rows = 16 if call["weight_format"] == _native.PACKED_E4M3_BLOCKS else n
         form = {"b_format": call["weight_format"], "b_type": call["type"], "stride_b": 2 * rows * len(x)}
@@ -46,6 +57,12 @@ def evaluate(call, view, unpacked):
         return torch.cat([first * cos - second * sin, second * cos + first * sin, x[:, rotary:]], -1)
 
     layers = [defaultdict(int, layer) for layer in call["layers"]]
+    scales = {
+        layer[name.removesuffix("_scales")]: address
+        for layer in call["layers"]
+        for name, address in layer.items()
+        if name.endswith("_scales")
+    }
     frequencies = dense(call["frequencies"], len(layers), rotary // 2, dtype=3)
     strides = (call["layer_stride"], call["sequence_stride"], call["head_stride"])
     if page_size := call["page_size"]:

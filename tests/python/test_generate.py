@@ -301,6 +301,24 @@ def test_quantised_layers_that_are_joined_take_two_launches_for_19_sequences(dev
     require_logits_as_good_as_stock(model, prompts(device, range(1, 20)), 3, tilehound.optimize(quantised))
 
 
+@pytest.mark.parametrize("kind", ["qwen3", "phi3"])
+def test_block_scaled_fp8_layers_are_read_where_they_lie(device, kind):
+    from transformers.integrations.finegrained_fp8 import FP8Linear
+
+    model = make_model(device, kind, hidden_size=256, intermediate_size=384, head_dim=64)
+    quantised = copy.deepcopy(model)
+    for name, dense in model.model.named_modules():
+        if isinstance(dense, torch.nn.Linear):
+            layer = FP8Linear(dense.in_features, dense.out_features, (128, 128)).to(device)
+            layer.weight.data.copy_(torch.randn(dense.weight.shape))
+            scales = layer.weight_scale_inv.data.copy_(torch.randint(2, 8, layer.weight_scale_inv.shape) / 64)
+            dense.weight.data.copy_(layer.weight.float() * scales.kron(scales.new_ones(128, 128)))
+            quantised.model.set_submodule(name, layer)
+    # The prefill rounds its activations to FP8. A prompt of one token leaves little of that in the cache.
+    own, _ = logit_errors(model, prompts(device, (1, 1)), 12, tilehound.optimize(quantised))
+    assert (own[-6:] < own[0]).all()
+
+
 def test_a_batch_too_large_for_one_launch_takes_two(device):
     model, inputs = make_model(device), prompts(device, range(1, 20))
     require_logits_as_good_as_stock(model, inputs, 3)

@@ -177,7 +177,8 @@ def test_a_prompts_last_token_does_not_join_a_step_that_may_write_its_prefix(in_
 def test_fp8_weights_are_multiplied_with_their_scales(in_vllm, kind, method):
     result = in_vllm("serve", kind, {"head_dim": 64}, {}, method, batches=2)
     assert max(result.errors) < FP8_ROUNDING
-    assert result.launches[1]["product"] == 13
+    assert result.launches[0]["product"] == 13
+    assert steps(result) == [0, 1]
 
 
 @pytest.mark.parametrize("method", ["gptq", "awq", "compressed-tensors"])
@@ -314,7 +315,11 @@ def test_only_an_activation_that_alone_reads_its_layer_is_fused(in_vllm):
     [
         ({}, "dense", {"n": 512, "dtype": "bf16", "epilogue": "swiglu"}),
         ({"quantisation": "awq"}, "int4_zeros", {"n": 512, "weights": "int4_zeros", "epilogue": "swiglu"}),
-        ({"quantisation": "fp8-block", "head_dim": 64}, None, {"n": 512, "dtype": "e4m3", "scales": "block"}),
+        (
+            {"quantisation": "fp8-block", "head_dim": 64},
+            "dense",
+            {"n": 512, "dtype": "e4m3", "scales": "block"},
+        ),
         ({"kind": "qwen3_moe", **EXPERTS}, "dense", {"op": "moe", "experts": 4, "intermediate": 128}),
     ],
 )
@@ -327,5 +332,6 @@ def test_tune_reads_the_recorded_problems(in_vllm, tmp_path, model, step, expect
     assert listed.stderr == ""
     assert {row.get("m") or row["tokens"] for row in rows if row.items() >= expected.items()} >= {1, 48, 256}
     of_steps = {(row["tokens"], row["weights"]) for row in rows if row.get("paged")}
-    assert of_steps == {(tokens, step) for tokens in (1, 2, 4) if step}
+    assert of_steps == {(tokens, step) for tokens in (1, 2, 4)}
+    assert {row.get("scales") or None for row in rows if row.get("paged")} == {expected.get("scales")}
     assert {row.get("experts") or None for row in rows if row.get("paged")} <= {expected.get("experts")}

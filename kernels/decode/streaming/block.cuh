@@ -17,6 +17,8 @@ constexpr bool kWide = kPlan.wide;
 constexpr bool kSeparateNorms = kPlan.separate_norms;
 constexpr bool kPaged = kKind.paged;
 constexpr bool kPacked = kKind.is_packed();
+constexpr bool kFp8 = kKind.is_fp8();
+constexpr bool kQuantised = kKind.is_quantised();
 constexpr bool kRouted = kKind.is_routed();
 constexpr packed::Layout kLayout(kKind.format);
 constexpr int kStageBytes = kPlan.stage_bytes;
@@ -101,7 +103,9 @@ __device__ __forceinline__ float max_across_lanes(float value) {
   return across_lanes<kLowest>(value, [](float a, float b) { return fmaxf(a, b); });
 }
 
-__device__ __forceinline__ void sync_consumers() { ptx::sync_group<1, kConsumerThreads>(); }
+enum NamedBarrier { kAllConsumers = 1, kAreaRefilled };
+
+__device__ __forceinline__ void sync_consumers() { ptx::sync_group<kAllConsumers, kConsumerThreads>(); }
 
 // An arrival can overtake the warp's loads from the stage, and a proxy fence would wait for its loads from
 // global memory too. Storing something that depends on all that was `loaded` waits for just that.

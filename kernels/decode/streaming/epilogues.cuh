@@ -52,12 +52,12 @@ class NormedEpilogue {
     sum *= factor_;
     if (sublayer_.is_router()) {
       if (exists) send(sublayer_.router_logits(own_token()) + output, sum);
-    } else if (kPacked && sublayer_.is_mlp() && output / kTileRows % 2 == 0) {
+    } else if (kQuantised && sublayer_.is_mlp() && output / kTileRows % 2 == 0) {
       gate_ = sum;
     } else if (sublayer_.is_mlp()) {
-      float value = kPacked ? gated(gate_, sum) : gated(sum, __shfl_xor_sync(~0U, sum, kTileRows / 2));
+      float value = kQuantised ? gated(gate_, sum) : gated(sum, __shfl_xor_sync(~0U, sum, kTileRows / 2));
       if (kRouted && exists) value = weighted(value, own_token(), output);
-      if constexpr (kPacked) output = weights(output).row;
+      if constexpr (kQuantised) output = weights(output).row;
       if (exists) send(sublayer_.in_area<u16>(kPlan.gated_offset) + input_index(own_token(), output), value);
     } else if (exists && sublayer_.is_head()) {
       ptx::store_element<kType>(params.logits, own_token() * params.vocabulary + output, sum);
@@ -69,7 +69,7 @@ class NormedEpilogue {
  private:
   const Sublayer& sublayer_;
   float factor_ = 1;
-  float gate_ = 0;  // Packed, it waits for the next tile.
+  float gate_ = 0;  // Quantised, it waits for the next tile.
 };
 
 // Adds to h, or leaves that to the next norm's phase. Either way, one thread alone touches an element of y.
@@ -130,10 +130,7 @@ __device__ __forceinline__ void multiply_residual(const Sublayer& sublayer, Ring
   ResidualEpilogue epilogue(sublayer);
   multiply<kResidualMultiple, LayerTiles>(sublayer.residual_product(), sublayer.residual_input(),
                                           sublayer.params.tokens, ring, grid, epilogue);
-  if constexpr (!kSeparateNorms) {
-    grid.wait();  // A block without rows has not, and the next area may not be ready.
-    epilogue.send_squares();
-  }
+  if constexpr (!kSeparateNorms) epilogue.send_squares();
 }
 
 }  // namespace tilehound::streaming

@@ -2,8 +2,9 @@
 // here takes 2 to 3 microseconds. So results go without one, into memory that was filled with a NaN that no
 // arithmetic gives, and whoever finds that NaN reads again.
 //
-// Even and odd layers have an area of scratch each. A layer's one fenced barrier follows its gated product.
-// By then all but that product's results have been read, and the next layer's area has been filled again.
+// Layers take three areas of scratch in turn. During each, the next one's is filled again, which the last but
+// one has used. That takes a fence and a barrier, but no result waits for them. Only the gated results of a
+// wide step are too many to be filled again, so there the barrier comes right after them, and two areas do.
 #pragma once
 
 #include "decode/streaming/block.cuh"
@@ -16,13 +17,13 @@ constexpr u32 kUnwritten = ~0U;
 template <class T>
 __device__ __forceinline__ T* in_area(const DecodeParams& params, int layer, int offset) {
   return reinterpret_cast<T*>(static_cast<char*>(params.scratch) + kZeroedScratchBytes + kPlan.choices_bytes +
-                              layer % 2 * kPlan.area_bytes + offset);
+                              u32(layer) % kPlan.areas * kPlan.area_bytes + offset);
 }
 
 // Each of these has one reader, which fills it again at once. So one set serves all layers.
 template <class T>
 __device__ __forceinline__ T* norm_sums(const DecodeParams& params, int sublayer) {
-  return in_area<T>(params, 0, 2 * kPlan.area_bytes + sublayer % 2 * kPlan.sums_bytes);
+  return in_area<T>(params, 0, kPlan.areas * kPlan.area_bytes + sublayer % 2 * kPlan.sums_bytes);
 }
 
 __device__ __forceinline__ void refill(void* sixteen_bytes) {
@@ -38,7 +39,9 @@ __device__ __forceinline__ void refill(uint4* first, int bytes) {
 }
 
 __device__ __forceinline__ void refill_area(const DecodeParams& params, int layer) {
-  refill(in_area<uint4>(params, layer, 0), kPlan.gated_offset);
+  const int experts = kRouted ? min(params.tokens * kKind.top, kKind.experts) : 1;
+  refill(in_area<uint4>(params, layer, 0),
+         kPlan.gated_offset + (!kWide ? 2 * Config::tile_tokens * kKind.intermediate * experts : 0));
 }
 
 // `value` is the result of arithmetic.
@@ -120,6 +123,9 @@ __device__ __forceinline__ void receive(Read read) {
   });
 }
 
+// The last warp has the least to do around a barrier.
+__device__ __forceinline__ bool is_delegate() { return thread_index() == kConsumerThreads - 1; }
+
 // For the consumers of all blocks. The producers never wait for it, so DRAM stays busy.
 class GridBarrier {
  public:
@@ -150,12 +156,35 @@ class GridBarrier {
   }
 
  private:
-  // The last warp has the least to do around a barrier.
-  static __device__ bool is_delegate() { return thread_index() == kConsumerThreads - 1; }
-
   u32* arrivals_;
   u32 expected_ = 0;
   bool pending_ = false;
+};
+
+// Tells all blocks that this one has refilled its share of an area, and has done with the previous layer's.
+// The last warp takes both steps where it would otherwise wait for results.
+class Refills {
+ public:
+  __device__ explicit Refills(const DecodeParams& params)
+      : arrivals_(static_cast<u32*>(params.scratch) + 128) {}
+
+  __device__ __forceinline__ void announce() {
+    expected_ += gridDim.x;
+    if (warp_index() < kConsumerWarps - 1) return ptx::pass_group<kAreaRefilled, kConsumerThreads>();
+    ptx::sync_group<kAreaRefilled, kConsumerThreads>();
+    if (is_delegate()) ptx::count_up(arrivals_, true);
+    __syncwarp();
+  }
+
+  // It holds for the other warps from the next sync_consumers() on.
+  __device__ __forceinline__ void await_all() const {
+    if (is_delegate()) ptx::wait_for_count(arrivals_, expected_);
+    __syncwarp();
+  }
+
+ private:
+  u32* arrivals_;
+  u32 expected_ = 0;
 };
 
 }  // namespace tilehound::streaming

@@ -12,12 +12,12 @@ constexpr int kTokenTiles = kPlan.token_tiles;
 // for itself can do without that order.
 constexpr bool kPermuted = kWide || kPacked;
 
-// The chunks of K go to the warps in turn, and packed two at a time.
+// The chunks of K go to the warps in turn, and with quantised weights two at a time.
 constexpr int kRoundK = kConsumerWarps * kChunkK;
 
 __device__ __forceinline__ int own_chunk_k(int i) {
   const int warp = thread_index() / 32;
-  return kPacked ? i / 2 * 2 * kRoundK + (2 * warp + i % 2) * kChunkK : i * kRoundK + warp * kChunkK;
+  return kQuantised ? i / 2 * 2 * kRoundK + (2 * warp + i % 2) * kChunkK : i * kRoundK + warp * kChunkK;
 }
 
 // Chunk by chunk, and within one token by token, in four pieces.

@@ -16,22 +16,22 @@ namespace tilehound::streaming {
 __device__ __forceinline__ void consume(const DecodeParams& params) {
   Ring ring;
   GridBarrier grid(params);
+  Refills refills(params);
   refill_area(params, 0);
   refill(norm_sums<uint4>(params, 0), 2 * kPlan.sums_bytes);
-  grid.arrive(true);
+  refills.announce();
+  refills.await_all();
+  sync_consumers();
 #pragma unroll 1
   for (Sublayer sublayer{params, 0};; ++sublayer.number) {
     const int layer = sublayer.layer_number();
-    if (sublayer.has_norm_phase()) {
-      grid.wait();
-      normalise(sublayer);
-    }
+    if (sublayer.has_norm_phase()) normalise(sublayer);
     if (!sublayer.exists()) return;
     grid.hold_back();
-    if (sublayer.is_mlp()) refill_area(params, layer + 1);
+    if (sublayer.is_mlp() == kWide) refill_area(params, layer + 1);
 
-    if (kPacked && !kKind.packed_head && sublayer.is_head())
-      return multiply_normed<MatrixTiles>(sublayer, ring, grid);
+    if (kQuantised && !kKind.packed_head && sublayer.is_head())
+      return multiply_normed<HeadTiles>(sublayer, ring, grid);
 #pragma unroll 1
     for (sublayer.at_router = sublayer.is_routed();; sublayer.at_router = false) {
       kWide ? wide::multiply_normed(sublayer, ring, grid) : multiply_normed(sublayer, ring, grid);
@@ -40,11 +40,14 @@ __device__ __forceinline__ void consume(const DecodeParams& params) {
     }
     if (sublayer.is_head()) return;
     if (!sublayer.is_mlp()) {
+      if constexpr (!kWide) refills.announce();
       attend(params, layer, ring);
       if (shared().most_splits > 1) join_splits(params, layer);
+      if constexpr (!kWide) refills.await_all();
     }
-    sublayer.is_mlp() ? grid.arrive(true) : grid.hold_back();
+    kWide&& sublayer.is_mlp() ? grid.arrive(true) : grid.hold_back();
     kWide ? wide::multiply_residual(sublayer, ring, grid) : multiply_residual(sublayer, ring, grid);
+    if constexpr (kWide) grid.wait();  // A block without rows has not, and the next area may not be ready.
   }
 }
 

@@ -4,6 +4,7 @@
 
 #include "decode/streaming/jobs.cuh"
 #include "decode/streaming/work.cuh"
+#include "ptx/async_copy.cuh"
 #include "ptx/bulk_copy.cuh"
 
 namespace tilehound::streaming {
@@ -21,6 +22,7 @@ class Loader {
   __device__ __forceinline__ void load_product(const Product& product, const TensorMap* map, RowOf row_of) {
     kWide     ? load_boxes(product, map, row_of)
     : kPacked ? load_strips(product, row_of)
+    : kFp8    ? load_fp8(product, row_of)
               : load_rows<kWeightPitch>(product, row_of);
   }
 
@@ -128,6 +130,32 @@ class Loader {
     });
   }
 
+  template <class RowOf>
+  __device__ __forceinline__ void load_fp8(const Product& product, RowOf row_of) {
+    constexpr int kOwnScales = kStageScales / kProducerWarps;
+    for_each_tile(product, [&](int tile, int k, int left) {
+      const WeightRow weights = row_of(tile + producer_ * kProducerRows);
+      const u32 blocks = u32(product.k) / kScaleBlock;
+#pragma unroll 1
+      for (; left > 0; left -= kFp8TileK, k += kFp8TileK) {
+        const int bytes = min(left, kFp8TileK);
+        fill(kProducerRows * bytes, [&](u32 stage, u32 barrier) {
+          if constexpr (kKind.scaling == Scaling::kBlock) {
+#pragma unroll
+            for (int i = 0; i < kOwnScales; ++i) {
+              const u32 own = producer_ * kOwnScales + i;
+              const u32 block = min(u32(k) / kScaleBlock + own, blocks - 1);
+              ptx::copy_async<4>(stage + kFp8TileK + 4 * own,
+                                 weights.scales + (u32(weights.row) / kScaleBlock * blocks + block), 4);
+            }
+            ptx::hold_until_copied(barrier);  // The rows' bytes keep it open until here.
+          }
+          copy_rows(stage, weights.fp8(product.k) + k, product.k, kWeightPitch, bytes, barrier);
+        });
+      }
+    });
+  }
+
   // A stage has two chunks, in two slabs of K. A producer loads the first or the second half of one chunk.
   // Where the rows of a head end within a box, it begins earlier.
   template <class RowOf>
@@ -178,12 +206,16 @@ class Loader {
 
   // The rows lie `stride` elements apart.
   __device__ __forceinline__ void load_whole_rows(const u16* first, int stride, int pitch, int row_bytes) {
-    fill(kProducerRows * row_bytes, [&](u32 stage, u32 barrier) {
+    fill(kProducerRows * row_bytes,
+         [&](u32 stage, u32 barrier) { copy_rows(stage, first, stride, pitch, row_bytes, barrier); });
+  }
+
+  __device__ __forceinline__ void copy_rows(u32 stage, const auto* first, int stride, int pitch,
+                                            int row_bytes, u32 barrier) const {
 #pragma unroll
-      for (int row = 0; row < kProducerRows; ++row)
-        ptx::load_bytes_once(stage + (producer_ * kProducerRows + row) * pitch, first + row * stride,
-                             row_bytes, barrier);
-    });
+    for (int row = 0; row < kProducerRows; ++row)
+      ptx::load_bytes_once(stage + (producer_ * kProducerRows + row) * pitch, first + row * stride, row_bytes,
+                           barrier);
   }
 
   __device__ __forceinline__ void load_some_rows(const u16* first, int stride, int pitch, int row_bytes,
@@ -232,6 +264,15 @@ __device__ __forceinline__ void prefetch_vectors(const DecodeParams& params, int
   prefetch(Sublayer{params, 2 * number + 2}.norm(), 2 * kKind.hidden);
   prefetch(layer.attention_output_norm, 2 * kKind.hidden);
   prefetch(layer.mlp_output_norm, 2 * kKind.hidden);
+  if constexpr (kKind.scaling == Scaling::kRow || kKind.scaling == Scaling::kTensor) {
+    const auto prefetch_scales = [&](const float* scales, int rows) {
+      prefetch(scales, 4 * (kKind.scaling == Scaling::kRow ? rows : 1));
+    };
+    prefetch_scales(layer.o_scales, kKind.hidden);
+    prefetch_scales(layer.gate_scales, kKind.intermediate);
+    prefetch_scales(layer.up_scales, kKind.intermediate);
+    prefetch_scales(layer.down_scales, kKind.hidden);
+  }
 }
 
 __device__ __forceinline__ void produce(const DecodeParams& params, int producer) {
@@ -244,8 +285,9 @@ __device__ __forceinline__ void produce(const DecodeParams& params, int producer
     const auto normed_row = [&](int output) {
       return sublayer.normed_row(output, producer >= kProducerWarps / 2);
     };
-    if (kPacked && !kKind.packed_head && sublayer.is_head())
-      return loader.load_rows<kMatrixPitch>(sublayer.normed_product(), normed_row);
+    if (kQuantised && !kKind.packed_head && sublayer.is_head())
+      return loader.load_rows < kPacked ? kMatrixPitch
+                                        : kWeightPitch > (sublayer.normed_product(), normed_row);
 #pragma unroll 1
     for (sublayer.at_router = sublayer.is_routed();; sublayer.at_router = false) {
       loader.load_product(sublayer.normed_product(), &params.weight_maps[kOfHidden], normed_row);

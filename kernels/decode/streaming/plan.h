@@ -25,8 +25,11 @@ constexpr int kBatchK = 2048;  // In one set of registers.
 // reads 4% slower.
 constexpr int kWeightPitch = 2 * kTileK + 64;
 constexpr int kMatrixPitch = 2 * kTileK + 16;
-constexpr int kMostStageBytes = 18 << 10;
 constexpr int kSumPitch = kTileRows + 4;
+
+// A stage of FP8 is twice as deep. Its block scales lie in the padding of its first row.
+constexpr int kFp8TileK = 2 * kTileK;
+constexpr int kStageScales = kFp8TileK / kScaleBlock;
 
 // With this many tokens, they are wgmma's rows, and a stage's weights its columns. A chunk of those is
 // finished at a time, and a block has accumulators for a group of chunks.
@@ -80,8 +83,9 @@ struct Plan {
   int router_offset;
   int gated_offset;
   int area_bytes;
-  bool separate_norms;  // Each is a phase of its own.
-  int sums_bytes;       // What such a phase adds to h. Each sublayer's follow the areas.
+  int areas = wide ? 2 : 3;  // Layers take them in turn; see exchange.cuh.
+  bool separate_norms;       // Each is a phase of its own.
+  int sums_bytes;            // What such a phase adds to h. Each sublayer's follow the areas.
 
   DecodeLaunch launch;
 
@@ -97,11 +101,13 @@ struct Plan {
         part_floats(kind.head_size + 4) {
     if (kind.is_packed()) {
       const packed::Layout layout(kind.format);
-      while (layout.tiles(strip_k) * layout.bytes > kMostStageBytes) strip_k /= 2;
+      const int most_bytes = (token_tiles == 1 ? 26 : 18) << 10;  // A deeper stage takes more registers.
+      while (layout.tiles(strip_k) * layout.bytes > most_bytes) strip_k /= 2;
       const int bytes = layout.tiles(strip_k) * layout.bytes;
       stage_bytes = bytes > stage_bytes ? bytes : stage_bytes;
       rows_in_flight =
           (knobs.in_flight * 1024 * kTileRows / kProducerRows + bytes / 2) / bytes * kProducerRows;
+      if (rows_in_flight < 2 * kTileRows) rows_in_flight = 2 * kTileRows;
     }
     reduction_offset = knobs.stages * stage_bytes;
 
@@ -139,7 +145,7 @@ struct Plan {
               .threads = kConsumerThreads + 32 * kProducerWarps,
               .shared_bytes = routing_offset + (kind.is_routed() ? 8 * pairs + 16 : 0),
               .tokens = knobs.tile_tokens,
-              .scratch_bytes = kZeroedScratchBytes + choices_bytes + 2 * (area_bytes + sums_bytes),
+              .scratch_bytes = kZeroedScratchBytes + choices_bytes + areas * area_bytes + 2 * sums_bytes,
               .least_blocks = qkv_splits > residual_splits ? qkv_splits : residual_splits};
   }
 };

@@ -23,14 +23,24 @@ class TileSums {
                                             const char* origin) {
     const int stage = ring.take();
     const auto has = [&](int chunk) { return kMultiple % Tiles::kStageK == 0 || own_chunk_k(chunk) < left; };
-    const auto multiply = [&](int chunk, int half, const u32(&weights)[4]) {
+    float partial[kTokenTiles][4] = {};
+    const auto multiply = [&](int chunk, int half, const u32(&operand)[4]) {
 #pragma unroll
       for (int i = 0; i < kTokenTiles; ++i) {
         const uint4 x = input.chunks[step * kChunks + chunk][i];
-        ptx::mma<kType>(sums_[half % kChains][i], weights, half == 0 ? x.x : x.z, half == 0 ? x.y : x.w);
+        ptx::mma<kType>(Tiles::kPromotes ? partial[i] : sums_[half % kChains][i], operand,
+                        half == 0 ? x.x : x.z, half == 0 ? x.y : x.w);
       }
     };
-    release_stage(stage, Tiles::read(in_shared<char>(stage * kStageBytes), origin, has, multiply));
+    const auto promote = [&](float2 scales) {
+#pragma unroll
+      for (int i = 0; i < 4 * kTokenTiles; ++i) {
+        float& sum = sums_[0][i / 4][i % 4];
+        sum = fmaf(partial[i / 4][i % 4], i % 4 < 2 ? scales.x : scales.y, sum);
+        partial[i / 4][i % 4] = 0;
+      }
+    };
+    release_stage(stage, Tiles::read(in_shared<char>(stage * kStageBytes), origin, has, multiply, promote));
   }
 
   // Two buffers take turns, so one barrier is enough. Returns null to the warps that have no token.
@@ -83,11 +93,12 @@ __device__ __forceinline__ void multiply(const Product& product, const u16* inpu
     const auto exists = [&](int tile) {
       return own_row() < min(product.end - first(tile), product.tile_outputs) && own_token() < tokens;
     };
+    const bool reads_input = group == product.first || product.k > 2 * kBatchK;
     TileSums<Tiles> sums[kGroupTiles];
     // A warp's loads are waited for all together, so the next batch's start only once this one's have landed.
     const auto use = [&](InputBatch& batch, InputBatch& next, int k) {
       ptx::spin_until([&] {
-        if (batch.has_all<kMultiple>(product.k - k)) return true;
+        if (!reads_input || batch.has_all<kMultiple>(product.k - k)) return true;
         batch.load(input, k, tokens);
         return false;
       });
@@ -111,7 +122,7 @@ __device__ __forceinline__ void multiply(const Product& product, const u16* inpu
           Tiles::factor(epilogue.weights(min(first(tile) + own_row(), product.end - 1)), product.k);
     }
     grid.wait();
-    if (group == product.first || product.k > 2 * kBatchK) {
+    if (reads_input) {
       batches[0].load(input, 0, tokens);
       load(batches[1], kBatchK);
     }

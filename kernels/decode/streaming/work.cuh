@@ -45,15 +45,18 @@ struct Product {
 // Tiles go through K in groups of this many. On a whole GPU that is all of a block's share of h, if the
 // registers allow.
 constexpr int kOwnTiles = ceil_div(kKind.hidden, 128 * kTileRows);
-constexpr int kMostTiles = kPlan.token_tiles == 1 ? 6 : kRouted ? 2 : 3;
+constexpr bool kCramped = kRouted || kKind.scaling == Scaling::kBlock;
+constexpr int kMostTiles = kPlan.token_tiles == 1 ? 6 : kCramped ? 2 : 3;
 constexpr int kGroupTiles = kOwnTiles < kMostTiles ? kOwnTiles : kMostTiles;
 
 // Where an output's weights are.
 struct WeightRow {
   const void* matrix;
   int row;
+  const float* scales = nullptr;  // The matrix's, in FP8.
 
   __device__ const u16* dense(int k) const { return static_cast<const u16*>(matrix) + i64{row} * k; }
+  __device__ const char* fp8(int k) const { return static_cast<const char*>(matrix) + i64{row} * k; }
   __device__ const char* strip(int k) const {
     return static_cast<const char*>(matrix) +
            i64{row / packed::kStripRows} * static_cast<int>(packed::Layout(kKind.format).strip_bytes(k));
@@ -106,23 +109,23 @@ struct Sublayer {
     return is_mlp() ? layer().mlp_output_norm : layer().attention_output_norm;
   }
 
-  // The first half of a gated tile, or chunk, is rows of the gate, and the second the same of up. Packed,
-  // their strips take turns, and both count as outputs.
+  // The first half of a gated tile, or chunk, is rows of the gate, and the second the same of up. Quantised,
+  // their tiles take turns, and both count as outputs.
   __device__ Product normed_product() const {
     if (is_router()) return Product(kKind.experts, kKind.hidden, false, 1);
-    if (kPacked && is_mlp()) return Product(2 * kKind.intermediate, kKind.hidden, false, 1, 5);
+    if (kQuantised && is_mlp()) return Product(2 * kKind.intermediate, kKind.hidden, false, 1, 5);
     const bool is_qkv = !is_head() && !is_mlp();  // A producer's four rows must be of one matrix.
     return Product(is_head()  ? params.vocabulary
                    : is_mlp() ? mlp_width()
                               : kQkvWidth,
                    kKind.hidden, is_mlp(), is_qkv ? kPlan.qkv_splits : 1,
-                   kPacked                 ? 4
+                   kQuantised              ? 4
                    : is_qkv || is_routed() ? 2
                                            : 0);
   }
   __device__ Product residual_product() const {
     return Product(kKind.hidden, is_mlp() ? mlp_width() : kQueryWidth, false, kPlan.residual_splits,
-                   kPacked ? 4 : 0);
+                   kQuantised ? 4 : 0);
   }
 
   __device__ WeightRow normed_row(int output, bool is_up = false) const {
@@ -132,18 +135,20 @@ struct Sublayer {
       const u32 expert = routing().experts[u32(output) / kKind.intermediate];
       output = 2 * kKind.intermediate * expert + u32(output) % kKind.intermediate;
     }
-    if (kPacked && is_mlp())
-      return {output / kTileRows % 2 == 1 ? layer().up : layer().gate,
-              output / (2 * kTileRows) * kTileRows + output % kTileRows};
-    if (is_mlp()) return {is_up ? layer().up : layer().gate, output};
+    if (kQuantised && is_mlp()) {
+      is_up = output / kTileRows % 2 == 1;
+      output = output / (2 * kTileRows) * kTileRows + output % kTileRows;
+    }
+    if (is_mlp())
+      return {is_up ? layer().up : layer().gate, output, is_up ? layer().up_scales : layer().gate_scales};
     const int key = output - kQueryWidth;
     const int value = key - kKeyWidth;
-    return key < 0     ? WeightRow{layer().q, output}
-           : value < 0 ? WeightRow{layer().k, key}
-                       : WeightRow{layer().v, value};
+    return key < 0     ? WeightRow{layer().q, output, layer().q_scales}
+           : value < 0 ? WeightRow{layer().k, key, layer().k_scales}
+                       : WeightRow{layer().v, value, layer().v_scales};
   }
   __device__ WeightRow residual_row(int output) const {
-    return {is_mlp() ? layer().down : layer().o, output};
+    return {is_mlp() ? layer().down : layer().o, output, is_mlp() ? layer().down_scales : layer().o_scales};
   }
 };
 

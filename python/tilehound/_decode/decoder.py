@@ -12,8 +12,9 @@ import torch
 from torch import Tensor, nn
 
 from .._launch import DTYPES, PLAIN_TYPES
+from .._library_layers import is_fp8_layer
 from .._transformers import NAME
-from .matrices import Experts, Matrix, common_layout, experts_of, matrix_of
+from .matrices import Experts, Matrix, experts_of, format_fields, matrix_of
 from .stock import GATES, UnfusedError, require, stock_modules
 
 _ATTENTIONS = (NAME, "sdpa", "eager", "flex_attention", *(f"flash_attention_{each}" for each in (2, 3, 4)))
@@ -140,13 +141,14 @@ def layer_fields(
     kv_heads: int,
     windows: list[int],
     others: list[Tensor],
-    read: Callable[[Any], Matrix] = matrix_of,
+    read: Callable[[Any, torch.dtype], Matrix] = matrix_of,
     read_experts: Callable[[Any], Experts] = experts_of,
 ) -> tuple[dict[str, Any], list[Tensor]]:
     """Those of tilehound_decode_args that the weights decide, and the weights. `others` must be alike."""
     mixtures = [read_experts(mlp) for mlp in map(mlp_of, layers) if "experts" in mlp._modules]
     require(len(mixtures) in (0, len(layers)), "the layers differ in shape: only some have experts")
-    matrices = [_matrices(layer, kv_heads * head_size, read) for layer in layers]
+    dtype, device = others[0].dtype, others[0].device
+    matrices = [_matrices(layer, kv_heads * head_size, lambda each: read(each, dtype)) for layer in layers]
     for named, mixture in zip(matrices, mixtures, strict=False):
         named |= mixture.matrices()
     vectors = [_vectors(layer, kv_heads * head_size) for layer in layers]
@@ -154,9 +156,9 @@ def layer_fields(
         one([tuple([each is None or each.shape for each in layer.values()]) for layer in group], "shape")
     all_matrices = [each for named in matrices for each in named.values()]
     all_vectors = [each for named in vectors for each in named.values() if each is not None]
-    dtype, device = others[0].dtype, others[0].device
     require(dtype in DTYPES, f"its weights are {dtype}")
     tensors = [*all_vectors, *(each.data for each in all_matrices)]
+    tensors += [each.scales for each in all_matrices if each.scales is not None]
     types = {each.dtype for each in (*all_vectors, *others)} | {each.dtype for each in all_matrices}
     require(types == {dtype}, _NOT_DENSE)
     require(
@@ -165,7 +167,7 @@ def layer_fields(
     first = matrices[0]
     fields = {
         "type": DTYPES[dtype],
-        "weight_format": common_layout(all_matrices),
+        **format_fields(all_matrices),
         "hidden": first["q"].shape[1],
         "intermediate": first["gate"].shape[0],
         "head_size": head_size,
@@ -173,6 +175,7 @@ def layer_fields(
         "kv_heads": first["k"].shape[0] // head_size,
         "layers": [
             _addresses(of_vectors | {name: each.data for name, each in of_matrices.items()})
+            | _addresses({f"{name}_scales": each.scales for name, each in of_matrices.items()})
             | {"window": window}
             for of_matrices, of_vectors, window in zip(matrices, vectors, windows, strict=True)
         ],
@@ -193,6 +196,7 @@ def read_decoder(model: Any, position: int = 0, length: int = 0) -> Decoder:
     require(config._attn_implementation in _ATTENTIONS, f'its attention is "{config._attn_implementation}"')
     is_causal = getattr(config, "is_causal", True) and all(each.is_causal for each in attentions)
     require(is_causal, "it is not causal")
+    require(not is_fp8_layer(model.lm_head), "its head is in FP8")
     require(model.lm_head.bias is None, "only q, k and v may have a bias")
 
     size = one([attention.head_dim for attention in attentions], "their head size")

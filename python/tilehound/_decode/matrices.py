@@ -1,15 +1,18 @@
-"""The weights of linear layers as a decoding step takes them: dense, or packed."""
+"""The weights of linear layers as a decoding step takes them: dense, packed, or in FP8."""
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from .. import _native
+from .._fp8 import FP8
+from .._library_layers import is_fp8_layer
 from .._moe_formula import Gate
 from .._moe_gate import noted_gate
 from .._packed_layouts import Form, matrix_bytes
+from .._product import BLOCK
 from .._quantized.layer import is_packed_linear, multiplies
 from .._transformers import NAME
 from .stock import require
@@ -24,12 +27,16 @@ class Matrix(NamedTuple):
     shape: tuple[int, ...]
     dtype: torch.dtype  # Of its inputs.
     layout: int = _native.PACKED_NONE
+    scaling: int = _native.SCALING_NONE
+    scales: Tensor | None = None
 
     def split(self, heights: list[int]) -> list["Matrix"]:
-        """Packed, each must be whole strips."""
-        parts, data, k = [], self.data, self.shape[1]
+        """Packed, each must be whole strips, and with block scales whole blocks."""
+        parts, data, scales, k = [], self.data, self.scales, self.shape[1]
         for rows in heights:
-            parts.append(self._replace(data=data, shape=(rows, k)))
+            parts.append(self._replace(data=data, shape=(rows, k), scales=scales))
+            if scales is not None and self.scaling != _native.SCALING_TENSOR:
+                scales = scales[rows // BLOCK if self.scaling == _native.SCALING_BLOCK else rows :]
             data = data[matrix_bytes(Form(self.layout, (rows, k), self.dtype)) if self.layout else rows :]
         return parts
 
@@ -56,10 +63,32 @@ class Experts(NamedTuple):
         }
 
 
-def matrix_of(linear: Any) -> Matrix:
-    """Raises UnfusedError."""
+def fp8_matrix(weight: Tensor, scales: Tensor, dtype: torch.dtype) -> Matrix:
+    """The shape of its scales tells what each is for. Raises UnfusedError."""
+    n, k = weight.shape
+    scalings = {
+        (n,): _native.SCALING_ROW,
+        (n, 1): _native.SCALING_ROW,
+        (n / BLOCK, k / BLOCK): _native.SCALING_BLOCK,
+    }
+    scaling = (
+        _native.SCALING_TENSOR
+        if scales.numel() == 1 and (n, k) != (BLOCK, BLOCK)
+        else scalings.get(tuple(scales.shape))
+    )
+    require(
+        (weight.dtype, scales.dtype) == (FP8, torch.float32) and scaling,
+        f"its FP8 weights are not e4m3 with an f32 scale for the whole, each row or each {BLOCK} x {BLOCK}",
+    )
+    return Matrix(weight, (n, k), dtype, scaling=scaling or 0, scales=scales)
+
+
+def matrix_of(linear: Any, dtype: torch.dtype | None = None) -> Matrix:
+    """An FP8 layer takes inputs of any type, and gets `dtype`. Raises UnfusedError."""
     while "base_layer" in linear._modules:  # Of an adapter that is idle.
         linear = linear.base_layer
+    if dtype is not None and is_fp8_layer(linear):
+        return fp8_matrix(linear.weight, linear.weight_scale_inv, dtype)
     if not is_packed_linear(linear):
         return Matrix(linear.weight, tuple(linear.weight.shape), linear.weight.dtype)
     packed = linear.packed
@@ -80,9 +109,10 @@ def experts_of(block: Any) -> Experts:
     return Experts(router.weight, pair, down, router.top_k, bool(getattr(router, "norm_topk_prob", True)))
 
 
-def common_layout(matrices: Iterable[Matrix]) -> int:
-    layouts = {each.layout for each in matrices}
+def format_fields(matrices: Sequence[Matrix]) -> dict[str, int]:
+    """Those of tilehound_decode_args. Raises UnfusedError."""
+    layouts, scalings = {each.layout for each in matrices}, {each.scaling for each in matrices}
     if layouts == _MXFP4:
-        return int(_native.PACKED_MXFP4_WIDE)
-    require(len(layouts) == 1, "its weights are not all of one format")
-    return layouts.pop()
+        layouts = {_native.PACKED_MXFP4_WIDE}
+    require(len(layouts) == len(scalings) == 1, "its weights are not all of one format")
+    return {"weight_format": layouts.pop(), "scaling": scalings.pop()}

@@ -10,6 +10,7 @@ from torch.nn.modules.module import _global_forward_hooks, _global_forward_pre_h
 from .. import _native
 from .._classes import own_class
 from .._layer import is_plain_linear
+from .._library_layers import is_fp8_layer
 from .._quantized.layer import is_packed_linear
 
 # The classes whose every line is known.
@@ -99,7 +100,7 @@ def _require_own_code(kind: type) -> None:
 
 
 def _is_stock(module: nn.Module, source: str) -> bool:
-    if is_plain_linear(module) or is_packed_linear(module):
+    if is_plain_linear(module) or is_packed_linear(module) or is_fp8_layer(module):
         return True
     own = own_class(module)
     if own.__name__ in GATES:

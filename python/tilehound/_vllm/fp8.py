@@ -1,4 +1,5 @@
-"""vLLM's FP8 linear layers. It still rounds their inputs, and keeps their weights as they are."""
+"""vLLM's FP8 linear layers. It keeps their weights as they are, and outside the step still rounds their
+inputs."""
 
 from typing import Any
 
@@ -9,6 +10,7 @@ from vllm.model_executor.kernels.linear.fp8.cutlass import CutlassFp8BlockLinear
 from vllm.model_executor.kernels.linear.fp8.deep_gemm import DeepGemmFp8BlockLinearKernel
 
 from .. import _native
+from .._decode.matrices import Matrix, fp8_matrix
 from .._decode.stock import require
 from .._library import define
 from .._product import BLOCK, Recipe, read_product
@@ -16,7 +18,16 @@ from . import preparing
 from .preparing import TYPE_NAMES, bias_of, call_of, plain, weight_of
 from .products import plan_product, try_product
 
-_SCALINGS = {_native.SCALING_TENSOR: "tensor", _native.SCALING_ROW: "row", _native.SCALING_BLOCK: "block"}
+SCALINGS = {_native.SCALING_TENSOR: "tensor", _native.SCALING_ROW: "row", _native.SCALING_BLOCK: "block"}
+_LIKE_DEEP_GEMM = "FlashInferFp8DeepGemmDynamicBlockLinearKernel"  # In how it keeps its weights.
+# vLLM's methods and schemes that only call their kernel.
+_BARE = {
+    "Fp8LinearMethod",
+    "FBGEMMFp8LinearMethod",
+    "CompressedTensorsLinearMethod",
+    "CompressedTensorsW8A8Fp8",
+    *(f"Fp8{each}OnlineLinearMethod" for each in ("PerTensor", "PerBlock", "Ptpc")),
+}
 
 
 def _compute(
@@ -80,6 +91,19 @@ def kernel_of(layer: Any) -> Any:
     return getattr(getattr(layer, "scheme", layer.quant_method), "fp8_linear", None)
 
 
+def matrix_of(layer: Any, dtype: torch.dtype) -> Matrix:
+    """As the step reads it. Raises UnfusedError."""
+    kernel, weight = kernel_of(layer), weight_of(layer)
+    name = type(kernel).__name__
+    is_plain = type(kernel) in (*_KERNELS, *_KERNELS.values()) or name == _LIKE_DEEP_GEMM
+    require(is_plain, f"its FP8 layers run on {name}")
+    require(preparing.methods_of(layer) <= _BARE, "its layers may rotate what they multiply")
+    if not isinstance(kernel, CutlassFp8LinearKernel):
+        return fp8_matrix(weight, plain(kernel._get_layer_params(layer).block_scale), dtype)
+    require(weight.T.shape == tuple(kernel.config.weight_shape), "vLLM has padded its weights")
+    return fp8_matrix(weight.T, plain(layer.weight_scale), dtype)
+
+
 def _sample(layer: Any, tokens: int) -> tuple[Recipe, tuple[Any, ...]]:
     kernel, weight, bias = kernel_of(layer), weight_of(layer), None
     if isinstance(kernel, CutlassFp8LinearKernel):
@@ -99,7 +123,7 @@ def problem(layer: Any, tokens: int) -> str:
     call: Any = call_of(read_product, *_sample(layer, tokens))
     return (
         "gemm:m={m},n={n},k={k},dtype=e4m3,".format(**call.fields)
-        + f"out={TYPE_NAMES[call.fields['d_type']]},scales={_SCALINGS[call.fields['scaling']]},"
+        + f"out={TYPE_NAMES[call.fields['d_type']]},scales={SCALINGS[call.fields['scaling']]},"
         + f"epilogue={'bias' if 'bias' in call.places else 'none'}"
     )
 

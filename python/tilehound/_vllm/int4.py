@@ -131,8 +131,7 @@ def kernel_of(layer: Any) -> Any:
 
 def is_bare(layer: Any) -> bool:
     """Whether it was packed here, and computes nothing but its product."""
-    around = layer.quant_method, getattr(layer, "scheme", layer.quant_method)
-    return kernel_of(layer) is not None and all(type(each).__name__ in _BARE for each in around)
+    return kernel_of(layer) is not None and preparing.methods_of(layer) <= _BARE
 
 
 def _sample(layer: Any, tokens: int) -> tuple[tuple[Form, Recipe], tuple[Any, ...]]:

@@ -13,7 +13,7 @@ from .._classes import own_class
 from .._decode.decoder import layer_fields, mlp_of, one, rotation_fields, transformers_rotations
 from .._decode.matrices import Matrix, matrix_of
 from .._decode.stock import GATES, MODELS, has_hook, require, require_transformers_version
-from . import experts
+from . import experts, fp8
 from .gates import Fused, gate_of
 from .int4 import is_bare, kernel_of
 from .products import is_dense
@@ -105,9 +105,11 @@ def _gate(mlp: nn.Module) -> int:
     return found[0]
 
 
-def _matrix_of(linear: Any) -> Matrix:
+def _matrix_of(linear: Any, dtype: torch.dtype) -> Matrix:
     if is_dense(linear):
         return matrix_of(linear)
+    if fp8.kernel_of(linear) is not None:
+        return fp8.matrix_of(linear, dtype)
     kernel = kernel_of(linear)
     require(kernel is not None, "its weights are quantised, and not packed by tilehound")
     require(is_bare(linear), "its layers rotate or round what they multiply")

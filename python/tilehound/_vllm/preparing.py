@@ -50,6 +50,13 @@ def weight_of(layer: Any) -> Tensor:
     return weight
 
 
+def methods_of(layer: Any) -> set[str]:
+    """The names of the classes that lie around a quantised layer's kernel."""
+    return {
+        type(each).__name__ for each in (layer.quant_method, getattr(layer, "scheme", layer.quant_method))
+    }
+
+
 def bias_of(layer: Any) -> Any:
     """The one that a linear layer gives to its product."""
     if getattr(layer, "skip_bias_add", False) or (isinstance(layer, RowParallelLinear) and layer.tp_rank > 0):

@@ -17,6 +17,7 @@ from .._decode.stock import UnfusedError, require
 from .._launch import Call, Output
 from . import preparing
 from .attention import require_plain_mask
+from .fp8 import SCALINGS
 from .int4 import FORMAT_NAMES
 from .models import read_layers
 
@@ -125,6 +126,7 @@ class Step:
         flags = ",activation=gelu_tanh" * fields["activation"]
         flags += ",output_norms" * ("mlp_output_norm" in fields["layers"][0])
         flags += f",weights={FORMAT_NAMES[fields['weight_format']]}" if fields["weight_format"] else ""
+        flags += f",scales={SCALINGS[fields['scaling']]}" if fields["scaling"] else ""
         flags += ",experts={experts},top={top}".format(**fields) if "experts" in fields else ""
         dtype = preparing.TYPE_NAMES[fields["type"]]
         return [

@@ -19,6 +19,22 @@ float read_factor(float value, const char* field, float otherwise) {
   return value == 0 ? otherwise : value;
 }
 
+Scaling read_scaling(int32_t scaling) {
+  return read_constant(scaling, "scaling", "TILEHOUND_SCALING_NONE, TENSOR, ROW or BLOCK",
+                       std::array{Scaling::kNone, Scaling::kTensor, Scaling::kRow, Scaling::kBlock});
+}
+
+void check_scales(const DecodeLayer& layer, bool is_fp8, Purpose purpose) {
+  const std::pair<const float*, const char*> all[] = {
+      {layer.q_scales, "q_scales"},      {layer.k_scales, "k_scales"},       {layer.v_scales, "v_scales"},
+      {layer.o_scales, "o_scales"},      {layer.gate_scales, "gate_scales"}, {layer.up_scales, "up_scales"},
+      {layer.down_scales, "down_scales"}};
+  for (const auto& [scales, name] : all) {
+    if (is_fp8) check_pointer(scales, name, sizeof(float), purpose);
+    if (!is_fp8 && scales != nullptr) fail(Cause::kBadInput, "it has {}, but scaling is 0", name);
+  }
+}
+
 }  // namespace
 
 DecodeCall::DecodeCall(const tilehound_decode_args* given, Purpose purpose) {
@@ -44,7 +60,8 @@ DecodeCall::DecodeCall(const tilehound_decode_args* given, Purpose purpose) {
                                      .format = gemm::read_format(args.weight_format, "weight_format"),
                                      .packed_head = read_switch(args.packed_head, "packed_head"),
                                      .experts = size(args.experts, "experts"),
-                                     .top = size(args.top, "top")},
+                                     .top = size(args.top, "top"),
+                                     .scaling = read_scaling(args.scaling)},
                             .tokens = params_.tokens});
   if (const std::string reason = unsupported(problem_.shape()); !reason.empty())
     throw Refusal(TILEHOUND_UNSUPPORTED, reason);
@@ -114,6 +131,7 @@ void DecodeCall::read_weights(const tilehound_decode_args& args, Purpose purpose
         fail(Cause::kBadInput, "it has an output norm; then every layer needs both");
       if (!kind.is_routed() && layer.router != nullptr)
         fail(Cause::kBadInput, "it has a router, but experts is 0");
+      check_scales(layer, kind.is_fp8(), purpose);
       read_extent(layer.window, "window", kMaxContext);
     } catch (const Refusal& refusal) {
       throw Refusal(refusal.status(), formatted("layer {}: {}", number, refusal.what()));

@@ -54,7 +54,8 @@ constexpr Field kFields[] = {{"tokens"},
                              {"weights", Field::kWord},
                              {"packed_head", Field::kFlag},
                              {"experts"},
-                             {"top"}};
+                             {"top"},
+                             {"scales", Field::kWord}};
 
 constexpr const char* kOperandNames[] = {"x",       "cursors", "frequencies", "k_cache",
                                          "v_cache", "y",       "logits",      "page_table"};

@@ -7,6 +7,7 @@
 #include "ops/decode/streaming_model.hpp"
 #include "ops/decode/trial.hpp"
 #include "ops/gemm/packing.hpp"
+#include "ops/gemm/shape.hpp"
 #include "ops/types.hpp"
 
 namespace tilehound::decode {
@@ -29,7 +30,7 @@ std::string unsupported_experts(const Shape& shape) {
                      kind.experts);
   if (shape.tokens > kFewTokens)
     return formatted("tokens is {}; a step with experts takes at most {}", shape.tokens, kFewTokens);
-  if (kind.is_packed()) return "a step with experts takes no packed weights";
+  if (kind.is_quantised()) return "a step with experts takes no packed or FP8 weights";
   const int most = std::min(kind.experts, tile_tokens_for(shape.tokens) * kind.top);
   return most * kind.intermediate <= kMostMlpWidth
              ? ""
@@ -64,15 +65,20 @@ std::string unsupported(const Shape& shape) {
   if (shape.tokens > kMaxDecodeTokens)
     return formatted("tokens is {}; a step takes at most {}", shape.tokens, kMaxDecodeTokens);
   if (packed::is_sparse(kind.format)) return "a decoding step takes no 2:4 weights";
-  if (kind.is_packed() && shape.tokens > kFewTokens)
-    return formatted("tokens is {}; a step on packed weights takes at most {}", shape.tokens, kFewTokens);
+  if (kind.is_quantised() && shape.tokens > kFewTokens)
+    return formatted("tokens is {}; a step on packed or FP8 weights takes at most {}", shape.tokens,
+                     kFewTokens);
+  if (kind.is_fp8() && (kind.is_packed() || kind.scaling == Scaling::kDynamic))
+    return "a step's scales are tensor, row or block, and only for weights that are not packed";
+  if (kind.scaling == Scaling::kBlock &&
+      (kind.hidden | kind.query_width() | kind.key_width() | kind.intermediate) % kScaleBlock != 0)
+    return formatted("with block scales, both sides of each matrix must be multiples of {}", kScaleBlock);
   if (!kind.is_packed() && kind.packed_head != 0) return "only a step on packed weights has a packed head";
-  if ((shape.tokens > kFewTokens || kind.is_packed()) &&
+  if ((shape.tokens > kFewTokens || kind.is_quantised()) &&
       (kind.hidden | kind.query_width() | kind.intermediate) % kWeightBoxK != 0) {
     return formatted(
-        "tokens is {}; above {}, or on packed weights, the hidden size, the intermediate size and the "
-        "queries' width must be "
-        "multiples of {}",
+        "tokens is {}; above {}, or on packed or FP8 weights, the hidden size, the intermediate size and the "
+        "queries' width must be multiples of {}",
         shape.tokens, kFewTokens, kWeightBoxK);
   }
   return kind.is_routed() || kind.top != 0 ? unsupported_experts(shape) : "";
@@ -98,6 +104,7 @@ std::vector<Problem::Value> DecodeProblem::fields() const {
                             {"weights", std::string(gemm::to_string(kind.format))},
                             {"packed_head", kind.packed_head}};
   if (kind.is_routed()) values.insert(values.end(), {{"experts", kind.experts}, {"top", kind.top}});
+  if (kind.is_fp8()) values.push_back({"scales", std::string(gemm::to_string(kind.scaling))});
   return values;
 }
 
@@ -107,17 +114,20 @@ std::string DecodeProblem::label() const {
                    kind.intermediate, kind.heads, kind.kv_heads, kind.head_size, shape_.context,
                    shape_.layers, to_string(kind.type), kind.gelu != 0 ? " gelu_tanh" : "",
                    kind.output_norms != 0 ? " output_norms" : "", kind.paged != 0 ? " paged" : "",
-                   kind.is_packed() ? formatted(" weights={}", gemm::to_string(kind.format)) : "",
+                   kind.is_packed() ? formatted(" weights={}", gemm::to_string(kind.format))
+                   : kind.is_fp8()  ? formatted(" scales={}", gemm::to_string(kind.scaling))
+                                    : "",
                    kind.packed_head != 0 ? " packed_head" : "",
                    kind.is_routed() ? formatted(" e{}/{}", kind.top, kind.experts) : "");
 }
 
 Signature DecodeProblem::signature() const {
   const auto& [type, hidden, intermediate, heads, kv_heads, head_size, gelu, output_norms, paged, format,
-               packed_head, experts, top] = shape_.kind;
+               packed_head, experts, top, scaling] = shape_.kind;
   // A kernel for more tokens is slower with few.
   return {hash_of(kDecodeLaunchVersion, type, hidden, intermediate, heads, kv_heads, head_size, gelu,
-                  output_norms, paged, format, packed_head, experts, top, tile_tokens_for(shape_.tokens)),
+                  output_norms, paged, format, packed_head, experts, top, scaling,
+                  tile_tokens_for(shape_.tokens)),
           shape_.tokens,
           {shape_.tokens, shape_.context}};
 }
@@ -131,7 +141,9 @@ double DecodeProblem::flops() const {
 double DecodeProblem::bytes() const {
   const double cached = 2.0 * shape_.tokens * shape_.context * shape_.kind.key_width();
   const packed::Layout layout(shape_.kind.format);
-  const double weight = shape_.kind.is_packed() ? 1.0 * layout.bytes / packed::kStripRows / layout.depth : 2;
+  const double weight = shape_.kind.is_packed() ? 1.0 * layout.bytes / packed::kStripRows / layout.depth
+                        : shape_.kind.is_fp8()  ? 1
+                                                : 2;
   return shape_.layers * (weight * layer_weights(shape_.kind) + 2 * cached);
 }
 
@@ -157,13 +169,13 @@ const char* DecodeProblem::why_infeasible(const Target& target, const Config& co
 
 jit::Program DecodeProblem::program(const gpu::Device& device, const Config& config) const {
   const auto& [type, hidden, intermediate, heads, kv_heads, head_size, gelu, output_norms, paged, format,
-               packed_head, experts, top] = shape_.kind;
+               packed_head, experts, top, scaling] = shape_.kind;
   const std::string constants = formatted(
       "  static constexpr DecodeKind kind{{.type = Dtype::{}, .hidden = {}, .intermediate = {}, .heads = {}, "
       ".kv_heads = {}, .head_size = {}, .gelu = {}, .output_norms = {}, .paged = {}, .format = "
-      "packed::Format{{{}}}, .packed_head = {}, .experts = {}, .top = {}}};\n",
+      "packed::Format{{{}}}, .packed_head = {}, .experts = {}, .top = {}, .scaling = Scaling{{{}}}}};\n",
       type == Dtype::kBf16 ? "kBf16" : "kF16", hidden, intermediate, heads, kv_heads, head_size, gelu,
-      output_norms, paged, static_cast<int>(format), packed_head, experts, top);
+      output_norms, paged, static_cast<int>(format), packed_head, experts, top, static_cast<int>(scaling));
   return instantiate(config, "decode/launch.h", constants, gpu::architecture(device));
 }
 
@@ -192,7 +204,8 @@ ProblemPtr problem_of_fields(const FieldValues& given) {
                              .format = gemm::parse_format(given.word("weights", "dense"), type),
                              .packed_head = int{given.flag("packed_head")},
                              .experts = size("experts", kMaxDecodeRows),
-                             .top = size("top", kMaxDecodeRows)},
+                             .top = size("top", kMaxDecodeRows),
+                             .scaling = gemm::parse_scaling(given.word("scales", "none"))},
                     .tokens = size("tokens", kMaxDecodeTokens, Shape{}.tokens),
                     .context = size("context", kMaxContext, Shape{}.context),
                     .layers = size("layers", kMaxDecodeLayers, Shape{}.layers)};

@@ -48,7 +48,7 @@ class DecodeProblem final : public Problem {
 
   std::vector<Candidate> propose(const Target& target, size_t count) const override;
   jit::Program program(const gpu::Device& device, const Config& config) const override;
-  std::string genre() const override { return shape_.kind.is_packed() ? "packed" : "16-bit"; }
+  std::string genre() const override { return shape_.kind.is_quantised() ? "packed" : "16-bit"; }
   bool has_baseline() const override { return false; }
   std::unique_ptr<Trial> trial(Workbench& workbench) const override;
 

@@ -47,8 +47,8 @@ double layer_us(const Shape& shape, const gpu::Device& device, const Knobs& knob
   // Reading an input over and over costs in step with its size, and with how long the blocks wait for the
   // last.
   const double polling = shape.tokens * std::pow(shape.kind.hidden / 2048.0, 3) / 5;
-  // A wide product polls only its first batch. With packed weights, the blocks finish close together.
-  const bool polls_little = shape.tokens > kFewTokens || shape.kind.is_packed();
+  // A wide product polls only its first batch. With quantised weights, the blocks finish close together.
+  const bool polls_little = shape.tokens > kFewTokens || shape.kind.is_quantised();
   const double holding_us = kHoldUs * (knobs.hold != 0 ? 1 : polls_little ? 0 : polling);
   // Too small a window leaves DRAM short of requests, and too large a one makes every exchange wait behind
   // them.

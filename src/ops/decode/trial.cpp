@@ -8,8 +8,14 @@ namespace {
 
 constexpr const char* kDecodeChecks = "check/decode.cuh";
 
-// The second layer shows that the first one's results are handed on.
-constexpr int kCheckedLayers = 2;
+// The second layer shows that the first one's results are handed on. A kernel that uses scratch memory over
+// again can go wrong only later, so one check has more, unless they would be slow to follow in FP64.
+int checked_layers(const Shape& shape, Check check) {
+  constexpr double kMostProducts = 6e7;  // In one of the MLP's matrices.
+  const DecodeKind& kind = shape.kind;
+  const double products = 1.0 * shape.tokens * kind.hidden * kind.intermediate * std::max(kind.top, 1);
+  return std::min(shape.layers, check == Check::kRandom && products < kMostProducts ? 5 : 2);
+}
 
 Variation variation_of(Check check) {
   constexpr int kOddVocabulary = 2503;
@@ -73,7 +79,7 @@ class DecodeTrial final : public Trial {
     Variation variation = variation_of(check);
     variation.checked = true;
     Shape shape = shape_;
-    shape.layers = std::min(shape.layers, kCheckedLayers);
+    shape.layers = checked_layers(shape, check);
     const check::DecodeResults results{shape.kind, shape.layers, variation.vocabulary};
     const size_t bytes = Operands(shape, variation, nullptr).bytes();
     std::byte* const set = workbench_.arena(static_cast<double>(bytes) +

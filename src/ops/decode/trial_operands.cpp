@@ -82,6 +82,19 @@ const void* Operands::matrix(int n, int k, bool is_packed, float gain) {
   return packed_.emplace_back(gemm, variation_.checked ? reserve(2.0 * n * k) : nullptr).first.b;
 }
 
+// One of a layer's seven.
+void Operands::lay_out_matrix(const void*& weights, const float*& scales, int n, int k, float gain) {
+  const DecodeKind& kind = shape_.kind;
+  if (!kind.is_fp8()) {
+    weights = matrix(n, k, kind.is_packed(), gain);
+    return;
+  }
+  check::Fp8Matrix& fp8 = fp8_.emplace_back(check::Fp8Matrix{kind.type, kind.scaling, n, k, gain / root(k)});
+  weights = fp8.codes = reserve(1.0 * n * k);
+  scales = fp8.scales = static_cast<float*>(reserve(4.0 * (fp8.scale_index(n - 1, k - 1) + 1)));
+  if (variation_.checked) fp8.twin = reserve(2.0 * n * k);
+}
+
 const void* Operands::norm(int size, float gain) {
   return normal(size, shape_.kind.type, gain / 4, gain - call_.norm_offset);
 }
@@ -90,6 +103,7 @@ DecodeParams Operands::dense_call() const {
   DecodeParams dense = call_;
   const auto replace = [&](const void*& weights) {
     for (const auto& [gemm, twin] : packed_) weights = weights == gemm.b ? twin : weights;
+    for (const check::Fp8Matrix& fp8 : fp8_) weights = weights == fp8.codes ? fp8.twin : weights;
   };
   for (DecodeLayer& layer : std::span(dense.layers, shape_.layers)) {
     for (const void** weights : {&layer.q, &layer.k, &layer.v, &layer.o, &layer.gate, &layer.up, &layer.down})
@@ -101,13 +115,12 @@ DecodeParams Operands::dense_call() const {
 
 void Operands::lay_out_layer(DecodeLayer& layer) {
   const DecodeKind& kind = shape_.kind;
-  const bool packed = kind.is_packed();
-  const float gain = packed ? 1 / root(kind.hidden) : 1;
+  const float gain = kind.is_packed() ? 1 / root(kind.hidden) : 1;
   layer.attention_norm = norm(kind.hidden, gain);
-  layer.q = matrix(kind.query_width(), kind.hidden, packed);
-  layer.k = matrix(kind.key_width(), kind.hidden, packed);
-  layer.v = matrix(kind.key_width(), kind.hidden, packed);
-  layer.o = matrix(kind.hidden, kind.query_width(), packed, 2);
+  lay_out_matrix(layer.q, layer.q_scales, kind.query_width(), kind.hidden);
+  lay_out_matrix(layer.k, layer.k_scales, kind.key_width(), kind.hidden);
+  lay_out_matrix(layer.v, layer.v_scales, kind.key_width(), kind.hidden);
+  lay_out_matrix(layer.o, layer.o_scales, kind.hidden, kind.query_width(), 2);
   layer.mlp_norm = norm(kind.hidden, gain);
   if (kind.is_routed()) {
     // A token's experts together then weigh as much as attention, and each one counts.
@@ -116,9 +129,9 @@ void Operands::lay_out_layer(DecodeLayer& layer) {
     layer.up = first_up(layer.gate, kind);
     layer.down = matrix(kind.experts * kind.hidden, kind.intermediate, false, 2 * root(kind.top));
   } else {
-    layer.gate = matrix(kind.intermediate, kind.hidden, packed);
-    layer.up = matrix(kind.intermediate, kind.hidden, packed);
-    layer.down = matrix(kind.hidden, kind.intermediate, packed);
+    lay_out_matrix(layer.gate, layer.gate_scales, kind.intermediate, kind.hidden);
+    lay_out_matrix(layer.up, layer.up_scales, kind.intermediate, kind.hidden);
+    lay_out_matrix(layer.down, layer.down_scales, kind.hidden, kind.intermediate);
   }
   if (kind.output_norms != 0) {
     layer.attention_output_norm = norm(kind.hidden);
@@ -148,6 +161,11 @@ void Operands::fill(Workbench& workbench) const {
     gemm.integers.seed = workbench.next_seed();
     gpu::launch(workbench.check_kernel("check/packed_decode.cuh", "write_matrix"), workbench.device().sms,
                 check::kPackedWriterThreads, workbench.stream(), gemm, twin);
+  }
+  for (const check::Fp8Matrix& fp8 : fp8_) {
+    gpu::launch(workbench.check_kernel("check/packed_decode.cuh", "write_fp8_matrix"),
+                workbench.blocks_for(i64{fp8.n} * fp8.k), check::kThreads, workbench.stream(), fp8,
+                workbench.next_seed());
   }
   std::vector<DecodeCursor> cursors(shape_.tokens);
   for (int token = 0; token < shape_.tokens; ++token) cursors[token] = cursor(token, workbench.next_seed());

@@ -17,7 +17,7 @@ struct Variation {
   int vocabulary = 0;
   int ragged_up_to = 0;  // Sequences have at most this many keys, each its own number.
   bool extreme = false;  // Inputs of very different sizes, far positions, and a token without a slot.
-  bool checked = false;  // Packed matrices have dense twins.
+  bool checked = false;  // Quantised matrices have dense twins.
 };
 
 class Operands : public OperandSet {
@@ -26,7 +26,7 @@ class Operands : public OperandSet {
 
   const DecodeParams& call() const { return call_; }
 
-  // The same with the twins in the place of packed matrices.
+  // The same with the twins in the place of quantised matrices.
   DecodeParams dense_call() const;
 
   // Everything but the outputs.
@@ -34,6 +34,7 @@ class Operands : public OperandSet {
 
  private:
   const void* matrix(int n, int k, bool is_packed, float gain = 1);
+  void lay_out_matrix(const void*& weights, const float*& scales, int n, int k, float gain = 1);
   const void* norm(int size, float gain = 1);
   void lay_out_layer(DecodeLayer& layer);
   DecodeCursor cursor(int token, u32 random) const;
@@ -43,6 +44,7 @@ class Operands : public OperandSet {
   Variation variation_;
   DecodeParams call_;
   std::vector<std::pair<check::DenseGemm, void*>> packed_;  // Each with its twin, or null.
+  std::vector<check::Fp8Matrix> fp8_;
 };
 
 }  // namespace tilehound::decode
