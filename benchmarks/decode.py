@@ -58,8 +58,7 @@ def make_model(name: str) -> Any:
 
 
 def packed_copy(model: Any, format: str) -> Any:
-    """int4 is rounded to the nearest code, in groups of 128 with zero points. Its head stays dense, as in
-    checkpoints."""
+    """int4 is rounded to the nearest code, in groups of 128. Its head stays dense, as in checkpoints."""
     twin = copy.deepcopy(model, {id(each): each for each in model.parameters()})
     if format == "lossless":
         return tilehound.optimize(twin, pack="lossless")
@@ -67,7 +66,8 @@ def packed_copy(model: Any, format: str) -> Any:
         groups = layer.weight.detach().unflatten(1, (-1, 128))
         scales = groups.abs().amax(2) / 7
         codes = (groups / scales.unsqueeze(2) + 8).round().clamp(0, 15).flatten(1).byte()
-        packed = tilehound.pack_weight(codes, "int4", scales, torch.full_like(scales, 8, dtype=torch.uint8))
+        zeros = torch.full_like(scales, 8, dtype=torch.uint8) if format == "int4_zeros" else None
+        packed = tilehound.pack_weight(codes, "int4", scales, zeros)
         unsaved: Any = None
         become_packed(layer, packed, unsaved, scales.dtype, layer.bias)
     return tilehound.optimize(twin)
@@ -154,7 +154,11 @@ def main() -> None:
     parser.add_argument("--context", type=int, default=1024)
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument(
-        "--packed", nargs="*", default=[], choices=("int4", "lossless"), help="time such copies too"
+        "--packed",
+        nargs="*",
+        default=[],
+        choices=("int4", "int4_zeros", "lossless"),
+        help="time such copies too",
     )
     parser.add_argument("--alone", action="store_true", help="leave out stock, which compiles for a minute")
     parser.add_argument(

@@ -1,7 +1,8 @@
 #!/usr/bin/env python3
-"""tilehound.moe against vLLM's fused_experts, with the tuned tables that vLLM ships.
+"""tilehound.moe against vLLM's Triton kernel, with the tuned tables that vLLM ships.
 
-For MXFP4 the peer is instead tilehound itself, on the same weights in bf16.
+In FP8 the peer is the faster of that and vLLM's DeepGEMM path, which needs nvcc. For MXFP4 the peer is
+instead tilehound itself, on the same weights in bf16.
 
 Tokens are routed at random to experts of uneven popularity. Both are timed in turn under CUDA graphs, with a
 small kernel before each call, whose time is subtracted. Each call of a graph takes other experts, so that
@@ -9,6 +10,7 @@ their weights are cold.
 """
 
 import argparse
+import os
 import statistics
 from collections.abc import Callable
 from functools import partial
@@ -16,10 +18,15 @@ from typing import Any, NamedTuple
 
 import torch
 from rows import report
-from timing import Timer
+from timing import take_turns
 from torch import Tensor
-from vllm.model_executor.layers.fused_moe.config import fp8_w8a8_moe_quant_config
+from vllm.model_executor.layers.fused_moe import config, modular_kernel
+from vllm.model_executor.layers.fused_moe.activation import MoEActivation
+from vllm.model_executor.layers.fused_moe.experts.deep_gemm_moe import DeepGemmExperts
 from vllm.model_executor.layers.fused_moe.fused_moe import fused_experts
+from vllm.model_executor.layers.fused_moe.prepare_finalize.no_dp_ep import MoEPrepareAndFinalizeNoDPEPModular
+from vllm.utils.deep_gemm import is_deep_gemm_supported
+from vllm.v1.worker.workspace import init_workspace_manager
 
 import tilehound
 
@@ -53,7 +60,7 @@ def make_weight(model: Model, n: int, k: int) -> tuple[Tensor, Tensor | None]:
     return weight.mul_(64).to(torch.float8_e4m3fn), scales
 
 
-def make_packed_layers(model: Model) -> tuple[Layer, Layer]:
+def make_packed_layers(model: Model) -> dict[str, Layer]:
     def pack(n: int, k: int) -> Any:
         draw = partial(torch.randint, device="cuda", dtype=torch.uint8)
         return tilehound.pack_weight(
@@ -65,26 +72,51 @@ def make_packed_layers(model: Model) -> tuple[Layer, Layer]:
         return lambda x, ids, weights: tilehound.moe(x, gate_up, down, ids, weights, **gate)
 
     packed = pack(2 * model.inner, model.hidden), pack(model.hidden, model.inner)
-    return layer_of(*packed), layer_of(*(each.unpack() for each in packed))
+    return {
+        "tilehound": layer_of(*packed),
+        "tilehound in bf16": layer_of(*(each.unpack() for each in packed)),
+    }
 
 
-def make_layers(model: Model) -> tuple[Layer, Layer]:
-    """tilehound's and the peer's. Both take the ids of all ranks, of which this is the first."""
+def on_deep_gemm(model: Model, gate_up: Tensor, down: Tensor, options: dict[str, Any]) -> Layer:
+    everywhere = model.experts * model.ranks
+    described = config.FusedMoEConfig(
+        num_experts=everywhere, experts_per_token=model.top, hidden_dim=model.hidden,
+        intermediate_size=model.inner,
+        num_local_experts=model.experts, num_logical_experts=everywhere, activation=MoEActivation.SILU,
+        device=gate_up.device, routing_method=config.RoutingMethodType.Renormalize,
+        moe_parallel_config=config.FusedMoEParallelConfig.make_no_parallel(), in_dtype=torch.bfloat16,
+    )  # fmt: skip
+    experts = DeepGemmExperts(described, options["quant_config"])
+    kernel = modular_kernel.FusedMoEKernel(MoEPrepareAndFinalizeNoDPEPModular(), experts)
+    rest = MoEActivation.SILU, everywhere, options.get("expert_map"), False
+    return lambda x, ids, weights: kernel.apply(x, gate_up, down, weights, ids, *rest)
+
+
+def make_layers(model: Model) -> dict[str, Layer]:
+    """tilehound's, and then the peers'. All take the ids of all ranks, of which this is the first."""
     if model.format == "MXFP4":
         return make_packed_layers(model)
     gate_up, up_scales = make_weight(model, 2 * model.inner, model.hidden)
     down, down_scales = make_weight(model, model.hidden, model.inner)
     options: dict[str, Any] = {}
     if model.format == "FP8":
-        options["quant_config"] = fp8_w8a8_moe_quant_config(up_scales, down_scales, block_shape=[128, 128])
+        options["quant_config"] = config.fp8_w8a8_moe_quant_config(
+            up_scales, down_scales, block_shape=[128, 128]
+        )
     if model.ranks > 1:
         ids = torch.arange(model.experts * model.ranks, device="cuda", dtype=torch.int32)
         options |= {"global_num_experts": len(ids), "expert_map": torch.where(ids < model.experts, ids, -1)}
     own = partial(tilehound.moe, gate_up_scales=up_scales, down_scales=down_scales, ranks=model.ranks)
-    return (
-        lambda x, ids, weights: own(x, gate_up, down, ids, weights),
-        lambda x, ids, weights: fused_experts(x, gate_up, down, weights, ids, **options),
-    )
+    layers: dict[str, Layer] = {
+        "tilehound": lambda x, ids, weights: own(x, gate_up, down, ids, weights),
+        "vLLM on Triton": lambda x, ids, weights: fused_experts(x, gate_up, down, weights, ids, **options),
+    }
+    if model.format == "FP8" and is_deep_gemm_supported():
+        layers["vLLM on DeepGEMM"] = on_deep_gemm(model, gate_up, down, options)
+    elif model.format == "FP8":
+        print("vLLM finds no DeepGEMM, so that is left out")
+    return layers
 
 
 def route(model: Model, tokens: int, calls: int) -> list[Tensor]:
@@ -102,38 +134,37 @@ def route(model: Model, tokens: int, calls: int) -> list[Tensor]:
     ]
 
 
-def peak_mib(work: Callable[[], Tensor]) -> float:
+def peak_kib(work: Callable[[], Tensor]) -> float:
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_stats()["requested_bytes.all.current"]
     work()
-    return float(torch.cuda.memory_stats()["requested_bytes.all.peak"] - before) / 2**20
+    return float(torch.cuda.memory_stats()["requested_bytes.all.peak"] - before) / 2**10
 
 
-def compare(name: str, layers: tuple[Layer, Layer], tokens: int, rounds: int) -> float:
+def compare(name: str, layers: dict[str, Layer], tokens: int, rounds: int) -> float:
     """Prints the medians, and returns tilehound's speedup."""
     model, calls = MODELS[name], 16 if tokens < 16 else 4 if tokens <= 1024 else 2
     x = torch.randn(tokens, model.hidden, device="cuda", dtype=torch.bfloat16)
     routings, weights = route(model, tokens, calls), torch.rand(tokens, model.top, device="cuda")
-    works = [[partial(layer, x, ids, weights) for ids in routings] for layer in layers]
-    own, peer = (each[0]().float() for each in works)
-    if not (error := float(torch.dist(own, peer) / peer.norm())) < (
-        2**-4 if model.format == "FP8" else 2**-6
-    ):
-        raise SystemExit(f"on {name} with {tokens} tokens, the two differ by {error:.3g}")
-    memory = "".join(f"{peak_mib(each[0]):>11.2f}" for each in works)
+    works = {side: [partial(layer, x, ids, weights) for ids in routings] for side, layer in layers.items()}
+    own, *peers = (each[0]().float() for each in works.values())
+    errors = [float(torch.dist(own, peer) / peer.norm()) for peer in peers]
+    if not all(error < (2**-4 if model.format == "FP8" else 2**-6) for error in errors):
+        raise SystemExit(f"on {name} with {tokens} tokens, the peers differ from tilehound by {errors}")
+    # DeepGEMM's path keeps a workspace from call to call, so its peak says nothing.
+    memory = "".join(f"{peak_kib(each[0]):>11.2f}" for each in list(works.values())[:2])
 
-    timers = [*map(Timer, works), Timer([tuple] * 100)]
-    times: list[list[float]] = [[], [], []]
-    for turn in range(rounds):
-        for lane in (turn % 2, 1 - turn % 2, 2):
-            times[lane].append(timers[lane].microseconds())
-    own_us, peer_us = (statistics.median(each) - statistics.median(times[2]) for each in times[:2])
-    lower, _, upper = statistics.quantiles((b / a for a, b in zip(*times[:2], strict=True)), n=4)
-    figures = f"{own_us:>11.1f}{peer_us:>11.1f}{peer_us / own_us:>9.3f}{(upper - lower) / lower:>8.1%}"
-    print(f"{name:<14}{tokens:>7}{figures}{memory}", flush=True)
-    rival = "tilehound in bf16" if model.format == "MXFP4" else "vLLM's fused_experts"
-    report(f"{name}, {tokens} tokens", own_us, {rival: peer_us}, group=model.format)
-    return peer_us / own_us
+    times = take_turns(works, rounds)
+    us = {side: statistics.median(each) for side, each in times.items()}
+    own_us, best = us.pop("tilehound"), min(us, key=us.__getitem__)
+    lower, _, upper = statistics.quantiles(
+        b / a for a, b in zip(times["tilehound"], times[best], strict=True)
+    )
+    figures = f"{own_us:>11.1f}{us[best]:>11.1f}{us[best] / own_us:>9.3f}{(upper - lower) / lower:>8.1%}"
+    each_peer = [f"{side} {time:.1f}" for side, time in us.items() if len(us) > 1]
+    print(f"{name:<14}{tokens:>7}{figures}{memory}", *each_peer, sep="  ", flush=True)
+    report(f"{name}, {tokens} tokens", own_us, us, group=model.format)
+    return us[best] / own_us
 
 
 def tune(arguments: argparse.Namespace) -> None:
@@ -162,10 +193,12 @@ def main() -> None:
     if not torch.cuda.is_available():
         raise SystemExit("this benchmark needs a GPU, and a PyTorch built for CUDA")
     print(f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}")
+    os.environ["VLLM_USE_DEEP_GEMM_E8M0"] = "0"  # It then rounds activations as the others do.
+    init_workspace_manager(torch.device("cuda"))
     if arguments.budget != "none":
         tune(arguments)
 
-    print(f"{'':<21}{'microseconds':>22}{'':>17}{'MiB at most':>22}")
+    print(f"{'':<21}{'microseconds':>22}{'':>17}{'KiB at most':>22}")
     print(
         f"{'':<14}{'tokens':>7}{'tilehound':>11}{'peer':>11}{'speedup':>9}{'spread':>8}{'tilehound':>11}{'peer':>11}"
     )

@@ -288,8 +288,8 @@ class Remote:
 
     def close(self) -> None:
         self.connection.close()
-        self.process.join(30)
         self.process.kill()
+        self.process.join()
 
 
 def indented(text: str) -> str:

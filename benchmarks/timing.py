@@ -17,31 +17,49 @@ def cold_sets(bytes_of_one: float) -> int:
 
 
 class Timer:
-    def __init__(self, calls: Sequence[Work]) -> None:
+    def __init__(self, calls: Sequence[Work], captured: bool = True) -> None:
+        """Work that waits for the GPU cannot be `captured`."""
         self.calls, self.graph = calls, torch.cuda.CUDAGraph()
         self.counter = torch.zeros(1, device="cuda").add_(1)
-        with torch.cuda.stream(torch.cuda.Stream()):
-            # torch.cuda.graph would also empty the allocator's cache, which is slow.
-            self.graph.capture_begin()
-            for call in calls:
-                self.counter.add_(1)
-                call()
-            self.graph.capture_end()
+        self.run = self.graph.replay if captured else self._call_all
+        if captured:
+            with torch.cuda.stream(torch.cuda.Stream()):
+                # torch.cuda.graph would also empty the allocator's cache, which is slow.
+                self.graph.capture_begin()
+                self._call_all()
+                self.graph.capture_end()
+
+    def _call_all(self) -> None:
+        for call in self.calls:
+            self.counter.add_(1)
+            call()
 
     def microseconds(self) -> float:
         """Of one call, with the ordinary kernel before it."""
         start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-        self.graph.replay()  # Untimed: the host gets ahead, and the clocks settle to this work.
+        self.run()  # Untimed: the host gets ahead, and the clocks settle to this work.
         start.record()
-        self.graph.replay()
+        self.run()
         end.record()
         end.synchronize()
         return float(start.elapsed_time(end)) * 1000 / len(self.calls)
 
 
-def compare(contestants: Mapping[str, Sequence[Work]], rounds: int = 7) -> dict[str, float]:
-    """Each one's median in alternating rounds, in microseconds a call, without the ordinary kernel's time."""
-    timers = {name: Timer(calls) for name, calls in contestants.items()}
+def take_turns(
+    contestants: Mapping[str, Sequence[Work]], rounds: int, captured: bool = True
+) -> dict[str, list[float]]:
+    """Microseconds a call, without the ordinary kernel's time. Every other round goes in reverse."""
+    timers = {name: Timer(calls, captured) for name, calls in contestants.items()}
     idle = Timer([lambda: None] * 100).microseconds()
-    times = [[timer.microseconds() for timer in timers.values()] for _ in range(rounds)]
-    return {name: statistics.median(each) - idle for name, *each in zip(timers, *times, strict=True)}
+    times: dict[str, list[float]] = {name: [] for name in timers}
+    for turn in range(rounds):
+        for name in list(timers)[:: -1 if turn % 2 else 1]:
+            times[name].append(timers[name].microseconds() - idle)
+    return times
+
+
+def compare(
+    contestants: Mapping[str, Sequence[Work]], rounds: int = 7, captured: bool = True
+) -> dict[str, float]:
+    """Each one's median."""
+    return {name: statistics.median(each) for name, each in take_turns(contestants, rounds, captured).items()}

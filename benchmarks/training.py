@@ -44,6 +44,7 @@ class Contest(NamedTuple):
     sides: dict[str, Gradients]  # Stock is the first, and tilehound the last.
     flops: float = 0
     exact: Gradients | None = None
+    captured: bool = True
 
 
 def normal(*shape: int, scale: float = 1) -> Tensor:
@@ -79,7 +80,8 @@ def attention() -> Iterator[Contest]:
 
 
 def cross_entropy() -> Iterator[Contest]:
-    """Llama 3.1 8B's head. Liger takes part if it is installed."""
+    """Llama 3.1 8B's head. Liger takes part if it is installed. It waits for the GPU, so no side is
+    captured."""
     x, w = normal(16384, 4096), normal(128256, 4096, scale=1 / 64)
     labels = torch.randint(len(w), (len(x),), device="cuda")
     compiled = torch.compile(
@@ -95,7 +97,9 @@ def cross_entropy() -> Iterator[Contest]:
         return torch.autograd.grad(loss(x, w, labels), (x, w))
 
     sides = {name: partial(gradients, loss) for name, loss in losses.items()}
-    yield Contest("16384 x 128256 x 4096", "cross-entropy", dict(sides), 6 * len(x) * w.numel())
+    yield Contest(
+        "16384 x 128256 x 4096", "cross-entropy", dict(sides), 6 * len(x) * w.numel(), captured=False
+    )
 
 
 def grouped() -> Iterator[Contest]:
@@ -245,7 +249,9 @@ def report(contest: Contest, turns: int) -> tuple[float, bool]:
     megabytes = {name: peak_megabytes(work) for name, work in contest.sides.items()}
     gc.collect()
     torch.cuda.empty_cache()  # Each graph has memory of its own.
-    times = timing.compare({name: [work] * 3 for name, work in contest.sides.items()}, turns)
+    times = timing.compare(
+        {name: [work] * 3 for name, work in contest.sides.items()}, turns, contest.captured
+    )
     print(f"{contest.name}:", end="")
     for name, time in times.items():
         rate = f", {contest.flops / time / 1e6:.0f} TFLOP/s" if contest.flops else ""
