@@ -17,7 +17,7 @@ Rules
   source. Add a knob to try several variants at once: each of its values is timed on each problem.
 - "hints" in family.json, such as ["stages=5,store=1"], are more settings to time. The best version gets them too, so
   knobs alone earn nothing.
-- A kernel that spills registers, or whose wgmma the compiler serialises, is refused.
+- A kernel whose wgmma the compiler serialises is refused. So is one that spills registers, unless it is a decoding step.
 - Problems that you cannot see decide whether a version is adopted, so fit nothing to these sizes.
 - Source may only #include "name" of the family's files and the built-in headers. There is no standard library.
 )";

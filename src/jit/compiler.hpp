@@ -11,7 +11,8 @@ namespace tilehound::jit {
 std::string compiler_version();
 
 // Thread-safe. Throws Cause::kCompile, with the log, for a program that does not compile, that spills
-// registers, or whose wgmma the compiler serialised. A cache that cannot be written only costs time.
+// registers and may not, or whose wgmma the compiler serialised. A cache that cannot be written only costs
+// time.
 // With TILEHOUND_DEADLINES=1 in the environment, programs are compiled with that macro defined.
 CubinPtr compile(const Program& program);
 

@@ -2,6 +2,7 @@
 
 #include <nvrtc.h>
 
+#include <algorithm>
 #include <filesystem>
 
 #include "base/error.hpp"
@@ -56,14 +57,18 @@ std::string program_log(nvrtcProgram program) {
   return log;
 }
 
+// No source reads it. As an option, it is part of the job's key and reaches the workers.
+constexpr const char* kMaySpill = "-DTILEHOUND_MAY_SPILL";
+
 // What in ptxas's report shows the code to be slow, or nothing. Its C75xx messages say that it serialised
 // wgmma or ignored setmaxnreg, and some of them come only as "info".
-std::string slow_code_reason(std::string_view log) {
+std::string slow_code_reason(const Job& job, std::string_view log) {
+  const bool may_spill = std::ranges::count(job.options, kMaySpill) > 0;
   for (const std::string_view line : split(log, '\n')) {
     if (line.starts_with("ptxas") && line.find("(C75") != std::string_view::npos) {
       return "the compiler weakened the kernel";
     }
-    if (line.find(" bytes spill stores, ") != std::string_view::npos &&
+    if (!may_spill && line.find(" bytes spill stores, ") != std::string_view::npos &&
         line.find(" 0 bytes spill stores, 0 bytes spill loads") == std::string_view::npos) {
       return "the kernel spills registers";
     }
@@ -85,6 +90,7 @@ Job make_job(const Program& program) {
   // From 12.9 NVRTC has a cache of its own, which starts the driver and leaves out ptxas's report on a hit.
   if (std::pair(nvrtc().major, nvrtc().minor) >= std::pair(12, 9)) job.options.emplace_back("--no-cache");
   if (environment("TILEHOUND_DEADLINES") == "1") job.options.emplace_back("-DTILEHOUND_DEADLINES");
+  if (program.may_spill) job.options.emplace_back(kMaySpill);
   return job;
 }
 
@@ -111,7 +117,7 @@ Compiled run_nvrtc(const Job& job, std::string* ptx) {
     return {Compiled::Kind::kFailed,
             formatted("the kernel did not compile ({}):\n{}", nvrtc().nvrtcGetErrorString(result), log)};
   }
-  if (const std::string reason = slow_code_reason(log); !reason.empty()) {
+  if (const std::string reason = slow_code_reason(job, log); !reason.empty()) {
     return {Compiled::Kind::kRefused, formatted("{}:\n{}", reason, log)};
   }
 

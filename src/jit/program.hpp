@@ -32,6 +32,7 @@ struct Program {
   std::string source;
   HeadersPtr headers;
   std::string architecture;  // "sm_90a"
+  bool may_spill = false;    // For a kernel whose only alternative is far slower.
 };
 
 struct Cubin {

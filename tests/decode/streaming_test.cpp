@@ -121,12 +121,22 @@ TEST(StreamingFamily, FirstChoicesCompileWithoutSpills) {
         "gelu_tanh,output_norms",
         "tokens=64,hidden=4096,intermediate=14336,heads=32,kv_heads=8,d=128,dtype=bf16,paged",
         kQwen3Experts}) {
-    cubins.push_back(pool.submit(step(fields)->program(device, first_choice(*step(fields), device))));
+    jit::Program program = step(fields)->program(device, first_choice(*step(fields), device));
+    program.may_spill = false;
+    cubins.push_back(pool.submit(program));
   }
   EXPECT_EQ(read_launch(*cubins[0].get()).tokens, 16);
   EXPECT_EQ(read_launch(*cubins[1].get()).kind.head_size, 256);
   EXPECT_EQ(read_launch(*cubins[2].get()).tokens, 64);
   EXPECT_EQ(read_launch(*cubins[3].get()).kind.top, 8);
+}
+
+TEST(StreamingFamily, AStepThatSpillsIsNotRefused) {
+  const gpu::Device device = gpu::named_device("h200");
+  const ProblemPtr problem = step(
+      "tokens=16,hidden=5120,intermediate=13824,heads=40,kv_heads=8,d=128,dtype=bf16,scales=block,paged");
+  const jit::Program program = problem->program(device, first_choice(*problem, device));
+  EXPECT_EQ(read_launch(*jit::CompilePool(1).submit(program).get()).tokens, 16);
 }
 
 const SourceEdit kFlaws[] = {

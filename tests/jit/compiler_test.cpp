@@ -72,8 +72,8 @@ TEST_F(Compiler, DoesNotSeeTheCurrentFolder) {
   std::filesystem::current_path(previous);
 }
 
-TEST_F(Compiler, RefusesAKernelThatSpillsAndRemembersIt) {
-  const Program program = hopper_program(R"(
+TEST_F(Compiler, RefusesAKernelThatSpillsUnlessItMayAndRemembersIt) {
+  Program program = hopper_program(R"(
 extern "C" __global__ __launch_bounds__(1024, 2) void kernel(volatile float* data) {
   float held[64];
 #pragma unroll
@@ -85,6 +85,8 @@ extern "C" __global__ __launch_bounds__(1024, 2) void kernel(volatile float* dat
     EXPECT_TRUE(fails_with(Cause::kCompile, "spills registers", [&] { compile(program); }));
     EXPECT_EQ(cached_files().size(), 1U);
   }
+  program.may_spill = true;
+  EXPECT_EQ(read_registers(*compile(program), "kernel"), 32);
 }
 
 TEST_F(Compiler, RefusesAKernelWhoseWgmmaWasSerialised) {

@@ -176,7 +176,9 @@ jit::Program DecodeProblem::program(const gpu::Device& device, const Config& con
       "packed::Format{{{}}}, .packed_head = {}, .experts = {}, .top = {}, .scaling = Scaling{{{}}}}};\n",
       type == Dtype::kBf16 ? "kBf16" : "kF16", hidden, intermediate, heads, kv_heads, head_size, gelu,
       output_norms, paged, static_cast<int>(format), packed_head, experts, top, static_cast<int>(scaling));
-  return instantiate(config, "decode/launch.h", constants, gpu::architecture(device));
+  jit::Program program = instantiate(config, "decode/launch.h", constants, gpu::architecture(device));
+  program.may_spill = true;  // Some sizes spill a few registers with every config.
+  return program;
 }
 
 std::unique_ptr<Trial> DecodeProblem::trial(Workbench& workbench) const {
