@@ -197,9 +197,11 @@ def step(name: str, build: Callable[[int], programs.Program], depth: int) -> Ite
             return gradients(Layers(wide, programs.cast(inputs, torch.float32)), torch.float32)
 
     torch.compiler.reset()
+    # By default, Inductor leaves a part of Wan's gradients unwritten.
+    mended: dict[str, Any] = {"triton.mix_order_reduction": False} if build is programs.wan else {}
     sides: dict[str, Gradients] = {
-        backend: partial(gradients, torch.compile(layers, backend=backend, dynamic=False))
-        for backend, layers in (("inductor", stock), ("tilehound", own))
+        backend: partial(gradients, torch.compile(layers, backend=backend, dynamic=False, options=options))
+        for backend, layers, options in (("inductor", stock, mended), ("tilehound", own, {}))
     }
     yield Contest(name, name, sides, exact=exact)
 

@@ -73,3 +73,39 @@ def test_a_product_is_added_into_fp32(device, problems):
         result, accumulate(*(each.cpu().float() for each in inputs)).to(device), rtol=1e-4, atol=1e-4
     )
     assert problems == ["gemm:m=24,n=16,k=64,batch=1,dtype=bf16,out=f32,layout=nt,epilogue=beta"]
+
+
+def modulated(x, *parts):
+    """Twice, as a block of Wan does."""
+    for shift, scale in (parts[:2], parts[2:]):
+        x = functional.layer_norm(x, x.shape[-1:]) * (1 + scale) + shift
+    return x.sin().sum()
+
+
+def modulated_by_table(x, table):
+    return modulated(x, *table.chunk(4, 1))
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize(("loss", "rows"), [(modulated, [1] * 4), (modulated_by_table, [4])])
+def test_inductor_fuses_no_sums_of_mixed_order_where_they_are_concatenated(
+    uncompiled, monkeypatch, loss, rows, dynamic
+):
+    fusing, inner = [], torch._inductor.compile_fx.compile_fx_inner
+
+    def noted(*arguments, **options):
+        fusing.append(torch._inductor.config.triton.mix_order_reduction)
+        return inner(*arguments, **options)
+
+    monkeypatch.setattr("torch._inductor.compile_fx.compile_fx_inner", noted)
+    inputs = [torch.randn(1, each, 16) for each in (24, *rows)]
+    gradients(torch.compile(loss, backend="tilehound", dynamic=dynamic), *inputs)
+    assert fusing == [True, loss is modulated]
+
+
+def test_every_part_of_a_modulation_tables_gradient_is_written(cuda):
+    """It is large enough for Inductor to fuse the sums."""
+    inputs = [torch.randn(1, each, 1536, device=cuda) for each in (32760, 4)]
+    _, result = gradients(torch.compile(modulated_by_table, backend="tilehound"), *inputs)
+    _, expected = gradients(modulated_by_table, *inputs)
+    assert torch.dist(result, expected) < 1e-3 * expected.norm()

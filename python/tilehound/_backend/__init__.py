@@ -64,6 +64,7 @@ def _compile_graph(
     from torch._inductor import compile_fx, config
 
     from .graph import Unsupported
+    from .reductions import concatenates_sums
     from .rewriter import Rewriter, call_of, ordinal_of
 
     parts = [each for each in module.modules() if isinstance(each, GraphModule)]
@@ -86,7 +87,9 @@ def _compile_graph(
                         compilers.submit(plan, each.read, each.options, each.tensors, ordinal_of(each))
                 part.recompile()
                 _coverage.add_compiled(rewriter.work())
-        return compile_fx.compile_fx_inner(module, *arguments, **options)
+        is_faulty = any(concatenates_sums(part.graph) for part in parts)
+        with config.patch({"triton.mix_order_reduction": False} if is_faulty else {}):
+            return compile_fx.compile_fx_inner(module, *arguments, **options)
 
 
 class _Backend:
