@@ -177,7 +177,7 @@ jit::Program DecodeProblem::program(const gpu::Device& device, const Config& con
       type == Dtype::kBf16 ? "kBf16" : "kF16", hidden, intermediate, heads, kv_heads, head_size, gelu,
       output_norms, paged, static_cast<int>(format), packed_head, experts, top, static_cast<int>(scaling));
   jit::Program program = instantiate(config, "decode/launch.h", constants, gpu::architecture(device));
-  program.may_spill = true;  // Some sizes spill a few registers with every config.
+  program.may_spill = true;  // At some sizes, the first choice spills a few registers.
   return program;
 }
 
