@@ -16,8 +16,8 @@ __device__ __forceinline__ float sum_across_rows(float value) {
 }
 
 // One for each block, and then zeros.
-__device__ __forceinline__ float* squares_of_own_token(const Sublayer& sublayer) {
-  return sublayer.squares() + own_token() * kMaxDecodeBlocks;
+__device__ __forceinline__ float* squares_of(const Sublayer& sublayer, int token) {
+  return sublayer.squares() + token * kMaxDecodeBlocks;
 }
 
 // Makes q, k and v, or the gated activation, or the logits of the router or of the head.
@@ -27,18 +27,28 @@ class NormedEpilogue {
 
   __device__ explicit NormedEpilogue(const Sublayer& sublayer) : sublayer_(sublayer) {}
 
+  __device__ Columns columns() const { return Columns::narrowest(sublayer_.params.tokens); }
+
+  __device__ __forceinline__ void request() {
+    if (sublayer_.has_norm_phase() || !columns().has_token(sublayer_.params.tokens)) return;
+    const auto* first = reinterpret_cast<const uint4*>(squares_of(sublayer_, own_token())) + own_row();
+#pragma unroll
+    for (int i = 0; i < kSquareLoads; ++i) squares_[i] = ptx::load_relaxed(first + i * kTileRows);
+  }
+
   __device__ __forceinline__ void prepare() {
     const DecodeParams& params = sublayer_.params;
-    if (sublayer_.has_norm_phase() || thread_index() / 32 * 2 >= params.tokens) return;
+    if (sublayer_.has_norm_phase() || own_column() >= Config::tile_tokens) return;
     float squares = 0;
     if (own_token() < params.tokens) {
       receive([&](Receiver& receiver) {
         squares = 0;
 #pragma unroll
-        for (int i = 0; i < kMaxDecodeBlocks; i += 4 * kTileRows) {
-          const auto [a, b, c, d] = receiver.four(squares_of_own_token(sublayer_) + 4 * own_row() + i);
+        for (const uint4& bits : squares_) {
+          const auto [a, b, c, d] = receiver.four(bits);
           squares += (a + b) + (c + d);
         }
+        if (!receiver.has_all()) request();
       });
     }
     factor_ = inverse_rms(sum_across_rows(squares), kKind.hidden, params);
@@ -67,7 +77,12 @@ class NormedEpilogue {
   }
 
  private:
+  static constexpr int kSquareLoads = kMaxDecodeBlocks / (4 * kTileRows);
+
+  __device__ int own_token() const { return columns().own_token(); }
+
   const Sublayer& sublayer_;
+  uint4 squares_[kSquareLoads] = {};
   float factor_ = 1;
   float gate_ = 0;  // Quantised, it waits for the next tile.
 };
@@ -82,24 +97,26 @@ class ResidualEpilogue {
 
   __device__ explicit ResidualEpilogue(const Sublayer& sublayer) : sublayer_(sublayer) {}
 
+  __device__ Columns columns() const { return {}; }  // A thread's column is its token.
+  __device__ void request() const {}
   __device__ void prepare() const {}
   __device__ WeightRow weights(int output) const { return sublayer_.residual_row(output); }
 
   __device__ __forceinline__ Fetched fetch(int output, bool exists) const {
     if (kSeparateNorms || !exists) return {};
     const auto* weights = static_cast<const u16*>(sublayer_.next().norm());
-    return {sublayer_.input()[own_token() * kKind.hidden + output],
+    return {sublayer_.input()[own_column() * kKind.hidden + output],
             weights == nullptr ? u16{} : weights[output]};
   }
 
   __device__ __forceinline__ void finish(float sum, Fetched fetched, int output, bool exists) {
-    const int index = own_token() * kKind.hidden + output;
+    const int index = own_column() * kKind.hidden + output;
     if (!exists) return;
     if constexpr (kSeparateNorms)
       return send(norm_sums<float>(sublayer_.params, sublayer_.number + 1) + position_of(index), sum);
     const u16 rounded = ptx::narrow<kType>(sum + ptx::widen<kType>(fetched.h));
     const float h = ptx::widen<kType>(rounded);
-    send(sublayer_.next().normed_input() + input_index(own_token(), output),
+    send(sublayer_.next().normed_input() + input_index(own_column(), output),
          h * (ptx::widen<kType>(fetched.weight) + sublayer_.params.norm_offset));
     static_cast<u16*>(sublayer_.params.y)[index] = rounded;
     squares_ = fmaf(h, h, squares_);
@@ -107,11 +124,11 @@ class ResidualEpilogue {
 
   __device__ __forceinline__ void send_squares() const {
     const float squares = sum_across_rows(squares_);
-    if (own_token() >= sublayer_.params.tokens) return;
+    if (own_column() >= sublayer_.params.tokens) return;
 #pragma unroll 1
     for (int block = blockIdx.x + own_row() * gridDim.x; block < kMaxDecodeBlocks;
          block += kTileRows * gridDim.x)
-      send(squares_of_own_token(sublayer_.next()) + block, block == blockIdx.x ? squares : 0);
+      send(squares_of(sublayer_.next(), own_column()) + block, block == blockIdx.x ? squares : 0);
   }
 
  private:

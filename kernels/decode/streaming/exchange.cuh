@@ -84,9 +84,10 @@ class Receiver {
   }
 
   __device__ float4 four(const float* place) {
-    const uint4 bits = ptx::load_relaxed(reinterpret_cast<const uint4*>(place));
-    return {noted(bits.x), noted(bits.y), noted(bits.z), noted(bits.w)};
+    return four(ptx::load_relaxed(reinterpret_cast<const uint4*>(place)));
   }
+
+  __device__ float4 four(uint4 bits) { return {noted(bits.x), noted(bits.y), noted(bits.z), noted(bits.w)}; }
 
   // The sum of a piece's splits, which have `width` columns each.
   template <int kSplits>

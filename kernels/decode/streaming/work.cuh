@@ -43,8 +43,8 @@ struct Product {
 };
 
 // Tiles go through K in groups of this many. On a whole GPU that is all of a block's share of h, if the
-// registers allow.
-constexpr int kOwnTiles = ceil_div(kKind.hidden, 128 * kTileRows);
+// registers allow. One thread must finish a quantised tile of the gate and the next, which is of up.
+constexpr int kOwnTiles = kQuantised && kKind.hidden <= 2048 ? 2 : ceil_div(kKind.hidden, 128 * kTileRows);
 constexpr bool kCramped = kRouted || kKind.scaling == Scaling::kBlock;
 constexpr int kMostTiles = kPlan.token_tiles == 1 ? 6 : kCramped ? 2 : 3;
 constexpr int kGroupTiles = kOwnTiles < kMostTiles ? kOwnTiles : kMostTiles;

@@ -40,7 +40,9 @@ double layer_us(const Shape& shape, const gpu::Device& device, const Knobs& knob
   constexpr double kInputShare = 0.1;  // What unsplit products lose by reading a wide input from L2.
   const double block_bytes_per_us = device.sustained_bandwidth / 1e6 / device.sms;
   const double in_flight = 1024.0 * knobs.in_flight;
-  const double window = in_flight / (kLatencyUs * block_bytes_per_us);
+  // With 4 bits the consumers are the limit, so DRAM need not be saturated.
+  const bool is_4_bits = packed::is_int4(shape.kind.format) || packed::is_fp4(shape.kind.format);
+  const double window = in_flight / ((is_4_bits ? 0.75 : 1) * kLatencyUs * block_bytes_per_us);
 
   const double ring_us = knobs.stages * Plan(knobs, shape.kind).stage_bytes / block_bytes_per_us;
   const int exchanges = Plan(knobs, shape.kind).separate_norms ? 8 : 6;
