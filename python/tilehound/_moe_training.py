@@ -63,6 +63,19 @@ class _Routing(NamedTuple):
         found = rows.index_select(0, self.rows.flatten()).view(*self.rows.shape, rows.shape[1])
         return found.masked_fill_(~self.counted.unsqueeze(2), 0)
 
+    def add_up(self, rows: Tensor, shares: Tensor | None = None) -> Tensor:
+        """Each token's rows, times their shares."""
+        if not torch.compiler.is_compiling():
+            found = self.collect(rows)
+            return (found if shares is None else found.mul_(shares.unsqueeze(2))).sum(1, dtype=rows.dtype)
+        # Inductor's reduction over gathered rows takes five times as long as this sum of terms.
+        total = rows.new_zeros((), dtype=torch.float32)
+        for rank in range(self.rows.shape[1]):
+            term = rows.index_select(0, self.rows[:, rank]).float()
+            term = term if shares is None else term * shares[:, rank, None]
+            total = total + torch.where(self.counted[:, rank, None], term, 0)
+        return total.to(rows.dtype)
+
 
 def _route(ids: Tensor, count: int) -> _Routing:
     counted = (ids >= 0) & (ids < count)
@@ -93,7 +106,7 @@ class _Up(torch.autograd.Function):
         x, w, *tables = ctx.saved_tensors
         routing, grad_x, grad_w, grad_bias = _Routing(*tables), None, None, None
         if ctx.needs_input_grad[0]:
-            grad_x = routing.collect(routing.multiply(grad, w.mT)).sum(1).to(grad.dtype)
+            grad_x = routing.add_up(routing.multiply(grad, w.mT))
         if ctx.needs_input_grad[1]:
             grad_w = weight_gradient(grad, routing.spread(x), routing.ends, ctx.is_transposed)
         if ctx.needs_input_grad[2]:
@@ -111,9 +124,8 @@ class _Down(torch.autograd.Function):
         routing = _Routing(*tables)
         ctx.save_for_backward(inner, w, bias, shares, *tables)
         ctx.is_transposed = w.stride(1) == 1
-        results = routing.collect(routing.multiply(inner, w, bias))
         # Compiled, PyTorch 2.11 gives zero gradients if a last step, such as `to`, returns its own input.
-        return results.mul_(shares.unsqueeze(2)).sum(1, dtype=inner.dtype)
+        return routing.add_up(routing.multiply(inner, w, bias), shares)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
