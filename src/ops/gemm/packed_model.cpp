@@ -79,7 +79,8 @@ struct Rates {
   double next_cluster = 3020;  // An SM starts one only after the one before it has ended.
   double dram_share = 1.07;
   double dram_shown = 0.241;
-  double crowding = 0.141;   // What blocks that share an SM lose to uneven ends, if they have several jobs.
+  double short_copies = 0.11;  // What DRAM loses to copies under 4 KiB. Known for lossless, up to 16 rows.
+  double crowding = 0.141;     // What blocks that share an SM lose to uneven ends, if they have several jobs.
   double exceptions = 18.8;  // A lossless tile's loop over them keeps wgmma's operands from being made early.
 };
 constexpr Rates kRates;
@@ -164,7 +165,10 @@ double time_us(const Query& query, const Knobs& knobs) {
   const double cycles_per_us = kRates.cycles_per_us * (1 - kRates.throttling * tensor_load);
 
   // The first stage must land before any product, and the last is multiplied after all loads.
-  const double bytes_per_us = kRates.dram_share * device.sustained_bandwidth / 1e6;
+  const bool copies_are_short =
+      shape.kind.format == Format::kLossless && shape.m <= 16 && plan.slot_bytes < 4096;
+  const double bytes_per_us = kRates.dram_share * device.sustained_bandwidth / 1e6 /
+                              (1 + (copies_are_short ? kRates.short_copies : 0));
   const double weights = shape.kind.grouped ? gemm::expected_busy_groups(shape) : 1;
   const auto matrix =
       static_cast<double>(plan.layout.matrix_bytes(static_cast<int>(shape.n), static_cast<int>(shape.k)));
