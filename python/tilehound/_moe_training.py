@@ -71,9 +71,9 @@ class _Routing(NamedTuple):
         # Inductor's reduction over gathered rows takes five times as long as this sum of terms.
         total = rows.new_zeros((), dtype=torch.float32)
         for rank in range(self.rows.shape[1]):
-            term = rows.index_select(0, self.rows[:, rank]).float()
-            term = term if shares is None else term * shares[:, rank, None]
-            total = total + torch.where(self.counted[:, rank, None], term, 0)
+            term = rows.index_select(0, self.rows[:, rank])
+            term = term if shares is None else term.mul_(shares[:, rank, None])
+            total = total + torch.where(self.counted[:, rank, None], term.float(), 0)
         return total.to(rows.dtype)
 
 
