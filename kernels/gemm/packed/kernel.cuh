@@ -27,7 +27,7 @@ __device__ __forceinline__ void prefetch_weights(const GemmParams& params) {
   constexpr int kLines = (16 << 10) / kLineBytes / kPlan.slots;  // Of each strip.
   const Job job = Tiles::job(params.schedule, Tiles::first_index());
   const Strips strips(params, job);
-  const int bytes = (kLayout.tiles(params.k) - job.first_step * kPlan.stage_tiles) * kLayout.bytes;
+  const int bytes = (Layout(kFormat).tiles(params.k) - job.first_step * kPlan.stage_tiles) * kLayout.bytes;
   const int own = threadIdx.x - 32 * kProducerWarps;
   if (own / kLines < strips.slots() && own % kLines * kLineBytes < bytes)
     ptx::prefetch_line(strips.address(own / kLines, job.first_step) + own % kLines * kLineBytes);
