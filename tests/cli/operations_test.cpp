@@ -131,7 +131,21 @@ TEST_P(EveryOperation, GivesAnAgentItsSourceContractAndNotes) {
 INSTANTIATE_TEST_SUITE_P(Registry, EveryOperation, ::testing::ValuesIn(operation_names()),
                          [](const auto& each) { return each.param; });
 
-// All in one unit, which is quick. Their kernels need nvcc, and are built by the test below.
+// nvcc refuses some device code that NVRTC takes, such as a call on a constant of the host's.
+TEST(EmittedKernels, AreAcceptedByNvcc) {
+  const ScopedVariable no_gpu("CUDA_VISIBLE_DEVICES", "");
+  if (!is_installed("nvcc")) GTEST_SKIP() << "needs nvcc";
+  const TempFolder folder;
+  for (const auto& [name, problem] : kExamples) {
+    const std::filesystem::path place = emitted(problem, folder / std::string(name));
+    EXPECT_NO_THROW(
+        evolve::output_of({"nvcc", "-std=c++20", "--expt-relaxed-constexpr", "-arch=compute_90a", "-ptx",
+                           "-I" + place.string(), place / "kernel.cu", "-o", place / "kernel.ptx"}))
+        << problem;
+  }
+}
+
+// All in one unit, which is quick.
 TEST(EmittedHostCode, NeedsNothingButItsStandInsAndTheCudaRuntime) {
   const ScopedVariable no_gpu("CUDA_VISIBLE_DEVICES", "");
   const TempFolder folder;
