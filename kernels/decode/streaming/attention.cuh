@@ -223,7 +223,7 @@ __device__ __forceinline__ void attend(const DecodeParams& params, int layer, Ri
   constexpr int kWarpFloats = kPlan.pack * kPlan.part_floats;
   float* const of_warps = in_shared<float>(kPlan.reduction_offset);
 #pragma unroll 1
-  for (int index = blockIdx.x; index < shared().jobs; index += gridDim.x) {
+  for (int index = blockIdx.x; index < shared().jobs; index = next_job(index)) {
     const AttentionJob job = attention_job(index, params.layers[layer]);
     prepare_token(params, layer, job);
     sync_consumers();
@@ -258,7 +258,7 @@ __device__ __forceinline__ void attend(const DecodeParams& params, int layer, Ri
         if (column < 4) send(part + kHeadSize + column / 2, column == 0 ? joined.stats.x : joined.stats.y);
       }
     }
-    if (index + gridDim.x < shared().jobs) sync_consumers();
+    if (next_job(index) < shared().jobs) sync_consumers();
   }
 }
 
@@ -272,12 +272,13 @@ __device__ __forceinline__ void join_splits(const DecodeParams& params, int laye
   for (int first = 32 * (thread_index() / 32 * gridDim.x + blockIdx.x); 4 * (first >> lane_bits) < elements;
        first += kConsumerThreads * gridDim.x) {
     const int index = 4 * ((first + lane_index()) >> lane_bits);
-    const int token = shared().split_tokens[min(index, elements - 1) / kQueryWidth];
+    const TokenSplits splits = shared().splits[min(index, elements - 1) / kQueryWidth];
     const int head = index % kQueryWidth / kHeadSize;
     float4 values{};
     float2 stats{kLowestLogit, 0};
-    if (index < elements && split < shared().splits[token].count) {
-      const float* part = part_of(params, layer, first_part_of(token, head) + split, head % kPlan.pack);
+    if (index < elements && split < splits.count) {
+      const float* part = part_of(params, layer, splits.first_job + head / kPlan.pack * splits.count + split,
+                                  head % kPlan.pack);
       receive([&](Receiver& receiver) {
         values = receiver.four(part + index % kHeadSize);
         stats = receiver.two(part + kHeadSize);
@@ -296,7 +297,7 @@ __device__ __forceinline__ void join_splits(const DecodeParams& params, int laye
       for (float& sum : sums) sum += __shfl_xor_sync(~0U, sum, 1 << bit);
     }
     if (index < elements && split < 2)
-      send_attended(params, layer, token, index % kQueryWidth + 2 * split,
+      send_attended(params, layer, splits.token, index % kQueryWidth + 2 * split,
                     split == 0 ? float2{sums[0], sums[1]} : float2{sums[2], sums[3]}, sums[4]);
   }
 }

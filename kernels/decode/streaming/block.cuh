@@ -32,9 +32,9 @@ using Ring = common::StageRing<Config::stages, kStageBytes, kPlan.barrier_offset
 
 // How a token's keys are divided among attention's jobs.
 struct TokenSplits {
-  u16 count;
-  u16 first_job;
-  u16 first_part;  // Only the jobs of split tokens have one.
+  unsigned char token;
+  unsigned char count;
+  u16 first_job;  // A split token's jobs each leave a part, under their own numbers.
 };
 
 struct SmallShared {
@@ -43,8 +43,7 @@ struct SmallShared {
   float new_logit[kTileColumns];
   float squares[kConsumerWarps];
   DecodeCursor cursors[Config::tile_tokens];
-  TokenSplits splits[Config::tile_tokens];
-  unsigned char split_tokens[Config::tile_tokens];  // Those with more than one split.
+  TokenSplits splits[Config::tile_tokens];  // The token with the most keys first, so split ones lead.
   int split_token_count;
   int most_splits;
   int jobs;

@@ -46,84 +46,100 @@ struct AttentionJob {
   }
 };
 
-__device__ __forceinline__ int first_part_of(int token, int head) {
-  const TokenSplits& splits = shared().splits[token];
-  return splits.first_part + head / kPlan.pack * splits.count;
-}
+// The jobs go from long to short, and every other round of them runs backwards, which evens out the blocks.
+__device__ __forceinline__ u32 next_job(u32 index) { return index + 2 * (gridDim.x - index % gridDim.x) - 1; }
 
 __device__ __forceinline__ AttentionJob attention_job(u32 index, const DecodeLayer& layer) {
-  int token = 0;
+  int place = 0;
 #pragma unroll
   for (int step = Config::tile_tokens / 2; step > 0; step /= 2)
-    token += shared().splits[token + step].first_job <= index ? step : 0;
-  const TokenSplits splits = shared().splits[token];
+    place += shared().splits[place + step].first_job <= index ? step : 0;
+  const TokenSplits splits = shared().splits[place];
   const u32 own = index - splits.first_job;
   const u32 split = own % splits.count;
 
   constexpr int kAlignment = kPaged ? kProducerKeys : 1;
-  const DecodeCursor& cursor = shared().cursors[token];
+  const DecodeCursor& cursor = shared().cursors[splits.token];
   const int end = max(cursor.slot, 0);
   const int reach = layer.window > 0 ? static_cast<int>(layer.window) - 1 : end;
   const int seen = max(cursor.first_key, end - reach);
   const int first = seen == end ? end : seen / kAlignment * kAlignment;
   const u32 share = ceil_div<u32>(end - first, splits.count * kAlignment) * kAlignment;
   const int first_key = first + static_cast<int>(split * share);
-  return {.token = token,
+  return {.token = splits.token,
           .head = static_cast<int>(own / splits.count * kPlan.pack),
           .first_key = first_key,
           .end_key = min(first_key + static_cast<int>(share), end),
           .hidden_keys = kPaged && split == 0 ? seen - first : 0,
-          .part = splits.count > 1 ? static_cast<int>(splits.first_part + own) : -1,
+          .part = splits.count > 1 ? static_cast<int>(index) : -1,
           .has_new_key = split + 1 == splits.count};
 }
 
 // Whatever the cursors hold, the keys that they name lie in the cache. A slot outside it becomes -1.
 __device__ __forceinline__ DecodeCursor read_cursor(const DecodeParams& params, int token) {
-  DecodeCursor cursor = token < params.tokens ? params.cursors[token] : DecodeCursor{};
+  DecodeCursor cursor = params.cursors[token];
   if (cursor.slot < 0 || cursor.slot >= params.capacity) cursor.slot = -1;
   cursor.first_key = max(min(cursor.first_key, cursor.slot), 0);
   return cursor;
+}
+
+__device__ __forceinline__ u32 length_of(int token) {
+  const DecodeCursor& cursor = shared().cursors[token];
+  return max(cursor.slot - cursor.first_key, 0);
+}
+
+// Among the call's tokens, from the most keys to the fewest.
+__device__ __forceinline__ int place_of(const DecodeParams& params, int token) {
+  const u32 own = length_of(token);
+  int place = 0;
+#pragma unroll 4
+  for (int other = 0; other < params.tokens; ++other) place += length_of(other) + (other < token) > own;
+  return place;
 }
 
 // By one warp, with a lane for a token or two. Each token's share of the blocks is at most its share of all
 // keys, so there are never more parts than blocks.
 __device__ __forceinline__ void divide_attention(const DecodeParams& params) {
   constexpr int kLaps = ceil_div(Config::tile_tokens, 32);
-  u32 lengths[kLaps];
   u64 total = 0;
 #pragma unroll
   for (int lap = 0; lap < kLaps; ++lap) {
     const int token = 32 * lap + lane_index();
-    const DecodeCursor cursor = read_cursor(params, token);
-    if (token < Config::tile_tokens) shared().cursors[token] = cursor;
-    lengths[lap] = max(cursor.slot - cursor.first_key, 0);
-    total += __reduce_add_sync(~0U, lengths[lap] & 0xffff) +
-             (u64{__reduce_add_sync(~0U, lengths[lap] >> 16)} << 16);
+    if (token < params.tokens) shared().cursors[token] = read_cursor(params, token);
+    const u32 length = token < params.tokens ? length_of(token) : 0;
+    total += __reduce_add_sync(~0U, length & 0xffff) + (u64{__reduce_add_sync(~0U, length >> 16)} << 16);
   }
-  u32 before = 0;  // Sums over the earlier tokens: of splits, from bit 10 up of parts, and from bit 20 up of
-                   // split tokens.
+  __syncwarp();
+#pragma unroll 1
+  for (int token = lane_index(); token < params.tokens; token += 32)
+    shared().splits[place_of(params, token)].token = token;
+  __syncwarp();
+
+  u32 before = 0;  // Sums over the earlier tokens: of splits, and from bit 16 up of split tokens.
   u32 most = 1;
 #pragma unroll
   for (int lap = 0; lap < kLaps; ++lap) {
-    const int token = 32 * lap + lane_index();
-    const u32 fair = u64{lengths[lap]} * gridDim.x / max(total * kPacks, u64{1});
-    const u32 count = token < params.tokens ? min(max(fair, 1U), kMostSplits) : 0;
-    const u32 own = count > 1 ? count | count << 10 | 1 << 20 : count;
+    const int place = 32 * lap + lane_index();
+    const bool exists = place < params.tokens;
+    const u64 length = exists ? length_of(shared().splits[place].token) : 0;
+    const u32 fair = length * gridDim.x / max(total * kPacks, u64{1});
+    const u32 count = exists ? min(max(fair, 1U), kMostSplits) : 0;
+    const u32 own = count | u32{count > 1} << 16;
     u32 sum = own;
 #pragma unroll
     for (int distance = 1; distance < 32; distance *= 2) {
       const u32 earlier = __shfl_up_sync(~0U, sum, distance);
       sum += lane_index() >= distance ? earlier : 0;
     }
-    const u32 start = before + sum - own;
-    if (token < Config::tile_tokens)
-      shared().splits[token] = {u16(count), u16(start % 1024 * kPacks), u16(start / 1024 % 1024 * kPacks)};
-    if (count > 1) shared().split_tokens[start >> 20] = token;
+    if (place < Config::tile_tokens) {
+      shared().splits[place].count = count;
+      shared().splits[place].first_job = u16(before + sum - own) * kPacks;
+    }
     before += __shfl_sync(~0U, sum, 31);
     most = max(most, __reduce_max_sync(~0U, count));
   }
-  shared().jobs = before % 1024 * kPacks;
-  shared().split_token_count = before >> 20;
+  shared().jobs = u16(before) * kPacks;
+  shared().split_token_count = before >> 16;
   shared().most_splits = most;
 }
 

@@ -28,7 +28,7 @@ class Loader {
 
   __device__ __forceinline__ void load_cache(const DecodeParams& params, int layer) {
 #pragma unroll 1
-    for (int index = blockIdx.x; index < shared().jobs; index += gridDim.x) {
+    for (int index = blockIdx.x; index < shared().jobs; index = next_job(index)) {
       const AttentionJob job = attention_job(index, params.layers[layer]);
       const auto page_of = [&](int key) { return key < job.end_key ? job.page_of(params, key) : 0; };
       const int own_key = producer_ * kProducerKeys;
