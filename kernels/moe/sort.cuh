@@ -7,22 +7,55 @@
 
 namespace tilehound::moe {
 
-// Calls use(pair, expert) for this thread's pairs, with several loads on their way at once.
-template <class Use>
-__device__ __forceinline__ void for_own_pairs(const MoeParams& params, Use use) {
-  constexpr int kBatch = 8;
-  const int stride = gridDim.x * kMoeSortThreads;
-#pragma unroll 1
-  for (int first = blockIdx.x * kMoeSortThreads + threadIdx.x; first < params.pairs();
-       first += kBatch * stride) {
-    int experts[kBatch];
+// Some of a thread's pairs, whose loads are on their way at once.
+struct PairBatch {
+  static constexpr int kSize = 8;
+
+  int first;
+  int experts[kSize];
+  int ranks[kSize];  // Among the block's pairs of that expert.
+
+  static __device__ int stride() { return gridDim.x * kMoeSortThreads; }
+  __device__ int pair(int i) const { return first + i * stride(); }
+
+  __device__ __forceinline__ void load_experts(const MoeParams& params) {
 #pragma unroll
-    for (int i = 0; i < kBatch; ++i)
-      experts[i] = expert_of(params, min(first + i * stride, params.pairs() - 1));
+    for (int i = 0; i < kSize; ++i) experts[i] = expert_of(params, min(pair(i), params.pairs() - 1));
+  }
+};
+
+// Returns the thread's last batch. The ranks of its others wait in pair_rows.
+__device__ __forceinline__ PairBatch rank_own_pairs(const MoeParams& params, int* counts) {
+  PairBatch batch{static_cast<int>(blockIdx.x * kMoeSortThreads + threadIdx.x)};
+  for (;; batch.first = batch.pair(batch.kSize)) {
+    batch.load_experts(params);
 #pragma unroll
-    for (int i = 0; i < kBatch; ++i) {
-      if (first + i * stride < params.pairs()) use(first + i * stride, experts[i]);
+    for (int i = 0; i < batch.kSize; ++i) {
+      if (batch.pair(i) < params.pairs() && batch.experts[i] >= 0)
+        batch.ranks[i] = atomicAdd(&counts[batch.experts[i]], 1);
     }
+    if (batch.pair(batch.kSize) >= params.pairs()) return batch;
+#pragma unroll
+    for (int i = 0; i < batch.kSize; ++i) params.pair_rows[batch.pair(i)] = batch.ranks[i];
+  }
+}
+
+template <bool kListsTokens>
+__device__ __forceinline__ void place_own_pairs(const MoeParams& params, PairBatch batch,
+                                                const int* first_rows) {
+  while (true) {
+#pragma unroll
+    for (int i = 0; i < batch.kSize; ++i) {
+      if (batch.pair(i) >= params.pairs()) break;
+      const int row = batch.experts[i] >= 0 ? first_rows[batch.experts[i]] + batch.ranks[i] : -1;
+      params.pair_rows[batch.pair(i)] = row;
+      if (kListsTokens && row >= 0) params.row_tokens[row] = params.top.quotient(batch.pair(i));
+    }
+    batch.first = batch.pair(-batch.kSize);
+    if (batch.first < 0) return;
+    batch.load_experts(params);
+#pragma unroll
+    for (int i = 0; i < batch.kSize; ++i) batch.ranks[i] = params.pair_rows[batch.pair(i)];
   }
 }
 
@@ -30,7 +63,7 @@ template <bool kListsTokens>
 __device__ __forceinline__ void sort_pairs(const MoeParams& params) {
   constexpr int kMostBlocks = 8;
   __shared__ int counts[kMaxExperts];  // Of this block's pairs.
-  __shared__ int next_rows[kMaxExperts];
+  __shared__ int first_rows[kMaxExperts];
   __shared__ int of_warps[kMoeSortThreads / 32];
   const int expert = threadIdx.x;
   const bool has_expert = expert < kMaxExperts;
@@ -38,9 +71,7 @@ __device__ __forceinline__ void sort_pairs(const MoeParams& params) {
   __syncthreads();
   ptx::wait_for_previous_kernel();
   ptx::let_next_kernel_start();
-  for_own_pairs(params, [&](int, int chosen) {
-    if (chosen >= 0) atomicAdd(&counts[chosen], 1);
-  });
+  const PairBatch last = rank_own_pairs(params, counts);
   ptx::sync_cluster();
 
   int total = 0;
@@ -55,19 +86,14 @@ __device__ __forceinline__ void sort_pairs(const MoeParams& params) {
   if (lane_index() == 31) of_warps[threadIdx.x / 32] = end;
   ptx::sync_cluster();  // No peer reads this block's counts any more.
   end += __reduce_add_sync(~0U, lane_index() < threadIdx.x / 32 ? of_warps[lane_index()] : 0);
-  if (has_expert) next_rows[expert] = end - total + of_earlier_blocks;
+  if (has_expert) first_rows[expert] = end - total + of_earlier_blocks;
   if (blockIdx.x == 0) {
     if (has_expert) params.counts->pairs[expert] = total;
     if (expert == kMaxExperts) params.counts->rows = end;
     if (expert < 2) params.counts->tickets[expert] = 0;
   }
   __syncthreads();
-
-  for_own_pairs(params, [&](int pair, int chosen) {
-    const int row = chosen >= 0 ? atomicAdd(&next_rows[chosen], 1) : -1;
-    params.pair_rows[pair] = row;
-    if (kListsTokens && row >= 0) params.row_tokens[row] = params.top.quotient(pair);
-  });
+  place_own_pairs<kListsTokens>(params, last, first_rows);
 }
 
 }  // namespace tilehound::moe

@@ -43,6 +43,8 @@ __device__ __forceinline__ void run_product(const MoeParams& params, const MoeMa
     P::Ring::init_barriers(1 + kPlan.input_by_tma + 32 * kCopyingWarps, P::kConsumerWarps);
     P::Queue::init_barriers(1, P::kConsumerWarps + kPlan.token_warps);
     ptx::publish_barriers();
+    if constexpr (kSorted && !P::kSecond && !kPlan.launch.prepared && !kKind.is_packed())
+      WeightLoader<P>(params.up, maps.weights).prefetch_likely_job();
   }
   if constexpr (kFewPairs) {
     __syncthreads();

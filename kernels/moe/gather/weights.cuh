@@ -30,6 +30,19 @@ class WeightLoader {
     ring_.advance();
   }
 
+  // DRAM would idle during the sort. With that many pairs most experts have some, so the first round of jobs
+  // is likely to read the first experts' weights.
+  __device__ __forceinline__ void prefetch_likely_job() const {
+    constexpr int kSmBytes = 128 << 10;
+    const u32 row_tiles = ceil_div<u32>(product_.n, P::kRows);
+    const Job job{.expert = static_cast<int>(blockIdx.x / row_tiles),
+                  .tile = static_cast<int>(blockIdx.x % row_tiles)};
+#pragma unroll 1
+    for (int step = 0; step < kSmBytes / Config::blocks / (P::kRows * kStepBytes); ++step)
+      for_each_box(job, step,
+                   [&](ptx::Corner corner, int) { ptx::prefetch_box<ptx::Eviction::kFirst>(map_, corner); });
+  }
+
  private:
   __device__ __forceinline__ void load_boxes(const Job& job, int step, bool evicts) const {
     const u32 barrier = ring_.full_barrier();

@@ -151,7 +151,7 @@ std::vector<Knobs> chains_for(const Shape& shape, int largest_count) {
   std::vector<Knobs> chains;
   const int few_pairs = shape.pairs() <= kMoeWarpPairs ? kMoeWarpPairs : gather::kBlockPairs;
   for (const int pairs : {few_pairs, 0}) {
-    const int lead = pairs != 0 ? 2 : 0;
+    const int lead = pairs == 0 ? 0 : shape.kind.is_packed() ? 2 : 4;
     if (shape.kind.is_packed()) {
       for (const int blocks : {2, 4}) {
         // The few jobs of a few tokens need the finer tiles to keep all SMs expanding.
@@ -227,8 +227,6 @@ std::vector<Candidate> rank_gather(const Shape& shape, const gpu::Device& device
       for (const Tile& down : downs) {
         std::tie(knobs.up_rows, knobs.up_tokens, knobs.down_rows, knobs.down_tokens) =
             std::tie(up.rows, up.tokens, down.rows, down.tokens);
-        // The longer lead was measured to suit all but the deepest rings.
-        if (knobs.lead > 0 && !shape.kind.is_packed()) knobs.lead = up.rows > 64 || knobs.blocks > 1 ? 4 : 2;
         ranked.push_back({config_of(gather_family(), knobs), up.us + down.us + model.others_us(knobs)});
       }
     }
