@@ -83,7 +83,9 @@ class PagedScheduler {
         work.tiles - least(work.tiles, strips.quotient(work.rounds * schedule.clusters.value));
     work.items = work.shared_tiles * schedule.tile_items.value;
     const Job middle = job_of(params, work, work.shared_tiles / 2, 0);
-    work.steps = least(greatest(middle.steps, kLeastSteps), schedule.most_steps);
+    // Where a share has several sequences, each new job also costs about a step.
+    const int starting = params.batch > static_cast<int>(schedule.gangs.value) ? 1 : 0;
+    work.steps = least(greatest(middle.steps + starting, kLeastSteps), schedule.most_steps);
     return work;
   }
 

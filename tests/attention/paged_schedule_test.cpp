@@ -170,9 +170,9 @@ TEST(PagedSchedule, NoClusterHasMuchMoreWorkThanTheAverage) {
                                                     {{60, 1, 3000}, {1, 64, 100000}, {1, 1924, 1924}}}) {
     const PagedBatch batch(groups);
     const AttentionParams call = batch.call();
-    std::vector<int> steps(132);
+    std::vector<int> steps(132);  // The start of a job counts as one.
     for (u32 cluster = 0; cluster < steps.size(); ++cluster)
-      PagedJobs::for_each_job(call, cluster, [&](const Job& job) { steps[cluster] += job.steps; });
+      PagedJobs::for_each_job(call, cluster, [&](const Job& job) { steps[cluster] += job.steps + 1; });
     EXPECT_LE(std::ranges::max(steps), 1.07 * std::reduce(steps.begin(), steps.end()) / 132)
         << testing::PrintToString(groups);
   }

@@ -65,7 +65,8 @@ Knobs with_registers(const Query& query, Knobs knobs) {
   const bool hurried = knobs.consumers == 1 && query.shape.features.fp8_cache;
   if ((knobs.consumers == 2 || hurried) && size <= 128)
     try_out(&Knobs::lead, size <= 64 && !hurried ? 16 : 32);
-  if (knobs.consumers > 1 || hurried) try_out(&Knobs::q_registers, 1);
+  // A paged batch has many short jobs, and the next one's Q can only be loaded once this one's has left.
+  if (knobs.consumers > 1 || query.shape.features.paged) try_out(&Knobs::q_registers, 1);
   return knobs;
 }
 
@@ -76,7 +77,10 @@ Knobs for_decoding(const Query& query, Knobs knobs) {
   knobs.tile_keys = size <= 64 ? 128 : size > 128 && query.shape.features.fp8_cache ? 32 : 64;
   knobs.evict = flash::kEvictKeys;
   knobs.pdl = query.mode != Mode::kServer;
-  return with_registers(query, with_buffers(query, knobs));
+  knobs = with_registers(query, with_buffers(query, knobs));
+  // DRAM is slower with more pages on their way.
+  if (query.shape.features.paged) knobs.stages = std::min(knobs.stages, 6);
+  return knobs;
 }
 
 // For an FP8 cache, if one warp's rows hold a tile.
