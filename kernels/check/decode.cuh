@@ -5,6 +5,7 @@
 
 #include "check/decode.h"
 #include "check/elements.cuh"
+#include "ptx/cluster.cuh"
 
 namespace tilehound::check {
 
@@ -54,7 +55,8 @@ __device__ inline const int* choices_of(const DecodeCase& test, int layer, int t
          (layer * test.call.tokens + token) * test.results.kind.top;
 }
 
-// One token's step, by a whole block, on the experts that the kernel chose. Each member ends with a barrier.
+// One token's step, by a whole cluster, on the experts that the kernel chose. Each member ends with a
+// barrier.
 class Reference {
  public:
   __device__ Reference(const DecodeCase& test, int token, bool plain)
@@ -103,19 +105,27 @@ class Reference {
   __device__ double round(double value) const {
     return plain_ ? rounded(kind_.type, static_cast<float>(value)) : value;
   }
-  __device__ double at(const void* array, i64 index) const { return load(kind_.type, array, index); }
+  __device__ double widen(u32 bits) const {
+    return kind_.type == Dtype::kF16 ? ptx::widen<Dtype::kF16>(bits) : ptx::widen<Dtype::kBf16>(bits);
+  }
+  __device__ double at(const void* array, i64 index) const {
+    return widen(static_cast<const u16*>(array)[index]);
+  }
+
+  static constexpr int kClusterThreads = kReferenceBlocks * kReferenceThreads;
+  static __device__ int thread() { return static_cast<int>(thread_index() % kClusterThreads); }
 
   template <class Work>
   static __device__ void for_each(int count, Work work) {
-    for (int i = threadIdx.x; i < count; i += blockDim.x) work(i);
-    __syncthreads();
+    for (int i = thread(); i < count; i += kClusterThreads) work(i);
+    ptx::sync_cluster();
   }
 
   // Calls work(i, lane) in a whole warp.
   template <class Work>
   static __device__ void for_each_by_warp(int count, Work work) {
-    for (int i = threadIdx.x / 32; i < count; i += blockDim.x / 32) work(i, threadIdx.x % 32);
-    __syncthreads();
+    for (int i = thread() / 32; i < count; i += kClusterThreads / 32) work(i, thread() % 32);
+    ptx::sync_cluster();
   }
 
   __device__ double activation(double x) const {
@@ -135,16 +145,24 @@ class Reference {
 
   __device__ void multiply(double* to, const void* weights, const void* bias, const double* from, int n,
                            int k) const {
-    for_each_by_warp(n, [&](int row, int lane) {
-      double sum = 0;
+    constexpr int kRows = 4;  // They share each load of the input.
+    for_each_by_warp(ceil_div(n, kRows), [&](int group, int lane) {
+      const u32* rows[kRows];
+      for (int r = 0; r < kRows; ++r)
+        rows[r] = static_cast<const u32*>(weights) + i64{min(group * kRows + r, n - 1)} * (k / 2);
+      double sums[kRows] = {};
 #pragma unroll 4
-      for (int i = 2 * lane; i < k; i += 64) {
-        const u32 pair = static_cast<const u32*>(weights)[(i64{row} * k + i) / 2];
-        sum +=
-            from_bits(kind_.type, pair & 0xffff) * from[i] + from_bits(kind_.type, pair >> 16) * from[i + 1];
+      for (int i = lane; i < k / 2; i += 32) {
+        for (int r = 0; r < kRows; ++r) {
+          const u32 pair = rows[r][i];
+          sums[r] += widen(pair & 0xffff) * from[2 * i] + widen(pair >> 16) * from[2 * i + 1];
+        }
       }
-      sum = warp_sum(sum);
-      if (lane == 0) to[row] = round(sum + (bias != nullptr ? at(bias, row) : 0));
+      for (int r = 0; r < kRows; ++r) {
+        const int row = group * kRows + r;
+        const double sum = warp_sum(sums[r]);
+        if (lane == 0 && row < n) to[row] = round(sum + (bias != nullptr ? at(bias, row) : 0));
+      }
     });
   }
 
@@ -199,30 +217,37 @@ class Reference {
   // The token's own key comes after the cached ones.
   __device__ void attend(double* to, const double* q, const double* key, const double* value,
                          const Seen& seen) const {
+    constexpr int kMostInLane = 256 / 32;  // Of the largest head.
     const int size = kind_.head_size;
     for_each_by_warp(kind_.heads, [&](int head, int lane) {
       const int shared = head / (kind_.heads / kind_.kv_heads);
       double row_max = -1e300;
       double row_sum = 0;
-      double* const o = to + head * size;
-      for (int i = lane; i < size; i += 32) o[i] = 0;
+      double o[kMostInLane] = {};
+      const auto for_each_in_lane = [&](auto work) {
+#pragma unroll
+        for (int part = 0; part < kMostInLane; ++part) {
+          if (32 * part < size) work(o[part], 32 * part + lane);
+        }
+      };
       for (int at_key = min(seen.first, seen.end); at_key <= seen.end; ++at_key) {
+        const i64 start = at_key < seen.end ? seen.index(shared, at_key, 0) : 0;
         const auto element = [&](const void* cache, const double* own, int i) {
-          return at_key < seen.end ? at(cache, seen.index(shared, at_key, i)) : own[shared * size + i];
+          return at_key < seen.end ? at(cache, start + i) : own[shared * size + i];
         };
         double logit = 0;
-        for (int i = lane; i < size; i += 32)
-          logit += q[head * size + i] * element(seen.cache(false), key, i);
+        for_each_in_lane(
+            [&](double, int i) { logit += q[head * size + i] * element(seen.cache(false), key, i); });
         logit = warp_sum(logit) * call_.scale;
         if (call_.softcap > 0) logit = call_.softcap * tanh(logit / call_.softcap);
         const double kept = exp(fmin(row_max - logit, 0.0));
         row_max = fmax(row_max, logit);
         const double p = exp(logit - row_max);
         row_sum = row_sum * kept + p;
-        for (int i = lane; i < size; i += 32)
-          o[i] = o[i] * kept + round(p) * element(seen.cache(true), value, i);
+        for_each_in_lane(
+            [&](double& sum, int i) { sum = sum * kept + round(p) * element(seen.cache(true), value, i); });
       }
-      for (int i = lane; i < size; i += 32) o[i] = round(o[i] / row_sum);
+      for_each_in_lane([&](double sum, int i) { to[head * size + i] = round(sum / row_sum); });
     });
   }
 
@@ -233,11 +258,11 @@ class Reference {
   bool plain_;
 };
 
-// With two blocks for each token.
-extern "C" __global__ void __launch_bounds__(kReferenceThreads, 1)
+// With two clusters for each token.
+extern "C" __global__ void __cluster_dims__(kReferenceBlocks) __launch_bounds__(kReferenceThreads, 1)
     compute_references(const __grid_constant__ DecodeCase test) {
-  Reference(test, blockIdx.x / 2, blockIdx.x % 2 == 1)
-      .run(test.references + i64{blockIdx.x} * test.results.doubles());
+  const int cluster = blockIdx.x / kReferenceBlocks;
+  Reference(test, cluster / 2, cluster % 2 == 1).run(test.references + i64{cluster} * test.results.doubles());
 }
 
 // Poisons every slot that its token does not see. With a block for each layer of each token.
