@@ -7,7 +7,7 @@ target_link_libraries(compare_configs PRIVATE th_search)
 target_link_options(compare_configs PRIVATE ${static_cxx_runtime})
 
 add_executable(repeat_winners repeat_winners.cpp)
-target_link_libraries(repeat_winners PRIVATE th_db)
+target_link_libraries(repeat_winners PRIVATE th_db th_policy)
 target_link_options(repeat_winners PRIVATE ${static_cxx_runtime})
 
 add_executable(launch_once launch_once.cpp)

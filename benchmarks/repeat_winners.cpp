@@ -1,36 +1,49 @@
-// Looks for races in every GEMM config that wins anywhere in a database, compiled from today's source:
+// Looks for races in this GPU model's winners, compiled from today's source:
 //
-//   repeat_winners DATABASE
+//   repeat_winners [DATABASE]     the default is the shipped winners
 //
-// Each runs 1,000 times on a small shape of several waves, and must give the same bits every time. During the
-// second half, another stream holds a third of the SMs. The exit status is 1 if any kernel's bits differed.
+// Each runs 1,000 times on its own problem, and must give the same bits every time. During the second half,
+// another stream holds a third of the SMs. The exit status is 1 if any winner's bits differed.
 #include <algorithm>
 #include <iostream>
-#include <set>
+#include <thread>
 
 #include "base/error.hpp"
 #include "db/database.hpp"
-#include "jit/compiler.hpp"
-#include "ops/gemm/kernel.hpp"
-#include "ops/gemm/problem.hpp"
-#include "ops/gemm/trial_operands.hpp"
+#include "jit/pool.hpp"
+#include "ops/operation.hpp"
+#include "ops/trial.hpp"
+#include "ops/workbench.hpp"
+#include "policy/shipped.hpp"
 
 namespace tilehound {
 namespace {
 
 constexpr int kRepeats = 1000;
 
-// Two waves and a part of a third, with ragged edges, and enough steps to go round any ring of stages.
-gemm::Shape several_waves(const GemmLaunch& launch, const gpu::Device& device) {
-  constexpr int kRows = 6;
-  constexpr int kSteps = 7;
-  const int cluster = launch.cluster_m * launch.cluster_n * launch.cluster_k;
-  const int resident = device.clusters.at(cluster) * std::max(1, launch.blocks_per_sm);
-  const int columns = ceil_div(9 * resident / 4, kRows);
-  return {.m = kRows * launch.tile_m * launch.cluster_m - 8,
-          .n = columns * launch.tile_n * launch.cluster_n - std::max(8, launch.n_multiple),
-          .k = kSteps * launch.tile_k * launch.cluster_k - 8,
-          .kind = launch.kind};
+struct Winner {
+  ProblemPtr problem;
+  Objective objective;
+  Config config;
+};
+
+std::vector<Winner> shipped_winners(const gpu::Device& device) {
+  std::vector<Winner> winners;
+  for (const std::string_view line : split(policy::shipped_file(policy::table_name(device)), '\n')) {
+    if (const std::vector<std::string_view> words = split(line, ' '); words.size() == 3)
+      winners.push_back({parse_problem(words[0]), parse_objective(words[1]), parse_config(words[2])});
+  }
+  return winners;
+}
+
+std::vector<Winner> stored_winners(const char* path, const gpu::Device& device) {
+  std::vector<Winner> winners;
+  for (const db::Winner& each : db::Database(path, db::Database::Access::kRead).winners()) {
+    if (each.key.gpu == device.name)
+      winners.push_back(
+          {parse_problem(each.key.problem), parse_objective(each.key.objective), parse_config(each.config)});
+  }
+  return winners;
 }
 
 // Blocks that take an SM's shared memory for themselves, and end after 3 ms.
@@ -63,67 +76,80 @@ class Interference {
   gpu::Memory gate_ = gpu::allocate(sizeof(u32));
 };
 
-// How many repeats gave other bits than the first.
-int64_t count_deviations(const gemm::Kernel& kernel, Workbench& workbench, const Interference& interference) {
-  const gemm::Shape shape = several_waves(kernel.description(), workbench.device());
-  const gemm::OperandLayout layout(shape, workbench);
-  std::vector<u64> sums(kRepeats + check::kMaxSpans);
-  const size_t sum_bytes = sums.size() * sizeof(u64);
-  std::byte* const set = workbench.arena(static_cast<double>(layout.bytes() + sum_bytes));
-  auto* const device_sums = reinterpret_cast<u64*>(set + layout.bytes());
-  layout.fill_inputs(set, 1);
-  const GemmParams call = layout.call(set);
-  if (const char* reason = gemm::cannot_run(kernel.description(), shape.kind, call))
-    fail(Cause::kUnavailable, "a kernel refuses {}: {}", gemm::make_problem(shape)->label(), reason);
-  const size_t d_bytes = layout[gemm::OperandLayout::kD].elements * size_of(shape.kind.out);
-
-  gpu::check(gpu::driver().cuMemsetD8Async(gpu::address(device_sums), 0, sum_bytes, workbench.stream()),
+// How many repeats gave other bits than the first, or wrote nothing.
+int64_t count_deviations(const TimedCall& call, const std::vector<check::Span>& outputs, Workbench& workbench,
+                         const Interference& interference) {
+  using Sums = std::array<u64, check::kMaxSpans>;
+  std::vector<Sums> sums(kRepeats + 1);  // The last are those without a call.
+  const size_t sum_bytes = sums.size() * sizeof(Sums);
+  const gpu::Memory device_sums = gpu::allocate(sum_bytes);
+  gpu::check(gpu::driver().cuMemsetD8Async(gpu::address(device_sums.get()), 0, sum_bytes, workbench.stream()),
              "clearing the checksums");
-  for (int repeat = 0; repeat < kRepeats; ++repeat) {
+  check::Spans spans;
+  std::ranges::copy(outputs, spans.span);
+
+  for (int repeat = 0; repeat <= kRepeats; ++repeat) {
     if (repeat >= kRepeats / 2 && repeat % 20 == 0) {
       workbench.synchronize();
       if (interference.has_ended()) interference.start();
     }
-    workbench.poison(call.d, d_bytes);
-    kernel.launch(call, workbench.stream());
-    workbench.add_checksums({{{call.d, d_bytes}}}, device_sums + repeat);
+    for (const auto& [begin, bytes] : outputs) workbench.poison(const_cast<void*>(begin), bytes);
+    if (repeat < kRepeats) call(0);
+    workbench.add_checksums(spans, reinterpret_cast<Sums*>(device_sums.get())[repeat].data());
   }
   workbench.synchronize();
-  gpu::check(gpu::driver().cuMemcpyDtoH(sums.data(), gpu::address(device_sums), sum_bytes),
+  gpu::check(gpu::driver().cuMemcpyDtoH(sums.data(), gpu::address(device_sums.get()), sum_bytes),
              "reading checksums");
-  return kRepeats - std::count(sums.begin(), sums.begin() + kRepeats, sums.front());
+  return sums.front() == sums.back() ? kRepeats : kRepeats - std::ranges::count(sums, sums.front());
 }
 
 bool repeat_winners(const char* path) {
-  const db::Database database(path, db::Database::Access::kRead);
   Workbench workbench(0);
+  const gpu::Device& device = workbench.device();
+  const std::vector<Winner> winners =
+      path != nullptr ? stored_winners(path, device) : shipped_winners(device);
+  if (winners.empty()) fail(Cause::kBadInput, "there is no winner for {}", device.name);
+  jit::CompilePool pool(static_cast<int>(std::thread::hardware_concurrency()) - 2);
+  const auto cubins = mapped(
+      winners, [&](const Winner& each) { return pool.submit(each.problem->program(device, each.config)); });
+
   const Interference interference(workbench);
-  std::set<std::string> seen;
-  int unsteady = 0;
-  for (const db::Winner& winner : database.winners()) {
-    const ProblemPtr problem = parse_problem(winner.key.problem);
-    const gemm::Shape* shape = gemm::shape_of(*problem);
-    if (shape == nullptr || shape->kind.grouped || winner.key.gpu != workbench.device().name) continue;
-    const jit::CubinPtr cubin =
-        jit::compile(problem->program(workbench.device(), parse_config(winner.config)));
-    if (!seen.insert(cubin->hash).second) continue;
-    const gemm::Kernel kernel(*cubin, workbench.device());
-    if (const int64_t deviations = count_deviations(kernel, workbench, interference); deviations > 0) {
-      std::cout << formatted("{} repeats differ: {} for {}\n", deviations, winner.config, problem->label());
-      ++unsteady;
+  size_t steady = 0;
+  size_t untested = 0;
+  for (size_t i = 0; i < winners.size(); ++i) {
+    const auto& [problem, objective, config] = winners[i];
+    const jit::Cubin& cubin = *cubins[i].get();
+    const std::unique_ptr<Trial> trial = problem->trial(workbench);
+    trial->constrain(objective.constraints);
+    if (const std::string reason = trial->cannot_run(cubin); !reason.empty())
+      fail(Cause::kUnavailable, "{} refuses {}: {}", to_string(config), problem->label(), reason);
+    trial->fill_operands(1);
+    const std::vector<check::Span> outputs = trial->outputs(0);
+    if (outputs.empty()) {
+      ++untested;
+    } else if (const int64_t deviations =
+                   count_deviations(trial->call(cubin), outputs, workbench, interference);
+               deviations > 0) {
+      std::cout << formatted("{} repeats differ: {} for {}", deviations, to_string(config), problem->label())
+                << std::endl;
+    } else {
+      ++steady;
     }
   }
-  std::cout << formatted("{}: {} of {} kernels gave the same bits {} times\n", workbench.device().name,
-                         seen.size() - unsteady, seen.size(), kRepeats);
-  return unsteady == 0;
+  std::cout << formatted(
+      "{}: {} of {} winners gave the same bits {} times; {} are of operations that this does not test\n",
+      device.name, steady, winners.size(), kRepeats, untested);
+  return steady + untested == winners.size();
 }
 
 }  // namespace
 }  // namespace tilehound
 
 int main(int argc, char** argv) try {
-  if (argc != 2) {
-    std::cerr << "usage: repeat_winners DATABASE\n";
+  if (argc > 1 && std::string_view(argv[1]) == tilehound::jit::kCompileWorkerCommand)
+    return tilehound::jit::run_compile_worker();
+  if (argc > 2) {
+    std::cerr << "usage: repeat_winners [DATABASE]\n";
     return 2;
   }
   return tilehound::repeat_winners(argv[1]) ? 0 : 1;

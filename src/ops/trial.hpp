@@ -6,6 +6,7 @@
 #include <tuple>
 #include <vector>
 
+#include "check/workbench.h"
 #include "jit/program.hpp"
 #include "ops/objective.hpp"
 
@@ -57,6 +58,9 @@ class Trial {
   virtual void fill_operands(int sets) = 0;
 
   virtual TimedCall call(const jit::Cubin& kernel) = 0;
+
+  // The outputs of a call on one of those sets, for a test of whether its bits repeat. It does not read them.
+  virtual std::vector<check::Span> outputs(int /*set*/) const { return {}; }
 
   // Those that can do this problem; none without the vendor's libraries. Every choice has run once on operand
   // set 0, so it has nothing left to load.

@@ -83,6 +83,11 @@ class AttentionTrial final : public TensorTrial {
     };
   }
 
+  std::vector<check::Span> outputs(int set) const override {
+    const AttentionParams call = checker_.timed_call(set);
+    return {{call.o, u64{2} * call.batch * call.heads * call.queries * shape_.kind.head_size}};
+  }
+
   std::vector<BaselineChoices> baselines() override {
     std::vector<vendor::AttentionPlan> plans;
     if (const std::optional<vendor::Attention> attention = vendor_attention(shape_)) {

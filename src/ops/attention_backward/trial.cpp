@@ -132,6 +132,13 @@ class BackwardTrial final : public Trial {
     return [this, &kernel = workbench_.loaded<Kernel>(cubin)](int set) { launch(kernel, operands(set)); };
   }
 
+  std::vector<check::Span> outputs(int set) const override {
+    const Operands own = operands(set);
+    const BackwardParams& call = own.test.call;
+    return {
+        {call.dq, 2 * own.query_elements}, {call.dk, 2 * own.key_elements}, {call.dv, 2 * own.key_elements}};
+  }
+
   std::vector<BaselineChoices> baselines() override { return {}; }
 
   std::string check(Check check, const jit::Cubin& cubin) override {

@@ -72,6 +72,10 @@ class DecodeTrial final : public Trial {
     };
   }
 
+  std::vector<check::Span> outputs(int set) const override {
+    return {{timed_calls_.at(set).y, u64{2} * shape_.tokens * shape_.kind.hidden}};
+  }
+
   std::vector<BaselineChoices> baselines() override { return {}; }
 
   std::string check(Check check, const jit::Cubin& cubin) override {
@@ -106,7 +110,7 @@ class DecodeTrial final : public Trial {
                               {workbench_.workspace() + scratch_bytes, kGuardBytes}}};
     workbench_.add_checksums(spans, findings->checksums_before);
     kernel.launch(call, workbench_.stream());
-    run("compute_references", 2 * shape.tokens, check::kReferenceThreads, test);
+    run("compute_references", 2 * shape.tokens * check::kReferenceBlocks, check::kReferenceThreads, test);
     if (shape.kind.is_routed()) run("compare_choices", shape.tokens * shape.layers, 32, test, findings);
     run("compare_results", shape.tokens * results.count(), 32, test, findings);
     workbench_.add_checksums(spans, findings->checksums_after);

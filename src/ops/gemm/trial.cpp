@@ -79,6 +79,11 @@ class GemmTrial final : public TensorTrial {
     };
   }
 
+  std::vector<check::Span> outputs(int set) const override {
+    const OperandLayout::Region& d = checker_.layout()[OperandLayout::kD];
+    return {{params(set).d, d.data_end() - d.data()}};
+  }
+
   std::vector<BaselineChoices> baselines() override {
     if (shape_.kind.is_packed()) return {};
     vendor::Matmul matmul = vendor_matmul(shape_.kind, params(0));

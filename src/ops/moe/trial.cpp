@@ -59,6 +59,10 @@ class MoeTrial final : public Trial {
     };
   }
 
+  std::vector<check::Span> outputs(int set) const override {
+    return {{layers_.at(set).params.y, u64{2} * shape_.tokens * shape_.hidden}};
+  }
+
   std::vector<BaselineChoices> baselines() override { return {}; }
 
   std::string check(Check check, const jit::Cubin& cubin) override {
