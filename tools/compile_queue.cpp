@@ -8,8 +8,12 @@ namespace tilehound::search {
 
 CompileQueue::Kernel& CompileQueue::kernel_for(const Sheet& sheet, const Config& config) {
   jit::Program program = sheet.problem->program(sheet.target.device, config);
-  Kernel& kernel = kernels_[program.source];
+  const auto [place, is_new] = kernels_.try_emplace(program.source);
+  Kernel& kernel = place->second;
+  if (!is_new) return kernel;
   kernel.program = std::move(program);
+  // It needs no compiler, so it must not wait behind those that do.
+  if (host_.is_cached(kernel.program)) kernel.cubin = host_.compile(kernel.program);
   return kernel;
 }
 
