@@ -494,7 +494,7 @@ class Parser {
     CLI::App& evolve = *app_.add_subcommand("evolve", "Let an agent rewrite a kernel, under the referee");
     evolve.require_subcommand(1);
     const auto add = std::bind_front(&Parser::add_workspace_command, this, std::ref(evolve));
-    const char* try_help = "This version's try (default: the best)";
+    const char* try_help = "This version, or outdone try (default: the best version)";
     const char* budget_help = "Start nothing more after this long, such as 90s or 2h";
     add_evolve_init(evolve);
 

@@ -225,8 +225,9 @@ std::string tool_list() {
 
 const Try& chosen_version(const Workspace& workspace, const Arguments& arguments) {
   const Try& tried = workspace.find_try(arguments.evolve.chosen_try.value_or(workspace.best().id));
-  if (!tried.version)
-    fail(Cause::kBadInput, "try {} is not a version; `evolve log` shows which are", tried.id);
+  if (!tried.version && !(tried.score && is_gain(*tried.score, workspace.task())))
+    fail(Cause::kBadInput, "try {} is not a version, nor was it outdone; `evolve log` shows which are",
+         tried.id);
   if (tried.id == 0)
     fail(Cause::kBadInput, "try 0 is the first version; only one that has beaten it can be adopted");
   return tried;

@@ -104,6 +104,25 @@ TEST_F(Commands, ABatchReplacesNeitherAnotherFileNorScoresThatWereNotImported) {
   EXPECT_TRUE(ended(evolve({"batch", batch_}), 0));
 }
 
+TEST_F(Commands, AnOutdoneTryCanBeExaminedButNotOneWithoutAGain) {
+  const ScopedVariable hidden("CUDA_VISIBLE_DEVICES", "");
+  ASSERT_TRUE(ended(evolve({"init", "64x64x64", "--family", example_}), 0));
+  for (const char* name : {"a", "b", "c"}) {
+    edit("#pragma once", formatted("#pragma once\n// {}", name));
+    ASSERT_TRUE(ended(evolve({"score"}), 0));
+  }
+  ASSERT_TRUE(ended(evolve({"batch", batch_}), 0));
+  Batch scored = read_record<Batch>(batch_);
+  for (int id = 0; const double gain : {1.0, 1.2, 1.1, 1.0})
+    scored.tries.at(id++).score = Score{.gain = gain};
+  write_record(batch_, scored);
+  ASSERT_TRUE(ended(evolve({"import", batch_}), 0));
+
+  ASSERT_TRUE(ended(evolve({"batch", batch_, "--held-out", "--try", "2"}), 0));
+  EXPECT_EQ(read_record<Batch>(batch_).exam.value().examinee, 2);
+  EXPECT_TRUE(ended(evolve({"batch", batch_, "--held-out", "--try", "3"}), 2, "not a version"));
+}
+
 TEST_F(Commands, ABatchDoesNotReplaceAnotherWorkspacesScores) {
   const std::string other = folder_ / "other";
   ASSERT_TRUE(ended(evolve({"init", "32x64x64", "--gpu", "h100", "--family", example_, "-w", other}), 0));
