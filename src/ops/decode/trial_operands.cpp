@@ -2,6 +2,7 @@
 
 #include <climits>
 #include <cmath>
+#include <map>
 #include <numeric>
 #include <random>
 
@@ -9,6 +10,10 @@ namespace tilehound::decode {
 namespace {
 
 float root(int number) { return std::sqrt(static_cast<float>(number)); }
+
+size_t bytes_with_lists(const check::DenseGemm& gemm) {
+  return gemm.tiling().bytes() + 4 * gemm.tiling().strips() * check::kListWordsOfStrip;
+}
 
 }  // namespace
 
@@ -77,8 +82,7 @@ const void* Operands::matrix(int n, int k, bool is_packed, float gain) {
   gemm.k = k;
   gemm.kind = {.in = kind.type, .format = kind.format};
   gemm.weights = variation_.checked ? check::Weights::kAwkward : check::Weights::kRandom;
-  const packed::Tiling tiling = gemm.tiling();
-  gemm.b = reserve(static_cast<double>(tiling.bytes() + 4 * tiling.strips() * check::kListWordsOfStrip));
+  gemm.b = reserve(static_cast<double>(bytes_with_lists(gemm)));
   return packed_.emplace_back(gemm, variation_.checked ? reserve(2.0 * n * k) : nullptr).first.b;
 }
 
@@ -157,7 +161,16 @@ DecodeCursor Operands::cursor(int token, u32 random) const {
 
 void Operands::fill(Workbench& workbench) const {
   fill_normals(workbench);
+  std::map<std::pair<int, int>, const void*> written;  // By N and K.
   for (auto [gemm, twin] : packed_) {
+    // Packing takes a hundred times as long as a step. For timing, a copy is as good as other values.
+    const auto [alike, is_first] = written.try_emplace({gemm.n, gemm.k}, gemm.b);
+    if (!is_first && !variation_.checked) {
+      gpu::check(gpu::driver().cuMemcpyDtoDAsync(gpu::address(gemm.b), gpu::address(alike->second),
+                                                 bytes_with_lists(gemm), workbench.stream()),
+                 "copying weights");
+      continue;
+    }
     gemm.integers.seed = workbench.next_seed();
     gpu::launch(workbench.check_kernel("check/packed_decode.cuh", "write_matrix"), workbench.device().sms,
                 check::kPackedWriterThreads, workbench.stream(), gemm, twin);
