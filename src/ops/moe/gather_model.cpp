@@ -165,6 +165,7 @@ std::vector<Knobs> chains_for(const Shape& shape, int largest_count) {
   }
   if (shape.kind.is_packed()) {
     chains.push_back({.trim = 32, .slabs = 2});
+    chains.push_back({.slabs = 4, .lead = 2});
     return chains;
   }
   for (const int spread : {0, 1}) {
