@@ -95,16 +95,18 @@ struct Recipe {
   std::string name;
   size_t practice = 0;
   size_t held_out = 0;
+  bool has_stock = false;
   std::vector<std::string> patterns;
 };
 
 Recipe read_heading(std::string_view line) {
   const std::vector<std::string_view> words = split(line.substr(1, line.size() - 2), ' ');
-  if (!line.ends_with(']') || words.size() != 3 || words[0].empty() ||
+  const bool has_stock = words.size() == 4 && words[3] == "stock";
+  if (!line.ends_with(']') || (words.size() != 3 && !has_stock) || words[0].empty() ||
       words[0].find_first_not_of("abcdefghijklmnopqrstuvwxyz0123456789-") != std::string_view::npos)
     fail(Cause::kBadInput, "found {}; expected a heading such as [attention-paged 60 40]", line);
   return {std::string(words[0]), parse_number<size_t>("the practice count", words[1]),
-          parse_number<size_t>("the held-out count", words[2])};
+          parse_number<size_t>("the held-out count", words[2]), has_stock};
 }
 
 }  // namespace
@@ -130,9 +132,9 @@ std::vector<Subject> draw_subjects(const std::filesystem::path& path,
   std::vector<Subject> subjects;
   for (const Recipe& recipe : recipes) {
     if (recipe.patterns.empty()) fail(Cause::kBadInput, "{}: {} has no pattern", path.string(), recipe.name);
-    std::seed_seq seeds(recipe.name.begin(), recipe.name.end());
-    std::mt19937 random(seeds);
-    const auto draw = [&](size_t count) {
+    const auto draw = [&](size_t count, const std::string& seed) {
+      std::seed_seq seeds(seed.begin(), seed.end());
+      std::mt19937 random(seeds);
       std::vector<ProblemPtr> problems;
       while (problems.size() < count)
         problems.push_back(
@@ -140,8 +142,9 @@ std::vector<Subject> draw_subjects(const std::filesystem::path& path,
       return problems;
     };
     // These come first, so that they stay as they are when there is more practice.
-    std::vector<ProblemPtr> held_out = draw(recipe.held_out);
-    subjects.push_back({recipe.name, draw(recipe.practice), std::move(held_out)});
+    std::vector<ProblemPtr> held_out = draw(recipe.held_out, recipe.name + " held out");
+    subjects.push_back(
+        {recipe.name, draw(recipe.practice, recipe.name), std::move(held_out), recipe.has_stock});
   }
   return subjects;
 }

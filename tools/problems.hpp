@@ -13,6 +13,8 @@ struct Subject {
   std::string name;
   std::vector<ProblemPtr> practice;
   std::vector<ProblemPtr> held_out;
+  bool has_stock =
+      false;  // Programs run its problems on the referee's baseline. Its heading ends with "stock".
 };
 
 // A line "[NAME PRACTICE HELD_OUT]" gives a subject's name and counts, and the patterns below it take turns.

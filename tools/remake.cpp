@@ -11,6 +11,7 @@
 #include "scores.hpp"
 #include "search/train.hpp"
 #include "search/tune.hpp"
+#include "stock.hpp"
 #include "wide.hpp"
 
 namespace tilehound::search {
@@ -19,9 +20,11 @@ namespace {
 namespace fs = std::filesystem;
 
 // The shares of the budget by which the stages end. What one leaves goes to the next.
-constexpr double kPracticeEnds = 0.3;
+constexpr double kPracticeEnds = 0.25;
+constexpr double kStockEnds = 0.31;
 constexpr double kTrainingEnds = 0.48;
-constexpr double kHeldOutEnds = 0.76;
+constexpr double kHeldOutEnds = 0.74;
+constexpr double kHeldOutStockEnds = 0.82;
 constexpr double kTuningEnds = 0.97;
 
 constexpr size_t kRandomInPractice = 4;
@@ -30,9 +33,13 @@ constexpr size_t kRankedForOneRandom = 4;
 // One table for each subject.
 class Recording {
  public:
-  void open(const fs::path& path, const std::vector<ProblemPtr>& problems, const gpu::Device& device) {
-    tables_[path] = open_table(path, problems, device);
+  void open(const fs::path& path, const std::vector<ProblemPtr>& problems, bool has_stock,
+            const gpu::Device& device) {
+    Table& table = tables_[path] = open_table(path, problems, device);
+    if (has_stock) std::ranges::copy(sheets_of(table), std::back_inserter(with_stock_));
   }
+
+  const std::vector<Sheet*>& sheets_with_stock() const { return with_stock_; }
 
   std::vector<Sheet*> sheets() {
     std::vector<Sheet*> all;
@@ -46,6 +53,7 @@ class Recording {
 
  private:
   std::map<fs::path, Table> tables_;
+  std::vector<Sheet*> with_stock_;
 };
 
 class Remaking {
@@ -57,10 +65,10 @@ class Remaking {
            device().name);
     layers_ = read_layers(options.data / "search/layers.txt");
     std::set<const Operation*> drawn;
-    for (const auto& [name, practice, held_out] :
+    for (const auto& [name, practice, held_out, has_stock] :
          draw_subjects(options.data / "search/problems.txt", layers_)) {
-      practice_.open(folder() / (name + ".practice.json.gz"), practice, device());
-      held_out_.open(folder() / (name + ".held-out.json.gz"), held_out, device());
+      practice_.open(folder() / (name + ".practice.json.gz"), practice, has_stock, device());
+      held_out_.open(folder() / (name + ".held-out.json.gz"), held_out, has_stock, device());
       for (const ProblemPtr& problem : practice) drawn.insert(&problem->operation());
     }
     for (const Operation* operation : operations()) {
@@ -69,17 +77,28 @@ class Remaking {
   }
 
   bool run() {
-    record("practice", practice_, kPracticeEnds, {.ranked = policy::kMenuSize, .random = kRandomInPractice});
+    // A policy strays beyond the cost model's best, and the next one learns most from where that led.
+    const Strategy by_last_policy{Method::kPolicy,
+                                  std::make_shared<policy::Policy>(policy::default_policy())};
+    record("practice", practice_, kPracticeEnds,
+           {.ranked = policy::kMenuSize,
+            .random = kRandomInPractice,
+            .scored = {{by_last_policy, 1}},
+            .chooses_winners = false});
+    record_stock(practice_, kStockEnds);
     if (host_.interrupted()) return false;
 
     // Training needs only a few cores, and no GPU.
-    WideOptions wide{.ranked = options_.ranked, .random = options_.ranked / kRankedForOneRandom};
+    WideOptions wide{
+        .ranked = options_.ranked, .random = options_.ranked / kRankedForOneRandom, .chooses_winners = false};
     auto training = std::async(std::launch::async, [this] { return train(); });
     record("held-out problems", held_out_, kTrainingEnds, wide);
     const auto policy = std::make_shared<policy::Policy>(training.get());
     const Strategy by_policy{Method::kPolicy, policy};
     wide.scored = {{by_policy, 1}, {by_policy, 8}, {Strategy{Method::kModel}, 1}};
+    wide.chooses_winners = true;
     record("the policy's choices", held_out_, kHeldOutEnds, wide);
+    record_stock(held_out_, kHeldOutStockEnds);
 
     const bool all_right = drop_networks_that_guess_wrong_kernels(*policy);
     if (host_.interrupted()) return false;
@@ -106,7 +125,6 @@ class Remaking {
   }
 
   void record(std::string_view what, Recording& recording, double end, WideOptions wide) {
-    wide.chooses_winners = !wide.scored.empty();
     wide.budget = time_until(end);
     wide.save = [&] { recording.save(); };
     wide.warn = [this](const std::string& text) { note(text); };
@@ -116,6 +134,16 @@ class Remaking {
     for (const Sheet* sheet : sheets) times += sheet->timings.size();
     note(formatted("{}: {} times of {} problems{}", what, times, sheets.size(),
                    complete ? "" : "; another run would add more"));
+  }
+
+  void record_stock(Recording& recording, double end) {
+    const std::vector<Sheet*>& sheets = recording.sheets_with_stock();
+    if (sheets.empty()) return;
+    for (const std::string& fault : time_stock_kernels(sheets, time_until(end), referee_, host_)) note(fault);
+    recording.save();
+    note(formatted("{} of {} problems have the stock kernel's time",
+                   std::ranges::count_if(sheets, [](const Sheet* sheet) { return sheet->stock_us > 0; }),
+                   sheets.size()));
   }
 
   policy::Policy train() const {

@@ -18,13 +18,13 @@ constexpr double kRefiningFrom = 0.6;
 constexpr double kChoosingFrom = 0.8;
 constexpr double kChoosingUntil = 1.25;
 
-constexpr size_t kScreenedTogether = 24;
+constexpr size_t kScreenedTogether = 40;
 // Screening samples at most this many kernels more than once.
 constexpr size_t kTimedWithCare = 6;
 constexpr size_t kWideFinalists = 8;
 constexpr size_t kTimedAfresh = 8;
 constexpr double kUrgent = 10000;  // As a priority.
-constexpr Seconds kSaveInterval{20};
+constexpr Seconds kSaveInterval{60};
 
 // 0 for a kernel that is refused.
 std::vector<double> screened_times(referee::Referee& referee, const Host& host, const Sheet& sheet,
@@ -101,16 +101,21 @@ class SheetSearch {
     std::ranges::stable_sort(requests_, std::greater{}, &Request::priority);
   }
 
-  // Times the most urgent requests that are compiled, and asks for the others. Returns how many requests it
-  // had.
-  size_t advance(bool refining, referee::Referee& referee) {
+  // Adds all that it wants to the compilers' demand.
+  std::vector<Request> ask(bool refining) {
     std::vector<Request> requests = strategy_requests();
     if (refining) std::ranges::move(neighbour_requests(), std::back_inserter(requests));
     requests.insert(requests.end(), requests_.begin(), requests_.end());
+    for (const Request& request : requests) request.kernel->demand += request.priority;
+    return requests;
+  }
+
+  // Times the most urgent requests that are compiled. Returns how many requests it had.
+  size_t advance(bool refining, referee::Referee& referee) {
+    const std::vector<Request> requests = ask(refining);
     std::vector<Request> taken;
     std::vector<PendingCubin> kernels;
     for (const Request& request : requests) {
-      request.kernel->demand += request.priority;
       if (taken.size() == kScreenedTogether || !request.kernel->is_ready()) continue;
       if (std::ranges::count(taken, request.kernel, &Request::kernel) > 0) continue;
       taken.push_back(request);
@@ -256,7 +261,7 @@ std::vector<Sheet*> sheets_of(Table& table) {
   return sheets;
 }
 
-bool search_widely(const std::vector<Sheet*>& sheets, const WideOptions& options, referee::Referee& referee,
+bool search_widely(std::vector<Sheet*> sheets, const WideOptions& options, referee::Referee& referee,
                    const Host& host) {
   const Seconds start = host.clock();
   const auto past = [&](double share) {
@@ -280,8 +285,13 @@ bool search_widely(const std::vector<Sheet*>& sheets, const WideOptions& options
     }
   };
 
+  // If time runs out, it is not the last subjects that go without.
+  std::ranges::shuffle(sheets, std::minstd_rand{});
   std::list<SheetSearch> searches;
   for (Sheet* sheet : sheets) fails(*sheet, [&] { searches.emplace_back(*sheet, options, compiler); });
+  // The first pass is long, and the compilers must not wait for its end.
+  searches.remove_if([&](SheetSearch& search) { return fails(search.sheet(), [&] { search.ask(false); }); });
+  compiler.plan();
   const double end = options.chooses_winners ? kChoosingFrom : 1;
   bool complete = false;
   for (bool refining = false; !complete && !past(end);) {
@@ -300,18 +310,14 @@ bool search_widely(const std::vector<Sheet*>& sheets, const WideOptions& options
   if (!options.chooses_winners || host.interrupted()) return complete && !host.interrupted();
 
   searches.remove_if([](const SheetSearch& search) { return search.sheet().winner.has_value(); });
-  // If time runs out, it is not the last subjects that go without.
-  std::vector<SheetSearch*> order;
-  for (SheetSearch& search : searches) order.push_back(&search);
-  std::ranges::shuffle(order, std::minstd_rand{});
   // Those that an earlier run timed may not be in the cache.
-  for (const SheetSearch* search : order) {
-    for (const Config& config : search->leaders())
-      host.compile(compiler.kernel_for(search->sheet(), config).program);
+  for (const SheetSearch& search : searches) {
+    for (const Config& config : search.leaders())
+      host.compile(compiler.kernel_for(search.sheet(), config).program);
   }
-  for (SheetSearch* search : order) {
+  for (SheetSearch& search : searches) {
     complete = complete && !past(kChoosingUntil);
-    if (!past(kChoosingUntil)) fails(search->sheet(), [&] { search->choose_winner(referee, host); });
+    if (!past(kChoosingUntil)) fails(search.sheet(), [&] { search.choose_winner(referee, host); });
   }
   options.save();
   return complete;

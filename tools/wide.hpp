@@ -38,7 +38,7 @@ std::vector<Sheet*> sheets_of(Table& table);
 // budget allows, and then chooses the winner and times the fastest afresh. Compiling is the slowest part, so
 // the kernels that most problems want most go first. A problem that cannot run is left out, with a warning.
 // False if another search would add to it. That one keeps a winner unless it finds a faster config.
-bool search_widely(const std::vector<Sheet*>& sheets, const WideOptions& options, referee::Referee& referee,
+bool search_widely(std::vector<Sheet*> sheets, const WideOptions& options, referee::Referee& referee,
                    const Host& host);
 
 }  // namespace tilehound::search

@@ -51,4 +51,13 @@ Versions versions_for(const Problem& problem, Versions versions) {
   return versions;
 }
 
+const Baseline* untuned_baseline(const Operation& operation, const Comparison& comparison) {
+  if (operation.untuned_baselines.empty()) return best_baseline(comparison);
+  for (const std::string_view name : operation.untuned_baselines) {
+    const auto found = std::ranges::find(comparison.baselines, name, &Baseline::name);
+    if (found != comparison.baselines.end()) return &*found;
+  }
+  return nullptr;
+}
+
 }  // namespace tilehound

@@ -68,4 +68,7 @@ const Operation& find_operation(std::string_view name);
 // The referee's versions, with the library that has this problem's baselines as the vendor.
 Versions versions_for(const Problem& problem, Versions versions);
 
+// What a program gets without tuning. Null if it was not timed.
+const Baseline* untuned_baseline(const Operation& operation, const Comparison& comparison);
+
 }  // namespace tilehound

@@ -30,15 +30,6 @@ bool is_slower_than(const Baseline* baseline, const Comparison& comparison) {
   return baseline != nullptr && baseline->us * (1 + comparison.noise) < comparison.us;
 }
 
-const Baseline* untuned_baseline(const Operation& operation, const Comparison& comparison) {
-  if (operation.untuned_baselines.empty()) return best_baseline(comparison);
-  for (const std::string_view name : operation.untuned_baselines) {
-    const auto found = std::ranges::find(comparison.baselines, name, &Baseline::name);
-    if (found != comparison.baselines.end()) return &*found;
-  }
-  return nullptr;
-}
-
 // At a smaller M the own kernel takes at most its tuned time, and cuBLAS at least its tuned time scaled by
 // the hardware limits. The limit grows with M, so those at which the own kernel stays level are found by
 // bisection.

@@ -19,6 +19,8 @@ namespace {
 
 constexpr int kTableFormat = 1;
 
+bool is_time(double us) { return us == 0 || (us >= 1e-4 && us <= 1e10); }
+
 class TableBuilder {
  public:
   // Null if this program cannot describe it.
@@ -50,7 +52,6 @@ class TableBuilder {
 
   // A later timing of a config replaces an earlier one.
   void add(Sheet* sheet, const std::string& text, Timing timing) {
-    const auto is_time = [](double us) { return us == 0 || (us >= 1e-4 && us <= 1e10); };
     if (!is_time(timing.us) || !is_time(timing.fresh_us))
       fail(Cause::kBadInput, "{} has an absurd time", text);
     const std::optional<Config>& known = config(text);
@@ -113,7 +114,11 @@ void read_sheets(const nlohmann::json& stored, TableBuilder& builder) {
       builder.add(sheet, config_at(timing.at(0)),
                   {.us = timing.at(1), .fresh_us = timing.at(2), .origin = origin});
     }
-    if (sheet == nullptr || !each.contains("winner")) continue;
+    if (sheet == nullptr) continue;
+    sheet->stock_us = each.value("stock_us", 0.0);
+    if (!is_time(sheet->stock_us))
+      fail(Cause::kBadInput, "{} has an absurd stock_us", sheet->problem->text());
+    if (!each.contains("winner")) continue;
     const std::optional<Config>& winner = builder.config(config_at(each.at("winner")));
     if (winner && sheet->find(*winner) != nullptr) sheet->winner = winner;
   }
@@ -200,9 +205,10 @@ void write_table(const std::filesystem::path& path, const Table& table) {
                        static_cast<char>(each.origin));
     });
     sheets.push_back(formatted(
-        R"({{"problem":{},"gpu":{},"objective":{},{}"timings":[{}]}})", json_text(sheet.problem->text()),
+        R"({{"problem":{},"gpu":{},"objective":{},{}{}"timings":[{}]}})", json_text(sheet.problem->text()),
         json_text(sheet.target.device.name), json_text(to_string(sheet.target.objective)),
-        sheet.winner ? formatted("\"winner\":{},", number(*sheet.winner)) : "", timings));
+        sheet.winner ? formatted("\"winner\":{},", number(*sheet.winner)) : "",
+        sheet.stock_us > 0 ? formatted("\"stock_us\":{:.5g},", sheet.stock_us) : "", timings));
   }
   write_file_atomically(path, gzipped(formatted("{{\"format\":{},\"configs\":[\n{}],\"sheets\":[\n{}]}}\n",
                                                 kTableFormat, join(configs, ",\n"), join(sheets, ",\n"))));

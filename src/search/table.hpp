@@ -27,6 +27,7 @@ struct Sheet {
   Target target;
   std::vector<Timing> timings;
   std::optional<Config> winner;  // Of a wide search that has finished.
+  double stock_us = 0;           // Of what the vendor's library runs without tuning; 0 if it was not timed.
 
   const Timing* find(const Config& config) const;
   bool has_time_of(const Config& config) const;

@@ -62,7 +62,9 @@ referee::Judgement SimulatedReferee::judge(const Problem& problem, const Objecti
                                            const std::vector<jit::CubinPtr>& finalists) {
   const std::vector<Verdict> verdicts = screen(problem, objective, finalists);
   const auto best = std::ranges::min_element(verdicts, {}, &Verdict::us);
-  return {verdicts, best - verdicts.begin(), {.us = best->us}};
+  Comparison comparison{.us = best->us};
+  if (stock != nullptr) comparison.baselines.push_back({"cublas", stock(problem)});
+  return {verdicts, best - verdicts.begin(), comparison};
 }
 
 std::vector<sources::Entry> random_entries(int count, unsigned seed) {

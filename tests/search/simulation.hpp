@@ -32,6 +32,7 @@ class SimulatedReferee final : public referee::Referee {
 
   double (*truth)(const Problem&, const Target&, const Config&) = simulated_us;  // 0 refuses a kernel.
   std::string wrong_family;                                                      // Its kernels fail verify().
+  double (*stock)(const Problem&) = nullptr;                                     // The baseline's time.
   double noise = 0;
   std::atomic<size_t> screened = 0;
 

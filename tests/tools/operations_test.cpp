@@ -73,8 +73,9 @@ TEST(Subjects, KeepToTheirPatternsAndStayWhenThereIsMorePractice) {
 
 TEST(Subjects, AMistakeIsToldWithItsLine) {
   const TempFolder folder;
-  for (const char* second : {"rownorm:rows={1..9,columns=1", "rownorm:rows={9..1},columns=1",
-                             "rownorm:rows={3..8/2},columns=1", "rownorm:rows=1", "[a 1 1]", "[../b 1 1]"}) {
+  for (const char* second :
+       {"rownorm:rows={1..9,columns=1", "rownorm:rows={9..1},columns=1", "rownorm:rows={3..8/2},columns=1",
+        "rownorm:rows=1", "[a 1 1]", "[../b 1 1]", "[b 1 1 stack]"}) {
     const auto path = folder.write("problems.txt", formatted("[a 1 1]\n{}\n", second));
     EXPECT_TRUE(fails_with(Cause::kBadInput, "problems.txt:2: ", [&] { draw_subjects(path, {}); })) << second;
   }

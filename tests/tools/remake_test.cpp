@@ -85,6 +85,22 @@ TEST_F(Remake, GoesOnAfterAnInterruptAndMakesTablesPolicyScoresAndWinners) {
   EXPECT_EQ(referee.screened, screened);
 }
 
+TEST_F(Remake, TimesTheStockKernelOnlyWhereAHeadingAsks) {
+  folder.write("search/problems.txt",
+               "[norm 4 3 stock]\nrownorm:rows={100..200},columns=500\n"
+               "[other 4 3]\nrownorm:rows={100..200},columns=600\n");
+  referee.stock = [](const Problem& problem) { return 0.5 * static_cast<double>(problem.tokens()); };
+  ASSERT_TRUE(run()) << notes;
+  EXPECT_TRUE(was_noted("4 of 4 problems have the stock") && was_noted("3 of 3 problems have the stock"))
+      << notes;
+  for (const char* use : {"practice", "held-out"}) {
+    for (const Sheet& sheet : read_table(folder / formatted("search/h200/norm.{}.json.gz", use)).sheets)
+      EXPECT_NEAR(sheet.stock_us, referee.stock(*sheet.problem), 0.01);
+    for (const Sheet& sheet : read_table(folder / formatted("search/h200/other.{}.json.gz", use)).sheets)
+      EXPECT_EQ(sheet.stock_us, 0);
+  }
+}
+
 TEST_F(Remake, ShipsNoNetworkWhoseFirstGuessIsWrong) {
   referee.wrong_family = "rows";
   EXPECT_FALSE(run());
