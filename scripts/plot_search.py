@@ -12,7 +12,6 @@ import matplotlib.pyplot as plt
 ROOT = Path(__file__).resolve().parent.parent
 STYLES = {
     "policy": ("policy", "#0072b2"),
-    "other seeds": ("policy, two other seeds", "#56b4e9"),
     "refine": ("cost model, refined", "#009e73"),
     "model": ("cost model", "#e69f00"),
     "given": ("NVIDIA's heuristics, mapped", "#cc79a7"),
@@ -28,11 +27,7 @@ def rows_of(name: str) -> list[dict[str, str]]:
 def draw_curves(axes: Any, least: float, title: str) -> None:
     shares: dict[str, dict[int, list[float]]] = defaultdict(lambda: defaultdict(list))
     for row in rows_of("curves.csv"):
-        # Only the first policy's choices were all recorded.
-        other_seed = row["strategy"] == "policy" and row["seed"] != "0"
-        shares["other seeds" if other_seed else row["strategy"]][int(row["candidates"])].append(
-            float(row["share"])
-        )
+        shares[row["strategy"]][int(row["candidates"])].append(float(row["share"]))
     for strategy, (label, colour) in STYLES.items():
         widths, seeds = list(shares[strategy]), shares[strategy].values()
         axes.plot(widths, list(map(geometric_mean, seeds)), "o-", color=colour, label=label, markersize=3)

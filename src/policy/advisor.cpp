@@ -106,9 +106,11 @@ std::vector<Candidate> Advisor::rank(size_t count, const Filter& allowed) {
   if (allowed) std::erase_if(ranked, [&](const Candidate& each) { return !allowed(each.config); });
   ranked = reconsider(std::move(ranked));
   const size_t polished = std::max(std::clamp(count, kLeastPolished, kAllPolished), count / kAllPolished);
-  for (size_t i = 0; i < std::min(polished, ranked.size()); ++i) {
+  // A walk may end badly, so its start stays in the list.
+  for (size_t i = 0, starts = std::min(polished, ranked.size()); i < starts; ++i) {
     Candidate better = polish(ranked[i], allowed);
-    if (std::ranges::count(ranked, better.config, &Candidate::config) == 0) ranked[i] = std::move(better);
+    if (std::ranges::count(ranked, better.config, &Candidate::config) == 0)
+      ranked.push_back(std::move(better));
   }
   std::ranges::stable_sort(ranked, {}, &Candidate::predicted_us);
   ranked.resize(std::min(count, ranked.size()));

@@ -93,7 +93,7 @@ TEST(EveryOperation, IsRecordedLearntAndReplayed) {
     ASSERT_EQ(table.skipped, 0) << table.why_skipped;
 
     const auto policy = std::make_shared<policy::Policy>();
-    train_on_table(*policy, table, {.passes = 100, .members = 1}, {});
+    train_on_table(*policy, table, {.passes = 200, .members = 1}, {});
     const Validator validator(table);
     const double loss_of_model = 1 - validator.first_guess({});
     EXPECT_GT(loss_of_model, 0.01);
