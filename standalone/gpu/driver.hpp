@@ -43,6 +43,7 @@ struct Driver {
   TILEHOUND_ENTRY(cuMemGetInfo);
   TILEHOUND_ENTRY(cuMemHostAlloc);
   TILEHOUND_ENTRY(cuMemFreeHost);
+  TILEHOUND_ENTRY(cuMemcpyDtoDAsync);
   TILEHOUND_ENTRY(cuMemcpyDtoH);
   TILEHOUND_ENTRY(cuMemcpyHtoDAsync);
 };
