@@ -35,6 +35,12 @@ class Gpu {
     return {context_, operation, fields, places, tuned_only};
   }
 
+  nb::tuple forecast(const nb::dict& fields) const {
+    const tilehound_forecast found =
+        context_.forecast(*std::static_pointer_cast<tilehound_gemm_args>(arguments_of("gemm", fields)));
+    return nb::make_tuple(found.least_speedup, found.most_speedup);
+  }
+
   nb::dict stats() const {
     const tilehound_stats stats = context_.stats();
     nb::dict counts;
@@ -122,6 +128,7 @@ NB_MODULE(_native, module) {
       });
   nb::class_<Gpu>(module, "Gpu")
       .def("plan", &Gpu::plan)
+      .def("forecast", &Gpu::forecast)
       .def("stats", &Gpu::stats)
       .def("take_warnings", &Gpu::take_warnings);
   // A CUDA graph may run a context's kernels until the process ends, so Python does not own it.

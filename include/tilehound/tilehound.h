@@ -303,6 +303,20 @@ TILEHOUND_API tilehound_status tilehound_gemm_winner(const tilehound_context* co
                                                      const tilehound_gemm_args* args,
                                                      tilehound_winner* winner);
 
+/* The time of what cuBLAS runs without tuning, over the first choice's. Each bound holds nine times in ten.
+ * Both are 0 where the policy was not tested on such calls on this GPU model. */
+typedef struct tilehound_forecast {
+  size_t struct_size;
+  double least_speedup;
+  double most_speedup;
+} tilehound_forecast;
+
+/* What to expect of the call's first choice. It compiles nothing, and takes about as long as choosing does.
+ * A, B, C and D may be null. */
+TILEHOUND_API tilehound_status tilehound_gemm_forecast(const tilehound_context* context,
+                                                       const tilehound_gemm_args* args,
+                                                       tilehound_forecast* forecast);
+
 /* ---- Plans ---- */
 
 /* A call that has been validated and routed once. Running it takes only pointers and a stream. */

@@ -79,6 +79,13 @@ class Context {
     return result;
   }
 
+  tilehound_forecast forecast(const tilehound_gemm_args& args) const {
+    tilehound_forecast result = {};
+    result.struct_size = sizeof result;
+    require(tilehound_gemm_forecast(get(), &args, &result));
+    return result;
+  }
+
   void attention(const tilehound_attention_args& args, void* stream = nullptr) const {
     require(tilehound_attention(get(), &args, stream));
   }

@@ -95,15 +95,25 @@ def _open(ordinal: int) -> _native.Gpu | None:
     return gpu
 
 
-def plan(
-    ordinal: int, operation: str, fields: Mapping[str, object], places: Mapping[str, int], tuned_only: bool
-) -> _native.Plan | str:
-    """Or the reason to leave the call to PyTorch, which keeps no constraints."""
+def _current(ordinal: int) -> tuple[_native.Gpu | None, Constraints]:
     with _lock:
         in_force = constraints()
         if (ordinal, in_force) not in _open_gpus:
             _open_gpus[ordinal, in_force] = _open(ordinal)
-        gpu = _open_gpus[ordinal, in_force]
+        return _open_gpus[ordinal, in_force], in_force
+
+
+def forecast(ordinal: int, fields: Mapping[str, object]) -> tuple[float, float]:
+    """The least and the most speedup that the policy expects of a product's first guess; 0 if it cannot tell."""
+    gpu = _current(ordinal)[0]
+    return (0, 0) if gpu is None else gpu.forecast(fields)
+
+
+def plan(
+    ordinal: int, operation: str, fields: Mapping[str, object], places: Mapping[str, int], tuned_only: bool
+) -> _native.Plan | str:
+    """Or the reason to leave the call to PyTorch, which keeps no constraints."""
+    gpu, in_force = _current(ordinal)
     if gpu is None:
         return "no_kernel"
     try:

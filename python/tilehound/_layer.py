@@ -23,9 +23,9 @@ STOCK_FORWARD = nn.Linear.forward if _is_stock else None
 def _read_guess(options: tuple[str | None], tensors: Any) -> Call | str | None:
     """A Reader, for the calls on which a first guess is expected to beat PyTorch."""
     call, x = read_product(options, tensors), tensors[0]
-    if isinstance(call, Call) and is_worthwhile(call, "eager", saves_pass=options[0] is not None):
-        return call if not x.is_meta and _cuda.is_hopper(x.get_device()) else "untuned"
-    return "untuned"
+    if not isinstance(call, Call) or x.is_meta or not _cuda.is_hopper(ordinal := x.get_device()):
+        return "untuned"
+    return call if is_worthwhile(call, "eager", options[0] is not None, ordinal=ordinal) else "untuned"
 
 
 def try_product(activation: str | None, tensors: tuple[Any, ...], guesses: bool) -> Tensor | str | None:

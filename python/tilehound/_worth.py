@@ -2,7 +2,7 @@
 
 from typing import Any, Literal
 
-from . import _native
+from . import _gpus, _native
 from ._launch import Call
 
 # From a layer, from Inductor's generated code, or in a CUDA graph.
@@ -19,6 +19,7 @@ _OPERATOR_US = 15  # The host's time for an operator of tilehound's, beyond that
 _NEW_KERNEL_US = 20  # The least gain for which an eager layer waits for the compiler at a new prompt length.
 _SIBLING_US = 5
 _DECODING_ROWS = 16
+_BARE_FIELDS = ("a_type", "b_type", "d_type", "layout", "m", "n", "k", "lda", "ldb", "ldd")
 
 # A smaller mask does not repay the wait for the GPU that reading it takes in a compiled graph.
 LEAST_MASK_TO_READ = 1 << 22
@@ -48,6 +49,14 @@ def _product(fields: dict[str, Any], grouped: bool, has_bias: bool) -> tuple[flo
     return time, 1.04 if is_layer and (m <= 512 or (m > 6144 and not has_bias)) else 0.98
 
 
+def _within_forecast(speedup: float, fields: dict[str, Any], ordinal: int) -> float:
+    """The speedup of its kind of product, unless the policy is sure that this one wins or does worse."""
+    if fields["batch"] > 1 or "glu" in fields.get("epilogue", "") or fields.keys() & {"scaling", "b_format"}:
+        return speedup
+    least, most = _gpus.forecast(ordinal, {name: fields[name] for name in _BARE_FIELDS})
+    return max(speedup, least) if least >= _MARGIN else min(speedup, most or speedup)
+
+
 def _attention(fields: dict[str, Any]) -> tuple[float, float]:
     """The same, beside cuDNN."""
     batch, size, queries, keys = (fields[name] for name in ("batch", "head_size", "queries", "keys"))
@@ -59,8 +68,13 @@ def _attention(fields: dict[str, Any]) -> tuple[float, float]:
     return time, 1.2 if queries >= 128 else 1.1 if queries <= _DECODING_ROWS and cache < 2**26 else 1
 
 
-def is_worthwhile(call: Call, launch: Launch, saves_pass: bool = False, tuned: bool = False) -> bool:
-    """With `saves_pass`, stock needs a second kernel for the epilogue. `tuned` if a good winner takes it."""
+def is_worthwhile(
+    call: Call, launch: Launch, saves_pass: bool = False, tuned: bool = False, ordinal: int | None = None
+) -> bool:
+    """With `saves_pass`, stock needs a second kernel for the epilogue. `tuned` if a good winner takes it.
+
+    Given a GPU's `ordinal`, the policy is asked too. That takes milliseconds, too long for each new prompt length.
+    """
     fields: dict[str, Any] = call.fields
     least_gain = 0
     if call.operation == "moe":  # Stock also sorts the rows, and passes over them three more times.
@@ -69,6 +83,8 @@ def is_worthwhile(call: Call, launch: Launch, saves_pass: bool = False, tuned: b
         time, speedup = _attention(fields)
     else:
         time, speedup = _product(fields, "group_ends" in call.places, "bias" in call.places)
+        if ordinal is not None and not tuned and (launch != "eager" or fields["m"] <= _DECODING_ROWS):
+            speedup = _within_forecast(speedup, fields, ordinal)
         if launch == "compiled":
             least_gain = _OPERATOR_US
         elif launch == "eager" and fields["m"] > _DECODING_ROWS:

@@ -25,18 +25,33 @@ void keep_in_range(const Network& network, Batch& arranged) {
   }
 }
 
+// Null if there is no such network, or it has seen nothing of the domain.
+const Network* trained_in(const Policy& policy, std::string_view name, const std::string& domain) {
+  const auto found = policy.networks.find(name);
+  if (found == policy.networks.end()) return nullptr;
+  const Network& network = found->second;
+  const auto input = std::ranges::find(network.inputs, domain, &Input::name);
+  return input != network.inputs.end() && input->high > 0.5F ? &network : nullptr;
+}
+
 }  // namespace
 
 Advisor::Advisor(const Policy& policy, const Problem& problem, const Target& target)
     : problem_(problem), target_(target), describer_(problem, target) {
   const std::string domain = domain_of(problem, target);
   for (const Family* family : builtin_families()) {
-    const auto found = policy.networks.find(family->name);
-    if (found == policy.networks.end() || family->operation != problem.operation().name) continue;
-    const Network& network = found->second;
-    const auto input = std::ranges::find(network.inputs, domain, &Input::name);
-    if (input != network.inputs.end() && input->high > 0.5F) trained_[family].network = &network;
+    if (family->operation != problem.operation().name) continue;
+    if (const Network* network = trained_in(policy, family->name, domain)) trained_[family].network = network;
   }
+  stock_ = trained_in(policy, stock_network(problem), domain);
+}
+
+double Advisor::stock_us() const {
+  if (stock_ == nullptr) return 0;
+  std::vector<Candidate> best = problem_.rank(target_, 1);
+  Trained trained{stock_};
+  correct(*best.at(0).config.family, trained, best);
+  return best[0].predicted_us;
 }
 
 void Advisor::correct(const Family& family, Trained& trained, std::vector<Candidate>& candidates) const {

@@ -24,6 +24,9 @@ class Advisor {
   // 0 if no cost model covers the config.
   double time_of(const Config& config);
 
+  // Of the kernel that a program gets without tilehound; 0 if the policy has not learnt it in this domain.
+  double stock_us() const;
+
   // The end of a walk from `start`, which has the policy's time, along neighbours that the policy prefers.
   using Filter = std::function<bool(const Config&)>;
   Candidate polish(Candidate start, const Filter& allowed = {});
@@ -45,6 +48,7 @@ class Advisor {
   const Target& target_;
   Describer describer_;
   std::map<const Family*, Trained> trained_;
+  const Network* stock_ = nullptr;
 };
 
 }  // namespace tilehound::policy

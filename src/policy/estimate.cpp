@@ -28,6 +28,22 @@ auto key_of(const Problem& problem, const Target& target) {
   return std::tuple(target.device.name, std::string(problem.operation().name), domain_of(problem, target));
 }
 
+// The rank counts the problem to come as one more, so that few observations make a wide margin.
+size_t ninth_decile(size_t count) { return (9 * (count + 1) - 1) / 10; }
+
+std::pair<double, double> speedup_errors(const std::vector<const Observation*>& alike) {
+  std::vector<double> errors;
+  for (const Observation* each : alike) {
+    if (each->expected_stock_us == 0 || each->measured_stock_us == 0) continue;
+    errors.push_back(each->measured_stock_us / each->measured_us /
+                     (each->expected_stock_us / each->guess.predicted_us));
+  }
+  if (errors.size() < kLeastObservations) return {};
+  std::ranges::sort(errors);
+  const size_t high = ninth_decile(errors.size());
+  return {errors[errors.size() - 1 - high], errors[high]};
+}
+
 Accuracy accuracy_of(const std::vector<const Observation*>& alike) {
   Accuracy accuracy{.problems = static_cast<int>(alike.size())};
   std::tie(accuracy.gpu, accuracy.operation, accuracy.domain) = key_of(*alike[0]->problem, *alike[0]->target);
@@ -45,22 +61,31 @@ Accuracy accuracy_of(const std::vector<const Observation*>& alike) {
   for (double& error : errors) error = std::abs(error - median);
   std::ranges::sort(errors);
   accuracy.bias = std::exp(median);
-  // The rank counts the problem to come as one more, so that few observations make a wide margin.
-  accuracy.margin = std::expm1(errors.at((9 * (errors.size() + 1) - 1) / 10));
+  accuracy.margin = std::expm1(errors.at(ninth_decile(errors.size())));
+  accuracy.speedup_errors = speedup_errors(alike);
   return accuracy;
+}
+
+const Accuracy* accuracy_for(const Policy& policy, const Problem& problem, const Target& target) {
+  const auto found = std::ranges::find(policy.accuracies, key_of(problem, target), [](const Accuracy& each) {
+    return std::tuple(each.gpu, each.operation, each.domain);
+  });
+  return found == policy.accuracies.end() ? nullptr : &*found;
 }
 
 }  // namespace
 
+bool has_accuracy(const Policy& policy, const Problem& problem, const Target& target) {
+  return accuracy_for(policy, problem, target) != nullptr;
+}
+
 std::optional<Estimate> estimate(const Policy& policy, const Problem& problem, const Target& target,
                                  const Config& first_guess) {
-  const auto accuracy = std::ranges::find(
-      policy.accuracies, key_of(problem, target),
-      [](const Accuracy& each) { return std::tuple(each.gpu, each.operation, each.domain); });
-  if (accuracy == policy.accuracies.end() || !problem.is_tunable() ||
-      !problem.cannot_implement(target, first_guess).empty())
+  const Accuracy* const accuracy = accuracy_for(policy, problem, target);
+  if (accuracy == nullptr || !problem.is_tunable() || !problem.cannot_implement(target, first_guess).empty())
     return std::nullopt;
-  const double us = Advisor(policy, problem, target).time_of(first_guess);
+  Advisor advisor(policy, problem, target);
+  const double us = advisor.time_of(first_guess);
   if (us == 0) return std::nullopt;
   for (const auto& [name, value] : circumstances(problem, us)) {
     const auto range = accuracy->ranges.find(name);
@@ -68,7 +93,9 @@ std::optional<Estimate> estimate(const Policy& policy, const Problem& problem, c
         value > range->second.second + kSlack)
       return std::nullopt;
   }
-  return Estimate{us * accuracy->bias, accuracy->margin};
+  const double speedup = advisor.stock_us() / us;
+  const auto [low, high] = accuracy->speedup_errors;
+  return Estimate{us * accuracy->bias, accuracy->margin, speedup * low, speedup * high};
 }
 
 std::vector<Accuracy> accuracies_of(std::span<const Observation> observations) {

@@ -4,6 +4,7 @@
 #include <unordered_map>
 
 #include "base/format.hpp"
+#include "ops/operation.hpp"
 
 namespace tilehound::policy {
 namespace {
@@ -29,6 +30,8 @@ std::vector<std::string> feature_names(const Profile& common, const Profile& pro
 std::string domain_of(const Problem& problem, const Target& target) {
   return formatted("{} on sm_{} for {}", problem.genre(), target.device.compute, to_string(target.objective));
 }
+
+std::string stock_network(const Problem& problem) { return formatted("stock {}", problem.operation().name); }
 
 std::vector<NamedValue> field_values(const Problem& problem) {
   std::vector<NamedValue> found;

@@ -12,6 +12,10 @@ namespace tilehound::policy {
 // A policy speaks only for domains that it was trained in: "16-to-16-bit on sm_90 for mixed".
 std::string domain_of(const Problem& problem, const Target& target);
 
+// The name of the network for the stock kernel, which a program gets without tilehound. It corrects the time
+// of the cost model's best config.
+std::string stock_network(const Problem& problem);
+
 // A size is the logarithm of one more than it. A word is 1, under a name such as "layout=tn".
 using NamedValue = std::pair<std::string, float>;
 std::vector<NamedValue> field_values(const Problem& problem);

@@ -48,6 +48,8 @@ Accuracy parse_accuracy(const nlohmann::json& stored) {
     fail(Cause::kBadInput, "a bias is {} and its margin {}", accuracy.bias, accuracy.margin);
   for (const auto& [name, range] : stored.at("ranges").items())
     accuracy.ranges[name] = {sound_number(range.at(0)), sound_number(range.at(1))};
+  if (const auto errors = stored.find("speedup_errors"); errors != stored.end())
+    accuracy.speedup_errors = {sound_number(errors->at(0)), sound_number(errors->at(1))};
   return accuracy;
 }
 
@@ -72,9 +74,10 @@ std::string accuracy_json(const Accuracy& accuracy) {
   };
   return formatted(
       "\n{{\"gpu\": {}, \"operation\": {}, \"domain\": {}, \"problems\": {}, \"bias\": {:.4g}, "
-      "\"margin\": {:.4g},\n \"ranges\": {{{}}}}}",
+      "\"margin\": {:.4g}, \"speedup_errors\": [{:.4g}, {:.4g}],\n \"ranges\": {{{}}}}}",
       json_text(accuracy.gpu), json_text(accuracy.operation), json_text(accuracy.domain), accuracy.problems,
-      accuracy.bias, accuracy.margin, join(accuracy.ranges, ", ", range));
+      accuracy.bias, accuracy.margin, accuracy.speedup_errors.first, accuracy.speedup_errors.second,
+      join(accuracy.ranges, ", ", range));
 }
 
 }  // namespace

@@ -39,10 +39,13 @@ struct Accuracy {
   double margin = 0;  // Nine in ten lay within a factor of 1 + margin of that.
   // The least and the most of each of those problems' fields, and of their times.
   std::map<std::string, std::pair<float, float>> ranges;
+  // The measured speedup over the stock kernel, divided by the policy's: one in ten lay below the first, and
+  // one above the second. 0 if too few were measured.
+  std::pair<double, double> speedup_errors;
 };
 
 struct Policy {
-  std::map<std::string, Network, std::less<>> networks;  // By family.
+  std::map<std::string, Network, std::less<>> networks;  // By family, or stock_network().
   int64_t steps = 0;                                     // Of training, in all.
   std::vector<Accuracy> accuracies;                      // Training clears them.
 

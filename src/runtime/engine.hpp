@@ -42,6 +42,8 @@ class Engine {
     return plan.site->primary ? router_->estimate(call, plan.choice) : std::nullopt;
   }
 
+  std::optional<policy::Estimate> forecast(const Call& call) const { return router_->forecast(call); }
+
   // Compiles, loads and counts nothing.
   tilehound_winner winner(const Call& call) const;
 

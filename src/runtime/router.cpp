@@ -64,10 +64,22 @@ Choice Router::choose(const Call& call, Scope scope, bool scratch, int largest_c
 
 std::optional<policy::Estimate> Router::estimate(const Call& call, const Choice& choice) const {
   if (choice.source != Source::kFirstChoice) return std::nullopt;
+  return policy::estimate(policy::serving_policy().policy, call.problem(), target_of(call),
+                          parse_config(choice.binary->config()));
+}
+
+std::optional<policy::Estimate> Router::forecast(const Call& call) const {
+  const Target target = target_of(call);
+  const policy::Policy& policy = policy::serving_policy().policy;
+  if (call.empty() || !policy::has_accuracy(policy, call.problem(), target)) return std::nullopt;
+  return policy::estimate(policy, call.problem(), target,
+                          best_guesses(call.problem(), target, 1).at(0).config);
+}
+
+Target Router::target_of(const Call& call) const {
   Target target{device_, {.mode = mode_, .constraints = catalog_.constraints()}};
   target.objective.constraints.batch_invariant |= call.batch_invariant;
-  return policy::estimate(policy::serving_policy().policy, call.problem(), target,
-                          parse_config(choice.binary->config()));
+  return target;
 }
 
 // A key is coarser than a call, so a remembered route is checked against the call itself.

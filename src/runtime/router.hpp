@@ -55,8 +55,12 @@ class Router {
 
   // Only of a first choice.
   std::optional<policy::Estimate> estimate(const Call& call, const Choice& choice) const;
+  // Of the first choice that the call would get. Compiles nothing.
+  std::optional<policy::Estimate> forecast(const Call& call) const;
 
  private:
+  Target target_of(const Call& call) const;
+
   // For calls that get no winner: the build once it has a binary, and until then the stand-in.
   struct Route {
     const Build* build = nullptr;

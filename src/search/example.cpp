@@ -133,6 +133,17 @@ Example recorded_example(const Sheet& sheet) {
   return example;
 }
 
+Example stock_example(const Sheet& sheet) {
+  if (sheet.stock_us == 0) return {};
+  const Problem& problem = *sheet.problem;
+  Example example = make_example(problem, sheet.target, {{problem.rank(sheet.target, 1).at(0).config}});
+  if (example.actions.empty()) return {};
+  example.parts[0].family = policy::stock_network(problem);
+  example.actions[0].us = sheet.stock_us;
+  example.menus = {{0}};
+  return example;
+}
+
 void prepare_inputs(policy::Policy& policy, std::span<Example> examples, size_t members,
                     std::mt19937& random) {
   if (policy.members() > 0) members = policy.members();

@@ -41,6 +41,9 @@ Example make_example(const Problem& problem, const Target& target,
 // a merit. They are therefore compared only with their parent and with each other, in a menu of their own.
 Example recorded_example(const Sheet& sheet);
 
+// It has one action, so that only the time is learnt. Empty if the sheet lacks the stock kernel's.
+Example stock_example(const Sheet& sheet);
+
 // Gives the policy the networks and inputs that the examples need, and the examples their inputs. What the
 // policy predicts does not change. `members` is for a policy that has no network yet.
 void prepare_inputs(policy::Policy& policy, std::span<Example> examples, size_t members,

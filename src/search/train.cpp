@@ -246,11 +246,13 @@ void train_on_table(policy::Policy& policy, const Table& table, const TrainOptio
   std::vector<Example> examples;
   size_t measurements = 0;
   for (const Sheet& sheet : without_rare_families(table).sheets) {
-    Example example = recorded_example(sheet);
-    example.weight = options.reward.weight_of({sheet.problem});
-    if (example.menus.empty() || example.weight == 0) continue;
-    measurements += example.actions.size();
-    examples.push_back(std::move(example));
+    for (const auto make : {recorded_example, stock_example}) {
+      Example example = make(sheet);
+      example.weight = options.reward.weight_of({sheet.problem});
+      if (example.menus.empty() || example.weight == 0) continue;
+      measurements += example.actions.size();
+      examples.push_back(std::move(example));
+    }
   }
   if (examples.empty()) {
     fail(Cause::kBadInput, "no problem has two measured configs to learn from; run `tilehound tune` first");
@@ -310,8 +312,11 @@ std::vector<policy::Observation> observe_first_guesses(const policy::Policy& pol
   for (const Sheet& sheet : table.sheets) {
     if (sheet.best_us() == 0) continue;
     const auto is_timed = [&](const Config& config) { return sheet.has_time_of(config); };
-    for (const Candidate& guess : policy::Advisor(policy, *sheet.problem, sheet.target).rank(1, is_timed))
-      found.push_back({sheet.problem.get(), &sheet.target, guess, sheet.find(guess.config)->truest_us()});
+    policy::Advisor advisor(policy, *sheet.problem, sheet.target);
+    for (const Candidate& guess : advisor.rank(1, is_timed)) {
+      found.push_back({sheet.problem.get(), &sheet.target, guess, sheet.find(guess.config)->truest_us(),
+                       advisor.stock_us(), sheet.stock_us});
+    }
   }
   return found;
 }

@@ -255,11 +255,15 @@ class SimulatedPlan:
 class SimulatedGpu:
     def __init__(self):
         self.speedups = {}  # The winners, by M, N and K.
+        self.forecasts = {}  # The least and the most speedup of a first guess, by the same.
         self.launches = []
         self.counts = Counter()
 
     def plan(self, *arguments):
         return SimulatedPlan(self, *arguments)
+
+    def forecast(self, fields):
+        return self.forecasts.get(tuple(fields[each] for each in "mnk"), (0, 0))
 
     def stats(self):
         return self.counts

@@ -180,6 +180,23 @@ def test_what_is_not_expected_to_win_needs_a_winner(gpu, speedup, own):
     assert tilehound.coverage()[:2] == ((1, {}) if own else (0, {AS_FAST: 1}))
 
 
+@pytest.mark.parametrize(
+    ("n", "forecast", "own"),
+    [
+        (9, (0, 0), 0),
+        (9, (1.0, 1.6), 0),
+        (9, (1.2, 1.6), 1),
+        (8, (0, 0), 1),
+        (8, (0.9, 1.2), 1),
+        (8, (0.8, 1.0), 0),
+    ],
+)
+def test_a_policy_that_is_sure_overrules_what_is_usual_for_a_kind_of_product(gpu, n, forecast, own):
+    gpu.forecasts = {(8, n, 16): forecast}
+    check(lambda x, w: x @ w.T, normal(8, 16), normal(n, 16), **GRAPHS)
+    assert len(gpu.launches) == own
+
+
 def test_without_cuda_graphs_a_small_product_does_not_repay_its_call(gpu):
     check(lambda a, b: (a @ b).relu(), normal(8, 16), normal(16, 8))
     assert not gpu.launches

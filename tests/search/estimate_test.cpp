@@ -64,5 +64,37 @@ TEST_F(Estimates, NeedTwentyObservationsAndDoNotOutliveTraining) {
   EXPECT_FALSE(estimate_of("m=256", target));
 }
 
+// The stock kernel falls behind the cost model's best as M grows.
+TEST(StockKernels, AreLearntAndBoundTheSpeedupOfAFirstGuess) {
+  const auto table_of = [](int count, unsigned seed) {
+    search::Table table = search::simulated_table(search::random_entries(count, seed));
+    for (search::Sheet& sheet : table.sheets) {
+      sheet.stock_us = sheet.problem->rank(sheet.target, 1).at(0).predicted_us *
+                       std::pow(static_cast<double>(sheet.problem->tokens()) / 32, 0.25);
+    }
+    return table;
+  };
+  Policy policy;
+  search::train_on_table(policy, table_of(60, 1), {.passes = 40, .members = 1}, {});
+  policy.accuracies = accuracies_of(search::observe_first_guesses(policy, table_of(30, 2)));
+  policy = parse_policy(to_json(policy), "a test");
+
+  const search::Table unseen = table_of(20, 3);
+  int within = 0;
+  for (const Observation& each : search::observe_first_guesses(policy, unseen)) {
+    const auto found = estimate(policy, *each.problem, *each.target, each.guess.config);
+    const double speedup = each.measured_stock_us / each.measured_us;
+    if (!found) continue;
+    EXPECT_LT(found->most_speedup / found->least_speedup, 1.4) << "the speedups span a factor of 2";
+    within += found->least_speedup <= speedup && speedup <= found->most_speedup ? 1 : 0;
+  }
+  EXPECT_GE(within, 12);
+}
+
+TEST_F(Estimates, HaveNoSpeedupWithoutTheStockKernelsTimes) {
+  observe(40);
+  EXPECT_EQ(estimate_of("m=256", target).value().most_speedup, 0);
+}
+
 }  // namespace
 }  // namespace tilehound::policy

@@ -101,7 +101,7 @@ def _check_worth(rewrite: Rewrite, launch: Launch) -> None:
         raise Unsupported("only tuned kernels are used on this GPU")
     first: Any = rewrite.tensors[0]
     is_bound = is_constrained(first.dtype) if rewrite.read in _PRODUCT_READERS else any(_gpus.constraints())
-    if not is_bound and not is_worthwhile(call, launch, rewrite.saves_pass, tuned):
+    if not is_bound and not is_worthwhile(call, launch, rewrite.saves_pass, tuned, ordinal):
         raise Unsupported(AS_FAST)
 
 

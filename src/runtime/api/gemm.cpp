@@ -29,3 +29,15 @@ tilehound_status tilehound_gemm_winner(const tilehound_context* context, const t
     write_struct(winner, &known, sizeof known, "tilehound_winner");
   });
 }
+
+tilehound_status tilehound_gemm_forecast(const tilehound_context* context, const tilehound_gemm_args* args,
+                                         tilehound_forecast* forecast) {
+  return guarded([&] {
+    const gemm::GemmCall call(args, Purpose::kQuery);
+    const policy::Estimate estimate =
+        required(context, "context").engine.forecast(call).value_or(policy::Estimate{});
+    const tilehound_forecast known{.least_speedup = estimate.least_speedup,
+                                   .most_speedup = estimate.most_speedup};
+    write_struct(forecast, &known, sizeof known, "tilehound_forecast");
+  });
+}
