@@ -161,7 +161,22 @@ const char* flash_cannot_run(const Query& query, const Knobs& knobs) {
   return cannot_run(plan.launch, query.shape.kind, planned_call(query.shape));
 }
 
-double flash_us(const Query& query, const Knobs& knobs) {
+namespace {
+
+struct Cost {
+  double us = 0;
+  double arithmetic_us = 0;
+  double dram_us = 0;
+  double fetching_us = 0;  // At the rate of one SM.
+  double whole_rounds = 0;
+  double cut_rounds = 0;
+  double own_steps = 0;  // Of the busiest SM.
+  double readers = 0;    // Of each key.
+  double parts = 0;
+  bool is_sorted = false;
+};
+
+Cost cost_of(const Query& query, const Knobs& knobs) {
   constexpr double kLaunchUs = 3.5;
   constexpr double kJoinUs = 2.5;
   constexpr double kClockRatio = 1.17;              // To the clock of a large GEMM, which draws more power.
@@ -200,14 +215,29 @@ double flash_us(const Query& query, const Knobs& knobs) {
       2.0 * size_of(cache_type(shape.kind, shape.features)) * knobs.tile_keys * shape.kind.head_size;
   const double readers = static_cast<double>(schedule.group.value) / knobs.pack * schedule.strip_tiles.value;
   const double query_bytes = 4.0 * call.batch * call.heads * call.queries * shape.kind.head_size;
-  const double memory =
-      std::max(1e6 * (tiles * steps * step_bytes / readers + query_bytes) / device.sustained_bandwidth,
-               own_steps * step_bytes / kSmBytesPerUs / knobs.cluster);
-  return kLaunchUs + std::max(arithmetic, memory) + 0.05 * std::min(arithmetic, memory) +
-         (cut_rounds > 0 ? kJoinUs : 0);
+  const double dram = 1e6 * (tiles * steps * step_bytes / readers + query_bytes) / device.sustained_bandwidth;
+  const double fetching = own_steps * step_bytes / kSmBytesPerUs / knobs.cluster;
+  const double memory = std::max(dram, fetching);
+  return {.us = kLaunchUs + std::max(arithmetic, memory) + 0.05 * std::min(arithmetic, memory) +
+                (cut_rounds > 0 ? kJoinUs : 0),
+          .arithmetic_us = arithmetic,
+          .dram_us = dram,
+          .fetching_us = fetching,
+          .whole_rounds = whole_rounds,
+          .cut_rounds = cut_rounds,
+          .own_steps = own_steps,
+          .readers = readers,
+          .parts = cut_rounds > 0 ? 1.0 * schedule.parts.value : 1,
+          .is_sorted = schedule.sorted_units > 0};
 }
 
-void add_flash_traits(const Query& query, const Knobs& knobs, Profile& profile) {
+}  // namespace
+
+double flash_us(const Query& query, const Knobs& knobs) { return cost_of(query, knobs).us; }
+
+Profile flash_profile(const Query& query, const Knobs& knobs) {
+  const Cost cost = cost_of(query, knobs);
+  Profile profile{.predicted_us = cost.us};
   const Shape& shape = query.shape;
   const AttentionLaunch launch = plan_of(query, knobs).launch;
   const auto rows = static_cast<double>(ceil_div<int64_t>(shape.queries, launch.tile_tokens));
@@ -220,6 +250,18 @@ void add_flash_traits(const Query& query, const Knobs& knobs, Profile& profile) 
   profile.add_log("queries_filled", static_cast<double>(shape.queries) / (rows * launch.tile_tokens));
   profile.add_log("keys_filled", static_cast<double>(shape.keys) / (steps * launch.tile_keys));
   profile.add("shared_memory", 1.0 * launch.shared_bytes / query.device.shared_per_sm);
+  profile.add_flag("tile_is_whole_steps", launch.tile_tokens % launch.tile_keys == 0);
+  profile.add_log("rows_used", std::min<int64_t>(shape.queries, launch.tile_tokens) * knobs.pack);
+  profile.add("arithmetic_share", cost.arithmetic_us / cost.us);
+  profile.add("dram_share", cost.dram_us / cost.us);
+  profile.add("fetching_share", cost.fetching_us / cost.us);
+  profile.add_log("whole_rounds", 1 + cost.whole_rounds);
+  profile.add("cut_rounds", cost.cut_rounds);
+  profile.add_log("own_steps", 1 + cost.own_steps);
+  profile.add_log("readers", cost.readers);
+  profile.add_log("cut_parts", cost.parts);
+  profile.add_flag("is_sorted", cost.is_sorted);
+  return profile;
 }
 
 std::vector<Knobs> flash_proposals(const Query& query) {

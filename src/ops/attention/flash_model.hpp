@@ -12,8 +12,8 @@ const char* flash_cannot_run(const Query& query, const flash::Knobs& knobs);
 // Only for feasible configs.
 double flash_us(const Query& query, const flash::Knobs& knobs);
 
-// How the config's tiles fit the problem and the GPU.
-void add_flash_traits(const Query& query, const flash::Knobs& knobs, Profile& profile);
+// That time, its terms, and how the config's tiles fit the problem and the GPU.
+Profile flash_profile(const Query& query, const flash::Knobs& knobs);
 
 // Every geometry, with sound values for the knobs that the model cannot judge. Some are infeasible.
 std::vector<flash::Knobs> flash_proposals(const Query& query);

@@ -55,7 +55,7 @@ const char* cannot_run(const Query& query, const Config& config) {
 Profile profile(const Query& query, const Config& config) {
   if (config.family != &flash_family()) return {};
   const Shape& shape = query.shape;
-  Profile found{.predicted_us = flash_us(query, knobs_of<flash::Knobs>(config))};
+  Profile found = flash_profile(query, knobs_of<flash::Knobs>(config));
   found.add_log("heads", shape.batch * shape.heads);
   found.add_log("shared_heads", shape.heads / shape.kv_heads);
   found.add_log("queries", shape.queries);
@@ -63,7 +63,6 @@ Profile profile(const Query& query, const Config& config) {
   found.add_log("head_size", shape.kind.head_size);
   found.add("visible", visible_pairs(shape) / static_cast<double>(shape.queries * shape.keys));
   found.add_flag("variable_lengths", shape.variable_lengths);
-  add_flash_traits(query, knobs_of<flash::Knobs>(config), found);
   return found;
 }
 

@@ -1,6 +1,7 @@
 #include "ops/cross_entropy/problem.hpp"
 
 #include <algorithm>
+#include <cmath>
 
 #include "base/hash.hpp"
 #include "knobs/rows.hpp"
@@ -77,6 +78,22 @@ std::vector<Candidate> CrossEntropyProblem::propose(const Target& target, size_t
   std::ranges::stable_sort(ranked, {}, &Candidate::predicted_us);
   ranked.resize(std::min(count, ranked.size()));
   return ranked;
+}
+
+Profile CrossEntropyProblem::profile(const Target& target, const Config& config) const {
+  Profile found = Problem::profile(target, config);
+  if (found.predicted_us == 0) return found;
+  const auto knobs = knobs_of<rows::Knobs>(config);
+  const double places = 1.0 * knobs.blocks * target.device.sms;
+  const double waves = shape_.rows / places;
+  const double rounds = shape_.classes / (8.0 * knobs.threads * knobs.loads);
+  found.add_log("waves", waves);
+  found.add("busy_share", waves / std::ceil(waves));
+  found.add_log("rounds", rounds);
+  found.add("rounds_filled", rounds / std::ceil(rounds));
+  found.add_log("rows_over_l2", std::min<double>(places, shape_.rows) * 2 * shape_.classes /
+                                    static_cast<double>(target.device.l2_bytes));
+  return found;
 }
 
 jit::Program CrossEntropyProblem::program(const gpu::Device& device, const Config& config) const {

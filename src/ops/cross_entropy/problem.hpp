@@ -33,6 +33,7 @@ class CrossEntropyProblem final : public Problem {
   ProblemPtr with_tokens(int64_t tokens) const override;
 
   std::vector<Candidate> propose(const Target& target, size_t count) const override;
+  Profile profile(const Target& target, const Config& config) const override;
   jit::Program program(const gpu::Device& device, const Config& config) const override;
   bool has_baseline() const override { return false; }
   std::unique_ptr<Trial> trial(Workbench& workbench) const override;

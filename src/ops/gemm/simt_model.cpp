@@ -258,6 +258,25 @@ class SimtModel final : public gemm::Model {
     return time_us(query, knobs_of<Knobs>(config));
   }
 
+  void add_traits(const Query& query, const Config& config, Profile& profile) const override {
+    const auto knobs = knobs_of<Knobs>(config);
+    const Plan plan = make_plan(knobs, query.shape.kind);
+    const int blocks = blocks_on_sm(query, knobs, plan);
+    const gemm::Division division = divide_call(query, knobs);
+    const KBlock k_block = k_block_of(query, knobs, plan);
+    const int64_t work_tiles = division.tiles + division.cut_tiles * (division.parts - 1);
+    const double waves = static_cast<double>(work_tiles) / blocks / query.device.sms;
+    profile.add_log("threads", plan.threads);
+    profile.add_log("blocks_per_sm", blocks);
+    profile.add_log("registers", data_registers(knobs, plan));
+    profile.add_log("waves", waves);
+    profile.add("busy_share", waves / std::ceil(waves));
+    profile.add_log("steps", 1 + division.steps);
+    profile.add_log("cut_parts", division.parts);
+    profile.add("cut_share", static_cast<double>(division.cut_tiles) / static_cast<double>(division.tiles));
+    profile.add("busy_alone", k_block.busy / k_block.alone);
+  }
+
   // 16-bit inputs are only for the ladder: tensor cores are always faster.
   std::vector<Candidate> propose(const Query& query, size_t count) const override {
     if (size_of(query.shape.kind.in) != 4) return {};
