@@ -19,8 +19,10 @@ constexpr size_t kCompiledWithoutGpu = 3;
 constexpr size_t kUnrationedSearches = 16;
 constexpr size_t kCandidatesForOneNew = 32;
 // A trained policy's first few choices gain nearly all that there is. So its problems share as many new
-// kernels as this many whole searches would compile, though each round may have one.
+// kernels as this many whole searches would compile. Beyond those, a later round has new ones only while its
+// problem has timed less than this part of its candidates.
 constexpr size_t kTrainedSearches = 3;
+constexpr size_t kEnoughIsOneIn = 4;
 
 // Whether its family is here, and is no longer the one that it was compiled from.
 bool has_changed_source(const db::Winner& winner) {
@@ -169,10 +171,13 @@ class Search {
   Round open_round(int number, size_t places) const {
     const int candidates = tuning_.options.candidates;
     const size_t ration = ceil_div<size_t>(candidates, kCandidatesForOneNew);
-    if (run_.new_programs() >= kUnrationedSearches * candidates) return {places, ration};
     if (run_.problems() <= kTrainedSearches ||
         !tuning_.options.strategy.is_trained(families(), problem_, tuning_.target))
-      return {places, places};
+      return {places, run_.new_programs() >= kUnrationedSearches * candidates ? ration : places};
+    if (run_.new_programs() >= kTrainedSearches * candidates) {
+      const bool has_enough = history_.fastest_first().size() * kEnoughIsOneIn >= static_cast<size_t>(candidates);
+      return {places, number > 0 && has_enough ? 0 : ration};
+    }
     const size_t whole =
         quota_after(number, candidates) - (number == 0 ? 0 : quota_after(number - 1, candidates));
     return {places, std::max(ration, whole * kTrainedSearches / run_.problems())};

@@ -228,6 +228,7 @@ TEST(Policy, ALongRunCompilesFewKernelsOnlyWhereItIsTrained) {
   };
   EXPECT_EQ(compiled(1, Mode::kMixed), 32);
   EXPECT_LE(compiled(8, Mode::kMixed), 3 * 32);
+  EXPECT_LT(compiled(100, Mode::kMixed), 250) << "one in each round would make 300";
   EXPECT_GT(compiled(8, Mode::kOffline), 5 * 32);
 }
 
