@@ -20,14 +20,19 @@ namespace {
 namespace fs = std::filesystem;
 
 // The shares of the budget by which the stages end. What one leaves goes to the next.
-constexpr double kPracticeEnds = 0.25;
-constexpr double kStockEnds = 0.31;
-constexpr double kTrainingEnds = 0.48;
-constexpr double kHeldOutEnds = 0.74;
-constexpr double kHeldOutStockEnds = 0.82;
+constexpr double kPracticeEnds = 0.28;
+constexpr double kStockEnds = 0.34;
+constexpr double kTrainingEnds = 0.57;
+constexpr double kHeldOutEnds = 0.81;
+constexpr double kHeldOutStockEnds = 0.86;
 constexpr double kTuningEnds = 0.97;
+// Of the stage that ends at kHeldOutEnds. Racing for the winners takes the rest.
+constexpr double kPolicysChoicesEnd = 0.3;
 
-constexpr size_t kRandomInPractice = 4;
+// More problems teach more than more configs of each.
+constexpr size_t kRankedInPractice = 20;
+constexpr size_t kRandomInPractice = 2;
+constexpr int kLastPolicysInPractice = 6;
 constexpr size_t kRankedForOneRandom = 4;
 
 // One table for each subject.
@@ -81,9 +86,9 @@ class Remaking {
     const Strategy by_last_policy{Method::kPolicy,
                                   std::make_shared<policy::Policy>(policy::default_policy())};
     record("practice", practice_, kPracticeEnds,
-           {.ranked = policy::kMenuSize,
+           {.ranked = kRankedInPractice,
             .random = kRandomInPractice,
-            .scored = {{by_last_policy, 1}},
+            .scored = {{by_last_policy, kLastPolicysInPractice}},
             .chooses_winners = false});
     record_stock(practice_, kStockEnds);
     if (host_.interrupted()) return false;
@@ -97,6 +102,7 @@ class Remaking {
     const Strategy by_policy{Method::kPolicy, policy};
     wide.scored = {{by_policy, 1}, {by_policy, 8}, {Strategy{Method::kModel}, 1}};
     wide.chooses_winners = true;
+    wide.choosing_from = kPolicysChoicesEnd;
     record("the policy's choices", held_out_, kHeldOutEnds, wide);
     record_stock(held_out_, kHeldOutStockEnds);
 

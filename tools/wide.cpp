@@ -15,7 +15,6 @@ namespace {
 
 // Shares of the budget.
 constexpr double kRefiningFrom = 0.6;
-constexpr double kChoosingFrom = 0.8;
 constexpr double kChoosingUntil = 1.25;
 
 constexpr size_t kScreenedTogether = 40;
@@ -292,7 +291,7 @@ bool search_widely(std::vector<Sheet*> sheets, const WideOptions& options, refer
   // The first pass is long, and the compilers must not wait for its end.
   searches.remove_if([&](SheetSearch& search) { return fails(search.sheet(), [&] { search.ask(false); }); });
   compiler.plan();
-  const double end = options.chooses_winners ? kChoosingFrom : 1;
+  const double end = options.chooses_winners ? options.choosing_from : 1;
   bool complete = false;
   for (bool refining = false; !complete && !past(end);) {
     size_t requests = 0;
