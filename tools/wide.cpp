@@ -144,17 +144,40 @@ class SheetSearch {
 
   const Sheet& sheet() const { return sheet_; }
 
-  std::vector<Config> leaders() const {
+  // The leaders and the strategies' choices. If an earlier search chose the winner, only that and the choices
+  // that are new since, or nothing.
+  std::vector<Config> to_time_afresh() {
+    std::vector<Config> configs = sheet_.winner ? std::vector<Config>{} : leaders(kTimedAfresh + 1);
+    for (StrategyRun& strategy : strategies_) {
+      strategy.wanted(sheet_);
+      const std::vector<History::Entry> fastest_first = strategy.history().fastest_first();
+      if (fastest_first.empty()) continue;
+      const Config& choice = fastest_first[0].config;
+      if (sheet_.find(choice)->fresh_us == 0 && std::ranges::count(configs, choice) == 0)
+        configs.push_back(choice);
+    }
+    if (sheet_.winner && !configs.empty()) configs.push_back(*sheet_.winner);
+    return configs;
+  }
+
+  // The winner is timed only after it has been chosen.
+  void conclude(referee::Referee& referee, const Host& host) {
+    const std::optional<Config> winner = sheet_.winner ? sheet_.winner : race_twice(referee, host);
+    if (!winner) return;
+    std::vector<Config> others = to_time_afresh();
+    std::erase(others, *winner);
+    time_afresh(*winner, others, referee, host);
+  }
+
+ private:
+  std::vector<Config> leaders(size_t count) const {
     std::vector<Config> fastest = mapped(history_.fastest_first(), &History::Entry::config);
-    fastest.resize(std::min(fastest.size(), kTimedAfresh + 1));
+    fastest.resize(std::min(fastest.size(), count));
     return fastest;
   }
 
-  // Two more races choose the winner. Only then is it timed, with the runners-up and the strategies' choices.
-  void choose_winner(referee::Referee& referee, const Host& host) {
-    std::vector<Config> fastest = leaders();
-    const std::vector<Config> finalists(fastest.begin(),
-                                        fastest.begin() + std::min(kWideFinalists, fastest.size()));
+  std::optional<Config> race_twice(referee::Referee& referee, const Host& host) const {
+    const std::vector<Config> finalists = leaders(kWideFinalists);
     const std::vector<double> first = screened_times(referee, host, sheet_, finalists);
     const std::vector<double> second = screened_times(referee, host, sheet_, finalists);
     std::optional<size_t> best;
@@ -162,19 +185,9 @@ class SheetSearch {
       if (first[i] * second[i] > 0 && (!best || first[i] * second[i] < first[*best] * second[*best]))
         best = i;
     }
-    if (!best) return;
-
-    for (StrategyRun& strategy : strategies_) {
-      strategy.wanted(sheet_);
-      const std::vector<History::Entry> fastest_first = strategy.history().fastest_first();
-      if (!fastest_first.empty() && std::ranges::count(fastest, fastest_first[0].config) == 0)
-        fastest.push_back(fastest_first[0].config);
-    }
-    std::erase(fastest, finalists[*best]);
-    time_afresh(finalists[*best], fastest, referee, host);
+    return best ? std::optional(finalists[*best]) : std::nullopt;
   }
 
- private:
   // Appends the leader's kernel if the problem needs an anchor, and returns its time so far, or else 0. Until
   // that kernel is compiled, it leaves none to be timed.
   double add_anchor(std::vector<PendingCubin>& kernels) {
@@ -308,15 +321,15 @@ bool search_widely(std::vector<Sheet*> sheets, const WideOptions& options, refer
   options.save();
   if (!options.chooses_winners || host.interrupted()) return complete && !host.interrupted();
 
-  searches.remove_if([](const SheetSearch& search) { return search.sheet().winner.has_value(); });
+  searches.remove_if([](SheetSearch& search) { return search.to_time_afresh().empty(); });
   // Those that an earlier run timed may not be in the cache.
-  for (const SheetSearch& search : searches) {
-    for (const Config& config : search.leaders())
+  for (SheetSearch& search : searches) {
+    for (const Config& config : search.to_time_afresh())
       host.compile(compiler.kernel_for(search.sheet(), config).program);
   }
   for (SheetSearch& search : searches) {
     complete = complete && !past(kChoosingUntil);
-    if (!past(kChoosingUntil)) fails(search.sheet(), [&] { search.choose_winner(referee, host); });
+    if (!past(kChoosingUntil)) fails(search.sheet(), [&] { search.conclude(referee, host); });
   }
   options.save();
   return complete;

@@ -22,7 +22,7 @@ struct WideOptions {
   // All that these try is timed, and their choices afresh, so that their replay is exact.
   std::vector<ScoredStrategy> scored;
   bool chooses_winners = true;
-  double choosing_from = 0.8;  // A share of the budget.
+  double choosing_from = 0.8;          // A share of the budget.
   Seconds budget{300};                 // Choosing and timing the winners may overrun it by a quarter.
   std::function<void()> save = [] {};  // Called every few seconds, with the sheets in order.
   std::function<void(const std::string&)> warn = [](const std::string&) {};

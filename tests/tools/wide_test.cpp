@@ -100,5 +100,25 @@ TEST(WideSearch, OutlastsAFallingClockAndAProblemThatCannotRun) {
     EXPECT_NEAR(timing.us / simulated_us(*large.problem, large.target, timing.config), 1, 1e-6);
 }
 
+TEST(WideSearch, TimesALaterStrategysChoiceBesideTheOldWinner) {
+  FailingReferee referee;
+  Host host;
+  skip_compiling(host);
+  Table table = open_table("", {parse_problem("gemm:m=64,n=512,k=512")}, referee.device());
+  search_widely(sheets_of(table), {.ranked = 30, .random = 0}, referee, host);
+  const Sheet& sheet = table.sheets[0];
+  const Config winner = sheet.winner.value();
+
+  const Strategy later{.method = Method::kRandom, .seed = 9};
+  const Config choice = first_guesses(later, {}, *sheet.problem, sheet.target, 1).at(0).config;
+  ASSERT_EQ(sheet.find(choice), nullptr);
+  search_widely(sheets_of(table), {.ranked = 30, .random = 0, .scored = {{later, 1}}}, referee, host);
+  EXPECT_EQ(sheet.winner, winner);
+  EXPECT_NEAR(
+      replayed_quality(later, table, 1).share,
+      simulated_us(*sheet.problem, sheet.target, winner) / simulated_us(*sheet.problem, sheet.target, choice),
+      1e-6);
+}
+
 }  // namespace
 }  // namespace tilehound::search
