@@ -7,7 +7,7 @@
 namespace tilehound::check {
 
 constexpr int kReferenceThreads = 512;
-constexpr int kReferenceBlocks = 8;  // In a cluster.
+constexpr int kReferenceBlocks = 8;   // In a cluster.
 constexpr int kWrongChoice = 0xffff;  // In a finding, in the place of a block.
 
 // What a step leaves of a token: y, its logits, and then each layer's new key and new value.

@@ -175,7 +175,8 @@ class Search {
         !tuning_.options.strategy.is_trained(families(), problem_, tuning_.target))
       return {places, run_.new_programs() >= kUnrationedSearches * candidates ? ration : places};
     if (run_.new_programs() >= kTrainedSearches * candidates) {
-      const bool has_enough = history_.fastest_first().size() * kEnoughIsOneIn >= static_cast<size_t>(candidates);
+      const bool has_enough =
+          history_.fastest_first().size() * kEnoughIsOneIn >= static_cast<size_t>(candidates);
       return {places, number > 0 && has_enough ? 0 : ration};
     }
     const size_t whole =

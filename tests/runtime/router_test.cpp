@@ -112,6 +112,16 @@ TEST_F(Routing, AFirstChoiceComesWithItsExpectedTime) {
   EXPECT_FALSE(estimate({64, 64, 64}));
 }
 
+TEST_F(Routing, AForecastIsOfTheFirstChoiceAndNeedsNoCompiler) {
+  const Case spec{48, 1152, 11008};
+  device = gpu::named_device("h200");
+  start();
+  const double forecast_us = router->forecast(call_for(spec)).value().us;
+  EXPECT_FALSE(router->forecast(call_for({0, 1152, 11008})));
+  start(compile_anything);
+  EXPECT_EQ(forecast_us, router->estimate(call_for(spec), choose(spec)).value().us);
+}
+
 TEST_F(Routing, OnlyWinnersOfTheSameConstraintsServe) {
   add({64, 64, 64}, "free");
   add({64, 64, 64}, "limited", "", "mixed:sms=4");
