@@ -1,5 +1,7 @@
 #include "runtime/router.hpp"
 
+#include <algorithm>
+
 #include "base/hash.hpp"
 #include "policy/shipped.hpp"
 
@@ -22,6 +24,18 @@ std::vector<Candidate> best_guesses(const Problem& problem, const Target& target
     if (choices.size() == count) return choices;
   }
   return problem.propose(target, count);
+}
+
+// The cost model has the last place, since a policy's choices are often neighbours, which spill together.
+void add_reserves(std::vector<Candidate>& ranked, const Problem& problem, const Target& target) {
+  const auto fill = [&](int size, const std::vector<Candidate>& from) {
+    for (const Candidate& each : from) {
+      if (std::ssize(ranked) < size && std::ranges::count(ranked, each.config, &Candidate::config) == 0)
+        ranked.push_back(each);
+    }
+  };
+  fill(kRankedAttempts - 1, best_guesses(problem, target, kRankedAttempts - 1));
+  fill(kRankedAttempts, problem.propose(target, kRankedAttempts));
 }
 
 }  // namespace
@@ -117,7 +131,8 @@ Router::Route Router::make_route(const Call& call, const Demands& demands, int n
   const ProblemPtr problem = call.rounded();
   Target target{device_, {.mode = mode_, .constraints = demands.constraints}, demands.scratch};
   std::fill(target.device.clusters.begin() + demands.largest_cluster + 1, target.device.clusters.end(), 0);
-  const std::vector<Candidate> ranked = best_guesses(*problem, target, number == 0 ? 1 : kRankedAttempts);
+  std::vector<Candidate> ranked = best_guesses(*problem, target, 1);
+  if (number > 0) add_reserves(ranked, *problem, target);
   route.last_resort = number >= std::ssize(ranked);
   route.build = &builder_->request(
       *problem, route.last_resort ? problem->general_config(device_) : ranked[number].config);

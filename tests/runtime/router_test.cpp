@@ -260,17 +260,22 @@ TEST_F(Routing, WithoutACompilerAStoredKernelStandsInAfterOneWarning) {
   EXPECT_NE(warnings[0].find("NVRTC is missing"), std::string::npos);
 }
 
-TEST_F(Routing, ThreeMoreRankedConfigsAreTriedBeforeTheGeneralOne) {
-  const Case spec{4096, 4096, 4096};
-  const std::vector<Candidate> ranked =
-      policy::first_choices(policy::serving_policy().policy, *call_for(spec).rounded(), {device}, 4,
-                            [](const Config&) { return true; });
-  for (int failures = 0; failures <= 4; ++failures) {
-    failures_left = failures;
-    start(compile_after_failures);
-    EXPECT_EQ(config_for(spec),
-              to_string(failures < 4 ? ranked.at(failures).config : gemm::general_config({}, device)));
-    EXPECT_EQ(builder->compiled(), 1);
+TEST_F(Routing, TwoMoreGuessesAndTheCostModelsBestAreTriedBeforeTheGeneralConfig) {
+  for (int m = 8; m <= 8192; m *= 2) {
+    const Case spec{m, 5376, 3200};
+    std::vector<std::string> tried;
+    for (int failures = 0; failures <= 4; ++failures) {
+      failures_left = failures;
+      start(compile_after_failures);
+      tried.push_back(config_for(spec));
+      EXPECT_EQ(builder->compiled(), 1);
+    }
+    const ProblemPtr problem = call_for(spec).rounded();
+    const policy::Policy& policy = policy::serving_policy().policy;
+    EXPECT_EQ(tried.front(), to_string(policy::first_choices(policy, *problem, {device}, 1).at(0).config));
+    EXPECT_EQ(std::ranges::count(tried, to_string(problem->propose({device}, 1).at(0).config)), 1) << m;
+    EXPECT_EQ(std::set(tried.begin(), tried.end()).size(), tried.size()) << m;
+    EXPECT_EQ(tried.back(), to_string(gemm::general_config({}, device)));
   }
 }
 
