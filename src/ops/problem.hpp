@@ -97,6 +97,8 @@ class Problem {
   virtual bool has_baseline() const { return true; }
   // Operands, reference and baselines, for the referee.
   virtual std::unique_ptr<Trial> trial(Workbench& workbench) const = 0;
+  // The file of the trial's own kernels, if it takes seconds to compile.
+  virtual const char* slow_checks() const { return nullptr; }
 
  private:
   // For a config of this operation that runs on the GPU. A family without a cost model is taken at its word,

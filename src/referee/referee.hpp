@@ -28,6 +28,9 @@ class Referee {
   virtual const gpu::Device& device() const = 0;
   virtual const Versions& versions() const = 0;
 
+  // What it would compile while it holds the GPU, unless the caller has put that in the cache.
+  virtual std::optional<jit::Program> own_program(const Problem& /*problem*/) const { return std::nullopt; }
+
   // Times the kernels, the close ones more carefully, and checks nothing. One verdict for each.
   virtual std::vector<Verdict> screen(const Problem& problem, const Objective& objective,
                                       const std::vector<jit::CubinPtr>& kernels) = 0;

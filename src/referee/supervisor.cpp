@@ -4,6 +4,7 @@
 #include <numeric>
 #include <set>
 
+#include "ops/workbench.hpp"
 #include "referee/protocol.hpp"
 
 namespace tilehound::referee {
@@ -41,6 +42,11 @@ class Supervisor final : public Referee {
 
   const gpu::Device& device() const override { return surroundings_.device; }
   const Versions& versions() const override { return versions_; }
+
+  std::optional<jit::Program> own_program(const Problem& problem) const override {
+    if (problem.slow_checks() == nullptr) return std::nullopt;
+    return check_program(problem.slow_checks(), device());
+  }
 
   std::vector<Verdict> screen(const Problem& problem, const Objective& objective,
                               const Kernels& kernels) override {

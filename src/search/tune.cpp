@@ -22,7 +22,7 @@ constexpr size_t kCandidatesForOneNew = 32;
 // kernels as this many whole searches would compile. Beyond those, a later round has new ones only while its
 // problem has timed less than this part of its candidates.
 constexpr size_t kTrainedSearches = 3;
-constexpr size_t kEnoughIsOneIn = 4;
+constexpr size_t kEnoughIsOneIn = 16;
 
 // Whether its family is here, and is no longer the one that it was compiled from.
 bool has_changed_source(const db::Winner& winner) {
@@ -141,6 +141,7 @@ class Search {
       return;
     }
     if (!tuning_.options.force && !tuning_.has_untried_family(problem_)) recall_measurements();
+    if (const auto own = assignment_.referee.own_program(problem_)) referees_kernels_ = run_.submit(*own);
 
     const bool complete = screen(first_round(incumbent)) && follow_up(1) && follow_up(2);
     // A search that was cut short must not pass for a wide one, or no later run would finish it.
@@ -241,13 +242,19 @@ class Search {
     return fastest_first[0].verdict.us;
   }
 
+  // If the referee compiled its own kernels, all other problems would wait for it.
+  std::unique_lock<std::mutex> take_gpu() {
+    if (referees_kernels_.valid()) run_.await(referees_kernels_);
+    return run_.take_gpu(assignment_.gpu);
+  }
+
   // False if time ran out before all were screened.
   bool screen(const std::vector<Config>& round) {
     Compiled kernels = compile(round, &Run::closing);
     if (kernels.cubins.empty()) return kernels.complete;
     const double anchor_us = add_anchor(kernels.cubins);
 
-    auto gpu = run_.take_gpu(assignment_.gpu);
+    auto gpu = take_gpu();
     if (run_.stopped() || (run_.closing() && !history_.fastest_first().empty())) return false;
     const std::vector<Verdict> verdicts =
         assignment_.referee.screen(problem_, tuning_.target.objective, kernels.cubins);
@@ -299,7 +306,7 @@ class Search {
     const std::optional<db::Winner> incumbent = untried_incumbent();
     if (incumbent) finalists.cubins.push_back(tuning_.database.cubin(*incumbent));
 
-    auto gpu = run_.take_gpu(assignment_.gpu);
+    auto gpu = take_gpu();
     if (run_.stopped()) return false;
     const referee::Judgement judgement =
         assignment_.referee.judge(problem_, tuning_.target.objective, finalists.cubins);
@@ -379,6 +386,7 @@ class Search {
   const Problem& problem_;
   const db::Key key_;
   int width_ = 0;  // How many candidates it may try, as last decided.
+  PendingCubin referees_kernels_;
   History history_;
   std::vector<Candidate> predictions_;
 };

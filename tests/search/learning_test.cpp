@@ -228,8 +228,25 @@ TEST(Policy, ALongRunCompilesFewKernelsOnlyWhereItIsTrained) {
   };
   EXPECT_EQ(compiled(1, Mode::kMixed), 32);
   EXPECT_LE(compiled(8, Mode::kMixed), 3 * 32);
-  EXPECT_LT(compiled(100, Mode::kMixed), 250) << "one in each round would make 300";
+  EXPECT_LT(compiled(100, Mode::kMixed), 200) << "one in each round would make 300";
   EXPECT_GT(compiled(8, Mode::kOffline), 5 * 32);
+}
+
+TEST(LongRun, LeavesTheGpuAloneUntilTheRefereesOwnKernelsAreCompiled) {
+  SimulatedReferee referee;
+  referee.checks = jit::Program{"checks", jit::collect_headers("check/gemm.cuh")};
+  std::promise<jit::CubinPtr> checks;
+  const PendingCubin pending = checks.get_future();
+  const Host host{.compile = [&](const jit::Program& program) {
+    return program.source == "checks" ? pending : already_compiled(jit::make_cubin(program.source));
+  }};
+  db::Database database;
+  auto reports =
+      std::async(std::launch::async, [&] { return tune(random_entries(2, 3), {}, referee, database, host); });
+  EXPECT_EQ(reports.wait_for(std::chrono::milliseconds(300)), std::future_status::timeout);
+  EXPECT_EQ(referee.screened, 0);
+  checks.set_value(jit::make_cubin("checks"));
+  EXPECT_EQ(reports.get().at(1).status, Status::kMeasured);
 }
 
 TEST(Policy, OutlivesAChangeOfKnobs) {

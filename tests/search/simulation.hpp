@@ -24,6 +24,7 @@ class SimulatedReferee final : public referee::Referee {
  public:
   const gpu::Device& device() const override { return device_; }
   const Versions& versions() const override { return versions_; }
+  std::optional<jit::Program> own_program(const Problem& /*problem*/) const override { return checks; }
   std::vector<Verdict> screen(const Problem& problem, const Objective& objective,
                               const std::vector<jit::CubinPtr>& kernels) override;
   referee::Judgement judge(const Problem& problem, const Objective& objective,
@@ -33,6 +34,7 @@ class SimulatedReferee final : public referee::Referee {
   double (*truth)(const Problem&, const Target&, const Config&) = simulated_us;  // 0 refuses a kernel.
   std::string wrong_family;                                                      // Its kernels fail verify().
   double (*stock)(const Problem&) = nullptr;                                     // The baseline's time.
+  std::optional<jit::Program> checks;
   double noise = 0;
   std::atomic<size_t> screened = 0;
 

@@ -159,6 +159,8 @@ std::unique_ptr<Trial> AttentionProblem::trial(Workbench& workbench) const {
   return make_trial(shape_, workbench);
 }
 
+const char* AttentionProblem::slow_checks() const { return check_file(); }
+
 ProblemPtr make_problem(const Shape& shape) {
   if (const std::string reason = unsupported(shape); !reason.empty()) throw Error(Cause::kBadInput, reason);
   if (shape.variable_lengths && shape.batch * std::max(shape.queries, shape.keys) > kMaxLength) {

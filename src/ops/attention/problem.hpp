@@ -34,6 +34,7 @@ class AttentionProblem final : public Problem {
     return !shape_.features.softcap && !shape_.features.sinks && !shape_.features.paged;
   }
   std::unique_ptr<Trial> trial(Workbench& workbench) const override;
+  const char* slow_checks() const override;
 
  private:
   const char* why_infeasible(const Target& target, const Config& config) const override;

@@ -9,5 +9,6 @@
 namespace tilehound::attention {
 
 std::unique_ptr<Trial> make_trial(const Shape& shape, Workbench& workbench);
+const char* check_file();
 
 }  // namespace tilehound::attention

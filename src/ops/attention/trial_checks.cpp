@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/error.hpp"
+#include "ops/attention/trial.hpp"
 
 namespace tilehound::attention {
 namespace {
@@ -314,5 +315,7 @@ std::string Checker::describe_findings(const AttentionParams& call) const {
   return formatted("{}[{}] {}; wrong elements: {}", is_log ? "the log-sum-exp" : "O", place, fault,
                    findings.wrong);
 }
+
+const char* check_file() { return kReferenceKernels; }
 
 }  // namespace tilehound::attention

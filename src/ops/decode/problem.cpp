@@ -185,6 +185,8 @@ std::unique_ptr<Trial> DecodeProblem::trial(Workbench& workbench) const {
   return make_trial(shape_, workbench);
 }
 
+const char* DecodeProblem::slow_checks() const { return check_file(); }
+
 ProblemPtr problem_of_fields(const FieldValues& given) {
   const auto size = [&](const char* name, int most, int otherwise = 0) {
     return static_cast<int>(given.size(name, most, otherwise));

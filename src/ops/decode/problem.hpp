@@ -51,6 +51,7 @@ class DecodeProblem final : public Problem {
   std::string genre() const override { return shape_.kind.is_quantised() ? "packed" : "16-bit"; }
   bool has_baseline() const override { return false; }
   std::unique_ptr<Trial> trial(Workbench& workbench) const override;
+  const char* slow_checks() const override;
 
  private:
   const char* why_infeasible(const Target& target, const Config& config) const override;

@@ -152,4 +152,6 @@ std::unique_ptr<Trial> make_trial(const Shape& shape, Workbench& workbench) {
   return std::make_unique<DecodeTrial>(shape, workbench);
 }
 
+const char* check_file() { return kDecodeChecks; }
+
 }  // namespace tilehound::decode

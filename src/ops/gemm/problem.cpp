@@ -158,6 +158,8 @@ std::unique_ptr<Trial> GemmProblem::trial(Workbench& workbench) const {
   return make_trial(shape_, workbench);
 }
 
+const char* GemmProblem::slow_checks() const { return check_file(shape_); }
+
 ProblemPtr make_problem(const Shape& shape) {
   const std::pair<const char*, int64_t> sizes[] = {
       {"m", shape.m}, {"n", shape.n}, {"k", shape.k}, {shape.kind.grouped ? "groups" : "batch", shape.batch}};

@@ -37,6 +37,7 @@ class GemmProblem final : public Problem {
     return !shape_.kind.is_packed() && shape_.kind.scaling != Scaling::kDynamic;
   }
   std::unique_ptr<Trial> trial(Workbench& workbench) const override;
+  const char* slow_checks() const override;
 
  private:
   const char* why_infeasible(const Target& target, const Config& config) const override;

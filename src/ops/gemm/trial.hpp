@@ -9,5 +9,6 @@
 namespace tilehound::gemm {
 
 std::unique_ptr<Trial> make_trial(const Shape& shape, Workbench& workbench);
+const char* check_file(const Shape& shape);
 
 }  // namespace tilehound::gemm

@@ -5,13 +5,10 @@
 
 #include "base/error.hpp"
 #include "ops/gemm/groups.hpp"
+#include "ops/gemm/trial.hpp"
 
 namespace tilehound::gemm {
 namespace {
-
-const char* check_kernels(const Shape& shape) {
-  return shape.kind.is_packed() ? "check/packed_gemm.cuh" : "check/gemm.cuh";
-}
 
 // Whether the spikes of the cancellation check need whole blocks of K to themselves.
 bool has_block_spikes(const GemmKind& kind) {
@@ -85,13 +82,13 @@ Checker::Checker(const Shape& shape, Workbench& workbench)
     : shape_(shape),
       workbench_(workbench),
       layout_(shape, workbench),
-      write_(workbench.check_kernel(check_kernels(shape), "write_integers")),
-      write_late_(workbench.check_kernel(check_kernels(shape), "write_integers_late")),
-      tabulate_(workbench.check_kernel(check_kernels(shape), "tabulate_dot_products")),
-      compare_exactly_(workbench.check_kernel(check_kernels(shape), "compare_exactly")),
-      compare_closely_(workbench.check_kernel(check_kernels(shape), "compare_closely")),
-      compare_with_reference_(workbench.check_kernel(check_kernels(shape), "compare_with_reference")),
-      require_finite_(workbench.check_kernel(check_kernels(shape), "require_finite")) {
+      write_(workbench.check_kernel(check_file(shape), "write_integers")),
+      write_late_(workbench.check_kernel(check_file(shape), "write_integers_late")),
+      tabulate_(workbench.check_kernel(check_file(shape), "tabulate_dot_products")),
+      compare_exactly_(workbench.check_kernel(check_file(shape), "compare_exactly")),
+      compare_closely_(workbench.check_kernel(check_file(shape), "compare_closely")),
+      compare_with_reference_(workbench.check_kernel(check_file(shape), "compare_with_reference")),
+      require_finite_(workbench.check_kernel(check_file(shape), "require_finite")) {
   reserve(1);
 }
 
@@ -264,7 +261,7 @@ check::IntegerInputs Checker::new_integers(bool spikes) {
 check::DenseGemm Checker::write_weights(check::DenseGemm gemm, check::Weights weights) {
   gemm.weights = weights;
   gemm.integers = new_integers(/*spikes=*/false);
-  gpu::launch(workbench_.check_kernel(check_kernels(shape_), "write_random_weights"),
+  gpu::launch(workbench_.check_kernel(check_file(shape_), "write_random_weights"),
               workbench_.blocks_for(static_cast<double>(gemm.tiling().tiles())), check::kThreads,
               workbench_.stream(), gemm);
   return gemm;
@@ -338,6 +335,10 @@ std::string Checker::describe_findings() const {
   }
   return formatted("D[{}{}, {}] {}; wrong elements: {} of {}", matrix, row % shape_.m,
                    findings.index % columns, fault, findings.wrong, layout_[OperandLayout::kD].elements);
+}
+
+const char* check_file(const Shape& shape) {
+  return shape.kind.is_packed() ? "check/packed_gemm.cuh" : "check/gemm.cuh";
 }
 
 }  // namespace tilehound::gemm

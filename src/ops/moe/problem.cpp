@@ -146,6 +146,8 @@ Profile MoeProblem::profile(const Target& target, const Config& config) const {
 
 std::unique_ptr<Trial> MoeProblem::trial(Workbench& workbench) const { return make_trial(shape_, workbench); }
 
+const char* MoeProblem::slow_checks() const { return check_file(); }
+
 ProblemPtr problem_of_fields(const FieldValues& given) {
   const auto size = [&](const char* name, int most, int otherwise = 0) {
     return static_cast<int>(given.size(name, most, otherwise));

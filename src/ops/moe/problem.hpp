@@ -57,6 +57,7 @@ class MoeProblem final : public Problem {
   }
   bool has_baseline() const override { return false; }
   std::unique_ptr<Trial> trial(Workbench& workbench) const override;
+  const char* slow_checks() const override;
 
  private:
   const char* why_infeasible(const Target& target, const Config& config) const override;

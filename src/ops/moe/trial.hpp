@@ -7,5 +7,6 @@
 namespace tilehound::moe {
 
 std::unique_ptr<Trial> make_trial(const Shape& shape, Workbench& workbench);
+const char* check_file();
 
 }  // namespace tilehound::moe

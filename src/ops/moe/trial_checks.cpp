@@ -2,6 +2,7 @@
 
 #include "check/moe.h"
 #include "ops/moe/timed_routing.hpp"
+#include "ops/moe/trial.hpp"
 #include "ops/moe/trial_operands.hpp"
 
 namespace tilehound::moe {
@@ -225,5 +226,7 @@ class Checker {
 std::string run_check(Check check, const Shape& shape, const Kernel& kernel, Workbench& workbench) {
   return Checker(check, shape, scratch_bytes(shape, kernel.description()), workbench).run(kernel);
 }
+
+const char* check_file() { return kMoeChecks; }
 
 }  // namespace tilehound::moe
