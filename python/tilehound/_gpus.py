@@ -104,7 +104,7 @@ def _current(ordinal: int) -> tuple[_native.Gpu | None, Constraints]:
 
 
 def forecast(ordinal: int, fields: Mapping[str, object]) -> tuple[float, float]:
-    """The least and the most speedup that the policy expects of a product's first guess; 0 if it cannot tell."""
+    """The least and the most speedup to expect of a product's first guess; 0 if the policy cannot tell."""
     gpu = _current(ordinal)[0]
     return (0, 0) if gpu is None else gpu.forecast(fields)
 

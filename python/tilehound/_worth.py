@@ -73,7 +73,7 @@ def is_worthwhile(
 ) -> bool:
     """With `saves_pass`, stock needs a second kernel for the epilogue. `tuned` if a good winner takes it.
 
-    Given a GPU's `ordinal`, the policy is asked too. That takes milliseconds, too long for each new prompt length.
+    Given a GPU's `ordinal`, the policy is asked too. That is too slow for each new prompt length.
     """
     fields: dict[str, Any] = call.fields
     least_gain = 0
